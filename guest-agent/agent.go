@@ -1,0 +1,143 @@
+// Package guestagent is PID 1 of every sandbox. It fills the workspace, runs
+// one command, streams its output, reaps, and reports what the command did.
+// Package guestproto draws the exchange.
+//
+// It is a part of agent-runner's implementation: programs use packages rpc and daemon.
+package guestagent
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/wire"
+	"github.com/agent-runner/agent-runner/jail"
+)
+
+// Main runs the agent until the daemon hangs up, and returns its exit status.
+func Main() int {
+	conn, err := jail.Connect()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, jail.AgentName+": this program is started by agent-runner, inside a sandbox")
+		return 2
+	}
+	a := agent{conn: conn}
+	err = a.serve()
+	if a.job != nil {
+		a.job.kill()
+		<-a.job.reaped // outside a pid namespace, our exit would not end them
+	}
+	if failure, ok := errors.AsType[*guestproto.Failure](err); ok {
+		_ = wire.SendJSON(conn, guestproto.TypeFailure, failure) // nobody else could be told
+	}
+	if errors.Is(err, io.EOF) {
+		return 0
+	}
+	return 1
+}
+
+type agent struct {
+	conn      *wire.Conn
+	cell      *jail.Cell
+	workspace *workspace
+	job       *job
+}
+
+func failure(cause guestproto.Cause, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &guestproto.Failure{Cause: cause, Message: err.Error()}
+}
+
+// serve never waits for the job, so that a Kill or a hang-up is always seen.
+func (a *agent) serve() (err error) {
+	if a.cell, err = jail.Enter(a.conn); err != nil {
+		return failure(guestproto.CauseSandbox, err)
+	}
+	if a.workspace, err = openWorkspace(a.cell.Workspace); err != nil {
+		return failure(guestproto.CauseSandbox, err)
+	}
+	if err := wire.SendJSON(a.conn, guestproto.TypeHello, guestproto.Hello{Version: guestproto.Version}); err != nil {
+		return err
+	}
+	for {
+		f, err := a.conn.Recv()
+		if err != nil {
+			return err
+		}
+		if a.job == nil {
+			err = a.beforeStart(f)
+		} else {
+			err = a.afterStart(f)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func (a *agent) beforeStart(f wire.Frame) error {
+	switch f.Type {
+	case guestproto.TypeEntry:
+		entry, _, err := tree.DecodeEntry(f.Payload)
+		if err != nil {
+			return err
+		}
+		return failure(guestproto.CauseFiles, a.workspace.add(entry, a.conn.Content()))
+	case guestproto.TypeStart:
+		start, err := wire.Decode[guestproto.Start](f)
+		if err != nil {
+			return err
+		}
+		return a.start(&start)
+	}
+	return f.Unexpected()
+}
+
+func (a *agent) start(start *guestproto.Start) (err error) {
+	if err := a.workspace.finish(); err != nil {
+		return failure(guestproto.CauseFiles, err)
+	}
+	if err := a.cell.Seal(start.ReadOnly); err != nil {
+		return failure(guestproto.CauseSandbox, err)
+	}
+	if a.job, err = startJob(a.cell, a.workspace.folder, start); err != nil {
+		return err
+	}
+	err = a.conn.Send(guestproto.TypeStarted, nil)
+	go a.job.supervise(a.conn)
+	return err
+}
+
+func (a *agent) afterStart(f wire.Frame) error {
+	switch f.Type {
+	case guestproto.TypeStdin:
+		return a.job.queueInput(f.Payload)
+	case guestproto.TypeStdinEOF:
+		a.job.endInput()
+		return nil
+	case guestproto.TypeSignal:
+		if len(f.Payload) == 1 {
+			a.job.signal(unix.Signal(f.Payload[0]))
+			return nil
+		}
+	case guestproto.TypeKill:
+		a.job.kill()
+		return nil
+	case guestproto.TypeScan:
+		scan, err := wire.Decode[guestproto.Scan](f)
+		if err != nil {
+			return err
+		}
+		return a.workspace.scan(a.conn, scan.Globs)
+	case tree.TypeFetch:
+		return a.workspace.folder.AnswerFetch(a.conn, f)
+	}
+	return f.Unexpected()
+}

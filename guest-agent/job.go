@@ -1,0 +1,116 @@
+package guestagent
+
+import (
+	"errors"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+// A job is the running command and all that it started.
+type job struct {
+	pid    int
+	reaped chan struct{} // closed once no process is left
+
+	stdin, stdout, stderr *os.File // our ends; stdin is nil for /dev/null
+	input                 chan []byte
+	inputEnded            bool
+
+	mu     sync.Mutex // held while reaping, so that no signal goes to a reused pid
+	ended  bool
+	killed bool
+}
+
+func newJob() *job { return &job{reaped: make(chan struct{}), input: make(chan []byte, 1)} }
+
+// signal reaches the command's process group, as a terminal's would.
+func (j *job) signal(sig unix.Signal) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if !j.ended {
+		_ = unix.Kill(-j.pid, sig) // a session leader cannot leave its group, so it is there
+	}
+}
+
+func (j *job) kill() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if !j.ended {
+		j.killed = true
+		_ = unix.Kill(j.pid, unix.SIGKILL)
+		killAll()
+	}
+}
+
+// supervise moves the job's streams until it ends, then reports the exit.
+func (j *job) supervise(conn *wire.Conn) {
+	var streams sync.WaitGroup
+	streams.Go(func() { forward(conn, guestproto.TypeStdout, j.stdout) })
+	streams.Go(func() { forward(conn, guestproto.TypeStderr, j.stderr) })
+	if j.stdin != nil {
+		streams.Go(func() { j.feed(conn) })
+	}
+	exit := j.reap()
+	close(j.reaped)
+	// A pipe's other end can outlive every process, in a message that was never
+	// received. So do not wait for the end of the streams.
+	for _, pipe := range []*os.File{j.stdin, j.stdout, j.stderr} {
+		_ = pipe.SetDeadline(time.Now()) // fails if there is none, or it is closed
+	}
+	streams.Wait()
+	_ = wire.SendJSON(conn, guestproto.TypeExit, exit) // if the daemon is gone, serve notices
+}
+
+// reap collects children until the main process ends, then kills and collects the rest.
+func (j *job) reap() guestproto.Exit {
+	exit := j.awaitMain()
+	for {
+		pid, err := unix.Wait4(-1, nil, unix.WALL|unix.WNOHANG, nil)
+		if errors.Is(err, unix.ECHILD) {
+			break
+		}
+		if pid == 0 {
+			killAll()
+			_, _ = unix.Wait4(-1, nil, unix.WALL, nil) // the next round sees any error again
+		}
+	}
+	var usage unix.Rusage
+	_ = unix.Getrusage(unix.RUSAGE_CHILDREN, &usage) // fails only on a bad argument
+	exit.CPU, exit.MaxRSS = time.Duration(usage.Utime.Nano()+usage.Stime.Nano()), usage.Maxrss<<10
+	return exit
+}
+
+func (j *job) awaitMain() (exit guestproto.Exit) {
+	for {
+		pid, err := nextZombie()
+		if err != nil {
+			continue // EINTR: while the main process is unreaped, we have a child
+		}
+		var status unix.WaitStatus
+		j.mu.Lock()
+		if pid == j.pid {
+			exit.MainCPU = profilingTime(pid)
+		}
+		_, _ = unix.Wait4(pid, &status, unix.WALL|unix.WNOHANG, nil)
+		switch {
+		case status.Stopped():
+			// A process that asked us to trace it (PTRACE_TRACEME). Let it go on.
+			_, _, _ = unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_DETACH, uintptr(pid), 0, 0, 0, 0)
+		case pid == j.pid && status.Signaled():
+			j.ended, exit.Signal = true, int(status.Signal())
+			exit.Killed = j.killed && status.Signal() == unix.SIGKILL
+		case pid == j.pid:
+			j.ended, exit.Code = true, status.ExitStatus()
+		}
+		ended := j.ended
+		j.mu.Unlock()
+		if ended {
+			return exit
+		}
+	}
+}

@@ -1,0 +1,102 @@
+package guestagent
+
+import (
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+// scan reports what changed in the workspace, and what the globs match.
+func (w *workspace) scan(conn *wire.Conn, globs tree.Globs) error {
+	s := scanner{workspace: w, conn: conn, globs: globs, present: make([]bool, len(w.baseline))}
+	if err := w.folder.Walk(tree.Visitor{Visit: s.visit, Unreadable: s.unreadable}); err != nil {
+		return err
+	}
+	for i := range w.baseline {
+		if e := &w.baseline[i]; e.Kind != tree.Dir && !s.present[i] {
+			finding := guestproto.Deleted
+			if tree.IsVCS(e.Path) {
+				finding |= guestproto.Derived
+			}
+			if err := s.report(finding, e); err != nil {
+				return err
+			}
+		}
+	}
+	return wire.SendJSON(conn, guestproto.TypeScanned, s.Scanned)
+}
+
+type scanner struct {
+	*workspace
+	guestproto.Scanned
+	conn    *wire.Conn
+	globs   tree.Globs
+	present []bool // by index in the baseline
+	derived string // the cache or VCS folder that the walk is in, or was in last
+
+	changes, derivedChanges, matches int
+}
+
+func (s *scanner) visit(n *tree.Node) (descend bool, err error) {
+	derived := s.derived != "" && tree.Beneath(n.Path, s.derived)
+	if !derived && n.Derived() {
+		derived, s.derived = true, n.Path
+	}
+	if n.Kind == tree.Dir {
+		return true, nil
+	}
+	var finding guestproto.Finding
+	if n.Kind != tree.Special {
+		i, known := tree.Find(s.baseline, n.Path)
+		if known = known && s.baseline[i].Kind != tree.Dir; known {
+			s.present[i] = true
+		}
+		if !known || s.differs(&s.baseline[i], &n.Entry) {
+			finding = guestproto.Changed
+			// A cached file that came with the snapshot was wanted, and so is an edit to it.
+			if derived && (!known || tree.IsVCS(n.Path)) {
+				finding |= guestproto.Derived
+			}
+		}
+	}
+	if s.globs.Match(n.Path) {
+		finding |= guestproto.Matched
+	}
+	return false, s.report(finding, &n.Entry)
+}
+
+// unreadable notes that the scan has a gap, in which nothing counts as deleted.
+func (s *scanner) unreadable(path string, _ error) error {
+	s.MoreChanges = true
+	s.MoreMatches = s.MoreMatches || len(s.globs) > 0 && (path == "" || s.globs.MayMatchBeneath(path))
+	for i, _ := tree.Find(s.baseline, path); i < len(s.baseline); i++ {
+		if p := s.baseline[i].Path; path != "" && p != path && !tree.Beneath(p, path) {
+			break
+		}
+		s.present[i] = true
+	}
+	return nil
+}
+
+// report sends as much of a finding as the bounds have room for.
+func (s *scanner) report(finding guestproto.Finding, e *tree.Entry) error {
+	const change = guestproto.Changed | guestproto.Deleted | guestproto.Derived
+	within := func(flags guestproto.Finding, count *int, limit int, more *bool) {
+		if *count++; *count > limit {
+			*more, finding = true, finding&^flags
+		}
+	}
+	switch {
+	case finding&guestproto.Derived != 0:
+		within(change, &s.derivedChanges, guestproto.MaxDerivedChanges, &s.MoreDerivedChanges)
+	case finding&change != 0:
+		within(change, &s.changes, guestproto.MaxChanges, &s.MoreChanges)
+	}
+	if finding&guestproto.Matched != 0 {
+		within(guestproto.Matched, &s.matches, guestproto.MaxMatches, &s.MoreMatches)
+	}
+	if finding == 0 {
+		return nil
+	}
+	return s.conn.Queue(guestproto.TypeFound, e.Append([]byte{byte(finding)}))
+}

@@ -1,0 +1,186 @@
+package guestagent
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/spawn"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/jail"
+)
+
+// startJob forks and execs the command. After an error the agent exits, which
+// closes whatever was opened here.
+func startJob(cell *jail.Cell, workspace *tree.Folder, start *guestproto.Start) (*job, error) {
+	if len(start.Argv) == 0 {
+		return nil, failure(guestproto.CauseSpawn, errors.New("argv is empty"))
+	}
+	if err := enterCwd(workspace, start.Cwd); err != nil {
+		return nil, err
+	}
+	// The runner's PATH, not the request's: an allowed name means the system's program.
+	program, err := findProgram(start.Argv[0], cell.Env["PATH"])
+	if err != nil {
+		return nil, err
+	}
+	if err := checkDigest(program, start.SHA256); err != nil {
+		return nil, err
+	}
+	j := newJob()
+	stdio, err := j.openStreams(start.Stdin)
+	if err != nil {
+		return nil, failure(guestproto.CauseSpawn, err)
+	}
+
+	var s spawn.Script
+	cell.Confine(&s)
+	s.Call("start a session", unix.SYS_SETSID)
+	for target, fd := range stdio {
+		s.Call("connect the standard streams", unix.SYS_DUP3, uintptr(fd), uintptr(target), 0)
+	}
+	// Closed now and not on exec, when a path such as /proc/self/fd/4 would still resolve.
+	s.Call("close our descriptors", unix.SYS_CLOSE_RANGE, 3, math.MaxUint32, 0)
+	limit(&s, start.Rlimits)
+	j.pid, err = s.Exec(program, start.Argv, environment(cell, start))
+	for _, fd := range stdio {
+		unix.Close(fd)
+	}
+	if err != nil {
+		return nil, spawnFailure(program, err)
+	}
+	return j, nil
+}
+
+// enterCwd moves the agent, and so the job, to the working directory.
+func enterCwd(workspace *tree.Folder, cwd string) error {
+	fd, err := unix.Openat2(workspace.FD(), cwd, &unix.OpenHow{
+		Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_MAGICLINKS,
+	})
+	if err == nil {
+		err = unix.Fchdir(fd)
+		unix.Close(fd)
+	}
+	if errors.Is(err, unix.EXDEV) {
+		err = errors.New("a symlink leads out of the workspace")
+	}
+	if err != nil {
+		return failure(guestproto.CauseCwd, fmt.Errorf("command.cwd %q: %w", cwd, err))
+	}
+	return nil
+}
+
+func findProgram(name, searchPath string) (string, error) {
+	if strings.Contains(name, "/") {
+		if _, err := os.Stat(name); errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) {
+			return "", failure(guestproto.CauseNotFound, fmt.Errorf("%q does not exist in the sandbox", name))
+		}
+		return name, nil
+	}
+	if path := lookPath(name, searchPath); path != "" {
+		return path, nil
+	}
+	missing := &guestproto.Failure{Cause: guestproto.CauseNotFound, Message: fmt.Sprintf("%q is not on the sandbox's PATH", name)}
+	if lookPath(name+"3", searchPath) != "" {
+		missing.Hint = fmt.Sprintf("the sandbox has %q: run that", name+"3")
+	} else if lookPath(name, ".") != "" {
+		missing.Hint = fmt.Sprintf("to run the file in the workspace, write %q", "./"+name)
+	}
+	return "", missing
+}
+
+func lookPath(name, searchPath string) string {
+	for dir := range strings.SplitSeq(searchPath, ":") {
+		path := filepath.Join(dir, name)
+		if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() && unix.Access(path, unix.X_OK) == nil {
+			return path
+		}
+	}
+	return ""
+}
+
+// checkDigest has no race with the exec: nothing else runs in the sandbox yet.
+func checkDigest(program, want string) error {
+	if want == "" {
+		return nil
+	}
+	f, err := os.OpenFile(program, os.O_RDONLY|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return failure(guestproto.CauseDigest, err)
+	}
+	defer f.Close()
+	if info, err := f.Stat(); err != nil || !info.Mode().IsRegular() {
+		return failure(guestproto.CauseDigest, fmt.Errorf("%q is not a regular file", program))
+	}
+	got, _, err := tree.CopyHashed(io.Discard, f)
+	if err == nil && got.String() != want {
+		err = fmt.Errorf("%q has the SHA-256 %s, not %s", program, got, want)
+	}
+	return failure(guestproto.CauseDigest, err)
+}
+
+func environment(cell *jail.Cell, start *guestproto.Start) []string {
+	merged := maps.Clone(cell.Env)
+	merged["PWD"] = filepath.Join(cell.Workspace, start.Cwd)
+	maps.Copy(merged, start.Env)
+	var env []string
+	for _, key := range slices.Sorted(maps.Keys(merged)) {
+		env = append(env, key+"="+merged[key])
+	}
+	return env
+}
+
+// limit sets each rlimit soft and hard, so that the job cannot raise it.
+func limit(s *spawn.Script, limits guestproto.Rlimits) {
+	set := func(step string, resource uintptr, value uint64) {
+		s.Call(step, unix.SYS_PRLIMIT64, 0, resource, spawn.Ref(s, &unix.Rlimit{Cur: value, Max: value}), 0)
+	}
+	for _, l := range []struct {
+		step     string
+		resource uintptr
+		value    uint64
+	}{
+		{"set RLIMIT_CPU for limits.cpu_time_ms", unix.RLIMIT_CPU, limits.CPUSeconds},
+		{"set RLIMIT_AS for limits.address_space_mb", unix.RLIMIT_AS, limits.AddressSpace},
+		{"set RLIMIT_NOFILE for limits.max_open_files", unix.RLIMIT_NOFILE, limits.OpenFiles},
+		{"set RLIMIT_DATA for limits.memory_mb", unix.RLIMIT_DATA, limits.Data},
+		{"set RLIMIT_NPROC for limits.max_processes", unix.RLIMIT_NPROC, processLimit(limits.Processes)},
+	} {
+		if l.value != 0 {
+			set(l.step, l.resource, l.value)
+		}
+	}
+	// 0 stops core files. Only 1 also stops a dump from being piped to a program of the host.
+	var core unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_CORE, &core) // on failure, 0 is what we want
+	set("disable core dumps", unix.RLIMIT_CORE, min(core.Max, 1))
+}
+
+func spawnFailure(program string, err error) error {
+	f := &guestproto.Failure{Cause: guestproto.CauseSpawn, Message: fmt.Sprintf("cannot start %q: %v", program, err)}
+	refused, _ := errors.AsType[*spawn.Error](err)
+	switch {
+	case refused == nil:
+	case strings.HasPrefix(refused.Step, "set RLIMIT"):
+		f.Hint = "the limit is above the runner's own hard limit: ask for less, or raise the runner's"
+	case refused.Step != spawn.StepExec:
+	case refused.Errno == unix.ENOENT:
+		f.Hint = "the interpreter on its #! line, or its dynamic loader, is not in the sandbox"
+	case refused.Errno == unix.EACCES:
+		f.Hint = "it is not an executable file: chmod +x it, or run it through its interpreter"
+	case refused.Errno == unix.ENOEXEC:
+		f.Hint = "it has no #! line, or was built for another machine"
+	case refused.Errno == unix.E2BIG:
+		f.Hint = "pass long data in command.stdin or a file"
+	}
+	return f
+}

@@ -1,0 +1,59 @@
+package guestagent
+
+import (
+	"io"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/tree"
+)
+
+// workspace is the job's folder, and what it held when the job started.
+type workspace struct {
+	folder   *tree.Folder
+	baseline []tree.Entry // in the order of tree.Compare, with the stamps that they got here
+	// filledAt is the clock that stamps files, read after the last was written.
+	filledAt int64
+}
+
+func openWorkspace(path string) (*workspace, error) {
+	folder, err := tree.OpenFolder(path)
+	return &workspace{folder: folder}, err
+}
+
+func (w *workspace) add(e tree.Entry, content io.Reader) (err error) {
+	e.Stamp, err = w.folder.Create(&e, content)
+	w.baseline = append(w.baseline, e)
+	return err
+}
+
+func (w *workspace) finish() error {
+	if err := w.folder.SetFolderTimes(w.baseline); err != nil {
+		return err
+	}
+	var now unix.Timespec
+	err := unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &now)
+	w.filledAt = now.Nano()
+	return err
+}
+
+// differs compares a file or symlink with what was at its path before.
+func (w *workspace) differs(before, now *tree.Entry) bool {
+	if before.Kind != now.Kind || before.Exec != now.Exec || before.Size != now.Size || before.Target != now.Target {
+		return true
+	}
+	if now.Kind != tree.File {
+		return false
+	}
+	// An edit in the same tick as our own write leaves the stamp as it was.
+	settled := w.filledAt
+	if before.Stamp.CTime%int64(time.Second) == 0 {
+		settled -= 2 * int64(time.Second) // a file system that counts in seconds
+	}
+	if before.Stamp == now.Stamp && before.Stamp.CTime < settled {
+		return false
+	}
+	hash, err := w.folder.HashFile(now.Path)
+	return err != nil || hash != before.Hash
+}

@@ -1,0 +1,138 @@
+// Package guestproto defines what the daemon and a guest agent say to each
+// other, in the frames of package wire. It is the same for every backend.
+//
+//	daemon                           guest agent
+//	                             <-  Hello                  the sandbox is built
+//	Entry [content] ...          ->                         the snapshot
+//	Start                        ->
+//	                             <-  Started
+//	Stdin, StdinEOF, Signal, Kill -> <- StdinAck, Stdout, Stderr
+//	                             <-  Exit                   nothing of the job runs any more
+//	Scan                         ->
+//	                             <-  Found ..., Scanned
+//	tree.TypeFetch ...           ->
+//	                             <-  content ...
+//	hangs up                         exits
+//
+// Failure may take the place of Hello, Started or Scanned, and ends the
+// exchange. It has its own frame so that it is never mistaken for the command's
+// exit. The daemon treats every frame as hostile.
+package guestproto
+
+import (
+	"time"
+
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+// Version changes whenever a frame does.
+const Version = 1
+
+// The frames. One that has a struct of the same name holds it as JSON.
+const (
+	TypeHello wire.Type = 32 + iota
+	TypeFailure
+	TypeEntry // an encoded tree.Entry with its hash; a file's content follows
+	TypeStart
+	TypeStarted
+	TypeStdin    // at most wire.Chunk bytes; the next waits for StdinAck
+	TypeStdinEOF // empty
+	TypeStdinAck // empty
+	TypeSignal   // one byte, the number, for the command's process group
+	TypeKill     // empty: end every process of the job
+	TypeStdout   // bytes
+	TypeStderr   // bytes
+	TypeExit
+	TypeScan
+	TypeFound // one byte of Finding, then an encoded tree.Entry
+	TypeScanned
+)
+
+// Hello opens the exchange.
+type Hello struct{ Version int }
+
+// A Cause classifies a Failure.
+type Cause string
+
+// The causes.
+const (
+	CauseSandbox  Cause = "sandbox"   // the isolation could not be built
+	CauseFiles    Cause = "files"     // the workspace could not be filled or read
+	CauseNotFound Cause = "not_found" // no such program
+	CauseCwd      Cause = "cwd"       // no such working directory
+	CauseDigest   Cause = "digest"    // the program has another hash than Start.SHA256
+	CauseSpawn    Cause = "spawn"     // the kernel refused a limit or the exec
+)
+
+// Failure says why the guest cannot go on.
+type Failure struct {
+	Cause   Cause
+	Message string
+	Hint    string
+}
+
+func (f *Failure) Error() string { return f.Message }
+
+// Start runs the command.
+type Start struct {
+	Argv     []string
+	Env      map[string]string // laid over the sandbox's own
+	Cwd      string            // relative to the workspace
+	SHA256   string            // of the program, if it is pinned
+	Stdin    bool              // a pipe, not /dev/null
+	ReadOnly bool              // the workspace
+	Rlimits  Rlimits
+}
+
+// Rlimits apply to each process of the job. Zero leaves one as it is.
+type Rlimits struct {
+	CPUSeconds   uint64
+	AddressSpace uint64
+	OpenFiles    uint64
+	// Data and Processes stand in where there is no cgroup.
+	Data      uint64
+	Processes uint64
+}
+
+// Exit reports how the command's main process ended.
+type Exit struct {
+	Code   int // when Signal is 0
+	Signal int
+	// Killed is set if a Kill frame is what ended it.
+	Killed bool
+	// MainCPU is the main process's own time, as RLIMIT_CPU counts it.
+	MainCPU time.Duration
+	// CPU and MaxRSS cover every process that was reaped.
+	CPU    time.Duration
+	MaxRSS int64
+}
+
+// Scan asks what the job changed, and which files the globs match.
+type Scan struct{ Globs tree.Globs }
+
+// A Finding says why an entry is reported. It is a set of flags.
+type Finding byte
+
+// The findings.
+const (
+	Changed Finding = 1 << iota // added or modified
+	Deleted
+	Derived // in version control data or a cache
+	Matched // by a glob
+)
+
+// Bounds on a scan. Changes in caches are counted apart, so that installing
+// dependencies cannot crowd out the edits.
+const (
+	MaxChanges        = 10_000
+	MaxDerivedChanges = 1_000
+	MaxMatches        = 20_000
+)
+
+// Scanned closes a scan, and says what it could not report.
+type Scanned struct {
+	MoreChanges        bool
+	MoreDerivedChanges bool
+	MoreMatches        bool
+}

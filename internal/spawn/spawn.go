@@ -1,0 +1,103 @@
+// Package spawn starts a process from a script of system calls.
+//
+// A job must join its cgroup, take its rlimits and shed its capabilities after
+// fork and before exec, so that none of that touches its parent. os/exec has no
+// hook there, and the usual way around it, a second exec of a Go program, costs
+// more than the job. So the parent writes the calls down, and the child, which
+// borrows the parent's memory as in vfork, makes them one by one from a loop in
+// assembly. No Go code runs in the child.
+package spawn
+
+import (
+	"runtime"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// call is one system call. The assembly knows this layout.
+type call struct {
+	trap uintptr
+	args [6]uintptr
+}
+
+// failure is where the child reports the call that failed. The assembly knows
+// this layout.
+type failure struct {
+	errno syscall.Errno
+	index int
+}
+
+// vfork starts a child that makes the calls in order, until one execs or fails.
+// It returns after that, with the child's pid or a negative errno.
+//
+//go:noescape
+func vfork(calls *call, failed *failure) (pid int)
+
+// A Script lists what a child does before it execs. The zero value is empty.
+// The child starts with every signal at its default action and none blocked.
+type Script struct {
+	calls []call
+	steps []string
+	// pinned keeps what the calls point to alive and off the stack, which may move.
+	pinned []unsafe.Pointer
+}
+
+// An Error names the step of a script that the kernel refused.
+type Error struct {
+	Step  string
+	Errno syscall.Errno
+}
+
+// StepExec is the Step of an Error from the exec itself.
+const StepExec = "exec"
+
+func (e *Error) Error() string { return e.Step + ": " + e.Errno.Error() }
+func (e *Error) Unwrap() error { return e.Errno }
+
+// Call adds a system call. step describes it for an Error. An argument that is
+// an address must come from Ref.
+func (s *Script) Call(step string, trap uintptr, args ...uintptr) {
+	c := call{trap: trap}
+	copy(c.args[:], args)
+	s.calls = append(s.calls, c)
+	s.steps = append(s.steps, step)
+}
+
+// Ref returns the address of *p, which stays valid as long as the script does.
+func Ref[T any](s *Script, p *T) uintptr {
+	s.pinned = append(s.pinned, unsafe.Pointer(p))
+	return uintptr(unsafe.Pointer(p))
+}
+
+// Exec runs the script in a new child, which then executes path. The caller
+// must reap the returned pid. A script runs once.
+func (s *Script) Exec(path string, argv, env []string) (pid int, err error) {
+	pathp, err := syscall.BytePtrFromString(path)
+	if err != nil {
+		return 0, &Error{StepExec, unix.EINVAL}
+	}
+	argvp, err := syscall.SlicePtrFromStrings(argv)
+	if err != nil {
+		return 0, &Error{StepExec, unix.EINVAL}
+	}
+	envp, err := syscall.SlicePtrFromStrings(env)
+	if err != nil {
+		return 0, &Error{StepExec, unix.EINVAL}
+	}
+	s.resetSignals()
+	s.Call(StepExec, unix.SYS_EXECVE, Ref(s, pathp), Ref(s, &argvp[0]), Ref(s, &envp[0]))
+
+	var failed failure
+	pid = withSignalsBlocked(func() int { return vfork(&s.calls[0], &failed) })
+	runtime.KeepAlive(s)
+	switch {
+	case pid < 0:
+		return 0, &Error{"fork", syscall.Errno(-pid)}
+	case failed.errno != 0:
+		_, _ = unix.Wait4(pid, nil, 0, nil) // it has exited, and its status says nothing new
+		return 0, &Error{s.steps[failed.index], failed.errno}
+	}
+	return pid, nil
+}

@@ -1,0 +1,168 @@
+package tree
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+// A Folder is the open root of a tree.
+type Folder struct{ fd int }
+
+// OpenFolder opens the folder at path, following symlinks to it.
+func OpenFolder(path string) (*Folder, error) {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	return &Folder{fd}, nil
+}
+
+// Close releases the folder.
+func (f *Folder) Close() error { return unix.Close(f.fd) }
+
+// FD returns the folder's descriptor, which stays the Folder's.
+func (f *Folder) FD() int { return f.fd }
+
+// OpenAt opens a path beneath the folder, "" being the folder itself. It fails
+// with ELOOP where any part of the path is a symlink.
+func (f *Folder) OpenAt(path string, flags int, mode uint32) (int, error) {
+	if path == "" {
+		path = "."
+	}
+	how := unix.OpenHow{
+		Flags: uint64(flags | unix.O_CLOEXEC), Mode: uint64(mode),
+		Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS,
+	}
+	for {
+		fd, err := unix.Openat2(f.fd, path, &how)
+		if errors.Is(err, unix.EINTR) {
+			continue
+		}
+		if err != nil {
+			return -1, &fs.PathError{Op: "open", Path: path, Err: err}
+		}
+		return fd, nil
+	}
+}
+
+// Stat describes what is at a path, without following it.
+func (f *Folder) Stat(path string) (Entry, error) {
+	dir, name := Split(path)
+	parent, err := f.OpenAt(dir, unix.O_PATH|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return Entry{}, err
+	}
+	defer unix.Close(parent)
+	return statAt(parent, name, path)
+}
+
+func statAt(parent int, name, path string) (Entry, error) {
+	var st unix.Stat_t
+	if err := unix.Fstatat(parent, name, &st, unix.AT_SYMLINK_NOFOLLOW); err != nil {
+		return Entry{}, &fs.PathError{Op: "stat", Path: path, Err: err}
+	}
+	e := Entry{Path: path, Kind: Special, MTime: st.Mtim.Nano(), Stamp: stampOf(&st)}
+	switch st.Mode & unix.S_IFMT {
+	case unix.S_IFDIR:
+		e.Kind = Dir
+	case unix.S_IFREG:
+		e.Kind, e.Size, e.Exec = File, st.Size, st.Mode&unix.S_IXUSR != 0
+	case unix.S_IFLNK:
+		target := make([]byte, MaxPath)
+		n, err := unix.Readlinkat(parent, name, target)
+		if err != nil {
+			return Entry{}, &fs.PathError{Op: "readlink", Path: path, Err: err}
+		}
+		e.Kind, e.Target = Symlink, string(target[:n])
+	}
+	return e, nil
+}
+
+func stampOf(st *unix.Stat_t) Stamp { return Stamp{st.Dev, st.Ino, st.Ctim.Nano()} }
+
+// A Node is an entry met on a walk.
+type Node struct {
+	Entry
+	parent int
+	name   string
+}
+
+// Holds reports whether the node is a folder with something of that name in it.
+func (n *Node) Holds(name string) bool {
+	var st unix.Stat_t
+	return n.Kind == Dir && unix.Fstatat(n.parent, n.name+"/"+name, &st, unix.AT_SYMLINK_NOFOLLOW) == nil
+}
+
+// A Visitor receives a walk. An error from either function ends it.
+type Visitor struct {
+	// Visit sees each entry, and says whether to walk into it if it is a folder.
+	Visit func(n *Node) (descend bool, err error)
+	// Unreadable sees each path that could not be examined or listed.
+	Unreadable func(path string, cause error) error
+}
+
+// Walk visits everything beneath the folder, in the order of Compare. What
+// vanishes meanwhile is passed over.
+func (f *Folder) Walk(v Visitor) error { return v.walk(f.fd, ".", "") }
+
+func (v Visitor) walk(parent int, name, path string) error {
+	dir, names, err := list(parent, name)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return v.Unreadable(path, &fs.PathError{Op: "list", Path: path + "/", Err: err})
+	}
+	defer dir.Close()
+	fd := int(dir.Fd())
+	slices.Sort(names)
+	for _, name := range names {
+		if err := v.step(fd, name, Join(path, name)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (v Visitor) step(parent int, name, path string) error {
+	if !ValidPath(path) {
+		return v.Unreadable(path, &fs.PathError{Op: "stat", Path: path, Err: unix.ENAMETOOLONG})
+	}
+	entry, err := statAt(parent, name, path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return v.Unreadable(path, err)
+	}
+	descend, err := v.Visit(&Node{entry, parent, name})
+	if err != nil || !descend || entry.Kind != Dir {
+		return err
+	}
+	return v.walk(parent, name, path)
+}
+
+func openDir(parent int, name string) (*os.File, error) {
+	fd, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), name), nil
+}
+
+func list(parent int, name string) (*os.File, []string, error) {
+	dir, err := openDir(parent, name)
+	if err != nil {
+		return nil, nil, err
+	}
+	names, err := dir.Readdirnames(-1)
+	if err != nil {
+		dir.Close()
+		return nil, nil, err
+	}
+	return dir, names, nil
+}

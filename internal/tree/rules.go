@@ -1,0 +1,81 @@
+package tree
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/bmatcuk/doublestar/v4"
+)
+
+// StoreMarker is the file by which a folder is known to be a store of runs.
+const StoreMarker = "agent-runner-store.json"
+
+var (
+	secretNames = []string{
+		".env", ".ssh", ".aws", ".gcp", ".gnupg", ".kube", ".netrc", ".pypirc", ".git-credentials", "id_rsa", "id_ed25519",
+	}
+	envTemplates = []string{".example", ".sample", ".template"}
+	vcsNames     = []string{".git", ".hg", ".svn"}
+	cacheNames   = []string{"node_modules", ".venv", "__pycache__", ".tox"}
+)
+
+// IsSecret reports whether path is, or lies in, a place where credentials are kept.
+func IsSecret(path string) bool {
+	for name := range strings.SplitSeq(path, "/") {
+		if slices.Contains(secretNames, name) {
+			return true
+		}
+		isTemplate := func(suffix string) bool { return strings.HasSuffix(name, suffix) }
+		if strings.HasPrefix(name, ".env.") && !slices.ContainsFunc(envTemplates, isTemplate) {
+			return true
+		}
+	}
+	return false
+}
+
+// IsVCS reports whether path is, or lies in, a version control system's data.
+// It ignores case, as some file systems do.
+func IsVCS(path string) bool {
+	for name := range strings.SplitSeq(path, "/") {
+		if slices.ContainsFunc(vcsNames, func(vcs string) bool { return strings.EqualFold(name, vcs) }) {
+			return true
+		}
+	}
+	return false
+}
+
+// Derived reports whether the node is version control data or a cache.
+func (n *Node) Derived() bool {
+	return slices.Contains(vcsNames, n.name) || slices.Contains(cacheNames, n.name) ||
+		n.Path == "target" && n.Kind != File || n.Holds("CACHEDIR.TAG")
+}
+
+// Globs are patterns with `**`. One that matches a folder covers all that is in it.
+type Globs []string
+
+// Match reports whether a pattern matches path or a folder above it.
+func (g Globs) Match(path string) bool {
+	for ; path != "" && len(g) > 0; path, _ = Split(path) {
+		if slices.ContainsFunc(g, func(pattern string) bool { return doublestar.MatchUnvalidated(pattern, path) }) {
+			return true
+		}
+	}
+	return false
+}
+
+// MayMatchBeneath is false only if nothing in dir can match.
+func (g Globs) MayMatchBeneath(dir string) bool {
+	return g.Match(dir) || slices.ContainsFunc(g, func(pattern string) bool {
+		for name := range strings.SplitSeq(dir, "/") {
+			first, rest, more := strings.Cut(pattern, "/")
+			if strings.Contains(first, "**") || strings.ContainsAny(first, `{[\`) {
+				return true // any of these may span a slash
+			}
+			if !more || !doublestar.MatchUnvalidated(first, name) {
+				return false
+			}
+			pattern = rest
+		}
+		return true
+	})
+}

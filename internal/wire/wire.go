@@ -1,0 +1,148 @@
+// Package wire frames a byte stream: one byte of type, four of length
+// (big-endian), then the payload. The guest protocol and the folder reader are
+// built on it. Neither end trusts the other, so a length is checked before
+// anything is allocated for it.
+package wire
+
+import (
+	"bufio"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"sync"
+)
+
+// A Type says what a frame holds. Types below FirstFree carry file contents.
+type Type uint8
+
+const (
+	typeData Type = iota + 1
+	typeEnd
+	typeBroken
+
+	// FirstFree is the lowest type that a protocol may define.
+	FirstFree Type = 8
+)
+
+const (
+	// MaxPayload bounds a frame. The largest is a command with its environment.
+	MaxPayload = 8 << 20
+	// Chunk is the most that a sender puts into one frame of a stream of bytes.
+	Chunk = 64 << 10
+
+	headerSize = 5
+)
+
+// ErrProtocol marks a frame that its receiver cannot accept.
+var ErrProtocol = errors.New("protocol error")
+
+// A Frame is a received message. Its payload is valid until the next Recv.
+type Frame struct {
+	Type    Type
+	Payload []byte
+}
+
+// Unexpected returns the error for a frame that came out of turn.
+func (f Frame) Unexpected() error {
+	return fmt.Errorf("%w: unexpected frame of type %d", ErrProtocol, f.Type)
+}
+
+// Decode reads a frame's payload as JSON.
+func Decode[T any](f Frame) (T, error) {
+	var message T
+	if err := json.Unmarshal(f.Payload, &message); err != nil {
+		return message, fmt.Errorf("%w: frame of type %d: %w", ErrProtocol, f.Type, err)
+	}
+	return message, nil
+}
+
+// A Conn sends frames from any goroutine, and receives them in one.
+type Conn struct {
+	r       *bufio.Reader
+	payload []byte
+
+	mu    sync.Mutex
+	w     *bufio.Writer
+	chunk []byte // SendContent's buffer
+}
+
+// NewConn frames rw. Closing rw is the way to interrupt the Conn.
+func NewConn(rw io.ReadWriter) *Conn {
+	return &Conn{r: bufio.NewReaderSize(rw, 16<<10), w: bufio.NewWriterSize(rw, 16<<10)}
+}
+
+// Recv returns the next frame, or io.EOF between frames at the end of the stream.
+func (c *Conn) Recv() (Frame, error) {
+	var header [headerSize]byte
+	if _, err := io.ReadFull(c.r, header[:]); err != nil {
+		return Frame{}, err
+	}
+	size := binary.BigEndian.Uint32(header[1:])
+	if size > MaxPayload {
+		return Frame{}, fmt.Errorf("%w: frame of %d bytes", ErrProtocol, size)
+	}
+	c.payload = slices.Grow(c.payload[:0], int(size))[:size]
+	if _, err := io.ReadFull(c.r, c.payload); err != nil {
+		return Frame{}, midStream(err)
+	}
+	return Frame{Type(header[0]), c.payload}, nil
+}
+
+// midStream turns an end of input into the error that it is while more is due.
+func midStream(err error) error {
+	if errors.Is(err, io.EOF) {
+		return io.ErrUnexpectedEOF
+	}
+	return err
+}
+
+// Queue buffers a frame until the next Send or Flush.
+func (c *Conn) Queue(t Type, payload []byte) error {
+	if len(payload) > MaxPayload {
+		return fmt.Errorf("%w: frame of %d bytes", ErrProtocol, len(payload))
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	header := binary.BigEndian.AppendUint32(append(c.w.AvailableBuffer(), byte(t)), uint32(len(payload)))
+	if _, err := c.w.Write(header); err != nil {
+		return err
+	}
+	_, err := c.w.Write(payload)
+	return err
+}
+
+// Flush sends what is queued.
+func (c *Conn) Flush() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.w.Flush()
+}
+
+// FlushIfIdle flushes unless further frames have already arrived, so that the
+// replies to a burst of requests share their system calls.
+func (c *Conn) FlushIfIdle() error {
+	if c.r.Buffered() > 0 {
+		return nil
+	}
+	return c.Flush()
+}
+
+// Send sends a frame at once.
+func (c *Conn) Send(t Type, payload []byte) error {
+	if err := c.Queue(t, payload); err != nil {
+		return err
+	}
+	return c.Flush()
+}
+
+// SendJSON sends a message as a frame of JSON.
+func SendJSON[T any](c *Conn, t Type, message T) error {
+	payload, err := json.Marshal(message)
+	if err != nil {
+		return err
+	}
+	return c.Send(t, payload)
+}

@@ -1,0 +1,167 @@
+package jail
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/spawn"
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+// A Cell is a jail as its guest agent sees it.
+type Cell struct {
+	// Workspace is the path of the job's folder.
+	Workspace string
+	// Env is the environment that a job starts from.
+	Env map[string]string
+
+	plan    plan
+	ruleset int // Landlock's, in reduced mode
+}
+
+// Connect returns the connection that Launch gave the agent.
+func Connect() (*wire.Conn, error) {
+	socket, err := wire.Inherit(socketFD)
+	if err != nil {
+		return nil, err
+	}
+	return wire.NewConn(socket), nil
+}
+
+// Enter builds the jail that Launch planned around the calling process.
+func Enter(conn *wire.Conn) (*Cell, error) {
+	// The job will share our uid. This keeps it out of our memory and descriptors.
+	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
+		return nil, fmt.Errorf("become undumpable: %w", err)
+	}
+	f, err := conn.Recv()
+	if err != nil {
+		return nil, err
+	}
+	if f.Type != typePlan {
+		return nil, f.Unexpected()
+	}
+	p, err := wire.Decode[plan](f)
+	if err != nil {
+		return nil, err
+	}
+	unix.Umask(0o022)
+	c := &Cell{plan: p, Workspace: workspacePath, Env: map[string]string{
+		"HOME": homePath, "TMPDIR": tmpPath, "USER": userName, "LOGNAME": userName, "LANG": "C.UTF-8",
+	}}
+	if p.Reduced {
+		c.Workspace, c.Env["HOME"], c.Env["TMPDIR"] = p.Workspace.Source, p.Home.Source, p.Tmp.Source
+		err = enterReduced()
+	} else {
+		err = enterNamespaces(&p)
+	}
+	c.Env["PATH"] = searchPath(p.Toolchains)
+	return c, err
+}
+
+func enterNamespaces(p *plan) error {
+	if os.Getpid() != 1 {
+		return errors.New("the guest agent is not in a pid namespace of its own")
+	}
+	if err := buildRoot(p); err != nil {
+		return err
+	}
+	if err := unix.Sethostname([]byte(hostName)); err != nil {
+		return fmt.Errorf("set the host name: %w", err)
+	}
+	if err := loopbackUp(); err != nil {
+		return fmt.Errorf("bring up the loopback: %w", err)
+	}
+	return nil
+}
+
+func enterReduced() error {
+	if _, err := landlockABI(); err != nil {
+		return err
+	}
+	// Orphans come to us, as they would to PID 1.
+	return unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+}
+
+func loopbackUp() error {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	request, err := unix.NewIfreq("lo")
+	if err != nil {
+		return err
+	}
+	request.SetUint16(unix.IFF_UP | unix.IFF_LOOPBACK | unix.IFF_RUNNING)
+	return unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, request)
+}
+
+// Seal takes from the agent what it needed to build the jail, puts it under the
+// seccomp filter that the job will inherit, and makes it deaf to signals.
+func (c *Cell) Seal(readOnlyWorkspace bool) (err error) {
+	if c.plan.Reduced {
+		c.ruleset, err = landlockRuleset(&c.plan, readOnlyWorkspace)
+	} else {
+		if readOnlyWorkspace {
+			err = makeReadOnly(workspacePath)
+		}
+		err = errors.Join(err, shedCapabilities())
+	}
+	if err != nil {
+		return err
+	}
+	if err := installFilter(c.plan.Reduced); err != nil {
+		return err
+	}
+	return spawn.IgnoreSignals()
+}
+
+// capabilities is the argument of capset, for the first 64.
+type capabilities struct {
+	header unix.CapUserHeader
+	data   [2]unix.CapUserData
+}
+
+func only(mask uint32) *capabilities {
+	return &capabilities{
+		unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3},
+		[2]unix.CapUserData{{Effective: mask, Permitted: mask}},
+	}
+}
+
+// shedCapabilities leaves the agent two, both good in its namespace only: one
+// to read what the job made unreadable, and one to empty the job's bounding set.
+// Having any also stops the job from changing the agent's priority or affinity.
+func shedCapabilities() error {
+	caps := only(1<<unix.CAP_DAC_READ_SEARCH | 1<<unix.CAP_SETPCAP)
+	_, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(&caps.header)), uintptr(unsafe.Pointer(&caps.data)), 0)
+	// A program built with cgo cannot reach all its threads. Its agent keeps the
+	// others too, with the filter barring their use. The job has none either way.
+	if errno != 0 && errno != unix.ENOTSUP {
+		return fmt.Errorf("drop capabilities: %w", errno)
+	}
+	return nil
+}
+
+// Confine adds the steps that turn a child of the sealed agent into the job.
+func (c *Cell) Confine(s *spawn.Script) {
+	self := byte('0')
+	for _, fd := range c.plan.CgroupFDs {
+		s.Call("join the cgroup", unix.SYS_WRITE, uintptr(fd), spawn.Ref(s, &self), 1)
+	}
+	if c.plan.Reduced {
+		s.Call("apply the Landlock rules", unix.SYS_LANDLOCK_RESTRICT_SELF, uintptr(c.ruleset), 0)
+	} else {
+		for capability := uintptr(0); unix.Prctl(unix.PR_CAPBSET_READ, capability, 0, 0, 0) == nil; capability++ {
+			s.Call("empty the bounding set", unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability)
+		}
+	}
+	none := only(0)
+	s.Call("drop capabilities", unix.SYS_CAPSET, spawn.Ref(s, &none.header), spawn.Ref(s, &none.data))
+}

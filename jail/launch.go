@@ -1,0 +1,161 @@
+package jail
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+// Config describes one jail.
+type Config struct {
+	// Agent is the guest agent's executable.
+	Agent *os.File
+	// Reduced does without namespaces: Landlock, seccomp and rlimits alone.
+	Reduced bool
+	// ID is the job's host uid and gid, which only root can choose. Zero keeps
+	// those of this process.
+	ID int
+	// Scratch is an empty folder that no other user can enter. It will hold all
+	// that the job writes.
+	Scratch    string
+	Toolchains []string
+	ShmBytes   int64
+	// Cgroups are the files by which the job, and not the agent, joins its cgroup.
+	Cgroups []*os.File
+}
+
+const namespaces = unix.CLONE_NEWUSER | unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET |
+	unix.CLONE_NEWIPC | unix.CLONE_NEWUTS | unix.CLONE_NEWCGROUP
+
+// agentEnv keeps the agent's runtime small, and free of signals and timers.
+var agentEnv = []string{"GOMAXPROCS=2", "GODEBUG=asyncpreemptoff=1,containermaxprocs=0,updatemaxprocs=0"}
+
+// Launch starts a guest agent in a new jail, and returns it with a socket to it.
+// The caller must reap the process.
+func Launch(c Config) (agent *os.Process, socket *os.File, err error) {
+	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
+	if err != nil {
+		return nil, nil, err
+	}
+	ours, theirs, err := wire.Pair()
+	if err != nil {
+		null.Close()
+		return nil, nil, err
+	}
+	l := launcher{Config: c, files: []*os.File{null, null, null, theirs}, opened: []*os.File{null, theirs}}
+	agent, err = l.start(ours)
+	for _, f := range l.opened {
+		f.Close()
+	}
+	if err != nil {
+		ours.Close()
+		return nil, nil, err
+	}
+	return agent, ours, nil
+}
+
+type launcher struct {
+	Config
+	files  []*os.File // what the agent inherits
+	opened []*os.File // those of them that are ours to close
+}
+
+func (l *launcher) pass(f *os.File) (fd int) {
+	l.files = append(l.files, f)
+	return len(l.files) - 1
+}
+
+func (l *launcher) start(socket *os.File) (*os.Process, error) {
+	// By descriptor, since the job's user may be unable to reach the path.
+	program := "/proc/self/fd/" + strconv.Itoa(l.pass(l.Agent))
+	p, err := l.plan()
+	if err != nil {
+		return nil, err
+	}
+	if err := wire.SendJSON(wire.NewConn(socket), typePlan, p); err != nil {
+		return nil, err
+	}
+	agent, err := os.StartProcess(program, []string{AgentName},
+		&os.ProcAttr{Dir: "/", Env: agentEnv, Files: l.files, Sys: l.attributes()})
+	if err != nil {
+		return nil, fmt.Errorf("start the guest agent: %w", unwrapPath(err))
+	}
+	return agent, nil
+}
+
+func (l *launcher) plan() (p plan, err error) {
+	p = plan{Reduced: l.Reduced, ShmBytes: l.ShmBytes}
+	for _, f := range l.Cgroups {
+		p.CgroupFDs = append(p.CgroupFDs, l.pass(f))
+	}
+	for name, b := range map[string]*bind{"workspace": &p.Workspace, "home": &p.Home, "tmp": &p.Tmp} {
+		dir := filepath.Join(l.Scratch, name)
+		if err := l.makeScratch(dir); err != nil {
+			return p, err
+		}
+		if *b, err = l.bind(dir); err != nil {
+			return p, err
+		}
+	}
+	for _, dir := range l.Toolchains {
+		b, err := l.bind(dir)
+		if err != nil {
+			return p, err
+		}
+		p.Toolchains = append(p.Toolchains, b)
+	}
+	return p, nil
+}
+
+func (l *launcher) makeScratch(dir string) error {
+	if err := os.Mkdir(dir, 0o755); err != nil || l.ID == 0 {
+		return err
+	}
+	return os.Chown(dir, l.ID, l.ID)
+}
+
+func (l *launcher) bind(source string) (bind, error) {
+	if l.ID == 0 || l.Reduced {
+		return bind{Source: source}, nil
+	}
+	fd, err := cloneTree(source)
+	if err != nil {
+		return bind{}, err
+	}
+	f := os.NewFile(uintptr(fd), source)
+	l.opened = append(l.opened, f)
+	// A clone shares mount events with its origin until it is made private.
+	if err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Propagation: unix.MS_PRIVATE}); err != nil {
+		return bind{}, fmt.Errorf("detach %s: %w", source, err)
+	}
+	return bind{source, l.pass(f)}, nil
+}
+
+func (l *launcher) attributes() *syscall.SysProcAttr {
+	// Its own session: no controlling terminal to push input into, and no Ctrl-C from it.
+	attr := &syscall.SysProcAttr{Setsid: true}
+	if l.Reduced {
+		if l.ID != 0 {
+			attr.Credential = &syscall.Credential{Uid: uint32(l.ID), Gid: uint32(l.ID)}
+		}
+		return attr
+	}
+	uid, gid := os.Geteuid(), os.Getegid()
+	if l.ID != 0 {
+		uid, gid = l.ID, l.ID
+		attr.GidMappingsEnableSetgroups = true // to drop root's groups
+		attr.Credential = &syscall.Credential{Uid: insideID, Gid: insideID}
+	}
+	attr.Cloneflags = namespaces
+	attr.UidMappings = []syscall.SysProcIDMap{{ContainerID: insideID, HostID: uid, Size: 1}}
+	attr.GidMappings = []syscall.SysProcIDMap{{ContainerID: insideID, HostID: gid, Size: 1}}
+	// No uid 0 exists inside, so capabilities survive the exec only as ambient ones.
+	attr.AmbientCaps = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_NET_ADMIN, unix.CAP_SETPCAP, unix.CAP_DAC_READ_SEARCH}
+	return attr
+}

@@ -1,0 +1,178 @@
+package jail
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// staging is where the new root is put together. It must exist on every host,
+// and hide nothing that is bound into the jail.
+const staging = "/proc"
+
+// buildRoot replaces the host's file system with the jail's. Until the pivot,
+// the new root is the working directory, and relative paths lie in it.
+func buildRoot(p *plan) error {
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
+		return fmt.Errorf("make mounts private: %w", err)
+	}
+	if err := mountNew("tmpfs", staging, unix.MS_NODEV, "mode=755,size=1m"); err != nil {
+		return err
+	}
+	if err := unix.Chdir(staging); err != nil {
+		return fmt.Errorf("enter the new root: %w", err)
+	}
+	for _, step := range []func(*plan) error{generate, bindHost, bindFolders, mountKernel} {
+		if err := step(p); err != nil {
+			return err
+		}
+	}
+	// Pivoting onto "." stacks the old root on the new, so that it needs no folder.
+	if err := unix.PivotRoot(".", "."); err != nil {
+		return fmt.Errorf("pivot_root: %w", err)
+	}
+	if err := unix.Unmount(".", unix.MNT_DETACH); err != nil {
+		return fmt.Errorf("detach the host's root: %w", err)
+	}
+	return errors.Join(unix.Chdir("/"), makeReadOnly("/"))
+}
+
+func generate(*plan) error {
+	for _, dir := range []string{"etc", "proc", "dev", "dev/pts", "dev/shm", "var", "run"} {
+		if err := os.Mkdir(dir, 0o755); err != nil {
+			return err
+		}
+	}
+	for path, text := range generatedFiles {
+		if err := writeFile(path, text); err != nil {
+			return err
+		}
+	}
+	for path, target := range generatedLinks {
+		if err := os.Symlink(target, path); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func writeFile(path, text string) error {
+	fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o644)
+	if err == nil {
+		_, err = unix.Write(fd, []byte(text))
+		unix.Close(fd)
+	}
+	if err != nil {
+		return &fs.PathError{Op: "create", Path: path, Err: err}
+	}
+	return nil
+}
+
+func bindHost(*plan) error {
+	paths, err := hostFiles()
+	if err != nil {
+		return err
+	}
+	for _, path := range paths {
+		if err := mirror(path, readOnly); err != nil {
+			return err
+		}
+	}
+	for _, path := range devices {
+		if err := mirror(path, device); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// mirror makes a path of the host appear at the same place, if the job's user
+// can see it there.
+func mirror(path string, attributes uint64) error {
+	info, err := os.Lstat(path)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	inside := path[1:]
+	if err := os.MkdirAll(filepath.Dir(inside), 0o755); err != nil {
+		return err
+	}
+	switch {
+	case info.Mode()&fs.ModeSymlink != 0:
+		target, err := os.Readlink(path)
+		if err != nil {
+			return err
+		}
+		return os.Symlink(target, inside)
+	case info.IsDir():
+		err = os.Mkdir(inside, 0o755)
+	default:
+		err = unix.Mknod(inside, unix.S_IFREG|0o644, 0)
+	}
+	if err != nil {
+		return err
+	}
+	return bind{Source: path}.mount(inside, attributes)
+}
+
+func bindFolders(p *plan) error {
+	for target, b := range map[string]bind{workspacePath: p.Workspace, homePath: p.Home, tmpPath: p.Tmp} {
+		if err := b.mountFolder(target, writable); err != nil {
+			return err
+		}
+	}
+	// Sorted, so that a toolchain inside another is mounted after it.
+	byPath := func(a, b bind) int { return strings.Compare(a.Source, b.Source) }
+	for _, b := range slices.SortedFunc(slices.Values(p.Toolchains), byPath) {
+		if info, err := os.Lstat(b.Source[1:]); err == nil && info.Mode()&fs.ModeSymlink != 0 {
+			continue // a link in a folder that the jail has, such as /usr/lib/jvm/default-java
+		}
+		if err := b.mountFolder(b.Source, readOnly); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (b bind) mountFolder(target string, attributes uint64) error {
+	if err := os.MkdirAll(target[1:], 0o755); err != nil {
+		return err
+	}
+	return b.mount(target[1:], attributes)
+}
+
+func (b bind) mount(target string, attributes uint64) (err error) {
+	fd := b.FD
+	if fd == 0 {
+		if fd, err = cloneTree(b.Source); err != nil {
+			return err
+		}
+	}
+	return attach(fd, target, attributes)
+}
+
+func mountKernel(p *plan) error {
+	if err := mountNew("proc", "proc", unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
+		return err
+	}
+	// These two describe the host whatever the namespace, and any user can read them.
+	for _, path := range []string{"proc/keys", "proc/cmdline"} {
+		if err := (bind{Source: os.DevNull}).mount(path, device); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	if err := mountNew("devpts", "dev/pts", unix.MS_NOEXEC, "newinstance,ptmxmode=666,mode=620,max=256"); err != nil {
+		return err
+	}
+	return mountNew("tmpfs", "dev/shm", unix.MS_NODEV, "mode=1777,size="+strconv.FormatInt(p.ShmBytes, 10))
+}

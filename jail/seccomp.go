@@ -1,0 +1,92 @@
+package jail
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// filter returns the seccomp program. It is an allowlist: a call that it does
+// not know, such as one from a newer kernel, fails with ENOSYS, which is what
+// makes a program fall back on an older one.
+func filter(reduced bool) verdict {
+	var (
+		allow   = ret(unix.SECCOMP_RET_ALLOW)
+		deny    = ret(unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM))
+		unknown = ret(unix.SECCOMP_RET_ERRNO | uint32(unix.ENOSYS))
+		// noFamily is what a kernel without that kind of socket would say.
+		noFamily = ret(unix.SECCOMP_RET_ERRNO | uint32(unix.EAFNOSUPPORT))
+	)
+	var table [syscallCount]verdict
+	set := func(v verdict, calls ...uint32) {
+		for _, call := range calls {
+			table[call] = v
+		}
+	}
+	set(allow, allowedCalls...)
+	set(allow, legacyCalls...)
+	set(allow, ipcCalls...)
+	set(deny, deniedCalls...)
+
+	// A user namespace would hand out capabilities, and with them most of the
+	// kernel's attack surface. clone3 is unknown, since its flags cannot be read.
+	set(load(low(0), branch(unix.BPF_JSET, namespaces, deny, allow)), unix.SYS_CLONE, unix.SYS_UNSHARE)
+	// The agent has the job's uid, so the job could set the agent's limits.
+	onlyReads := load(low(2), oneOf([]uint32{0}, load(high(2), oneOf([]uint32{0}, allow, deny)), deny))
+	set(load(low(0), oneOf([]uint32{0}, allow, onlyReads)), unix.SYS_PRLIMIT64)
+	// Neither typing into a terminal, nor moving a file out of its disk quota.
+	set(load(low(1), oneOf([]uint32{unix.TIOCSTI, unix.TIOCLINUX, fsSetXattr}, deny, allow)), unix.SYS_IOCTL)
+	// Netlink serves getifaddrs and ss. AF_VSOCK, which no namespace holds, is among the rest.
+	netlink := load(low(2), oneOf([]uint32{unix.NETLINK_ROUTE, unix.NETLINK_SOCK_DIAG}, allow, noFamily))
+	inet := load(low(2), oneOf([]uint32{0, unix.IPPROTO_TCP, unix.IPPROTO_UDP, unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6},
+		allow, ret(unix.SECCOMP_RET_ERRNO|uint32(unix.EPROTONOSUPPORT))))
+	set(load(low(0), oneOf([]uint32{unix.AF_UNIX}, allow,
+		oneOf([]uint32{unix.AF_INET, unix.AF_INET6}, inet,
+			oneOf([]uint32{unix.AF_NETLINK}, netlink, noFamily)))), unix.SYS_SOCKET, unix.SYS_SOCKETPAIR)
+
+	if reduced {
+		// Without namespaces, any socket but a connected pair could reach the
+		// host's, and IPC objects, priorities and affinities are the host's too.
+		set(deny, unix.SYS_SOCKET)
+		connected := load(low(1), masked(0xf, oneOf([]uint32{unix.SOCK_STREAM, unix.SOCK_SEQPACKET}, allow, deny)))
+		set(load(low(0), oneOf([]uint32{unix.AF_UNIX}, connected, deny)), unix.SYS_SOCKETPAIR)
+		set(deny, ipcCalls...)
+		set(load(low(0), oneOf([]uint32{0}, allow, deny)),
+			unix.SYS_SCHED_SETAFFINITY, unix.SYS_SCHED_SETSCHEDULER, unix.SYS_SCHED_SETPARAM, unix.SYS_SCHED_SETATTR)
+		for call, oneProcess := range map[uint32]uint32{unix.SYS_SETPRIORITY: unix.PRIO_PROCESS, unix.SYS_IOPRIO_SET: 1} {
+			set(load(low(0), oneOf([]uint32{oneProcess}, load(low(1), oneOf([]uint32{0}, allow, deny)), deny)), call)
+		}
+	}
+
+	var spans []span
+	for call, v := range append(table[:], nil) { // the last span takes in x32's numbers
+		if v == nil {
+			v = unknown
+		}
+		if call == 0 || !slices.Equal(v, spans[len(spans)-1].verdict) {
+			spans = append(spans, span{uint32(call), v})
+		}
+	}
+	// Another architecture numbers its calls differently.
+	return load(offsetArch, branch(unix.BPF_JEQ, auditArch,
+		load(offsetNumber, search(spans)), ret(unix.SECCOMP_RET_KILL_PROCESS)))
+}
+
+// installFilter puts every thread under the filter, and sets no_new_privs.
+func installFilter(reduced bool) error {
+	runtime.LockOSThread() // no_new_privs spreads from the thread that installs the filter
+	defer runtime.UnlockOSThread()
+	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
+		return fmt.Errorf("set no_new_privs: %w", err)
+	}
+	instructions := filter(reduced)
+	program := unix.SockFprog{Len: uint16(len(instructions)), Filter: &instructions[0]}
+	const flags = unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH
+	if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program))); errno != 0 {
+		return fmt.Errorf("install the seccomp filter: %w", errno)
+	}
+	return nil
+}
