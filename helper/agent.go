@@ -1,0 +1,66 @@
+package helper
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/jail"
+)
+
+// InstalledAgent returns the guest agent that lies beside this program.
+func InstalledAgent() (string, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return "", err
+	}
+	path := filepath.Join(filepath.Dir(self), jail.AgentName)
+	_, err = os.Stat(path)
+	return path, err
+}
+
+// openAgent opens the agent's executable, or a sealed copy in memory where the
+// file would not do: if the job's user cannot run it, or could alter it. A job
+// can get at the file, by having the agent exec /proc/self/exe.
+func openAgent(path string, jobsAreThisUser bool) (*os.File, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, fmt.Errorf("guest agent: %w", err)
+	}
+	var st syscall.Stat_t
+	if syscall.Fstat(int(f.Fd()), &st) == nil && st.Mode&0o007 == 0o005 &&
+		(!jobsAreThisUser || int(st.Uid) != os.Geteuid() && st.Mode&0o020 == 0) {
+		return f, nil
+	}
+	defer f.Close()
+	sealed, err := sealedCopy(f)
+	if err != nil {
+		return nil, fmt.Errorf("copy the guest agent %s into memory: %w", path, err)
+	}
+	return sealed, nil
+}
+
+func sealedCopy(f *os.File) (*os.File, error) {
+	const flags = unix.MFD_CLOEXEC | unix.MFD_ALLOW_SEALING
+	fd, err := unix.MemfdCreate(jail.AgentName, flags|unix.MFD_EXEC)
+	if errors.Is(err, unix.EINVAL) { // before Linux 6.3, where all are executable
+		fd, err = unix.MemfdCreate(jail.AgentName, flags)
+	}
+	if err != nil {
+		return nil, err
+	}
+	memory := os.NewFile(uintptr(fd), jail.AgentName)
+	defer memory.Close()
+	if _, err := io.Copy(memory, f); err != nil {
+		return nil, err
+	}
+	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SEAL|unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_WRITE); err != nil {
+		return nil, err
+	}
+	return os.Open(fmt.Sprintf("/proc/self/fd/%d", fd))
+}

@@ -1,0 +1,115 @@
+package helper
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/internal/unixsock"
+)
+
+const (
+	callTimeout = 30 * time.Second
+	// destroyTimeout allows for deleting millions of files.
+	destroyTimeout = 10 * time.Minute
+)
+
+// A Client talks to the helper at a socket. It connects anew for each lease, so
+// the helper may restart at any time.
+type Client struct{ Socket string }
+
+// Create implements what Builder.Create does, through the helper.
+func (c Client) Create(ctx context.Context, limits Limits) (*Sandbox, error) {
+	l, answer, guest, err := c.open(ctx, request{Op: opCreate, Limits: limits}, nil)
+	if err != nil {
+		return nil, err
+	}
+	return &Sandbox{
+		Guest: guest, Features: answer.Features,
+		usage: func() (cgroup.Usage, error) {
+			answer, _, err := l.call(request{Op: opUsage}, nil, callTimeout)
+			return answer.Usage, err
+		},
+		destroy: func() error {
+			defer l.conn.Close()
+			_, _, err := l.call(request{Op: opDestroy}, nil, destroyTimeout)
+			return err
+		},
+	}, nil
+}
+
+// Read returns a connection to a reader of the folder at path, which has the
+// rights of the caller on an accepted connection. It speaks tree.Serve's protocol.
+func (c Client) Read(ctx context.Context, caller syscall.Conn, path string) (io.ReadWriteCloser, error) {
+	l, _, socket, err := c.open(ctx, request{Op: opRead, Path: path}, caller)
+	if err != nil {
+		return nil, err
+	}
+	return leased{socket, l.conn}, nil
+}
+
+// leased is a socket whose lease ends with it.
+type leased struct {
+	io.ReadWriteCloser
+	lease io.Closer
+}
+
+func (l leased) Close() error { return errors.Join(l.ReadWriteCloser.Close(), l.lease.Close()) }
+
+// open starts a lease with a request whose reply carries a socket.
+func (c Client) open(ctx context.Context, r request, attached syscall.Conn) (*clientLease, reply, *os.File, error) {
+	var dialer net.Dialer
+	conn, err := dialer.DialContext(ctx, "unixpacket", c.Socket)
+	if err != nil {
+		return nil, reply{}, nil, fmt.Errorf("cannot reach the helper: %w", err)
+	}
+	unixConn, _ := conn.(*net.UnixConn) // as every connection on that network is
+	l := &clientLease{conn: unixConn}
+	if peer, err := unixsock.Peer(l.conn); err != nil || peer.Uid != 0 {
+		conn.Close()
+		return nil, reply{}, nil, fmt.Errorf("what listens on %s is not root", c.Socket)
+	}
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	answer, socket, err := l.call(r, attached, callTimeout)
+	if err == nil && socket == nil {
+		err = errors.New("the helper sent no socket")
+	}
+	if err != nil {
+		conn.Close()
+		return nil, reply{}, nil, err
+	}
+	return l, answer, socket, nil
+}
+
+type clientLease struct {
+	mu   sync.Mutex
+	conn *net.UnixConn
+}
+
+func (l *clientLease) call(r request, attached syscall.Conn, timeout time.Duration) (reply, *os.File, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	r.Version = protocolVersion
+	sendErr := errors.Join(l.conn.SetDeadline(time.Now().Add(timeout)), send(l.conn, r, attached))
+	if sendErr != nil && !errors.Is(sendErr, unix.EPIPE) { // a helper that refuses us says why first
+		return reply{}, nil, fmt.Errorf("lost the helper: %w", sendErr)
+	}
+	answer, socket, err := receive[reply](l.conn)
+	if err != nil {
+		return reply{}, nil, fmt.Errorf("lost the helper: %w", err)
+	}
+	if answer.Error != "" {
+		socket.Close()
+		return reply{}, nil, errors.New("the helper: " + answer.Error)
+	}
+	return answer, socket, nil
+}

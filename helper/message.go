@@ -1,0 +1,115 @@
+package helper
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/internal/unixsock"
+)
+
+// The helper's socket is SOCK_SEQPACKET. A packet is one JSON message, with at
+// most one descriptor. A connection is a lease on one thing, which ends with it:
+//
+//	daemon                              helper
+//	create(limits)                  ->
+//	                                <-  features, and the guest's socket
+//	usage                           ->
+//	                                <-  usage
+//	destroy                         ->
+//	                                <-  done
+//
+//	read(path), and a caller's socket ->
+//	                                <-  the reader's socket
+const (
+	protocolVersion = 1
+	maxMessage      = 32 << 10
+)
+
+type op string
+
+const (
+	opCreate  op = "create"
+	opUsage   op = "usage"
+	opDestroy op = "destroy"
+	opRead    op = "read"
+)
+
+type request struct {
+	Version int
+	Op      op
+	Limits  Limits `json:",omitzero"`
+	Path    string `json:",omitzero"`
+}
+
+type reply struct {
+	Error    string       `json:",omitzero"`
+	Features Features     `json:",omitzero"`
+	Usage    cgroup.Usage `json:",omitzero"`
+}
+
+func send[T request | reply](conn *net.UnixConn, message T, attached syscall.Conn) error {
+	packet, err := json.Marshal(message)
+	if err != nil {
+		return err
+	}
+	if attached == nil {
+		_, err = conn.Write(packet)
+		return err
+	}
+	return unixsock.Control(attached, func(fd int) error {
+		_, _, err := conn.WriteMsgUnix(packet, unix.UnixRights(fd), nil)
+		return err
+	})
+}
+
+// receive returns the next message, and its descriptor if it has one.
+func receive[T request | reply](conn *net.UnixConn) (message T, attached *os.File, err error) {
+	packet, control := make([]byte, maxMessage), make([]byte, unix.CmsgSpace(4))
+	n, controlLen, flags, _, err := conn.ReadMsgUnix(packet, control)
+	if err != nil {
+		return message, nil, err
+	}
+	files := descriptors(control[:controlLen])
+	switch {
+	case flags&(unix.MSG_TRUNC|unix.MSG_CTRUNC) != 0 || len(files) > 1:
+		err = errors.New("the message is too large, or has too many descriptors")
+	case n == 0:
+		err = io.EOF
+	default:
+		message, err = parse[T](packet[:n])
+	}
+	if err != nil || len(files) == 0 {
+		closeAll(files)
+		return message, nil, err
+	}
+	return message, files[0], nil
+}
+
+func parse[T request | reply](packet []byte) (message T, err error) {
+	decoder := json.NewDecoder(bytes.NewReader(packet))
+	decoder.DisallowUnknownFields()
+	if err := decoder.Decode(&message); err != nil {
+		return message, fmt.Errorf("malformed message: %w", err)
+	}
+	return message, nil
+}
+
+func descriptors(control []byte) (files []*os.File) {
+	messages, _ := unix.ParseSocketControlMessage(control) // the kernel wrote it
+	for i := range messages {
+		fds, _ := unix.ParseUnixRights(&messages[i])
+		for _, fd := range fds {
+			files = append(files, os.NewFile(uintptr(fd), "received socket"))
+		}
+	}
+	return files
+}

@@ -1,0 +1,89 @@
+package helper
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+// ReaderName is the argv[0] under which the helper's program runs as a reader.
+const ReaderName = "agent-runner-reader"
+
+// startReader starts a process with a caller's identity that serves one folder
+// to the daemon. Root itself never looks at the path.
+func startReader(caller *syscall.Credential, path string, roots []string) (*os.Process, *os.File, error) {
+	if !filepath.IsAbs(path) {
+		return nil, nil, fmt.Errorf("%.100q is not an absolute path", path)
+	}
+	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer null.Close()
+	ours, theirs, err := wire.Pair()
+	if err != nil {
+		return nil, nil, err
+	}
+	defer theirs.Close()
+	reader, err := os.StartProcess("/proc/self/exe", append([]string{ReaderName, path}, roots...), &os.ProcAttr{
+		Dir: "/", Env: []string{}, Files: []*os.File{null, null, null, theirs},
+		Sys: &syscall.SysProcAttr{Credential: caller, Setsid: true},
+	})
+	if err != nil {
+		ours.Close()
+		return nil, nil, fmt.Errorf("start a reader as uid %d: %w", caller.Uid, err)
+	}
+	return reader, ours, nil
+}
+
+// ReaderMain is the reader's program. Its arguments are the folder, then the roots.
+func ReaderMain(args []string) int {
+	socket, err := wire.Inherit(3)
+	if err != nil || len(args) == 0 {
+		return 2
+	}
+	if tree.Serve(socket, func() (*tree.Folder, error) { return openWithin(args[0], args[1:]) }) != nil {
+		return 1
+	}
+	return 0
+}
+
+// openWithin judges the folder that it opened, and not the path, which symlinks
+// can make say anything.
+func openWithin(path string, roots []string) (*tree.Folder, error) {
+	// No magic links: /proc/PID/root of a process in another mount namespace
+	// would show its own idea of where the folder is.
+	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{
+		Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_MAGICLINKS,
+	})
+	if err != nil {
+		return nil, fmt.Errorf("open %s: %w", path, err)
+	}
+	defer unix.Close(fd)
+	opened := "/proc/self/fd/" + strconv.Itoa(fd)
+	actual, err := os.Readlink(opened)
+	if err != nil {
+		return nil, err
+	}
+	for _, root := range roots {
+		root, err := filepath.EvalSymlinks(root)
+		if err != nil || root != "/" && actual != root && !tree.Beneath(actual, root) {
+			continue
+		}
+		folder, err := tree.OpenFolder(opened)
+		if err != nil {
+			return nil, fmt.Errorf("open %s: %w", path, errors.Unwrap(err))
+		}
+		return folder, nil
+	}
+	return nil, fmt.Errorf("%s is outside the helper's workspace_roots (%s)", path, strings.Join(roots, ", "))
+}

@@ -1,0 +1,67 @@
+// Package helper builds sandboxes and lends callers' rights, as the one part of
+// agent-runner that runs as root.
+//
+// A Builder makes sandboxes in this process. Serve offers one over a socket to
+// the daemon's user, through the closed table of requests in server.go, and a
+// Client is the daemon's end of that. Embedded runs use a Builder directly.
+//
+// It is a part of agent-runner's implementation: programs use packages rpc and daemon.
+package helper
+
+import (
+	"fmt"
+	"os"
+
+	"github.com/agent-runner/agent-runner/cgroup"
+)
+
+// Limits are the numbers that a sandbox is built to.
+type Limits struct {
+	MemoryMB     int64 `toml:"memory_mb"`
+	CPUCount     int64 `toml:"cpu_count"`
+	MaxProcesses int64 `toml:"max_processes"`
+}
+
+func (l Limits) check(ceiling Limits) error {
+	for _, n := range []struct {
+		name           string
+		value, ceiling int64
+	}{
+		{"memory_mb", l.MemoryMB, ceiling.MemoryMB},
+		{"cpu_count", l.CPUCount, ceiling.CPUCount},
+		{"max_processes", l.MaxProcesses, ceiling.MaxProcesses},
+	} {
+		if n.value < 1 || n.value > n.ceiling {
+			return fmt.Errorf("limits.%s is %d, outside the helper's 1 to %d", n.name, n.value, n.ceiling)
+		}
+	}
+	return nil
+}
+
+// Features say what the sandboxes of a Builder have.
+type Features struct {
+	Reduced bool
+	// The hierarchy of each controller; zero where there is none.
+	Memory, CPU, Pids, CPUAcct cgroup.Version
+	// CgroupProblem says why one is missing.
+	CgroupProblem string
+}
+
+// A Sandbox serves one job.
+type Sandbox struct {
+	// Guest is connected to the guest agent, and speaks package guestproto.
+	Guest    *os.File
+	Features Features
+
+	usage   func() (cgroup.Usage, error)
+	destroy func() error
+}
+
+// Usage returns the kernel's account of the job so far.
+func (s *Sandbox) Usage() (cgroup.Usage, error) { return s.usage() }
+
+// Destroy kills all that runs in the sandbox and removes what it had. Call it once.
+func (s *Sandbox) Destroy() error {
+	s.Guest.Close()
+	return s.destroy()
+}

@@ -1,0 +1,97 @@
+package helper
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/internal/tree"
+)
+
+const scratchPrefix = "agent-runner-"
+
+// scratch is a sandbox's folder on the host. Its cgroup has the same name. The
+// folder is locked while the sandbox lives, so that one which nobody holds is
+// known to be left over from a crash.
+type scratch struct {
+	path string
+	lock *os.File
+}
+
+func (s *scratch) name() string { return filepath.Base(s.path) }
+
+func prepareScratch(dir string) error {
+	if err := os.MkdirAll(dir, 0o711); err != nil {
+		return err
+	}
+	var st syscall.Stat_t
+	if err := syscall.Lstat(dir, &st); err != nil {
+		return &fs.PathError{Op: "stat", Path: dir, Err: err}
+	}
+	if st.Mode&syscall.S_IFMT != syscall.S_IFDIR || int(st.Uid) != os.Geteuid() || st.Mode&0o022 != 0 {
+		return fmt.Errorf("%s must be a folder that only uid %d can write", dir, os.Geteuid())
+	}
+	return os.Chmod(dir, 0o711) // whatever the umask: see admit
+}
+
+func newScratch(parent string) (*scratch, error) {
+	for {
+		path := filepath.Join(parent, scratchPrefix+strings.ToLower(rand.Text()[:16]))
+		if err := os.Mkdir(path, 0o700); err != nil {
+			return nil, err
+		}
+		s, err := lockScratch(path)
+		if errors.Is(err, unix.EWOULDBLOCK) || errors.Is(err, fs.ErrNotExist) {
+			continue // another process's sweep came between the two calls
+		}
+		return s, err
+	}
+}
+
+func lockScratch(path string) (*scratch, error) {
+	dir, err := os.OpenFile(path, os.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return nil, err
+	}
+	if err = unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB); err == nil {
+		_, err = os.Lstat(path)
+	}
+	if err != nil {
+		dir.Close()
+		return nil, err
+	}
+	return &scratch{path, dir}, nil
+}
+
+// admit lets a job without a mount namespace pass through to its own folders.
+func (s *scratch) admit(gid int) error {
+	return errors.Join(s.lock.Chown(-1, gid), s.lock.Chmod(0o710))
+}
+
+func (s *scratch) remove(cgroups *cgroup.Parent) error {
+	defer s.lock.Close()
+	if err := cgroups.Group(s.name()).Remove(); err != nil {
+		return err
+	}
+	return tree.Remove(s.path)
+}
+
+// sweep removes the sandboxes of builders that died. What resists stays for the next.
+func sweep(parent string, cgroups *cgroup.Parent) {
+	entries, _ := os.ReadDir(parent)
+	for _, e := range entries {
+		if strings.HasPrefix(e.Name(), scratchPrefix) {
+			if s, err := lockScratch(filepath.Join(parent, e.Name())); err == nil {
+				_ = s.remove(cgroups)
+			}
+		}
+	}
+}

@@ -1,0 +1,198 @@
+package helper
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/internal/unixsock"
+)
+
+// A state is how far a connection has come.
+type state int
+
+const (
+	fresh state = iota
+	holdsSandbox
+	spent
+)
+
+// requests is all that the daemon can ask of root.
+var requests = map[op]struct {
+	from, to   state
+	descriptor bool // whether one comes with the request
+	handle     func(*lease, context.Context, request, *os.File) (reply, *os.File, error)
+}{
+	opCreate:  {from: fresh, to: holdsSandbox, handle: (*lease).create},
+	opUsage:   {from: holdsSandbox, to: holdsSandbox, handle: (*lease).usage},
+	opDestroy: {from: holdsSandbox, to: spent, handle: (*lease).destroy},
+	opRead:    {from: fresh, to: spent, descriptor: true, handle: (*lease).read},
+}
+
+// A Server is the root helper.
+type Server struct {
+	config  *Config
+	builder *Builder
+	log     *slog.Logger
+}
+
+// NewServer prepares the helper's state, cgroups and guest agent.
+func NewServer(c *Config, log *slog.Logger) (*Server, error) {
+	if os.Geteuid() != 0 {
+		return nil, errors.New("the helper must run as root")
+	}
+	agent, err := InstalledAgent()
+	if err != nil {
+		return nil, fmt.Errorf("the guest agent must be installed beside the helper: %w", err)
+	}
+	if err := os.MkdirAll(c.StateDir, 0o700); err != nil {
+		return nil, err
+	}
+	if err := checkRootPath(c.StateDir); err != nil {
+		return nil, fmt.Errorf("state_dir: %w", err)
+	}
+	cgroups := cgroup.Discover()
+	if cgroups.Problem != nil {
+		log.Warn("some limits cannot be enforced", "cause", cgroups.Problem)
+	}
+	builder, err := NewBuilder(BuilderConfig{
+		Agent: agent, Scratch: filepath.Join(c.StateDir, "scratch"), Cgroups: cgroups,
+		Toolchains: c.Jail.Toolchains, IDs: c.JobIDs,
+	})
+	if err != nil {
+		return nil, err
+	}
+	return &Server{c, builder, log}, nil
+}
+
+// Listen opens the configured socket, for the daemon's user alone.
+func (s *Server) Listen() (*net.UnixListener, error) {
+	dir := filepath.Dir(s.config.Socket)
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return nil, err
+	}
+	if err := checkRootPath(dir); err != nil {
+		return nil, fmt.Errorf("socket: %w", err)
+	}
+	return unixsock.Listen(unix.SOCK_SEQPACKET, s.config.Socket, unixsock.Owner{UID: s.config.daemonUID, GID: -1, Mode: 0o600})
+}
+
+// Serve answers the daemon until ctx ends, then destroys every sandbox.
+func (s *Server) Serve(ctx context.Context, listener *net.UnixListener) {
+	defer s.builder.Close()
+	unixsock.Accept(ctx, listener, s.log, func(conn *net.UnixConn) {
+		defer conn.Close()
+		defer context.AfterFunc(ctx, func() { conn.Close() })()
+		l := lease{server: s}
+		err := l.serve(ctx, conn)
+		if err != nil && !errors.Is(err, io.EOF) && !errors.Is(err, net.ErrClosed) {
+			s.log.Warn("dropped a connection", "cause", err)
+			_ = send(conn, reply{Error: err.Error()}, nil)
+		}
+		if err := l.end(); err != nil {
+			s.log.Error("cannot destroy a sandbox", "cause", err)
+		}
+	})
+}
+
+// A lease is one connection, and what it holds.
+type lease struct {
+	server  *Server
+	state   state
+	sandbox *Sandbox
+	reader  *os.Process
+}
+
+// serve returns at the first request that is wrong or fails.
+func (l *lease) serve(ctx context.Context, conn *net.UnixConn) error {
+	peer, err := unixsock.Peer(conn)
+	if err != nil {
+		return err
+	}
+	if int(peer.Uid) != l.server.config.daemonUID {
+		return fmt.Errorf("uid %d is not the daemon's", peer.Uid)
+	}
+	for {
+		r, in, err := receive[request](conn)
+		if err != nil {
+			return err
+		}
+		answer, out, err := l.dispatch(ctx, r, in)
+		in.Close()
+		switch {
+		case err != nil:
+		case out == nil:
+			err = send(conn, answer, nil)
+		default:
+			err = send(conn, answer, out)
+			out.Close() // root keeps no way to read what a job or a reader says
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func (l *lease) dispatch(ctx context.Context, r request, in *os.File) (reply, *os.File, error) {
+	entry, known := requests[r.Op]
+	switch {
+	case r.Version != protocolVersion:
+		return reply{}, nil, fmt.Errorf("the daemon speaks version %d and the helper %d: restart both", r.Version, protocolVersion)
+	case !known:
+		return reply{}, nil, fmt.Errorf("unknown request %.40q", r.Op)
+	case entry.from != l.state:
+		return reply{}, nil, fmt.Errorf("request %q is out of order", r.Op)
+	case entry.descriptor != (in != nil):
+		return reply{}, nil, fmt.Errorf("request %q has the wrong number of descriptors", r.Op)
+	}
+	l.state = entry.to
+	return entry.handle(l, ctx, r, in)
+}
+
+func (l *lease) create(ctx context.Context, r request, _ *os.File) (_ reply, _ *os.File, err error) {
+	if err := r.Limits.check(l.server.config.Limits); err != nil {
+		return reply{}, nil, err
+	}
+	if l.sandbox, err = l.server.builder.Create(ctx, r.Limits); err != nil {
+		return reply{}, nil, err
+	}
+	return reply{Features: l.sandbox.Features}, l.sandbox.Guest, nil
+}
+
+func (l *lease) usage(context.Context, request, *os.File) (reply, *os.File, error) {
+	usage, err := l.sandbox.Usage()
+	return reply{Usage: usage}, nil, err
+}
+
+func (l *lease) destroy(context.Context, request, *os.File) (reply, *os.File, error) {
+	return reply{}, nil, l.end()
+}
+
+func (l *lease) read(_ context.Context, r request, caller *os.File) (_ reply, socket *os.File, err error) {
+	credential, err := callerOf(caller, l.server.config.PublicSocket)
+	if err != nil {
+		return reply{}, nil, err
+	}
+	l.reader, socket, err = startReader(credential, r.Path, l.server.config.WorkspaceRoots)
+	return reply{}, socket, err
+}
+
+func (l *lease) end() (err error) {
+	if l.reader != nil {
+		_ = l.reader.Kill() // it may have exited
+		_, err = l.reader.Wait()
+	}
+	if l.sandbox != nil {
+		err = l.sandbox.Destroy()
+	}
+	l.reader, l.sandbox = nil, nil
+	return err
+}

@@ -1,0 +1,65 @@
+// Package tomlfile reads configuration strictly: a key that nothing uses is an
+// error, since a misspelt limit would otherwise not apply.
+package tomlfile
+
+import (
+	"errors"
+	"fmt"
+	"reflect"
+	"strings"
+
+	"github.com/BurntSushi/toml"
+
+	"github.com/agent-runner/agent-runner/internal/nearest"
+)
+
+// Decode lays text, which came from the named file, over *into. An error is
+// one line that starts with the file and the line.
+func Decode[T any](name string, text []byte, into *T) error {
+	meta, err := toml.Decode(string(text), into)
+	if parse, ok := errors.AsType[toml.ParseError](err); ok {
+		if parse.LastKey != "" {
+			parse.Message = parse.LastKey + ": " + parse.Message
+		}
+		return fmt.Errorf("%s:%d: %s", name, parse.Position.Line, parse.Message)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %s", name, strings.TrimPrefix(err.Error(), "toml: "))
+	}
+	unknown := meta.Undecoded()
+	if len(unknown) == 0 {
+		return nil
+	}
+	key := unknown[0]
+	return fmt.Errorf("%s:%d: unknown key %s; the nearest is %s", name, line(text, key), key, suggest(reflect.TypeFor[T](), key))
+}
+
+func suggest(t reflect.Type, key toml.Key) toml.Key {
+	for i, part := range key {
+		types, names := nearest.Fields(t, "toml")
+		if t = types[part]; t == nil {
+			return append(key[:i:i], nearest.Name(part, names))
+		}
+	}
+	return key
+}
+
+// line finds a key. The library tells positions only in errors, so provoke one.
+func line(text []byte, key toml.Key) int {
+	var table map[string]toml.Primitive
+	meta, err := toml.Decode(string(text), &table)
+	for _, part := range key[:len(key)-1] {
+		var inner map[string]toml.Primitive
+		err = errors.Join(err, meta.PrimitiveDecode(table[part], &inner))
+		table = inner
+	}
+	if err != nil {
+		return 1
+	}
+	parse, _ := errors.AsType[toml.ParseError](meta.PrimitiveDecode(table[key[len(key)-1]], &refuser{}))
+	return max(parse.Position.Line, 1)
+}
+
+type refuser struct{}
+
+func (*refuser) UnmarshalTOML(any) error { return errors.New("refused") }

@@ -1,0 +1,109 @@
+// Package unixsock has what the daemon and the helper both need of Unix sockets.
+package unixsock
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+const maxPath = len(unix.RawSockaddrUnix{}.Path) - 1
+
+// Owner says who may connect to a socket. An id of -1 stays this process's.
+type Owner struct {
+	UID, GID int
+	Mode     fs.FileMode
+}
+
+// Listen binds path, in place of a socket on which nobody listens any more.
+// Nobody can connect before the socket has its owner and mode.
+func Listen(kind int, path string, owner Owner) (*net.UnixListener, error) {
+	if len(path) > maxPath {
+		return nil, fmt.Errorf("the socket path %s is longer than the kernel's %d bytes", path, maxPath)
+	}
+	fd, err := unix.Socket(unix.AF_UNIX, kind|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	socket := os.NewFile(uintptr(fd), path)
+	defer socket.Close()
+	address := &unix.SockaddrUnix{Name: path}
+	err = unix.Bind(fd, address)
+	if errors.Is(err, unix.EADDRINUSE) && stale(path) {
+		err = errors.Join(unix.Unlink(path), unix.Bind(fd, address))
+	}
+	if err == nil {
+		err = errors.Join(os.Lchown(path, owner.UID, owner.GID), os.Chmod(path, owner.Mode), unix.Listen(fd, unix.SOMAXCONN))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("listen on %s: %w", path, err)
+	}
+	listener, err := FileListener(socket)
+	if err == nil {
+		listener.SetUnlinkOnClose(true)
+	}
+	return listener, err
+}
+
+// FileListener returns a listener on a copy of a listening Unix socket.
+func FileListener(f *os.File) (*net.UnixListener, error) {
+	listener, err := net.FileListener(f)
+	if err != nil {
+		return nil, err
+	}
+	unixListener, ok := listener.(*net.UnixListener)
+	if !ok {
+		listener.Close()
+		return nil, fmt.Errorf("%s is not a Unix socket", f.Name())
+	}
+	return unixListener, nil
+}
+
+func stale(path string) bool {
+	if info, err := os.Lstat(path); err != nil || info.Mode().Type() != fs.ModeSocket {
+		return false
+	}
+	conn, err := net.Dial("unix", path)
+	if err == nil {
+		conn.Close()
+	}
+	return errors.Is(err, unix.ECONNREFUSED)
+}
+
+// Control calls use with a connection's descriptor, which stays open meanwhile.
+func Control(conn syscall.Conn, use func(fd int) error) error {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var useErr error
+	if err := raw.Control(func(fd uintptr) { useErr = use(int(fd)) }); err != nil {
+		return err
+	}
+	return useErr
+}
+
+// Peer returns the kernel's record of who connected.
+func Peer(conn syscall.Conn) (peer *unix.Ucred, err error) {
+	err = Control(conn, func(fd int) error {
+		peer, err = unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+		return err
+	})
+	return peer, err
+}
+
+// HungUp reports whether the peer has closed both directions, and not merely
+// finished writing.
+func HungUp(fd int) bool {
+	poll := []unix.PollFd{{Fd: int32(fd)}}
+	for {
+		if _, err := unix.Poll(poll, 0); !errors.Is(err, unix.EINTR) {
+			return err != nil || poll[0].Revents != 0
+		}
+	}
+}

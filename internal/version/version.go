@@ -1,0 +1,5 @@
+// Package version names this release.
+package version
+
+// Number is the release of all three programs.
+const Number = "0.1.0"
