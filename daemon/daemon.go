@@ -1,0 +1,163 @@
+// Package daemon runs jobs inside a Go program, with the same engine that
+// `agent-runner serve` has. It needs no root, helper or configuration.
+//
+// The way in is [Open], then [Runner.Client]:
+//
+//	runner, err := daemon.Open(daemon.Options{StoreDir: "runs"})
+//	if err != nil { ... }
+//	defer runner.Close()
+//	result, err := runner.Client().Run(ctx, &rpc.RunJobRequest{
+//		Command: rpc.Command{Argv: []string{"echo", "hello"}},
+//	})
+//
+// A sandbox's first process is agent-runner-guest, if that lies beside the
+// program. Otherwise it is the program itself, started again under that name:
+// this package then takes over from its init function, and main never runs.
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"path/filepath"
+	"sync"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/config"
+	"github.com/agent-runner/agent-runner/daemon/internal/engine"
+	"github.com/agent-runner/agent-runner/daemon/internal/jsonrpc"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/jail"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// Options configure a Runner. Only StoreDir is required.
+type Options struct {
+	// StoreDir holds the records. It is made if need be, and may be shared.
+	StoreDir string
+	// ConfigFile is the operator's TOML file. The next three override it.
+	ConfigFile string
+	// Isolation is "full" or "reduced".
+	Isolation string
+	// Toolchains are further folders that jobs may read and run.
+	Toolchains    []string
+	QueueCapacity int
+	// HelperSocket is that of a root helper, which then builds the sandboxes.
+	HelperSocket string
+	// SelfContained keeps a copy of the input in each run's folder, in place of a
+	// manifest into the store's shared contents.
+	SelfContained bool
+	// Log is silent if nil.
+	Log *slog.Logger
+}
+
+// A Runner is an engine with its store.
+type Runner struct {
+	engine *engine.Engine
+	local  *localSandboxes // nil with a helper
+
+	// open ends when the engine has stopped, and with it every connection.
+	open        context.Context
+	hangUp      context.CancelFunc
+	connections sync.WaitGroup
+}
+
+// Open returns a Runner, which must be closed.
+func Open(o Options) (*Runner, error) {
+	if o.StoreDir == "" {
+		return nil, errors.New("daemon: Options.StoreDir is required")
+	}
+	c, err := o.config()
+	if err != nil {
+		return nil, err
+	}
+	s, err := store.Open(o.StoreDir)
+	if err != nil {
+		return nil, err
+	}
+	r := &Runner{}
+	parts := engine.Options{Config: c, Store: s, SelfContained: o.SelfContained, Log: cmp.Or(o.Log, slog.New(slog.DiscardHandler))}
+	if o.HelperSocket != "" {
+		parts.Helper = &helper.Client{Socket: o.HelperSocket}
+		parts.Sandboxes = parts.Helper
+	} else {
+		r.local = &localSandboxes{config: c, scratch: s.ScratchDir()}
+		parts.Sandboxes = r.local
+	}
+	if r.engine, err = engine.New(parts); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	r.open, r.hangUp = context.WithCancel(context.Background())
+	return r, nil
+}
+
+func (o *Options) config() (*config.Config, error) {
+	c, err := config.Load(o.ConfigFile)
+	if err != nil {
+		return nil, err
+	}
+	c.Jail.Isolation = cmp.Or(config.Isolation(o.Isolation), c.Jail.Isolation)
+	c.Queue.Capacity = cmp.Or(o.QueueCapacity, c.Queue.Capacity)
+	for _, dir := range o.Toolchains {
+		if dir, err = filepath.Abs(dir); err != nil {
+			return nil, err
+		}
+		c.Jail.Toolchains = append(c.Jail.Toolchains, dir)
+	}
+	if err := c.Check(); err != nil {
+		return nil, err
+	}
+	if o.HelperSocket != "" && (c.Jail.Isolation != config.IsolationFull || len(c.Jail.Toolchains) > 0) {
+		return nil, errors.New("with a helper, isolation is full, and toolchains are set in the helper's own configuration")
+	}
+	for _, dir := range c.Jail.Toolchains {
+		if err := jail.CheckToolchain(dir); err != nil {
+			return nil, err
+		}
+	}
+	return c, nil
+}
+
+// Client returns a client whose calls stay in this process, as its user's.
+func (r *Runner) Client() *rpc.Client {
+	return rpc.NewClientFunc(func(context.Context) (net.Conn, error) {
+		if r.open.Err() != nil {
+			return nil, errors.New("daemon: the Runner is closed")
+		}
+		ours, theirs := net.Pipe()
+		r.connections.Go(func() { jsonrpc.Serve(r.open, ours, r.engine, engine.Caller{}) })
+		return theirs, nil
+	})
+}
+
+// ReplayFolder runs the job that a run's folder records, which need not be in
+// this Runner's store, and compares the results.
+func (r *Runner) ReplayFolder(ctx context.Context, dir string) (*rpc.RunJobResult, error) {
+	return r.engine.ReplayFolder(ctx, engine.Caller{}, store.Folder(dir))
+}
+
+// Close interrupts the jobs that have not ended, and waits until their sandboxes are gone.
+func (r *Runner) Close() error {
+	now, cancel := context.WithCancel(context.Background())
+	cancel()
+	r.engine.Shutdown(now)
+	r.hangUp()
+	r.connections.Wait()
+	return errors.Join(r.local.close(), r.engine.Store.Close())
+}
+
+// ParseRequest reads a request as the daemon would: strictly, with an
+// *rpc.Error that names the field. It does not fill in defaults.
+func ParseRequest(data []byte) (*rpc.RunJobRequest, error) { return request.Parse(data) }
+
+// Validate is Client.Validate under o's configuration, with no store.
+func Validate(o Options, r *rpc.RunJobRequest) (*rpc.Validation, error) {
+	c, err := o.config()
+	if err != nil {
+		return nil, err
+	}
+	return engine.Validate(c, r)
+}

@@ -1,0 +1,201 @@
+package codec
+
+import (
+	"bytes"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"reflect"
+	"strconv"
+	"strings"
+
+	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/internal/nearest"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const (
+	// MaxMessage bounds a request from any door.
+	MaxMessage = 32 << 20
+	maxDepth   = 64
+)
+
+var strict = json.JoinOptions(json.RejectUnknownMembers(true), json.WithUnmarshalers(json.UnmarshalFromFunc(wholeNumber)))
+
+// Decode reads what a caller sent. A member that is null counts as absent. Any
+// error is an *rpc.Error that names the field.
+func Decode[T any](data []byte) (*T, error) {
+	v := new(T)
+	cleaned, err := dropNulls(data)
+	if err == nil {
+		err = json.Unmarshal(cleaned, v, strict)
+	}
+	if syntax, ok := errors.AsType[*jsontext.SyntacticError](err); ok {
+		return nil, Malformed(data, syntax)
+	}
+	if semantic, ok := errors.AsType[*json.SemanticError](err); ok {
+		return nil, explain(semantic)
+	}
+	if err != nil {
+		return nil, fault.From(err, rpc.CodeInvalid, "")
+	}
+	return v, nil
+}
+
+// Malformed describes an error in the syntax of data, with its line and column.
+func Malformed(data []byte, e *jsontext.SyntacticError) *rpc.Error {
+	if errors.Is(e, jsontext.ErrDuplicateName) {
+		return fault.Invalid(fieldPath(e.JSONPointer), "given twice")
+	}
+	before := data[:min(int(e.ByteOffset), len(data))]
+	line, column := bytes.Count(before, []byte("\n"))+1, len(before)-bytes.LastIndexByte(before, '\n')
+	return fault.New(rpc.CodeInvalid, "JSON has double quotes, and no comments or trailing commas",
+		"not JSON at line %d, column %d: %v", line, column, e.Err)
+}
+
+// dropNulls copies a document without its null members, other than in a trace,
+// which is the caller's own. It also checks the syntax and the depth.
+func dropNulls(data []byte) ([]byte, error) {
+	var out bytes.Buffer
+	out.Grow(len(data))
+	in := jsontext.NewDecoder(bytes.NewBuffer(data))
+	err := copyValue(jsontext.NewEncoder(&out), in, false)
+	if errors.Is(err, io.EOF) {
+		return nil, errors.New("the request is empty")
+	}
+	if err == nil && len(bytes.TrimSpace(data[in.InputOffset():])) > 0 {
+		err = &jsontext.SyntacticError{ByteOffset: in.InputOffset(), Err: errors.New("more follows the end of the value")}
+	}
+	return out.Bytes(), err
+}
+
+func copyValue(out *jsontext.Encoder, in *jsontext.Decoder, keepNulls bool) error {
+	token, err := in.ReadToken()
+	if err != nil {
+		return err
+	}
+	kind := token.Kind()
+	if kind == 'n' && !keepNulls {
+		return fault.Invalid(fieldPath(in.StackPointer()), "must not be null")
+	}
+	if in.StackDepth() > maxDepth {
+		return fault.TooLarge("the request", maxDepth, "levels of nesting")
+	}
+	if err := out.WriteToken(token); err != nil || kind != '{' && kind != '[' {
+		return err
+	}
+	for in.PeekKind() != '}' && in.PeekKind() != ']' {
+		if kind == '{' {
+			err = copyMember(out, in, keepNulls)
+		} else {
+			err = copyValue(out, in, keepNulls)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return copyValue(out, in, keepNulls) // the closing bracket
+}
+
+func copyMember(out *jsontext.Encoder, in *jsontext.Decoder, keepNulls bool) error {
+	token, err := in.ReadToken()
+	if err != nil {
+		return err
+	}
+	name := token.String()
+	if in.PeekKind() == 'n' && !keepNulls {
+		return in.SkipValue()
+	}
+	if err := out.WriteToken(jsontext.String(name)); err != nil {
+		return err
+	}
+	return copyValue(out, in, keepNulls || name == "trace")
+}
+
+// wholeNumber also takes 5000.0 and 5e3, which is how other languages write
+// the product of two numbers.
+func wholeNumber(in *jsontext.Decoder, n *int64) error {
+	if in.PeekKind() != '0' {
+		return errors.ErrUnsupported
+	}
+	text, err := in.ReadValue()
+	if err != nil {
+		return err
+	}
+	f, err := strconv.ParseFloat(string(text), 64)
+	if err != nil || math.Abs(f) >= 1<<53 {
+		return fmt.Errorf("%s is too large", text)
+	}
+	if f != math.Trunc(f) {
+		return fmt.Errorf("want a whole number, not %s", text)
+	}
+	*n = int64(f)
+	return nil
+}
+
+func explain(e *json.SemanticError) *rpc.Error {
+	field := fieldPath(e.JSONPointer)
+	if _, bad := errors.AsType[base64.CorruptInputError](e.Err); bad {
+		return fault.Invalid(field, "not base64")
+	}
+	switch {
+	case errors.Is(e.Err, json.ErrUnknownName):
+		_, names := nearest.Fields(e.GoType, "json")
+		if len(names) == 0 {
+			return fault.Invalid(field, "unknown field")
+		}
+		near := nearest.Name(e.JSONPointer.LastToken(), names)
+		unknown := fault.With(fault.Invalid(field, "unknown field; the nearest is %q", near), "nearest", near)
+		unknown.Hint = "the fields here are " + strings.Join(names, ", ")
+		return unknown
+	case e.Err != nil && !errors.Is(e.Err, strconv.ErrSyntax):
+		return fault.Invalid(field, "%v", e.Err)
+	}
+	return fault.Invalid(field, "want %s, not %s", describeType(e.GoType), describeKind(e.JSONKind))
+}
+
+func fieldPath(pointer jsontext.Pointer) string {
+	var path strings.Builder
+	for token := range pointer.Tokens() {
+		if _, err := strconv.ParseUint(token, 10, 32); err == nil {
+			path.WriteString("[" + token + "]")
+		} else {
+			path.WriteString("." + token)
+		}
+	}
+	if path.Len() == 0 {
+		return "the request"
+	}
+	return strings.TrimPrefix(path.String(), ".")
+}
+
+func describeType(t reflect.Type) string {
+	switch t.Kind() {
+	case reflect.Pointer:
+		return describeType(t.Elem())
+	case reflect.Bool:
+		return "true or false"
+	case reflect.String:
+		return "a string"
+	case reflect.Int, reflect.Int64:
+		return "a whole number"
+	case reflect.Slice:
+		if t.Elem().Kind() == reflect.Uint8 {
+			return "a base64 string"
+		}
+		return "an array"
+	default:
+		return "an object"
+	}
+}
+
+func describeKind(k jsontext.Kind) string {
+	return map[jsontext.Kind]string{
+		'"': "a string", '0': "a number", 't': "true", 'f': "false", '{': "an object", '[': "an array",
+	}[k]
+}

@@ -1,0 +1,140 @@
+// Package config reads the operator's settings, which are a ceiling on every request.
+package config
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/internal/tomlfile"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// A Level is how much callers may do.
+type Level string
+
+// The levels.
+const (
+	ReadOnly   Level = "readonly"
+	Supervised Level = "supervised"
+	Full       Level = "full"
+)
+
+// An Isolation is how much of a jail the operator insists on.
+type Isolation string
+
+// The isolations.
+const (
+	IsolationFull    Isolation = "full"
+	IsolationReduced Isolation = "reduced"
+)
+
+// Config is the configuration file.
+type Config struct {
+	Autonomy Autonomy `toml:"autonomy"`
+	Policy   Policy   `toml:"policy"`
+	Limits   ceilings `toml:"limits"`
+	Queue    struct {
+		Capacity      int `toml:"capacity"`
+		MaxConcurrent int `toml:"max_concurrent"`
+	} `toml:"queue"`
+	Jail struct {
+		Isolation  Isolation `toml:"isolation"`
+		Toolchains []string  `toml:"toolchains"`
+	} `toml:"jail"`
+}
+
+// Autonomy says what callers may run.
+type Autonomy struct {
+	Level           Level    `toml:"level" json:"level"`
+	AllowedCommands []string `toml:"allowed_commands" json:"allowed_commands"`
+}
+
+// Policy says which variables a request may set. A name may end in *.
+type Policy struct {
+	AllowedEnv []string `toml:"allowed_env" json:"allowed_env"`
+	DeniedEnv  []string `toml:"denied_env" json:"denied_env"`
+}
+
+// ceilings is rpc.Limits under other tags; the conversion keeps the two alike.
+type ceilings struct {
+	TimeoutMS            *int64 `toml:"timeout_ms"`
+	MaxStdoutBytes       *int64 `toml:"max_stdout_bytes"`
+	MaxStderrBytes       *int64 `toml:"max_stderr_bytes"`
+	MaxArtifactBytes     *int64 `toml:"max_artifact_bytes"`
+	MaxArtifactFileBytes *int64 `toml:"max_artifact_file_bytes"`
+	MaxArtifactCount     *int64 `toml:"max_artifact_count"`
+	MaxRunRecordBytes    *int64 `toml:"max_run_record_bytes"`
+	MemoryMB             *int64 `toml:"memory_mb"`
+	CPUCount             *int64 `toml:"cpu_count"`
+	MaxProcesses         *int64 `toml:"max_processes"`
+	MaxOpenFiles         *int64 `toml:"max_open_files"`
+	DiskMB               *int64 `toml:"disk_mb"`
+	CPUTimeMS            *int64 `toml:"cpu_time_ms"`
+	AddressSpaceMB       *int64 `toml:"address_space_mb"`
+}
+
+// Ceilings returns the most that a request may ask for. None is nil.
+func (c *Config) Ceilings() *rpc.Limits { return (*rpc.Limits)(&c.Limits) }
+
+// Default returns the configuration of an empty file.
+func Default() *Config {
+	c := &Config{
+		Autonomy: Autonomy{Level: Supervised, AllowedCommands: []string{rpc.AnyCommand}},
+		Limits:   ceilings(request.DefaultCeilings()),
+	}
+	c.Queue.Capacity, c.Queue.MaxConcurrent = 256, max(8, 2*runtime.NumCPU())
+	c.Jail.Isolation = IsolationFull
+	return c
+}
+
+// Load reads a configuration file. With no path it returns the defaults.
+func Load(path string) (*Config, error) {
+	c := Default()
+	if path == "" {
+		return c, nil
+	}
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	if err := tomlfile.Decode(path, text, c); err != nil {
+		return nil, err
+	}
+	if err := c.Check(); err != nil {
+		// Not wrapped: the fault is in no request.
+		return nil, errors.New(path + ": " + err.Error())
+	}
+	return c, nil
+}
+
+// Check verifies the values, and brings them into normal form.
+func (c *Config) Check() error {
+	for _, err := range []error{
+		request.Enum("autonomy.level", &c.Autonomy.Level, Supervised, ReadOnly, Full),
+		request.Enum("jail.isolation", &c.Jail.Isolation, IsolationFull, IsolationReduced),
+		request.CheckCommands("autonomy.allowed_commands", c.Autonomy.AllowedCommands),
+	} {
+		if err != nil {
+			return err
+		}
+	}
+	for _, limit := range request.Limits {
+		if ceiling := *limit.Of(c.Ceilings()); ceiling < limit.Min || ceiling > request.MaxLimit {
+			return fmt.Errorf("limits.%s: must be from %d to %d, not %d", limit.Name, limit.Min, int64(request.MaxLimit), ceiling)
+		}
+	}
+	if c.Queue.Capacity < 1 || c.Queue.MaxConcurrent < 1 {
+		return errors.New("queue.capacity and queue.max_concurrent must be at least 1")
+	}
+	for i, dir := range c.Jail.Toolchains {
+		if !filepath.IsAbs(dir) {
+			return fmt.Errorf("jail.toolchains: %q is not an absolute path", dir)
+		}
+		c.Jail.Toolchains[i] = filepath.Clean(dir)
+	}
+	return nil
+}

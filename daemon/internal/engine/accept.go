@@ -1,0 +1,209 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/daemon/internal/config"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/daemon/internal/record"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// Validate normalises a request, and says what policy makes of it.
+func Validate(c *config.Config, r *rpc.RunJobRequest) (*rpc.Validation, error) {
+	if err := request.Normalize(r, c.Ceilings()); err != nil {
+		return nil, err
+	}
+	limits := request.Effective(r.Limits, c.Ceilings())
+	if _, err := record.Room(r, *limits.MaxRunRecordBytes); err != nil {
+		return nil, err
+	}
+	v := &rpc.Validation{Request: r}
+	v.PolicyDecision, v.Error = policy.Decide(c, r)
+	return v, nil
+}
+
+// Submit accepts a job that outlives the call.
+func (e *Engine) Submit(ctx context.Context, caller Caller, r *rpc.RunJobRequest) (*rpc.Submission, error) {
+	j, err := e.accept(ctx, caller, r, acceptance{detached: e.isDaemon()})
+	if errors.Is(err, store.ErrExists) {
+		result, err := e.Get(ctx, caller, r.JobID)
+		if err != nil {
+			return nil, err
+		}
+		return &rpc.Submission{JobID: r.JobID, Status: result.Status}, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	submission := &rpc.Submission{JobID: r.JobID, Status: j.result.Status}
+	e.launch(j)
+	return submission, nil
+}
+
+// Run runs a job to its end. If ctx ends first, the job is cancelled.
+func (e *Engine) Run(ctx context.Context, caller Caller, r *rpc.RunJobRequest, events rpc.Events) (*rpc.RunJobResult, error) {
+	return e.runAs(ctx, caller, r, acceptance{}, events)
+}
+
+func (e *Engine) runAs(ctx context.Context, caller Caller, r *rpc.RunJobRequest, how acceptance, events rpc.Events) (*rpc.RunJobResult, error) {
+	j, err := e.accept(ctx, caller, r, how)
+	if errors.Is(err, store.ErrExists) { // another call's job, which this one only looks on at
+		if events.Started != nil {
+			events.Started(r.JobID)
+		}
+		return e.Attach(ctx, caller, rpc.AttachParams{JobID: r.JobID}, events.Output)
+	}
+	if err != nil {
+		return nil, err
+	}
+	defer j.unwatch()
+	defer context.AfterFunc(ctx, func() { j.stop(errCancelled) })()
+	if events.Output != nil {
+		j.watch = make(chan rpc.OutputChunk)
+	}
+	e.launch(j)
+	if events.Started != nil {
+		events.Started(r.JobID)
+	}
+	for {
+		select {
+		case chunk := <-j.watch:
+			if err := events.Output(chunk); err != nil {
+				j.stop(errCancelled)
+				return nil, err
+			}
+		case <-j.done:
+			return j.result, nil
+		}
+	}
+}
+
+type acceptance struct {
+	detached bool
+	replay   *replay
+}
+
+// accept puts a job into the store, with its snapshot. The caller must launch
+// it. The error is store.ErrExists if the caller has sent this very job before.
+func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest, how acceptance) (*job, error) {
+	v, err := Validate(e.Config, r)
+	if err != nil {
+		return nil, err
+	}
+	if r.JobID == "" {
+		r.JobID = request.NewID()
+	}
+	j, err := e.claim(ctx, caller, r, store.State{
+		JobID: r.JobID, Status: rpc.StatusQueued, CreatedAt: record.Now(), Detached: how.detached, PolicyDecision: v.PolicyDecision,
+	})
+	if err != nil {
+		return nil, err
+	}
+	j.replay = how.replay
+	if err := e.prepare(ctx, caller, j, v.Error); err != nil {
+		if j.ticket != nil {
+			j.ticket.Release()
+		}
+		if err := errors.Join(j.files.Close(), j.run.Delete()); err != nil {
+			e.Log.Error("cannot remove a job that was not accepted", "job_id", r.JobID, "cause", err)
+		}
+		j.result = nil
+		e.retire(j)
+		return nil, err
+	}
+	close(j.accepted)
+	return j, nil
+}
+
+// claim takes the job's id, waiting for any other call that is taking it too.
+func (e *Engine) claim(ctx context.Context, caller Caller, r *rpc.RunJobRequest, state store.State) (*job, error) {
+	for {
+		j := newJob(e.Store.Run(caller.Name, r.JobID), r, request.Effective(r.Limits, e.Config.Ceilings()), state)
+		other, err := e.enrol(j)
+		if err != nil {
+			return nil, err
+		}
+		if other != nil {
+			select {
+			case <-other.accepted:
+				return nil, sameJob(other.request, r)
+			case <-other.done:
+				continue
+			case <-ctx.Done():
+				return nil, context.Cause(ctx)
+			}
+		}
+		if err = j.run.Claim(); err == nil {
+			return j, nil
+		}
+		e.retire(j)
+		switch {
+		case errors.Is(err, store.ErrExists):
+			first, err := j.run.Request()
+			if err != nil {
+				return nil, err
+			}
+			return nil, sameJob(first, r)
+		case !errors.Is(err, store.ErrBusy) && !errors.Is(err, fs.ErrNotExist):
+			return nil, err
+		}
+		if err := pause(ctx); err != nil { // another process is accepting or deleting it
+			return nil, err
+		}
+	}
+}
+
+// pause waits before another look at what a different process is doing.
+func pause(ctx context.Context) error {
+	select {
+	case <-time.After(50 * time.Millisecond):
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func sameJob(first, second *rpc.RunJobRequest) error {
+	a, errA := codec.Hash(first)
+	b, errB := codec.Hash(second)
+	if err := errors.Join(errA, errB); err != nil {
+		return err
+	}
+	if a == b {
+		return store.ErrExists
+	}
+	return fault.With(fault.New(rpc.CodeConflict, "choose another job_id, or leave it out",
+		"job_id: %s is taken by a different request", second.JobID), "field", "job_id")
+}
+
+// prepare leaves the job recorded, with a result that is queued or already terminal.
+func (e *Engine) prepare(ctx context.Context, caller Caller, j *job, denial *rpc.Error) (err error) {
+	if j.result, err = record.Begin(j.request, &j.state); err != nil {
+		return err
+	}
+	if denial != nil {
+		j.fail(rpc.StatusPolicyDenied, denial)
+	} else {
+		if j.ticket, err = e.queue.Reserve(caller.Name); err != nil {
+			return fault.New(rpc.CodeQueueFull, "call again when a job has ended", "the queue is full: %d jobs wait", e.Config.Queue.Capacity)
+		}
+		e.snapshot(ctx, caller, j)
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+	}
+	// Only a job that is fit to run may be resumed by the next daemon.
+	j.state.Detached = j.state.Detached && !j.result.Status.Terminal()
+	if !e.isDaemon() {
+		j.hangBell()
+	}
+	return j.run.Accept(j.request, &j.state)
+}

@@ -1,0 +1,99 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"runtime"
+
+	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+func (e *Engine) createSandbox(ctx context.Context, backend rpc.Backend, limits *rpc.Limits) (*helper.Sandbox, error) {
+	switch {
+	case backend.Kind != rpc.LocalProcess:
+		return nil, fault.With(fault.New(rpc.CodeBackendUnavailable, `set backend.kind to "local_process"`,
+			"the backend %s is not configured: it needs an image, and this version cannot import one", backend.Kind), "backend", string(backend.Kind))
+	case backend.Profile != "":
+		return nil, fault.New(rpc.CodeBackendUnavailable, "leave backend.profile out", "the backend local_process has no profile %q", backend.Profile)
+	}
+	return e.Sandboxes.Create(ctx, helper.Limits{MemoryMB: *limits.MemoryMB, CPUCount: *limits.CPUCount, MaxProcesses: *limits.MaxProcesses})
+}
+
+// An enforcement is how one key of rpc.Isolation is enforced.
+type enforcement struct {
+	mechanism rpc.Mechanism
+	// full is false for a stand-in: an rlimit holds per process or per user, and
+	// Landlock lets a job see and chmod files that it cannot open.
+	full bool
+}
+
+func enforcements(f helper.Features) map[rpc.IsolationKey]enforcement {
+	limit := func(version cgroup.Version, standIn rpc.Mechanism) enforcement {
+		if version == 0 {
+			return enforcement{standIn, false}
+		}
+		return enforcement{rpc.Mechanism(fmt.Sprintf("cgroup_v%d", version)), true}
+	}
+	all := map[rpc.IsolationKey]enforcement{
+		rpc.IsolateFilesystem: {"mount_namespace", true},
+		rpc.IsolateNetwork:    {"network_namespace", true},
+		rpc.IsolateSyscalls:   {"seccomp", true},
+		rpc.IsolateMemory:     limit(f.Memory, "rlimit_data"),
+		rpc.IsolateCPU:        limit(f.CPU, rpc.NoMechanism),
+		rpc.IsolateProcesses:  limit(f.Pids, "rlimit_nproc"),
+		rpc.IsolateDisk:       {rpc.NoMechanism, false},
+	}
+	if f.Reduced {
+		all[rpc.IsolateFilesystem], all[rpc.IsolateNetwork] = enforcement{"landlock", false}, enforcement{"seccomp", true}
+	}
+	return all
+}
+
+func isolation(f helper.Features) rpc.Isolation {
+	all := enforcements(f)
+	return rpc.Isolation{
+		Filesystem: all[rpc.IsolateFilesystem].mechanism, Network: all[rpc.IsolateNetwork].mechanism,
+		Memory: all[rpc.IsolateMemory].mechanism, CPU: all[rpc.IsolateCPU].mechanism,
+		Processes: all[rpc.IsolateProcesses].mechanism, Disk: all[rpc.IsolateDisk].mechanism,
+		Syscalls: all[rpc.IsolateSyscalls].mechanism,
+	}
+}
+
+func checkRequired(keys []rpc.IsolationKey, f helper.Features) error {
+	for _, key := range keys {
+		if have := enforcements(f)[key]; !have.full {
+			return fault.With(fault.New(rpc.CodeBackendUnavailable, "take it out of policy.require, or see what `agent-runner doctor` advises",
+				"policy.require has %q, which this host cannot enforce in full (it has: %s)", key, have.mechanism), "require", string(key))
+		}
+	}
+	return nil
+}
+
+func rlimits(l *rpc.Limits, f helper.Features) guestproto.Rlimits {
+	r := guestproto.Rlimits{OpenFiles: uint64(*l.MaxOpenFiles)}
+	if l.CPUTimeMS != nil {
+		r.CPUSeconds = uint64(*l.CPUTimeMS+999) / 1000
+	}
+	if l.AddressSpaceMB != nil {
+		r.AddressSpace = uint64(*l.AddressSpaceMB) << 20
+	}
+	if f.Memory == 0 {
+		r.Data = uint64(*l.MemoryMB) << 20
+	}
+	if f.Pids == 0 {
+		r.Processes = uint64(*l.MaxProcesses)
+	}
+	return r
+}
+
+// hostCPUs is how many CPUs a job can use if no cgroup holds it to its count, and else 0.
+func hostCPUs(f helper.Features) int64 {
+	if f.CPU != 0 {
+		return 0
+	}
+	return int64(runtime.NumCPU())
+}

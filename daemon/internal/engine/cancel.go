@@ -1,0 +1,74 @@
+package engine
+
+import (
+	"context"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// bellName is a FIFO in the folder of a job that runs embedded. Its process has
+// no socket, so this is how another one that shares the store cancels the job.
+const bellName = "cancel"
+
+// Cancel ends a job, and returns its terminal result.
+func (e *Engine) Cancel(ctx context.Context, caller Caller, id rpc.JobID) (*rpc.RunJobResult, error) {
+	if j := e.liveJob(e.Store.Run(caller.Name, id)); j != nil {
+		j.stop(errCancelled) // before find, which would wait for its snapshot
+	}
+	run, j, err := e.find(ctx, caller, id)
+	switch {
+	case err != nil:
+	case j != nil:
+		j.stop(errCancelled)
+	default:
+		err = e.cancelElsewhere(run)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return e.Wait(ctx, caller, id)
+}
+
+func (e *Engine) cancelElsewhere(run *store.Run) error {
+	if bell, err := os.OpenFile(run.Path(bellName), os.O_WRONLY|unix.O_NONBLOCK, 0); err == nil {
+		_, _ = bell.Write([]byte{0}) // it fails only if the job has just ended
+		return bell.Close()
+	}
+	if err := e.settle(run, errCancelled); err != nil {
+		return err
+	}
+	if state, err := run.State(); err != nil || state.Status.Terminal() {
+		return err
+	}
+	return fault.New(rpc.CodeConflict, "name the daemon's socket with --socket", "job %s is being run by a daemon", run.ID)
+}
+
+// hangBell does without where the store's file system has no FIFOs.
+func (j *job) hangBell() {
+	path := j.run.Path(bellName)
+	if unix.Mkfifo(path, 0o600) != nil {
+		return
+	}
+	bell, err := os.OpenFile(path, os.O_RDWR, 0)
+	if err != nil {
+		return
+	}
+	j.bell = bell
+	go func() {
+		if n, _ := bell.Read(make([]byte, 1)); n > 0 {
+			j.stop(errCancelled)
+		}
+	}()
+}
+
+func (j *job) closeBell() {
+	if j.bell != nil {
+		_ = os.Remove(j.bell.Name()) // if it stays, nobody listens
+		j.bell.Close()
+	}
+}

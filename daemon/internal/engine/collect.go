@@ -1,0 +1,62 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/artifact"
+	"github.com/agent-runner/agent-runner/daemon/internal/changes"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/record"
+	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// collectTimeout bounds the scan of a workspace and the fetching of its files.
+const collectTimeout = 5 * time.Minute
+
+// collect gets the artifacts and the changes, however the command ended. Its
+// own errors give way to one that the result has already.
+func (j *job) collect(sandbox *helper.Sandbox) {
+	if errors.Is(context.Cause(j.ctx), errInterrupted) && j.result.Status == rpc.StatusInterrupted {
+		j.result.ChangesTruncated = true
+		return
+	}
+	defer time.AfterFunc(collectTimeout, func() { sandbox.Guest.Close() }).Stop()
+	refused, err := j.fetch()
+	var problem *rpc.Error
+	switch {
+	case err != nil:
+		j.result.ChangesTruncated = true
+		problem = fault.New(rpc.CodeArtifactCollectionFailed, "", "cannot collect the job's files: %v", err)
+	case refused > 0:
+		first := j.result.SkippedArtifacts[0]
+		problem = fault.With(fault.New(rpc.CodeArtifactDenied, "see skipped_artifacts; narrow policy.artifact_globs, or raise the limit",
+			"%d of the artifacts were refused, first %q: %s", refused, first.Path, first.Reason), "path", first.Path)
+	}
+	if j.result.Error == nil {
+		j.result.Error = problem
+	}
+}
+
+func (j *job) fetch() (refused int, err error) {
+	policy, r := &j.request.Policy, j.result
+	scan, err := j.session.Scan(policy.ArtifactGlobs)
+	if err != nil {
+		return 0, err
+	}
+	r.Changes, r.ChangesTruncated = changes.List(scan, j.files)
+	if len(policy.ArtifactGlobs) > 0 {
+		room, _ := record.Room(j.request, *j.limits.MaxRunRecordBytes) // checked when the job was accepted
+		collected, err := artifact.Collect(j.session, scan, artifact.Rules{
+			Globs: policy.ArtifactGlobs, DenyGlobs: policy.ArtifactDenyGlobs, RecordBytes: room,
+			MaxBytes: *j.limits.MaxArtifactBytes, MaxFileBytes: *j.limits.MaxArtifactFileBytes, Count: *j.limits.MaxArtifactCount,
+		}, j.run.Path(artifact.Folder))
+		r.Artifacts, r.SkippedArtifacts, refused = collected.Artifacts, collected.Skipped, collected.Refused
+		if err != nil {
+			return refused, err
+		}
+	}
+	return refused, changes.Keep(j.session, scan, j.files, j.run.Path(changes.Folder))
+}

@@ -1,0 +1,195 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/artifact"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/guest"
+	"github.com/agent-runner/agent-runner/daemon/internal/output"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/daemon/internal/record"
+	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// setupTimeout bounds the time from asking for a sandbox to the command's start.
+const setupTimeout = 10 * time.Minute
+
+// launch takes an accepted job the rest of the way.
+func (e *Engine) launch(j *job) {
+	if j.result.Status.Terminal() {
+		if j.ticket != nil {
+			j.ticket.Release()
+		}
+		e.finish(j)
+		return
+	}
+	if !j.ticket.Ready() && j.files != nil && len(j.files.Entries) > 0 {
+		j.files.Close() // a long queue must not hold every listing in memory
+		j.files = nil
+	}
+	e.busy.Go(func() {
+		defer j.ticket.Release()
+		switch err := j.ticket.Wait(j.waiting); {
+		case errors.Is(err, errParked):
+			j.result = nil
+			e.retire(j)
+		case err != nil:
+			j.ticket.Release()
+			j.stopped(err)
+			e.finish(j)
+		default:
+			sandbox := e.execute(j)
+			e.finish(j)
+			e.destroy(sandbox) // after the reply: nothing of the job runs any more
+		}
+	})
+}
+
+func (e *Engine) destroy(sandbox *helper.Sandbox) {
+	if sandbox == nil {
+		return
+	}
+	if err := sandbox.Destroy(); err != nil {
+		e.Log.Error("cannot destroy a sandbox", "cause", err)
+	}
+}
+
+// execute runs the job, and leaves its result terminal. It returns the sandbox,
+// if that is still to be destroyed.
+func (e *Engine) execute(j *job) *helper.Sandbox {
+	began := record.Now()
+	j.state.Status, j.state.StartedAt, j.result.StartedAt = rpc.StatusRunning, &began, &began
+	j.result.Usage.QueuedMS = max(began.Sub(j.state.CreatedAt).Milliseconds(), 0)
+	// On disk before the command starts, so that no restart runs it twice.
+	if err := errors.Join(j.run.Update(&j.state), j.openCaptures()); err != nil {
+		j.fail(rpc.StatusSetupFailed, storeFault(err))
+		return nil
+	}
+	sandbox, err := e.createSandbox(j.ctx, j.request.Backend, &j.limits)
+	if err != nil {
+		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(err))
+		return nil
+	}
+	if !e.start(j, sandbox) {
+		return sandbox
+	}
+	j.result.Usage.SetupMS = time.Since(began).Milliseconds()
+	if !e.supervise(j, sandbox) {
+		e.destroy(sandbox) // before the reply, since the guest has not vouched for the job's end
+		return nil
+	}
+	j.collect(sandbox)
+	return sandbox
+}
+
+// start fills the sandbox and starts the command, or fails the job.
+func (e *Engine) start(j *job, sandbox *helper.Sandbox) (started bool) {
+	ctx, cancel := context.WithTimeout(j.ctx, setupTimeout)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { sandbox.Guest.Close() })()
+	session, err := guest.Open(sandbox.Guest)
+	if err == nil {
+		err = checkRequired(j.request.Policy.Require, sandbox.Features)
+	}
+	if err == nil && j.files == nil {
+		if j.files, err = snapshot.Load(string(j.run.Folder)); err != nil {
+			j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeSnapshotFailed, ""))
+			return false
+		}
+		j.result.Excluded = j.files.Excluded
+	}
+	if err == nil {
+		err = session.Fill(j.files)
+	}
+	if err == nil {
+		err = session.Start(j.command(sandbox.Features))
+	}
+	if err != nil {
+		e.startFailed(j, err)
+		return false
+	}
+	j.result.Isolation, j.session = isolation(sandbox.Features), session
+	close(j.started)
+	return true
+}
+
+func (j *job) command(features helper.Features) *guestproto.Start {
+	c := &j.request.Command
+	return &guestproto.Start{
+		Argv: c.Argv, Env: c.Env, Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
+		Stdin: c.Stdin != nil || c.Interactive, ReadOnly: j.request.Policy.WritePolicy == rpc.WriteReadOnly,
+		Rlimits: rlimits(&j.limits, features),
+	}
+}
+
+func (e *Engine) startFailed(j *job, err error) {
+	if _, lost := errors.AsType[guest.SnapshotError](err); lost {
+		j.setupFailed(rpc.StatusSetupFailed, fault.From(err, rpc.CodeSnapshotFailed, ""))
+		return
+	}
+	failure, _ := errors.AsType[*guestproto.Failure](err)
+	if failure == nil {
+		failure = &guestproto.Failure{}
+	}
+	program := j.request.Command.Argv[0]
+	switch failure.Cause {
+	case guestproto.CauseFiles:
+		j.setupFailed(rpc.StatusSetupFailed, fault.New(rpc.CodeSnapshotFailed, "", "cannot fill the workspace: %v", err))
+	case guestproto.CauseNotFound:
+		j.fail(rpc.StatusSetupFailed, fault.With(fault.From(err, rpc.CodeCommandNotFound, e.missingProgramHint(program, failure.Hint)), "argv0", program))
+	case guestproto.CauseCwd:
+		j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeCwdNotFound, "it must be a folder that the snapshot took: see excluded"))
+	case guestproto.CauseSpawn:
+		j.fail(rpc.StatusSetupFailed, fault.With(fault.From(err, rpc.CodeSpawnFailed, failure.Hint), "argv0", program))
+	case guestproto.CauseDigest:
+		denial := fault.With(fault.From(err, rpc.CodeCommandDenied, "if the program was updated, change its sha256 in policy.executables"), "argv0", program)
+		j.result.PolicyDecision = policy.Refuse(j.result.PolicyDecision, denial)
+		j.fail(rpc.StatusPolicyDenied, denial)
+	default:
+		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(err))
+	}
+}
+
+// finish seals and records a terminal result, and retires the job.
+func (e *Engine) finish(j *job) {
+	if err := j.record(); err != nil {
+		e.Log.Error("cannot record a job", "job_id", j.run.ID, "cause", err)
+		j.result.Error = storeFault(fmt.Errorf("the job's record is incomplete: %w", err))
+	}
+	e.Log.Info("job ended", "job_id", j.run.ID, "caller", j.run.Caller, "status", j.result.Status, "duration_ms", j.result.DurationMS)
+	e.retire(j)
+}
+
+func (j *job) record() error {
+	if j.files != nil {
+		defer j.files.Close()
+	}
+	stored := func(stream rpc.Stream) (output.Stored, error) {
+		if capture := j.capture(stream); capture != nil {
+			return capture.Finish()
+		}
+		return output.Found(j.run.OutputPath(stream))
+	}
+	stdout, errOut := stored(rpc.Stdout)
+	stderr, errErr := stored(rpc.Stderr)
+	var original *rpc.RunJobResult
+	if j.replay != nil {
+		original = j.replay.result
+	}
+	j.state.InputLost = j.input.closeRecord()
+	errSeal := record.Seal(j.result, original, stdout, stderr, *j.limits.MaxRunRecordBytes)
+	errDir := os.MkdirAll(j.run.Path(artifact.Folder), 0o700) // every run has one
+	return errors.Join(errOut, errErr, errSeal, errDir, j.run.Finish(&j.state, j.result))
+}
+
+func storeFault(err error) *rpc.Error {
+	return fault.From(err, rpc.CodeInternal, "check that the store's disk has room, and can be written")
+}

@@ -1,0 +1,121 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/artifact"
+	"github.com/agent-runner/agent-runner/daemon/internal/changes"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const maxChunk = 1 << 20
+
+// Artifacts lists what was collected from a job: nothing, until it has ended.
+func (e *Engine) Artifacts(ctx context.Context, caller Caller, id rpc.JobID) (*rpc.ArtifactList, error) {
+	result, err := e.Get(ctx, caller, id)
+	if err != nil {
+		return nil, err
+	}
+	return &rpc.ArtifactList{JobID: id, Artifacts: result.Artifacts}, nil
+}
+
+// ReadArtifact returns a part of an artifact.
+func (e *Engine) ReadArtifact(ctx context.Context, caller Caller, p rpc.ReadArtifactParams) (*rpc.Chunk, error) {
+	run, _, err := e.find(ctx, caller, p.JobID)
+	if err != nil {
+		return nil, err
+	}
+	if !tree.ValidPath(p.Path) {
+		return nil, fault.Invalid("path", "%.200q is not an artifact's path", p.Path)
+	}
+	return readChunk(filepath.Join(run.Path(artifact.Folder), p.Path), p.Offset, p.Length,
+		fault.New(rpc.CodeNotFound, "job.artifacts lists them", "job %s has no artifact %q", p.JobID, p.Path))
+}
+
+// ReadChange returns a part of a changed file's new content.
+func (e *Engine) ReadChange(ctx context.Context, caller Caller, p rpc.ReadChangeParams) (*rpc.Chunk, error) {
+	run, _, err := e.find(ctx, caller, p.JobID)
+	if err != nil {
+		return nil, err
+	}
+	hash, err := tree.ParseHash(p.SHA256)
+	if err != nil {
+		return nil, fault.Invalid("sha256", "want 64 hexadecimal digits")
+	}
+	return readChunk(filepath.Join(run.Path(changes.Folder), hash.String()), p.Offset, p.Length,
+		fault.New(rpc.CodeNotFound, "job.changes lists them", "job %s kept no file with the hash %s", p.JobID, hash))
+}
+
+func readChunk(path string, offset, length int64, missing *rpc.Error) (*rpc.Chunk, error) {
+	if offset < 0 {
+		return nil, fault.Invalid("offset", "must not be negative")
+	}
+	if length < 0 {
+		return nil, fault.Invalid("length", "must not be negative")
+	}
+	info, err := os.Lstat(path)
+	if err != nil && errors.Is(err, fs.ErrPermission) {
+		return nil, err
+	}
+	if err != nil || !info.Mode().IsRegular() {
+		return nil, missing
+	}
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	data := make([]byte, max(min(cmp.Or(length, maxChunk), maxChunk, info.Size()-offset), 0))
+	if _, err := f.ReadAt(data, offset); err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	return &rpc.Chunk{Data: data, EOF: offset+int64(len(data)) >= info.Size()}, nil
+}
+
+// Changes returns what a job did to its workspace.
+func (e *Engine) Changes(ctx context.Context, caller Caller, id rpc.JobID) (*rpc.ChangeSet, error) {
+	_, set, err := e.changeSet(ctx, caller, id)
+	return set, err
+}
+
+func (e *Engine) changeSet(ctx context.Context, caller Caller, id rpc.JobID) (*store.Run, *rpc.ChangeSet, error) {
+	run, result, err := e.ended(ctx, caller, id)
+	if err != nil {
+		return nil, nil, err
+	}
+	r, errRequest := run.Request()
+	set, errSet := changes.Load(run.Path(changes.Folder), result)
+	if err := cmp.Or(errRequest, errSet); err != nil {
+		return nil, nil, err
+	}
+	set.Source = r.Workspace.Path
+	return run, set, nil
+}
+
+// Diff returns the same as a patch.
+func (e *Engine) Diff(ctx context.Context, caller Caller, id rpc.JobID) (*rpc.Diff, error) {
+	run, set, err := e.changeSet(ctx, caller, id)
+	if err != nil {
+		return nil, err
+	}
+	before := &snapshot.Snapshot{}
+	if slices.ContainsFunc(set.Files, func(c rpc.FileChange) bool { return c.Before != nil }) {
+		if before, err = snapshot.Load(string(run.Folder)); err != nil {
+			return nil, err
+		}
+		defer before.Close()
+	}
+	patch, err := changes.Patch(set, run.Path(changes.Folder), before)
+	return &rpc.Diff{Patch: patch, LeftOut: set.LeftOut, Incomplete: set.Incomplete}, err
+}

@@ -1,0 +1,80 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/guest"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/version"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const probeTimeout = 30 * time.Second
+
+// Info describes the runner, after running `true` in a sandbox of each backend.
+func (e *Engine) Info(ctx context.Context) *rpc.SystemInfo {
+	defaults := request.Effective(rpc.Limits{}, e.Config.Ceilings())
+	info := &rpc.SystemInfo{
+		Version: version.Number, Helper: e.Helper != nil,
+		Limits: rpc.LimitsInfo{Defaults: defaults, Ceilings: *e.Config.Ceilings()},
+		Queue:  rpc.QueueInfo{Capacity: e.Config.Queue.Capacity, MaxConcurrent: e.Config.Queue.MaxConcurrent},
+	}
+	info.Queue.Queued, info.Queue.Running = e.queue.Load()
+	e.probing.Lock() // probes pass no queue
+	defer e.probing.Unlock()
+	for _, kind := range []rpc.BackendKind{rpc.LocalProcess, rpc.Container, rpc.Firecracker} {
+		backend := rpc.BackendInfo{Kind: kind}
+		if features, err := e.probe(ctx, kind, &defaults); err != nil {
+			backend.Problems = []rpc.Error{*e.unavailable(err)}
+		} else {
+			backend.Available, backend.Isolation, backend.Problems = true, isolation(features), shortcomings(features)
+		}
+		info.Backends = append(info.Backends, backend)
+	}
+	return info
+}
+
+func (e *Engine) probe(ctx context.Context, kind rpc.BackendKind, limits *rpc.Limits) (helper.Features, error) {
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
+	sandbox, err := e.createSandbox(ctx, rpc.Backend{Kind: kind}, limits)
+	if err != nil {
+		return helper.Features{}, err
+	}
+	defer e.destroy(sandbox)
+	defer context.AfterFunc(ctx, func() { sandbox.Guest.Close() })()
+	session, err := guest.Open(sandbox.Guest)
+	if err == nil {
+		err = session.Start(&guestproto.Start{Argv: []string{"true"}, Cwd: ".", Rlimits: rlimits(limits, sandbox.Features)})
+	}
+	if failure, ok := errors.AsType[*guestproto.Failure](err); ok && failure.Cause != guestproto.CauseSandbox {
+		err = fault.From(err, rpc.CodeBackendUnavailable, failure.Hint)
+	}
+	if err != nil {
+		return helper.Features{}, err
+	}
+	exit, err := session.Wait(func(rpc.Stream, []byte) {})
+	if err == nil && (exit.Code != 0 || exit.Signal != 0) {
+		err = fault.New(rpc.CodeBackendUnavailable, "check the default limits", "`true` failed in the sandbox: exit code %d, signal %d", exit.Code, exit.Signal)
+	}
+	return sandbox.Features, err
+}
+
+func shortcomings(f helper.Features) (problems []rpc.Error) {
+	note := func(hint, format string, args ...any) {
+		problems = append(problems, *fault.New(rpc.CodeBackendUnavailable, hint, format, args...))
+	}
+	if f.Reduced {
+		note("leave out --isolation reduced where the host allows user namespaces", "isolation is reduced: there are no namespaces")
+	}
+	if f.CgroupProblem != "" {
+		note(cgroupHint, "memory, CPU or processes are not limited for the job as a whole: %s", f.CgroupProblem)
+	}
+	note("put the store on a file system of its own", "limits.disk_mb bounds the snapshot, but not what a job writes")
+	return problems
+}

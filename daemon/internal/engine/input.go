@@ -1,0 +1,149 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/guest"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// maxRecordedInput bounds stdin.txt. A job that is sent more cannot be replayed.
+const maxRecordedInput = 16 << 20
+
+// input is a job's stdin.
+type input struct {
+	// turn holds a token while stdin is open and nobody writes to it. It is
+	// closed with stdin.
+	turn chan struct{}
+
+	mu     sync.Mutex
+	record *os.File
+	size   int64
+	lost   bool
+	closed bool // the record
+}
+
+// keep appends to stdin.txt, for a replay to send again.
+func (in *input) keep(path string, piece []byte) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if in.size += int64(len(piece)); in.closed || in.lost || in.size > maxRecordedInput {
+		in.lost = true
+		return
+	}
+	var err error
+	if in.record == nil {
+		in.record, err = os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	}
+	if err == nil {
+		_, err = in.record.Write(piece)
+	}
+	in.lost = err != nil
+}
+
+func (in *input) closeRecord() (lost bool) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.closed = true
+	return in.record != nil && in.record.Close() != nil || in.lost
+}
+
+// feedGivenInput sends what the request came with, then lets job.input have its turn.
+func (j *job) feedGivenInput(running context.Context) {
+	c := &j.request.Command
+	if c.Stdin == nil && !c.Interactive {
+		return
+	}
+	// Errors mean that the command ended without reading it all, as it may.
+	if c.Stdin != nil {
+		_ = j.session.Input(running, []byte(*c.Stdin), !c.Interactive, func([]byte) {})
+	}
+	switch {
+	case c.Interactive && j.replay != nil:
+		_ = j.sendInput(running, j.replay.stdin, true)
+		close(j.input.turn)
+	case c.Interactive:
+		j.input.turn <- struct{}{}
+	}
+}
+
+func (j *job) sendInput(ctx context.Context, data []byte, eof bool) error {
+	return j.session.Input(ctx, data, eof, func(piece []byte) { j.input.keep(j.run.InputPath(), piece) })
+}
+
+// Input writes to an interactive job's stdin, waiting for the job to start.
+func (e *Engine) Input(ctx context.Context, caller Caller, p rpc.InputParams) error {
+	j, err := e.controlled(ctx, caller, p.JobID)
+	if err != nil {
+		return err
+	}
+	if !j.request.Command.Interactive {
+		return fault.New(rpc.CodeConflict, "set command.interactive", "job %s takes no input", p.JobID)
+	}
+	select {
+	case _, open := <-j.input.turn:
+		if !open {
+			return fault.New(rpc.CodeConflict, "", "the stdin of job %s is closed", p.JobID)
+		}
+	case <-j.done:
+		return notRunning(p.JobID)
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	if err = j.sendInput(ctx, p.Data, p.EOF); err == nil && p.EOF {
+		close(j.input.turn)
+	} else {
+		j.input.turn <- struct{}{}
+	}
+	if errors.Is(err, guest.ErrEnded) {
+		return notRunning(p.JobID)
+	}
+	return err
+}
+
+// Signal sends a signal to a job's command, waiting for the job to start.
+func (e *Engine) Signal(ctx context.Context, caller Caller, p rpc.SignalParams) error {
+	name := strings.TrimPrefix(strings.ToUpper(p.Signal), "SIG")
+	sig := unix.SignalNum("SIG" + name)
+	if n, err := strconv.Atoi(name); err == nil && n >= 1 && n <= 64 {
+		sig = unix.Signal(n)
+	}
+	if sig == 0 {
+		return fault.Invalid("signal", "%.40q is not a signal such as SIGINT", p.Signal)
+	}
+	j, err := e.controlled(ctx, caller, p.JobID)
+	if err != nil {
+		return err
+	}
+	select {
+	case <-j.started:
+	case <-j.done:
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	if isClosed(j.done) || j.session.Signal(sig) != nil {
+		return notRunning(p.JobID)
+	}
+	return nil
+}
+
+// controlled returns a job that this process is running.
+func (e *Engine) controlled(ctx context.Context, caller Caller, id rpc.JobID) (*job, error) {
+	_, j, err := e.find(ctx, caller, id)
+	if err == nil && j == nil {
+		err = notRunning(id)
+	}
+	return j, err
+}
+
+func notRunning(id rpc.JobID) error {
+	return fault.New(rpc.CodeConflict, "", "job %s is not running here", id)
+}

@@ -1,0 +1,113 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"os"
+	"sync"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/guest"
+	"github.com/agent-runner/agent-runner/daemon/internal/output"
+	"github.com/agent-runner/agent-runner/daemon/internal/queue"
+	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// Why a job is stopped.
+var (
+	errCancelled   = errors.New("the job was cancelled")
+	errInterrupted = errors.New("the runner stopped while the job was under way")
+	errTimedOut    = errors.New("timed out")
+	errCPUTime     = errors.New("out of CPU time")
+	errParked      = errors.New("left in the queue for the next daemon")
+)
+
+// A job is a run that this process is responsible for. One goroutine at a time
+// drives it, and owns the fields that have no other note.
+type job struct {
+	run     *store.Run
+	request *rpc.RunJobRequest
+	limits  rpc.Limits // as they apply here
+	state   store.State
+	result  *rpc.RunJobResult // anyone's once done is closed; nil if the job was not accepted, or is parked
+	files   *snapshot.Snapshot
+	ticket  *queue.Ticket[store.Caller]
+	replay  *replay
+	bell    *os.File
+
+	ctx  context.Context // ends with the reason to stop
+	stop context.CancelCauseFunc
+	// waiting is ctx while the job is queued. Only that can be parked.
+	waiting context.Context
+	park    func()
+
+	accepted chan struct{} // closed once the run is in the store
+	started  chan struct{} // closed once session is set
+	done     chan struct{}
+	session  *guest.Session
+	input    input
+
+	// watch, unless nil, takes every piece of output, until unwatched ends.
+	watch     chan rpc.OutputChunk
+	unwatched context.Context
+	unwatch   context.CancelFunc
+
+	mu       sync.Mutex
+	captures map[rpc.Stream]*output.Capture
+	// grew is closed at the next output, and exists only while someone waits for that.
+	grew chan struct{}
+}
+
+func newJob(run *store.Run, r *rpc.RunJobRequest, limits rpc.Limits, state store.State) *job {
+	j := &job{
+		run: run, request: r, limits: limits, state: state, files: &snapshot.Snapshot{},
+		accepted: make(chan struct{}), started: make(chan struct{}), done: make(chan struct{}),
+		input: input{turn: make(chan struct{}, 1)},
+	}
+	j.ctx, j.stop = context.WithCancelCause(context.Background())
+	j.unwatched, j.unwatch = context.WithCancel(context.Background())
+	j.waiting, j.park = j.ctx, func() {}
+	if state.Detached {
+		waiting, leave := context.WithCancelCause(j.ctx)
+		j.waiting, j.park = waiting, func() { leave(errParked) }
+	}
+	return j
+}
+
+// fail gives the job its terminal status.
+func (j *job) fail(status rpc.Status, err *rpc.Error) {
+	j.result.Status, j.result.Error = status, err
+}
+
+// stopped fails the job for the reason that it was stopped with.
+func (j *job) stopped(cause error) {
+	switch {
+	case errors.Is(cause, errCancelled):
+		j.fail(rpc.StatusCancelled, fault.New(rpc.CodeCancelled, "", "%v", cause))
+	case errors.Is(cause, errTimedOut):
+		j.fail(rpc.StatusTimedOut, fault.New(rpc.CodeTimedOut, "raise limits.timeout_ms if the command needs longer",
+			"the command was killed after %d ms", *j.limits.TimeoutMS))
+	default:
+		j.fail(rpc.StatusInterrupted, fault.From(cause, rpc.CodeInterrupted, "replay the job, or send it again"))
+	}
+}
+
+// setupFailed is fail, unless the failure only comes of the job's being stopped.
+func (j *job) setupFailed(status rpc.Status, err *rpc.Error) {
+	if j.ctx.Err() != nil {
+		j.stopped(context.Cause(j.ctx))
+	} else {
+		j.fail(status, err)
+	}
+}
+
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}

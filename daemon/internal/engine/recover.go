@@ -1,0 +1,102 @@
+package engine
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/daemon/internal/record"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// recoverRuns settles every unfinished run. One that is damaged harms no other.
+func (e *Engine) recoverRuns() error {
+	runs, err := e.Store.Unfinished()
+	for _, run := range runs {
+		if err := e.settle(run, errInterrupted); err != nil {
+			e.Log.Error("cannot recover a job", "job_id", run.ID, "caller", run.Caller, "cause", err)
+		}
+	}
+	return err
+}
+
+// settle deals with a run if no process holds it. A submitted job that is still
+// queued waits for a daemon, unless the cause is a cancel; any other ends with the cause.
+func (e *Engine) settle(run *store.Run, cause error) error {
+	err := run.Lock()
+	if errors.Is(err, store.ErrBusy) {
+		return nil
+	}
+	var state *store.State
+	if err == nil {
+		state, err = run.State()
+	}
+	if errors.Is(err, fs.ErrNotExist) { // never accepted, or half deleted
+		return run.Delete()
+	}
+	var j *job
+	if err == nil {
+		j, err = e.adopt(run, state)
+	}
+	if j == nil || err != nil {
+		run.Unlock()
+		return err
+	}
+	resumable := state.Status == rpc.StatusQueued && state.Detached && !errors.Is(cause, errCancelled)
+	if resumable && !e.isDaemon() {
+		run.Unlock()
+		return nil
+	}
+	if other, err := e.enrol(j); other != nil || err != nil { // a repeated request is looking at it, or we are stopping
+		run.Unlock()
+		return nil //nolint:nilerr // the run is as it was, for the next look
+	}
+	close(j.accepted)
+	if resumable {
+		e.resume(j)
+	} else {
+		j.input.lost = j.request.Command.Interactive && state.Status == rpc.StatusRunning
+		j.stopped(cause)
+	}
+	e.launch(j)
+	return nil
+}
+
+// adopt returns the job of a locked run, or nil if that has a result already.
+func (e *Engine) adopt(run *store.Run, state *store.State) (*job, error) {
+	_ = os.Remove(run.Path(bellName)) // most have none
+	result, err := run.Result()
+	if err == nil {
+		return nil, run.Finish(state, result)
+	}
+	if !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	r, err := run.Request()
+	if err == nil {
+		err = request.Normalize(r, e.Config.Ceilings())
+	}
+	if err != nil {
+		return nil, err
+	}
+	j := newJob(run, r, request.Effective(r.Limits, e.Config.Ceilings()), *state)
+	j.result, err = record.Begin(r, state)
+	return j, err
+}
+
+// resume puts a job back into the queue, if the policy now in force allows it.
+func (e *Engine) resume(j *job) {
+	decision, denial := policy.Decide(e.Config, j.request)
+	j.state.PolicyDecision, j.result.PolicyDecision = decision, decision
+	if denial != nil {
+		j.fail(rpc.StatusPolicyDenied, denial)
+		return
+	}
+	if j.request.Workspace.Source != rpc.SourceNone {
+		j.files = nil // to be loaded when it runs
+	}
+	j.ticket = e.queue.Readmit(j.run.Caller)
+}

@@ -1,0 +1,86 @@
+package engine
+
+import (
+	"context"
+	"errors"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// snapshot records the job's input, or fails the job.
+func (e *Engine) snapshot(ctx context.Context, caller Caller, j *job) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(j.ctx, cancel)()
+	err := e.takeSnapshot(ctx, caller, j)
+	if err == nil {
+		j.state.SnapshotSHA256 = j.files.Hash()
+		j.result.Replay.WorkspaceSnapshotSHA256, j.result.Excluded = j.state.SnapshotSHA256, j.files.Excluded
+		return
+	}
+	hint := "check workspace.path, and that you can read all in it; workspace.exclude leaves files out"
+	if _, large := errors.AsType[*snapshot.TooLargeError](err); large || errors.Is(err, tree.ErrTooMany) {
+		hint = "narrow the workspace with workspace.include or workspace.exclude, or raise limits.disk_mb"
+	}
+	failure := fault.From(err, rpc.CodeSnapshotFailed, hint)
+	if failure.Code == rpc.CodePathDenied {
+		j.state.PolicyDecision = policy.Refuse(j.state.PolicyDecision, failure)
+		j.result.PolicyDecision = j.state.PolicyDecision
+		j.fail(rpc.StatusPolicyDenied, failure)
+		return
+	}
+	failure.Message = "cannot copy the workspace: " + failure.Message
+	j.setupFailed(rpc.StatusSetupFailed, failure)
+}
+
+func (e *Engine) takeSnapshot(ctx context.Context, caller Caller, j *job) (err error) {
+	w := &j.request.Workspace
+	o := snapshot.Options{MaxBytes: *j.limits.DiskMB << 20, RunDir: string(j.run.Folder), SelfContained: e.SelfContained}
+	switch {
+	case w.Source == rpc.SourceNone && !e.SelfContained:
+		return nil
+	case w.Source == rpc.SourceNone:
+	case j.replay != nil:
+		o.Source, err = j.replay.input()
+	case w.Source == rpc.SourceLocalPath:
+		o.Source, err = e.openFolder(ctx, caller, w.Path)
+		o.CacheKey, o.Overlay = w.Path, w.Files
+		o.Filter = tree.Filter{
+			Include: w.Include, Exclude: w.Exclude, AllowSecrets: w.AllowSecretPaths, KeepDerived: w.DefaultExcludes == rpc.ExcludeSecrets,
+		}
+	default:
+		o.Overlay = w.Files
+	}
+	if err != nil {
+		return err
+	}
+	if o.Source != nil {
+		defer o.Source.Close()
+	}
+	files, err := snapshot.Take(ctx, o)
+	if err == nil {
+		j.files = files
+	}
+	return err
+}
+
+// openFolder opens a folder with the caller's rights, never with more.
+func (e *Engine) openFolder(ctx context.Context, caller Caller, path string) (tree.Source, error) {
+	switch {
+	case caller.Name != "" && e.Helper != nil:
+		socket, err := e.Helper.Read(ctx, caller.Conn, path)
+		if err != nil {
+			return nil, fault.From(err, rpc.CodeSnapshotFailed, helperHint)
+		}
+		context.AfterFunc(ctx, func() { socket.Close() }) // a reader can hang, on a dead mount
+		return tree.NewRemote(socket), nil
+	case caller.Name == "" || caller.Root:
+		return tree.OpenFolder(path)
+	}
+	return nil, fault.With(fault.New(rpc.CodePathDenied, "send workspace.files, or have the operator start the helper",
+		"without its helper, this daemon cannot read a folder with your rights"), "path", path)
+}

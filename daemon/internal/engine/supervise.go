@@ -1,0 +1,125 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const (
+	// watcherGrace is how long a caller that does not read can hold up a stopped job.
+	watcherGrace = time.Second
+	// killGrace is how long a guest then gets to report the end.
+	killGrace = 10 * time.Second
+	// minCPUCheck is the shortest time between two looks at a job's CPU time.
+	minCPUCheck = 10 * time.Millisecond
+)
+
+// supervise follows the running command to its end, and gives the job its
+// status. It reports whether the guest saw that end, and can be asked for more.
+func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
+	timeout := time.AfterFunc(milliseconds(*j.limits.TimeoutMS), func() { j.stop(errTimedOut) })
+	defer timeout.Stop()
+	running, ended := context.WithCancel(context.Background())
+	var beside sync.WaitGroup
+	beside.Go(func() { j.enforceStop(running, sandbox) })
+	beside.Go(func() { j.feedGivenInput(running) })
+	if j.limits.CPUTimeMS != nil && sandbox.Features.CPUAcct != 0 {
+		beside.Go(func() { j.watchCPU(running, sandbox) })
+	}
+	exit, err := j.session.Wait(j.output)
+	ended()
+	if err != nil {
+		sandbox.Guest.Close()
+	}
+	beside.Wait()
+
+	usage, usageErr := sandbox.Usage()
+	if usageErr != nil {
+		e.Log.Warn("cannot read a job's usage", "job_id", j.run.ID, "cause", usageErr)
+	}
+	j.account(exit, usage)
+	cause := context.Cause(j.ctx)
+	switch {
+	case err != nil && (cause == nil || errors.Is(cause, errCPUTime)):
+		j.stopped(fmt.Errorf("the sandbox ended under the job: %w", err))
+	case err != nil, exit.Killed && !errors.Is(cause, errCPUTime), rpc.CodeOf(cause) == rpc.CodeInternal:
+		j.stopped(cause)
+	default:
+		j.result.Status = rpc.StatusCompleted
+	}
+	if err == nil && exit.Signal != 0 {
+		j.result.Signal = new(signalName(unix.Signal(exit.Signal)))
+	} else if err == nil {
+		j.result.ExitCode = &exit.Code
+	}
+	return err == nil
+}
+
+func milliseconds(n int64) time.Duration { return time.Duration(n) * time.Millisecond }
+
+// enforceStop ends a job that is stopped, by ever harder means.
+func (j *job) enforceStop(running context.Context, sandbox *helper.Sandbox) {
+	select {
+	case <-running.Done():
+		return
+	case <-j.ctx.Done():
+	}
+	defer time.AfterFunc(watcherGrace, j.unwatch).Stop()
+	defer time.AfterFunc(watcherGrace+killGrace, func() { sandbox.Guest.Close() }).Stop()
+	_ = j.session.Kill() // if the guest is gone, Wait says so
+	<-running.Done()
+}
+
+// watchCPU limits the CPU time of the job as a whole. It sleeps for as long as
+// the job's CPUs would need to use up what is left.
+func (j *job) watchCPU(running context.Context, sandbox *helper.Sandbox) {
+	limit := milliseconds(*j.limits.CPUTimeMS)
+	cpus := time.Duration(max(*j.limits.CPUCount, hostCPUs(sandbox.Features)))
+	for used := time.Duration(0); used < limit; {
+		select {
+		case <-running.Done():
+			return
+		case <-time.After(max((limit-used)/cpus, minCPUCheck)):
+		}
+		usage, err := sandbox.Usage()
+		if err != nil {
+			j.stop(fmt.Errorf("cannot follow the job's CPU time: %w", err))
+			return
+		}
+		used = usage.CPU
+	}
+	j.stop(errCPUTime)
+}
+
+// account takes the cgroup's figures where there are any, since a job cannot
+// hide from them, and else the guest's.
+func (j *job) account(exit guestproto.Exit, usage cgroup.Usage) {
+	r := j.result
+	r.Usage.CPUMS = cmp.Or(usage.CPU, exit.CPU).Milliseconds()
+	r.Usage.MaxMemoryBytes = cmp.Or(usage.PeakMemory, exit.MaxRSS)
+	if usage.OOMKills > 0 {
+		r.LimitsHit = append(r.LimitsHit, rpc.LimitMemory)
+	}
+	if usage.ForksRefused > 0 {
+		r.LimitsHit = append(r.LimitsHit, rpc.LimitProcesses)
+	}
+	if limit := j.limits.CPUTimeMS; limit != nil && max(usage.CPU, exit.MainCPU) >= milliseconds(*limit) {
+		r.LimitsHit = append(r.LimitsHit, rpc.LimitCPUTime)
+	}
+}
+
+func signalName(sig unix.Signal) string {
+	return cmp.Or(unix.SignalName(sig), "SIG"+strconv.Itoa(int(sig)))
+}

@@ -1,0 +1,50 @@
+// Package fault builds the errors that callers see.
+package fault
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// maxText bounds each text of an error, which may quote a caller's or a guest's.
+const maxText = 600
+
+// New returns an error with a code and a hint.
+func New(code rpc.Code, hint, format string, args ...any) *rpc.Error {
+	return &rpc.Error{Code: code, Message: Clip(fmt.Sprintf(format, args...)), Hint: Clip(hint), Details: map[string]string{}}
+}
+
+// With adds a detail to e, and returns it.
+func With(e *rpc.Error, key, value string) *rpc.Error {
+	e.Details[key] = Clip(value)
+	return e
+}
+
+// Invalid returns the error for a field of a request.
+func Invalid(field, format string, args ...any) *rpc.Error {
+	return With(New(rpc.CodeInvalid, "", "%s: %s", field, fmt.Sprintf(format, args...)), "field", field)
+}
+
+// TooLarge returns the error for a field that passes one of the fixed bounds.
+func TooLarge(field string, bound int64, unit string) *rpc.Error {
+	return With(New(rpc.CodeTooLarge, "", "%s: more than %d %s", field, bound, unit), "field", field)
+}
+
+// From returns the *rpc.Error in err's chain, or else makes err one with the given code.
+func From(err error, code rpc.Code, hint string) *rpc.Error {
+	if e, ok := errors.AsType[*rpc.Error](err); ok {
+		return e
+	}
+	return New(code, hint, "%s", strings.ReplaceAll(err.Error(), "\n", "; "))
+}
+
+// Clip makes text valid UTF-8 of a bounded length, keeping both its ends.
+func Clip(text string) string {
+	if len(text) > maxText {
+		text = strings.ToValidUTF8(text[:maxText/2], "") + "…" + strings.ToValidUTF8(text[len(text)-maxText/2:], "")
+	}
+	return strings.ToValidUTF8(text, "\uFFFD")
+}

@@ -1,0 +1,167 @@
+// Package guest is the daemon's end of package guestproto. It takes nothing that
+// a guest says on trust: every frame is checked, and every count bounded.
+package guest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/wire"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// ErrEnded reports input for a command that is no longer running.
+var ErrEnded = errors.New("the command has ended")
+
+// A Session is the conversation with one guest agent. Its steps are called in
+// order, by one goroutine; Input, Signal and Kill may be called beside Wait.
+// Closing the socket interrupts any of them.
+type Session struct {
+	conn *wire.Conn
+
+	inputMu sync.Mutex
+	// window holds a token while the guest can take a piece of input.
+	window chan struct{}
+	ended  chan struct{}
+}
+
+// Open waits until the guest has built its sandbox.
+func Open(socket io.ReadWriter) (*Session, error) {
+	s := &Session{conn: wire.NewConn(socket), window: make(chan struct{}, 1), ended: make(chan struct{})}
+	s.window <- struct{}{}
+	f, err := s.expect(guestproto.TypeHello)
+	if err != nil {
+		return nil, err
+	}
+	hello, err := wire.Decode[guestproto.Hello](f)
+	if err == nil && hello.Version != guestproto.Version {
+		err = fmt.Errorf("the guest agent speaks version %d and the runner %d: install them together", hello.Version, guestproto.Version)
+	}
+	return s, err
+}
+
+// expect returns the next frame if it is of a wanted type. A Failure becomes the error.
+func (s *Session) expect(wanted ...wire.Type) (wire.Frame, error) {
+	f, err := s.conn.Recv()
+	switch {
+	case errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, unix.ECONNRESET):
+		return f, errors.New("the guest agent stopped")
+	case err != nil, slices.Contains(wanted, f.Type):
+		return f, err
+	case f.Type == guestproto.TypeFailure:
+		failure, err := wire.Decode[guestproto.Failure](f)
+		if err != nil {
+			return f, err
+		}
+		return f, &failure
+	}
+	return f, f.Unexpected()
+}
+
+// A SnapshotError reports that the store could not supply a file.
+type SnapshotError struct{ error }
+
+// Fill sends the workspace.
+func (s *Session) Fill(files *snapshot.Snapshot) error {
+	var encoded []byte
+	for i := range files.Entries {
+		e := &files.Entries[i]
+		encoded = e.Append(encoded[:0])
+		var readErr error
+		sendErr := s.conn.Queue(guestproto.TypeEntry, encoded)
+		if sendErr == nil && e.Kind == tree.File {
+			var content io.ReadCloser
+			if content, readErr = files.Open(e); readErr == nil {
+				readErr, sendErr = s.conn.SendContent(content)
+				content.Close()
+			}
+		}
+		if readErr != nil {
+			return SnapshotError{readErr}
+		}
+		if sendErr != nil {
+			_, err := s.expect() // a guest that stopped reading has said why
+			return err
+		}
+	}
+	return nil
+}
+
+// Start runs the command.
+func (s *Session) Start(start *guestproto.Start) error {
+	if err := wire.SendJSON(s.conn, guestproto.TypeStart, start); errors.Is(err, wire.ErrProtocol) {
+		return err
+	}
+	_, err := s.expect(guestproto.TypeStarted) // after any other error too, as in Fill
+	return err
+}
+
+// Wait passes on the command's output until it has ended.
+func (s *Session) Wait(output func(rpc.Stream, []byte)) (guestproto.Exit, error) {
+	defer close(s.ended)
+	for {
+		f, err := s.expect(guestproto.TypeStdout, guestproto.TypeStderr, guestproto.TypeStdinAck, guestproto.TypeExit)
+		if err != nil {
+			return guestproto.Exit{}, err
+		}
+		switch f.Type {
+		case guestproto.TypeStdout:
+			output(rpc.Stdout, f.Payload)
+		case guestproto.TypeStderr:
+			output(rpc.Stderr, f.Payload)
+		case guestproto.TypeStdinAck:
+			select {
+			case s.window <- struct{}{}:
+			default:
+				return guestproto.Exit{}, f.Unexpected()
+			}
+		default:
+			exit, err := wire.Decode[guestproto.Exit](f)
+			if err == nil && (exit.Code < 0 || exit.Code > 255 || exit.Signal < 0 || exit.Signal > 64 || exit.CPU < 0 || exit.MaxRSS < 0) {
+				err = fmt.Errorf("%w: an impossible exit", wire.ErrProtocol)
+			}
+			return exit, err
+		}
+	}
+}
+
+// Input writes to the command's stdin, no faster than it reads. sending sees
+// each piece just before it goes.
+func (s *Session) Input(ctx context.Context, data []byte, eof bool, sending func([]byte)) error {
+	s.inputMu.Lock()
+	defer s.inputMu.Unlock()
+	for piece := range slices.Chunk(data, wire.Chunk) {
+		select {
+		case <-s.window:
+		case <-s.ended:
+			return ErrEnded
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+		sending(piece)
+		if s.conn.Send(guestproto.TypeStdin, piece) != nil {
+			return ErrEnded
+		}
+	}
+	if eof && s.conn.Send(guestproto.TypeStdinEOF, nil) != nil {
+		return ErrEnded
+	}
+	return nil
+}
+
+// Signal sends a signal to the command's process group.
+func (s *Session) Signal(sig unix.Signal) error {
+	return s.conn.Send(guestproto.TypeSignal, []byte{byte(sig)})
+}
+
+// Kill asks the guest to end every process of the job. Wait then returns.
+func (s *Session) Kill() error { return s.conn.Send(guestproto.TypeKill, nil) }

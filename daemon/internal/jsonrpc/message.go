@@ -1,0 +1,188 @@
+package jsonrpc
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/methods"
+	"github.com/agent-runner/agent-runner/internal/nearest"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// The error numbers of JSON-RPC.
+const (
+	numberParse          = -32700
+	numberInvalidRequest = -32600
+	numberNoMethod       = -32601
+	numberInvalidParams  = -32602
+	numberOurs           = -32000
+)
+
+const maxBatch = 1000
+
+// lenient leaves repeated names and bad UTF-8 in the parameters to the method,
+// whose error has the call's id and names the field.
+var lenient = json.JoinOptions(jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
+
+type request struct {
+	Version string         `json:"jsonrpc"`
+	ID      jsontext.Value `json:"id"` // nil in a notification
+	Method  string         `json:"method"`
+	Params  jsontext.Value `json:"params"`
+}
+
+type errorObject struct {
+	Code    int        `json:"code"`
+	Message string     `json:"message"`
+	Data    *rpc.Error `json:"data"`
+}
+
+// An answer serves a message, and returns the reply if one is due.
+type answer func(context.Context) []byte
+
+func immediately(reply []byte) answer { return func(context.Context) []byte { return reply } }
+
+// prepare does what must happen in the order of the messages.
+func (s *session) prepare(line []byte) answer {
+	if line[0] != '[' {
+		return s.prepareCall(line)
+	}
+	var batch []jsontext.Value
+	if err := json.Unmarshal(line, &batch, lenient); err != nil {
+		return immediately(malformed(line, nil, err))
+	}
+	if len(batch) == 0 {
+		return immediately(failure(nil, numberInvalidRequest, fault.Invalid("the batch", "is empty")))
+	}
+	if len(batch) > maxBatch {
+		return immediately(failure(nil, numberInvalidRequest, fault.TooLarge("the batch", maxBatch, "calls")))
+	}
+	answers := make([]answer, len(batch))
+	for i, call := range batch {
+		answers[i] = s.prepareCall(call)
+	}
+	return func(ctx context.Context) []byte {
+		replies := make([][]byte, len(answers))
+		var calls sync.WaitGroup
+		for i, answer := range answers {
+			calls.Go(func() { replies[i] = answer(ctx) })
+		}
+		calls.Wait()
+		if replies = slices.DeleteFunc(replies, func(reply []byte) bool { return reply == nil }); len(replies) == 0 {
+			return nil
+		}
+		return slices.Concat([]byte("["), bytes.Join(replies, []byte(",")), []byte("]"))
+	}
+}
+
+func (s *session) prepareCall(message []byte) answer {
+	var r request
+	err := json.Unmarshal(message, &r, lenient)
+	if kind := r.ID.Kind(); r.ID != nil && kind != '"' && kind != '0' && kind != 'n' {
+		return immediately(failure(nil, numberInvalidRequest, fault.Invalid("id", "want a string or a number")))
+	}
+	if err != nil || r.Version != "2.0" || r.Method == "" {
+		return immediately(malformed(message, r.ID, err))
+	}
+	serve := s.bind(&r)
+	if r.ID == nil {
+		return func(ctx context.Context) []byte { serve(ctx); return nil }
+	}
+	return serve
+}
+
+func (s *session) bind(r *request) answer {
+	method, known := methods.Table[r.Method]
+	if !known {
+		near := nearest.Name(r.Method, slices.Sorted(maps.Keys(methods.Table)))
+		return immediately(failure(r.ID, numberNoMethod,
+			fault.New(rpc.CodeNotFound, "rpc.discover lists the methods", "there is no method %.80q; the nearest is %q", r.Method, near)))
+	}
+	switch kind := r.Params.Kind(); {
+	case r.Params == nil, kind == 'n', string(r.Params) == "[]":
+		r.Params = []byte("{}")
+	case kind != '{':
+		return immediately(failure(r.ID, numberInvalidParams, fault.Invalid("params", "want an object, with the parameters by name")))
+	}
+	var previous, own chan struct{}
+	if method.Ordered {
+		previous, own = s.lastOrdered, make(chan struct{})
+		s.lastOrdered = own
+	}
+	return func(ctx context.Context) []byte {
+		if own != nil {
+			defer close(own)
+		}
+		if previous != nil {
+			<-previous
+		}
+		result, err := method.Invoke(ctx, methods.Call{Engine: s.engine, Caller: s.caller, Events: s.events(r.ID)}, r.Params)
+		switch {
+		case err == nil:
+			return reply(r.ID, "result", result)
+		case err.Code == rpc.CodeInvalid:
+			return failure(r.ID, numberInvalidParams, err)
+		}
+		return failure(r.ID, numberOurs, err)
+	}
+}
+
+func (s *session) events(id jsontext.Value) rpc.Events {
+	return rpc.Events{
+		Started: func(job rpc.JobID) {
+			s.send(notification(rpc.NotifyStarted, rpc.Started{RequestID: orNull(id), JobID: job}))
+		},
+		Output: func(chunk rpc.OutputChunk) error {
+			if !s.send(notification(rpc.NotifyOutput, chunk)) {
+				return errHungUp
+			}
+			return nil
+		},
+	}
+}
+
+func malformed(message []byte, id jsontext.Value, err error) []byte {
+	var probe jsontext.Value
+	if syntax, ok := errors.AsType[*jsontext.SyntacticError](json.Unmarshal(message, &probe, lenient)); ok && err != nil {
+		problem := codec.Malformed(message, syntax)
+		problem.Hint = "send each message as JSON on one line"
+		return failure(nil, numberParse, problem)
+	}
+	return failure(id, numberInvalidRequest, fault.Invalid("the message", `want an object with "jsonrpc": "2.0", "method", and usually "id" and "params"`))
+}
+
+func orNull(id []byte) []byte {
+	if id == nil {
+		return []byte("null")
+	}
+	return id
+}
+
+func reply(id []byte, member string, value []byte) []byte {
+	const room = 2 // for the closing brace and the newline
+	head := slices.Concat([]byte(`{"jsonrpc":"2.0","id":`), orNull(id), []byte(`,"`+member+`":`))
+	return append(append(slices.Grow(head, len(value)+room), value...), '}')
+}
+
+func failure(id []byte, number int, e *rpc.Error) []byte {
+	value, _ := codec.Marshal(errorObject{number, e.Message, e}) // plain data, which always encodes
+	return reply(id, "error", value)
+}
+
+func notification[P rpc.Started | rpc.OutputChunk](method string, params P) []byte {
+	message, _ := codec.Marshal(struct { // likewise
+		Version string `json:"jsonrpc"`
+		Method  string `json:"method"`
+		Params  P      `json:"params"`
+	}{"2.0", method, params})
+	return message
+}

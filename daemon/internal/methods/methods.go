@@ -1,0 +1,134 @@
+// Package methods is the API: one table, of which every door is an adapter.
+package methods
+
+import (
+	"context"
+	"encoding/json"
+	"reflect"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/daemon/internal/engine"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// A Call is the setting of one request.
+type Call struct {
+	Engine *engine.Engine
+	Caller engine.Caller
+	// Events reach the caller before the result. A door that cannot stream leaves them zero.
+	Events rpc.Events
+}
+
+// A Method is one row of the table.
+type Method struct {
+	Summary string
+	// Ordered calls on one connection take effect in the order that they were sent.
+	Ordered bool
+
+	params, result reflect.Type
+	// Invoke decodes the parameters, calls the engine and encodes the result.
+	// Its error is always an *rpc.Error.
+	Invoke func(ctx context.Context, c Call, params []byte) (json.RawMessage, *rpc.Error)
+}
+
+type none struct{}
+
+// Table lists the methods by name. Each acts on the caller's own jobs only.
+var Table = map[string]Method{
+	"job.run": define("Run a job and return its terminal result. Hanging up cancels it.",
+		func(ctx context.Context, c Call, p *rpc.RunParams) (*rpc.RunJobResult, error) {
+			if !p.Stream {
+				c.Events = rpc.Events{}
+			}
+			return c.Engine.Run(ctx, c.Caller, p.Request, c.Events)
+		}),
+	"job.submit": define("Queue a job that outlives the connection. Returns once its snapshot is taken.",
+		func(ctx context.Context, c Call, p *rpc.RequestParams) (*rpc.Submission, error) {
+			return c.Engine.Submit(ctx, c.Caller, p.Request)
+		}),
+	"job.validate": define("Normalise a request and apply policy to it. Nothing runs.",
+		func(_ context.Context, c Call, p *rpc.RequestParams) (*rpc.Validation, error) {
+			return engine.Validate(c.Engine.Config, p.Request)
+		}),
+	"job.get":       onJob("Return a job's result so far.", (*engine.Engine).Get),
+	"job.wait":      onJob("Return a job's terminal result.", (*engine.Engine).Wait),
+	"job.cancel":    onJob("End a job and return its terminal result.", (*engine.Engine).Cancel),
+	"job.replay":    onJob("Run a job again on its recorded input, and compare the results.", (*engine.Engine).Replay),
+	"job.artifacts": onJob("List a job's artifacts.", (*engine.Engine).Artifacts),
+	"job.diff":      onJob("Return a job's changes as a patch for git apply.", (*engine.Engine).Diff),
+	"job.changes":   onJob("Return a job's changes with the hashes before and after.", (*engine.Engine).Changes),
+	"job.delete": define("Remove the record of a job that has ended.",
+		func(ctx context.Context, c Call, p *rpc.JobParams) (none, error) {
+			return none{}, c.Engine.Delete(ctx, c.Caller, p.JobID)
+		}),
+	"job.list": define("List jobs, newest first.",
+		func(_ context.Context, c Call, p *rpc.ListParams) (*rpc.JobList, error) {
+			return c.Engine.List(c.Caller, *p)
+		}),
+	"job.read_artifact": define("Read a part of an artifact.",
+		func(ctx context.Context, c Call, p *rpc.ReadArtifactParams) (*rpc.Chunk, error) {
+			return c.Engine.ReadArtifact(ctx, c.Caller, *p)
+		}),
+	"job.read_change": define("Read a part of a changed file's new content.",
+		func(ctx context.Context, c Call, p *rpc.ReadChangeParams) (*rpc.Chunk, error) {
+			return c.Engine.ReadChange(ctx, c.Caller, *p)
+		}),
+	"job.attach": define("Send a job's output as job.output notifications, then return its result.",
+		func(ctx context.Context, c Call, p *rpc.AttachParams) (*rpc.RunJobResult, error) {
+			return c.Engine.Attach(ctx, c.Caller, *p, c.Events.Output)
+		}),
+	"job.input": ordered(define("Write to the stdin of a job with command.interactive.",
+		func(ctx context.Context, c Call, p *rpc.InputParams) (none, error) {
+			return none{}, c.Engine.Input(ctx, c.Caller, *p)
+		})),
+	"job.signal": define("Send a signal to the process group of a job's command.",
+		func(ctx context.Context, c Call, p *rpc.SignalParams) (none, error) {
+			return none{}, c.Engine.Signal(ctx, c.Caller, *p)
+		}),
+	"system.info": define("Describe the runner: its version, limits and usable backends.",
+		func(ctx context.Context, c Call, _ *none) (*rpc.SystemInfo, error) { return c.Engine.Info(ctx), nil }),
+}
+
+func init() { // apart, since it refers to the table
+	Table["rpc.discover"] = define("Return the OpenRPC document of this API.",
+		func(context.Context, Call, *none) (json.RawMessage, error) { return discover() })
+}
+
+func define[P, R any](summary string, handle func(context.Context, Call, *P) (R, error)) Method {
+	invoke := func(ctx context.Context, c Call, raw []byte) (json.RawMessage, error) {
+		params, err := codec.Decode[P](raw)
+		if err != nil {
+			return nil, err
+		}
+		result, err := handle(ctx, c, params)
+		if err != nil {
+			return nil, err
+		}
+		return codec.Marshal(result)
+	}
+	return Method{
+		Summary: summary, params: reflect.TypeFor[P](), result: reflect.TypeFor[R](),
+		Invoke: func(ctx context.Context, c Call, raw []byte) (json.RawMessage, *rpc.Error) {
+			result, err := invoke(ctx, c, raw)
+			if err == nil {
+				return result, nil
+			}
+			if rpc.CodeOf(err) == "" && ctx.Err() == nil {
+				c.Engine.Log.Error("a call failed", "caller", c.Caller.Name, "cause", err)
+			}
+			return nil, fault.From(err, rpc.CodeInternal, "")
+		},
+	}
+}
+
+func onJob[R any](summary string, handle func(*engine.Engine, context.Context, engine.Caller, rpc.JobID) (R, error)) Method {
+	return define(summary, func(ctx context.Context, c Call, p *rpc.JobParams) (R, error) {
+		return handle(c.Engine, ctx, c.Caller, p.JobID)
+	})
+}
+
+func ordered(m Method) Method {
+	m.Ordered = true
+	return m
+}

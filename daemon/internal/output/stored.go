@@ -1,0 +1,128 @@
+package output
+
+import (
+	"errors"
+	"io"
+	"os"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// Stored is a stream's file.
+type Stored struct {
+	Path   string
+	Total  int64
+	Gap    rpc.Gap // what the marker stands for
+	SHA256 tree.Hash
+}
+
+// Found describes a file that no Capture of ours finished, as it is now. It
+// creates the file if there is none.
+func Found(path string) (Stored, error) {
+	f, err := os.OpenFile(path, os.O_RDONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return Stored{}, err
+	}
+	defer f.Close()
+	hash, size, err := tree.CopyHashed(io.Discard, f)
+	return Stored{Path: path, Total: size, SHA256: hash}, err
+}
+
+// Next is like Capture.Next.
+func (s Stored) Next(p []byte, offset int64) (at int64, n int, err error) {
+	if s.Gap.Bytes > 0 && offset >= s.Gap.Offset {
+		offset = max(offset, s.Gap.Offset+s.Gap.Bytes)
+	}
+	if offset >= s.Total {
+		return offset, 0, nil
+	}
+	f, size, err := s.open()
+	if err != nil {
+		return offset, 0, err
+	}
+	defer f.Close()
+	position, left := offset, s.Total-offset
+	if offset < s.Gap.Offset {
+		left = s.Gap.Offset - offset
+	} else if s.Gap.Bytes > 0 {
+		position = size - left
+	}
+	n, err = f.ReadAt(p[:min(int64(len(p)), left)], position)
+	return offset, n, err
+}
+
+func (s Stored) open() (*os.File, int64, error) {
+	f, err := os.Open(s.Path)
+	if err != nil {
+		return nil, 0, err
+	}
+	info, err := f.Stat()
+	if err != nil {
+		return nil, 0, errors.Join(err, f.Close())
+	}
+	if s.Gap.Bytes == 0 {
+		return f, min(info.Size(), s.Total), nil // it may still be growing
+	}
+	return f, info.Size(), nil
+}
+
+// Summary returns the stream for a result, without its text.
+func (s Stored) Summary() rpc.Output {
+	return rpc.Output{Truncated: s.Gap.Bytes > 0, SHA256: s.SHA256.String(), TotalBytes: s.Total, Gap: s.Gap}
+}
+
+// Text returns as much of the stream as takes budget bytes inside a JSON
+// string, how many it takes, and whether that is less than the file has.
+func (s Stored) Text(budget int64) (text string, used int64, shortened bool, err error) {
+	if s.Total == 0 {
+		return "", 0, false, nil
+	}
+	f, size, err := s.open()
+	if err != nil {
+		return "", 0, false, err
+	}
+	defer f.Close()
+	for limit := min(size, max(budget, 0)); ; {
+		raw, err := s.read(f, size, limit)
+		if err != nil {
+			return "", 0, false, err
+		}
+		text = strings.ToValidUTF8(raw, "\uFFFD")
+		encoded, err := codec.Marshal(text)
+		used = int64(len(encoded) - len(`""`))
+		switch {
+		case err != nil || limit == 0:
+			return text, used, limit < size, err
+		case used > budget:
+			limit = min(limit-1, int64(float64(limit)*float64(budget)/float64(used)*0.99))
+		case s.Gap.Bytes > 0 && int64(len(text)) > size: // replacement characters took it past the cap
+			limit = min(limit-1, int64(float64(limit)*float64(size)/float64(len(text))*0.99))
+		default:
+			return text, used, limit < size, nil
+		}
+	}
+}
+
+func (s Stored) read(f *os.File, size, limit int64) (string, error) {
+	c := cut{head: size}
+	if limit < size {
+		maxHead, maxTail := size, size
+		if s.Gap.Bytes > 0 {
+			maxHead, maxTail = s.Gap.Offset, s.Total-s.Gap.Offset-s.Gap.Bytes
+		}
+		var err error
+		if c, err = planCut(f, size, s.Total, limit, maxHead, maxTail); err != nil {
+			return "", err
+		}
+	}
+	var text strings.Builder
+	text.Grow(int(limit))
+	_, err := io.Copy(&text, c.reader(f, size))
+	return text.String(), err
+}
+
+// Kept returns how many of the stream's bytes the file has.
+func (s Stored) Kept() int64 { return s.Total - s.Gap.Bytes }

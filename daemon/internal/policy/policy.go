@@ -1,0 +1,164 @@
+// Package policy decides whether a request may run. It is a guard rail: the
+// sandbox is the boundary, and an allowed interpreter can run anything in it.
+package policy
+
+import (
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/daemon/internal/config"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// devCommands is what rpc.DevCommands stands for.
+var devCommands = strings.Fields(`sh bash cd pwd export source test true false git python python3 pip pip3 uv
+	pytest ruff black mypy isort flake8 coverage tox node npm npx pnpm yarn vitest jest tsc eslint prettier ls cat
+	grep rg find tree wc sort uniq cut tr head tail diff patch jq sed awk xargs tee curl wget make cmake tar gzip
+	gunzip zip unzip bzip2 touch mkdir cp mv rm ln chmod echo printf env which whoami id date basename dirname
+	realpath readlink stat file du df ps kill sleep timeout cargo go ruby java javac mvn gradle rustc gcc g++
+	docker-compose`)
+
+// checks run in this order, and the first refusal stands.
+var checks = []func(*config.Config, *rpc.RunJobRequest) *rpc.Error{
+	checkLevel, checkShell, checkProgram, checkArguments, checkEnv, checkNetwork, checkLimits,
+}
+
+// Decide judges a normalised request. denial is nil if it may run.
+func Decide(c *config.Config, r *rpc.RunJobRequest) (decision rpc.PolicyDecision, denial *rpc.Error) {
+	decision = rpc.PolicyDecision{Action: rpc.Allow, PolicyVersion: version(c, r)}
+	for _, check := range checks {
+		if denial := check(c, r); denial != nil {
+			return Refuse(decision, denial), denial
+		}
+	}
+	decision.Messages = []string{fault.Clip(fmt.Sprintf("%q is allowed", r.Command.Argv[0]))}
+	return decision, nil
+}
+
+// Refuse turns a decision into a denial.
+func Refuse(decision rpc.PolicyDecision, denial *rpc.Error) rpc.PolicyDecision {
+	decision.Action, decision.Messages = rpc.Deny, []string{denial.Message}
+	return decision
+}
+
+func version(c *config.Config, r *rpc.RunJobRequest) string {
+	hash, _ := codec.Hash(struct { // plain data, which always encodes
+		Autonomy config.Autonomy `json:"autonomy"`
+		Policy   config.Policy   `json:"policy"`
+		Ceilings *rpc.Limits     `json:"limits"`
+		Request  rpc.Policy      `json:"request"`
+	}{c.Autonomy, c.Policy, c.Ceilings(), r.Policy})
+	return "sha256:" + hash
+}
+
+func checkLevel(c *config.Config, _ *rpc.RunJobRequest) *rpc.Error {
+	if c.Autonomy.Level == config.ReadOnly {
+		return fault.New(rpc.CodeReadOnly, "the operator can raise autonomy.level", "the autonomy level is readonly, at which no command runs")
+	}
+	return nil
+}
+
+func checkShell(_ *config.Config, r *rpc.RunJobRequest) *rpc.Error {
+	if r.Command.Shell != "" {
+		return fault.With(fault.New(rpc.CodeShellDenied, `send ["bash", "-c", "..."] as command.argv, with policy.allow_shell`,
+			"command.shell is denied: this version cannot screen command strings"), "argv0", "bash")
+	}
+	if shell := shellIn(r.Command.Argv); shell != "" && !r.Policy.AllowShell {
+		denial := fault.New(rpc.CodeShellDenied, "run the program itself, or set policy.allow_shell", "%q is a shell, and shells are denied", shell)
+		return fault.With(fault.With(denial, "argv0", r.Command.Argv[0]), "shell", shell)
+	}
+	return nil
+}
+
+func allows(list []string, program string) bool {
+	return slices.Contains(list, rpc.AnyCommand) || slices.Contains(list, program) ||
+		slices.Contains(list, rpc.DevCommands) && slices.Contains(devCommands, program)
+}
+
+func checkProgram(c *config.Config, r *rpc.RunJobRequest) *rpc.Error {
+	program := r.Command.Argv[0]
+	var list, hint string
+	switch {
+	case !allows(c.Autonomy.AllowedCommands, program):
+		list, hint = "the operator's autonomy.allowed_commands", "the operator can add it there"
+	case allows(r.Policy.AllowedCommands, program):
+		return nil
+	case strings.Contains(program, " "):
+		list, hint = "policy.allowed_commands", "command.argv takes the program and each argument as separate strings"
+	default:
+		list, hint = "policy.allowed_commands", fmt.Sprintf(`add %q to that list, or "*" for any program`, program)
+	}
+	return fault.With(fault.New(rpc.CodeCommandDenied, hint, "%q is not in %s", program, list), "argv0", program)
+}
+
+// RulesFor returns the request's rules for its program. Those under a name hold
+// for a path with that name too.
+func RulesFor(r *rpc.RunJobRequest) rpc.Executable {
+	program := r.Command.Argv[0]
+	if rules, ok := r.Policy.Executables[program]; ok {
+		return rules
+	}
+	return r.Policy.Executables[path.Base(program)]
+}
+
+func checkArguments(_ *config.Config, r *rpc.RunJobRequest) *rpc.Error {
+	rules, program := RulesFor(r), r.Command.Argv[0]
+	for _, arg := range r.Command.Argv[1:] {
+		starts := func(prefix string) bool { return strings.HasPrefix(arg, prefix) }
+		var why string
+		switch {
+		case slices.ContainsFunc(rules.DenyArgs, starts):
+			why = "starts with one of deny_args"
+		case rules.AllowArgs != nil && !slices.ContainsFunc(rules.AllowArgs, starts):
+			why = "starts with none of allow_args"
+		default:
+			continue
+		}
+		denial := fault.New(rpc.CodeCommandDenied, "leave it out, or change policy.executables", "the argument %q of %q %s", arg, program, why)
+		return fault.With(fault.With(denial, "argv0", program), "argument", arg)
+	}
+	return nil
+}
+
+func checkEnv(c *config.Config, r *rpc.RunJobRequest) *rpc.Error {
+	for _, key := range slices.Sorted(maps.Keys(r.Command.Env)) {
+		names := func(pattern string) bool {
+			prefix, open := strings.CutSuffix(pattern, "*")
+			return key == pattern || open && strings.HasPrefix(key, prefix)
+		}
+		switch {
+		case slices.ContainsFunc(c.Policy.DeniedEnv, names):
+			return fault.With(fault.New(rpc.CodeEnvDenied, "leave it out of command.env", "the operator denies the variable %q", key), "key", key)
+		case !slices.ContainsFunc(c.Policy.AllowedEnv, names) && !slices.ContainsFunc(r.Policy.AllowedEnv, names):
+			return fault.With(fault.New(rpc.CodeEnvDenied, "add it to policy.allowed_env", "the variable %q is not allowed", key), "key", key)
+		}
+	}
+	return nil
+}
+
+func checkNetwork(_ *config.Config, r *rpc.RunJobRequest) *rpc.Error {
+	if r.Policy.Network != rpc.NetworkDisabled {
+		return fault.New(rpc.CodeNetworkDenied, `set policy.network to "disabled", and bring what the job needs in its workspace`,
+			"policy.network is %q, and this version gives jobs no network", r.Policy.Network)
+	}
+	return nil
+}
+
+func checkLimits(c *config.Config, r *rpc.RunJobRequest) *rpc.Error {
+	for _, limit := range request.Limits {
+		if value, ceiling := limit.Of(&r.Limits), *limit.Of(c.Ceilings()); value != nil && *value > ceiling {
+			field := "limits." + limit.Name
+			denial := fault.New(rpc.CodeLimitExceeded, "ask for less, or have the operator raise "+field,
+				"%s is %d, above the ceiling of %d", field, *value, ceiling)
+			return fault.With(fault.With(denial, "field", field), "ceiling", strconv.FormatInt(ceiling, 10))
+		}
+	}
+	return nil
+}

@@ -1,0 +1,70 @@
+package policy
+
+import (
+	"path"
+	"slices"
+	"strings"
+)
+
+var shells = strings.Fields(`sh bash rbash dash ash hush zsh ksh ksh93 mksh lksh oksh yash posh csh tcsh fish
+	nu elvish xonsh pwsh powershell bash-static zsh-static`)
+
+// shellIn returns the shell that argv starts, also through env or busybox, or "".
+func shellIn(argv []string) string {
+	for len(argv) > 0 {
+		switch name := path.Base(argv[0]); {
+		case slices.Contains(shells, name):
+			return argv[0]
+		case name == "env":
+			argv = envCommand(argv[1:])
+		case name == "busybox" || name == "toybox":
+			argv = argv[1:]
+		default:
+			return ""
+		}
+	}
+	return ""
+}
+
+// envCommand returns the command among env's arguments.
+func envCommand(args []string) []string {
+	for len(args) > 0 && strings.HasPrefix(args[0], "-") {
+		option := args[0]
+		args = args[1:]
+		if option == "--" {
+			break
+		}
+		letter, value, attached := envOption(option)
+		if letter != 0 && !attached && len(args) > 0 {
+			value, args = args[0], args[1:]
+		}
+		if letter == 'S' { // the value is split into further arguments
+			words := strings.Fields(strings.NewReplacer(`\_`, " ", `\c`, " ", `"`, "", `'`, "").Replace(value))
+			if strings.Contains(value, "${") {
+				return []string{"sh"} // expansion, as in a shell: the program cannot be known
+			}
+			args = append(words, args...)
+		}
+	}
+	for len(args) > 0 && (args[0] == "-" || strings.Contains(args[0], "=")) {
+		args = args[1:]
+	}
+	return args
+}
+
+// envOption finds in one word an option that takes a value, by its short letter.
+func envOption(word string) (letter byte, value string, attached bool) {
+	if long, ok := strings.CutPrefix(word, "--"); ok {
+		name, value, attached := strings.Cut(long, "=")
+		for full, letter := range map[string]byte{"unset": 'u', "chdir": 'C', "split-string": 'S', "argv0": 'a'} {
+			if name != "" && strings.HasPrefix(full, name) { // getopt takes abbreviations
+				return letter, value, attached
+			}
+		}
+		return 0, "", false
+	}
+	if i := strings.IndexAny(word, "uCSa"); i >= 0 {
+		return word[i], word[i+1:], i+1 < len(word)
+	}
+	return 0, "", false
+}

@@ -1,0 +1,55 @@
+package record
+
+import (
+	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/daemon/internal/output"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// Fit gives r as much of the output's text as keeps result.json within maxBytes.
+// The lists that are bounded anyway shrink only if they do not fit even without text.
+func Fit(r *rpc.RunJobResult, stdout, stderr output.Stored, maxBytes int64) error {
+	room, err := shrinkLists(r, maxBytes)
+	if err != nil {
+		return err
+	}
+	// The shorter stream goes first, and leaves what it does not need of its half.
+	streams := [2]struct {
+		stored output.Stored
+		into   *rpc.Output
+	}{{stderr, &r.Stderr}, {stdout, &r.Stdout}}
+	if stdout.Kept() < stderr.Kept() {
+		streams[0], streams[1] = streams[1], streams[0]
+	}
+	for i, s := range streams {
+		text, used, shortened, err := s.stored.Text(room / int64(len(streams)-i))
+		if err != nil {
+			return err
+		}
+		s.into.Text, s.into.Truncated, room = text, s.into.Truncated || shortened, room-used
+	}
+	return nil
+}
+
+func shrinkLists(r *rpc.RunJobResult, maxBytes int64) (room int64, err error) {
+	for {
+		encoded, err := codec.Indent(r)
+		room = maxBytes - int64(len(encoded))
+		switch {
+		case err != nil || room >= 0:
+			return room, err
+		case len(r.Excluded) > 0:
+			r.Excluded = r.Excluded[:len(r.Excluded)/2]
+		case len(r.Changes) > 0:
+			r.Changes, r.ChangesTruncated = r.Changes[:len(r.Changes)/2], true
+		case len(r.SkippedArtifacts) > 0:
+			r.SkippedArtifacts = r.SkippedArtifacts[:len(r.SkippedArtifacts)/2]
+		case len(r.PolicyDecision.Messages) > 0:
+			r.PolicyDecision.Messages = nil
+		case r.Error != nil && len(r.Error.Message) > len(r.Error.Code):
+			r.Error = &rpc.Error{Code: r.Error.Code, Message: string(r.Error.Code)}
+		default: // Room keeps this from happening
+			return 0, nil
+		}
+	}
+}

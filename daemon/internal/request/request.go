@@ -1,0 +1,231 @@
+// Package request checks a job request, brings it into normal form and hashes it.
+package request
+
+import (
+	"bytes"
+	"crypto/rand"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/bmatcuk/doublestar/v4"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// Fixed bounds, each far above what real requests have.
+const (
+	maxCommandBytes = 1 << 20 // argv and environment together
+	maxTraceBytes   = 64 << 10
+	maxListLength   = 1000
+	maxGlobBytes    = 1024
+	maxAlternatives = 256 // of a glob's braces, multiplied out
+)
+
+// Parse reads a request from a file's or a body's bytes, which may start with
+// the byte-order mark of UTF-8 or UTF-16.
+func Parse(data []byte) (*rpc.RunJobRequest, error) {
+	if len(data) > codec.MaxMessage {
+		return nil, fault.TooLarge("the request", codec.MaxMessage, "bytes")
+	}
+	data, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	if err != nil {
+		return nil, fault.From(err, rpc.CodeInvalid, "")
+	}
+	return codec.Decode[rpc.RunJobRequest](data)
+}
+
+// Normalize checks r and fills in its defaults, in place. Doing so again changes nothing.
+func Normalize(r *rpc.RunJobRequest, ceilings *rpc.Limits) error {
+	if r == nil {
+		return fault.Invalid("request", "is required")
+	}
+	if r.JobID != "" {
+		if err := CheckID(r.JobID); err != nil {
+			return err
+		}
+	}
+	return first(
+		checkTrace(r.Trace),
+		normalizeCommand(&r.Command),
+		normalizeWorkspace(&r.Workspace),
+		normalizePolicy(&r.Policy),
+		normalizeLimits(&r.Limits, ceilings),
+		normalizeBackend(&r.Backend),
+	)
+}
+
+func first(errs ...error) error {
+	for _, err := range errs {
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// CheckID says why id cannot name a job.
+func CheckID(id rpc.JobID) error {
+	if !isName(string(id)) {
+		return fault.Invalid("job_id", "%.80q is not 1 to 64 letters, digits, _ and -", id)
+	}
+	return nil
+}
+
+func isName(s string) bool {
+	const alphabet = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_-"
+	return s != "" && len(s) <= 64 && strings.Trim(s, alphabet) == ""
+}
+
+// NewID returns an id that no job has.
+func NewID() rpc.JobID {
+	var random [16]byte
+	rand.Read(random[:])
+	return rpc.JobID("job_" + hex.EncodeToString(random[:]))
+}
+
+// Hash returns request_sha256 for a normalised request.
+func Hash(r rpc.RunJobRequest) (string, error) {
+	r.JobID, r.Trace, r.Workspace.Path = "", nil, ""
+	// Under the default ceilings, so that a host's lower ones make no difference.
+	if err := normalizeLimits(&r.Limits, new(DefaultCeilings())); err != nil {
+		return "", err
+	}
+	return codec.Hash(r)
+}
+
+func checkTrace(trace []byte) error {
+	if len(trace) > maxTraceBytes {
+		return fault.TooLarge("trace", maxTraceBytes, "bytes")
+	}
+	if trace != nil && !bytes.HasPrefix(trace, []byte("{")) {
+		return fault.Invalid("trace", "want an object")
+	}
+	return nil
+}
+
+// Enum brings *value into lower case, with "-" as "_", and checks it. The first
+// choice is the default.
+func Enum[T ~string](field string, value *T, choices ...T) error {
+	given := *value
+	*value = T(strings.ReplaceAll(strings.ToLower(string(given)), "-", "_"))
+	if given == "" {
+		*value = choices[0]
+	}
+	if slices.Contains(choices, *value) {
+		return nil
+	}
+	names := make([]string, len(choices))
+	for i, choice := range choices {
+		names[i] = string(choice)
+	}
+	return fault.Invalid(field, "%.80q is not one of %s", given, strings.Join(names, ", "))
+}
+
+func normalizeCommand(c *rpc.Command) error {
+	switch {
+	case len(c.Argv) > 0 && c.Shell != "":
+		return fault.Invalid("command", "has both argv and shell; give one")
+	case len(c.Argv) == 0 && c.Shell == "":
+		return fault.Invalid("command.argv", `is required: the program, then its arguments, such as ["ls", "-l"]`)
+	case len(c.Argv) > 0 && c.Argv[0] == "":
+		return fault.Invalid("command.argv[0]", "the program's name is empty")
+	}
+	size := len(c.Shell)
+	for i, arg := range c.Argv {
+		if size += len(arg) + 1; strings.Contains(arg, "\x00") {
+			return fault.Invalid(fmt.Sprintf("command.argv[%d]", i), "holds a NUL byte")
+		}
+	}
+	for _, key := range slices.Sorted(maps.Keys(c.Env)) {
+		if key == "" || strings.ContainsAny(key, "=\x00") {
+			return fault.Invalid("command.env", "%.80q is no name for a variable", key)
+		}
+		if size += len(key) + len(c.Env[key]) + 2; strings.Contains(c.Env[key], "\x00") {
+			return fault.Invalid("command.env."+key, "holds a NUL byte")
+		}
+	}
+	if size > maxCommandBytes {
+		return fault.TooLarge("command.argv and command.env", maxCommandBytes, "bytes")
+	}
+	if len(c.Env) == 0 {
+		c.Env = nil
+	}
+	cwd := path.Clean(c.Cwd)
+	if cwd != "." && !tree.ValidPath(cwd) {
+		return fault.Invalid("command.cwd", "%.200q must be a relative path inside the workspace", c.Cwd)
+	}
+	c.Cwd = cwd
+	return nil
+}
+
+func normalizeBackend(b *rpc.Backend) error {
+	if b.Profile != "" && !isName(b.Profile) {
+		return fault.Invalid("backend.profile", "%.80q is not the name of a profile", b.Profile)
+	}
+	return Enum("backend.kind", &b.Kind, rpc.LocalProcess, rpc.Container, rpc.Firecracker)
+}
+
+// names checks a list of words. One that is empty becomes absent.
+func names[T ~string](field string, list *[]T, check func(field string, element *T) error) error {
+	if len(*list) > maxListLength {
+		return fault.TooLarge(field, maxListLength, "elements")
+	}
+	for i := range *list {
+		element, at := &(*list)[i], fmt.Sprintf("%s[%d]", field, i)
+		if *element == "" {
+			return fault.Invalid(at, "is empty")
+		}
+		if check != nil {
+			if err := check(at, element); err != nil {
+				return err
+			}
+		}
+	}
+	if len(*list) == 0 {
+		*list = nil
+	}
+	return nil
+}
+
+func glob(field string, pattern *string) error {
+	given := *pattern
+	if *pattern = path.Clean(given); *pattern == "." {
+		*pattern = "**"
+	}
+	var problem error
+	switch {
+	case len(given) > maxGlobBytes:
+		return fault.TooLarge(field, maxGlobBytes, "bytes")
+	case alternatives(given) > maxAlternatives:
+		return fault.TooLarge(field, maxAlternatives, "alternatives")
+	case path.IsAbs(given) || slices.Contains(strings.Split(given, "/"), ".."):
+		problem = errors.New("must be relative, and stay inside the workspace")
+	case !doublestar.ValidatePattern(*pattern):
+		problem = errors.New("is not a glob")
+	default:
+		return nil
+	}
+	return fault.Invalid(field, "%q %v", given, problem)
+}
+
+// alternatives bounds from above how many patterns a glob's braces stand for,
+// each of which the matcher tries on every path.
+func alternatives(pattern string) int {
+	count := 1
+	for group := range strings.SplitSeq(pattern, "}") {
+		if strings.Contains(pattern, "{") && count <= maxAlternatives {
+			count *= strings.Count(group, ",") + 1
+		}
+	}
+	return count
+}

@@ -1,0 +1,70 @@
+package request
+
+import (
+	"maps"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+func normalizeWorkspace(w *rpc.Workspace) error {
+	switch {
+	case w.Source != "":
+	case w.Path != "":
+		w.Source = rpc.SourceLocalPath
+	case len(w.Files) > 0:
+		w.Source = rpc.SourceInline
+	}
+	if err := first(
+		Enum("workspace.source", &w.Source, rpc.SourceNone, rpc.SourceLocalPath, rpc.SourceInline),
+		Enum("workspace.snapshot_strategy", &w.SnapshotStrategy, rpc.SnapshotCopy),
+		Enum("workspace.default_excludes", &w.DefaultExcludes, rpc.ExcludeAll, rpc.ExcludeSecrets),
+		names("workspace.include", &w.Include, glob),
+		names("workspace.exclude", &w.Exclude, glob),
+		names("workspace.allow_secret_paths", &w.AllowSecretPaths, glob),
+		normalizeFiles(w),
+	); err != nil {
+		return err
+	}
+	switch local := w.Source == rpc.SourceLocalPath; {
+	case local && w.Path == "":
+		return fault.Invalid("workspace.path", "is required for the source local_path")
+	case local && (!path.IsAbs(w.Path) || len(w.Path) > tree.MaxPath || strings.Contains(w.Path, "\x00")):
+		return fault.Invalid("workspace.path", "%.200q is not an absolute path", w.Path)
+	case !local && w.Path != "":
+		return fault.Invalid("workspace.path", "does not go with the source %s", w.Source)
+	case w.Source == rpc.SourceNone && len(w.Files) > 0:
+		return fault.Invalid("workspace.files", "does not go with the source none")
+	}
+	return nil
+}
+
+func normalizeFiles(w *rpc.Workspace) error {
+	var files map[string]rpc.File
+	if len(w.Files) > 0 {
+		files = make(map[string]rpc.File, len(w.Files))
+	}
+	for _, given := range slices.Sorted(maps.Keys(w.Files)) {
+		name := path.Clean(given)
+		if !tree.ValidPath(name) || strings.HasSuffix(given, "/") {
+			return fault.Invalid("workspace.files", "%.200q must be a file's relative path inside the workspace", given)
+		}
+		if _, twice := files[name]; twice {
+			return fault.Invalid("workspace.files", "%.200q is given twice", name)
+		}
+		files[name] = w.Files[given]
+	}
+	for name := range files {
+		for dir, _ := tree.Split(name); dir != ""; dir, _ = tree.Split(dir) {
+			if _, isFile := files[dir]; isFile {
+				return fault.Invalid("workspace.files", "%.200q is both a file and a folder", dir)
+			}
+		}
+	}
+	w.Files = files
+	return nil
+}

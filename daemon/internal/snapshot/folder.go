@@ -1,0 +1,68 @@
+package snapshot
+
+import (
+	"crypto/sha256"
+	"errors"
+	"io"
+	"os"
+
+	"github.com/agent-runner/agent-runner/internal/tree"
+)
+
+// folder keeps a snapshot as plain files, so that its run can be read, or moved, alone.
+type folder struct {
+	path string
+	root *tree.Folder
+}
+
+func loadFolder(path string) (keeper, []tree.Entry, error) {
+	root, err := tree.OpenFolder(path)
+	if err != nil {
+		return nil, nil, err
+	}
+	listing, err := root.List(tree.Filter{Verbatim: true})
+	for i := 0; err == nil && i < len(listing.Entries); i++ {
+		e := &listing.Entries[i]
+		if e.Stamp = (tree.Stamp{}); e.Kind == tree.File {
+			e.Hash, err = root.HashFile(e.Path)
+		}
+	}
+	if err != nil {
+		return nil, nil, errors.Join(err, root.Close())
+	}
+	return &folder{path, root}, listing.Entries, nil
+}
+
+func (f *folder) begin(entries []tree.Entry) (err error) {
+	if err := os.Mkdir(f.path, 0o700); err != nil {
+		return err
+	}
+	if f.root, err = tree.OpenFolder(f.path); err != nil {
+		return err
+	}
+	for i := 0; err == nil && i < len(entries); i++ {
+		if entries[i].Kind != tree.File {
+			_, err = f.root.Create(&entries[i], nil)
+		}
+	}
+	return err
+}
+
+func (f *folder) put(e *tree.Entry, content io.Reader) error {
+	digest := sha256.New()
+	counted := &io.LimitedReader{R: io.TeeReader(content, digest), N: 1 << 62}
+	_, err := f.root.Create(e, counted)
+	e.Hash, e.Size = tree.Hash(digest.Sum(nil)), 1<<62-counted.N
+	return err
+}
+
+func (f *folder) end(entries []tree.Entry) (string, error) { return "", f.root.SetFolderTimes(entries) }
+
+func (f *folder) open(e *tree.Entry) (io.ReadCloser, error) { return f.root.Open(e.Path) }
+
+func (f *folder) Close() error {
+	if f.root == nil {
+		return nil
+	}
+	return f.root.Close()
+}

@@ -1,0 +1,54 @@
+package store
+
+import (
+	"path/filepath"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// A Folder is the path of a run's record, in a store or copied out of one.
+type Folder string
+
+const (
+	requestName = "request.json"
+	stateName   = "status.json"
+	resultName  = "result.json"
+)
+
+// State is status.json. A run exists from the moment that it has one.
+type State struct {
+	JobID     rpc.JobID  `json:"job_id"`
+	Status    rpc.Status `json:"status"`
+	CreatedAt time.Time  `json:"created_at"`
+	StartedAt *time.Time `json:"started_at,omitzero"`
+	// Detached is set if the job outlives its caller's connection.
+	Detached       bool               `json:"detached,omitzero"`
+	SnapshotSHA256 string             `json:"workspace_snapshot_sha256,omitzero"`
+	PolicyDecision rpc.PolicyDecision `json:"policy_decision"`
+	// InputLost is set if stdin.txt lacks some of an interactive job's input.
+	InputLost bool `json:"input_lost,omitzero"`
+}
+
+// Path returns the path of a file in the folder.
+func (f Folder) Path(name string) string { return filepath.Join(string(f), name) }
+
+// OutputPath returns the path of a stream's file.
+func (f Folder) OutputPath(stream rpc.Stream) string { return f.Path(string(stream) + ".txt") }
+
+// InputPath returns the path of the file that holds what job.input sent.
+func (f Folder) InputPath() string { return f.Path("stdin.txt") }
+
+// Request reads the normalised request.
+func (f Folder) Request() (*rpc.RunJobRequest, error) {
+	return atomicfile.ReadJSON[rpc.RunJobRequest](f.Path(requestName))
+}
+
+// State reads the state. The error is fs.ErrNotExist if there is no such run.
+func (f Folder) State() (*State, error) { return atomicfile.ReadJSON[State](f.Path(stateName)) }
+
+// Result reads the result. The error is fs.ErrNotExist until the job has ended.
+func (f Folder) Result() (*rpc.RunJobResult, error) {
+	return atomicfile.ReadJSON[rpc.RunJobResult](f.Path(resultName))
+}

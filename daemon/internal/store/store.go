@@ -1,0 +1,184 @@
+// Package store keeps jobs' records. A run's folder is the truth about it; the
+// index only makes listing fast, and is rebuilt from the folders if it is lost.
+//
+// Several processes may share a store. Whichever runs a job holds a lock on the
+// job's folder, so an unfinished job whose folder is not locked has lost its runner.
+package store
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// Format is the version of the store's layout.
+const Format = 1
+
+// A Caller owns jobs. The zero value is the store's owner.
+type Caller string
+
+// CallerForUID returns the caller that a user of this host is.
+func CallerForUID(uid int) Caller {
+	if uid == os.Geteuid() {
+		return ""
+	}
+	return Caller(strconv.Itoa(uid))
+}
+
+// A Store is a folder of runs.
+type Store struct {
+	dir        string
+	index      *index
+	daemonLock *os.File
+}
+
+type marker struct {
+	Format int `json:"format"`
+}
+
+// Exists reports whether dir is a store.
+func Exists(dir string) bool {
+	_, err := os.Stat(filepath.Join(dir, tree.StoreMarker))
+	return err == nil
+}
+
+// Open opens the store in dir, making it if there is none.
+func Open(dir string) (*Store, error) {
+	dir, err := filepath.Abs(dir)
+	if err != nil {
+		return nil, err
+	}
+	s := &Store{dir: dir}
+	if err := s.open(); err != nil {
+		return nil, fmt.Errorf("open the store %s: %w", dir, err)
+	}
+	return s, nil
+}
+
+func (s *Store) open() error {
+	if err := os.MkdirAll(s.dir, 0o700); err != nil {
+		return err
+	}
+	// Those who open a store at once take turns to create or mend it.
+	turn, err := lock(s.dir, 0)
+	if err != nil {
+		return err
+	}
+	defer unlock(turn)
+	m, err := atomicfile.ReadJSON[marker](filepath.Join(s.dir, tree.StoreMarker))
+	if errors.Is(err, fs.ErrNotExist) {
+		m, err = &marker{Format}, s.create(turn)
+	}
+	if err != nil {
+		return err
+	}
+	if m.Format != Format {
+		return fmt.Errorf("it has format %d, and this version of agent-runner reads format %d", m.Format, Format)
+	}
+	s.index, err = openIndex(filepath.Join(s.dir, "index.db"), s.allRuns)
+	return err
+}
+
+func (s *Store) create(dir *os.File) error {
+	if names, _ := dir.Readdirnames(1); len(names) == 0 { // ours alone, perhaps inside someone's repository
+		if err := atomicfile.Write(filepath.Join(s.dir, ".gitignore"), []byte("*\n")); err != nil {
+			return err
+		}
+	}
+	return atomicfile.WriteJSON(filepath.Join(s.dir, tree.StoreMarker), marker{Format})
+}
+
+func lock(path string, flags int) (*os.File, error) {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+		err = unix.Flock(fd, unix.LOCK_EX|flags)
+	}
+	if err != nil {
+		unix.Close(fd)
+		return nil, &fs.PathError{Op: "lock", Path: path, Err: err}
+	}
+	return os.NewFile(uintptr(fd), path), nil
+}
+
+// unlock does not leave it to Close: a child that is between fork and exec
+// holds a copy of every descriptor, and so of the lock.
+func unlock(f *os.File) {
+	_ = unix.Flock(int(f.Fd()), unix.LOCK_UN)
+	f.Close()
+}
+
+// LockDaemon makes this process the store's only daemon.
+func (s *Store) LockDaemon() (err error) {
+	s.daemonLock, err = lock(filepath.Join(s.dir, tree.StoreMarker), unix.LOCK_NB)
+	if errors.Is(err, unix.EWOULDBLOCK) {
+		return fmt.Errorf("another daemon is serving the store %s", s.dir)
+	}
+	return err
+}
+
+// Close releases the store.
+func (s *Store) Close() error {
+	if s.daemonLock != nil {
+		defer unlock(s.daemonLock)
+	}
+	return s.index.close()
+}
+
+// ScratchDir is where an embedded runner's sandboxes have their folders.
+func (s *Store) ScratchDir() string { return filepath.Join(s.dir, "scratch") }
+
+func (s *Store) runsDir(caller Caller) string {
+	if caller == "" {
+		return filepath.Join(s.dir, "runs")
+	}
+	return filepath.Join(s.dir, "callers", string(caller), "runs")
+}
+
+// Run names a job's record, which need not exist. id must be a valid one.
+func (s *Store) Run(caller Caller, id rpc.JobID) *Run {
+	return &Run{Folder: Folder(filepath.Join(s.runsDir(caller), string(id))), Caller: caller, ID: id, index: s.index}
+}
+
+// allRuns yields every run folder, for rebuilding the index.
+func (s *Store) allRuns(yield func(*Run) bool) {
+	callers := []Caller{""}
+	others, _ := os.ReadDir(filepath.Join(s.dir, "callers")) // there may be none
+	for _, e := range others {
+		callers = append(callers, Caller(e.Name()))
+	}
+	for _, caller := range callers {
+		runs, _ := os.ReadDir(s.runsDir(caller))
+		for _, e := range runs {
+			if !yield(s.Run(caller, rpc.JobID(e.Name()))) {
+				return
+			}
+		}
+	}
+}
+
+// Unfinished returns the runs that the index has as queued or running, oldest first.
+func (s *Store) Unfinished() ([]*Run, error) {
+	keys, err := s.index.unfinished()
+	runs := make([]*Run, len(keys))
+	for i, k := range keys {
+		runs[i] = s.Run(k.caller, k.id)
+	}
+	return runs, err
+}
+
+// List returns a page of a caller's jobs, newest first.
+func (s *Store) List(caller Caller, status rpc.Status, limit int, cursor string) (*rpc.JobList, error) {
+	return s.index.list(caller, status, limit, cursor)
+}

@@ -1,0 +1,73 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"io"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/agent-runner/agent-runner/internal/apply"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const incompleteHint = "collect large files with policy.artifact_globs or --artifact, and have the job write others to /tmp"
+
+func noteLeftOut(count int) {
+	if count > 0 {
+		note("left out: %d changes in version control data, caches or secret paths", count)
+	}
+}
+
+func diffCommand(t *target) *cobra.Command {
+	return jobCommand(t, "diff [JOB_ID]", "Print a job's changes as a patch for git apply", func(ctx context.Context, c *rpc.Client, id rpc.JobID) error {
+		diff, err := c.Diff(ctx, id)
+		if err != nil {
+			return err
+		}
+		if _, err := io.WriteString(os.Stdout, diff.Patch); err != nil {
+			return err
+		}
+		noteLeftOut(diff.LeftOut)
+		if diff.Incomplete != "" {
+			return hinted(incompleteHint, "the patch is incomplete: %s", diff.Incomplete)
+		}
+		return nil
+	})
+}
+
+func applyCommand(t *target) *cobra.Command {
+	var dir string
+	cmd := jobCommand(t, "apply JOB_ID", "Write a job's changes into the folder that it was copied from", func(ctx context.Context, c *rpc.Client, id rpc.JobID) error {
+		set, err := c.Changes(ctx, id)
+		switch {
+		case err != nil:
+			return err
+		case set.Incomplete != "":
+			return hinted(incompleteHint+"; `agent-runner diff` prints what was kept", "nothing was applied, as not all changes were kept: %s", set.Incomplete)
+		case dir == "" && set.Source == "":
+			return hinted("name one with --dir", "job %s was not copied from a folder", id)
+		}
+		applied, err := apply.Changes(cmp.Or(dir, set.Source), set.Files, func(w io.Writer, sha256 string) error {
+			return c.ReadChange(ctx, w, id, sha256)
+		})
+		if err != nil {
+			return err
+		}
+		rows := make([][]string, len(applied))
+		for i, change := range applied {
+			rows[i] = []string{string(change.Kind), change.Path}
+		}
+		if noteLeftOut(set.LeftOut); len(rows) == 0 {
+			note("nothing to change")
+		}
+		return printTable(rows)
+	})
+	cmd.Long = "Write a job's changes into the folder that it was copied from, with your own rights. If a file\n" +
+		"that the job changed has also changed there, nothing is written. Nothing is ever written into\n" +
+		"version control data or through a symlink."
+	cmd.Flags().StringVarP(&dir, "dir", "C", "", "write into this `folder` instead")
+	must(cmd.MarkFlagDirname("dir"))
+	return cmd
+}

@@ -1,0 +1,79 @@
+// Package cli is the agent-runner command. Every subcommand is a client of the
+// API, whether the engine is in a daemon or in this process.
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/agent-runner/agent-runner/internal/version"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// exitStatus ends the program with that status, and no further message.
+type exitStatus int
+
+func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)) }
+
+// Main runs the command line, and returns the exit status.
+func Main() int {
+	cmd, err := Root().ExecuteContextC(context.Background())
+	if status, ok := errors.AsType[exitStatus](err); ok {
+		return int(status)
+	}
+	if err == nil {
+		return 0
+	}
+	report(err)
+	if cmd.Name() == "exec" { // where 1 could be the command's own
+		return statusOurFailure
+	}
+	return 1
+}
+
+// Root returns the tree of commands.
+func Root() *cobra.Command {
+	t := &target{}
+	root := &cobra.Command{
+		Use:     "agent-runner",
+		Short:   "Run a command in a sandbox, and get a bounded, hashed, replayable result",
+		Example: "  agent-runner exec -- make test\n  agent-runner run --request examples/pytest-request.json",
+		Version: version.Number, SilenceUsage: true, SilenceErrors: true,
+	}
+	root.SetVersionTemplate("agent-runner {{.Version}}\n")
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return &rpc.Error{Message: err.Error(), Hint: "see " + cmd.CommandPath() + " --help"}
+	})
+	t.addFlags(root)
+	root.AddCommand(
+		execCommand(t), runCommand(t), replayCommand(t), validateCommand(t), serveCommand(t),
+		jobsCommand(t), showCommand(t), logsCommand(t), cancelCommand(t), diffCommand(t), applyCommand(t), doctorCommand(t),
+	)
+	return root
+}
+
+// report prints an error as one line, then its hint.
+func report(err error) {
+	note("%s", err)
+	if e, ok := errors.AsType[*rpc.Error](err); ok && e.Hint != "" {
+		fmt.Fprintln(os.Stderr, "hint:", inert(e.Hint))
+	}
+}
+
+func note(format string, args ...any) {
+	fmt.Fprintln(os.Stderr, "agent-runner:", inert(fmt.Sprintf(format, args...)))
+}
+
+func hinted(hint, format string, args ...any) error {
+	return &rpc.Error{Message: fmt.Sprintf(format, args...), Hint: hint}
+}
+
+func must(err error) {
+	if err != nil {
+		panic(err) // a flag that is misspelt in this package
+	}
+}

@@ -1,0 +1,64 @@
+package cli
+
+import (
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+func doctorCommand(t *target) *cobra.Command {
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use: "doctor", Short: "Build a sandbox of each kind, and say what works and how to mend the rest", Args: cobra.NoArgs,
+		Long: "Build a real sandbox of each kind, run a command in it, and say what works, what does not\n" +
+			"and how to mend it. The exit status is 1 if no backend works.",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			c, err := t.open()
+			if err != nil {
+				return err
+			}
+			defer c.close()
+			info, err := c.Info(cmd.Context())
+			switch {
+			case err != nil:
+			case asJSON:
+				err = writeJSON(os.Stdout, info)
+			default:
+				err = printTable(diagnosis(info, c.where))
+			}
+			if err == nil && !slices.ContainsFunc(info.Backends, func(b rpc.BackendInfo) bool { return b.Available }) {
+				return exitStatus(1)
+			}
+			return err
+		},
+	}
+	addJSONFlag(cmd, &asJSON)
+	t.addJailFlags(cmd)
+	return cmd
+}
+
+func diagnosis(info *rpc.SystemInfo, where string) [][]string {
+	runner := fmt.Sprintf("version %s, in %s", info.Version, where)
+	if info.Helper {
+		runner += ", with the root helper"
+	}
+	rows := [][]string{{"runner", "ok", runner}}
+	for _, backend := range info.Backends {
+		name, severity := string(backend.Kind), "unavailable"
+		if backend.Available {
+			rows = append(rows, []string{name, "ok", describeIsolation(backend.Isolation)})
+			name, severity = "", "warning"
+		}
+		for _, problem := range backend.Problems {
+			rows = append(rows, []string{name, severity, problem.Message})
+			if problem.Hint != "" {
+				rows = append(rows, []string{"", "to mend", problem.Hint})
+			}
+		}
+	}
+	return rows
+}

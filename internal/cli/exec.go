@@ -1,0 +1,167 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+	"golang.org/x/term"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// The exit statuses of exec that are not the command's own.
+const (
+	statusTimeout    = 124
+	statusOurFailure = 125
+	statusDenied     = 126
+	statusNotFound   = 127
+	statusSignal     = 128 // plus its number
+)
+
+func execCommand(t *target) *cobra.Command {
+	var flags execFlags
+	cmd := &cobra.Command{
+		Use: "exec [flags] -- PROGRAM [ARG...]", Short: "Run a program on a copy of this folder",
+		Long: "Run a program in a sandbox, on a copy of this folder without its secrets. Output, stdin and\n" +
+			"Ctrl-C pass through; a second Ctrl-C kills the job. The exit status is the command's own, or\n" +
+			"124 for a timeout, 125 for our own failure, 126 for a denial and 127 for a program not found.",
+		Example:               "  agent-runner exec -- make test\n  agent-runner exec --toolchain \"$(go env GOROOT)\" --timeout 10m -- go test ./...",
+		DisableFlagsInUseLine: true,
+		RunE: func(cmd *cobra.Command, argv []string) error {
+			if len(argv) == 0 {
+				return hinted("for example: agent-runner exec -- ls -l", "name the program to run")
+			}
+			r, err := flags.build(argv)
+			if err != nil {
+				return err
+			}
+			c, err := t.open()
+			if err != nil {
+				return err
+			}
+			defer c.close()
+			result, err := execute(cmd.Context(), c.Client, r)
+			if err == nil {
+				err = saveResult(result, flags.out)
+			}
+			if err != nil {
+				return err
+			}
+			return conclude(result)
+		},
+	}
+	flags.add(cmd)
+	t.addJailFlags(cmd)
+	return cmd
+}
+
+func execute(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest) (*rpc.RunJobResult, error) {
+	// A closed stdout then gives an error, and we get to cancel the job.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	accepted := make(chan struct{})
+	ctx, stop := onSignals(ctx, func(ctx context.Context, sig syscall.Signal) error {
+		select {
+		case <-accepted:
+			if result, err := client.Get(ctx, r.JobID); err == nil && result.Status != rpc.StatusQueued {
+				_ = client.Signal(ctx, r.JobID, unix.SignalName(sig)) // it may have just ended
+				return nil
+			}
+		default:
+		}
+		_, _ = client.Cancel(ctx, r.JobID) // hanging up does the same, but would not wait for it
+		return context.Canceled
+	})
+	defer stop()
+	var printer outputPrinter
+	result, err := client.Stream(ctx, r, rpc.Events{
+		Output: printer.print,
+		Started: func(id rpc.JobID) {
+			if close(accepted); r.Command.Interactive {
+				go forwardStdin(ctx, client, id)
+			}
+		},
+	})
+	if _, signalled := errors.AsType[exitStatus](err); signalled || errors.Is(err, syscall.EPIPE) {
+		_, _ = client.Cancel(context.WithoutCancel(ctx), r.JobID)
+	}
+	switch {
+	case errors.Is(err, syscall.EPIPE):
+		return nil, exitStatus(statusSignal + int(syscall.SIGPIPE))
+	case err == nil && (printer.stdout < result.Stdout.TotalBytes || printer.stderr < result.Stderr.TotalBytes):
+		// We read too slowly for a job that had to stop.
+		_, err = client.Attach(ctx, rpc.AttachParams{JobID: r.JobID, StdoutOffset: printer.stdout, StderrOffset: printer.stderr}, printer.print)
+	}
+	return result, err
+}
+
+func forwardStdin(ctx context.Context, client *rpc.Client, id rpc.JobID) {
+	buffer := make([]byte, 256<<10)
+	for {
+		n, err := os.Stdin.Read(buffer)
+		if client.Input(ctx, rpc.InputParams{JobID: id, Data: buffer[:n], EOF: err != nil}) != nil || err != nil {
+			return // the job has ended, or our input has
+		}
+	}
+}
+
+// outputPrinter copies a job's streams to ours, and holds how far each has come.
+type outputPrinter struct{ stdout, stderr int64 }
+
+func (p *outputPrinter) print(chunk rpc.OutputChunk) error {
+	file, offset := os.Stdout, &p.stdout
+	if chunk.Stream == rpc.Stderr {
+		file, offset = os.Stderr, &p.stderr
+	}
+	if omitted := chunk.Offset - *offset; omitted > 0 {
+		if _, err := fmt.Fprintf(file, "\n[... %d bytes omitted ...]\n", omitted); err != nil {
+			return err
+		}
+	}
+	*offset = chunk.Offset + int64(len(chunk.Data))
+	_, err := file.Write(chunk.Data)
+	return err
+}
+
+// conclude says what the output does not show, and returns the exit status.
+func conclude(r *rpc.RunJobResult) error {
+	flags := map[rpc.LimitName]string{
+		rpc.LimitMemory: "--memory-mb", rpc.LimitProcesses: "--max-processes", rpc.LimitCPUTime: "--cpu-time", rpc.LimitDisk: "--disk-mb",
+	}
+	for _, limit := range r.LimitsHit {
+		note("the job met its %s limit; see %s", limit, flags[limit])
+	}
+	if r.Status == rpc.StatusTimedOut {
+		r.Error.Hint = "raise --timeout if the command needs longer"
+	}
+	if r.Error != nil {
+		report(r.Error)
+	}
+	if len(r.Changes) > 0 && term.IsTerminal(syscall.Stderr) {
+		note("files changed in the copy: see `agent-runner diff`, or `agent-runner apply %s`", r.JobID)
+	}
+	switch {
+	case r.Status == rpc.StatusTimedOut:
+		return exitStatus(statusTimeout)
+	case r.Status == rpc.StatusPolicyDenied:
+		return exitStatus(statusDenied)
+	case r.Error != nil && r.Error.Code == rpc.CodeCommandNotFound:
+		return exitStatus(statusNotFound)
+	case r.Status != rpc.StatusCompleted:
+		return exitStatus(statusOurFailure)
+	case r.Signal != nil:
+		number, err := strconv.Atoi(strings.TrimPrefix(*r.Signal, "SIG"))
+		if err != nil {
+			number = int(unix.SignalNum(*r.Signal))
+		}
+		return exitStatus(statusSignal + number)
+	}
+	return exitStatus(*r.ExitCode)
+}

@@ -1,0 +1,127 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// execFlags build a request from the command line.
+type execFlags struct {
+	request  rpc.RunJobRequest
+	dir, out string
+	empty    bool
+	readOnly bool
+	env      []string
+	require  []string
+}
+
+func (f *execFlags) add(cmd *cobra.Command) {
+	r, flags := &f.request, cmd.Flags()
+	flags.SetInterspersed(false) // what follows the program is the program's
+	flags.StringVarP(&f.dir, "dir", "C", ".", "the `folder` to copy")
+	flags.BoolVar(&f.empty, "no-workspace", false, "start in an empty folder")
+	flags.StringArrayVar(&r.Workspace.Include, "include", nil, "copy only what matches a `glob` (repeatable)")
+	flags.StringArrayVar(&r.Workspace.Exclude, "exclude", nil, "leave out what matches a `glob` (repeatable)")
+	flags.StringArrayVar(&r.Workspace.AllowSecretPaths, "allow-secret", nil, "copy the secret paths that match a `glob` after all (repeatable)")
+	flags.StringVar(&r.Command.Cwd, "cwd", "", "the working `folder`, inside the copy")
+	flags.StringArrayVarP(&f.env, "env", "e", nil, "set a variable as `KEY=VALUE`, or pass on KEY from here (repeatable)")
+	flags.BoolVar(&f.readOnly, "read-only", false, "make the copy read-only")
+	flags.StringArrayVar(&r.Policy.ArtifactGlobs, "artifact", nil, "keep the files that match a `glob` in the record (repeatable)")
+	flags.StringSliceVar(&f.require, "require", nil, "do not run unless these `keys` of isolation are enforced in full")
+	flags.StringVar((*string)(&r.JobID), "job-id", "", "name the job")
+	flags.Var(milliseconds{&r.Limits.TimeoutMS}, "timeout", "kill the command after this long, such as 90s or 10m (default 2m)")
+	flags.Var(milliseconds{&r.Limits.CPUTimeMS}, "cpu-time", "kill the command after this much CPU time")
+	flags.Var(number{&r.Limits.MemoryMB}, "memory-mb", "the memory limit (default 1024)")
+	flags.Var(number{&r.Limits.CPUCount}, "cpu-count", "the CPUs' worth of time (default 2)")
+	flags.Var(number{&r.Limits.MaxProcesses}, "max-processes", "the most processes and threads (default 1024)")
+	flags.Var(number{&r.Limits.MaxOpenFiles}, "max-open-files", "the most open files of a process (default 4096)")
+	flags.Var(number{&r.Limits.DiskMB}, "disk-mb", "the disk limit (default 5120)")
+	addBackendFlag(cmd, &r.Backend.Kind)
+	addOutFlag(cmd, &f.out)
+	must(cmd.MarkFlagDirname("dir"))
+}
+
+func (f *execFlags) build(argv []string) (_ *rpc.RunJobRequest, err error) {
+	r := &f.request
+	r.Command.Argv, r.Command.Interactive = argv, !stdinIsNull()
+	r.Policy.AllowedCommands, r.Policy.AllowShell = []string{rpc.AnyCommand}, true
+	if !f.empty {
+		r.Workspace.DefaultExcludes = rpc.ExcludeSecrets
+		if r.Workspace.Path, err = filepath.Abs(f.dir); err != nil {
+			return nil, err
+		}
+	}
+	if f.readOnly {
+		r.Policy.WritePolicy = rpc.WriteReadOnly
+	}
+	for _, key := range f.require {
+		r.Policy.Require = append(r.Policy.Require, rpc.IsolationKey(key))
+	}
+	texts := append([]string{r.Workspace.Path, r.Command.Cwd}, argv...)
+	r.Command.Env = map[string]string{}
+	for _, setting := range f.env {
+		key, value, given := strings.Cut(setting, "=")
+		if !given {
+			if value, given = os.LookupEnv(key); !given {
+				return nil, fmt.Errorf("--env %s: there is no such variable here", key)
+			}
+		}
+		r.Command.Env[key], r.Policy.AllowedEnv = value, append(r.Policy.AllowedEnv, key)
+		texts = append(texts, key, value)
+	}
+	for _, text := range texts {
+		if !utf8.ValidString(text) { // JSON would change it
+			return nil, hinted("pass such bytes on stdin or in a file", "%q is not UTF-8", text)
+		}
+	}
+	ensureID(r)
+	return r, nil
+}
+
+func stdinIsNull() bool {
+	stdin, errStdin := os.Stdin.Stat()
+	null, errNull := os.Stat(os.DevNull)
+	return errStdin != nil || errNull == nil && os.SameFile(stdin, null)
+}
+
+// number is a flag for a limit, which stays nil unless given.
+type number struct{ limit **int64 }
+
+func (number) Type() string   { return "N" }
+func (number) String() string { return "" }
+
+func (n number) Set(text string) error {
+	value, err := strconv.ParseInt(text, 10, 64)
+	if err != nil {
+		return errors.New("want a whole number")
+	}
+	*n.limit = &value
+	return nil
+}
+
+// milliseconds is the same for a duration. A bare number is seconds, as for timeout(1).
+type milliseconds struct{ limit **int64 }
+
+func (milliseconds) Type() string   { return "duration" }
+func (milliseconds) String() string { return "" }
+
+func (m milliseconds) Set(text string) error {
+	d, err := time.ParseDuration(text)
+	if err != nil {
+		if d, err = time.ParseDuration(text + "s"); err != nil {
+			return errors.New("want a duration such as 90s or 10m")
+		}
+	}
+	*m.limit = new(d.Milliseconds())
+	return nil
+}

@@ -1,0 +1,212 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const (
+	maxPage       = 1000
+	commandColumn = 60
+)
+
+func addJSONFlag(cmd *cobra.Command, asJSON *bool) {
+	cmd.Flags().BoolVar(asJSON, "json", false, "print JSON")
+}
+
+func jobsCommand(t *target) *cobra.Command {
+	var params rpc.ListParams
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use: "jobs", Short: "List your jobs, newest first", Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if params.Limit < 1 {
+				return fmt.Errorf("--limit must be at least 1, not %d", params.Limit)
+			}
+			c, err := t.openExisting()
+			if err != nil {
+				return err
+			}
+			defer c.close()
+			list, err := listJobs(cmd.Context(), c.Client, params)
+			if err != nil {
+				return err
+			}
+			if asJSON {
+				return writeJSON(os.Stdout, list)
+			}
+			rows := [][]string{{"JOB", "STATUS", "EXIT", "CREATED", "TOOK", "COMMAND"}}
+			for _, j := range list.Jobs {
+				command := []rune(commandLine(j.Command.Argv))
+				if len(command) > commandColumn {
+					command = append(command[:commandColumn-1], '…')
+				}
+				rows = append(rows, []string{
+					string(j.JobID), string(j.Status), exitOf(j.ExitCode, j.Signal),
+					j.CreatedAt.Local().Format(time.DateTime), took(j.Status, j.DurationMS), string(command),
+				})
+			}
+			if t.StoreDir == "" && isStore(localStore) {
+				defer note("the jobs of `run` are listed by: agent-runner jobs --store-dir %s", localStore)
+			}
+			return printTable(rows)
+		},
+	}
+	cmd.Flags().StringVar((*string)(&params.Status), "status", "", "only jobs with this status")
+	cmd.Flags().IntVarP(&params.Limit, "limit", "n", 50, "how many to list")
+	cmd.Flags().StringVar(&params.Cursor, "cursor", "", "go on from a next_cursor that --json printed")
+	choices(cmd, "status", "queued", "running", "completed", "policy_denied", "timed_out", "cancelled", "setup_failed", "backend_unavailable", "interrupted")
+	addJSONFlag(cmd, &asJSON)
+	return cmd
+}
+
+func listJobs(ctx context.Context, client *rpc.Client, params rpc.ListParams) (*rpc.JobList, error) {
+	all := &rpc.JobList{Jobs: []rpc.JobSummary{}, NextCursor: params.Cursor}
+	for {
+		page, err := client.List(ctx, rpc.ListParams{Status: params.Status, Limit: min(params.Limit-len(all.Jobs), maxPage), Cursor: all.NextCursor})
+		if err != nil {
+			return nil, err
+		}
+		all.Jobs, all.NextCursor = append(all.Jobs, page.Jobs...), page.NextCursor
+		if all.NextCursor == "" || len(all.Jobs) >= params.Limit {
+			return all, nil
+		}
+	}
+}
+
+func exitOf(code *int, signal *string) string {
+	switch {
+	case code != nil:
+		return strconv.Itoa(*code)
+	case signal != nil:
+		return *signal
+	}
+	return "-"
+}
+
+func took(status rpc.Status, ms int64) string {
+	if !status.Terminal() {
+		return "-"
+	}
+	return (time.Duration(ms) * time.Millisecond).String()
+}
+
+// jobCommand makes a command that acts on one job. Where use has [JOB_ID], the default is the latest.
+func jobCommand(t *target, use, short string, act func(context.Context, *rpc.Client, rpc.JobID) error) *cobra.Command {
+	args := cobra.ExactArgs(1)
+	if strings.Contains(use, "[") {
+		args, short = cobra.MaximumNArgs(1), short+" (by default the latest's)"
+	}
+	return &cobra.Command{
+		Use: use, Short: short, Args: args,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			c, id, err := t.openJob(cmd.Context(), args)
+			if err != nil {
+				return err
+			}
+			defer c.close()
+			return act(cmd.Context(), c.Client, id)
+		},
+		ValidArgsFunction: func(cmd *cobra.Command, args []string, _ string) (ids []cobra.Completion, _ cobra.ShellCompDirective) {
+			if c, err := t.openExisting(); err == nil {
+				defer c.close()
+				if page, err := c.List(cmd.Context(), rpc.ListParams{}); err == nil && len(args) == 0 {
+					for _, j := range page.Jobs {
+						ids = append(ids, cobra.CompletionWithDesc(string(j.JobID), inert(commandLine(j.Command.Argv))))
+					}
+				}
+			}
+			return ids, cobra.ShellCompDirectiveNoFileComp | cobra.ShellCompDirectiveKeepOrder
+		},
+	}
+}
+
+func showCommand(t *target) *cobra.Command {
+	var asJSON bool
+	cmd := jobCommand(t, "show [JOB_ID]", "Show a job's result", func(ctx context.Context, c *rpc.Client, id rpc.JobID) error {
+		result, err := c.Get(ctx, id)
+		switch {
+		case err != nil:
+			return err
+		case asJSON:
+			return writeJSON(os.Stdout, result)
+		}
+		return printTable(describe(result))
+	})
+	addJSONFlag(cmd, &asJSON)
+	return cmd
+}
+
+func describe(r *rpc.RunJobResult) [][]string {
+	rows := [][]string{
+		{"job", string(r.JobID)},
+		{"status", string(r.Status)},
+		{"exit", exitOf(r.ExitCode, r.Signal)},
+		{"command", commandLine(r.Command.Argv)},
+		{"created", r.CreatedAt.Local().Format(time.DateTime)},
+		{"took", took(r.Status, r.DurationMS)},
+		{"usage", fmt.Sprintf("%d ms of CPU, %d MiB of memory", r.Usage.CPUMS, r.Usage.MaxMemoryBytes>>20)},
+		{"output", fmt.Sprintf("%d bytes of stdout, %d of stderr", r.Stdout.TotalBytes, r.Stderr.TotalBytes)},
+		{"isolation", describeIsolation(r.Isolation)},
+	}
+	if r.Error != nil {
+		rows = append(rows, []string{"error", string(r.Error.Code) + ": " + r.Error.Message})
+		if r.Error.Hint != "" {
+			rows = append(rows, []string{"hint", r.Error.Hint})
+		}
+	}
+	for _, limit := range r.LimitsHit {
+		rows = append(rows, []string{"limit hit", string(limit)})
+	}
+	if r.Replay.Of != "" {
+		rows = append(rows, []string{"replay of", string(r.Replay.Of)}, []string{"differences", cmp.Or(strings.Join(r.Replay.Differences, ", "), "none")})
+	}
+	for _, a := range r.Artifacts {
+		rows = append(rows, []string{"artifact", fmt.Sprintf("%s (%d bytes)", a.Path, a.SizeBytes)})
+	}
+	for _, s := range r.SkippedArtifacts {
+		rows = append(rows, []string{"skipped", s.Path + ": " + s.Reason})
+	}
+	for _, c := range r.Changes {
+		rows = append(rows, []string{string(c.Kind), c.Path})
+	}
+	if r.ChangesTruncated {
+		rows = append(rows, []string{"changes", "not all are listed"})
+	}
+	return rows
+}
+
+func describeIsolation(i rpc.Isolation) string {
+	return fmt.Sprintf("filesystem=%s network=%s syscalls=%s memory=%s cpu=%s processes=%s disk=%s",
+		i.Filesystem, i.Network, i.Syscalls, i.Memory, i.CPU, i.Processes, i.Disk)
+}
+
+func logsCommand(t *target) *cobra.Command {
+	var follow bool
+	cmd := jobCommand(t, "logs [JOB_ID]", "Print a job's stdout and stderr", func(ctx context.Context, c *rpc.Client, id rpc.JobID) error {
+		var printer outputPrinter
+		_, err := c.Attach(ctx, rpc.AttachParams{JobID: id, NoWait: !follow}, printer.print)
+		return err
+	})
+	cmd.Flags().BoolVarP(&follow, "follow", "f", false, "go on until the job ends")
+	return cmd
+}
+
+func cancelCommand(t *target) *cobra.Command {
+	return jobCommand(t, "cancel JOB_ID", "End a queued or running job", func(ctx context.Context, c *rpc.Client, id rpc.JobID) error {
+		result, err := c.Cancel(ctx, id)
+		if err != nil {
+			return err
+		}
+		return printTable([][]string{{string(id), string(result.Status)}})
+	})
+}

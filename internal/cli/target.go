@@ -1,0 +1,225 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/agent-runner/agent-runner/daemon"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const (
+	socketVariable = "AGENT_RUNNER_SOCKET"
+	// localStore is that of run, replay and serve.
+	localStore   = "agent-runner-runs"
+	systemConfig = "/etc/agent-runner/config.toml"
+)
+
+// target holds the flags that say which engine a command talks to.
+type target struct {
+	daemon.Options
+	socket string
+}
+
+func (t *target) addFlags(root *cobra.Command) {
+	flags := root.PersistentFlags()
+	flags.StringVar(&t.ConfigFile, "config", "", "the configuration `file` (default: the user's, or else "+systemConfig+")")
+	flags.StringVar(&t.socket, "socket", "", "the `path` of a daemon's socket (default: $"+socketVariable+")")
+	flags.StringVar(&t.StoreDir, "store-dir", "", "the `folder` of the store of runs")
+	must(root.MarkPersistentFlagDirname("store-dir"))
+}
+
+// addJailFlags is for the commands that may build sandboxes.
+func (t *target) addJailFlags(cmd *cobra.Command) {
+	cmd.Flags().StringVar(&t.Isolation, "isolation", "", "full, or reduced for a host without user namespaces")
+	cmd.Flags().StringArrayVar(&t.Toolchains, "toolchain", nil, "bring in a `folder` read-only, with its programs on PATH (repeatable)")
+	must(cmd.MarkFlagDirname("toolchain"))
+	choices(cmd, "isolation", "full", "reduced")
+}
+
+func choices(cmd *cobra.Command, flag string, values ...string) {
+	must(cmd.RegisterFlagCompletionFunc(flag, cobra.FixedCompletions(values, cobra.ShellCompDirectiveNoFileComp)))
+}
+
+// options returns those of an engine in this process, on the given store by default.
+func (t *target) options(store string) daemon.Options {
+	o := t.Options
+	if o.StoreDir == "" {
+		o.StoreDir = store
+	}
+	candidates := []string{systemConfig}
+	if dir, err := os.UserConfigDir(); err == nil {
+		candidates = []string{filepath.Join(dir, "agent-runner", "config.toml"), systemConfig}
+	}
+	for _, path := range candidates {
+		if o.ConfigFile == "" && exists(path) {
+			o.ConfigFile = path
+		}
+	}
+	return o
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
+func isStore(dir string) bool { return exists(filepath.Join(dir, tree.StoreMarker)) }
+
+// namedSocket returns the socket that the user asked for, or "".
+func (t *target) namedSocket() (string, error) {
+	socket := t.socket
+	if socket == "" && t.StoreDir == "" {
+		socket = os.Getenv(socketVariable)
+	}
+	switch {
+	case socket == "":
+	case t.StoreDir != "":
+		return "", errors.New("--socket and --store-dir do not go together: a daemon has its own store")
+	case t.Isolation != "" || len(t.Toolchains) > 0:
+		return "", hinted("give --store-dir to run embedded", "--isolation and --toolchain do not apply to the daemon at %s, whose operator sets them", socket)
+	case t.ConfigFile != "":
+		note("the daemon at %s goes by its own configuration, not by %s", socket, t.ConfigFile)
+	}
+	return socket, nil
+}
+
+// A connection is a client, with the embedded engine behind it if there is one.
+type connection struct {
+	*rpc.Client
+	runner *daemon.Runner
+	where  string // for people
+}
+
+func (c *connection) close() {
+	if c.runner != nil {
+		if err := c.runner.Close(); err != nil {
+			report(err)
+		}
+	}
+}
+
+func remote(socket string) *connection {
+	return &connection{where: "the daemon at " + socket, Client: rpc.NewClientFunc(func(ctx context.Context) (net.Conn, error) {
+		var dialer net.Dialer
+		conn, err := dialer.DialContext(ctx, "unix", socket)
+		if errno, ok := errors.AsType[syscall.Errno](err); ok {
+			return nil, hinted(dialHint(socket, errno), "cannot reach the daemon at %s: %v", socket, errno)
+		}
+		return conn, err
+	})}
+}
+
+func dialHint(socket string, err error) string {
+	if errors.Is(err, fs.ErrPermission) {
+		return "ask to be added to the group that owns " + socket + ", then log in again"
+	}
+	return "start it with `agent-runner serve`, or give --store-dir to run without one"
+}
+
+func embedded(o daemon.Options) (*connection, error) {
+	runner, err := daemon.Open(o)
+	if err != nil {
+		return nil, err
+	}
+	return &connection{runner.Client(), runner, "this process, with the store " + o.StoreDir}, nil
+}
+
+// openLocal serves run and replay, which work on a local store unless a socket is named.
+func (t *target) openLocal(store string) (*connection, error) {
+	if socket, err := t.namedSocket(); err != nil || socket != "" {
+		return remote(socket), err
+	}
+	o := t.options(store)
+	o.SelfContained = true
+	return embedded(o)
+}
+
+// open serves the other commands, which prefer the installed daemon.
+func (t *target) open() (*connection, error) {
+	if socket, err := t.namedSocket(); err != nil || socket != "" {
+		return remote(socket), err
+	}
+	if t.StoreDir != "" {
+		return embedded(t.options(""))
+	}
+	if t.ConfigFile == "" && t.Isolation == "" && len(t.Toolchains) == 0 && exists(rpc.DefaultSocket) {
+		return remote(rpc.DefaultSocket), nil
+	}
+	store, err := userStore()
+	if err != nil {
+		return nil, err
+	}
+	return embedded(t.options(store))
+}
+
+// openExisting is open for commands that only look, and so make no store where there is none.
+func (t *target) openExisting() (*connection, error) {
+	if t.StoreDir != "" && t.socket == "" && !isStore(t.StoreDir) {
+		return nil, hinted("--store-dir names the folder that holds runs/", "%s is not a store of runs", t.StoreDir)
+	}
+	return t.open()
+}
+
+func userStore() (string, error) {
+	state := os.Getenv("XDG_STATE_HOME")
+	if !filepath.IsAbs(state) {
+		home, err := os.UserHomeDir()
+		if err != nil {
+			return "", hinted("set $XDG_STATE_HOME, or give --store-dir", "there is no place for the store: %v", err)
+		}
+		state = filepath.Join(home, ".local", "state")
+	}
+	return filepath.Join(state, "agent-runner"), nil
+}
+
+// openJob finds the job that args names or, with none, the latest. It looks in
+// the local and the user's store too.
+func (t *target) openJob(ctx context.Context, args []string) (*connection, rpc.JobID, error) {
+	if len(args) == 0 {
+		return t.openLatest(ctx)
+	}
+	id := rpc.JobID(args[0])
+	var others []string
+	if store, _ := userStore(); t.StoreDir == "" {
+		others = []string{localStore, store}
+	}
+	c, err := t.openExisting()
+	for _, store := range others {
+		if !isStore(store) || !exists(filepath.Join(store, "runs", filepath.Base(args[0]))) {
+			continue
+		}
+		if err == nil {
+			if _, err := c.Get(ctx, id); err == nil {
+				break
+			}
+			c.close()
+		}
+		c, err = embedded(t.options(store))
+	}
+	return c, id, err
+}
+
+func (t *target) openLatest(ctx context.Context) (*connection, rpc.JobID, error) {
+	c, err := t.openExisting()
+	if err != nil {
+		return nil, "", err
+	}
+	page, err := c.List(ctx, rpc.ListParams{Limit: 1})
+	if err == nil && len(page.Jobs) == 0 {
+		err = hinted("name a job", "there are no jobs in %s", c.where)
+	}
+	if err != nil {
+		c.close()
+		return nil, "", err
+	}
+	return c, page.Jobs[0].JobID, nil
+}

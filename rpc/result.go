@@ -1,0 +1,204 @@
+package rpc
+
+import (
+	"encoding/json"
+	"time"
+)
+
+// A Status is how far a job has come.
+type Status string
+
+// The statuses. All but the first two are terminal.
+const (
+	StatusQueued             Status = "queued"
+	StatusRunning            Status = "running"
+	StatusCompleted          Status = "completed" // with any exit code or signal
+	StatusPolicyDenied       Status = "policy_denied"
+	StatusTimedOut           Status = "timed_out"
+	StatusCancelled          Status = "cancelled"
+	StatusSetupFailed        Status = "setup_failed"
+	StatusBackendUnavailable Status = "backend_unavailable"
+	StatusInterrupted        Status = "interrupted" // the runner stopped or died
+)
+
+// Terminal reports whether a job with this status has ended.
+func (s Status) Terminal() bool { return s != StatusQueued && s != StatusRunning }
+
+// RunJobResult is what became of a job, or has so far. Times are in UTC.
+type RunJobResult struct {
+	JobID   JobID       `json:"job_id"`
+	Status  Status      `json:"status"`
+	Backend BackendKind `json:"backend"`
+	// ExitCode is nil if a signal ended the command, or it never ran.
+	ExitCode *int `json:"exit_code"`
+	// Signal is a name such as "SIGTERM".
+	Signal     *string         `json:"signal"`
+	Error      *Error          `json:"error,omitzero"`
+	CreatedAt  time.Time       `json:"created_at"`
+	StartedAt  *time.Time      `json:"started_at"`
+	EndedAt    *time.Time      `json:"ended_at"`
+	DurationMS int64           `json:"duration_ms"`
+	Command    CommandSummary  `json:"command"`
+	Trace      json.RawMessage `json:"trace,omitzero"`
+	Stdout     Output          `json:"stdout"`
+	Stderr     Output          `json:"stderr"`
+
+	Artifacts        []Artifact        `json:"artifacts"`
+	SkippedArtifacts []SkippedArtifact `json:"skipped_artifacts"`
+	Changes          []Change          `json:"changes"`
+	ChangesTruncated bool              `json:"changes_truncated"`
+	// Excluded lists, bounded, what the default rules kept out of the snapshot.
+	Excluded []string `json:"excluded"`
+
+	Usage          Usage          `json:"usage"`
+	LimitsHit      []LimitName    `json:"limits_hit"`
+	Isolation      Isolation      `json:"isolation"`
+	Replay         Replay         `json:"replay"`
+	PolicyDecision PolicyDecision `json:"policy_decision"`
+}
+
+// CommandSummary is the command, without its environment and input.
+type CommandSummary struct {
+	Argv []string `json:"argv"`
+	Cwd  string   `json:"cwd"`
+}
+
+// Output is what a job wrote to one stream.
+type Output struct {
+	// Text is valid UTF-8. If Truncated, it is the head and the tail around a marker.
+	Text      string `json:"text"`
+	Truncated bool   `json:"truncated"`
+	// SHA256 is that of the stored file, which keeps the raw bytes.
+	SHA256     string `json:"sha256"`
+	TotalBytes int64  `json:"total_bytes"`
+	// Gap is the part of the stream that the stored file lacks.
+	Gap Gap `json:"gap,omitzero"`
+}
+
+// A Gap is a range of a stream.
+type Gap struct {
+	Offset int64 `json:"offset"`
+	Bytes  int64 `json:"bytes"`
+}
+
+// A FileKind is a type of file.
+type FileKind string
+
+// The kinds. An artifact is always a KindFile.
+const (
+	KindFile       FileKind = "file"
+	KindExecutable FileKind = "executable"
+	KindSymlink    FileKind = "symlink"
+)
+
+// An Artifact is a file that was collected from the workspace.
+type Artifact struct {
+	Path       string   `json:"path"`
+	Kind       FileKind `json:"kind"`
+	SizeBytes  int64    `json:"size_bytes"`
+	SHA256     string   `json:"sha256"`
+	StorageURI string   `json:"storage_uri"`
+}
+
+// A SkippedArtifact matched a glob, and was refused.
+type SkippedArtifact struct {
+	Path   string `json:"path"`
+	Reason string `json:"reason"`
+}
+
+// A ChangeKind says what a job did to a file.
+type ChangeKind string
+
+// The kinds of change.
+const (
+	Added    ChangeKind = "added"
+	Modified ChangeKind = "modified"
+	Deleted  ChangeKind = "deleted"
+)
+
+// A Change is a file or symlink that the job changed.
+type Change struct {
+	Path string     `json:"path"`
+	Kind ChangeKind `json:"kind"`
+}
+
+// Usage is what a job cost.
+type Usage struct {
+	CPUMS          int64 `json:"cpu_ms"`
+	MaxMemoryBytes int64 `json:"max_memory_bytes"`
+	QueuedMS       int64 `json:"queued_ms"`
+	SetupMS        int64 `json:"setup_ms"`
+}
+
+// A LimitName is a limit that the kernel's accounting shows a job to have met.
+type LimitName string
+
+// The limits that can be hit.
+const (
+	LimitMemory    LimitName = "memory"
+	LimitProcesses LimitName = "processes"
+	LimitCPUTime   LimitName = "cpu_time"
+	LimitDisk      LimitName = "disk"
+)
+
+// An IsolationKey names a field of Isolation, for Policy.Require.
+type IsolationKey string
+
+// The keys.
+const (
+	IsolateFilesystem IsolationKey = "filesystem"
+	IsolateNetwork    IsolationKey = "network"
+	IsolateMemory     IsolationKey = "memory"
+	IsolateCPU        IsolationKey = "cpu"
+	IsolateProcesses  IsolationKey = "processes"
+	IsolateDisk       IsolationKey = "disk"
+	IsolateSyscalls   IsolationKey = "syscalls"
+)
+
+// A Mechanism is how the kernel enforced something, such as "cgroup_v2".
+type Mechanism string
+
+// NoMechanism means that something was not enforced.
+const NoMechanism Mechanism = "none"
+
+// Isolation says what was enforced.
+type Isolation struct {
+	Filesystem Mechanism `json:"filesystem"`
+	Network    Mechanism `json:"network"`
+	Memory     Mechanism `json:"memory"`
+	CPU        Mechanism `json:"cpu"`
+	Processes  Mechanism `json:"processes"`
+	Disk       Mechanism `json:"disk"`
+	Syscalls   Mechanism `json:"syscalls"`
+}
+
+// Replay holds the hashes by which runs are compared.
+type Replay struct {
+	HashVersion             int    `json:"hash_version"`
+	RequestSHA256           string `json:"request_sha256"`
+	WorkspaceSnapshotSHA256 string `json:"workspace_snapshot_sha256"`
+	ResultSHA256            string `json:"result_sha256"`
+
+	// The rest is set for a replay only.
+	Of      JobID `json:"of,omitzero"`
+	Matches *bool `json:"matches,omitzero"`
+	// Differences names the fields that differ from the original's.
+	Differences []string `json:"differences,omitzero"`
+}
+
+// An Action is a policy's verdict.
+type Action string
+
+// The verdicts.
+const (
+	Allow Action = "allow"
+	Deny  Action = "deny"
+)
+
+// PolicyDecision says whether a request may run, and why.
+type PolicyDecision struct {
+	Action Action `json:"action"`
+	// PolicyVersion identifies the operator's and the request's rules together.
+	PolicyVersion string   `json:"policy_version"`
+	Messages      []string `json:"messages"`
+}
