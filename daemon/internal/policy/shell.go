@@ -39,17 +39,48 @@ func envCommand(args []string) []string {
 			value, args = args[0], args[1:]
 		}
 		if letter == 'S' { // the value is split into further arguments
-			words := strings.Fields(strings.NewReplacer(`\_`, " ", `\c`, " ", `"`, "", `'`, "").Replace(value))
 			if strings.Contains(value, "${") {
 				return []string{"sh"} // expansion, as in a shell: the program cannot be known
 			}
-			args = append(words, args...)
+			args = append(envWords(value), args...)
 		}
 	}
 	for len(args) > 0 && (args[0] == "-" || strings.Contains(args[0], "=")) {
 		args = args[1:]
 	}
 	return args
+}
+
+// envWords splits the value of env -S where env does. An escape in a word
+// comes out as the character after its backslash.
+func envWords(value string) (words []string) {
+	var quote rune
+	var word []rune
+	var inWord, escaped bool
+	flush := func() []string {
+		if inWord {
+			words, word, inWord = append(words, string(word)), word[:0], false
+		}
+		return words
+	}
+	for _, c := range value {
+		plain := !escaped
+		escaped = plain && c == '\\'
+		switch {
+		case escaped:
+		case quote == 0 && (plain && c == '#' && !inWord || !plain && c == 'c'):
+			return flush()
+		case quote == 0 && (plain && strings.ContainsRune(" \t\n\v\f\r", c) || !plain && c == '_'):
+			flush()
+		case plain && quote == 0 && (c == '"' || c == '\''):
+			quote, inWord = c, true
+		case plain && quote != 0 && c == quote:
+			quote = 0
+		default:
+			word, inWord = append(word, c), true
+		}
+	}
+	return flush()
 }
 
 // envOption finds in one word an option that takes a value, by its short letter.
