@@ -17,6 +17,10 @@ const removeDepth = 32
 // Unlike os.RemoveAll it copes with what a job can leave: folders without
 // permissions, and more levels than there are descriptors.
 func Remove(path string) error {
+	path = filepath.Clean(path)
+	if name := filepath.Base(path); name == "." || name == ".." || name == "/" { // "" too, which must not mean the working directory
+		return &fs.PathError{Op: "remove", Path: path, Err: unix.EINVAL}
+	}
 	parent, err := unix.Open(filepath.Dir(path), unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err == nil {
 		err = remove(parent, filepath.Base(path), -1, 0)

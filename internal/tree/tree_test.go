@@ -1,0 +1,217 @@
+package tree
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+// build makes files that hold their own paths. One that ends in a slash is a folder.
+func build(t *testing.T, paths ...string) (string, *Folder) {
+	t.Helper()
+	dir := t.TempDir()
+	for _, path := range paths {
+		check(os.MkdirAll(filepath.Dir(dir+"/"+path), 0o755))
+		if !strings.HasSuffix(path, "/") {
+			check(os.WriteFile(dir+"/"+path, []byte(path), 0o644))
+		}
+	}
+	f := must(OpenFolder(dir))
+	t.Cleanup(func() { f.Close() })
+	return dir, f
+}
+
+func TestFilters(t *testing.T) {
+	dir, f := build(t, strings.Fields(`.env .env.example .git/x .ssh/config .ssh/key a/.env.test a/b/c.go a/target/x a.go
+		c/CACHEDIR.TAG empty/ runs/`+StoreMarker+` target/x`)...)
+	check(unix.Mkfifo(dir+"/pipe", 0o600))
+	for _, c := range []struct {
+		filter          Filter
+		taken, excluded string
+	}{
+		{Filter{}, ".env.example a a/b a/b/c.go a/target a/target/x a.go empty", ".env .git .ssh a/.env.test c runs target"},
+		{Filter{Include: Globs{"*.go"}}, "a.go", ""},
+		{Filter{Include: Globs{"a/**/*.go"}}, "a a/b a/b/c.go", ""},
+		{Filter{Include: Globs{"a"}, Exclude: Globs{"**/b", "a/target/*"}}, "a a/target", "a/.env.test"},
+		{Filter{Exclude: Globs{"a*", "e*"}, KeepDerived: true}, ".env.example .git .git/x c c/CACHEDIR.TAG target target/x", ".env .ssh runs"},
+		{Filter{Include: Globs{".ssh", "a/.*"}, AllowSecrets: Globs{".ssh/config", "a/.env.test"}}, ".ssh .ssh/config a a/.env.test", ".ssh/key"},
+		{Filter{Include: Globs{".env"}, Exclude: Globs{".env"}, AllowSecrets: Globs{"**"}}, "", ""},
+	} {
+		l := must(f.List(c.filter))
+		var taken []string
+		for _, e := range l.Entries {
+			taken = append(taken, e.Path)
+		}
+		if strings.Join(taken, " ") != c.taken || strings.Join(l.Excluded, " ") != c.excluded || CheckOrder(l.Entries) != nil {
+			t.Errorf("%+v took %q and excluded %q", c.filter, taken, l.Excluded)
+		}
+	}
+	if _, store := build(t, StoreMarker); !failed(store.List(Filter{})) {
+		t.Error("a store was listed")
+	}
+}
+
+func failed[T any](_ T, err error) bool { return err != nil }
+
+func TestSecretsAreKnownAtAnyDepth(t *testing.T) {
+	for want, names := range map[bool]string{
+		true:  ".env .env.local .env.example.bak .ssh .aws .gcp .gnupg .kube .netrc .pypirc .git-credentials id_rsa id_ed25519",
+		false: ".env.example .env.prod.sample .env.template .envrc env id_rsa.pub",
+	} {
+		for name := range strings.FieldsSeq(names) {
+			if IsSecret(name) != want || IsSecret("a/"+name+"/b") != want {
+				t.Errorf("%s: want %v", name, want)
+			}
+		}
+	}
+}
+
+func TestPruningNeverHidesAMatchAndPathsSortAsAWalk(t *testing.T) {
+	r := rand.New(rand.NewPCG(1, 0))
+	draw := func(from string) []string {
+		choices, parts := strings.Fields(from), make([]string, 1+r.IntN(4))
+		for i := range parts {
+			parts[i] = choices[r.IntN(len(choices))]
+		}
+		return parts
+	}
+	for range 20000 {
+		g, a, b := Globs{strings.Join(draw("a b * ** ? a* {a,b/a} [ab] [^a]"), "/")}, draw("a b a.b"), draw("a b a.b")
+		path := strings.Join(a, "/")
+		for dir, _ := Split(path); dir != "" && g.Match(path); dir, _ = Split(dir) {
+			if !g.MayMatchBeneath(dir) {
+				t.Fatalf("%s matches %s, but %s is pruned", g, path, dir)
+			}
+		}
+		if Compare(path, strings.Join(b, "/")) != slices.Compare(a, b) {
+			t.Fatalf("%q and %q are in the wrong order", a, b)
+		}
+	}
+}
+
+func TestNoPathLeavesTheFolderOrFollowsALink(t *testing.T) {
+	outer, _ := build(t, "outside", "in/d/file")
+	f := must(OpenFolder(outer + "/in"))
+	defer f.Close()
+	check(errors.Join(os.Symlink("..", outer+"/in/up"), os.Symlink("d/file", outer+"/in/link"), unix.Mkfifo(outer+"/in/pipe", 0o600)))
+	for _, path := range []string{"../outside", outer + "/outside", "up/outside", "up/new", "link", "pipe", "d"} {
+		if !failed(f.Open(path)) || !failed(f.Create(&Entry{Path: path, Kind: File}, strings.NewReader("x"))) || f.Move("d/file", path) == nil {
+			t.Errorf("%s was opened, created or replaced", path)
+		}
+	}
+}
+
+func TestRemoveCopesWithDepthAndModesAndFollowsNoLink(t *testing.T) {
+	dir, _ := build(t, "kept/file", "job/locked/in/file")
+	check(errors.Join(os.Symlink("../kept", dir+"/job/link"), os.Chmod(dir+"/job/locked/in", 0), os.Chmod(dir+"/job/locked", 0)))
+	fd := must(unix.Open(dir+"/job", unix.O_PATH, 0))
+	for range 300 { // to a path longer than PATH_MAX
+		const name = "a-folder-with-a-long-name"
+		check(unix.Mkdirat(fd, name, 0o700))
+		next := must(unix.Openat(fd, name, unix.O_PATH, 0))
+		check(errors.Join(unix.Fchmodat(fd, ".", 0o500, 0), unix.Close(fd)))
+		fd = next
+	}
+	unix.Close(fd)
+	check(errors.Join(Remove(dir+"/job/"), Remove(dir+"/none/none")))
+	if !failed(os.Lstat(dir+"/job")) || failed(os.Lstat(dir+"/kept/file")) {
+		t.Error("want job gone, and kept whole")
+	}
+}
+
+func TestRemoveRefusesAPathWithoutAName(t *testing.T) {
+	dir, _ := build(t, "a/b/file")
+	t.Chdir(dir + "/a/b")
+	for _, path := range []string{"", ".", ".."} {
+		if err := Remove(path); err == nil || failed(os.Lstat(dir+"/a/b/file")) {
+			t.Fatalf("Remove(%q) gave %v, or deleted the working directory's files", path, err)
+		}
+	}
+}
+
+func serve(t *testing.T, dir string) *Remote {
+	t.Helper()
+	ours, theirs, err := wire.Pair()
+	check(err)
+	done := make(chan error)
+	go func() { done <- Serve(theirs, func() (*Folder, error) { return OpenFolder(dir) }) }()
+	t.Cleanup(func() {
+		if err := errors.Join(ours.Close(), <-done, theirs.Close()); err != nil {
+			t.Error(err)
+		}
+	})
+	return NewRemote(ours)
+}
+
+func TestARemoteGivesWhatTheFolderDoes(t *testing.T) {
+	paths := []string{"odd\xff\n", ".env"}
+	for i := range 300 { // more than one batch of entries
+		paths = append(paths, fmt.Sprintf("d/%0200d", i))
+	}
+	dir, local := build(t, paths...)
+	remote := serve(t, dir)
+	if !reflect.DeepEqual(must(remote.List(Filter{})), must(local.List(Filter{}))) {
+		t.Error("the listings differ")
+	}
+	paths = slices.Repeat(append(paths, "missing"), 5) // more than the socket holds
+	read := 0
+	check(remote.ReadEach(paths, func(i int, content io.Reader) error {
+		got, err := io.ReadAll(content)
+		if read++; string(got) != paths[i] && (paths[i] != "missing" || !errors.Is(err, fs.ErrNotExist)) {
+			t.Errorf("%q gave %q, %v", paths[i], got, err)
+		}
+		return nil
+	}))
+	if read != len(paths) {
+		t.Errorf("read %d of %d files", read, len(paths))
+	}
+	if _, err := serve(t, dir+"/none").List(Filter{}); err == nil || !strings.Contains(err.Error(), "no such file") {
+		t.Errorf("a missing folder gave %v", err)
+	}
+}
+
+func TestEntriesThatFormNoTreeAreRefused(t *testing.T) {
+	for _, entries := range [][]Entry{
+		{{Path: "b"}, {Path: "a"}}, {{Path: "a"}, {Path: "a"}}, {{Path: "a/b"}}, {{Path: "a", Kind: Symlink}, {Path: "a/b"}},
+	} {
+		if CheckOrder(entries) == nil {
+			t.Errorf("%v passed", entries)
+		}
+	}
+}
+
+func FuzzADecodedEntryIsLocalAndEncodesAsItCame(f *testing.F) {
+	for _, path := range []string{"a/b", "", ".", "/a", "a/../..", "a//b", "a\x00"} {
+		f.Add((&Entry{Path: path, Kind: Symlink, Target: "t", MTime: -1, Stamp: Stamp{1, 2, 3}, Hash: Hash{4}}).Append(nil))
+	}
+	f.Fuzz(func(t *testing.T, input []byte) {
+		e, rest, err := DecodeEntry(input)
+		if err == nil && (!filepath.IsLocal(e.Path) || filepath.Clean("/" + e.Path)[1:] != e.Path || !bytes.Equal(append(e.Append(nil), rest...), input)) {
+			t.Errorf("%q gave %+v", input, e)
+		}
+	})
+}
+
+func must[T any](v T, err error) T {
+	check(err)
+	return v
+}
+
+func check(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
