@@ -69,9 +69,10 @@ func (t *transaction) run(changes []rpc.FileChange, fetch Fetch) error {
 			return err
 		}
 	}
+	needed := foldersNeeded(changes)
 	for _, change := range changes {
 		if change.After == nil {
-			t.pruneAbove(change.ExactPath())
+			t.pruneAbove(change.ExactPath(), needed)
 		}
 	}
 	for i, change := range changes {
@@ -155,9 +156,22 @@ func (t *transaction) retire(change *rpc.FileChange, kept string) error {
 	return nil
 }
 
+// foldersNeeded returns the folders that will hold a new file. One that was
+// pruned and made again would lose its mode and owner.
+func foldersNeeded(changes []rpc.FileChange) map[string]bool {
+	needed := map[string]bool{}
+	for _, change := range changes {
+		for dir, _ := tree.Split(change.ExactPath()); dir != "" && change.After != nil; dir, _ = tree.Split(dir) {
+			needed[dir] = true
+		}
+	}
+	return needed
+}
+
 // pruneAbove removes the folders that a deletion has left empty, as git does.
-func (t *transaction) pruneAbove(path string) {
-	for dir, _ := tree.Split(path); dir != "" && t.prune(dir); dir, _ = tree.Split(dir) {
+func (t *transaction) pruneAbove(path string, needed map[string]bool) {
+	if dir, _ := tree.Split(path); dir != "" && !needed[dir] && t.prune(dir) {
+		t.pruneAbove(dir, needed)
 	}
 }
 
@@ -173,6 +187,19 @@ func (t *transaction) prune(dir string) bool {
 	return errors.Is(err, io.EOF) && t.move(dir, t.staged("folder", len(t.undo))) == nil
 }
 
+// pruneAll moves a folder away if it holds only folders, which no change lists.
+func (t *transaction) pruneAll(dir string) bool {
+	fd, err := t.root.OpenAt(dir, unix.O_RDONLY|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return false
+	}
+	f := os.NewFile(uintptr(fd), dir)
+	names, _ := f.Readdirnames(-1) // prune notices what this misses
+	f.Close()
+	stays := func(name string) bool { return !t.pruneAll(tree.Join(dir, name)) }
+	return !slices.ContainsFunc(names, stays) && t.prune(dir)
+}
+
 func (t *transaction) install(change *rpc.FileChange, staged string) error {
 	if change.After == nil {
 		return nil
@@ -181,7 +208,7 @@ func (t *transaction) install(change *rpc.FileChange, staged string) error {
 	dir, _ := tree.Split(path)
 	err := t.makeFolder(dir)
 	if err == nil {
-		t.prune(path)
+		t.pruneAll(path)
 		err = t.move(staged, path)
 	}
 	switch {
