@@ -157,7 +157,8 @@ func quote(path string) string {
 			quoted.WriteByte(c)
 		}
 	}
-	if quoted.Len() == len(path) {
+	// Unquoted, git cannot split a header in which a folder's name ends in a space.
+	if quoted.Len() == len(path) && !strings.Contains(path, " /") {
 		return path
 	}
 	return `"` + quoted.String() + `"`
