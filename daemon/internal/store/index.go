@@ -74,6 +74,9 @@ func tryIndex(path string, runs iter.Seq[*Run]) (*index, error) {
 	if err = db.QueryRowContext(background, "PRAGMA user_version").Scan(&version); err == nil && version != indexVersion {
 		err = x.rebuild(runs)
 	}
+	if err == nil {
+		_, err = x.unfinished() // damage past the header must not stop recovery, and so every start
+	}
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("index: %w", err), db.Close())
 	}
