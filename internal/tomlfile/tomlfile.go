@@ -6,12 +6,16 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"regexp"
 	"strings"
 
 	"github.com/BurntSushi/toml"
 
 	"github.com/agent-runner/agent-runner/internal/nearest"
 )
+
+// mismatch is how the library words a value of the wrong type.
+var mismatch = regexp.MustCompile(`^toml: line (\d+) \(last key "(.*?)"\): (?:type mismatch for .*: )?(.*)$`)
 
 // Decode lays text, which came from the named file, over *into. An error is
 // one line that starts with the file and the line.
@@ -24,6 +28,9 @@ func Decode[T any](name string, text []byte, into *T) error {
 		return fmt.Errorf("%s:%d: %s", name, parse.Position.Line, parse.Message)
 	}
 	if err != nil {
+		if m := mismatch.FindStringSubmatch(err.Error()); m != nil {
+			return fmt.Errorf("%s:%s: %s: %s", name, m[1], m[2], m[3])
+		}
 		return fmt.Errorf("%s: %s", name, strings.TrimPrefix(err.Error(), "toml: "))
 	}
 	unknown := meta.Undecoded()

@@ -1,0 +1,57 @@
+package config
+
+import (
+	"os"
+	"path/filepath"
+	"reflect"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+func load(t *testing.T, text string) (*Config, error) {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "config.toml")
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return Load(path)
+}
+
+func TestAFileIsLaidOverTheDefaults(t *testing.T) {
+	want := Default()
+	want.Autonomy, want.Jail.Toolchains = Autonomy{ReadOnly, []string{}}, []string{"/opt/go"}
+	text := "[autonomy]\nlevel = 'ReadOnly'\nallowed_commands = []\n[jail]\ntoolchains = ['/opt//go/']\n[limits]\n"
+	for i, limit := range request.Limits {
+		*limit.Of(want.Ceilings()) = int64(5000 + i)
+		text += limit.Name + " = " + strconv.Itoa(5000+i) + "\n"
+	}
+	if got, err := load(t, text); err != nil || !reflect.DeepEqual(got, want) {
+		t.Errorf("got %+v, %v", got, err)
+	}
+	if got, err := load(t, ""); err != nil || !reflect.DeepEqual(got, Default()) {
+		t.Errorf("an empty file gives %+v, %v", got, err)
+	}
+}
+
+func TestABadSettingNamesItsFileAndKey(t *testing.T) {
+	for text, want := range map[string]string{
+		"[limits]\n\nmemory = 1":               ":3: unknown key limits.memory; the nearest is limits.memory_mb",
+		"limits.memory_mb = '1G'":              "limits.memory_mb",
+		"limits.timeout_ms = 0":                "limits.timeout_ms: must be from 1",
+		"limits.disk_mb = 9999999999999":       "limits.disk_mb: must be from 1",
+		"autonomy.level = 'high'":              "autonomy.level",
+		"autonomy.allowed_commands = ['@all']": "autonomy.allowed_commands[0]",
+		"jail.isolation = 'none'":              "jail.isolation",
+		"jail.toolchains = ['go']":             "jail.toolchains",
+		"queue.capacity = 0":                   "queue.capacity",
+	} {
+		_, err := load(t, text)
+		if err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "config.toml") || rpc.CodeOf(err) != "" {
+			t.Errorf("%q: got %v, want %s", text, err, want)
+		}
+	}
+}
