@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"unicode/utf8"
 )
 
@@ -46,8 +47,8 @@ func endOfHead(source io.ReaderAt, end int64) (int64, error) {
 	if _, err := source.ReadAt(last, end-int64(len(last))); err != nil && !errors.Is(err, io.EOF) {
 		return 0, err
 	}
-	for i := len(last) - 1; i >= 0; i-- {
-		if utf8.RuneStart(last[i]) {
+	for i, b := range slices.Backward(last) {
+		if utf8.RuneStart(b) {
 			if !utf8.FullRune(last[i:]) {
 				end -= int64(len(last) - i)
 			}

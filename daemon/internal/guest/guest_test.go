@@ -1,0 +1,157 @@
+package guest
+
+import (
+	"context"
+	"errors"
+	"io"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/wire"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// A step is something that a guest sends.
+type step func(*wire.Conn) error
+
+func frame(t wire.Type, payload string) step {
+	return func(c *wire.Conn) error { return c.Queue(t, []byte(payload)) }
+}
+
+func found(finding guestproto.Finding, kind tree.Kind, path string, size int64) step {
+	return frame(guestproto.TypeFound, string((&tree.Entry{Path: path, Kind: kind, Size: size}).Append([]byte{byte(finding)})))
+}
+
+func content(text string) step {
+	return func(c *wire.Conn) error { return errors.Join(c.SendContent(strings.NewReader(text))) }
+}
+
+func hello(c *wire.Conn) error {
+	return wire.SendJSON(c, guestproto.TypeHello, guestproto.Hello{Version: guestproto.Version})
+}
+
+// play opens a session with a guest that sends its script, and then nothing more.
+func play(t *testing.T, script ...step) (*Session, error) {
+	t.Helper()
+	ours, theirs, err := wire.Pair()
+	check(err)
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		conn := wire.NewConn(theirs)
+		for _, send := range script {
+			_ = send(conn) // the session may have hung up
+		}
+		_ = conn.Flush()
+		_ = must(theirs.SyscallConn()).Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_WR) })
+		_, _ = io.Copy(io.Discard, theirs)
+	}()
+	t.Cleanup(func() { ours.Close(); <-done; theirs.Close() })
+	return Open(ours)
+}
+
+// converse goes through a whole job, and returns its output and files, or else the error.
+func converse(t *testing.T, script ...step) string {
+	t.Helper()
+	var seen strings.Builder
+	s, err := play(t, script...)
+	if err == nil {
+		err = s.Start(&guestproto.Start{})
+	}
+	if err == nil {
+		_, err = s.Wait(func(stream rpc.Stream, p []byte) { seen.WriteString(string(stream) + ":" + string(p) + " ") })
+	}
+	var scan *Scan
+	if err == nil {
+		scan, err = s.Scan(nil)
+	}
+	if err == nil {
+		var files []*Found
+		for i := range scan.Found {
+			files = append(files, &scan.Found[i])
+		}
+		err = s.Fetch(files, func(f *Found, content io.Reader) error {
+			data, _ := io.ReadAll(content)
+			if seen.WriteString(f.Path + ":" + string(data) + " "); int64(len(data)) > f.Size {
+				t.Errorf("%s gave %d of %d bytes", f.Path, len(data), f.Size)
+			}
+			return nil
+		})
+	}
+	if err != nil {
+		return err.Error()
+	}
+	return seen.String()
+}
+
+func TestNothingThatAGuestSaysIsTakenOnTrust(t *testing.T) {
+	const changed = guestproto.Changed
+	exit := func(json string) step { return frame(guestproto.TypeExit, json) }
+	running := func(then ...step) []step { return append([]step{hello, frame(guestproto.TypeStarted, "")}, then...) }
+	ended := func(then ...step) []step { return append(running(exit("{}")), then...) }
+	scanned, a := frame(guestproto.TypeScanned, "{}"), found(changed, tree.File, "a", 1)
+	for i, c := range []struct {
+		want   string
+		script []step
+	}{
+		{"stdout:o stderr:e a:1 b:2 ", running(frame(guestproto.TypeStdout, "o"), frame(guestproto.TypeStderr, "e"), exit("{}"),
+			found(changed, tree.File, "b", 1), a, scanned, content("1"), content("2"))},
+		{"stopped", nil},
+		{"install them together", []step{frame(guestproto.TypeHello, `{"Version":-1}`)}},
+		{"protocol error", []step{frame(guestproto.TypeHello, "{")}},
+		{"no such program", []step{hello, frame(guestproto.TypeFailure, `{"Message":"no such program"}`)}},
+		{"unexpected frame", []step{hello, exit("{}")}},
+		{"stopped", running()},
+		{"unexpected frame", running(hello)},
+		{"unexpected frame", running(frame(guestproto.TypeStdinAck, ""))},
+		{"impossible exit", running(exit(`{"Code":256}`))},
+		{"impossible exit", running(exit(`{"Signal":65}`))},
+		{"impossible exit", running(exit(`{"CPU":-1}`))},
+		{"unexpected frame", ended(frame(guestproto.TypeFound, ""))},
+		{"unexpected frame", ended(slices.Repeat([]step{a}, guestproto.MaxChanges+guestproto.MaxDerivedChanges+guestproto.MaxMatches+1)...)},
+		{"malformed", ended(found(changed, tree.File, "../a", 1))},
+		{"malformed", ended(found(changed, tree.File, "/a", 1))},
+		{"malformed", ended(found(changed, tree.File, "a", -1))},
+		{"malformed", ended(found(changed, tree.Symlink, "a", 0))},
+		{"reported twice", ended(a, a, scanned)},
+		{"a: ", ended(found(guestproto.Matched, tree.Special, "a", 0), found(guestproto.Deleted, tree.File, "a", 0), scanned, content(""))},
+		{"did not end where it should", ended(a, scanned, content("too long"))},
+		{"did not end where it should", ended(a, scanned, scanned)},
+		{"did not end where it should", ended(a, scanned)},
+	} {
+		if got := converse(t, c.script...); !strings.Contains(got, c.want) {
+			t.Errorf("script %d: got %q, want %q", i, got, c.want)
+		}
+	}
+}
+
+func TestInputWaitsForTheGuestUntilCancelledOrEnded(t *testing.T) {
+	s := must(play(t, hello, frame(guestproto.TypeExit, "{}")))
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	sent := 0
+	sending := func(p []byte) { sent += len(p); cancel() }
+	if err := s.Input(ctx, make([]byte, 3*wire.Chunk), false, sending); !errors.Is(err, context.Canceled) || sent != wire.Chunk {
+		t.Errorf("with no acknowledgement: sent %d, %v", sent, err)
+	}
+	must(s.Wait(nil))
+	if err := s.Input(t.Context(), []byte("x"), false, sending); !errors.Is(err, ErrEnded) {
+		t.Errorf("after the exit: %v", err)
+	}
+}
+
+func must[T any](v T, err error) T {
+	check(err)
+	return v
+}
+
+func check(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
