@@ -104,7 +104,8 @@ func checkPatch(t *testing.T, from, to files) {
 
 func randomFile(r *rand.Rand) file {
 	if r.IntN(6) == 0 {
-		return file{rpc.KindSymlink, []string{"a", "../x y", "\xff", "a\nb"}[r.IntN(4)]}
+		// None points at itself: git cannot replace such a link with a folder.
+		return file{rpc.KindSymlink, []string{"t", "../t u", "t\xff", "a\nb"}[r.IntN(4)]}
 	}
 	lines := []string{"a\n", "b\n", "c\n", "\n", "a\r\n", "\r", "end", "-- a/x\n", "\\ No newline\n", "é \n", "\x00", "\xff"}
 	lines = lines[:[]int{3, 10, 10, 12}[r.IntN(4)]]

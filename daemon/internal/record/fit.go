@@ -46,7 +46,7 @@ func shrinkLists(r *rpc.RunJobResult, maxBytes int64) (room int64, err error) {
 			r.SkippedArtifacts = r.SkippedArtifacts[:len(r.SkippedArtifacts)/2]
 		case len(r.PolicyDecision.Messages) > 0:
 			r.PolicyDecision.Messages = nil
-		case r.Error != nil && len(r.Error.Message) > len(r.Error.Code):
+		case r.Error != nil && (r.Error.Message != string(r.Error.Code) || r.Error.Hint != "" || len(r.Error.Details) > 0):
 			r.Error = &rpc.Error{Code: r.Error.Code, Message: string(r.Error.Code)}
 		default: // Room keeps this from happening
 			return 0, nil

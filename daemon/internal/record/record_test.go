@@ -67,6 +67,13 @@ func TestAResultFitsAnyBoundThatRoomAccepts(t *testing.T) {
 	}
 }
 
+func TestALongHintBehindAShortMessageShrinksToo(t *testing.T) {
+	r := &rpc.RunJobResult{Error: fault.New(rpc.CodeSpawnFailed, strings.Repeat("\x01", 600), "no")}
+	if size := len(must(codec.Indent(seal(t, r, nil, "", "", 4096)))); size > 4096 {
+		t.Errorf("%d bytes", size)
+	}
+}
+
 func TestAShortStreamStaysWholeAndLeavesItsRoom(t *testing.T) {
 	r := seal(t, &rpc.RunJobResult{}, nil, strings.Repeat("x", 7000), "oops", 6000)
 	if r.Stderr.Text != "oops" || r.Stderr.Truncated || !r.Stdout.Truncated || len(r.Stdout.Text) < 4000 {
