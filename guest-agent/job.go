@@ -99,8 +99,7 @@ func (j *job) awaitMain() (exit guestproto.Exit) {
 		_, _ = unix.Wait4(pid, &status, unix.WALL|unix.WNOHANG, nil)
 		switch {
 		case status.Stopped():
-			// A process that asked us to trace it (PTRACE_TRACEME). Let it go on.
-			_, _, _ = unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_DETACH, uintptr(pid), 0, 0, 0, 0)
+			// It asked us to trace it (PTRACE_TRACEME), and waits as under any parent that is no debugger.
 		case pid == j.pid && status.Signaled():
 			j.ended, exit.Signal = true, int(status.Signal())
 			exit.Killed = j.killed && status.Signal() == unix.SIGKILL

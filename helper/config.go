@@ -37,7 +37,7 @@ type Config struct {
 func defaultConfig() Config {
 	return Config{
 		DaemonUser:     "agent-runner",
-		Socket:         "/run/agent-runner/helper.sock",
+		Socket:         "/run/agent-runner-helper/helper.sock",
 		PublicSocket:   "/run/agent-runner/agent-runner.sock",
 		StateDir:       "/var/lib/agent-runner-helper",
 		WorkspaceRoots: []string{"/home", "/srv", "/tmp", "/var/tmp", "/opt", "/mnt", "/data", "/work", "/workspace", "/builds"},

@@ -93,7 +93,7 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener) {
 		defer context.AfterFunc(ctx, func() { conn.Close() })()
 		l := lease{server: s}
 		err := l.serve(ctx, conn)
-		if err != nil && !errors.Is(err, io.EOF) && !errors.Is(err, net.ErrClosed) {
+		if !errors.Is(err, io.EOF) && !errors.Is(err, net.ErrClosed) {
 			s.log.Warn("dropped a connection", "cause", err)
 			_ = send(conn, reply{Error: err.Error()}, nil)
 		}
@@ -111,7 +111,7 @@ type lease struct {
 	reader  *os.Process
 }
 
-// serve returns at the first request that is wrong or fails.
+// serve returns why the connection is over: its end, or the first request that is wrong or fails.
 func (l *lease) serve(ctx context.Context, conn *net.UnixConn) error {
 	peer, err := unixsock.Peer(conn)
 	if err != nil {

@@ -130,4 +130,6 @@ func (c *content) appendFolder(entries []tree.Entry, dir string, hash tree.Hash)
 
 func (c *content) open(e *tree.Entry) (io.ReadCloser, error) { return os.Open(c.path(e.Hash)) }
 
+func (c *content) discard(e *tree.Entry) { _ = os.Remove(c.path(e.Hash)) } // or the next reader tries again
+
 func (*content) Close() error { return nil }

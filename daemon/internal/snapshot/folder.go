@@ -60,6 +60,8 @@ func (f *folder) end(entries []tree.Entry) (string, error) { return "", f.root.S
 
 func (f *folder) open(e *tree.Entry) (io.ReadCloser, error) { return f.root.Open(e.Path) }
 
+func (*folder) discard(*tree.Entry) {}
+
 func (f *folder) Close() error {
 	if f.root == nil {
 		return nil

@@ -37,6 +37,8 @@ type keeper interface {
 	// end returns the name of the whole tree, if the keeper gives it one.
 	end(entries []tree.Entry) (root string, err error)
 	open(e *tree.Entry) (io.ReadCloser, error)
+	// discard hears that a file is damaged, so that the next snapshot does not share it.
+	discard(e *tree.Entry)
 	io.Closer
 }
 
@@ -107,7 +109,7 @@ func (s *Snapshot) Open(e *tree.Entry) (io.ReadCloser, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the stored copy of %q is lost: %s", e.Path, err.Error())
 	}
-	return &verified{ReadCloser: content, entry: e, digest: sha256.New()}, nil
+	return &verified{ReadCloser: content, entry: e, digest: sha256.New(), keeper: s.files}, nil
 }
 
 // List implements tree.Source, so that a replay can take a snapshot of a snapshot.

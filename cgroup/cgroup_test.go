@@ -1,0 +1,81 @@
+package cgroup
+
+import (
+	"crypto/rand"
+	"maps"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+	"testing"
+)
+
+func TestLocate(t *testing.T) {
+	for _, c := range []struct {
+		name, membership, mounts string
+		want                     map[Controller]string
+	}{
+		{
+			"v2", "0::/system.slice/a:b.service\n", "30 23 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n",
+			map[Controller]string{"": "/sys/fs/cgroup/system.slice/a:b.service"},
+		},
+		{
+			"hybrid, with two controllers on one mount", "3:cpu,cpuacct:/x\n2:memory:/\n0::/y\n",
+			"1 0 0:1 / /c/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n2 0 0:2 / /c/the\\040memory rw - cgroup cgroup rw,memory\n3 0 0:3 / /c/unified rw - cgroup2 none rw\n",
+			map[Controller]string{CPU: "/c/cpu,cpuacct/x", CPUAcct: "/c/cpu,cpuacct/x", Memory: "/c/the memory", "": "/c/unified/y"},
+		},
+		{
+			"a container that sees its own part", "2:pids:/box/1/in\n1:memory:/elsewhere\n",
+			"1 0 0:1 /box/1 /c/pids ro - cgroup cgroup rw,pids\n2 0 0:2 /box/1 /c/memory ro - cgroup cgroup rw,memory\n",
+			map[Controller]string{Pids: "/c/pids/in"},
+		},
+		{"outside the cgroup namespace", "0::/../other\n", "1 0 0:1 / /c rw - cgroup2 none rw\n", map[Controller]string{}},
+	} {
+		if got := locate(c.membership, c.mounts); !maps.Equal(got, c.want) {
+			t.Errorf("%s: got %v, want %v", c.name, got, c.want)
+		}
+	}
+}
+
+func TestAGroupLimitsAccountsAndKills(t *testing.T) {
+	parent := Discover()
+	if parent.Problem != nil {
+		t.Skipf("needs a cgroup to manage: %v", parent.Problem)
+	}
+	group := parent.Group("agent-runner-test-" + rand.Text())
+	t.Cleanup(func() { _ = group.Remove() })
+	join, err := group.Create()
+	if err != nil {
+		t.Fatal(err)
+	}
+	if err := group.Limit(Limits{MemoryBytes: 64 << 20, CPUs: 1, Pids: 3}); err != nil {
+		t.Fatal(err)
+	}
+	var script strings.Builder
+	for i := range join {
+		script.WriteString("echo 0 >&" + strconv.Itoa(3+i) + "; ")
+	}
+	cmd := exec.Command("sh", "-c", script.String()+"for i in 1 2 3 4; do sleep 900 & done")
+	cmd.ExtraFiles = join
+	if err := cmd.Run(); err == nil {
+		t.Error("four children fit into three pids")
+	}
+	usage, err := group.Usage()
+	if err != nil || usage.ForksRefused == 0 || usage.OOMKills != 0 || usage.CPU <= 0 {
+		t.Errorf("usage %+v, error %v", usage, err)
+	}
+	at := group.places[Pids]
+	if left, _ := members(at.dir); len(left) != 2 {
+		t.Errorf("members: %v", left)
+	}
+	cpuFile, want := map[Version]string{V1: "/cpu.cfs_quota_us", V2: "/cpu.max"}[parent.Version(CPU)], "100000"
+	if quota, _ := os.ReadFile(group.places[CPU].dir + cpuFile); !strings.HasPrefix(string(quota), want) {
+		t.Errorf("CPU quota %q", quota)
+	}
+	if err := group.Remove(); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := os.Stat(at.dir); err == nil {
+		t.Error("the group is still there")
+	}
+}

@@ -1,0 +1,171 @@
+package helper
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/internal/unixsock"
+)
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// socketDir is short, which t.TempDir is not.
+func socketDir(t *testing.T) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "helper-") //nolint:usetesting // see above
+	check(t, err)
+	t.Cleanup(func() { check(t, os.RemoveAll(dir)) })
+	return dir
+}
+
+// serveAs starts a server that takes daemonUID for the daemon. Its sandboxes have an agent that exits at once.
+func serveAs(t *testing.T, daemonUID int) (dial func() *net.UnixConn, scratch string) {
+	t.Helper()
+	dir, config := socketDir(t), defaultConfig()
+	config.daemonUID, config.PublicSocket, scratch = daemonUID, filepath.Join(dir, "public"), filepath.Join(dir, "scratch")
+	builder, err := NewBuilder(BuilderConfig{Agent: "/bin/true", Scratch: scratch, Cgroups: &cgroup.Parent{}, IDs: SpareIDs(), Reduced: true})
+	check(t, err)
+	address := &net.UnixAddr{Net: "unixpacket", Name: filepath.Join(dir, "sock")}
+	listener, err := net.ListenUnix(address.Net, address)
+	check(t, err)
+	ctx, stop := context.WithCancel(t.Context())
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		(&Server{&config, builder, slog.New(slog.DiscardHandler)}).Serve(ctx, listener)
+	}()
+	t.Cleanup(func() { stop(); <-done })
+	return func() *net.UnixConn {
+		conn, err := net.DialUnix(address.Net, nil, address)
+		check(t, err)
+		t.Cleanup(func() { conn.Close() })
+		return conn
+	}, scratch
+}
+
+func TestOnlyTheDaemonsUserIsServed(t *testing.T) {
+	dial, _ := serveAs(t, os.Geteuid()+1)
+	answer, _, err := receive[reply](dial())
+	if err != nil || !strings.Contains(answer.Error, "is not the daemon's") {
+		t.Errorf("got %+v, %v", answer, err)
+	}
+}
+
+func TestAWrongRequestCostsOnlyItsConnection(t *testing.T) {
+	const create = `{"Version":1,"Op":"create","Limits":{"MemoryMB":64,"CPUCount":1,"MaxProcesses":8}}`
+	dial, scratch := serveAs(t, os.Geteuid())
+	null, err := os.Open(os.DevNull)
+	check(t, err)
+	defer null.Close()
+	for _, c := range []struct {
+		packets     []string
+		descriptors int // with the last
+		says        string
+	}{
+		{[]string{`nonsense`}, 0, "malformed"},
+		{[]string{`{"Version":1,"Op":"create","UID":0}`}, 0, "unknown field"},
+		{[]string{strings.Repeat(" ", maxMessage+1)}, 0, "too large"},
+		{[]string{`{"Version":2,"Op":"create"}`}, 0, "version 2"},
+		{[]string{`{"Version":1,"Op":"mount"}`}, 0, "unknown request"},
+		{[]string{`{"Version":1,"Op":"usage"}`}, 0, "out of order"},
+		{[]string{create, create}, 0, "out of order"},
+		{[]string{create, `{"Version":1,"Op":"destroy"}`, `{"Version":1,"Op":"usage"}`}, 0, "out of order"},
+		{[]string{strings.Replace(create, "64", "-1", 1)}, 0, "memory_mb"},
+		{[]string{strings.Replace(create, ":8", ":99999999", 1)}, 0, "max_processes"},
+		{[]string{create}, 1, "descriptors"},
+		{[]string{`{"Version":1,"Op":"read","Path":"/tmp"}`}, 0, "descriptors"},
+		{[]string{`{"Version":1,"Op":"read","Path":"/tmp"}`}, 2, "descriptors"},
+		{[]string{`{"Version":1,"Op":"read","Path":"/tmp"}`}, 1, "no Unix socket"},
+	} {
+		conn := dial()
+		var answer reply
+		for i, packet := range c.packets {
+			if answer.Error != "" {
+				t.Fatalf("%.60q: refused early: %s", c.packets, answer.Error)
+			}
+			var rights []byte
+			if i == len(c.packets)-1 && c.descriptors > 0 {
+				rights = unix.UnixRights([]int{int(null.Fd()), int(null.Fd())}[:c.descriptors]...)
+			}
+			_, _, err := conn.WriteMsgUnix([]byte(packet), rights, nil)
+			check(t, err)
+			var socket *os.File
+			answer, socket, err = receive[reply](conn)
+			check(t, err)
+			socket.Close()
+		}
+		_, _, err := receive[reply](conn)
+		left, _ := os.ReadDir(scratch)
+		if !strings.Contains(answer.Error, c.says) || !errors.Is(err, io.EOF) || len(left) > 0 {
+			t.Errorf("%.60q: got %q, then %v, and %d sandboxes are left", c.packets, answer.Error, err, len(left))
+		}
+	}
+}
+
+func TestOnlyACallersConnectionLendsItsRights(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("needs root, for SIOCUNIXFILE")
+	}
+	dir := socketDir(t)
+	public, disguise := filepath.Join(dir, "public"), filepath.Join(dir, "disguise")
+	listen := func(path string) *net.UnixListener {
+		listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: path})
+		check(t, err)
+		t.Cleanup(func() { listener.Close() })
+		return listener
+	}
+	connect := func(listener *net.UnixListener, from *net.UnixAddr) (client, accepted *net.UnixConn) {
+		client, err := net.DialUnix("unix", from, &net.UnixAddr{Name: listener.Addr().String()})
+		check(t, err)
+		accepted, err = listener.AcceptUnix()
+		check(t, err)
+		t.Cleanup(func() { client.Close(); accepted.Close() })
+		return client, accepted
+	}
+	judge := func(conn syscall.Conn, publicSocket string) (credential *syscall.Credential, err error) {
+		check(t, unixsock.Control(conn, func(fd int) error {
+			copied, dupErr := unix.Dup(fd)
+			f := os.NewFile(uintptr(copied), "")
+			defer f.Close()
+			credential, err = callerOf(f, publicSocket)
+			return dupErr
+		}))
+		return credential, err
+	}
+	listener, other := listen(public), listen(filepath.Join(dir, "other"))
+	client, accepted := connect(listener, nil)
+	if credential, err := judge(accepted, public); err != nil || credential.Uid != 0 {
+		t.Fatalf("a caller's connection: %+v, %v", credential, err)
+	}
+	_, elsewhere := connect(other, nil)
+	disguised, _ := connect(other, &net.UnixAddr{Name: disguise})
+	gone, abandoned := connect(listener, nil)
+	gone.Close()
+	for name, c := range map[string]struct {
+		conn   syscall.Conn
+		public string
+	}{
+		"the listener": {listener, public}, "the client's end": {client, public}, "another socket's connection": {elsewhere, public},
+		"a client end that is bound to the public path": {disguised, disguise}, "one whose caller has gone": {abandoned, public},
+	} {
+		if credential, err := judge(c.conn, c.public); err == nil {
+			t.Errorf("%s lends %+v", name, credential)
+		}
+	}
+}
