@@ -40,7 +40,7 @@ func defaultConfig() Config {
 		Socket:         "/run/agent-runner-helper/helper.sock",
 		PublicSocket:   "/run/agent-runner/agent-runner.sock",
 		StateDir:       "/var/lib/agent-runner-helper",
-		WorkspaceRoots: []string{"/home", "/srv", "/tmp", "/var/tmp", "/opt", "/mnt", "/data", "/work", "/workspace", "/builds"},
+		WorkspaceRoots: []string{"/home", "/root", "/srv", "/tmp", "/var/tmp", "/opt", "/mnt", "/data", "/work", "/workspace", "/builds"},
 		JobIDs:         defaultIDs,
 		Limits:         Limits{MemoryMB: 1 << 20, CPUCount: 1024, MaxProcesses: 65_536},
 	}
