@@ -1,26 +1,72 @@
 GO ?= go
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT := bin/tools/golangci-lint-$(GOLANGCI_LINT_VERSION)
+NFPM_VERSION := v2.48.0
+NFPM := bin/tools/nfpm-$(NFPM_VERSION)
+
+PREFIX ?= /usr/local
+# Any other prefix keeps its configuration to itself, so installing there needs no root.
+SYSCONFDIR ?= $(if $(filter /usr /usr/local,$(PREFIX:%/=%)),/etc,$(PREFIX)/etc)
+
+# The packages' version. The programs always report internal/version.Number.
+VERSION ?= $(shell sed -n 's/^.* Number = "\(.*\)"$$/\1/p' internal/version/version.go)
+ARCHES ?= amd64 arm64
+DIST ?= dist
+# The date in man pages and packages, so that one commit always gives the same bytes.
+SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
+
+BUILD = CGO_ENABLED=0 $(GO) build -trimpath -ldflags='-s -w'
+LAYOUT = DESTDIR='$(DESTDIR)' PREFIX='$(PREFIX)' SYSCONFDIR='$(SYSCONFDIR)' packaging/install.sh
+# With the flags of BUILD, to share its cache.
+MANGEN = SOURCE_DATE_EPOCH=$(SOURCE_DATE_EPOCH) CGO_ENABLED=0 $(GO) run -trimpath ./packaging/mangen
+# Starts a recipe that works in a folder of its own, $$tmp.
+IN_TMP = set -e; tmp=$$(mktemp -d); trap 'rm -rf "$$tmp"' EXIT
+TEST_TAGS := testhost,packaging
 
 # The race detector needs a C compiler.
 RACE ?= $(if $(shell command -v cc),-race)
 
-.PHONY: build test lint clean
+.PHONY: build install uninstall packages test test-packages test-host lint clean
 
 build: ## Leave the three static programs in bin/.
-	CGO_ENABLED=0 $(GO) build -trimpath -ldflags='-s -w' -o bin/ ./cmd/...
+	$(BUILD) -o bin/ ./cmd/...
+
+install: build ## Install under DESTDIR and PREFIX. It keeps an existing configuration, and starts nothing.
+	$(IN_TMP); $(MANGEN) "$$tmp"; $(LAYOUT) install bin "$$tmp"
+
+uninstall: ## Remove what install wrote, but the configuration.
+	$(LAYOUT) uninstall
+
+packages: $(NFPM) ## Leave a deb and an rpm for each of ARCHES in DIST.
+	$(IN_TMP); $(MANGEN) "$$tmp"; \
+	for arch in $(ARCHES); do \
+		GOARCH=$$arch $(BUILD) -o "$$tmp/$$arch/" ./cmd/...; \
+		NFPM='$(abspath $(NFPM))' VERSION='$(VERSION)' DIST='$(DIST)' SOURCE_DATE_EPOCH=$(SOURCE_DATE_EPOCH) \
+			packaging/package.sh $$arch "$$tmp/$$arch" "$$tmp"; \
+	done
 
 test: ## Run the tests. Those that need root are skipped without it, and say so.
 	$(GO) test $(RACE) -count=1 ./...
 
+test-packages: packages ## Check the packages and `make install`, in scratch folders.
+	DIST='$(abspath $(DIST))' $(GO) test -tags packaging -count=1 -timeout 20m -v ./test/packaging
+
+test-host: ## Install the deb in an emulated Debian host, and test it there.
+	$(MAKE) packages ARCHES=$$($(GO) env GOHOSTARCH)
+	$(GO) test -tags testhost -count=1 -timeout 30m -v ./test/host
+
 lint: $(GOLANGCI_LINT) ## Type-check for both architectures, and lint.
-	GOARCH=amd64 $(GO) vet ./...
-	GOARCH=arm64 $(GO) vet ./...
-	$(GOLANGCI_LINT) run ./...
+	GOARCH=amd64 $(GO) vet -tags $(TEST_TAGS) ./...
+	GOARCH=arm64 $(GO) vet -tags $(TEST_TAGS) ./...
+	$(GOLANGCI_LINT) run --build-tags $(TEST_TAGS) ./...
 
 $(GOLANGCI_LINT):
 	GOBIN=$(CURDIR)/bin/tools $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
 	mv bin/tools/golangci-lint $@
+
+$(NFPM):
+	GOBIN=$(CURDIR)/bin/tools $(GO) install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
+	mv bin/tools/nfpm $@
 
 clean:
 	rm -rf bin dist

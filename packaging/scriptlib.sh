@@ -1,0 +1,64 @@
+#!/bin/sh
+set -e
+
+sockets='agent-runner.socket agent-runner-helper.socket'
+services='agent-runner.service agent-runner-helper.service'
+profile=/etc/apparmor.d/agent-runner
+
+# False in a chroot or an image build, where units are enabled but not started.
+systemd_runs() { [ -d /run/systemd/system ] && ! systemd-detect-virt --quiet --chroot; }
+
+warn() { echo "agent-runner: $*" >&2; }
+
+create_user_and_folders() {
+	systemd-sysusers agent-runner.conf
+	# It may refuse where /proc is not mounted. It runs again at each boot.
+	systemd-tmpfiles --create agent-runner.conf || warn "could not create the folders in tmpfiles.d"
+}
+
+# The unit to restart so that nothing runs the old version. The helper is PartOf
+# the daemon, but may be running without it. The sockets are never restarted, so
+# callers wait in their backlog.
+unit_to_restart() {
+	case $(systemctl is-active agent-runner.service) in
+	inactive | failed) echo agent-runner-helper.service ;;
+	*) echo agent-runner.service ;;
+	esac
+}
+
+apparmor_runs() { systemd_runs && aa-enabled --quiet 2>/dev/null; }
+
+# A parser older than 4.0 rejects the profile, and apparmor.service would fail with it.
+install_profile() {
+	[ -e /etc/apparmor.d/abi/4.0 ] || return 0
+	install -m 644 /usr/share/agent-runner/apparmor/agent-runner "$profile"
+	if apparmor_runs; then
+		apparmor_parser --replace --skip-read-cache --write-cache "$profile" || warn "could not load $profile"
+	fi
+}
+
+remove_profile() {
+	[ -e "$profile" ] || return 0
+	if apparmor_runs; then
+		apparmor_parser --remove "$profile" || warn "could not unload $profile"
+	fi
+	rm -f "$profile"
+}
+
+# All that the services leave behind, but the store.
+clean_up() {
+	remove_profile
+	rm -rf --one-file-system /var/lib/agent-runner-helper /run/agent-runner /run/agent-runner-helper ||
+		warn "could not remove all of the services' folders"
+	if systemd_runs; then
+		systemctl daemon-reload || true
+		systemctl reset-failed $sockets $services 2>/dev/null || true
+	fi
+}
+
+mention_store() {
+	if [ -d /var/lib/agent-runner ]; then
+		echo "agent-runner: keeping the store /var/lib/agent-runner, and the user and group agent-runner"
+	fi
+}
+
