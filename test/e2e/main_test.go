@@ -38,13 +38,23 @@ func TestMain(m *testing.M) {
 	}
 }
 
+// onTestHost reports whether this is the throw-away machine that test/host boots.
+func onTestHost() bool {
+	options, _ := os.ReadFile("/proc/cmdline")
+	return slices.Contains(strings.Fields(string(options)), "agent_runner_test_host")
+}
+
 func run(m *testing.M) error {
+	syscall.Umask(0o022)
+	if onTestHost() { // which has no Go: the programs are the package's
+		releaseDir, binDir = "/usr/bin", "/usr/bin"
+		return runTests(m)
+	}
 	dir, err := os.MkdirTemp("", "e2e-bin-")
 	if err != nil {
 		return err
 	}
 	defer os.RemoveAll(dir)
-	syscall.Umask(0o022)
 	releaseDir, binDir = dir, dir
 	if err := errors.Join(os.Chmod(dir, 0o755), build(dir, "CGO_ENABLED=0", "../../cmd/...")); err != nil {
 		return err
@@ -58,6 +68,10 @@ func run(m *testing.M) error {
 			return err
 		}
 	}
+	return runTests(m)
+}
+
+func runTests(m *testing.M) error {
 	if m.Run() != 0 {
 		return errors.New("some tests failed")
 	}

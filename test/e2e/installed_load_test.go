@@ -1,0 +1,110 @@
+//go:build testhost
+
+package e2e
+
+import (
+	"bytes"
+	"context"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// underLoad runs a script that restarts the services, while one job runs, others
+// wait, and callers keep coming. Every one of them must be served.
+func (h *installation) underLoad(t *testing.T, restart string) {
+	t.Helper()
+	running := h.submit(t, script("sleep 9104; echo drained"))
+	hold := sleeper(t, "9104")
+	daemon, helper := property(t, daemonUnit, "MainPID"), property(t, helperUnit, "MainPID")
+
+	var callers sync.WaitGroup
+	var served atomic.Int64
+	calling, stop := context.WithCancel(t.Context())
+	defer callers.Wait()
+	defer stop()
+	keepCalling := func(call func(word string)) {
+		callers.Go(func() {
+			for n := 0; calling.Err() == nil && !t.Failed(); n++ {
+				call(strconv.Itoa(n))
+				served.Add(1)
+			}
+		})
+	}
+	for range 2 {
+		keepCalling(func(word string) { h.execEcho(t, word) })
+		keepCalling(func(word string) { h.submitEcho(t, word) })
+	}
+	serveMore := func() {
+		enough := served.Load() + 4
+		eventually(t, "more callers are served", func() bool { return served.Load() >= enough || t.Failed() })
+	}
+	serveMore()
+
+	var said bytes.Buffer
+	cmd := user{}.command(t, "/bin/sh", "-ec", restart)
+	cmd.Stdout, cmd.Stderr = &said, &said
+	check(t, cmd.Start())
+	eventually(t, "the daemon drains", func() bool { return property(t, daemonUnit, "ActiveState") == "deactivating" })
+	late := h.member.runner(t, "exec", "--no-workspace", "--", "true")
+	check(t, late.Start())
+	eventually(t, "a late caller has connected", func() bool { return hasSocket(late.Process.Pid) })
+	asRoot(t, "kill "+hold)
+	if err := cmd.Wait(); err != nil {
+		t.Errorf("%s: %v\n%s", restart, err, &said)
+	}
+	equal(t, "exit status of the caller that came during the drain", statusOf(late), 0)
+	serveMore()
+	stop()
+	callers.Wait()
+
+	drained := h.wait(t, running)
+	equal(t, "the job that was running", string(drained.Status)+" "+drained.Stdout.Text, "completed drained\n")
+	if property(t, daemonUnit, "MainPID") == daemon || property(t, helperUnit, "MainPID") == helper {
+		t.Error("a service was not restarted")
+	}
+	t.Logf("%d calls were served", served.Load())
+}
+
+// execEcho is a caller that stays connected for its job.
+func (h *installation) execEcho(t *testing.T, word string) {
+	t.Helper()
+	out, err := h.member.runner(t, "exec", "--no-workspace", "--", "echo", word).CombinedOutput()
+	if err != nil || string(out) != word+"\n" {
+		t.Errorf("exec: %v: %q", err, out)
+	}
+}
+
+// submitEcho is a caller that leaves its job, and comes back for the result.
+func (h *installation) submitEcho(t *testing.T, word string) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	submission, err := h.Submit(ctx, script("echo "+word))
+	if err != nil {
+		t.Errorf("submit: %v", err)
+		return
+	}
+	result, err := h.Wait(ctx, submission.JobID)
+	if err != nil {
+		t.Errorf("wait for %s: %v", submission.JobID, err)
+	} else if result.Status != rpc.StatusCompleted || result.Stdout.Text != word+"\n" {
+		t.Errorf("%s is %s, with output %q and error %+v", result.JobID, result.Status, result.Stdout.Text, result.Error)
+	}
+}
+
+// hasSocket reports whether a process has a socket open, or has ended.
+func hasSocket(pid int) bool {
+	paths, _ := filepath.Glob("/proc/" + strconv.Itoa(pid) + "/fd/*")
+	return len(paths) == 0 || slices.ContainsFunc(paths, func(path string) bool {
+		target, _ := os.Readlink(path)
+		return strings.HasPrefix(target, "socket:")
+	})
+}

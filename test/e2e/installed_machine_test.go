@@ -1,0 +1,150 @@
+//go:build testhost
+
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+)
+
+const (
+	daemonUnit       = "agent-runner.service"
+	helperUnit       = "agent-runner-helper.service"
+	daemonSocketUnit = "agent-runner.socket"
+	helperSocketUnit = "agent-runner-helper.socket"
+
+	installedConfig = "/etc/agent-runner/config.toml"
+	installedStore  = "/var/lib/agent-runner"
+	helperState     = "/var/lib/agent-runner-helper"
+)
+
+// An installation is the package on the test host. Its client calls as root.
+type installation struct {
+	service
+	member, stranger user              // in the package's group, and not
+	before           []string          // the inventory before the package came
+	fed              map[string]string // when each unit's watchdog was started
+}
+
+// step runs a subtest, and shows what the journal got meanwhile if it fails.
+func (h *installation) step(t *testing.T, name string, f func(*testing.T)) bool {
+	t.Helper()
+	began := time.Now()
+	passed := t.Run(name, f)
+	if !passed {
+		t.Log(asRoot(t, fmt.Sprintf("journalctl --since=@%d --lines=60 --no-hostname", began.Unix())))
+	}
+	return passed
+}
+
+func asRoot(t *testing.T, script string) string {
+	t.Helper()
+	return strings.TrimSpace(user{}.sh(t, "/", script))
+}
+
+func readText(t *testing.T, path string) string {
+	t.Helper()
+	text, err := os.ReadFile(path)
+	check(t, err)
+	return strings.TrimSpace(string(text))
+}
+
+func configure(t *testing.T, text string) {
+	t.Helper()
+	check(t, os.WriteFile(installedConfig, []byte(text), 0o644))
+}
+
+func property(t *testing.T, unit, name string) string {
+	t.Helper()
+	return strings.TrimSpace(succeed(t, user{}.command(t, "systemctl", "show", "--value", "--property", name, unit)))
+}
+
+// addUser makes an account, whose own group has the number of its uid.
+func addUser(t *testing.T, name, options string) user {
+	t.Helper()
+	var ids []uint32
+	for field := range strings.FieldsSeq(asRoot(t, fmt.Sprintf("useradd --create-home --user-group %s %s; id -u %[2]s; id -G %[2]s", options, name))) {
+		id, err := strconv.ParseUint(field, 10, 32)
+		check(t, err)
+		ids = append(ids, uint32(id))
+	}
+	return user{ids[0], ids[1:]}
+}
+
+// sleeper waits for a job to run `sleep SECONDS`, and returns its pid on the host.
+func sleeper(t *testing.T, seconds string) string {
+	t.Helper()
+	var pids []string
+	eventually(t, "a job sleeps", func() bool {
+		time.Sleep(100 * time.Millisecond) // a look at every process is slow under emulation
+		pids = hostProcesses("sleep", seconds)
+		return len(pids) == 1
+	})
+	return pids[0]
+}
+
+func cgroupOf(t *testing.T, pid string) string {
+	t.Helper()
+	return strings.TrimPrefix(readText(t, "/proc/"+pid+"/cgroup"), "0::")
+}
+
+// inventory lists the machine's processes, mounts, loop devices and cgroups, and the helper's scratch folders.
+func inventory(t *testing.T) (items []string) {
+	t.Helper()
+	processes, _ := filepath.Glob("/proc/[0-9]*")
+	for _, dir := range processes {
+		// The kernel's threads have no program, and udev's workers come and go.
+		program, err := os.Readlink(dir + "/exe")
+		if err == nil && filepath.Base(program) != "udevadm" {
+			items = append(items, "process "+filepath.Base(dir)+" "+program)
+		}
+	}
+	for line := range strings.Lines(readText(t, "/proc/1/mounts")) {
+		items = append(items, "mount "+strings.Fields(line)[1])
+	}
+	// A mount in any namespace, or in none, keeps its loop device bound.
+	loops, _ := filepath.Glob("/sys/block/loop*/loop")
+	for _, dir := range loops {
+		items = append(items, "loop device "+dir)
+	}
+	_ = filepath.WalkDir("/sys/fs/cgroup", func(path string, entry os.DirEntry, _ error) error {
+		if entry != nil && entry.IsDir() {
+			items = append(items, "cgroup "+path)
+		}
+		return nil
+	})
+	for _, dir := range remains(helperState) {
+		items = append(items, "scratch "+dir)
+	}
+	return items
+}
+
+// nothingIsLeft waits for the inventory to hold only what it held before the
+// package came, and what matches one of the patterns.
+func (h *installation) nothingIsLeft(t *testing.T, patterns ...string) {
+	t.Helper()
+	// systemd keeps a slice for each template unit that has run, and mounts binfmt_misc when it is first looked at.
+	expected := regexp.MustCompile(strings.Join(append(patterns, `^cgroup .*/system-[^/]*\.slice$`, `^mount /proc/sys/fs/binfmt_misc$`), "|"))
+	for deadline := time.Now().Add(patience); ; time.Sleep(200 * time.Millisecond) {
+		left := slices.DeleteFunc(inventory(t), func(item string) bool { return slices.Contains(h.before, item) || expected.MatchString(item) })
+		if len(left) == 0 {
+			return
+		}
+		if time.Now().After(deadline) {
+			t.Fatalf("left behind:\n%s", strings.Join(left, "\n"))
+		}
+	}
+}
+
+func (h *installation) onlyTheServicesRun(t *testing.T) {
+	t.Helper()
+	h.nothingIsLeft(t, "^process "+property(t, daemonUnit, "MainPID")+" ", "^process "+property(t, helperUnit, "MainPID")+" ",
+		`^cgroup .*/agent-runner(-helper)?\.(socket|service)(/supervisor)?$`)
+}
