@@ -79,7 +79,7 @@ func Open(o Options) (*Runner, error) {
 		return nil, err
 	}
 	r := &Runner{}
-	parts := engine.Options{Config: c, Store: s, SelfContained: o.SelfContained, Log: cmp.Or(o.Log, slog.New(slog.DiscardHandler))}
+	parts := engine.Options{LoadConfig: o.config, Store: s, SelfContained: o.SelfContained, Log: cmp.Or(o.Log, slog.New(slog.DiscardHandler))}
 	if o.HelperSocket != "" {
 		parts.Helper = &helper.Client{Socket: o.HelperSocket}
 		parts.Sandboxes = parts.Helper
@@ -87,7 +87,7 @@ func Open(o Options) (*Runner, error) {
 		r.local = &localSandboxes{config: c, scratch: s.ScratchDir()}
 		parts.Sandboxes = r.local
 	}
-	if r.engine, err = engine.New(parts); err != nil {
+	if r.engine, err = engine.New(c, parts); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
 	r.open, r.hangUp = context.WithCancel(context.Background())

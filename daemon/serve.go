@@ -16,25 +16,32 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/httpapi"
 	"github.com/agent-runner/agent-runner/daemon/internal/jsonrpc"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/internal/service"
 	"github.com/agent-runner/agent-runner/internal/unixsock"
 )
 
-// Doors say where a Runner listens. At least one of Socket and Addr is needed.
+// lateCallGrace is how long a connection that was accepted just before a stop
+// has to send its job.
+const lateCallGrace = time.Second
+
+// Doors say where a Runner listens. At least one of Listener, Socket and Addr is needed.
 type Doors struct {
-	// Socket is the path of the Unix socket for JSON-RPC.
+	// Listener is a socket for JSON-RPC that outlives this process, as systemd's do.
+	// Callers that connect during a stop wait in it for the next daemon.
+	Listener *net.UnixListener
+	// Socket is the path at which to make one instead.
 	Socket string
-	// SocketGroup, a name or a number, may connect beside this user. If empty, nobody may.
+	// SocketGroup, a name or a number, may connect to that beside this user.
 	SocketGroup string
 	// Addr is HOST:PORT on the loopback, for HTTP.
 	Addr string
-	// Drain is how long running jobs may go on once Serve is told to stop.
-	Drain time.Duration
 }
 
-// Serve makes the Runner its store's daemon, until ctx ends. After that the
-// Runner is good only for Close.
+// Serve makes the Runner its store's daemon, until ctx ends. It then lets running
+// jobs drain, after which the Runner is good only for Close. Under systemd it
+// reports its state, and feeds the watchdog.
 func (r *Runner) Serve(ctx context.Context, d Doors) error {
-	if d.Socket == "" && d.Addr == "" {
+	if d.Listener == nil && d.Socket == "" && d.Addr == "" {
 		return errors.New("there is neither a socket nor an address to listen on")
 	}
 	if err := r.engine.BecomeDaemon(); err != nil {
@@ -43,29 +50,48 @@ func (r *Runner) Serve(ctx context.Context, d Doors) error {
 	var doors sync.WaitGroup
 	defer doors.Wait()
 	defer r.hangUp()
-	if d.Socket != "" {
-		listener, err := d.listen()
-		if err != nil {
-			return err
-		}
-		r.engine.Log.Info("listening", "socket", d.Socket)
-		doors.Go(func() { unixsock.Accept(r.open, listener, r.engine.Log, r.serveSocket) })
+	if err := r.openDoors(ctx, d, &doors); err != nil {
+		return err
 	}
-	if d.Addr != "" {
-		listener, err := httpapi.Listen(ctx, d.Addr)
-		if err != nil {
-			return err
-		}
-		r.engine.Log.Info("listening", "url", "http://"+listener.Addr().String())
-		server := httpapi.NewServer(r.engine)
-		context.AfterFunc(r.open, func() { server.Close() })
-		doors.Go(func() { _ = server.Serve(listener) }) // it ends only when closed
-	}
+	doors.Go(func() { r.engine.KeepTidy(r.open) })
+	defer service.Ready(r.engine.Alive)()
 	<-ctx.Done()
-	// The doors stay open meanwhile: a job that drains may need its input, or a cancel.
-	drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), d.Drain)
+
+	drain := time.Duration(r.engine.Config().Queue.DrainSeconds) * time.Second
+	r.engine.Log.Info("stopping", "drain", drain)
+	service.Stopping(drain)
+	drained, cancel := context.WithTimeout(context.WithoutCancel(ctx), drain)
 	defer cancel()
-	r.engine.Shutdown(drain)
+	// A socket of our own stays open: a job that drains may need its input, or a cancel.
+	if r.engine.Drain(); d.Listener != nil {
+		d.Listener.Close()
+		time.Sleep(lateCallGrace)
+	}
+	r.engine.Shutdown(drained)
+	return nil
+}
+
+func (r *Runner) openDoors(ctx context.Context, d Doors, doors *sync.WaitGroup) (err error) {
+	if d.Listener == nil && d.Socket != "" {
+		if d.Listener, err = d.listen(); err != nil {
+			return err
+		}
+	}
+	if d.Listener != nil {
+		r.engine.Log.Info("listening", "socket", d.Listener.Addr().String())
+		doors.Go(func() { unixsock.Accept(r.open, d.Listener, r.engine.Log, r.serveSocket) })
+	}
+	if d.Addr == "" {
+		return nil
+	}
+	listener, err := httpapi.Listen(ctx, d.Addr)
+	if err != nil {
+		return err
+	}
+	r.engine.Log.Info("listening", "url", "http://"+listener.Addr().String())
+	server := httpapi.NewServer(r.engine)
+	context.AfterFunc(r.open, func() { server.Close() })
+	doors.Go(func() { _ = server.Serve(listener) }) // it ends only when closed
 	return nil
 }
 

@@ -13,15 +13,20 @@ import (
 	"github.com/agent-runner/agent-runner/jail"
 )
 
-// InstalledAgent returns the guest agent that lies beside this program.
+// InstalledAgent returns the guest agent that lies beside this program, or
+// where an installation puts it.
 func InstalledAgent() (string, error) {
 	self, err := os.Executable()
 	if err != nil {
 		return "", err
 	}
-	path := filepath.Join(filepath.Dir(self), jail.AgentName)
-	_, err = os.Stat(path)
-	return path, err
+	for _, dir := range []string{".", "../libexec/agent-runner"} {
+		path := filepath.Join(filepath.Dir(self), dir, jail.AgentName)
+		if _, err := os.Stat(path); err == nil {
+			return path, nil
+		}
+	}
+	return "", fmt.Errorf("there is no %s beside %s", jail.AgentName, self)
 }
 
 // openAgent opens the agent's executable, or a sealed copy in memory where the

@@ -25,6 +25,8 @@ type BuilderConfig struct {
 	Reduced    bool
 	// IDs are the host uids for jobs. The zero value runs them as this user.
 	IDs IDRange
+	// Disks asks for a file system for each job, which takes root.
+	Disks bool
 }
 
 // A Builder makes sandboxes with the rights of this process.
@@ -32,6 +34,9 @@ type Builder struct {
 	config BuilderConfig
 	agent  *os.File
 	ids    idPool
+	// disks is nil if none were asked for, or diskProblem says why there are none.
+	disks       *diskPool
+	diskProblem error
 }
 
 // NewBuilder returns a Builder, after clearing away what dead ones left in Scratch.
@@ -52,11 +57,20 @@ func NewBuilder(c BuilderConfig) (*Builder, error) {
 		return nil, err
 	}
 	sweep(c.Scratch, c.Cgroups)
-	return &Builder{config: c, agent: agent, ids: idPool{IDRange: c.IDs}}, nil
+	b := &Builder{config: c, agent: agent, ids: idPool{IDRange: c.IDs}}
+	if c.Disks {
+		b.disks, b.diskProblem = newDiskPool(c.Scratch)
+	}
+	return b, nil
 }
 
-// Close releases the Builder. Sandboxes are destroyed on their own.
-func (b *Builder) Close() error { return b.agent.Close() }
+// Close releases the Builder, once its sandboxes are destroyed.
+func (b *Builder) Close() error {
+	if b.disks != nil {
+		b.disks.close()
+	}
+	return b.agent.Close()
+}
 
 func (b *Builder) features() Features {
 	parent := b.config.Cgroups
@@ -67,6 +81,9 @@ func (b *Builder) features() Features {
 	}
 	if parent.Problem != nil {
 		f.CgroupProblem = parent.Problem.Error()
+	}
+	if f.Disk = b.disks != nil; b.diskProblem != nil {
+		f.DiskProblem = b.diskProblem.Error()
 	}
 	return f
 }
@@ -79,7 +96,7 @@ func (b *Builder) Create(_ context.Context, limits Limits) (*Sandbox, error) {
 	if err != nil {
 		return nil, errors.Join(err, p.destroy())
 	}
-	return &Sandbox{Guest: guest, Features: b.features(), usage: p.group.Usage, destroy: p.destroy}, nil
+	return &Sandbox{Guest: guest, Features: b.features(), usage: p.usage, destroy: p.destroy}, nil
 }
 
 // parts are what a sandbox holds of the host, as far as it has been built.
@@ -88,6 +105,7 @@ type parts struct {
 	id      int
 	scratch *scratch
 	group   *cgroup.Group
+	disk    *disk
 	agent   *os.Process
 }
 
@@ -99,11 +117,6 @@ func (p *parts) build(limits Limits) (guest *os.File, err error) {
 	if p.scratch, err = newScratch(c.Scratch); err != nil {
 		return nil, err
 	}
-	if c.Reduced && p.id != 0 {
-		if err := p.scratch.admit(p.id); err != nil {
-			return nil, err
-		}
-	}
 	p.group = c.Cgroups.Group(p.scratch.name())
 	join, err := p.group.Create()
 	if err != nil {
@@ -114,11 +127,31 @@ func (p *parts) build(limits Limits) (guest *os.File, err error) {
 	if err := p.group.Limit(cgroup.Limits{MemoryBytes: memory, CPUs: limits.CPUCount, Pids: limits.MaxProcesses}); err != nil {
 		return nil, err
 	}
-	p.agent, guest, err = jail.Launch(jail.Config{
+	config := jail.Config{
 		Agent: p.builder.agent, Reduced: c.Reduced, ID: p.id, Scratch: p.scratch.path,
 		Toolchains: c.Toolchains, ShmBytes: memory, Cgroups: join,
-	})
+	}
+	if p.builder.disks != nil {
+		if p.disk, err = p.builder.disks.take(limits.DiskMB); err == nil {
+			config.Scratch = p.disk.path()
+			config.ScratchMount, err = p.disk.mount()
+			defer config.ScratchMount.Close()
+		}
+	} else if p.id != 0 {
+		err = p.scratch.admit(p.id)
+	}
+	if err != nil {
+		return nil, err
+	}
+	p.agent, guest, err = jail.Launch(config)
 	return guest, err
+}
+
+func (p *parts) usage() (usage Usage, err error) {
+	if usage.Usage, err = p.group.Usage(); err == nil && p.disk != nil {
+		usage.DiskFull, err = p.disk.full()
+	}
+	return usage, err
 }
 
 // destroy stops at the first error. The scratch folder then stays as the record
@@ -135,6 +168,9 @@ func (p *parts) destroy() error {
 		if err != nil {
 			return err
 		}
+	}
+	if p.disk != nil {
+		p.builder.disks.release(p.disk)
 	}
 	if p.scratch != nil {
 		if err := p.scratch.remove(p.builder.config.Cgroups); err != nil {

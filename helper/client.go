@@ -13,14 +13,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/internal/unixsock"
 )
 
 const (
 	callTimeout = 30 * time.Second
-	// destroyTimeout allows for deleting millions of files.
-	destroyTimeout = 10 * time.Minute
+	// longTimeout allows for a helper that is restarting, or deleting millions of files.
+	longTimeout = 10 * time.Minute
 )
 
 // A Client talks to the helper at a socket. It connects anew for each lease, so
@@ -35,13 +34,13 @@ func (c Client) Create(ctx context.Context, limits Limits) (*Sandbox, error) {
 	}
 	return &Sandbox{
 		Guest: guest, Features: answer.Features,
-		usage: func() (cgroup.Usage, error) {
+		usage: func() (Usage, error) {
 			answer, _, err := l.call(request{Op: opUsage}, nil, callTimeout)
 			return answer.Usage, err
 		},
 		destroy: func() error {
 			defer l.conn.Close()
-			_, _, err := l.call(request{Op: opDestroy}, nil, destroyTimeout)
+			_, _, err := l.call(request{Op: opDestroy}, nil, longTimeout)
 			return err
 		},
 	}, nil
@@ -79,7 +78,7 @@ func (c Client) open(ctx context.Context, r request, attached syscall.Conn) (*cl
 		return nil, reply{}, nil, fmt.Errorf("what listens on %s is not root", c.Socket)
 	}
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	answer, socket, err := l.call(r, attached, callTimeout)
+	answer, socket, err := l.call(r, attached, longTimeout)
 	if err == nil && socket == nil {
 		err = errors.New("the helper sent no socket")
 	}

@@ -42,7 +42,7 @@ func defaultConfig() Config {
 		StateDir:       "/var/lib/agent-runner-helper",
 		WorkspaceRoots: []string{"/home", "/root", "/srv", "/tmp", "/var/tmp", "/opt", "/mnt", "/data", "/work", "/workspace", "/builds"},
 		JobIDs:         defaultIDs,
-		Limits:         Limits{MemoryMB: 1 << 20, CPUCount: 1024, MaxProcesses: 65_536},
+		Limits:         Limits{MemoryMB: 1 << 20, CPUCount: 1024, MaxProcesses: 65_536, DiskMB: 1 << 20},
 	}
 }
 
@@ -118,7 +118,7 @@ func (c *Config) check() (err error) {
 	for i, dir := range c.Jail.Toolchains {
 		c.Jail.Toolchains[i] = filepath.Clean(dir)
 	}
-	return c.Limits.check(Limits{MemoryMB: 1 << 40, CPUCount: 1 << 20, MaxProcesses: 1 << 22})
+	return c.Limits.check(Limits{MemoryMB: 1 << 40, CPUCount: 1 << 20, MaxProcesses: 1 << 22, DiskMB: 1 << 24})
 }
 
 func lookupUser(name string) (int, error) {

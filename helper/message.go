@@ -12,7 +12,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/internal/unixsock"
 )
 
@@ -51,9 +50,9 @@ type request struct {
 }
 
 type reply struct {
-	Error    string       `json:",omitzero"`
-	Features Features     `json:",omitzero"`
-	Usage    cgroup.Usage `json:",omitzero"`
+	Error    string   `json:",omitzero"`
+	Features Features `json:",omitzero"`
+	Usage    Usage    `json:",omitzero"`
 }
 
 func send[T request | reply](conn *net.UnixConn, message T, attached syscall.Conn) error {

@@ -20,6 +20,7 @@ type Limits struct {
 	MemoryMB     int64 `toml:"memory_mb"`
 	CPUCount     int64 `toml:"cpu_count"`
 	MaxProcesses int64 `toml:"max_processes"`
+	DiskMB       int64 `toml:"disk_mb"`
 }
 
 func (l Limits) check(ceiling Limits) error {
@@ -30,6 +31,7 @@ func (l Limits) check(ceiling Limits) error {
 		{"memory_mb", l.MemoryMB, ceiling.MemoryMB},
 		{"cpu_count", l.CPUCount, ceiling.CPUCount},
 		{"max_processes", l.MaxProcesses, ceiling.MaxProcesses},
+		{"disk_mb", l.DiskMB, ceiling.DiskMB},
 	} {
 		if n.value < 1 || n.value > n.ceiling {
 			return fmt.Errorf("limits.%s is %d, outside the helper's 1 to %d", n.name, n.value, n.ceiling)
@@ -45,6 +47,17 @@ type Features struct {
 	Memory, CPU, Pids, CPUAcct cgroup.Version
 	// CgroupProblem says why one is missing.
 	CgroupProblem string
+	// Disk is set if a job has a file system of its own, of Limits.DiskMB.
+	Disk bool
+	// DiskProblem says why it has not, where it should have.
+	DiskProblem string
+}
+
+// Usage is the kernel's account of a job.
+type Usage struct {
+	cgroup.Usage
+	// DiskFull is true of this moment only.
+	DiskFull bool
 }
 
 // A Sandbox serves one job.
@@ -53,12 +66,12 @@ type Sandbox struct {
 	Guest    *os.File
 	Features Features
 
-	usage   func() (cgroup.Usage, error)
+	usage   func() (Usage, error)
 	destroy func() error
 }
 
 // Usage returns the kernel's account of the job so far.
-func (s *Sandbox) Usage() (cgroup.Usage, error) { return s.usage() }
+func (s *Sandbox) Usage() (Usage, error) { return s.usage() }
 
 // Destroy kills all that runs in the sandbox and removes what it had. Call it once.
 func (s *Sandbox) Destroy() error {

@@ -71,7 +71,7 @@ func lockScratch(path string) (*scratch, error) {
 	return &scratch{path, dir}, nil
 }
 
-// admit lets a job without a mount namespace pass through to its own folders.
+// admit lets a job pass through to its own folders.
 func (s *scratch) admit(gid int) error {
 	return errors.Join(s.lock.Chown(-1, gid), s.lock.Chmod(0o710))
 }

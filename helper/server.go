@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -51,7 +52,7 @@ func NewServer(c *Config, log *slog.Logger) (*Server, error) {
 	}
 	agent, err := InstalledAgent()
 	if err != nil {
-		return nil, fmt.Errorf("the guest agent must be installed beside the helper: %w", err)
+		return nil, err
 	}
 	if err := os.MkdirAll(c.StateDir, 0o700); err != nil {
 		return nil, err
@@ -65,10 +66,13 @@ func NewServer(c *Config, log *slog.Logger) (*Server, error) {
 	}
 	builder, err := NewBuilder(BuilderConfig{
 		Agent: agent, Scratch: filepath.Join(c.StateDir, "scratch"), Cgroups: cgroups,
-		Toolchains: c.Jail.Toolchains, IDs: c.JobIDs,
+		Toolchains: c.Jail.Toolchains, IDs: c.JobIDs, Disks: true,
 	})
 	if err != nil {
 		return nil, err
+	}
+	if builder.diskProblem != nil {
+		log.Warn("limits.disk_mb cannot be enforced", "cause", builder.diskProblem)
 	}
 	return &Server{c, builder, log}, nil
 }
@@ -85,14 +89,21 @@ func (s *Server) Listen() (*net.UnixListener, error) {
 	return unixsock.Listen(unix.SOCK_SEQPACKET, s.config.Socket, unixsock.Owner{UID: s.config.daemonUID, GID: -1, Mode: 0o600})
 }
 
-// Serve answers the daemon until ctx ends, then destroys every sandbox.
-func (s *Server) Serve(ctx context.Context, listener *net.UnixListener) {
+// Alive returns unless the server is stuck.
+func (s *Server) Alive() { s.builder.ids.release(0) }
+
+// Serve answers the daemon until ctx ends. It then gives the sandboxes that
+// there are the time to drain, and destroys those that are left.
+func (s *Server) Serve(ctx context.Context, listener *net.UnixListener, drain time.Duration) {
 	defer s.builder.Close()
+	drained, cut := context.WithCancel(context.WithoutCancel(ctx))
+	defer cut()
+	defer context.AfterFunc(ctx, func() { time.AfterFunc(drain, cut) })()
 	unixsock.Accept(ctx, listener, s.log, func(conn *net.UnixConn) {
 		defer conn.Close()
-		defer context.AfterFunc(ctx, func() { conn.Close() })()
+		defer context.AfterFunc(drained, func() { conn.Close() })()
 		l := lease{server: s}
-		err := l.serve(ctx, conn)
+		err := l.serve(drained, conn)
 		if !errors.Is(err, io.EOF) && !errors.Is(err, net.ErrClosed) {
 			s.log.Warn("dropped a connection", "cause", err)
 			_ = send(conn, reply{Error: err.Error()}, nil)

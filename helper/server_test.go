@@ -48,7 +48,7 @@ func serveAs(t *testing.T, daemonUID int) (dial func() *net.UnixConn, scratch st
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		(&Server{&config, builder, slog.New(slog.DiscardHandler)}).Serve(ctx, listener)
+		(&Server{&config, builder, slog.New(slog.DiscardHandler)}).Serve(ctx, listener, 0)
 	}()
 	t.Cleanup(func() { stop(); <-done })
 	return func() *net.UnixConn {
@@ -68,7 +68,7 @@ func TestOnlyTheDaemonsUserIsServed(t *testing.T) {
 }
 
 func TestAWrongRequestCostsOnlyItsConnection(t *testing.T) {
-	const create = `{"Version":1,"Op":"create","Limits":{"MemoryMB":64,"CPUCount":1,"MaxProcesses":8}}`
+	const create = `{"Version":1,"Op":"create","Limits":{"MemoryMB":64,"CPUCount":1,"MaxProcesses":8,"DiskMB":1}}`
 	dial, scratch := serveAs(t, os.Geteuid())
 	null, err := os.Open(os.DevNull)
 	check(t, err)

@@ -55,7 +55,7 @@ func Enter(conn *wire.Conn) (*Cell, error) {
 		"HOME": homePath, "TMPDIR": tmpPath, "USER": userName, "LOGNAME": userName, "LANG": "C.UTF-8",
 	}}
 	if p.Reduced {
-		c.Workspace, c.Env["HOME"], c.Env["TMPDIR"] = p.Workspace.Source, p.Home.Source, p.Tmp.Source
+		c.Workspace, c.Env["HOME"], c.Env["TMPDIR"] = p.scratchFolder(workspacePath), p.scratchFolder(homePath), p.scratchFolder(tmpPath)
 		err = enterReduced()
 	} else {
 		err = enterNamespaces(&p)

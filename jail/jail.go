@@ -24,6 +24,12 @@ const (
 	systemPath    = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 )
 
+// scratchFolders are what the job may write, by their places in a full jail.
+var scratchFolders = map[string]string{workspacePath: "/workspace", homePath: "/home", tmpPath: "/tmp"}
+
+// scratchFolder returns where one of them is on the host.
+func (p *plan) scratchFolder(place string) string { return p.Scratch.Source + scratchFolders[place] }
+
 // socketFD is the agent's connection. The descriptors in its plan follow.
 const socketFD = 3
 
@@ -34,9 +40,7 @@ const typePlan wire.Type = 255
 // plan is what the agent is to build.
 type plan struct {
 	Reduced    bool
-	Workspace  bind
-	Home       bind
-	Tmp        bind
+	Scratch    bind // holds scratchFolders
 	Toolchains []bind
 	ShmBytes   int64
 	CgroupFDs  []int

@@ -54,9 +54,12 @@ func landlockRuleset(p *plan, readOnlyWorkspace bool) (int, error) {
 	if err != nil {
 		return -1, err
 	}
-	rules := map[string]uint64{p.Home.Source: accessAll, p.Tmp.Source: accessAll, p.Workspace.Source: accessAll}
+	rules := map[string]uint64{}
+	for place := range scratchFolders {
+		rules[p.scratchFolder(place)] = accessAll
+	}
 	if readOnlyWorkspace {
-		rules[p.Workspace.Source] = accessRead
+		rules[p.scratchFolder(workspacePath)] = accessRead
 	}
 	for _, path := range append(readable, reducedExtras...) {
 		rules[path] = accessRead

@@ -1,9 +1,9 @@
 package jail
 
 import (
+	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"strconv"
 	"syscall"
 
@@ -21,11 +21,13 @@ type Config struct {
 	// ID is the job's host uid and gid, which only root can choose. Zero keeps
 	// those of this process.
 	ID int
-	// Scratch is an empty folder that no other user can enter. It will hold all
-	// that the job writes.
-	Scratch    string
-	Toolchains []string
-	ShmBytes   int64
+	// Scratch is an empty folder that ID, and no other user, can pass through. It
+	// will hold all that the job writes.
+	Scratch string
+	// ScratchMount, unless nil, is a detached mount of Scratch for the jail to take.
+	ScratchMount *os.File
+	Toolchains   []string
+	ShmBytes     int64
 	// Cgroups are the files by which the job, and not the agent, joins its cgroup.
 	Cgroups []*os.File
 }
@@ -94,14 +96,16 @@ func (l *launcher) plan() (p plan, err error) {
 	for _, f := range l.Cgroups {
 		p.CgroupFDs = append(p.CgroupFDs, l.pass(f))
 	}
-	for name, b := range map[string]*bind{"workspace": &p.Workspace, "home": &p.Home, "tmp": &p.Tmp} {
-		dir := filepath.Join(l.Scratch, name)
-		if err := l.makeScratch(dir); err != nil {
+	p.Scratch = bind{Source: l.Scratch}
+	for place := range scratchFolders {
+		if err := l.makeScratch(p.scratchFolder(place)); err != nil {
 			return p, err
 		}
-		if *b, err = l.bind(dir); err != nil {
-			return p, err
-		}
+	}
+	if l.ScratchMount != nil {
+		p.Scratch.FD = l.pass(l.ScratchMount)
+	} else if p.Scratch, err = l.bind(l.Scratch); err != nil {
+		return p, err
 	}
 	for _, dir := range l.Toolchains {
 		b, err := l.bind(dir)
@@ -114,7 +118,8 @@ func (l *launcher) plan() (p plan, err error) {
 }
 
 func (l *launcher) makeScratch(dir string) error {
-	if err := os.Mkdir(dir, 0o755); err != nil || l.ID == 0 {
+	err := errors.Join(os.Mkdir(dir, 0o755), os.Chmod(dir, 0o755)) // whatever our umask
+	if err != nil || l.ID == 0 {
 		return err
 	}
 	return os.Chown(dir, l.ID, l.ID)

@@ -29,7 +29,7 @@ func buildRoot(p *plan) error {
 	if err := unix.Chdir(staging); err != nil {
 		return fmt.Errorf("enter the new root: %w", err)
 	}
-	for _, step := range []func(*plan) error{generate, bindHost, bindFolders, mountKernel} {
+	for _, step := range []func(*plan) error{generate, bindHost, bindScratch, bindToolchains, mountKernel} {
 		if err := step(p); err != nil {
 			return err
 		}
@@ -125,12 +125,21 @@ func mirror(path string, attributes uint64) error {
 	return bind{Source: path}.mount(inside, attributes)
 }
 
-func bindFolders(p *plan) error {
-	for target, b := range map[string]bind{workspacePath: p.Workspace, homePath: p.Home, tmpPath: p.Tmp} {
-		if err := b.mountFolder(target, writable); err != nil {
+// bindScratch mounts the scratch folder just long enough to bind what it holds.
+func bindScratch(p *plan) error {
+	const passing = "/scratch"
+	if err := p.Scratch.mountFolder(passing, writable); err != nil {
+		return err
+	}
+	for place, folder := range scratchFolders {
+		if err := (bind{Source: passing[1:] + folder}).mountFolder(place, writable); err != nil {
 			return err
 		}
 	}
+	return errors.Join(unix.Unmount(passing[1:], unix.MNT_DETACH), unix.Rmdir(passing[1:]))
+}
+
+func bindToolchains(p *plan) error {
 	// Sorted, so that a toolchain inside another is mounted after it.
 	byPath := func(a, b bind) int { return strings.Compare(a.Source, b.Source) }
 	for _, b := range slices.SortedFunc(slices.Values(p.Toolchains), byPath) {

@@ -3,6 +3,7 @@ package rpc
 import (
 	"context"
 	"io"
+	"time"
 )
 
 type empty struct{}
@@ -32,9 +33,20 @@ func (c *Client) Get(ctx context.Context, id JobID) (*RunJobResult, error) {
 	return call[RunJobResult](ctx, c, "job.get", JobParams{id}, Events{})
 }
 
-// Wait returns a job's terminal result.
+// Wait returns a job's terminal result. It waits through the restart of a daemon
+// whose socket stays open.
 func (c *Client) Wait(ctx context.Context, id JobID) (*RunJobResult, error) {
-	return call[RunJobResult](ctx, c, "job.wait", JobParams{id}, Events{})
+	for {
+		result, err := call[RunJobResult](ctx, c, "job.wait", JobParams{id}, Events{})
+		if CodeOf(err) != CodeBackendUnavailable {
+			return result, err
+		}
+		select {
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		case <-time.After(100 * time.Millisecond):
+		}
+	}
 }
 
 // Cancel ends a job, unless it has ended, and returns its terminal result.
@@ -107,6 +119,17 @@ func (c *Client) ReadChange(ctx context.Context, w io.Writer, id JobID, sha256 s
 // Info describes the runner. It builds a sandbox to find out what works.
 func (c *Client) Info(ctx context.Context) (*SystemInfo, error) {
 	return call[SystemInfo](ctx, c, "system.info", empty{}, Events{})
+}
+
+// GC deletes old runs: everyone's if the caller is the operator, and else its own.
+func (c *Client) GC(ctx context.Context, params GCParams) (*GCResult, error) {
+	return call[GCResult](ctx, c, "system.gc", params, Events{})
+}
+
+// Reload has the runner apply its configuration file anew. It is for the operator.
+func (c *Client) Reload(ctx context.Context) error {
+	_, err := call[empty](ctx, c, "system.reload", empty{}, Events{})
+	return err
 }
 
 func copyChunks(w io.Writer, read func(offset int64) (*Chunk, error)) error {

@@ -191,6 +191,22 @@ type OutputChunk struct {
 	Data   []byte `json:"base64"`
 }
 
+// GCParams are those of system.gc. A nil bound is the operator's, and zero leaves no run.
+type GCParams struct {
+	MaxAgeMS *int64 `json:"max_age_ms,omitzero"`
+	MaxBytes *int64 `json:"max_bytes,omitzero"`
+	// DryRun only counts.
+	DryRun bool `json:"dry_run,omitzero"`
+}
+
+// GCResult is the result of system.gc. Bytes are those on disk, snapshots included.
+type GCResult struct {
+	DeletedRuns int   `json:"deleted_runs"`
+	FreedBytes  int64 `json:"freed_bytes"`
+	KeptRuns    int   `json:"kept_runs"`
+	KeptBytes   int64 `json:"kept_bytes"`
+}
+
 // SystemInfo is the result of system.info.
 type SystemInfo struct {
 	Version string `json:"version"`

@@ -6,12 +6,13 @@ import (
 	"context"
 	"flag"
 	"fmt"
-	"log/slog"
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 
 	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/internal/service"
 	"github.com/agent-runner/agent-runner/internal/version"
 )
 
@@ -20,6 +21,7 @@ func main() {
 		os.Exit(helper.ReaderMain(os.Args[1:]))
 	}
 	config := flag.String("config", "/etc/agent-runner/helper.toml", "the configuration `file`, which only root may write")
+	drain := flag.Duration("drain", 0, "how long running jobs may go on after SIGTERM")
 	showVersion := flag.Bool("version", false, "print the version")
 	flag.Parse()
 	switch {
@@ -29,30 +31,35 @@ func main() {
 		flag.Usage()
 		os.Exit(2)
 	default:
-		if err := serve(*config); err != nil {
+		if err := serve(*config, *drain); err != nil {
 			fmt.Fprintln(os.Stderr, "agent-runner-helper:", err)
 			os.Exit(1)
 		}
 	}
 }
 
-func serve(configPath string) error {
+func serve(configPath string, drain time.Duration) error {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	defer stop()
 	config, err := helper.LoadConfig(configPath)
 	if err != nil {
 		return err
 	}
-	log := slog.New(slog.NewTextHandler(os.Stderr, nil))
+	listener, err := service.Listener()
+	if err != nil {
+		return err
+	}
+	log := service.Logger()
 	server, err := helper.NewServer(config, log)
+	if err == nil && listener == nil {
+		listener, err = server.Listen()
+	}
 	if err != nil {
 		return err
 	}
-	listener, err := server.Listen()
-	if err != nil {
-		return err
-	}
-	log.Info("listening", "socket", config.Socket)
-	server.Serve(ctx, listener)
+	log.Info("listening", "socket", listener.Addr().String())
+	defer service.Ready(server.Alive)()
+	context.AfterFunc(ctx, func() { service.Stopping(drain) })
+	server.Serve(ctx, listener, drain)
 	return nil
 }

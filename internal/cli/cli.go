@@ -51,7 +51,8 @@ func Root() *cobra.Command {
 	t.addFlags(root)
 	root.AddCommand(
 		execCommand(t), runCommand(t), replayCommand(t), validateCommand(t), serveCommand(t),
-		jobsCommand(t), showCommand(t), logsCommand(t), cancelCommand(t), diffCommand(t), applyCommand(t), doctorCommand(t),
+		jobsCommand(t), showCommand(t), logsCommand(t), cancelCommand(t), diffCommand(t), applyCommand(t),
+		gcCommand(t), doctorCommand(t), reloadCommand(t),
 	)
 	return root
 }

@@ -109,7 +109,7 @@ func (n number) Set(text string) error {
 	return nil
 }
 
-// milliseconds is the same for a duration. A bare number is seconds, as for timeout(1).
+// milliseconds is the same for a duration. As for timeout(1), a bare number is seconds, and d is days.
 type milliseconds struct{ limit **int64 }
 
 func (milliseconds) Type() string   { return "duration" }
@@ -117,6 +117,10 @@ func (milliseconds) String() string { return "" }
 
 func (m milliseconds) Set(text string) error {
 	d, err := time.ParseDuration(text)
+	if days, ok := strings.CutSuffix(text, "d"); ok {
+		d, err = time.ParseDuration(days + "h")
+		d *= 24
+	}
 	if err != nil {
 		if d, err = time.ParseDuration(text + "s"); err != nil {
 			return errors.New("want a duration such as 90s or 10m")

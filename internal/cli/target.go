@@ -3,10 +3,13 @@ package cli
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"net"
 	"os"
+	"os/user"
 	"path/filepath"
+	"strconv"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -120,6 +123,12 @@ func remote(socket string) *connection {
 
 func dialHint(socket string, err error) string {
 	if errors.Is(err, fs.ErrPermission) {
+		var st syscall.Stat_t
+		if syscall.Stat(socket, &st) == nil {
+			if group, err := user.LookupGroupId(strconv.Itoa(int(st.Gid))); err == nil {
+				return fmt.Sprintf("ask to be added to the group %s (sudo usermod -aG %[1]s $USER), then log in again", group.Name)
+			}
+		}
 		return "ask to be added to the group that owns " + socket + ", then log in again"
 	}
 	return "start it with `agent-runner serve`, or give --store-dir to run without one"

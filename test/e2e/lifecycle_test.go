@@ -50,7 +50,7 @@ func TestARestartLosesNoJobAndRunsNoneTwice(t *testing.T) {
 }
 
 func TestAStopLetsRunningJobsFinish(t *testing.T) {
-	s := serve(t, "", "--drain", "10m")
+	s := serve(t, "[queue]\ndrain_seconds = 600")
 	id := s.submitRunning(t, "cat")
 	check(t, s.daemon.cmd.Process.Signal(syscall.SIGTERM))
 	eventually(t, "new jobs are refused", func() bool {

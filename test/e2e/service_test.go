@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -80,10 +81,16 @@ type service struct {
 func newService(t *testing.T, owner user, config string, flags ...string) *service {
 	t.Helper()
 	dir := owner.folder(t)
+	if !strings.Contains(config, "[queue]") {
+		config += "\n[queue]"
+	}
+	if !strings.Contains(config, "drain_seconds") { // or each test would wait for the jobs that it leaves
+		config = strings.Replace(config, "[queue]", "[queue]\ndrain_seconds = 0", 1)
+	}
 	check(t, os.WriteFile(filepath.Join(dir, "config.toml"), []byte(config), 0o644))
 	s := &service{bin: binDir, owner: owner, socket: filepath.Join(dir, "sock"), store: filepath.Join(dir, "store")}
 	s.Client = rpc.NewClient(s.socket)
-	s.flags = append([]string{"serve", "--socket", s.socket, "--store-dir", s.store, "--config", filepath.Join(dir, "config.toml"), "--drain", "0"}, flags...)
+	s.flags = append([]string{"serve", "--socket", s.socket, "--store-dir", s.store, "--config", filepath.Join(dir, "config.toml")}, flags...)
 	return s
 }
 

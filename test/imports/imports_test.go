@@ -24,6 +24,7 @@ func TestImports(t *testing.T) {
 			[]string{
 				module + "helper", module + "jail", module + "cgroup", module + "internal/", "golang.org/x/sys/",
 				"github.com/BurntSushi/toml", "github.com/bmatcuk/doublestar/", "github.com/agnivade/levenshtein",
+				"github.com/coreos/go-systemd/v22/daemon", "github.com/coreos/go-systemd/v22/journal",
 			},
 			[]string{"database/sql", "net/http", "crypto/tls", "os/exec"},
 		},

@@ -40,7 +40,13 @@ type Config struct {
 	Queue    struct {
 		Capacity      int `toml:"capacity"`
 		MaxConcurrent int `toml:"max_concurrent"`
+		DrainSeconds  int `toml:"drain_seconds"`
 	} `toml:"queue"`
+	// Zero switches a bound off.
+	Retention struct {
+		MaxAgeDays int64 `toml:"max_age_days"`
+		MaxTotalMB int64 `toml:"max_total_mb"`
+	} `toml:"retention"`
 	Jail struct {
 		Isolation  Isolation `toml:"isolation"`
 		Toolchains []string  `toml:"toolchains"`
@@ -87,6 +93,7 @@ func Default() *Config {
 		Limits:   ceilings(request.DefaultCeilings()),
 	}
 	c.Queue.Capacity, c.Queue.MaxConcurrent = 256, max(8, 2*runtime.NumCPU())
+	c.Queue.DrainSeconds, c.Retention.MaxAgeDays, c.Retention.MaxTotalMB = 30, 30, 10_240
 	c.Jail.Isolation = IsolationFull
 	return c
 }
@@ -129,6 +136,15 @@ func (c *Config) Check() error {
 	}
 	if c.Queue.Capacity < 1 || c.Queue.MaxConcurrent < 1 {
 		return errors.New("queue.capacity and queue.max_concurrent must be at least 1")
+	}
+	for key, n := range map[string]struct{ value, most int64 }{
+		"queue.drain_seconds":    {int64(c.Queue.DrainSeconds), 86_400},
+		"retention.max_age_days": {c.Retention.MaxAgeDays, 36_500},
+		"retention.max_total_mb": {c.Retention.MaxTotalMB, request.MaxLimit},
+	} {
+		if n.value < 0 || n.value > n.most {
+			return fmt.Errorf("%s: must be from 0 to %d, not %d", key, n.most, n.value)
+		}
 	}
 	for i, dir := range c.Jail.Toolchains {
 		if !filepath.IsAbs(dir) {

@@ -94,7 +94,8 @@ type acceptance struct {
 // accept puts a job into the store, with its snapshot. The caller must launch
 // it. The error is store.ErrExists if the caller has sent this very job before.
 func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest, how acceptance) (*job, error) {
-	v, err := Validate(e.Config, r)
+	c := e.Config()
+	v, err := Validate(c, r)
 	if err != nil {
 		return nil, err
 	}
@@ -107,7 +108,7 @@ func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest
 	if err != nil {
 		return nil, err
 	}
-	j.replay = how.replay
+	j.replay, j.judged = how.replay, c
 	if err := e.prepare(ctx, caller, j, v.Error); err != nil {
 		if j.ticket != nil {
 			j.ticket.Release()
@@ -126,7 +127,7 @@ func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest
 // claim takes the job's id, waiting for any other call that is taking it too.
 func (e *Engine) claim(ctx context.Context, caller Caller, r *rpc.RunJobRequest, state store.State) (*job, error) {
 	for {
-		j := newJob(e.Store.Run(caller.Name, r.JobID), r, request.Effective(r.Limits, e.Config.Ceilings()), state)
+		j := newJob(e.Store.Run(caller.Name, r.JobID), r, request.Effective(r.Limits, e.Config().Ceilings()), state)
 		other, err := e.enrol(j)
 		if err != nil {
 			return nil, err
@@ -193,7 +194,7 @@ func (e *Engine) prepare(ctx context.Context, caller Caller, j *job, denial *rpc
 		j.fail(rpc.StatusPolicyDenied, denial)
 	} else {
 		if j.ticket, err = e.queue.Reserve(caller.Name); err != nil {
-			return fault.New(rpc.CodeQueueFull, "call again when a job has ended", "the queue is full: %d jobs wait", e.Config.Queue.Capacity)
+			return fault.New(rpc.CodeQueueFull, "call again when a job has ended", "the queue is full: %d jobs wait", e.Config().Queue.Capacity)
 		}
 		e.snapshot(ctx, caller, j)
 		if ctx.Err() != nil {

@@ -20,7 +20,9 @@ func (e *Engine) createSandbox(ctx context.Context, backend rpc.Backend, limits 
 	case backend.Profile != "":
 		return nil, fault.New(rpc.CodeBackendUnavailable, "leave backend.profile out", "the backend local_process has no profile %q", backend.Profile)
 	}
-	return e.Sandboxes.Create(ctx, helper.Limits{MemoryMB: *limits.MemoryMB, CPUCount: *limits.CPUCount, MaxProcesses: *limits.MaxProcesses})
+	return e.Sandboxes.Create(ctx, helper.Limits{
+		MemoryMB: *limits.MemoryMB, CPUCount: *limits.CPUCount, MaxProcesses: *limits.MaxProcesses, DiskMB: *limits.DiskMB,
+	})
 }
 
 // An enforcement is how one key of rpc.Isolation is enforced.
@@ -46,6 +48,9 @@ func enforcements(f helper.Features) map[rpc.IsolationKey]enforcement {
 		rpc.IsolateCPU:        limit(f.CPU, rpc.NoMechanism),
 		rpc.IsolateProcesses:  limit(f.Pids, "rlimit_nproc"),
 		rpc.IsolateDisk:       {rpc.NoMechanism, false},
+	}
+	if f.Disk {
+		all[rpc.IsolateDisk] = enforcement{"loop_ext4", true}
 	}
 	if f.Reduced {
 		all[rpc.IsolateFilesystem], all[rpc.IsolateNetwork] = enforcement{"landlock", false}, enforcement{"seccomp", true}

@@ -7,11 +7,13 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/queue"
+	"github.com/agent-runner/agent-runner/daemon/internal/retention"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -27,6 +29,9 @@ type Caller struct {
 	Conn syscall.Conn
 }
 
+// Operator reports whether the caller is root or the store's owner.
+func (c Caller) Operator() bool { return c.Name == "" || c.Root }
+
 // Sandboxes is a helper.Builder or a helper.Client.
 type Sandboxes interface {
 	Create(context.Context, helper.Limits) (*helper.Sandbox, error)
@@ -34,9 +39,10 @@ type Sandboxes interface {
 
 // Options are an Engine's parts.
 type Options struct {
-	Config    *config.Config
-	Store     *store.Store
-	Sandboxes Sandboxes
+	// LoadConfig reads the configuration as it is now.
+	LoadConfig func() (*config.Config, error)
+	Store      *store.Store
+	Sandboxes  Sandboxes
 	// Helper is nil if there is none.
 	Helper *helper.Client
 	// SelfContained keeps each run's snapshot in the run's own folder.
@@ -47,13 +53,17 @@ type Options struct {
 // An Engine runs jobs.
 type Engine struct {
 	Options
-	queue   *queue.Queue[store.Caller]
-	probing sync.Mutex
+	queue     *queue.Queue[store.Caller]
+	probing   sync.Mutex
+	config    atomic.Pointer[config.Config]
+	reloading sync.Mutex
+	janitor   *retention.Janitor
 
-	mu      sync.Mutex
-	live    map[jobKey]*job
-	daemon  bool
-	closing bool
+	mu       sync.Mutex
+	live     map[jobKey]*job
+	daemon   bool
+	draining bool
+	closing  bool
 	// busy counts the live jobs, and the sandboxes that are still being destroyed.
 	busy sync.WaitGroup
 }
@@ -64,9 +74,21 @@ type jobKey struct {
 }
 
 // New returns an engine, after closing the records of jobs whose runner died.
-func New(o Options) (*Engine, error) {
-	e := &Engine{Options: o, queue: queue.New[store.Caller](o.Config.Queue.Capacity, o.Config.Queue.MaxConcurrent), live: map[jobKey]*job{}}
+func New(c *config.Config, o Options) (*Engine, error) {
+	e := &Engine{Options: o, queue: queue.New[store.Caller](c.Queue.Capacity, c.Queue.MaxConcurrent), live: map[jobKey]*job{}}
+	e.config.Store(c)
+	e.janitor = retention.NewJanitor(o.Store, e.retention, o.Log)
 	return e, e.recoverRuns()
+}
+
+// Config returns the configuration in force, which must not be changed.
+func (e *Engine) Config() *config.Config { return e.config.Load() }
+
+// Alive returns unless the engine is stuck.
+func (e *Engine) Alive() {
+	e.isClosing()
+	e.queue.Load()
+	_, _ = e.Store.List("", "", 1, "") // an error is an answer too
 }
 
 // BecomeDaemon makes this the store's only daemon. Submitted jobs then outlive
@@ -87,13 +109,21 @@ func (e *Engine) isDaemon() bool {
 	return e.daemon
 }
 
+// Drain leaves submitted jobs that have not started, and those to come, for the next daemon.
+func (e *Engine) Drain() {
+	e.mu.Lock()
+	e.draining = true
+	e.mu.Unlock()
+	e.eachLive(func(j *job) { j.park() })
+}
+
 // Shutdown refuses new jobs, and lets the others go on until ctx ends. Then it
 // interrupts them. It returns when every sandbox is gone.
 func (e *Engine) Shutdown(ctx context.Context) {
+	e.Drain()
 	e.mu.Lock()
 	e.closing = true
 	e.mu.Unlock()
-	e.eachLive(func(j *job) { j.park() })
 	defer context.AfterFunc(ctx, func() { e.eachLive(func(j *job) { j.stop(errInterrupted) }) })()
 	e.busy.Wait()
 }
@@ -122,6 +152,9 @@ func (e *Engine) enrol(j *job) (other *job, err error) {
 	}
 	if e.closing {
 		return nil, stopping()
+	}
+	if e.draining {
+		j.park()
 	}
 	e.live[key] = j
 	e.busy.Add(1)

@@ -13,6 +13,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/output"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/record"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
@@ -65,7 +66,16 @@ func (e *Engine) destroy(sandbox *helper.Sandbox) {
 // execute runs the job, and leaves its result terminal. It returns the sandbox,
 // if that is still to be destroyed.
 func (e *Engine) execute(j *job) *helper.Sandbox {
+	if c := e.Config(); c != j.judged { // a reload or a restart came while it waited
+		decision, denial := policy.Decide(c, j.request)
+		j.state.PolicyDecision, j.result.PolicyDecision, j.limits = decision, decision, request.Effective(j.request.Limits, c.Ceilings())
+		if denial != nil {
+			j.fail(rpc.StatusPolicyDenied, denial)
+			return nil
+		}
+	}
 	began := record.Now()
+	e.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(j.request.Command.Argv[0]))
 	j.state.Status, j.state.StartedAt, j.result.StartedAt = rpc.StatusRunning, &began, &began
 	j.result.Usage.QueuedMS = max(began.Sub(j.state.CreatedAt).Milliseconds(), 0)
 	// On disk before the command starts, so that no restart runs it twice.
@@ -142,7 +152,7 @@ func (e *Engine) startFailed(j *job, err error) {
 	program := j.request.Command.Argv[0]
 	switch failure.Cause {
 	case guestproto.CauseFiles:
-		j.setupFailed(rpc.StatusSetupFailed, fault.New(rpc.CodeSnapshotFailed, "", "cannot fill the workspace: %v", err))
+		j.setupFailed(rpc.StatusSetupFailed, fault.New(rpc.CodeSnapshotFailed, "if it has no space, raise limits.disk_mb", "cannot fill the workspace: %v", err))
 	case guestproto.CauseNotFound:
 		j.fail(rpc.StatusSetupFailed, fault.With(fault.From(err, rpc.CodeCommandNotFound, e.missingProgramHint(program, failure.Hint)), "argv0", program))
 	case guestproto.CauseCwd:
@@ -164,8 +174,13 @@ func (e *Engine) finish(j *job) {
 		e.Log.Error("cannot record a job", "job_id", j.run.ID, "cause", err)
 		j.result.Error = storeFault(fmt.Errorf("the job's record is incomplete: %w", err))
 	}
-	e.Log.Info("job ended", "job_id", j.run.ID, "caller", j.run.Caller, "status", j.result.Status, "duration_ms", j.result.DurationMS)
+	var code rpc.Code
+	if j.result.Error != nil {
+		code = j.result.Error.Code
+	}
+	e.Log.Info("job ended", "job_id", j.run.ID, "caller", j.run.Caller, "status", j.result.Status, "error", code, "duration_ms", j.result.DurationMS)
 	e.retire(j)
+	e.janitor.Recorded(j.run)
 }
 
 func (j *job) record() error {

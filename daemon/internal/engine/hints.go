@@ -28,7 +28,7 @@ func (e *Engine) unavailable(err error) *rpc.Error {
 		return fault.From(err, rpc.CodeBackendUnavailable, "")
 	case e.Helper != nil:
 		return fault.New(rpc.CodeBackendUnavailable, helperHint, "cannot build a sandbox: %v", err)
-	case e.Config.Jail.Isolation == config.IsolationReduced:
+	case e.Config().Jail.Isolation == config.IsolationReduced:
 		return fault.New(rpc.CodeBackendUnavailable, "use a host that allows user namespaces", "cannot build a sandbox: %v", err)
 	}
 	return fault.New(rpc.CodeBackendUnavailable, remedies, "cannot build a sandbox: %v (%s); %s", err, namespaceObstacle(), remedies)

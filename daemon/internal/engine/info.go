@@ -18,11 +18,11 @@ const probeTimeout = 30 * time.Second
 
 // Info describes the runner, after running `true` in a sandbox of each backend.
 func (e *Engine) Info(ctx context.Context) *rpc.SystemInfo {
-	defaults := request.Effective(rpc.Limits{}, e.Config.Ceilings())
+	defaults := request.Effective(rpc.Limits{}, e.Config().Ceilings())
 	info := &rpc.SystemInfo{
 		Version: version.Number, Helper: e.Helper != nil,
-		Limits: rpc.LimitsInfo{Defaults: defaults, Ceilings: *e.Config.Ceilings()},
-		Queue:  rpc.QueueInfo{Capacity: e.Config.Queue.Capacity, MaxConcurrent: e.Config.Queue.MaxConcurrent},
+		Limits: rpc.LimitsInfo{Defaults: defaults, Ceilings: *e.Config().Ceilings()},
+		Queue:  rpc.QueueInfo{Capacity: e.Config().Queue.Capacity, MaxConcurrent: e.Config().Queue.MaxConcurrent},
 	}
 	info.Queue.Queued, info.Queue.Running = e.queue.Load()
 	e.probing.Lock() // probes pass no queue
@@ -75,6 +75,11 @@ func shortcomings(f helper.Features) (problems []rpc.Error) {
 	if f.CgroupProblem != "" {
 		note(cgroupHint, "memory, CPU or processes are not limited for the job as a whole: %s", f.CgroupProblem)
 	}
-	note("put the store on a file system of its own", "limits.disk_mb bounds the snapshot, but not what a job writes")
+	switch {
+	case f.DiskProblem != "":
+		note("install e2fsprogs and load the loop module, then restart the helper", "limits.disk_mb does not bound what a job writes: %s", f.DiskProblem)
+	case !f.Disk:
+		note("use the installed daemon", "without the root helper, limits.disk_mb bounds the snapshot, but not what a job writes")
+	}
 	return problems
 }

@@ -6,6 +6,7 @@ import (
 	"os"
 	"sync"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/guest"
 	"github.com/agent-runner/agent-runner/daemon/internal/output"
@@ -31,6 +32,7 @@ type job struct {
 	request *rpc.RunJobRequest
 	limits  rpc.Limits // as they apply here
 	state   store.State
+	judged  *config.Config    // under which it was allowed; nil after a restart
 	result  *rpc.RunJobResult // anyone's once done is closed; nil if the job was not accepted, or is parked
 	files   *snapshot.Snapshot
 	ticket  *queue.Ticket[store.Caller]

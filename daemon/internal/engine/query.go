@@ -82,7 +82,7 @@ func (e *Engine) resultOf(run *store.Run, j *job) (*rpc.RunJobResult, error) {
 			o.Truncated, o.TotalBytes = total > o.TotalBytes, max(total, o.TotalBytes)
 		}
 	}
-	limits := request.Effective(r.Limits, e.Config.Ceilings())
+	limits := request.Effective(r.Limits, e.Config().Ceilings())
 	return result, record.Fit(result, stdout, stderr, *limits.MaxRunRecordBytes)
 }
 

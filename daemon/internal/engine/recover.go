@@ -5,7 +5,6 @@ import (
 	"io/fs"
 	"os"
 
-	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/record"
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
@@ -77,24 +76,18 @@ func (e *Engine) adopt(run *store.Run, state *store.State) (*job, error) {
 	}
 	r, err := run.Request()
 	if err == nil {
-		err = request.Normalize(r, e.Config.Ceilings())
+		err = request.Normalize(r, e.Config().Ceilings())
 	}
 	if err != nil {
 		return nil, err
 	}
-	j := newJob(run, r, request.Effective(r.Limits, e.Config.Ceilings()), *state)
+	j := newJob(run, r, request.Effective(r.Limits, e.Config().Ceilings()), *state)
 	j.result, err = record.Begin(r, state)
 	return j, err
 }
 
-// resume puts a job back into the queue, if the policy now in force allows it.
+// resume puts a job back into the queue.
 func (e *Engine) resume(j *job) {
-	decision, denial := policy.Decide(e.Config, j.request)
-	j.state.PolicyDecision, j.result.PolicyDecision = decision, decision
-	if denial != nil {
-		j.fail(rpc.StatusPolicyDenied, denial)
-		return
-	}
 	if j.request.Workspace.Source != rpc.SourceNone {
 		j.files = nil // to be loaded when it runs
 	}

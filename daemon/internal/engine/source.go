@@ -64,6 +64,7 @@ func (e *Engine) takeSnapshot(ctx context.Context, caller Caller, j *job) (err e
 	files, err := snapshot.Take(ctx, o)
 	if err == nil {
 		j.files = files
+		e.janitor.Grew(files.Added)
 	}
 	return err
 }
@@ -78,7 +79,7 @@ func (e *Engine) openFolder(ctx context.Context, caller Caller, path string) (tr
 		}
 		context.AfterFunc(ctx, func() { socket.Close() }) // a reader can hang, on a dead mount
 		return tree.NewRemote(socket), nil
-	case caller.Name == "" || caller.Root:
+	case caller.Operator():
 		return tree.OpenFolder(path)
 	}
 	return nil, fault.With(fault.New(rpc.CodePathDenied, "send workspace.files, or have the operator start the helper",

@@ -11,7 +11,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -24,6 +23,7 @@ const (
 	killGrace = 10 * time.Second
 	// minCPUCheck is the shortest time between two looks at a job's CPU time.
 	minCPUCheck = 10 * time.Millisecond
+	diskCheck   = 250 * time.Millisecond
 )
 
 // supervise follows the running command to its end, and gives the job its
@@ -38,6 +38,10 @@ func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
 	if j.limits.CPUTimeMS != nil && sandbox.Features.CPUAcct != 0 {
 		beside.Go(func() { j.watchCPU(running, sandbox) })
 	}
+	var wasFull bool
+	if sandbox.Features.Disk {
+		beside.Go(func() { wasFull = watchDisk(running, sandbox) })
+	}
 	exit, err := j.session.Wait(j.output)
 	ended()
 	if err != nil {
@@ -49,6 +53,7 @@ func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
 	if usageErr != nil {
 		e.Log.Warn("cannot read a job's usage", "job_id", j.run.ID, "cause", usageErr)
 	}
+	usage.DiskFull = usage.DiskFull || wasFull
 	j.account(exit, usage)
 	cause := context.Cause(j.ctx)
 	switch {
@@ -103,9 +108,24 @@ func (j *job) watchCPU(running context.Context, sandbox *helper.Sandbox) {
 	j.stop(errCPUTime)
 }
 
+// watchDisk reports whether the job's disk was ever seen full. The kernel keeps no
+// count of refused writes, and a job may well delete what it could not finish.
+func watchDisk(running context.Context, sandbox *helper.Sandbox) bool {
+	for {
+		select {
+		case <-running.Done():
+			return false
+		case <-time.After(diskCheck):
+		}
+		if usage, err := sandbox.Usage(); err != nil || usage.DiskFull {
+			return usage.DiskFull
+		}
+	}
+}
+
 // account takes the cgroup's figures where there are any, since a job cannot
 // hide from them, and else the guest's.
-func (j *job) account(exit guestproto.Exit, usage cgroup.Usage) {
+func (j *job) account(exit guestproto.Exit, usage helper.Usage) {
 	r := j.result
 	r.Usage.CPUMS = cmp.Or(usage.CPU, exit.CPU).Milliseconds()
 	r.Usage.MaxMemoryBytes = cmp.Or(usage.PeakMemory, exit.MaxRSS)
@@ -117,6 +137,9 @@ func (j *job) account(exit guestproto.Exit, usage cgroup.Usage) {
 	}
 	if limit := j.limits.CPUTimeMS; limit != nil && max(usage.CPU, exit.MainCPU) >= milliseconds(*limit) {
 		r.LimitsHit = append(r.LimitsHit, rpc.LimitCPUTime)
+	}
+	if usage.DiskFull {
+		r.LimitsHit = append(r.LimitsHit, rpc.LimitDisk)
 	}
 }
 

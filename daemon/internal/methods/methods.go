@@ -34,7 +34,7 @@ type Method struct {
 
 type none struct{}
 
-// Table lists the methods by name. Each acts on the caller's own jobs only.
+// Table lists the methods by name. Each job method acts on the caller's own jobs only.
 var Table = map[string]Method{
 	"job.run": define("Run a job and return its terminal result. Hanging up cancels it.",
 		func(ctx context.Context, c Call, p *rpc.RunParams) (*rpc.RunJobResult, error) {
@@ -49,7 +49,7 @@ var Table = map[string]Method{
 		}),
 	"job.validate": define("Normalise a request and apply policy to it. Nothing runs.",
 		func(_ context.Context, c Call, p *rpc.RequestParams) (*rpc.Validation, error) {
-			return engine.Validate(c.Engine.Config, p.Request)
+			return engine.Validate(c.Engine.Config(), p.Request)
 		}),
 	"job.get":       onJob("Return a job's result so far.", (*engine.Engine).Get),
 	"job.wait":      onJob("Return a job's terminal result.", (*engine.Engine).Wait),
@@ -86,6 +86,12 @@ var Table = map[string]Method{
 		func(ctx context.Context, c Call, p *rpc.SignalParams) (none, error) {
 			return none{}, c.Engine.Signal(ctx, c.Caller, *p)
 		}),
+	"system.gc": define("Delete old runs: everyone's for the operator, and else the caller's own.",
+		func(ctx context.Context, c Call, p *rpc.GCParams) (*rpc.GCResult, error) {
+			return c.Engine.GC(ctx, c.Caller, *p)
+		}),
+	"system.reload": forOperator(define("Apply the configuration file anew, or keep the old one if it is wrong.",
+		func(_ context.Context, c Call, _ *none) (none, error) { return none{}, c.Engine.Reload() })),
 	"system.info": define("Describe the runner: its version, limits and usable backends.",
 		func(ctx context.Context, c Call, _ *none) (*rpc.SystemInfo, error) { return c.Engine.Info(ctx), nil }),
 }
@@ -130,5 +136,16 @@ func onJob[R any](summary string, handle func(*engine.Engine, context.Context, e
 
 func ordered(m Method) Method {
 	m.Ordered = true
+	return m
+}
+
+func forOperator(m Method) Method {
+	invoke := m.Invoke
+	m.Invoke = func(ctx context.Context, c Call, params []byte) (json.RawMessage, *rpc.Error) {
+		if !c.Caller.Operator() {
+			return nil, fault.New(rpc.CodeUnauthorized, "call as root", "this method is for the operator")
+		}
+		return invoke(ctx, c, params)
+	}
 	return m
 }

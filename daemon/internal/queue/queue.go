@@ -151,3 +151,11 @@ func (q *Queue[K]) Load() (queued, running int) {
 	defer q.mu.Unlock()
 	return q.queued, q.running
 }
+
+// Resize changes the bounds. Jobs that are past them keep their places.
+func (q *Queue[K]) Resize(capacity, slots int) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.capacity, q.slots = capacity, slots
+	q.dispatch()
+}

@@ -17,12 +17,16 @@ import (
 // spares writing one that the store has.
 const smallFile = 256 << 10
 
+// blockSize is the most that a file wastes on a usual file system.
+const blockSize = 4096
+
 // content is one caller's store of objects, each named by its SHA-256. An object
 // is a file's bytes, or a folder's entries with the hashes of what they hold. So
 // a snapshot costs only the files that are new, and the folders above them.
 type content struct {
 	dir    string
 	buffer []byte
+	added  int64
 }
 
 func contentBeside(runDir string) *content {
@@ -45,6 +49,7 @@ func (c *content) putBytes(data []byte) (tree.Hash, error) {
 	if c.has(hash, int64(len(data))) {
 		return hash, nil
 	}
+	c.added += int64(len(data)) + blockSize
 	return hash, atomicfile.Write(c.path(hash), data)
 }
 
@@ -69,6 +74,7 @@ func (c *content) put(e *tree.Entry, r io.Reader) error {
 		return err
 	}
 	e.Hash, e.Size, err = tree.CopyHashed(temp, io.MultiReader(start, r))
+	c.added += e.Size
 	return atomicfile.Commit(temp, c.path(e.Hash), err)
 }
 

@@ -25,7 +25,9 @@ type Snapshot struct {
 	Entries []tree.Entry // in the order of tree.Compare, files with their hashes
 	// Excluded lists what the default rules left out.
 	Excluded []string
-	files    keeper
+	// Added is about how many bytes taking it added to the content store.
+	Added int64
+	files keeper
 }
 
 // A keeper holds a snapshot's files.

@@ -13,6 +13,8 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -58,6 +60,11 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 		s.files = &folder{path: filepath.Join(o.RunDir, folderName)}
 	} else {
 		content := contentBeside(o.RunDir)
+		unlock, err := content.lock(unix.LOCK_SH)
+		if err != nil {
+			return nil, err
+		}
+		defer func() { unlock(); s.Added = content.added }()
 		s.files, cache = content, loadStatCache(content, o.CacheKey)
 	}
 	t := taker{Options: &o, snapshot: s, room: o.MaxBytes, reader: bufio.NewReader(nil)}

@@ -1,7 +1,11 @@
 package store
 
 import (
+	"errors"
+	"io/fs"
+	"os"
 	"path/filepath"
+	"syscall"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
@@ -51,4 +55,21 @@ func (f Folder) State() (*State, error) { return atomicfile.ReadJSON[State](f.Pa
 // Result reads the result. The error is fs.ErrNotExist until the job has ended.
 func (f Folder) Result() (*rpc.RunJobResult, error) {
 	return atomicfile.ReadJSON[rpc.RunJobResult](f.Path(resultName))
+}
+
+// Ended returns when the run got its result. A folder that never became a run,
+// or whose state is damaged, counts as ended when it was last touched.
+func (f Folder) Ended() (at time.Time, finished bool) {
+	info, err := os.Lstat(f.Path(resultName))
+	if err == nil {
+		return info.ModTime(), true
+	}
+	state, err := f.State()
+	if _, passing := errors.AsType[syscall.Errno](err); err == nil && !state.Status.Terminal() || passing && !errors.Is(err, fs.ErrNotExist) {
+		return at, false
+	}
+	if info, err = os.Lstat(string(f)); err != nil {
+		return at, false
+	}
+	return info.ModTime(), true
 }

@@ -6,9 +6,11 @@
 package store
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -25,6 +27,11 @@ const Format = 1
 
 // A Caller owns jobs. The zero value is the store's owner.
 type Caller string
+
+// LogValue names the caller by its uid.
+func (c Caller) LogValue() slog.Value {
+	return slog.StringValue(cmp.Or(string(c), strconv.Itoa(os.Geteuid())))
+}
 
 // CallerForUID returns the caller that a user of this host is.
 func CallerForUID(uid int) Caller {
@@ -139,7 +146,8 @@ func (s *Store) Close() error {
 // ScratchDir is where an embedded runner's sandboxes have their folders.
 func (s *Store) ScratchDir() string { return filepath.Join(s.dir, "scratch") }
 
-func (s *Store) runsDir(caller Caller) string {
+// RunsDir returns the folder of a caller's runs.
+func (s *Store) RunsDir(caller Caller) string {
 	if caller == "" {
 		return filepath.Join(s.dir, "runs")
 	}
@@ -148,20 +156,36 @@ func (s *Store) runsDir(caller Caller) string {
 
 // Run names a job's record, which need not exist. id must be a valid one.
 func (s *Store) Run(caller Caller, id rpc.JobID) *Run {
-	return &Run{Folder: Folder(filepath.Join(s.runsDir(caller), string(id))), Caller: caller, ID: id, index: s.index}
+	return &Run{Folder: Folder(filepath.Join(s.RunsDir(caller), string(id))), Caller: caller, ID: id, index: s.index}
 }
 
-// allRuns yields every run folder, for rebuilding the index.
-func (s *Store) allRuns(yield func(*Run) bool) {
+// Dir returns the store's folder.
+func (s *Store) Dir() string { return s.dir }
+
+// Callers lists all who have, or had, runs.
+func (s *Store) Callers() []Caller {
 	callers := []Caller{""}
 	others, _ := os.ReadDir(filepath.Join(s.dir, "callers")) // there may be none
 	for _, e := range others {
 		callers = append(callers, Caller(e.Name()))
 	}
-	for _, caller := range callers {
-		runs, _ := os.ReadDir(s.runsDir(caller))
-		for _, e := range runs {
-			if !yield(s.Run(caller, rpc.JobID(e.Name()))) {
+	return callers
+}
+
+// Runs lists a caller's run folders, whatever the index says.
+func (s *Store) Runs(caller Caller) []*Run {
+	entries, _ := os.ReadDir(s.RunsDir(caller)) // there may be none
+	runs := make([]*Run, len(entries))
+	for i, e := range entries {
+		runs[i] = s.Run(caller, rpc.JobID(e.Name()))
+	}
+	return runs
+}
+
+func (s *Store) allRuns(yield func(*Run) bool) {
+	for _, caller := range s.Callers() {
+		for _, run := range s.Runs(caller) {
+			if !yield(run) {
 				return
 			}
 		}

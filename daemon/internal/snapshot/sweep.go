@@ -1,0 +1,189 @@
+package snapshot
+
+import (
+	"errors"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/internal/tree"
+)
+
+// keptStatCaches is for how many source folders a sweep leaves the stat cache.
+const keptStatCaches = 64
+
+// lock keeps a sweep, which holds it exclusively, from removing an object that a
+// snapshot has found but not yet named in its manifest.
+func (c *content) lock(how int) (unlock func(), err error) {
+	if err := os.MkdirAll(c.dir, 0o700); err != nil {
+		return nil, err
+	}
+	fd, err := unix.Open(c.dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: c.dir, Err: err}
+	}
+	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+		err = unix.Flock(fd, how)
+	}
+	if err != nil {
+		unix.Close(fd)
+		return nil, &fs.PathError{Op: "lock", Path: c.dir, Err: err}
+	}
+	return func() { _ = unix.Flock(fd, unix.LOCK_UN); unix.Close(fd) }, nil
+}
+
+// A Census finds which objects of one caller's content store its runs use.
+type Census struct {
+	runsDir string
+	content *content
+	// Sets, by the number of the Add that first reached an object. A file's bytes
+	// may equal a folder's, so the folders that were walked are held apart.
+	used, walked map[tree.Hash]int
+	added        int
+}
+
+// NewCensus starts one for the runs in runsDir.
+func NewCensus(runsDir string) *Census {
+	return &Census{runsDir, contentBeside(filepath.Join(runsDir, "run")), map[tree.Hash]int{}, map[tree.Hash]int{}, 0}
+}
+
+// Add counts a run's snapshot, and returns the bytes on disk of what no run
+// before it has. What is missing or damaged counts for nothing.
+func (c *Census) Add(runDir string) (bytes int64, err error) {
+	c.added++
+	m, err := atomicfile.ReadJSON[manifest](filepath.Join(runDir, manifestName))
+	if err != nil {
+		return 0, passing(err)
+	}
+	root, err := tree.ParseHash(m.Tree)
+	if err != nil {
+		return 0, nil //nolint:nilerr // the run has a snapshot/ folder
+	}
+	return c.addFolder(root)
+}
+
+// passing returns err if it says nothing about the file, such as a lack of
+// descriptors. Going on would then sweep away what is in use.
+func passing(err error) error {
+	if errno, ok := errors.AsType[syscall.Errno](err); ok && errno != unix.ENOENT && errno != unix.ENOTDIR {
+		return err
+	}
+	return nil
+}
+
+func (c *Census) addFolder(hash tree.Hash) (bytes int64, err error) {
+	if c.walked[hash] != 0 {
+		return 0, nil
+	}
+	c.walked[hash], bytes = c.added, c.addObject(hash)
+	object, err := os.ReadFile(c.content.path(hash))
+	if err != nil {
+		return 0, passing(err)
+	}
+	children, _ := tree.DecodeEntries(nil, object)
+	for _, e := range children {
+		var more int64
+		if e.Kind == tree.File {
+			more = c.addObject(e.Hash)
+		} else if e.Kind == tree.Dir {
+			more, err = c.addFolder(e.Hash)
+		}
+		if bytes += more; err != nil {
+			break
+		}
+	}
+	return bytes, err
+}
+
+func (c *Census) addObject(hash tree.Hash) int64 {
+	if c.used[hash] != 0 {
+		return 0
+	}
+	c.used[hash] = c.added
+	var st unix.Stat_t
+	_ = unix.Lstat(c.content.path(hash), &st)
+	return st.Blocks * 512
+}
+
+// Added returns how many runs have been added.
+func (c *Census) Added() int { return c.added }
+
+// Sweep removes the objects that no run in the folder uses. The first kept runs
+// that were added are taken to be still there, which spares walking them again.
+func (c *Census) Sweep(kept int) error {
+	for _, set := range []map[tree.Hash]int{c.used, c.walked} {
+		maps.DeleteFunc(set, func(_ tree.Hash, first int) bool { return first > kept })
+	}
+	c.trimStatCaches()
+	suspects := c.unused()
+	if len(suspects) == 0 {
+		return nil
+	}
+	unlock, err := c.content.lock(unix.LOCK_EX)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	runs, err := os.ReadDir(c.runsDir)
+	if passing(err) != nil {
+		return err
+	}
+	for _, run := range runs { // some may be new since the count
+		if _, err := c.Add(filepath.Join(c.runsDir, run.Name())); err != nil {
+			return err
+		}
+	}
+	var errs []error
+	for path, hash := range suspects {
+		if c.used[hash] == 0 {
+			errs = append(errs, passing(os.Remove(path)))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// unused returns, by path, the objects that no added run has. A half-written
+// file is among them with the zero hash.
+func (c *Census) unused() map[string]tree.Hash {
+	found := map[string]tree.Hash{}
+	top, _ := os.ReadDir(c.content.dir) // what cannot be listed is left alone
+	for _, shard := range top {
+		dir := filepath.Join(c.content.dir, shard.Name())
+		if strings.HasPrefix(shard.Name(), atomicfile.TempPrefix) {
+			found[dir] = tree.Hash{}
+		}
+		if len(shard.Name()) != 2 {
+			continue
+		}
+		objects, _ := os.ReadDir(dir)
+		for _, object := range objects {
+			if hash, _ := tree.ParseHash(shard.Name() + object.Name()); c.used[hash] == 0 {
+				found[filepath.Join(dir, object.Name())] = hash
+			}
+		}
+	}
+	return found
+}
+
+func (c *Census) trimStatCaches() {
+	dir := filepath.Join(c.content.dir, "stat")
+	entries, _ := os.ReadDir(dir)
+	var caches []fs.FileInfo
+	for _, e := range entries {
+		if info, err := e.Info(); err == nil {
+			caches = append(caches, info)
+		}
+	}
+	slices.SortFunc(caches, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
+	keep := min(len(caches), keptStatCaches, len(c.used)) // none, once no snapshot is left
+	for _, cache := range caches[keep:] {
+		_ = os.Remove(filepath.Join(dir, cache.Name())) // the next sweep tries again
+	}
+}

@@ -1,0 +1,74 @@
+package helper
+
+import (
+	"fmt"
+	"slices"
+	"sync"
+)
+
+// maxIdleDisks bounds the disks that wait for a next job.
+const maxIdleDisks = 16
+
+// diskPool hands out empty disks. One that is used again has had every file
+// deleted, so the next job shares with the last no more than two jobs do whose
+// folders are on the host's file system.
+type diskPool struct {
+	dir, mkfs string
+
+	mu   sync.Mutex
+	idle []*disk // the longest idle first
+}
+
+// newDiskPool finds out whether this host can make disks, by making one.
+func newDiskPool(dir string) (*diskPool, error) {
+	mkfs, err := findMkfs()
+	if err != nil {
+		return nil, err
+	}
+	trial, err := newDisk(dir, mkfs, 1)
+	if err != nil {
+		return nil, err
+	}
+	trial.close()
+	return &diskPool{dir: dir, mkfs: mkfs}, nil
+}
+
+func (p *diskPool) take(sizeMB int64) (*disk, error) {
+	p.mu.Lock()
+	for i, d := range slices.Backward(p.idle) {
+		if d.sizeMB == sizeMB {
+			p.idle = slices.Delete(p.idle, i, i+1)
+			p.mu.Unlock()
+			return d, nil
+		}
+	}
+	p.mu.Unlock()
+	d, err := newDisk(p.dir, p.mkfs, sizeMB)
+	if err != nil {
+		return nil, fmt.Errorf("make the job's disk: %w", err)
+	}
+	return d, nil
+}
+
+// release takes back a disk on which nothing runs any more.
+func (p *diskPool) release(d *disk) {
+	if d.wipe() {
+		p.mu.Lock()
+		if p.idle, d = append(p.idle, d), nil; len(p.idle) > maxIdleDisks {
+			p.idle, d = p.idle[1:], p.idle[0]
+		}
+		p.mu.Unlock()
+	}
+	if d != nil {
+		d.close()
+	}
+}
+
+func (p *diskPool) close() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, d := range p.idle {
+		d.close()
+	}
+	p.idle = nil
+}
