@@ -33,6 +33,7 @@ agent-runner ($VERSION) unstable; urgency=medium
 END
 
 cd "$stage"
+find . -exec touch -d "@$SOURCE_DATE_EPOCH" {} +
 for format in deb rpm; do
 	"$NFPM" package --config "$top/packaging/nfpm.yaml" --packager $format --target "$dist"
 done

@@ -12,8 +12,10 @@ warn() { echo "agent-runner: $*" >&2; }
 
 create_user_and_folders() {
 	systemd-sysusers agent-runner.conf
-	# It may refuse where /proc is not mounted. It runs again at each boot.
-	systemd-tmpfiles --create agent-runner.conf || warn "could not create the folders in tmpfiles.d"
+	# Otherwise the next boot does this; in a chroot without /proc it would fail.
+	if systemd_runs; then
+		systemd-tmpfiles --create agent-runner.conf || warn "could not create the folders in tmpfiles.d"
+	fi
 }
 
 # The unit to restart so that nothing runs the old version. The helper is PartOf
