@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -109,6 +110,9 @@ func (a *agent) start(start *guestproto.Start) (err error) {
 	}
 	if a.job, err = startJob(a.cell, a.workspace.folder, start); err != nil {
 		return err
+	}
+	if start.Timeout > 0 {
+		time.AfterFunc(start.Timeout, a.job.kill)
 	}
 	err = a.conn.Send(guestproto.TypeStarted, nil)
 	go a.job.supervise(a.conn)

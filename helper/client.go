@@ -17,7 +17,8 @@ import (
 )
 
 const (
-	callTimeout = 30 * time.Second
+	dialPatience = 5 * time.Second
+	callTimeout  = 30 * time.Second
 	// longTimeout allows for a helper that is restarting, or deleting millions of files.
 	longTimeout = 10 * time.Minute
 )
@@ -66,8 +67,7 @@ func (l leased) Close() error { return errors.Join(l.ReadWriteCloser.Close(), l.
 
 // open starts a lease with a request whose reply carries a socket.
 func (c Client) open(ctx context.Context, r request, attached syscall.Conn) (*clientLease, reply, *os.File, error) {
-	var dialer net.Dialer
-	conn, err := dialer.DialContext(ctx, "unixpacket", c.Socket)
+	conn, err := c.dial(ctx)
 	if err != nil {
 		return nil, reply{}, nil, fmt.Errorf("cannot reach the helper: %w", err)
 	}
@@ -87,6 +87,18 @@ func (c Client) open(ctx context.Context, r request, attached syscall.Conn) (*cl
 		return nil, reply{}, nil, err
 	}
 	return l, answer, socket, nil
+}
+
+// dial waits a little for a helper that is being started, or restarted, by hand.
+func (c Client) dial(ctx context.Context) (net.Conn, error) {
+	var dialer net.Dialer
+	for deadline := time.Now().Add(dialPatience); ; time.Sleep(dialPatience / 100) {
+		conn, err := dialer.DialContext(ctx, "unixpacket", c.Socket)
+		absent := errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.EAGAIN)
+		if !absent || time.Now().After(deadline) {
+			return conn, err
+		}
+	}
 }
 
 type clientLease struct {

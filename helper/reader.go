@@ -85,5 +85,5 @@ func openWithin(path string, roots []string) (*tree.Folder, error) {
 		}
 		return folder, nil
 	}
-	return nil, fmt.Errorf("%s is outside the helper's workspace_roots (%s)", path, strings.Join(roots, ", "))
+	return nil, tree.DeniedError(fmt.Sprintf("%s is outside the helper's workspace_roots (%s)", path, strings.Join(roots, ", ")))
 }

@@ -56,6 +56,8 @@ func Enter(conn *wire.Conn) (*Cell, error) {
 	}}
 	if p.Reduced {
 		c.Workspace, c.Env["HOME"], c.Env["TMPDIR"] = p.scratchFolder(workspacePath), p.scratchFolder(homePath), p.scratchFolder(tmpPath)
+		// These files exist but cannot be read, which git takes for fatal.
+		c.Env["GIT_CONFIG_NOSYSTEM"], c.Env["GIT_ATTR_NOSYSTEM"] = "1", "1"
 		err = enterReduced()
 	} else {
 		err = enterNamespaces(&p)

@@ -100,6 +100,8 @@ type ChangeSet struct {
 	// LeftOut counts the changes that are never kept: those to secrets and
 	// version control data, and new files in caches.
 	LeftOut int `json:"left_out"`
+	// LeftOutPaths are the first few of those.
+	LeftOutPaths []string `json:"left_out_paths"`
 	// Incomplete, unless empty, says why Files lacks other changes.
 	Incomplete string `json:"incomplete,omitzero"`
 }
@@ -132,9 +134,10 @@ type FileState struct {
 type Diff struct {
 	// Patch is in the format of git diff --binary.
 	Patch string `json:"patch"`
-	// LeftOut and Incomplete are those of the ChangeSet.
-	LeftOut    int    `json:"left_out"`
-	Incomplete string `json:"incomplete,omitzero"`
+	// The rest is as in the ChangeSet.
+	LeftOut      int      `json:"left_out"`
+	LeftOutPaths []string `json:"left_out_paths"`
+	Incomplete   string   `json:"incomplete,omitzero"`
 }
 
 // AttachParams are those of job.attach.

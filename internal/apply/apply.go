@@ -84,7 +84,7 @@ func conflict(paths []string) error {
 	}
 	return &rpc.Error{
 		Code: rpc.CodeConflict, Message: "nothing was applied: changed here since the job's copy was taken: " + strings.Join(paths, ", "),
-		Hint: "run the job again, or merge its patch: agent-runner diff JOB_ID | git apply --3way",
+		Hint: "run the job again, or merge its patch: agent-runner diff JOB_ID | git apply --3way --directory=\"$(git rev-parse --show-prefix)\"",
 	}
 }
 

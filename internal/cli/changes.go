@@ -5,6 +5,7 @@ import (
 	"context"
 	"io"
 	"os"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -14,9 +15,12 @@ import (
 
 const incompleteHint = "collect large files with policy.artifact_globs or --artifact, and have the job write others to /tmp"
 
-func noteLeftOut(count int) {
+func noteLeftOut(count int, first []string) {
+	if count > len(first) {
+		first = append(first, "…")
+	}
 	if count > 0 {
-		note("left out: %d changes in version control data, caches or secret paths", count)
+		note("left out: %d changes in version control data, caches or secret paths: %s", count, strings.Join(first, ", "))
 	}
 }
 
@@ -29,7 +33,7 @@ func diffCommand(t *target) *cobra.Command {
 		if _, err := io.WriteString(os.Stdout, diff.Patch); err != nil {
 			return err
 		}
-		noteLeftOut(diff.LeftOut)
+		noteLeftOut(diff.LeftOut, diff.LeftOutPaths)
 		if diff.Incomplete != "" {
 			return hinted(incompleteHint, "the patch is incomplete: %s", diff.Incomplete)
 		}
@@ -59,7 +63,7 @@ func applyCommand(t *target) *cobra.Command {
 		for i, change := range applied {
 			rows[i] = []string{string(change.Kind), change.Path}
 		}
-		if noteLeftOut(set.LeftOut); len(rows) == 0 {
+		if noteLeftOut(set.LeftOut, set.LeftOutPaths); len(rows) == 0 {
 			note("nothing to change")
 		}
 		return printTable(rows)

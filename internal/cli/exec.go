@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
@@ -43,17 +44,24 @@ func execCommand(t *target) *cobra.Command {
 			if err != nil {
 				return err
 			}
+			if err := checkWritable(flags.out); err != nil {
+				return err
+			}
 			c, err := t.open()
 			if err != nil {
 				return err
 			}
 			defer c.close()
+			began := time.Now().Truncate(time.Millisecond)
 			result, err := execute(cmd.Context(), c.Client, r)
 			if err == nil {
 				err = saveResult(result, flags.out)
 			}
 			if err != nil {
 				return err
+			}
+			if result.CreatedAt.Before(began) && cmd.Flags().Changed("job-id") {
+				note("nothing ran now: this is the record of the job that already had the id %s", r.JobID)
 			}
 			return conclude(result)
 		},
@@ -103,9 +111,14 @@ func execute(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest) (*rp
 }
 
 func forwardStdin(ctx context.Context, client *rpc.Client, id rpc.JobID) {
+	signal.Ignore(syscall.SIGTTIN) // in the background, a read then fails and does not stop us
 	buffer := make([]byte, 256<<10)
 	for {
 		n, err := os.Stdin.Read(buffer)
+		if errors.Is(err, syscall.EIO) && term.IsTerminal(syscall.Stdin) && ctx.Err() == nil {
+			time.Sleep(200 * time.Millisecond) // until we are in the foreground
+			continue
+		}
 		if client.Input(ctx, rpc.InputParams{JobID: id, Data: buffer[:n], EOF: err != nil}) != nil || err != nil {
 			return // the job has ended, or our input has
 		}

@@ -56,6 +56,9 @@ func (f *execFlags) build(argv []string) (_ *rpc.RunJobRequest, err error) {
 	r.Command.Argv, r.Command.Interactive = argv, !stdinIsNull()
 	r.Policy.AllowedCommands, r.Policy.AllowShell = []string{rpc.AnyCommand}, true
 	if !f.empty {
+		if info, err := os.Stat(f.dir); err != nil || !info.IsDir() {
+			return nil, fmt.Errorf("--dir %s: there is no such folder", f.dir)
+		}
 		r.Workspace.DefaultExcludes = rpc.ExcludeSecrets
 		if r.Workspace.Path, err = filepath.Abs(f.dir); err != nil {
 			return nil, err

@@ -12,6 +12,7 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -102,6 +103,9 @@ func runCommand(t *target) *cobra.Command {
 			if err != nil {
 				return err
 			}
+			if err := checkWritable(out); err != nil {
+				return err
+			}
 			if backend != "" {
 				r.Backend.Kind = backend
 			}
@@ -173,6 +177,9 @@ func replayCommand(t *target) *cobra.Command {
 		Long: "Run a recorded job again on the input that it had, and print the new result. Its\n" +
 			"replay.matches and replay.differences compare it with the first. --run also takes a job's id.",
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := checkWritable(out); err != nil {
+				return err
+			}
 			ctx, stop := onSignals(cmd.Context(), func(context.Context, syscall.Signal) error { return context.Canceled })
 			defer stop()
 			result, err := replay(ctx, t, run)
@@ -220,6 +227,23 @@ func printResult(result *rpc.RunJobResult, err error, out string) error {
 		return err
 	}
 	return errors.Join(writeJSON(os.Stdout, result), saveResult(result, out))
+}
+
+// checkWritable finds a wrong --out before the job runs, and makes no file that its snapshot would take.
+func checkWritable(path string) error {
+	if path == "" {
+		return nil
+	}
+	err := unix.Access(path, unix.W_OK)
+	if info, statErr := os.Stat(path); statErr == nil && info.IsDir() {
+		err = unix.EISDIR
+	} else if errors.Is(err, unix.ENOENT) {
+		err = unix.Access(filepath.Dir(path), unix.W_OK)
+	}
+	if err != nil {
+		return fmt.Errorf("--out %s: %w", path, err)
+	}
+	return nil
 }
 
 func saveResult(result *rpc.RunJobResult, path string) error {

@@ -83,6 +83,8 @@ type Start struct {
 	Stdin    bool              // a pipe, not /dev/null
 	ReadOnly bool              // the workspace
 	Rlimits  Rlimits
+	// Timeout, unless zero, acts as a Kill frame: the daemon may be stopped when it is due.
+	Timeout time.Duration
 }
 
 // Rlimits apply to each process of the job. Zero leaves one as it is.
@@ -99,7 +101,7 @@ type Rlimits struct {
 type Exit struct {
 	Code   int // when Signal is 0
 	Signal int
-	// Killed is set if a Kill frame is what ended it.
+	// Killed is set if a Kill frame or the timeout is what ended it.
 	Killed bool
 	// MainCPU is the main process's own time, as RLIMIT_CPU counts it.
 	MainCPU time.Duration

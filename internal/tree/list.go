@@ -37,7 +37,7 @@ type Listing struct {
 // that the filter might want.
 func (f *Folder) List(filter Filter) (Listing, error) {
 	if root := (Node{Entry{Kind: Dir}, f.fd, "."}); !filter.Verbatim && root.Holds(StoreMarker) {
-		return Listing{}, errors.New("the folder is a store of runs")
+		return Listing{}, errors.New("the folder is a store of runs, as it has " + StoreMarker)
 	}
 	var fs unix.Statfs_t
 	if unix.Fstatfs(f.fd, &fs) == nil && (fs.Type == unix.PROC_SUPER_MAGIC || fs.Type == unix.SYSFS_MAGIC) {

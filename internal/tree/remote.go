@@ -42,7 +42,7 @@ func (f failing) Read([]byte) (int, error) { return 0, f.err }
 // The frames between a Remote and Serve:
 //
 //	list(Filter)  ->
-//	              <-  entries... then listed(excluded paths), or refused(why)
+//	              <-  entries... then listed(excluded paths), or refused or denied(why)
 //	Fetch(path)   ->
 //	              <-  content
 const (
@@ -52,7 +52,13 @@ const (
 	typeEntries
 	typeListed
 	typeRefused
+	typeDenied
 )
+
+// A DeniedError from Serve's open function arrives as one at the Remote.
+type DeniedError string
+
+func (e DeniedError) Error() string { return string(e) }
 
 // Remote is the Source at the other end of a connection to Serve.
 type Remote struct {
@@ -84,6 +90,8 @@ func (r *Remote) List(filter Filter) (Listing, error) {
 			return Listing{entries, excluded[:min(len(excluded), MaxExcluded)]}, errors.Join(err, CheckOrder(entries))
 		case typeRefused:
 			return Listing{}, errors.New(string(bytes.ToValidUTF8(f.Payload[:min(len(f.Payload), 2*MaxPath)], nil)))
+		case typeDenied:
+			return Listing{}, DeniedError(f.Payload[:min(len(f.Payload), 2*MaxPath)])
 		default:
 			return Listing{}, f.Unexpected()
 		}
@@ -170,6 +178,9 @@ func Serve(socket io.ReadWriter, open func() (*Folder, error)) error {
 		return err
 	}
 	folder, err := open()
+	if denied, ok := errors.AsType[DeniedError](err); ok {
+		return conn.Send(typeDenied, []byte(denied))
+	}
 	if err != nil {
 		return conn.Send(typeRefused, []byte(err.Error()))
 	}

@@ -133,7 +133,7 @@ func TestALimitThatTheKernelRefusesStopsTheJob(t *testing.T) {
 }
 
 func TestReducedIsolation(t *testing.T) {
-	needPrograms(t, "python3")
+	needPrograms(t, "python3", "git")
 	for name, caller := range map[string]user{"as this user": {}, "as a plain user": alice} {
 		t.Run(name, func(t *testing.T) {
 			if caller.uid != 0 {
@@ -141,7 +141,7 @@ func TestReducedIsolation(t *testing.T) {
 			}
 			outside := caller.folder(t)
 			caller.sh(t, outside, "chmod 777 .; echo secret >canary")
-			request := script("setsid sleep 9001 & echo $(cat in) $(grep -E '^(CapEff|NoNewPrivs)' /proc/self/status) >out; cat out; " + python(`
+			request := script("git init -q $TMPDIR/repo || exit; setsid sleep 9001 & echo $(cat in) $(grep -E '^(CapEff|NoNewPrivs)' /proc/self/status) >out; cat out; " + python(`
 print(os.getuid() != 0, errno(lambda: open("`+outside+`/canary")), errno(lambda: open("`+outside+`/new", "w")), errno(socket.socket),
     errno(lambda: socket.socket(socket.AF_UNIX)), errno(socket.socketpair), errno(lambda: open(os.environ["TMPDIR"] + "/t", "w")))`))
 			request.Workspace.Files = map[string]rpc.File{"in": {Content: []byte("input")}}

@@ -3,10 +3,12 @@ package e2e
 import (
 	"bufio"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -43,6 +45,7 @@ func TestARestartLosesNoJobAndRunsNoneTwice(t *testing.T) {
 			equal(t, "the queued job", s.wait(t, queued).Stdout.Text, "kept")
 			interrupted := s.get(t, running)
 			equal(t, "the running job", string(codeOf(interrupted))+" "+interrupted.Stdout.Text, "run.interrupted begun\n")
+			equal(t, "what it says of itself", fmt.Sprint(interrupted.Isolation.Network, " ", interrupted.ChangesTruncated), "network_namespace true")
 			eventually(t, "no scratch folder is left", func() bool { return len(remains(s.store)) == 0 })
 			equal(t, "cgroups left", cgroupsOf(t, scratch), "")
 		})
@@ -119,9 +122,9 @@ func TestEndlessOutputStaysOutOfMemory(t *testing.T) {
 }
 
 // startExec starts `agent-runner exec` on a script, and returns once that has printed a line.
-func startExec(t *testing.T, store, text string) (*exec.Cmd, *bufio.Reader, io.Closer) {
+func startExec(t *testing.T, store, text string, flags ...string) (*exec.Cmd, *bufio.Reader, io.Closer) {
 	t.Helper()
-	cmd := user{}.runner(t, "exec", "--store-dir", store, "--no-workspace", "--job-id", "j", "--", "bash", "-c", text)
+	cmd := user{}.runner(t, slices.Concat([]string{"exec", "--store-dir", store, "--no-workspace", "--job-id", "j"}, flags, []string{"bash", "-c", text})...)
 	pipe, err := cmd.StdoutPipe()
 	check(t, errors.Join(err, cmd.Start()))
 	stdout := bufio.NewReader(pipe)
@@ -167,4 +170,21 @@ func TestAnotherProcessSeesAndCancelsAnEmbeddedJob(t *testing.T) {
 	equal(t, "a job beside it", user{}.run(t, script("echo ok"), "--store-dir", store).Stdout.Text, "ok\n")
 	equal(t, "cancel", succeed(t, user{}.runner(t, "cancel", "j", "--store-dir", store)), "j  cancelled\n")
 	equal(t, "exit status", statusOf(cmd), 125)
+}
+
+func TestTheTimeoutHoldsWhileTheRunnerIsStopped(t *testing.T) {
+	cmd, _, _ := startExec(t, user{}.folder(t), "echo ready; exec sleep 9006", "--timeout", "2s")
+	eventually(t, "it sleeps", func() bool { return len(hostProcesses("sleep", "9006")) == 1 })
+	check(t, cmd.Process.Signal(syscall.SIGSTOP))
+	eventually(t, "the job is killed", func() bool { return len(hostProcesses("sleep", "9006")) == 0 })
+	check(t, cmd.Process.Signal(syscall.SIGCONT))
+	equal(t, "exit status", statusOf(cmd), 124)
+}
+
+func TestAJobWaitsForAHelperThatIsRestarting(t *testing.T) {
+	s := serveWithHelper(t, "")
+	s.helper.stop(t)
+	id := s.submit(t, script("true"))
+	s.startHelper(t)
+	equal(t, "status", s.wait(t, id).Status, rpc.StatusCompleted)
 }

@@ -48,11 +48,11 @@ func sameInsideAndOutside(t *testing.T, outside *exec.Cmd, verdict string, flags
 	inside := user{}.runner(t, slices.Concat([]string{"exec", "--store-dir", user{}.folder(t), "--timeout", "10m"}, flags, []string{"--"}, outside.Args)...)
 	inside.Dir = outside.Dir
 	verdicts := func(cmd *exec.Cmd) []string {
-		return slices.Sorted(slices.Values(regexp.MustCompile(verdict).FindAllString(succeed(t, cmd), -1)))
+		return slices.Sorted(slices.Values(regexp.MustCompile(verdict).FindAllString(finish(t, cmd).stdout, -1)))
 	}
 	got, want := verdicts(inside), verdicts(outside)
 	t.Logf("%d verdicts", len(want))
-	if len(want) == 0 || !slices.Equal(got, want) {
+	if !strings.Contains(strings.Join(want, ""), "PASS") || !slices.Equal(got, want) {
 		t.Errorf("inside: %q\noutside: %q", got, want)
 	}
 }
@@ -71,8 +71,12 @@ func TestAGoPackagesSuite(t *testing.T) {
 func TestAPytestSuite(t *testing.T) {
 	t.Parallel()
 	needPytest(t)
+	found := finish(t, user{}.command(t, "/usr/bin/env", "python3", "-c", "import toolz; print(end=toolz.__path__[0])"))
+	if !exists(found.stdout + "/tests") {
+		t.Skip("needs the library toolz with its tests (python3-toolz)")
+	}
 	dir := user{}.folder(t)
-	check(t, os.CopyFS(dir, os.DirFS("../../examples/pytest-project")))
+	check(t, os.CopyFS(dir+"/toolz", os.DirFS(found.stdout)))
 	outside := user{}.command(t, "/usr/bin/env", "python3", "-m", "pytest", "-v")
 	outside.Dir = dir
 	sameInsideAndOutside(t, outside, `\S+::\S+ [A-Z]+`)

@@ -315,3 +315,22 @@ func TestDiscoverDescribesWhatTheDaemonSaysAndTheDocsListIt(t *testing.T) {
 	}
 	equal(t, "methods that are not described", len(samples), 0)
 }
+
+func TestABatchsReplyIsBounded(t *testing.T) {
+	s := serve(t, "")
+	get := call("1", "job.get", `{"job_id":"`+string(s.wait(t, s.submit(t, script("printf %1000000s"))).JobID)+`"}`)
+	codes := map[rpc.Code]int{}
+	for _, m := range *decode[[]message](t, s.converse(t, "["+strings.Repeat(get+",", 39)+get+"]")[0]) {
+		codes[m.Error.Data.Code]++
+	}
+	equal(t, "replies by error", fmt.Sprint(codes), "map[:33 request.too_large:7]")
+}
+
+func TestInputForOneJobDoesNotWaitForAnothers(t *testing.T) {
+	s := serve(t, "")
+	deaf, listening := s.submitRunning(t, "sleep 900"), s.submitRunning(t, "cat")
+	conn := s.dial(t)
+	fmt.Fprintln(conn, call("1", "job.input", fmt.Sprintf(`{"job_id":%q,"base64":%q}`, deaf, strings.Repeat("AAAA", 1<<18))))
+	fmt.Fprintln(conn, call("2", "job.input", fmt.Sprintf(`{"job_id":%q,"eof":true}`, listening)))
+	equal(t, "status", s.wait(t, listening).Status, rpc.StatusCompleted)
+}

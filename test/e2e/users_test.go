@@ -65,7 +65,7 @@ func TestAFolderIsReadWithTheCallersGroupsAndNotTheDaemons(t *testing.T) {
 
 	links := alice.folder(t)
 	alice.sh(t, links, "ln -s /usr/share out")
-	contains(t, "a link out of the roots", run(alice, links+"/out").Error.Message, "outside the helper's workspace_roots")
+	equal(t, "a link out of the roots", codeOf(run(alice, links+"/out")), rpc.CodePathDenied)
 }
 
 func TestWithoutTheHelperOthersFoldersAreNotRead(t *testing.T) {

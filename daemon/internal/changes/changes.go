@@ -33,6 +33,8 @@ const (
 	MaxListed = 1000
 	// MaxBytes bounds the contents that are kept.
 	MaxBytes = 32 << 20
+
+	maxLeftOutPaths = 5
 )
 
 func kindOf(f *guest.Found, before *snapshot.Snapshot) (kind rpc.ChangeKind, old *tree.Entry) {
@@ -85,6 +87,9 @@ func Keep(session *guest.Session, scan *guest.Scan, before *snapshot.Snapshot, d
 	if err := session.Fetch(k.wanted, k.receive); err != nil {
 		return err
 	}
+	if err := k.findMoves(session); err != nil {
+		return err
+	}
 	if len(k.set.Files) == 0 && k.set.LeftOut == 0 && k.set.Incomplete == "" {
 		return nil
 	}
@@ -98,6 +103,7 @@ type keeper struct {
 	room    int64
 	wanted  []*guest.Found
 	pending map[*guest.Found]rpc.FileChange
+	leftOut []*guest.Found
 }
 
 func (k *keeper) consider(f *guest.Found, before *snapshot.Snapshot) error {
@@ -107,7 +113,12 @@ func (k *keeper) consider(f *guest.Found, before *snapshot.Snapshot) error {
 	}
 	// A secret path that the request brought on purpose is a file like any other.
 	if f.Finding&guestproto.Derived != 0 || tree.IsVCS(f.Path) || old == nil && tree.IsSecret(f.Path) {
-		k.set.LeftOut++
+		if k.set.LeftOut++; len(k.set.LeftOutPaths) < maxLeftOutPaths {
+			k.set.LeftOutPaths = append(k.set.LeftOutPaths, f.Path)
+		}
+		if kind != rpc.Deleted && f.Kind == tree.File && f.Size > 0 && !tree.IsVCS(f.Path) {
+			k.leftOut = append(k.leftOut, f)
+		}
 		return nil
 	}
 	change := rpc.FileChange{Path: f.Path, Before: stateOf(old)}
@@ -131,6 +142,25 @@ func (k *keeper) consider(f *guest.Found, before *snapshot.Snapshot) error {
 	}
 	k.set.Files = append(k.set.Files, change)
 	return nil
+}
+
+// findMoves looks for a deleted file among those that are left out. To apply
+// only the deletion of such a move would lose the file.
+func (k *keeper) findMoves(session *guest.Session) error {
+	sizes, deleted := map[int64]bool{}, map[string]string{}
+	for _, change := range k.set.Files {
+		if change.After == nil {
+			sizes[change.Before.SizeBytes], deleted[change.Before.SHA256] = true, change.Path
+		}
+	}
+	suspects := slices.DeleteFunc(k.leftOut, func(f *guest.Found) bool { return !sizes[f.Size] })
+	return session.Fetch(suspects, func(f *guest.Found, content io.Reader) error {
+		hash, _, _ := tree.CopyHashed(io.Discard, content) // Fetch sees any error that matters again
+		if from, moved := deleted[hash.String()]; moved {
+			k.lack(from, fmt.Sprintf("was moved to %q, a cache or secret path, which is not kept", f.Path))
+		}
+		return nil
+	})
 }
 
 func (k *keeper) lack(path, why string) {

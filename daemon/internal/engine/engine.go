@@ -53,9 +53,11 @@ type Options struct {
 // An Engine runs jobs.
 type Engine struct {
 	Options
-	queue     *queue.Queue[store.Caller]
-	probing   sync.Mutex
-	config    atomic.Pointer[config.Config]
+	queue   *queue.Queue[store.Caller]
+	probing sync.Mutex
+	config  atomic.Pointer[config.Config]
+	// reading bounds how many results are being loaded, each up to megabytes.
+	reading   chan struct{}
 	reloading sync.Mutex
 	janitor   *retention.Janitor
 
@@ -76,6 +78,7 @@ type jobKey struct {
 // New returns an engine, after closing the records of jobs whose runner died.
 func New(c *config.Config, o Options) (*Engine, error) {
 	e := &Engine{Options: o, queue: queue.New[store.Caller](c.Queue.Capacity, c.Queue.MaxConcurrent), live: map[jobKey]*job{}}
+	e.reading = make(chan struct{}, 2)
 	e.config.Store(c)
 	e.janitor = retention.NewJanitor(o.Store, e.retention, o.Log)
 	return e, e.recoverRuns()

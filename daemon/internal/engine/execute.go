@@ -75,24 +75,25 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 		}
 	}
 	began := record.Now()
-	e.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(j.request.Command.Argv[0]))
-	j.state.Status, j.state.StartedAt, j.result.StartedAt = rpc.StatusRunning, &began, &began
-	j.result.Usage.QueuedMS = max(began.Sub(j.state.CreatedAt).Milliseconds(), 0)
-	// On disk before the command starts, so that no restart runs it twice.
-	if err := errors.Join(j.run.Update(&j.state), j.openCaptures()); err != nil {
-		j.fail(rpc.StatusSetupFailed, storeFault(err))
-		return nil
-	}
+	j.result.StartedAt, j.result.Usage.QueuedMS = &began, max(began.Sub(j.state.CreatedAt).Milliseconds(), 0)
 	sandbox, err := e.createSandbox(j.ctx, j.request.Backend, &j.limits)
 	if err != nil {
 		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(err))
 		return nil
+	}
+	e.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(j.request.Command.Argv[0]))
+	j.state.Status, j.state.StartedAt, j.state.Isolation = rpc.StatusRunning, &began, isolation(sandbox.Features)
+	// On disk before the command starts, so that no restart runs it twice.
+	if err := errors.Join(j.run.Update(&j.state), j.openCaptures()); err != nil {
+		j.fail(rpc.StatusSetupFailed, storeFault(err))
+		return sandbox
 	}
 	if !e.start(j, sandbox) {
 		return sandbox
 	}
 	j.result.Usage.SetupMS = time.Since(began).Milliseconds()
 	if !e.supervise(j, sandbox) {
+		j.result.ChangesTruncated = true
 		e.destroy(sandbox) // before the reply, since the guest has not vouched for the job's end
 		return nil
 	}
@@ -126,7 +127,7 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox) (started bool) {
 		e.startFailed(j, err)
 		return false
 	}
-	j.result.Isolation, j.session = isolation(sandbox.Features), session
+	j.result.Isolation, j.session = j.state.Isolation, session
 	close(j.started)
 	return true
 }
@@ -136,7 +137,7 @@ func (j *job) command(features helper.Features) *guestproto.Start {
 	return &guestproto.Start{
 		Argv: c.Argv, Env: c.Env, Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
 		Stdin: c.Stdin != nil || c.Interactive, ReadOnly: j.request.Policy.WritePolicy == rpc.WriteReadOnly,
-		Rlimits: rlimits(&j.limits, features),
+		Rlimits: rlimits(&j.limits, features), Timeout: milliseconds(*j.limits.TimeoutMS),
 	}
 }
 
@@ -187,14 +188,16 @@ func (j *job) record() error {
 	if j.files != nil {
 		defer j.files.Close()
 	}
-	stored := func(stream rpc.Stream) (output.Stored, error) {
+	stored := func(stream rpc.Stream, capBytes int64) (output.Stored, error) {
 		if capture := j.capture(stream); capture != nil {
 			return capture.Finish()
 		}
-		return output.Found(j.run.OutputPath(stream))
+		found, err := output.Found(j.run.OutputPath(stream))
+		found.TailLost = found.Total > 0 && found.Total >= capBytes // its runner died, with the count and the tail
+		return found, err
 	}
-	stdout, errOut := stored(rpc.Stdout)
-	stderr, errErr := stored(rpc.Stderr)
+	stdout, errOut := stored(rpc.Stdout, *j.limits.MaxStdoutBytes)
+	stderr, errErr := stored(rpc.Stderr, *j.limits.MaxStderrBytes)
 	var original *rpc.RunJobResult
 	if j.replay != nil {
 		original = j.replay.result

@@ -117,5 +117,5 @@ func (e *Engine) Diff(ctx context.Context, caller Caller, id rpc.JobID) (*rpc.Di
 		defer before.Close()
 	}
 	patch, err := changes.Patch(set, run.Path(changes.Folder), before)
-	return &rpc.Diff{Patch: patch, LeftOut: set.LeftOut, Incomplete: set.Incomplete}, err
+	return &rpc.Diff{Patch: patch, LeftOut: set.LeftOut, LeftOutPaths: set.LeftOutPaths, Incomplete: set.Incomplete}, err
 }

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	helperHint = "check that agent-runner-helper is running, and read its log"
+	helperHint = "the operator can check that agent-runner-helper is running, and its log and configuration"
 	remedies   = "install the agent-runner package, whose root helper and AppArmor profile provide user namespaces, " +
 		`or accept less with --isolation reduced ([jail] isolation = "reduced")`
 	cgroupHint = "use the installed daemon, or start agent-runner in a cgroup that it may manage: " +

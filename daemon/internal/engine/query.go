@@ -58,6 +58,8 @@ func (e *Engine) resultOf(run *store.Run, j *job) (*rpc.RunJobResult, error) {
 	if j != nil && isClosed(j.done) && j.result != nil {
 		return j.result, nil
 	}
+	e.reading <- struct{}{}
+	defer func() { <-e.reading }()
 	if result, err := run.Result(); !errors.Is(err, fs.ErrNotExist) {
 		return result, err
 	}

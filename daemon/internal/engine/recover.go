@@ -58,6 +58,7 @@ func (e *Engine) settle(run *store.Run, cause error) error {
 		e.resume(j)
 	} else {
 		j.input.lost = j.request.Command.Interactive && state.Status == rpc.StatusRunning
+		j.result.ChangesTruncated = state.Status == rpc.StatusRunning
 		j.stopped(cause)
 	}
 	e.launch(j)

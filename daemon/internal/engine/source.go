@@ -27,6 +27,9 @@ func (e *Engine) snapshot(ctx context.Context, caller Caller, j *job) {
 		hint = "narrow the workspace with workspace.include or workspace.exclude, or raise limits.disk_mb"
 	}
 	failure := fault.From(err, rpc.CodeSnapshotFailed, hint)
+	if _, denied := errors.AsType[tree.DeniedError](err); denied {
+		failure = fault.From(err, rpc.CodePathDenied, "move the folder, or have the operator add it to workspace_roots")
+	}
 	if failure.Code == rpc.CodePathDenied {
 		j.state.PolicyDecision = policy.Refuse(j.state.PolicyDecision, failure)
 		j.result.PolicyDecision = j.state.PolicyDecision

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -50,9 +51,6 @@ func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
 	beside.Wait()
 
 	usage, usageErr := sandbox.Usage()
-	if usageErr != nil {
-		e.Log.Warn("cannot read a job's usage", "job_id", j.run.ID, "cause", usageErr)
-	}
 	usage.DiskFull = usage.DiskFull || wasFull
 	j.account(exit, usage)
 	cause := context.Cause(j.ctx)
@@ -60,9 +58,12 @@ func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
 	case err != nil && (cause == nil || errors.Is(cause, errCPUTime)):
 		j.stopped(fmt.Errorf("the sandbox ended under the job: %w", err))
 	case err != nil, exit.Killed && !errors.Is(cause, errCPUTime), rpc.CodeOf(cause) == rpc.CodeInternal:
-		j.stopped(cause)
+		j.stopped(cmp.Or(cause, errTimedOut)) // the guest's timer may be ahead of ours
 	default:
 		j.result.Status = rpc.StatusCompleted
+	}
+	if usageErr != nil && j.result.Error == nil {
+		j.result.Error = fault.New(rpc.CodeInternal, "", "limits_hit and usage may be incomplete: %v", usageErr)
 	}
 	if err == nil && exit.Signal != 0 {
 		j.result.Signal = new(signalName(unix.Signal(exit.Signal)))

@@ -38,8 +38,7 @@ type session struct {
 	hangUp context.CancelCauseFunc
 
 	writeMu sync.Mutex
-	// lastOrdered is closed when the latest ordered call has returned.
-	lastOrdered chan struct{}
+	order   order
 }
 
 // Serve answers one client, and closes its connection. When stopping ends, it

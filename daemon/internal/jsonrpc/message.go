@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/go-json-experiment/json"
 	"github.com/go-json-experiment/json/jsontext"
@@ -27,7 +28,11 @@ const (
 	numberOurs           = -32000
 )
 
-const maxBatch = 1000
+const (
+	maxBatch = 1000
+	// maxBatchReply bounds the results of a batch, which must all be held until the last has come.
+	maxBatchReply = 32 << 20
+)
 
 // lenient leaves repeated names and bad UTF-8 in the parameters to the method,
 // whose error has the call's id and names the field.
@@ -73,8 +78,13 @@ func (s *session) prepare(line []byte) answer {
 	return func(ctx context.Context) []byte {
 		replies := make([][]byte, len(answers))
 		var calls sync.WaitGroup
+		var held atomic.Int64
 		for i, answer := range answers {
-			calls.Go(func() { replies[i] = answer(ctx) })
+			calls.Go(func() {
+				if replies[i] = answer(ctx); len(replies[i]) > 1024 && held.Add(int64(len(replies[i]))) > maxBatchReply {
+					replies[i] = replyTooLarge(batch[i])
+				}
+			})
 		}
 		calls.Wait()
 		if replies = slices.DeleteFunc(replies, func(reply []byte) bool { return reply == nil }); len(replies) == 0 {
@@ -82,6 +92,14 @@ func (s *session) prepare(line []byte) answer {
 		}
 		return slices.Concat([]byte("["), bytes.Join(replies, []byte(",")), []byte("]"))
 	}
+}
+
+func replyTooLarge(call []byte) []byte {
+	var r request
+	_ = json.Unmarshal(call, &r, lenient) // it has been served, so it has an id
+	e := fault.TooLarge("the batch's reply", maxBatchReply, "bytes")
+	e.Hint = "the call took effect; fetch its result outside a batch"
+	return failure(r.ID, numberOurs, e)
 }
 
 func (s *session) prepareCall(message []byte) answer {
@@ -113,18 +131,13 @@ func (s *session) bind(r *request) answer {
 	case kind != '{':
 		return immediately(failure(r.ID, numberInvalidParams, fault.Invalid("params", "want an object, with the parameters by name")))
 	}
-	var previous, own chan struct{}
+	await, pass := func() {}, func() {}
 	if method.Ordered {
-		previous, own = s.lastOrdered, make(chan struct{})
-		s.lastOrdered = own
+		await, pass = s.order.join(r.Params)
 	}
 	return func(ctx context.Context) []byte {
-		if own != nil {
-			defer close(own)
-		}
-		if previous != nil {
-			<-previous
-		}
+		await()
+		defer pass()
 		result, err := method.Invoke(ctx, methods.Call{Engine: s.engine, Caller: s.caller, Events: s.events(r.ID)}, r.Params)
 		switch {
 		case err == nil:

@@ -23,7 +23,7 @@ type Call struct {
 // A Method is one row of the table.
 type Method struct {
 	Summary string
-	// Ordered calls on one connection take effect in the order that they were sent.
+	// Ordered calls for one job, on one connection, take effect in the order that they were sent.
 	Ordered bool
 
 	params, result reflect.Type

@@ -17,6 +17,8 @@ type Stored struct {
 	Total  int64
 	Gap    rpc.Gap // what the marker stands for
 	SHA256 tree.Hash
+	// TailLost is set if the stream may have gone on past Total.
+	TailLost bool
 }
 
 // Found describes a file that no Capture of ours finished, as it is now. It
@@ -71,7 +73,7 @@ func (s Stored) open() (*os.File, int64, error) {
 
 // Summary returns the stream for a result, without its text.
 func (s Stored) Summary() rpc.Output {
-	return rpc.Output{Truncated: s.Gap.Bytes > 0, SHA256: s.SHA256.String(), TotalBytes: s.Total, Gap: s.Gap}
+	return rpc.Output{Truncated: s.Gap.Bytes > 0 || s.TailLost, SHA256: s.SHA256.String(), TotalBytes: s.Total, Gap: s.Gap}
 }
 
 // Text returns as much of the stream as takes budget bytes inside a JSON

@@ -3,6 +3,7 @@
 package record
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"slices"
@@ -38,7 +39,7 @@ func Begin(r *rpc.RunJobRequest, state *store.State) (*rpc.RunJobResult, error) 
 		JobID: state.JobID, Status: state.Status, Backend: r.Backend.Kind,
 		CreatedAt: state.CreatedAt, StartedAt: state.StartedAt,
 		Command: rpc.CommandSummary{Argv: r.Command.Argv, Cwd: r.Command.Cwd}, Trace: r.Trace,
-		Isolation: Unisolated, PolicyDecision: state.PolicyDecision,
+		Isolation: cmp.Or(state.Isolation, Unisolated), PolicyDecision: state.PolicyDecision,
 		Replay: rpc.Replay{HashVersion: HashVersion, RequestSHA256: hash, WorkspaceSnapshotSHA256: state.SnapshotSHA256},
 	}, err
 }

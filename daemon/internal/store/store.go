@@ -95,7 +95,16 @@ func (s *Store) open() error {
 	return err
 }
 
+// taken are the names under which a store deletes what it takes for its own,
+// and the sign of a project, which as a store could no longer be copied.
+var taken = []string{"runs", "callers", "content", "scratch", "index.db", ".git"}
+
 func (s *Store) create(dir *os.File) error {
+	for _, name := range taken {
+		if _, err := os.Lstat(filepath.Join(s.dir, name)); err == nil {
+			return fmt.Errorf("it is not a store, and has %q already; name a new or empty folder", name)
+		}
+	}
 	if names, _ := dir.Readdirnames(1); len(names) == 0 { // ours alone, perhaps inside someone's repository
 		if err := atomicfile.Write(filepath.Join(s.dir, ".gitignore"), []byte("*\n")); err != nil {
 			return err
