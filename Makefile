@@ -1,6 +1,6 @@
 GO ?= go
-GOLANGCI_LINT_VERSION := v2.15.0
-GOLANGCI_LINT := bin/tools/golangci-lint-$(GOLANGCI_LINT_VERSION)
+GOLANGCI_LINT_VERSION := v2.12.2
+GOLANGCI_LINT ?= bin/tools/golangci-lint-$(GOLANGCI_LINT_VERSION)
 NFPM_VERSION := v2.48.0
 NFPM := bin/tools/nfpm-$(NFPM_VERSION)
 

@@ -77,9 +77,12 @@ func (c Client) open(ctx context.Context, r request, attached syscall.Conn) (*cl
 		conn.Close()
 		return nil, reply{}, nil, fmt.Errorf("what listens on %s is not root", c.Socket)
 	}
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	keep := context.AfterFunc(ctx, func() { conn.Close() })
 	answer, socket, err := l.call(r, attached, longTimeout)
-	if err == nil && socket == nil {
+	if !keep() {
+		socket.Close()
+		err = context.Cause(ctx)
+	} else if err == nil && socket == nil {
 		err = errors.New("the helper sent no socket")
 	}
 	if err != nil {

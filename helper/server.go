@@ -104,7 +104,7 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener, drain ti
 		defer context.AfterFunc(drained, func() { conn.Close() })()
 		l := lease{server: s}
 		err := l.serve(drained, conn)
-		if !errors.Is(err, io.EOF) && !errors.Is(err, net.ErrClosed) {
+		if !hungUp(err) {
 			s.log.Warn("dropped a connection", "cause", err)
 			_ = send(conn, reply{Error: err.Error()}, nil)
 		}
@@ -112,6 +112,11 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener, drain ti
 			s.log.Error("cannot destroy a sandbox", "cause", err)
 		}
 	})
+}
+
+// hungUp is true of the ordinary ways for a lease to end, as when its job is cancelled.
+func hungUp(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, net.ErrClosed) || errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET)
 }
 
 // A lease is one connection, and what it holds.

@@ -29,7 +29,7 @@ func TestReloadAppliesAPolicyAndKeepsTheOldOneIfItIsWrong(t *testing.T) {
 	check(t, s.Input(t.Context(), rpc.InputParams{JobID: running, EOF: true}))
 	equal(t, "the job that was running", s.wait(t, running).Status, rpc.StatusCompleted)
 
-	s.configure(t, "[autonomy]\nalowed_commands = [\"*\"]")
+	s.configure(t, "[autonomy]\nallow_commands = [\"*\"]")
 	o := finish(t, user{}.runner(t, "reload", "--socket", s.socket))
 	equal(t, "status", o.status, 1)
 	contains(t, "stderr", o.stderr, "config.toml:2: unknown key")

@@ -24,12 +24,13 @@ func load(t *testing.T, text string) (*Config, error) {
 func TestAFileIsLaidOverTheDefaults(t *testing.T) {
 	want := Default()
 	want.Autonomy, want.Jail.Toolchains = Autonomy{ReadOnly, []string{}}, []string{"/opt/go"}
-	text := "[autonomy]\nlevel = 'ReadOnly'\nallowed_commands = []\n[jail]\ntoolchains = ['/opt//go/']\n[limits]\n"
+	var text strings.Builder
+	text.WriteString("[autonomy]\nlevel = 'ReadOnly'\nallowed_commands = []\n[jail]\ntoolchains = ['/opt//go/']\n[limits]\n")
 	for i, limit := range request.Limits {
 		*limit.Of(want.Ceilings()) = int64(5000 + i)
-		text += limit.Name + " = " + strconv.Itoa(5000+i) + "\n"
+		text.WriteString(limit.Name + " = " + strconv.Itoa(5000+i) + "\n")
 	}
-	if got, err := load(t, text); err != nil || !reflect.DeepEqual(got, want) {
+	if got, err := load(t, text.String()); err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, %v", got, err)
 	}
 	if got, err := load(t, ""); err != nil || !reflect.DeepEqual(got, Default()) {

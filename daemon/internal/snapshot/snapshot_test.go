@@ -133,6 +133,9 @@ func TestDamagedObjectsAreNoticed(t *testing.T) {
 	if got, err := text(s, "a"); err == nil {
 		t.Errorf("a damaged file gave %q", got)
 	}
+	if _, err := text(take(t, o), "a"); err != nil {
+		t.Errorf("the next snapshot shares the damage: %v", err)
+	}
 	folder := c.path(must(Load(o.RunDir)).Find("d").Hash)
 	for _, damage := range []func() error{func() error { return os.Truncate(folder, 0) }, func() error { return os.Remove(folder) }} {
 		check(damage())

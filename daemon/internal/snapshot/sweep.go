@@ -90,10 +90,12 @@ func (c *Census) addFolder(hash tree.Hash) (bytes int64, err error) {
 	children, _ := tree.DecodeEntries(nil, object)
 	for _, e := range children {
 		var more int64
-		if e.Kind == tree.File {
+		switch e.Kind {
+		case tree.File:
 			more = c.addObject(e.Hash)
-		} else if e.Kind == tree.Dir {
+		case tree.Dir:
 			more, err = c.addFolder(e.Hash)
+		case tree.Symlink, tree.Special:
 		}
 		if bytes += more; err != nil {
 			break

@@ -71,8 +71,14 @@ func (r *Run) exists() bool {
 
 // Lock takes the run's lock, if no process has it.
 func (r *Run) Lock() (err error) {
-	if r.lock, err = lock(string(r.Folder), unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
+	r.lock, err = lock(string(r.Folder), unix.LOCK_NB)
+	if errors.Is(err, unix.EWOULDBLOCK) {
 		return ErrBusy
+	}
+	var st unix.Stat_t
+	if err == nil && unix.Fstat(int(r.lock.Fd()), &st) == nil && st.Nlink == 0 { // its last holder deleted it
+		r.Unlock()
+		return &fs.PathError{Op: "lock", Path: string(r.Folder), Err: fs.ErrNotExist}
 	}
 	return err
 }
