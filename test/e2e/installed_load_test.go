@@ -5,8 +5,6 @@ package e2e
 import (
 	"bytes"
 	"context"
-	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,12 +15,23 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
+// A heldJob runs until the process with its pid is killed.
+type heldJob struct {
+	id  rpc.JobID
+	pid string
+}
+
+func (h *installation) hold(t *testing.T) heldJob {
+	t.Helper()
+	request := script("sleep 9101; echo released")
+	request.Limits.TimeoutMS = new(int64(30 * 60_000))
+	return heldJob{h.submit(t, request), sleeper(t, "9101")}
+}
+
 // underLoad runs a script that restarts the services, while one job runs, others
 // wait, and callers keep coming. Every one of them must be served.
-func (h *installation) underLoad(t *testing.T, restart string) {
+func (h *installation) underLoad(t *testing.T, running heldJob, restart string) {
 	t.Helper()
-	running := h.submit(t, script("sleep 9104; echo drained"))
-	hold := sleeper(t, "9104")
 	daemon, helper := property(t, daemonUnit, "MainPID"), property(t, helperUnit, "MainPID")
 
 	var callers sync.WaitGroup
@@ -44,7 +53,7 @@ func (h *installation) underLoad(t *testing.T, restart string) {
 	}
 	serveMore := func() {
 		enough := served.Load() + 4
-		eventually(t, "more callers are served", func() bool { return served.Load() >= enough || t.Failed() })
+		await(t, "more callers are served", func() bool { return served.Load() >= enough || t.Failed() })
 	}
 	serveMore()
 
@@ -52,11 +61,11 @@ func (h *installation) underLoad(t *testing.T, restart string) {
 	cmd := user{}.command(t, "/bin/sh", "-ec", restart)
 	cmd.Stdout, cmd.Stderr = &said, &said
 	check(t, cmd.Start())
-	eventually(t, "the daemon drains", func() bool { return property(t, daemonUnit, "ActiveState") == "deactivating" })
+	await(t, "the daemon drains", func() bool { return property(t, daemonUnit, "ActiveState") == "deactivating" })
 	late := h.member.runner(t, "exec", "--no-workspace", "--", "true")
 	check(t, late.Start())
-	eventually(t, "a late caller has connected", func() bool { return hasSocket(late.Process.Pid) })
-	asRoot(t, "kill "+hold)
+	await(t, "a late caller has connected", func() bool { return hasSocket(late.Process.Pid) })
+	asRoot(t, "kill "+running.pid)
 	if err := cmd.Wait(); err != nil {
 		t.Errorf("%s: %v\n%s", restart, err, &said)
 	}
@@ -65,8 +74,8 @@ func (h *installation) underLoad(t *testing.T, restart string) {
 	stop()
 	callers.Wait()
 
-	drained := h.wait(t, running)
-	equal(t, "the job that was running", string(drained.Status)+" "+drained.Stdout.Text, "completed drained\n")
+	drained := h.wait(t, running.id)
+	equal(t, "the job that was running", string(drained.Status)+" "+drained.Stdout.Text, "completed released\n")
 	if property(t, daemonUnit, "MainPID") == daemon || property(t, helperUnit, "MainPID") == helper {
 		t.Error("a service was not restarted")
 	}
@@ -102,9 +111,6 @@ func (h *installation) submitEcho(t *testing.T, word string) {
 
 // hasSocket reports whether a process has a socket open, or has ended.
 func hasSocket(pid int) bool {
-	paths, _ := filepath.Glob("/proc/" + strconv.Itoa(pid) + "/fd/*")
-	return len(paths) == 0 || slices.ContainsFunc(paths, func(path string) bool {
-		target, _ := os.Readlink(path)
-		return strings.HasPrefix(target, "socket:")
-	})
+	files := openFiles(strconv.Itoa(pid))
+	return len(files) == 0 || slices.ContainsFunc(files, func(file string) bool { return strings.HasPrefix(file, "socket:") })
 }

@@ -78,12 +78,23 @@ func addUser(t *testing.T, name, options string) user {
 	return user{ids[0], ids[1:]}
 }
 
+// await is eventually at a slower pace, since under emulation each look is costly.
+func await(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	eventually(t, what, func() bool {
+		if holds() {
+			return true
+		}
+		time.Sleep(300 * time.Millisecond)
+		return false
+	})
+}
+
 // sleeper waits for a job to run `sleep SECONDS`, and returns its pid on the host.
 func sleeper(t *testing.T, seconds string) string {
 	t.Helper()
 	var pids []string
-	eventually(t, "a job sleeps", func() bool {
-		time.Sleep(100 * time.Millisecond) // a look at every process is slow under emulation
+	await(t, "a job sleeps", func() bool {
 		pids = hostProcesses("sleep", seconds)
 		return len(pids) == 1
 	})
@@ -110,9 +121,11 @@ func inventory(t *testing.T) (items []string) {
 		items = append(items, "mount "+strings.Fields(line)[1])
 	}
 	// A mount in any namespace, or in none, keeps its loop device bound.
-	loops, _ := filepath.Glob("/sys/block/loop*/loop")
-	for _, dir := range loops {
-		items = append(items, "loop device "+dir)
+	loops, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
+	for _, path := range loops {
+		if file, err := os.ReadFile(path); err == nil {
+			items = append(items, "loop device for "+filepath.Base(strings.TrimSpace(string(file))))
+		}
 	}
 	_ = filepath.WalkDir("/sys/fs/cgroup", func(path string, entry os.DirEntry, _ error) error {
 		if entry != nil && entry.IsDir() {
@@ -132,7 +145,7 @@ func (h *installation) nothingIsLeft(t *testing.T, patterns ...string) {
 	t.Helper()
 	// systemd keeps a slice for each template unit that has run, and mounts binfmt_misc when it is first looked at.
 	expected := regexp.MustCompile(strings.Join(append(patterns, `^cgroup .*/system-[^/]*\.slice$`, `^mount /proc/sys/fs/binfmt_misc$`), "|"))
-	for deadline := time.Now().Add(patience); ; time.Sleep(200 * time.Millisecond) {
+	for deadline := time.Now().Add(patience / 4); ; time.Sleep(200 * time.Millisecond) {
 		left := slices.DeleteFunc(inventory(t), func(item string) bool { return slices.Contains(h.before, item) || expected.MatchString(item) })
 		if len(left) == 0 {
 			return
@@ -143,8 +156,26 @@ func (h *installation) nothingIsLeft(t *testing.T, patterns ...string) {
 	}
 }
 
+// onlyTheServicesRun is nothingIsLeft for idle services. The helper keeps some empty disks open for its next jobs.
 func (h *installation) onlyTheServicesRun(t *testing.T) {
 	t.Helper()
-	h.nothingIsLeft(t, "^process "+property(t, daemonUnit, "MainPID")+" ", "^process "+property(t, helperUnit, "MainPID")+" ",
-		`^cgroup .*/agent-runner(-helper)?\.(socket|service)(/supervisor)?$`)
+	helper := property(t, helperUnit, "MainPID")
+	patterns := []string{
+		"^process (" + helper + "|" + property(t, daemonUnit, "MainPID") + ") ",
+		`^cgroup .*/agent-runner(-helper)?\.(socket|service)(/supervisor)?$`,
+	}
+	for _, file := range openFiles(helper) {
+		patterns = append(patterns, "^loop device for "+regexp.QuoteMeta(filepath.Base(file))+"$")
+	}
+	h.nothingIsLeft(t, patterns...)
+}
+
+func openFiles(pid string) (files []string) {
+	links, _ := filepath.Glob("/proc/" + pid + "/fd/*")
+	for _, link := range links {
+		if file, err := os.Readlink(link); err == nil {
+			files = append(files, file)
+		}
+	}
+	return files
 }

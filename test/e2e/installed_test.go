@@ -1,5 +1,6 @@
 //go:build testhost
 
+//nolint:thelper // the steps are the tests themselves
 package e2e
 
 import (
@@ -101,9 +102,8 @@ print(errno(lambda: socket.socket(socket.AF_UNIX).connect("`+rpc.DefaultSocket+`
 func (h *installation) outsiderIsTold(t *testing.T) {
 	o := finish(t, h.stranger.runner(t, "exec", "--no-workspace", "--", "true"))
 	equal(t, "exit status", o.status, 125)
-	contains(t, "stderr", o.stderr, "group")
+	contains(t, "stderr", o.stderr, "usermod -aG agent-runner")
 	contains(t, "stderr", o.stderr, "log in again")
-	t.Log(o.stderr)
 }
 
 func (h *installation) limits(t *testing.T) {
@@ -142,7 +142,7 @@ except BlockingIOError: print("refused", 0 < forks < 20)`), rpc.Limits{MaxProces
 	contains(t, "the job's cgroup", group, "/"+helperUnit+"/")
 	equal(t, "cpu.max", readText(t, group+"/cpu.max"), "100000 100000")
 	throttled := regexp.MustCompile(`nr_throttled [1-9]`)
-	eventually(t, "the job is throttled", func() bool { return throttled.MatchString(readText(t, group+"/cpu.stat")) })
+	await(t, "the job is throttled", func() bool { return throttled.MatchString(readText(t, group+"/cpu.stat")) })
 	_, err := h.Cancel(t.Context(), id)
 	check(t, err)
 }
@@ -150,10 +150,8 @@ except BlockingIOError: print("refused", 0 < forks < 20)`), rpc.Limits{MaxProces
 func (h *installation) journal(t *testing.T) {
 	asRoot(t, "journalctl --sync")
 	entries := asRoot(t, "journalctl --quiet --output=cat _SYSTEMD_UNIT="+daemonUnit+" JOB_ID=first")
-	if entries == "" {
-		t.Error("no entry has JOB_ID=first")
-	}
-	t.Log(entries)
+	contains(t, "the entries with JOB_ID=first", entries, "job started")
+	contains(t, "the entries with JOB_ID=first", entries, "job ended")
 }
 
 func watchdogTimes(t *testing.T) map[string]string {
@@ -166,7 +164,7 @@ func watchdogTimes(t *testing.T) map[string]string {
 
 func (h *installation) watchdog(t *testing.T) {
 	for unit, first := range h.fed {
-		eventually(t, unit+" feeds it", func() bool { return property(t, unit, "WatchdogTimestampMonotonic") != first })
+		await(t, unit+" feeds it", func() bool { return property(t, unit, "WatchdogTimestampMonotonic") != first })
 		equal(t, "restarts of "+unit, property(t, unit, "NRestarts"), "0") // a start sets the time too
 	}
 }
@@ -178,12 +176,12 @@ func (h *installation) reload(t *testing.T) {
 	asRoot(t, "systemctl reload agent-runner")
 	equal(t, "exit status under the new policy", status(), 126)
 
-	configure(t, "[autonomy]\nalowed_commands = [\"*\"]\n")
+	configure(t, "[autonomy]\nno_such_key = [\"*\"]\n")
 	if finish(t, user{}.command(t, "systemctl", "reload", "agent-runner")).status == 0 {
 		t.Error("the reload of a wrong file succeeded")
 	}
 	equal(t, "exit status after a wrong file", status(), 126)
-	contains(t, "the journal", asRoot(t, "journalctl --sync; journalctl --output=cat --lines=20 --unit "+daemonUnit), "alowed_commands")
+	contains(t, "the journal", asRoot(t, "journalctl --sync; journalctl --output=cat --lines=20 --unit "+daemonUnit), "no_such_key")
 
 	configure(t, "")
 	asRoot(t, "systemctl reload agent-runner")
@@ -196,20 +194,21 @@ const busyConfig = "[queue]\nmax_concurrent = 2\ndrain_seconds = 600\n"
 
 func (h *installation) restart(t *testing.T) {
 	configure(t, busyConfig)
+	asRoot(t, `install -D /bin/echo /opt/kit/bin/kit; printf '[jail]\ntoolchains = ["/opt/kit"]\n' >/etc/agent-runner/helper.toml`)
 	asRoot(t, "systemctl restart agent-runner")
-	h.underLoad(t, "systemctl restart agent-runner")
+	equal(t, "a toolchain's program", succeed(t, h.member.runner(t, "exec", "--no-workspace", "--", "kit", "ok")), "ok\n")
+	h.underLoad(t, h.hold(t), "systemctl restart agent-runner")
 }
 
 func (h *installation) crash(t *testing.T) {
 	for _, unit := range []string{daemonUnit, helperUnit} {
-		id := h.submit(t, script("exec sleep 9101"))
-		sleeper(t, "9101")
+		running := h.hold(t)
 		pid := property(t, unit, "MainPID")
 		asRoot(t, "kill -KILL "+pid)
-		eventually(t, unit+" is back", func() bool {
+		await(t, unit+" is back", func() bool {
 			return property(t, unit, "MainPID") != pid && property(t, unit, "ActiveState") == "active"
 		})
-		equal(t, "the job that ran when "+unit+" died", h.wait(t, id).Status, rpc.StatusInterrupted)
+		equal(t, "the job that ran when "+unit+" died", h.wait(t, running.id).Status, rpc.StatusInterrupted)
 		next := h.wait(t, h.submit(t, script("echo ok")))
 		equal(t, "the next job", next.Stdout.Text+string(next.Isolation.Memory), "ok\ncgroup_v2")
 		h.onlyTheServicesRun(t)
@@ -217,8 +216,10 @@ func (h *installation) crash(t *testing.T) {
 }
 
 func (h *installation) upgrade(t *testing.T) {
-	edited := readText(t, installedConfig)
-	h.underLoad(t, "dpkg --install /payload/next.deb")
+	edited, running := readText(t, installedConfig), h.hold(t)
+	// These are the halves of --install. The second restarts, and the first would be slow under load.
+	asRoot(t, "dpkg --unpack /payload/next.deb")
+	h.underLoad(t, running, "dpkg --configure agent-runner")
 	contains(t, "the version", asRoot(t, "dpkg-query --show agent-runner"), "+next")
 	for _, unit := range []string{daemonUnit, helperUnit} {
 		if program, err := os.Readlink("/proc/" + property(t, unit, "MainPID") + "/exe"); err != nil || !exists(program) {
@@ -249,21 +250,22 @@ func (h *installation) embedded(t *testing.T) {
 	}
 	asRoot(t, "kill "+pid)
 	equal(t, "exit status", statusOf(held), 143)
-	eventually(t, "the scope is gone", func() bool { return !exists("/sys/fs/cgroup" + filepath.Dir(group)) })
+	await(t, "the scope is gone", func() bool { return !exists("/sys/fs/cgroup" + filepath.Dir(group)) })
 
 	request := script("exec dd if=/dev/zero of=/dev/null bs=200M count=1")
 	request.Limits.MemoryMB = new(int64(32))
-	result := h.stranger.run(t, request, "--store-dir", store)
-	equal(t, "limits_hit", fmt.Sprint(result.LimitsHit), "[memory]")
-	i := result.Isolation
-	equal(t, "memory, CPU and processes", i.Memory+" "+i.CPU+" "+i.Processes, "cgroup_v2 cgroup_v2 cgroup_v2")
+	for name, caller := range map[string]user{"a plain user": h.stranger, "root": {}} {
+		result := caller.run(t, request, "--store-dir", caller.folder(t))
+		i := result.Isolation
+		equal(t, name+": limits_hit", fmt.Sprint(result.LimitsHit), "[memory]")
+		equal(t, name+": memory, CPU and processes", i.Memory+" "+i.CPU+" "+i.Processes, "cgroup_v2 cgroup_v2 cgroup_v2")
+	}
 }
 
 func (h *installation) purge(t *testing.T) {
 	configure(t, "[queue]\ndrain_seconds = 1\n")
-	asRoot(t, "systemctl restart agent-runner")
-	h.submit(t, script("exec sleep 9103"))
-	sleeper(t, "9103")
+	asRoot(t, "systemctl reload agent-runner")
+	h.hold(t)
 	asRoot(t, "dpkg --purge agent-runner")
 
 	h.nothingIsLeft(t)

@@ -35,6 +35,14 @@ var (
 	emulated = []string{"-accel", "tcg", "-cpu", "EPYC,+svm,+npt"}
 )
 
+var kernelOptions = []string{
+	marker, "root=/dev/vda", "rw", "console=ttyS0", "quiet", "panic=-1",
+	// The rest is for speed under emulation.
+	"fsck.mode=skip", "mitigations=off", "init_on_alloc=0",
+	"tsc=reliable", // every other clock is a device, and slow to read
+	"norandmaps",   // QEMU translates a library afresh for each address that it is loaded at
+}
+
 func qemu(ctx context.Context, img image, accelerator []string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, "qemu-system-x86_64", slices.Concat(accelerator, []string{
 		"-smp", "2", "-m", "2048", "-nic", "none", "-nodefaults", "-display", "none", "-no-reboot", "-kernel", img.kernel(),
@@ -69,8 +77,7 @@ func boot(t *testing.T, img image, payload string) string {
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	cmd := qemu(ctx, img, accelerator(t, img), "-initrd", img.initrd(),
-		// Under emulation the kernel would distrust the TSC, and every other clock is slow to read.
-		"-append", "root=/dev/vda rw console=ttyS0 quiet panic=-1 fsck.mode=skip mitigations=off tsc=reliable "+marker,
+		"-append", strings.Join(kernelOptions, " "),
 		"-drive", "if=virtio,format=qcow2,cache=unsafe,file="+overlay,
 		"-drive", "if=virtio,format=raw,readonly=on,file="+payload,
 		"-device", "virtio-rng-pci", "-serial", "file:"+console, "-serial", "stdio")
