@@ -79,7 +79,7 @@ func Open(o Options) (*Runner, error) {
 		return nil, err
 	}
 	r := &Runner{}
-	parts := engine.Options{LoadConfig: o.config, Store: s, SelfContained: o.SelfContained, Log: cmp.Or(o.Log, slog.New(slog.DiscardHandler))}
+	parts := engine.Options{LoadConfig: o.reread, Store: s, SelfContained: o.SelfContained, Log: cmp.Or(o.Log, slog.New(slog.DiscardHandler))}
 	if o.HelperSocket != "" {
 		parts.Helper = &helper.Client{Socket: o.HelperSocket}
 		parts.Sandboxes = parts.Helper
@@ -119,6 +119,13 @@ func (o *Options) config() (*config.Config, error) {
 		}
 	}
 	return c, nil
+}
+
+func (o *Options) reread() (*config.Config, error) {
+	if o.ConfigFile == "" {
+		return nil, errors.New("the runner was started without a configuration file, so using one takes a restart")
+	}
+	return o.config()
 }
 
 // Client returns a client whose calls stay in this process, as its user's.

@@ -149,7 +149,7 @@ func (p *parts) build(limits Limits) (guest *os.File, err error) {
 
 func (p *parts) usage() (usage Usage, err error) {
 	if usage.Usage, err = p.group.Usage(); err == nil && p.disk != nil {
-		usage.DiskFull, err = p.disk.full()
+		usage.DiskFull, err = p.disk.gauge()
 	}
 	return usage, err
 }

@@ -18,6 +18,8 @@ const (
 	mib = 1 << 20
 	// maxIdleBytes is the most that a disk that waits for its next job may take of the host's.
 	maxIdleBytes = 64 * mib
+	// hostReserve is what jobs must leave free of the host's file system.
+	hostReserve = 16 * mib
 )
 
 // A disk is an ext4 file system of one job's size, in a sparse file behind a loop
@@ -26,9 +28,11 @@ const (
 // host, so the kernel frees all of it with the last descriptor, also after a crash.
 type disk struct {
 	sizeMB int64
-	image  *os.File
-	device string
-	root   *os.File // a detached mount, which keeps the file system up between jobs
+	// starved is set once the host has lacked the room for it. Writes may have been lost.
+	starved bool
+	image   *os.File
+	device  string
+	root    *os.File // a detached mount, which keeps the file system up between jobs
 }
 
 func newDisk(dir, mkfs string, sizeMB int64) (_ *disk, err error) {
@@ -42,7 +46,7 @@ func newDisk(dir, mkfs string, sizeMB int64) (_ *disk, err error) {
 		return nil, err
 	}
 	// Beside the job's bytes: the inode tables, and what ext4 holds back for itself.
-	size := sizeMB * mib
+	size := sizeMB*mib + d.margin()
 	size += size/31 + min(size/48, 16*mib) + 256<<10
 	if err := errors.Join(os.Remove(d.image.Name()), d.image.Truncate(size&^4095)); err != nil {
 		return nil, err
@@ -151,12 +155,26 @@ func (d *disk) mount() (*os.File, error) {
 // path leads this process to the disk's root.
 func (d *disk) path() string { return "/proc/self/fd/" + strconv.Itoa(int(d.root.Fd())) }
 
-// full reports whether the disk has run out of blocks or inodes. A write can be
-// refused while a few blocks are left.
-func (d *disk) full() (bool, error) {
-	var fs unix.Statfs_t
-	err := unix.Fstatfs(int(d.root.Fd()), &fs)
-	return err == nil && (int64(fs.Bavail)*fs.Bsize < min(d.sizeMB*mib/8, 4*mib) || fs.Ffree == 0), err
+// margin is the disk's room past its limit. ext4 can refuse a write while some
+// blocks are left, so a disk counts as full from the limit on.
+func (d *disk) margin() int64 { return min(d.sizeMB*mib/8, 4*mib) }
+
+// gauge reports whether the disk has reached its limit of blocks or inodes. It
+// fails if the host has no room for what the job has written, since the job's
+// own writes succeed all the same, into the page cache.
+func (d *disk) gauge() (full bool, err error) {
+	var fs, host unix.Statfs_t
+	var image unix.Stat_t
+	fd := int(d.image.Fd())
+	if err := errors.Join(unix.Fstatfs(int(d.root.Fd()), &fs), unix.Fstatfs(fd, &host), unix.Fstat(fd, &image)); err != nil {
+		return false, err
+	}
+	used := int64(fs.Blocks-fs.Bfree) * fs.Bsize
+	unwritten := max(used-image.Blocks*512, 0)
+	if d.starved = d.starved || used > mib && int64(host.Bavail)*host.Bsize < unwritten+hostReserve; d.starved {
+		return false, errors.New("the file system of its state_dir has no room for what the job writes")
+	}
+	return int64(fs.Bavail)*fs.Bsize < d.margin() || fs.Ffree == 0, nil
 }
 
 // wipe deletes all that a job wrote, and reports whether the disk is worth keeping.
@@ -165,11 +183,13 @@ func (d *disk) wipe() bool {
 	for _, e := range entries {
 		err = errors.Join(err, tree.Remove(filepath.Join(d.path(), e.Name())))
 	}
+	var fs, host unix.Statfs_t
 	var image unix.Stat_t
-	var fs unix.Statfs_t
-	err = errors.Join(err, unix.Fstat(int(d.image.Fd()), &image), unix.Fstatfs(int(d.root.Fd()), &fs))
+	fd := int(d.image.Fd())
+	err = errors.Join(err, unix.Fstatfs(int(d.root.Fd()), &fs), unix.Fstatfs(fd, &host), unix.Fstat(fd, &image))
 	// Beyond ext4's own ten, an inode in use is a deleted file that something still holds.
-	return err == nil && image.Blocks*512 <= maxIdleBytes && fs.Files-fs.Ffree <= 10 && fs.Flags&unix.ST_RDONLY == 0
+	sound := err == nil && !d.starved && fs.Files-fs.Ffree <= 10 && fs.Flags&unix.ST_RDONLY == 0
+	return sound && image.Blocks*512 <= maxIdleBytes && int64(host.Bavail)*host.Bsize > maxIdleDisks*maxIdleBytes
 }
 
 func (d *disk) close() {

@@ -44,6 +44,10 @@ func (p *diskPool) take(sizeMB int64) (*disk, error) {
 	}
 	p.mu.Unlock()
 	d, err := newDisk(p.dir, p.mkfs, sizeMB)
+	if err != nil { // the idle ones may hold the room, or the loop devices
+		p.close()
+		d, err = newDisk(p.dir, p.mkfs, sizeMB)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("make the job's disk: %w", err)
 	}

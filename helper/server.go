@@ -185,7 +185,11 @@ func (l *lease) create(ctx context.Context, r request, _ *os.File) (_ reply, _ *
 
 func (l *lease) usage(context.Context, request, *os.File) (reply, *os.File, error) {
 	usage, err := l.sandbox.Usage()
-	return reply{Usage: usage}, nil, err
+	if err != nil { // no fault of the request's, so the lease goes on
+		l.server.log.Warn("cannot account for a job", "cause", err)
+		return reply{Error: err.Error()}, nil, nil
+	}
+	return reply{Usage: usage}, nil, nil
 }
 
 func (l *lease) destroy(context.Context, request, *os.File) (reply, *os.File, error) {

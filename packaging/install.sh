@@ -25,13 +25,8 @@ put() { install -D -m 644 "$1" "$root/$2"; }
 
 # relocate SOURCE TARGET copies a file that names the packages' paths.
 relocate() {
-	config=
-	if [ "$SYSCONFDIR" != /etc ]; then # where the programs do not look by themselves
-		config="s|^ExecStart=.*/agent-runner serve|& --config $SYSCONFDIR/agent-runner/config.toml|
-			s|^ExecStart=[^ ]*/agent-runner-helper|& --config $SYSCONFDIR/agent-runner/helper.toml|"
-	fi
 	put "$1" "$2"
-	sed -E -e "s#/usr/(bin|libexec)/agent-runner#$PREFIX/\1/agent-runner#g" -e "$config" "$1" >"$root/$2"
+	sed -E -e "s#/usr/(bin|libexec)/agent-runner#$PREFIX/\1/agent-runner#g" -e "s#--config /etc/#--config $SYSCONFDIR/#" "$1" >"$root/$2"
 }
 
 install_files() {

@@ -7,14 +7,19 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"time"
 )
 
 // DefaultSocket is where the installed daemon listens.
 const DefaultSocket = "/run/agent-runner/agent-runner.sock"
 
+// retryPause gives a stopping daemon the time to let go of its socket.
+const retryPause = 20 * time.Millisecond
+
 // A Client calls a runner. It is safe for concurrent use, and needs no closing:
 // each call has a connection to itself, so a slow stream holds up no other, and
-// a context that ends hangs up.
+// a context that ends hangs up. A call that a restarting daemon hands back is
+// made again, to the next.
 type Client struct {
 	dial func(context.Context) (net.Conn, error)
 }
@@ -56,6 +61,17 @@ type incoming[R any] struct {
 }
 
 func call[R, P any](ctx context.Context, c *Client, method string, params P, events Events) (*R, error) {
+	for {
+		result, err := callOnce[R](ctx, c, method, params, events)
+		// Only a job.attach may have delivered events by then, which it would repeat.
+		if e, ok := errors.AsType[*Error](err); !ok || e.Details["retry"] != "true" || method == "job.attach" && events.Output != nil {
+			return result, err
+		}
+		time.Sleep(retryPause)
+	}
+}
+
+func callOnce[R, P any](ctx context.Context, c *Client, method string, params P, events Events) (*R, error) {
 	conn, err := c.dial(ctx)
 	if err != nil {
 		return nil, err

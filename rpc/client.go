@@ -3,7 +3,6 @@ package rpc
 import (
 	"context"
 	"io"
-	"time"
 )
 
 type empty struct{}
@@ -33,20 +32,9 @@ func (c *Client) Get(ctx context.Context, id JobID) (*RunJobResult, error) {
 	return call[RunJobResult](ctx, c, "job.get", JobParams{id}, Events{})
 }
 
-// Wait returns a job's terminal result. It waits through the restart of a daemon
-// whose socket stays open.
+// Wait returns a job's terminal result.
 func (c *Client) Wait(ctx context.Context, id JobID) (*RunJobResult, error) {
-	for {
-		result, err := call[RunJobResult](ctx, c, "job.wait", JobParams{id}, Events{})
-		if CodeOf(err) != CodeBackendUnavailable {
-			return result, err
-		}
-		select {
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		case <-time.After(100 * time.Millisecond):
-		}
-	}
+	return call[RunJobResult](ctx, c, "job.wait", JobParams{id}, Events{})
 }
 
 // Cancel ends a job, unless it has ended, and returns its terminal result.

@@ -178,7 +178,7 @@ const (
 	NotifyOutput  = "job.output"
 )
 
-// Started is the notification that a streamed job was accepted, and has an id.
+// Started is the notification that a streamed job has left the queue.
 type Started struct {
 	// RequestID is the JSON-RPC id of the call.
 	RequestID json.RawMessage `json:"request_id"`

@@ -8,6 +8,7 @@ import (
 	"os/signal"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -74,31 +75,32 @@ func execCommand(t *target) *cobra.Command {
 func execute(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest) (*rpc.RunJobResult, error) {
 	// A closed stdout then gives an error, and we get to cancel the job.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-	accepted := make(chan struct{})
+	started := make(chan struct{})
 	ctx, stop := onSignals(ctx, func(ctx context.Context, sig syscall.Signal) error {
 		select {
-		case <-accepted:
-			if result, err := client.Get(ctx, r.JobID); err == nil && result.Status != rpc.StatusQueued {
-				_ = client.Signal(ctx, r.JobID, unix.SignalName(sig)) // it may have just ended
-				return nil
-			}
+		case <-started:
+			_ = client.Signal(ctx, r.JobID, unix.SignalName(sig)) // it may have just ended
+			return nil
 		default:
+			return context.Canceled
 		}
-		_, _ = client.Cancel(ctx, r.JobID) // hanging up does the same, but would not wait for it
-		return context.Canceled
 	})
 	defer stop()
+	onStart := sync.OnceFunc(func() {
+		if close(started); r.Command.Interactive {
+			go forwardStdin(ctx, client, r.JobID)
+		}
+	})
 	var printer outputPrinter
 	result, err := client.Stream(ctx, r, rpc.Events{
-		Output: printer.print,
-		Started: func(id rpc.JobID) {
-			if close(accepted); r.Command.Interactive {
-				go forwardStdin(ctx, client, id)
-			}
-		},
+		Output:  printer.print,
+		Started: func(rpc.JobID) { onStart() },
 	})
 	if _, signalled := errors.AsType[exitStatus](err); signalled || errors.Is(err, syscall.EPIPE) {
-		_, _ = client.Cancel(context.WithoutCancel(ctx), r.JobID)
+		// Hanging up has cancelled it. This waits for that, unless the daemon is away.
+		patient, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
+		defer cancel()
+		_, _ = client.Cancel(patient, r.JobID)
 	}
 	switch {
 	case errors.Is(err, syscall.EPIPE):

@@ -32,12 +32,11 @@ func TestTheDiskLimitHolds(t *testing.T) {
 		script string
 		full   bool
 	}{
-		{"the limit can nearly be used", 100, "head -c 95M /dev/zero >f", false},
+		{"the limit can nearly be used", 100, "head -c 99M /dev/zero >f", false},
 		{"the smallest disk works", 1, "echo x >f", false},
-		{"a writer is stopped at it", 100, "cat /dev/zero >/tmp/f; test $(stat -c %s /tmp/f) -le $((101 << 20))", true},
+		{"a writer is stopped at it", 100, "cat /dev/zero >/tmp/f; test $(stat -c %s /tmp/f) -le $((105 << 20))", true},
 		{"the three folders share it", 20, "head -c 8M /dev/zero | tee f ~/f /tmp/f >/dev/null; test $? = 1", true},
 		{"empty files count", 1, "for i in $(seq 9999); do : >$i || exit 0; done; exit 1", true},
-		{"it is named after the job has cleaned up", 8, "cat /dev/zero >f; sleep 2; rm f", true},
 	} {
 		r := s.wait(t, s.submit(t, onDisk(c.sizeMB, c.script)))
 		equal(t, c.name, fmt.Sprint(r.Status, r.LimitsHit, r.Isolation.Disk), fmt.Sprint(rpc.StatusCompleted, map[bool][]string{true: {"disk"}}[c.full], rpc.Mechanism("loop_ext4")))
@@ -64,4 +63,24 @@ func TestNoLoopDeviceOutlivesTheHelper(t *testing.T) {
 	s.helper.kill(t)
 	eventually(t, "the device is free", func() bool { return devices() == "0\n" })
 	s.startHelper(t) // which removes any cgroup that the kill left
+}
+
+func TestAJobThatKeepsItsDiskFullIsKilled(t *testing.T) {
+	s := serveWithDisks(t)
+	r := s.wait(t, s.submit(t, onDisk(8, "while :; do cat /dev/zero >>/tmp/f; sleep 0.1; done")))
+	equal(t, "result", fmt.Sprint(r.Status, r.LimitsHit), "completed[disk]")
+	exits("SIGKILL")(t, r, "")
+}
+
+func TestAJobThatTheHostHasNoRoomForIsToldSoAndTheRoomComesBack(t *testing.T) {
+	s := serveWithDisks(t)
+	s.helper.stop(t)
+	const small = `mount -t tmpfs -o size=40m,mode=700 small "$0/state" && exec "$@"` // seen by the helper alone
+	s.helper = start(t, user{}.command(t, "unshare", "--mount", "sh", "-c", small, s.helperHome, s.bin+"/agent-runner-helper", "--config", s.helperConfig),
+		"unixpacket", s.helperHome+"/sock")
+	r := s.wait(t, s.submit(t, onDisk(300, "head -c 100M /dev/zero >/tmp/f")))
+	if r.Error == nil || !strings.Contains(r.Error.Message, "has no room") {
+		t.Errorf("status %s, error %+v", r.Status, r.Error)
+	}
+	eventually(t, "a job can write again", func() bool { return s.wait(t, s.submit(t, onDisk(20, "head -c 5M /dev/zero >/tmp/f"))).Error == nil })
 }

@@ -4,9 +4,11 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -135,4 +137,51 @@ func TestOnlyTheOperatorReloadsOrDeletesOthersRuns(t *testing.T) {
 		result := decode[rpc.GCResult](t, succeed(t, caller.runner(t, "gc", "--older-than", "0", "--json", "--socket", s.socket)))
 		equal(t, "runs deleted", result.DeletedRuns, 1)
 	}
+}
+
+func TestARunThatCanNeverFitPushesNoOtherOut(t *testing.T) {
+	s := serve(t, "[retention]\nmax_total_mb = 5")
+	small := s.wait(t, s.submit(t, withFile(t, "small"))).JobID
+	first, second := s.wait(t, s.submit(t, script("head -c 6M /dev/zero >f"))).JobID, s.wait(t, s.submit(t, script("head -c 6M /dev/zero >f"))).JobID
+	eventually(t, "the older of the two large ones is gone", func() bool { return !exists(s.store + "/runs/" + string(first)) })
+	equal(t, "the newer, in its grace", s.get(t, second).Status, rpc.StatusCompleted)
+	again, err := s.Replay(t.Context(), small)
+	check(t, err)
+	equal(t, "the small one replays", *again.Replay.Matches, true)
+}
+
+// The test holds the socket, as systemd would.
+func TestARestartOnAKeptSocketLosesNoQueuedCall(t *testing.T) {
+	s := newService(t, user{}, "[queue]\nmax_concurrent = 1\ndrain_seconds = 0")
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: s.socket})
+	check(t, err)
+	defer listener.Close()
+	activate := func() {
+		socket, err := listener.File()
+		check(t, err)
+		defer socket.Close()
+		cmd := user{}.command(t, "/bin/sh", append([]string{"-c", `LISTEN_FDS=1 LISTEN_PID=$$ exec "$0" "$@"`, s.bin + "/agent-runner"}, s.flags...)...)
+		cmd.ExtraFiles = []*os.File{socket}
+		s.daemon = start(t, cmd, "unix", s.socket)
+	}
+	activate()
+	s.submitRunning(t, "sleep 900")
+	outputs := make(chan outcome)
+	for range 3 {
+		cmd := user{}.runner(t, "exec", "--socket", s.socket, "--no-workspace", "cat")
+		cmd.Stdin = strings.NewReader("input")
+		go func() { outputs <- finish(t, cmd) }()
+	}
+	eventually(t, "all three are queued", func() bool {
+		page, err := s.List(t.Context(), rpc.ListParams{Status: rpc.StatusQueued})
+		return err == nil && len(page.Jobs) == 3
+	})
+	s.daemon.stop(t)
+	activate()
+	for range 3 {
+		equal(t, "a caller's outcome", <-outputs, outcome{stdout: "input"})
+	}
+	page, err := s.List(t.Context(), rpc.ListParams{})
+	check(t, err)
+	equal(t, "jobs on record", len(page.Jobs), 4)
 }

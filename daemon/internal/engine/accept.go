@@ -70,6 +70,13 @@ func (e *Engine) runAs(ctx context.Context, caller Caller, r *rpc.RunJobRequest,
 		j.watch = make(chan rpc.OutputChunk)
 	}
 	e.launch(j)
+	select {
+	case <-j.started:
+	case <-j.done:
+		if j.result == nil {
+			return nil, e.stopping()
+		}
+	}
 	if events.Started != nil {
 		events.Started(r.JobID)
 	}

@@ -91,7 +91,7 @@ func (e *Engine) Attach(ctx context.Context, caller Caller, p rpc.AttachParams, 
 			return result, err
 		}
 		if e.isClosing() {
-			return nil, stopping()
+			return nil, e.stopping()
 		}
 		if err := pause(ctx); err != nil { // another process has the job
 			return nil, err

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -58,6 +59,7 @@ type Engine struct {
 	config  atomic.Pointer[config.Config]
 	// reading bounds how many results are being loaded, each up to megabytes.
 	reading   chan struct{}
+	successor atomic.Bool
 	reloading sync.Mutex
 	janitor   *retention.Janitor
 
@@ -112,18 +114,23 @@ func (e *Engine) isDaemon() bool {
 	return e.daemon
 }
 
-// Drain leaves submitted jobs that have not started, and those to come, for the next daemon.
-func (e *Engine) Drain() {
+// Drain starts no more jobs out of the queue. Submitted ones stay there for the
+// next daemon, and the others go back to their callers. successor says that a
+// caller which connects now will get that daemon.
+func (e *Engine) Drain(successor bool) {
 	e.mu.Lock()
 	e.draining = true
 	e.mu.Unlock()
+	if successor {
+		e.successor.Store(true)
+	}
 	e.eachLive(func(j *job) { j.park() })
 }
 
 // Shutdown refuses new jobs, and lets the others go on until ctx ends. Then it
 // interrupts them. It returns when every sandbox is gone.
 func (e *Engine) Shutdown(ctx context.Context) {
-	e.Drain()
+	e.Drain(false)
 	e.mu.Lock()
 	e.closing = true
 	e.mu.Unlock()
@@ -154,7 +161,7 @@ func (e *Engine) enrol(j *job) (other *job, err error) {
 		return other, nil
 	}
 	if e.closing {
-		return nil, stopping()
+		return nil, e.stopping()
 	}
 	if e.draining {
 		j.park()
@@ -176,8 +183,10 @@ func (e *Engine) retire(j *job) {
 	e.busy.Done()
 }
 
-func stopping() *rpc.Error {
-	return fault.New(rpc.CodeBackendUnavailable, "call again", "the runner is stopping")
+// stopping is the error of a call that took no effect.
+func (e *Engine) stopping() *rpc.Error {
+	err := fault.New(rpc.CodeBackendUnavailable, "connect and call again", "the runner is stopping")
+	return fault.With(err, "retry", strconv.FormatBool(e.successor.Load()))
 }
 
 func (e *Engine) isClosing() bool {

@@ -32,16 +32,20 @@ func (e *Engine) launch(j *job) {
 		e.finish(j)
 		return
 	}
-	if !j.ticket.Ready() && j.files != nil && len(j.files.Entries) > 0 {
+	granted := j.ticket.Ready()
+	if !granted && j.files != nil && len(j.files.Entries) > 0 {
 		j.files.Close() // a long queue must not hold every listing in memory
 		j.files = nil
 	}
+	waiting := j.waiting
+	if granted && !j.state.Detached { // its caller is there, and so is a slot
+		waiting = j.ctx
+	}
 	e.busy.Go(func() {
 		defer j.ticket.Release()
-		switch err := j.ticket.Wait(j.waiting); {
-		case errors.Is(err, errParked):
-			j.result = nil
-			e.retire(j)
+		switch err := j.ticket.Wait(waiting); {
+		case errors.Is(err, errParked) && e.isDaemon():
+			e.setAside(j)
 		case err != nil:
 			j.ticket.Release()
 			j.stopped(err)
@@ -52,6 +56,22 @@ func (e *Engine) launch(j *job) {
 			e.destroy(sandbox) // after the reply: nothing of the job runs any more
 		}
 	})
+}
+
+// setAside leaves a submitted job in the store, for the next daemon. Any other is
+// withdrawn, for its caller to send again: its stream and its hang-up are tied to
+// a connection.
+func (e *Engine) setAside(j *job) {
+	if j.files != nil {
+		j.files.Close()
+	}
+	if !j.state.Detached {
+		if err := j.run.Delete(); err != nil {
+			e.Log.Error("cannot withdraw a job", "job_id", j.run.ID, "cause", err)
+		}
+	}
+	j.result = nil
+	e.retire(j)
 }
 
 func (e *Engine) destroy(sandbox *helper.Sandbox) {

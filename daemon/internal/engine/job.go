@@ -21,8 +21,8 @@ var (
 	errCancelled   = errors.New("the job was cancelled")
 	errInterrupted = errors.New("the runner stopped while the job was under way")
 	errTimedOut    = errors.New("timed out")
-	errCPUTime     = errors.New("out of CPU time")
-	errParked      = errors.New("left in the queue for the next daemon")
+	errOverLimit   = errors.New("out of CPU time or disk")
+	errParked      = errors.New("the runner stopped before the job could start")
 )
 
 // A job is a run that this process is responsible for. One goroutine at a time
@@ -70,11 +70,8 @@ func newJob(run *store.Run, r *rpc.RunJobRequest, limits rpc.Limits, state store
 	}
 	j.ctx, j.stop = context.WithCancelCause(context.Background())
 	j.unwatched, j.unwatch = context.WithCancel(context.Background())
-	j.waiting, j.park = j.ctx, func() {}
-	if state.Detached {
-		waiting, leave := context.WithCancelCause(j.ctx)
-		j.waiting, j.park = waiting, func() { leave(errParked) }
-	}
+	waiting, leave := context.WithCancelCause(j.ctx)
+	j.waiting, j.park = waiting, func() { leave(errParked) }
 	return j
 }
 

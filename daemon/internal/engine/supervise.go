@@ -23,8 +23,9 @@ const (
 	// killGrace is how long a guest then gets to report the end.
 	killGrace = 10 * time.Second
 	// minCPUCheck is the shortest time between two looks at a job's CPU time.
-	minCPUCheck = 10 * time.Millisecond
-	diskCheck   = 250 * time.Millisecond
+	minCPUCheck      = 10 * time.Millisecond
+	diskChecksToStop = 8
+	diskCheck        = 250 * time.Millisecond
 )
 
 // supervise follows the running command to its end, and gives the job its
@@ -41,7 +42,7 @@ func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
 	}
 	var wasFull bool
 	if sandbox.Features.Disk {
-		beside.Go(func() { wasFull = watchDisk(running, sandbox) })
+		beside.Go(func() { wasFull = j.watchDisk(running, sandbox) })
 	}
 	exit, err := j.session.Wait(j.output)
 	ended()
@@ -55,15 +56,15 @@ func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
 	j.account(exit, usage)
 	cause := context.Cause(j.ctx)
 	switch {
-	case err != nil && (cause == nil || errors.Is(cause, errCPUTime)):
+	case err != nil && (cause == nil || errors.Is(cause, errOverLimit)):
 		j.stopped(fmt.Errorf("the sandbox ended under the job: %w", err))
-	case err != nil, exit.Killed && !errors.Is(cause, errCPUTime), rpc.CodeOf(cause) == rpc.CodeInternal:
+	case err != nil, exit.Killed && !errors.Is(cause, errOverLimit), rpc.CodeOf(cause) == rpc.CodeInternal:
 		j.stopped(cmp.Or(cause, errTimedOut)) // the guest's timer may be ahead of ours
 	default:
 		j.result.Status = rpc.StatusCompleted
 	}
 	if usageErr != nil && j.result.Error == nil {
-		j.result.Error = fault.New(rpc.CodeInternal, "", "limits_hit and usage may be incomplete: %v", usageErr)
+		j.result.Error = fault.New(rpc.CodeInternal, "", "the result may be incomplete: %v", usageErr)
 	}
 	if err == nil && exit.Signal != 0 {
 		j.result.Signal = new(signalName(unix.Signal(exit.Signal)))
@@ -106,22 +107,31 @@ func (j *job) watchCPU(running context.Context, sandbox *helper.Sandbox) {
 		}
 		used = usage.CPU
 	}
-	j.stop(errCPUTime)
+	j.stop(errOverLimit)
 }
 
-// watchDisk reports whether the job's disk was ever seen full. The kernel keeps no
-// count of refused writes, and a job may well delete what it could not finish.
-func watchDisk(running context.Context, sandbox *helper.Sandbox) bool {
-	for {
+// watchDisk stops a job whose disk stays full, and reports whether it was ever
+// seen so. The kernel keeps no count of refused writes, and a job may well delete
+// what it could not finish.
+func (j *job) watchDisk(running context.Context, sandbox *helper.Sandbox) (wasFull bool) {
+	for inARow := 0; inARow < diskChecksToStop; {
 		select {
 		case <-running.Done():
-			return false
+			return wasFull
 		case <-time.After(diskCheck):
 		}
-		if usage, err := sandbox.Usage(); err != nil || usage.DiskFull {
-			return usage.DiskFull
+		usage, err := sandbox.Usage()
+		if err != nil {
+			j.stop(fmt.Errorf("the job was stopped: %w", err))
+			return wasFull
 		}
+		if inARow++; !usage.DiskFull {
+			inARow = 0
+		}
+		wasFull = wasFull || usage.DiskFull
 	}
+	j.stop(errOverLimit)
+	return true
 }
 
 // account takes the cgroup's figures where there are any, since a job cannot

@@ -20,10 +20,13 @@ import (
 type Bounds struct {
 	Age   time.Duration
 	Bytes int64
+	// Grace is how long the newest run that is larger than Bytes by itself is
+	// spared, so that its caller can fetch the result.
+	Grace time.Duration
 }
 
 // Unbounded keeps everything.
-var Unbounded = Bounds{math.MaxInt64, math.MaxInt64}
+var Unbounded = Bounds{Age: math.MaxInt64, Bytes: math.MaxInt64}
 
 // Share returns the most that a store may take of its file system: half.
 func Share(dir string) int64 {
@@ -58,51 +61,86 @@ func newestFirst(s *store.Store, callers []store.Caller) []candidate {
 	return all
 }
 
-// A tally is what a collection did, and when the oldest run that it kept ended.
-type tally struct {
+// A collection keeps the newest runs that fit. Shared content counts towards the
+// newest run that has it, so each run's size is what deleting it would free.
+type collection struct {
 	rpc.GCResult
-	oldest time.Time
+	bounds Bounds
+	dryRun bool
+
+	oldest     time.Time // when the oldest run that is kept ended
+	spared     int64     // the bytes, among those kept, of a run in its grace
+	unfinished int64     // and of the runs that have not ended
+	past       bool      // once one run is past the bounds, every older one is
 }
 
-// collect keeps the newest runs that fit. Shared content counts towards the
-// newest run that has it, so each run's size is what deleting it would free.
-func collect(ctx context.Context, s *store.Store, callers []store.Caller, bounds Bounds, dryRun bool) (tally, error) {
-	t := tally{oldest: time.Now()}
+func (c *collection) run(ctx context.Context, s *store.Store, callers []store.Caller) error {
+	c.oldest = time.Now()
 	censuses, kept := map[store.Caller]*snapshot.Census{}, map[store.Caller]int{}
 	for _, caller := range callers {
 		censuses[caller] = snapshot.NewCensus(s.RunsDir(caller))
 	}
 	var errs []error
-	past := false // once one run is past the bounds, every older one is
 	for _, run := range newestFirst(s, callers) {
-		shared, err := censuses[run.Caller].Add(string(run.Folder))
+		census := censuses[run.Caller]
+		shared, err := census.Add(string(run.Folder))
 		if err = errors.Join(err, ctx.Err()); err != nil {
-			return t, err
+			return err
 		}
 		size := shared + diskUsage(string(run.Folder))
-		past = past || run.ended != never && (time.Since(run.ended) > bounds.Age || size > bounds.Bytes-t.KeptBytes)
-		if !past {
-			t.KeptRuns, t.KeptBytes, kept[run.Caller] = t.KeptRuns+1, t.KeptBytes+size, censuses[run.Caller].Added()
-			if run.ended.Before(t.oldest) {
-				t.oldest = run.ended
-			}
+		if c.keeps(run, size) {
+			c.KeptRuns, c.KeptBytes, kept[run.Caller] = c.KeptRuns+1, c.KeptBytes+size, census.Added()
 			continue
 		}
-		if !dryRun {
-			err = run.remove()
+		if !c.past { // older runs may be kept, and what they share with this one is theirs
+			census.Undo()
 		}
-		if err == nil {
-			t.DeletedRuns, t.FreedBytes = t.DeletedRuns+1, t.FreedBytes+size
-		} else if !errors.Is(err, store.ErrBusy) && !errors.Is(err, fs.ErrNotExist) {
-			errs = append(errs, err)
-		}
+		errs = append(errs, c.delete(run, size))
 	}
 	for caller, census := range censuses {
-		if !dryRun {
+		if !c.dryRun {
 			errs = append(errs, census.Sweep(kept[caller]))
 		}
 	}
-	return t, errors.Join(errs...)
+	return errors.Join(errs...)
+}
+
+func (c *collection) keeps(run candidate, size int64) bool {
+	age := time.Since(run.ended)
+	switch {
+	case run.ended == never:
+		c.unfinished += size
+	case c.past || age > c.bounds.Age:
+		c.past = true
+	case size > c.bounds.Bytes && c.bounds.Bytes > 0: // no deletion would make room for it, so it pushes none out
+		if c.spared == 0 && age < c.bounds.Grace {
+			c.spared = size
+			return true
+		}
+		return false
+	case size > c.bounds.Bytes-c.counted():
+		c.past = true
+	default:
+		c.oldest = run.ended
+	}
+	return !c.past
+}
+
+// counted returns the kept bytes that the bound is for. A job under way counts
+// from when it has ended, when it is known whether it can fit at all.
+func (c *collection) counted() int64 { return c.KeptBytes - c.spared - c.unfinished }
+
+func (c *collection) delete(run candidate, size int64) (err error) {
+	if !c.dryRun {
+		err = run.remove()
+	}
+	if err == nil {
+		c.DeletedRuns, c.FreedBytes = c.DeletedRuns+1, c.FreedBytes+size
+	}
+	if errors.Is(err, store.ErrBusy) || errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
 }
 
 // remove looks again under the lock: the id may have gone to a new job meanwhile.

@@ -16,8 +16,9 @@ const (
 	// so that a full store is not walked again after each job.
 	headroom = 10
 	// The least time between two rounds that age, or size, brings about.
-	agePause  = time.Hour
-	sizePause = time.Second
+	agePause   = time.Hour
+	sizePause  = time.Second
+	retryPause = time.Minute
 )
 
 // A Janitor collects when a store may have passed its bounds, and sleeps otherwise.
@@ -43,14 +44,15 @@ func (j *Janitor) Collect(ctx context.Context, callers []store.Caller, bounds Bo
 	return &t.GCResult, err
 }
 
-func (j *Janitor) collect(ctx context.Context, callers []store.Caller, bounds Bounds, dryRun bool) (tally, error) {
+func (j *Janitor) collect(ctx context.Context, callers []store.Caller, bounds Bounds, dryRun bool) (*collection, error) {
 	j.collecting.Lock()
 	defer j.collecting.Unlock()
-	t, err := collect(ctx, j.store, callers, bounds, dryRun)
-	if t.DeletedRuns > 0 && !dryRun {
-		j.log.Info("deleted old runs", "runs", t.DeletedRuns, "bytes", t.FreedBytes)
+	c := &collection{bounds: bounds, dryRun: dryRun}
+	err := c.run(ctx, j.store, callers)
+	if c.DeletedRuns > 0 && !dryRun {
+		j.log.Info("deleted old runs", "runs", c.DeletedRuns, "bytes", c.FreedBytes)
 	}
-	return t, err
+	return c, err
 }
 
 // Run keeps the store within its bounds until ctx ends.
@@ -60,15 +62,20 @@ func (j *Janitor) Run(ctx context.Context) {
 		bounds := j.bounds()
 		spare := bounds.Bytes / headroom
 		j.room.Store(spare)
-		t, err := j.collect(ctx, j.store.Callers(), Bounds{bounds.Age, bounds.Bytes - spare}, false)
-		if err != nil && ctx.Err() == nil {
-			j.log.Error("cannot delete old runs", "cause", err)
-		} else {
-			j.room.Add(max(bounds.Bytes-spare-t.KeptBytes, 0))
+		c, err := j.collect(ctx, j.store.Callers(), Bounds{bounds.Age, bounds.Bytes - spare, agePause}, false)
+		sleep := max(bounds.Age-max(time.Since(c.oldest), 0), agePause)
+		switch {
+		case ctx.Err() != nil:
+		case err != nil:
+			j.log.Warn("cannot delete all old runs", "cause", err)
+			sleep = retryPause
+		case c.spared > 0 || c.unfinished > 0:
+			sleep = agePause
 		}
+		j.room.Add(max(bounds.Bytes-spare-c.counted(), 0) - c.unfinished)
 		select {
 		case <-ctx.Done():
-		case <-time.After(max(bounds.Age-max(time.Since(t.oldest), 0), agePause)):
+		case <-time.After(sleep):
 		case <-j.wake:
 			select {
 			case <-ctx.Done():

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -18,6 +19,8 @@ import (
 
 // keptStatCaches is for how many source folders a sweep leaves the stat cache.
 const keptStatCaches = 64
+
+const sweepPatience = 2 * time.Second
 
 // lock keeps a sweep, which holds it exclusively, from removing an object that a
 // snapshot has found but not yet named in its manifest.
@@ -47,17 +50,18 @@ type Census struct {
 	// may equal a folder's, so the folders that were walked are held apart.
 	used, walked map[tree.Hash]int
 	added        int
+	last         []tree.Hash // what the latest Add reached
 }
 
 // NewCensus starts one for the runs in runsDir.
 func NewCensus(runsDir string) *Census {
-	return &Census{runsDir, contentBeside(filepath.Join(runsDir, "run")), map[tree.Hash]int{}, map[tree.Hash]int{}, 0}
+	return &Census{runsDir: runsDir, content: contentBeside(filepath.Join(runsDir, "run")), used: map[tree.Hash]int{}, walked: map[tree.Hash]int{}}
 }
 
 // Add counts a run's snapshot, and returns the bytes on disk of what no run
 // before it has. What is missing or damaged counts for nothing.
 func (c *Census) Add(runDir string) (bytes int64, err error) {
-	c.added++
+	c.added, c.last = c.added+1, c.last[:0]
 	m, err := atomicfile.ReadJSON[manifest](filepath.Join(runDir, manifestName))
 	if err != nil {
 		return 0, passing(err)
@@ -82,7 +86,8 @@ func (c *Census) addFolder(hash tree.Hash) (bytes int64, err error) {
 	if c.walked[hash] != 0 {
 		return 0, nil
 	}
-	c.walked[hash], bytes = c.added, c.addObject(hash)
+	c.walked[hash], c.last = c.added, append(c.last, hash)
+	bytes = c.addObject(hash)
 	object, err := os.ReadFile(c.content.path(hash))
 	if err != nil {
 		return 0, passing(err)
@@ -108,14 +113,28 @@ func (c *Census) addObject(hash tree.Hash) int64 {
 	if c.used[hash] != 0 {
 		return 0
 	}
-	c.used[hash] = c.added
+	c.used[hash], c.last = c.added, append(c.last, hash)
 	var st unix.Stat_t
 	_ = unix.Lstat(c.content.path(hash), &st)
 	return st.Blocks * 512
 }
 
+// Undo takes back the latest Add, of a run that is to go.
+func (c *Census) Undo() {
+	for _, set := range []map[tree.Hash]int{c.used, c.walked} {
+		for _, hash := range c.last {
+			if set[hash] == c.added {
+				delete(set, hash)
+			}
+		}
+	}
+}
+
 // Added returns how many runs have been added.
 func (c *Census) Added() int { return c.added }
+
+// ErrSweepPutOff reports that snapshots were being taken for as long as Sweep would wait.
+var ErrSweepPutOff = errors.New("a snapshot is under way, so unused content stays until the next collection")
 
 // Sweep removes the objects that no run in the folder uses. The first kept runs
 // that were added are taken to be still there, which spares walking them again.
@@ -128,7 +147,15 @@ func (c *Census) Sweep(kept int) error {
 	if len(suspects) == 0 {
 		return nil
 	}
-	unlock, err := c.content.lock(unix.LOCK_EX)
+	// Not a blocking lock: a snapshot can hang, on a dead mount.
+	unlock, err := c.content.lock(unix.LOCK_EX | unix.LOCK_NB)
+	for deadline := time.Now().Add(sweepPatience); errors.Is(err, unix.EWOULDBLOCK); {
+		if time.Now().After(deadline) {
+			return ErrSweepPutOff
+		}
+		time.Sleep(5 * time.Millisecond)
+		unlock, err = c.content.lock(unix.LOCK_EX | unix.LOCK_NB)
+	}
 	if err != nil {
 		return err
 	}
