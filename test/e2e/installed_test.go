@@ -202,6 +202,7 @@ func (h *installation) restart(t *testing.T) {
 
 func (h *installation) crash(t *testing.T) {
 	for _, unit := range []string{daemonUnit, helperUnit} {
+		asRoot(t, "systemctl reset-failed 'agent-runner*'") // on real hardware these steps would meet the limit on starts
 		running := h.hold(t)
 		pid := property(t, unit, "MainPID")
 		asRoot(t, "kill -KILL "+pid)
