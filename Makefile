@@ -15,10 +15,11 @@ DIST ?= dist
 # The date in man pages and packages, so that one commit always gives the same bytes.
 SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 
-BUILD = CGO_ENABLED=0 $(GO) build -trimpath -ldflags='-s -w'
+# Whatever compiles under these shares one build cache.
+AS_BUILT = CGO_ENABLED=0 GOFLAGS="$$($(GO) env GOFLAGS) -trimpath"
+BUILD = $(AS_BUILT) $(GO) build -ldflags='-s -w'
 LAYOUT = DESTDIR='$(DESTDIR)' PREFIX='$(PREFIX)' SYSCONFDIR='$(SYSCONFDIR)' packaging/install.sh
-# With the flags of BUILD, to share its cache.
-MANGEN = SOURCE_DATE_EPOCH=$(SOURCE_DATE_EPOCH) CGO_ENABLED=0 $(GO) run -trimpath ./packaging/mangen
+MANGEN = SOURCE_DATE_EPOCH=$(SOURCE_DATE_EPOCH) $(AS_BUILT) $(GO) run ./packaging/mangen
 # Starts a recipe that works in a folder of its own, $$tmp.
 IN_TMP = set -e; tmp=$$(mktemp -d); trap 'rm -rf "$$tmp"' EXIT
 TEST_TAGS := testhost,packaging
@@ -49,23 +50,23 @@ test: ## Run the tests. Those that need root are skipped without it, and say so.
 	$(GO) test $(RACE) -count=1 ./...
 
 test-packages: packages ## Check the packages and `make install`, in scratch folders.
-	DIST='$(abspath $(DIST))' $(GO) test -tags packaging -count=1 -timeout 20m -v ./test/packaging
+	DIST='$(abspath $(DIST))' $(AS_BUILT) $(GO) test -tags packaging -count=1 -timeout 20m -v ./test/packaging
 
 test-host: ## Install the deb in an emulated Debian host, and test it there.
 	$(MAKE) packages ARCHES=$$($(GO) env GOHOSTARCH)
 	$(GO) test -tags testhost -count=1 -timeout 30m -v ./test/host
 
 lint: $(GOLANGCI_LINT) ## Type-check for both architectures, and lint.
-	GOARCH=amd64 $(GO) vet -tags $(TEST_TAGS) ./...
-	GOARCH=arm64 $(GO) vet -tags $(TEST_TAGS) ./...
-	$(GOLANGCI_LINT) run --build-tags $(TEST_TAGS) ./...
+	GOARCH=amd64 $(AS_BUILT) $(GO) vet -tags $(TEST_TAGS) ./...
+	GOARCH=arm64 $(AS_BUILT) $(GO) vet -tags $(TEST_TAGS) ./...
+	$(AS_BUILT) $(GOLANGCI_LINT) run --build-tags $(TEST_TAGS) ./...
 
 $(GOLANGCI_LINT):
-	GOBIN=$(CURDIR)/bin/tools $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+	GOBIN=$(CURDIR)/bin/tools $(AS_BUILT) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
 	mv bin/tools/golangci-lint $@
 
 $(NFPM):
-	GOBIN=$(CURDIR)/bin/tools $(GO) install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
+	GOBIN=$(CURDIR)/bin/tools $(AS_BUILT) $(GO) install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
 	mv bin/tools/nfpm $@
 
 clean:

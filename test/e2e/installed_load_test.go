@@ -5,12 +5,12 @@ package e2e
 import (
 	"bytes"
 	"context"
-	"slices"
 	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -64,7 +64,7 @@ func (h *installation) underLoad(t *testing.T, running heldJob, restart string) 
 	await(t, "the daemon drains", func() bool { return property(t, daemonUnit, "ActiveState") == "deactivating" })
 	late := h.member.runner(t, "exec", "--no-workspace", "--", "true")
 	check(t, late.Start())
-	await(t, "a late caller has connected", func() bool { return hasSocket(late.Process.Pid) })
+	await(t, "a late caller has connected", func() bool { return isConnected(t, late.Process.Pid) })
 	asRoot(t, "kill "+running.pid)
 	if err := cmd.Wait(); err != nil {
 		t.Errorf("%s: %v\n%s", restart, err, &said)
@@ -109,8 +109,20 @@ func (h *installation) submitEcho(t *testing.T, word string) {
 	}
 }
 
-// hasSocket reports whether a process has a socket open, or has ended.
-func hasSocket(pid int) bool {
-	files := openFiles(strconv.Itoa(pid))
-	return len(files) == 0 || slices.ContainsFunc(files, func(file string) bool { return strings.HasPrefix(file, "socket:") })
+// isConnected reports whether a process has a connection to the daemon's socket.
+func isConnected(t *testing.T, pid int) bool {
+	t.Helper()
+	process, err := unix.PidfdOpen(pid, 0)
+	check(t, err)
+	defer unix.Close(process)
+	for theirs := range 32 {
+		if fd, err := unix.PidfdGetfd(process, theirs, 0); err == nil {
+			peer, _ := unix.Getpeername(fd)
+			unix.Close(fd)
+			if address, ok := peer.(*unix.SockaddrUnix); ok && address.Name == rpc.DefaultSocket {
+				return true
+			}
+		}
+	}
+	return false
 }

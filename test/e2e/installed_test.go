@@ -35,6 +35,7 @@ func TestInstalled(t *testing.T) {
 	h.step(t, "the journal has the job's id", h.journal)
 	h.step(t, "the watchdog is fed", h.watchdog)
 	h.step(t, "a reload applies a policy, unless it is wrong", h.reload)
+	h.step(t, "a start with a wrong file fails, and can be mended", h.wrongStart)
 	h.step(t, "a restart under load loses nothing", h.restart)
 	h.step(t, "killed services come back clean", h.crash)
 	h.step(t, "an upgrade under load keeps the configuration and the store", h.upgrade)
@@ -187,6 +188,16 @@ func (h *installation) reload(t *testing.T) {
 	asRoot(t, "systemctl reload agent-runner")
 	equal(t, "exit status after a mended file", status(), 0)
 	equal(t, "the daemon's pid", property(t, daemonUnit, "MainPID"), pid)
+}
+
+func (h *installation) wrongStart(t *testing.T) {
+	configure(t, "no_such_key = 1\n")
+	if finish(t, user{}.command(t, "systemctl", "restart", "agent-runner")).status == 0 {
+		t.Error("the start succeeded")
+	}
+	configure(t, "")
+	asRoot(t, "systemctl reset-failed 'agent-runner*'; systemctl restart agent-runner")
+	equal(t, "the next job", succeed(t, h.member.runner(t, "exec", "--no-workspace", "--", "echo", "ok")), "ok\n")
 }
 
 // busyConfig makes jobs queue under load, and a drain as long as the test needs.

@@ -35,8 +35,8 @@ func TestHost(t *testing.T) {
 		return
 	}
 	output := boot(t, img, p.disk(t, "./e2e.test -test.v -test.timeout 25m -test.run '^TestInstalled$'"))
-	if !strings.Contains(output, "--- PASS: TestInstalled ") {
-		t.Error("TestInstalled did not run")
+	if !strings.Contains(output, "--- PASS: TestInstalled ") || strings.Contains(output, "--- SKIP") {
+		t.Error("TestInstalled did not run in full")
 	}
 }
 
