@@ -108,7 +108,7 @@ func (c *collection) run(ctx context.Context, s *store.Store, callers []store.Ca
 func (c *collection) keeps(run candidate, size int64) bool {
 	age := time.Since(run.ended)
 	switch {
-	case run.ended == never:
+	case run.ended.Equal(never):
 		c.unfinished += size
 	case c.past || age > c.bounds.Age:
 		c.past = true
