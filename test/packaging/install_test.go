@@ -24,7 +24,7 @@ func TestMakeInstall(t *testing.T) {
 		run(t, "make", "-C", clone, "install", "DESTDIR="+dest)
 		units := dest + "/usr/local/lib/systemd/system/"
 		contains(t, read(t, units+"agent-runner.service"),
-			"ExecStart=/usr/local/bin/agent-runner serve --store-dir", "ExecReload=/usr/local/bin/agent-runner ")
+			"ExecStart=/usr/local/bin/agent-runner serve --config /etc/agent-runner/config.toml", "ExecReload=/usr/local/bin/agent-runner ")
 		contains(t, read(t, units+"agent-runner-helper.service"), "ExecStart=/usr/local/libexec/agent-runner/agent-runner-helper")
 		contains(t, read(t, dest+"/usr/local/share/agent-runner/apparmor/agent-runner"), " /usr/local/bin/agent-runner ")
 
