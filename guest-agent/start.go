@@ -152,17 +152,25 @@ func limit(s *spawn.Script, limits guestproto.Rlimits) {
 		{"set RLIMIT_CPU for limits.cpu_time_ms", unix.RLIMIT_CPU, limits.CPUSeconds},
 		{"set RLIMIT_AS for limits.address_space_mb", unix.RLIMIT_AS, limits.AddressSpace},
 		{"set RLIMIT_NOFILE for limits.max_open_files", unix.RLIMIT_NOFILE, limits.OpenFiles},
-		{"set RLIMIT_DATA for limits.memory_mb", unix.RLIMIT_DATA, limits.Data},
-		{"set RLIMIT_NPROC for limits.max_processes", unix.RLIMIT_NPROC, processLimit(limits.Processes)},
+		{"set RLIMIT_DATA for limits.memory_mb", unix.RLIMIT_DATA, atMostOurs(unix.RLIMIT_DATA, limits.Data)},
+		{"set RLIMIT_NPROC for limits.max_processes", unix.RLIMIT_NPROC, atMostOurs(unix.RLIMIT_NPROC, processLimit(limits.Processes))},
 	} {
 		if l.value != 0 {
 			set(l.step, l.resource, l.value)
 		}
 	}
 	// 0 stops core files. Only 1 also stops a dump from being piped to a program of the host.
-	var core unix.Rlimit
-	_ = unix.Getrlimit(unix.RLIMIT_CORE, &core) // on failure, 0 is what we want
-	set("disable core dumps", unix.RLIMIT_CORE, min(core.Max, 1))
+	set("disable core dumps", unix.RLIMIT_CORE, atMostOurs(unix.RLIMIT_CORE, 1))
+}
+
+// atMostOurs is for an rlimit that no request named. If our own hard limit is
+// lower, that does its work, as a tighter cgroup above a job's would.
+func atMostOurs(resource int, value uint64) uint64 {
+	var ours unix.Rlimit
+	if unix.Getrlimit(resource, &ours) != nil {
+		return value
+	}
+	return min(value, ours.Max)
 }
 
 func spawnFailure(program string, err error) error {
