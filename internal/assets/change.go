@@ -1,0 +1,221 @@
+package assets
+
+import (
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/rootonly"
+	"github.com/agent-runner/agent-runner/internal/tree"
+)
+
+// partialPrefix marks a folder that is being filled or deleted. One that nobody
+// has locked is left over from a crash.
+const partialPrefix = "partial-"
+
+// CheckName says why an asset cannot have a name, if it cannot.
+func CheckName(name string) error {
+	odd := func(r rune) bool { return !unicode.IsPrint(r) || r == ' ' }
+	switch {
+	case name == "" || len(name) > 255 || !utf8.ValidString(name) || strings.ContainsFunc(name, odd):
+		return fmt.Errorf("the name %.80q is not 1 to 255 bytes of text without spaces", name)
+	case strings.HasPrefix(name, digestPrefix) || len(name) >= 12 && isHex(name):
+		return fmt.Errorf("the name %q could be taken for a digest", name)
+	}
+	return nil
+}
+
+// Add has build fill an empty folder, and shelves that under the names, which
+// any other asset loses. If nothing is named DefaultName yet, this is too.
+func (s Shelf) Add(source string, names []string, build func(dir string) (Info, error)) (*Entry, error) {
+	for _, name := range names {
+		if err := CheckName(name); err != nil {
+			return nil, err
+		}
+	}
+	if err := os.MkdirAll(s.dir, 0o700); err != nil {
+		return nil, err
+	}
+	partial := s.newPartial()
+	var held *os.File
+	err := s.locked(func(map[string]Digest) (err error) {
+		if err = os.Mkdir(partial, 0o700); err == nil {
+			held, err = lock(partial, unix.LOCK_EX)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	defer s.sweep()
+	defer held.Close()
+
+	info, err := build(partial)
+	if err == nil {
+		err = seal(partial, &Asset{Format: format, Info: info, Source: source, ImportedAt: time.Now().UTC().Truncate(time.Millisecond)})
+	}
+	if err != nil {
+		return nil, err
+	}
+	var entry *Entry
+	err = s.locked(func(all map[string]Digest) error {
+		a, err := s.place(partial, info.Digest)
+		if err != nil {
+			return err
+		}
+		if all[DefaultName] == "" {
+			all[DefaultName] = a.Digest
+		}
+		for _, name := range names {
+			all[name] = a.Digest
+		}
+		entry = &Entry{s.kind, namesOf(all, a.Digest), *a}
+		return nil
+	})
+	return entry, err
+}
+
+// place keeps an asset that is there already, since jobs may be running on it.
+func (s Shelf) place(partial string, digest Digest) (*Asset, error) {
+	if err := syscall.Rename(partial, filepath.Join(s.dir, digest.hex())); err != nil && !errors.Is(err, fs.ErrExist) {
+		return nil, &fs.PathError{Op: "rename", Path: partial, Err: err}
+	}
+	return s.load(digest)
+}
+
+// seal describes a finished folder, and makes its files read-only and durable.
+// Anyone may read them who can reach them, as a VMM does through a bind mount.
+func seal(dir string, a *Asset) error {
+	if !a.Digest.Valid() {
+		return fmt.Errorf("%q is no digest", a.Digest)
+	}
+	err := filepath.WalkDir(dir, func(path string, e fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		mode := fs.FileMode(0o444)
+		if e.IsDir() {
+			mode = 0o700
+		}
+		var st syscall.Stat_t
+		err = errors.Join(syscall.Lstat(path, &st), os.Chmod(path, mode), flush(path))
+		a.SizeBytes += st.Blocks * 512
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return writeJSON(filepath.Join(dir, infoFile), a)
+}
+
+// Remove deletes an asset with all its names. Jobs that run on it go on.
+func (s Shelf) Remove(reference string) (digest Digest, err error) {
+	defer s.sweep()
+	err = s.locked(func(names map[string]Digest) (err error) {
+		if digest, err = s.resolve(reference); err != nil {
+			return err
+		}
+		maps.DeleteFunc(names, func(_ string, named Digest) bool { return named == digest })
+		return os.Rename(filepath.Join(s.dir, digest.hex()), s.newPartial())
+	})
+	if errors.Is(err, fs.ErrNotExist) {
+		return "", &MissingError{s.kind, reference}
+	}
+	return digest, err
+}
+
+func (s Shelf) newPartial() string { return filepath.Join(s.dir, partialPrefix+rand.Text()) }
+
+// locked lets one process at a time change the shelf, and stores the names as change leaves them.
+func (s Shelf) locked(change func(names map[string]Digest) error) error {
+	if _, err := rootonly.Path(s.dir); err != nil {
+		return err
+	}
+	held, err := lock(s.dir, unix.LOCK_EX)
+	if err != nil {
+		return err
+	}
+	defer held.Close()
+	names, err := s.names()
+	if err != nil {
+		return err
+	}
+	// A crash in a removal can leave a name behind.
+	maps.DeleteFunc(names, func(_ string, named Digest) bool {
+		_, err := os.Lstat(filepath.Join(s.dir, named.hex()))
+		return errors.Is(err, fs.ErrNotExist)
+	})
+	if err := change(names); err != nil {
+		return err
+	}
+	return writeJSON(filepath.Join(s.dir, namesFile), names)
+}
+
+// sweep deletes the partial folders that nobody holds. What resists stays for the next.
+func (s Shelf) sweep() {
+	var abandoned []*os.File
+	if held, err := lock(s.dir, unix.LOCK_EX); err == nil { // none is then between its mkdir and its lock
+		entries, _ := os.ReadDir(s.dir)
+		for _, e := range entries {
+			if !strings.HasPrefix(e.Name(), partialPrefix) {
+				continue
+			}
+			if partial, err := lock(filepath.Join(s.dir, e.Name()), unix.LOCK_EX|unix.LOCK_NB); err == nil {
+				abandoned = append(abandoned, partial)
+			}
+		}
+		held.Close()
+	}
+	for _, partial := range abandoned {
+		_ = tree.Remove(partial.Name())
+		partial.Close()
+	}
+}
+
+func lock(dir string, how int) (*os.File, error) {
+	f, err := os.Open(dir)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(f.Fd()), how); err != nil {
+		f.Close()
+		return nil, &fs.PathError{Op: "lock", Path: dir, Err: err}
+	}
+	return f, nil
+}
+
+func writeJSON[T any](path string, value T) error {
+	text, err := json.MarshalIndent(value, "", "  ")
+	if err != nil {
+		return err
+	}
+	next := path + ".next"
+	if err := os.WriteFile(next, append(text, '\n'), 0o600); err != nil {
+		return err
+	}
+	if err := flush(next); err != nil {
+		return err
+	}
+	return errors.Join(os.Rename(next, path), flush(filepath.Dir(path)))
+}
+
+func flush(path string) error {
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	return f.Sync()
+}

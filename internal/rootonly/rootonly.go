@@ -1,0 +1,52 @@
+// Package rootonly checks that nobody but root can change what root relies on.
+package rootonly
+
+import (
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"syscall"
+)
+
+// File checks an open file.
+func File(f *os.File) error {
+	var st syscall.Stat_t
+	if err := syscall.Fstat(int(f.Fd()), &st); err != nil {
+		return &fs.PathError{Op: "stat", Path: f.Name(), Err: err}
+	}
+	if st.Uid != 0 || st.Mode&0o022 != 0 {
+		return exposed(f.Name())
+	}
+	return nil
+}
+
+// Path checks what is at path, and every folder above it. It returns the path
+// without its symlinks, which is the one that it vouches for.
+func Path(path string) (string, error) {
+	resolved, err := filepath.EvalSymlinks(path)
+	if err == nil {
+		resolved, err = filepath.Abs(resolved)
+	}
+	if err != nil {
+		return "", err
+	}
+	for at := resolved; ; at = filepath.Dir(at) {
+		var st syscall.Stat_t
+		if err := syscall.Stat(at, &st); err != nil {
+			return "", &fs.PathError{Op: "stat", Path: at, Err: err}
+		}
+		// In a sticky folder such as /tmp, others cannot replace what is root's.
+		sheltered := at != resolved && st.Mode&syscall.S_ISVTX != 0
+		if st.Uid != 0 || st.Mode&0o022 != 0 && !sheltered {
+			return "", exposed(at)
+		}
+		if at == "/" {
+			return resolved, nil
+		}
+	}
+}
+
+func exposed(path string) error {
+	return fmt.Errorf("%s must belong to root, and be writable by nobody else", path)
+}
