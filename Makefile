@@ -22,12 +22,13 @@ LAYOUT = DESTDIR='$(DESTDIR)' PREFIX='$(PREFIX)' SYSCONFDIR='$(SYSCONFDIR)' pack
 MANGEN = SOURCE_DATE_EPOCH=$(SOURCE_DATE_EPOCH) $(AS_BUILT) $(GO) run ./packaging/mangen
 # Starts a recipe that works in a folder of its own, $$tmp.
 IN_TMP = set -e; tmp=$$(mktemp -d); trap 'rm -rf "$$tmp"' EXIT
+TEST_HOST = $(GO) test -tags testhost -count=1 -timeout 45m -v ./test/host
 TEST_TAGS := testhost,packaging
 
 # The race detector needs a C compiler.
 RACE ?= $(if $(shell command -v cc),-race)
 
-.PHONY: build install uninstall packages test test-packages test-host lint clean
+.PHONY: build install uninstall packages test test-packages test-host bench-microvm lint clean
 
 build: ## Leave the three static programs in bin/.
 	$(BUILD) -o bin/ ./cmd/...
@@ -52,9 +53,13 @@ test: ## Run the tests. Those that need root are skipped without it, and say so.
 test-packages: packages ## Check the packages and `make install`, in scratch folders.
 	DIST='$(abspath $(DIST))' $(AS_BUILT) $(GO) test -tags packaging -count=1 -timeout 20m -v ./test/packaging
 
-test-host: ## Install the deb in an emulated Debian host, and test it there.
+test-host: ## Install the deb in an emulated Debian host, and test it there. REQUIRE_FIRECRACKER=1 forbids skipping the microVMs.
 	$(MAKE) packages ARCHES=$$($(GO) env GOHOSTARCH)
-	$(GO) test -tags testhost -count=1 -timeout 30m -v ./test/host
+	$(TEST_HOST) $(if $(filter-out 0,$(REQUIRE_FIRECRACKER)),-require-firecracker)
+
+bench-microvm: ## Compare warm and cold microVMs in that host. It needs Firecracker on PATH.
+	$(MAKE) packages ARCHES=$$($(GO) env GOHOSTARCH)
+	$(TEST_HOST) -require-firecracker -microvm-bench
 
 lint: $(GOLANGCI_LINT) ## Type-check for both architectures, and lint.
 	GOARCH=amd64 $(AS_BUILT) $(GO) vet -tags $(TEST_TAGS) ./...

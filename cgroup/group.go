@@ -65,6 +65,15 @@ func (g *Group) Create() (join []*os.File, err error) {
 	return join, nil
 }
 
+// Add moves a process into the group, with all its threads.
+func (g *Group) Add(pid int) error {
+	var errs []error
+	for _, at := range g.distinct {
+		errs = append(errs, write(at.dir, "cgroup.procs", strconv.Itoa(pid)))
+	}
+	return errors.Join(errs...)
+}
+
 // Limits bound a group. All must be positive.
 type Limits struct {
 	MemoryBytes int64

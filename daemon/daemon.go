@@ -47,6 +47,9 @@ type Options struct {
 	QueueCapacity int
 	// HelperSocket is that of a root helper, which then builds the sandboxes.
 	HelperSocket string
+	// HelperConfig is for root without a helper: the file with the profiles of
+	// the backends container and firecracker. By default it is the installed one.
+	HelperConfig string
 	// SelfContained keeps a copy of the input in each run's folder, in place of a
 	// manifest into the store's shared contents.
 	SelfContained bool
@@ -84,7 +87,7 @@ func Open(o Options) (*Runner, error) {
 		parts.Helper = &helper.Client{Socket: o.HelperSocket}
 		parts.Sandboxes = parts.Helper
 	} else {
-		r.local = &localSandboxes{config: c, scratch: s.ScratchDir()}
+		r.local = &localSandboxes{config: c, scratch: s.ScratchDir(), helperConfig: o.HelperConfig}
 		parts.Sandboxes = r.local
 	}
 	if r.engine, err = engine.New(c, parts); err != nil {

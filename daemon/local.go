@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -14,12 +15,11 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/scope"
 	guestagent "github.com/agent-runner/agent-runner/guest-agent"
 	"github.com/agent-runner/agent-runner/helper"
-	"github.com/agent-runner/agent-runner/jail"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
 func init() {
-	if len(os.Args) == 1 && os.Args[0] == jail.AgentName {
+	if guestagent.Wanted() {
 		os.Exit(guestagent.Main())
 	}
 }
@@ -29,44 +29,92 @@ func init() {
 type localSandboxes struct {
 	config  *config.Config
 	scratch string
+	// helperConfig is the file with the profiles, or "" for the installed one.
+	helperConfig string
 
-	mu      sync.Mutex
-	builder *helper.Builder
+	mu sync.Mutex
+	// Images are the operator's, so the sandboxes on them have a builder of their own.
+	onHost, onImages *helper.Builder
+	profiles         *helper.Config
 }
 
-func (l *localSandboxes) Create(ctx context.Context, limits helper.Limits) (*helper.Sandbox, error) {
-	builder, err := l.ready()
-	if err != nil {
-		return nil, fault.New(rpc.CodeBackendUnavailable, "", "cannot prepare for sandboxes: %v", err)
+func (l *localSandboxes) Create(ctx context.Context, spec helper.Spec) (*helper.Sandbox, error) {
+	ready := l.imageBuilder
+	if spec.Kind == helper.HostJail {
+		ready = l.hostBuilder
 	}
-	return builder.Create(ctx, limits)
+	l.mu.Lock()
+	builder, err := ready()
+	l.mu.Unlock()
+	if err != nil {
+		return nil, fault.From(fmt.Errorf("cannot prepare for sandboxes: %w", err), rpc.CodeBackendUnavailable, "")
+	}
+	return builder.Create(ctx, spec)
 }
 
-func (l *localSandboxes) ready() (_ *helper.Builder, err error) {
+func (l *localSandboxes) Profiles(context.Context) (map[string]helper.Limits, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.builder != nil {
-		return l.builder, nil
+	if err := l.loadProfiles(); err != nil {
+		return nil, err
+	}
+	return l.profiles.Profiles.Ceilings(), nil
+}
+
+func (l *localSandboxes) hostBuilder() (_ *helper.Builder, err error) {
+	if l.onHost != nil {
+		return l.onHost, nil
 	}
 	c := helper.BuilderConfig{
-		Scratch: l.scratch, Cgroups: cgroups(), Toolchains: l.config.Jail.Toolchains,
+		Agent: guestAgent(), Scratch: l.scratch, Cgroups: cgroups(), Toolchains: l.config.Jail.Toolchains,
 		Reduced: l.config.Jail.Isolation == config.IsolationReduced, IDs: helper.SpareIDs(),
 	}
 	if c.Reduced { // the job goes there by path, and must find no repository above it
 		c.Scratch = filepath.Join(os.TempDir(), "agent-runner-"+strconv.Itoa(os.Geteuid()))
 	}
-	if c.Agent, err = helper.InstalledAgent(); err != nil {
-		c.Agent = "/proc/self/exe"
-	}
-	l.builder, err = helper.NewBuilder(c)
-	return l.builder, err
+	l.onHost, err = helper.NewBuilder(c)
+	return l.onHost, err
 }
 
-func (l *localSandboxes) close() error {
-	if l == nil || l.builder == nil {
+func (l *localSandboxes) imageBuilder() (_ *helper.Builder, err error) {
+	if l.onImages != nil {
+		return l.onImages, nil
+	}
+	if err := l.loadProfiles(); err != nil {
+		return nil, err
+	}
+	l.onImages, err = helper.NewEmbeddedBuilder(l.profiles, guestAgent(), cgroups())
+	return l.onImages, err
+}
+
+func (l *localSandboxes) loadProfiles() (err error) {
+	if os.Geteuid() != 0 {
+		return fault.New(rpc.CodeBackendUnavailable, "send the job to the installed daemon, with --socket "+rpc.DefaultSocket+`, or set backend.kind to "local_process"`,
+			"the backends container and firecracker need root or its helper, and this runner has neither")
+	}
+	if l.profiles == nil {
+		l.profiles, err = helper.LoadConfig(l.helperConfig)
+	}
+	return err
+}
+
+func guestAgent() string {
+	if path, err := helper.InstalledAgent(); err == nil {
+		return path
+	}
+	return "/proc/self/exe"
+}
+
+func (l *localSandboxes) close() (err error) {
+	if l == nil {
 		return nil
 	}
-	return l.builder.Close()
+	for _, builder := range []*helper.Builder{l.onHost, l.onImages} {
+		if builder != nil {
+			err = errors.Join(err, builder.Close())
+		}
+	}
+	return err
 }
 
 // cgroups is found once, since finding it may move this process.

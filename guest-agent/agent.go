@@ -14,27 +14,36 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/guest-agent/internal/machine"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/jail"
 )
 
+// Wanted reports whether this process was started to be a guest agent, or a microVM's init.
+func Wanted() bool { return len(os.Args) == 1 && os.Args[0] == jail.AgentName || machine.IsInit() }
+
 // Main runs the agent until the daemon hangs up, and returns its exit status.
 func Main() int {
-	conn, err := jail.Connect()
+	if machine.IsInit() {
+		return machine.Main()
+	}
+	socket, err := jail.Connect()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, jail.AgentName+": this program is started by agent-runner, inside a sandbox")
 		return 2
 	}
-	a := agent{conn: conn}
-	err = a.serve()
+	a := agent{conn: wire.NewConn(socket)}
+	if err = a.enter(socket); err == nil {
+		err = a.serve()
+	}
 	if a.job != nil {
 		a.job.kill()
 		<-a.job.reaped // outside a pid namespace, our exit would not end them
 	}
 	if failure, ok := errors.AsType[*guestproto.Failure](err); ok {
-		_ = wire.SendJSON(conn, guestproto.TypeFailure, failure) // nobody else could be told
+		_ = wire.SendJSON(a.conn, guestproto.TypeFailure, failure) // nobody else could be told
 	}
 	if errors.Is(err, io.EOF) {
 		return 0
@@ -56,17 +65,32 @@ func failure(cause guestproto.Cause, err error) error {
 	return &guestproto.Failure{Cause: cause, Message: err.Error()}
 }
 
-// serve never waits for the job, so that a Kill or a hang-up is always seen.
-func (a *agent) serve() (err error) {
+// enter builds the sandbox, and greets the daemon.
+func (a *agent) enter(socket *os.File) (err error) {
 	if a.cell, err = jail.Enter(a.conn); err != nil {
 		return failure(guestproto.CauseSandbox, err)
 	}
 	if a.workspace, err = openWorkspace(a.cell.Workspace); err != nil {
 		return failure(guestproto.CauseSandbox, err)
 	}
-	if err := wire.SendJSON(a.conn, guestproto.TypeHello, guestproto.Hello{Version: guestproto.Version}); err != nil {
+	if err := a.greet(); err != nil || !a.cell.Relayed() {
 		return err
 	}
+	defer socket.Close()
+	relayed, err := wire.ReceiveSocket(socket)
+	if err != nil {
+		return err
+	}
+	a.conn = wire.NewConn(relayed)
+	return a.greet()
+}
+
+func (a *agent) greet() error {
+	return wire.SendJSON(a.conn, guestproto.TypeHello, guestproto.Hello{Version: guestproto.Version})
+}
+
+// serve never waits for the job, so that a Kill or a hang-up is always seen.
+func (a *agent) serve() error {
 	for {
 		f, err := a.conn.Recv()
 		if err != nil {

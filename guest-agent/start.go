@@ -29,7 +29,7 @@ func startJob(cell *jail.Cell, workspace *tree.Folder, start *guestproto.Start) 
 		return nil, err
 	}
 	// The runner's PATH, not the request's: an allowed name means the system's program.
-	program, err := findProgram(start.Argv[0], cell.Env["PATH"])
+	program, err := findProgram(start.Argv[0], systemFolders(cell))
 	if err != nil {
 		return nil, err
 	}
@@ -79,7 +79,15 @@ func enterCwd(workspace *tree.Folder, cwd string) error {
 	return nil
 }
 
-func findProgram(name, searchPath string) (string, error) {
+// systemFolders returns the folders on the sandbox's PATH that no request can
+// fill. An image's may have others, such as node_modules/.bin.
+func systemFolders(cell *jail.Cell) []string {
+	return slices.DeleteFunc(filepath.SplitList(cell.Env["PATH"]), func(dir string) bool {
+		return !filepath.IsAbs(dir) || strings.HasPrefix(filepath.Clean(dir)+"/", cell.Workspace+"/")
+	})
+}
+
+func findProgram(name string, searchPath []string) (string, error) {
 	if strings.Contains(name, "/") {
 		if _, err := os.Stat(name); errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) {
 			return "", failure(guestproto.CauseNotFound, fmt.Errorf("%q does not exist in the sandbox", name))
@@ -92,14 +100,14 @@ func findProgram(name, searchPath string) (string, error) {
 	missing := &guestproto.Failure{Cause: guestproto.CauseNotFound, Message: fmt.Sprintf("%q is not on the sandbox's PATH", name)}
 	if lookPath(name+"3", searchPath) != "" {
 		missing.Hint = fmt.Sprintf("the sandbox has %q: run that", name+"3")
-	} else if lookPath(name, ".") != "" {
+	} else if lookPath(name, []string{"."}) != "" {
 		missing.Hint = fmt.Sprintf("to run the file in the workspace, write %q", "./"+name)
 	}
 	return "", missing
 }
 
-func lookPath(name, searchPath string) string {
-	for dir := range strings.SplitSeq(searchPath, ":") {
+func lookPath(name string, searchPath []string) string {
+	for _, dir := range searchPath {
 		path := filepath.Join(dir, name)
 		if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() && unix.Access(path, unix.X_OK) == nil {
 			return path

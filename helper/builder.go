@@ -1,18 +1,16 @@
 package helper
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"os"
-	"time"
 
 	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/jail"
 )
-
-// agentGrace is how long an agent without a pid namespace gets to end its job's
-// processes, which its own death would not.
-const agentGrace = 2 * time.Second
 
 // BuilderConfig configures a Builder.
 type BuilderConfig struct {
@@ -27,6 +25,8 @@ type BuilderConfig struct {
 	IDs IDRange
 	// Disks asks for a file system for each job, which takes root.
 	Disks bool
+	// Images, unless nil, has the profiles and assets of the backends that need an image. That takes root too.
+	Images *Config
 }
 
 // A Builder makes sandboxes with the rights of this process.
@@ -37,6 +37,8 @@ type Builder struct {
 	// disks is nil if none were asked for, or diskProblem says why there are none.
 	disks       *diskPool
 	diskProblem error
+	images      imageMounts
+	machines    *machines // nil without Images
 }
 
 // NewBuilder returns a Builder, after clearing away what dead ones left in Scratch.
@@ -57,9 +59,12 @@ func NewBuilder(c BuilderConfig) (*Builder, error) {
 		return nil, err
 	}
 	sweep(c.Scratch, c.Cgroups)
-	b := &Builder{config: c, agent: agent, ids: idPool{IDRange: c.IDs}}
+	b := &Builder{config: c, agent: agent}
 	if c.Disks {
 		b.disks, b.diskProblem = newDiskPool(c.Scratch)
+	}
+	if c.Images != nil {
+		b.machines = newMachines(c.Images, agent)
 	}
 	return b, nil
 }
@@ -69,115 +74,108 @@ func (b *Builder) Close() error {
 	if b.disks != nil {
 		b.disks.close()
 	}
+	b.images.close()
 	return b.agent.Close()
 }
 
-func (b *Builder) features() Features {
-	parent := b.config.Cgroups
-	f := Features{
-		Reduced: b.config.Reduced,
-		Memory:  parent.Version(cgroup.Memory), CPU: parent.Version(cgroup.CPU),
-		Pids: parent.Version(cgroup.Pids), CPUAcct: parent.Version(cgroup.CPUAcct),
-	}
-	if parent.Problem != nil {
-		f.CgroupProblem = parent.Problem.Error()
-	}
-	if f.Disk = b.disks != nil; b.diskProblem != nil {
-		f.DiskProblem = b.diskProblem.Error()
-	}
-	return f
+// An order is a Spec, with what it names looked up.
+type order struct {
+	Limits
+	ids IDRange
+	// These are nil for a jail on the host's programs.
+	profile *Profile
+	image   *assets.Asset
 }
 
-// Create starts a guest agent in a new jail. The agent's first frame says
+func (b *Builder) resolve(spec Spec) (o order, err error) {
+	o = order{Limits: spec.Limits, ids: b.config.IDs}
+	c := b.config.Images
+	switch {
+	case spec.Kind == HostJail && spec.Profile == "" && spec.Image == "":
+		return o, nil
+	case spec.Kind != ImageJail && spec.Kind != MicroVM || c == nil:
+		return o, fmt.Errorf("there is no such sandbox as %.40q with the profile %.80q", spec.Kind, spec.Profile)
+	case spec.Image != "" && !spec.Image.Valid():
+		return o, fmt.Errorf("%.80q is no digest", spec.Image)
+	}
+	if o.profile, err = c.Profiles.find(spec.Profile); err != nil {
+		return o, err
+	}
+	if err := spec.Limits.check(o.profile.Limits); err != nil {
+		return o, err
+	}
+	o.ids = o.profile.JobIDs
+	o.image, err = findAsset(c.AssetsDir, assets.Image, cmp.Or(string(spec.Image), o.profile.Image))
+	return o, err
+}
+
+// Create starts a guest agent in a new sandbox. The agent's first frame says
 // whether it could build the inside.
-func (b *Builder) Create(_ context.Context, limits Limits) (*Sandbox, error) {
-	p := &parts{builder: b}
-	guest, err := p.build(limits)
+func (b *Builder) Create(ctx context.Context, spec Spec) (*Sandbox, error) {
+	o, err := b.resolve(spec)
 	if err != nil {
-		return nil, errors.Join(err, p.destroy())
+		return nil, err
 	}
-	return &Sandbox{Guest: guest, Features: b.features(), usage: p.usage, destroy: p.destroy}, nil
+	s := &site{builder: b}
+	var inside occupant = &jailed{site: s}
+	if spec.Kind == MicroVM {
+		inside = &machine{site: s}
+	}
+	// An error stops this. The scratch folder then stays as the record of what is
+	// left, for the next sweep, and the uid stays out of use.
+	destroy := func() error {
+		if err := inside.stop(); err != nil {
+			return err
+		}
+		return s.clear()
+	}
+	sandbox := &Sandbox{usage: inside.usage, destroy: destroy}
+	if err = s.prepare(o.ids); err == nil {
+		sandbox.Guest, sandbox.Features, err = inside.start(ctx, &o)
+	}
+	if err != nil {
+		return nil, errors.Join(err, destroy())
+	}
+	if o.image != nil {
+		sandbox.Features.Image = o.image.Digest
+	}
+	return sandbox, nil
 }
 
-// parts are what a sandbox holds of the host, as far as it has been built.
-type parts struct {
+// An occupant is what stands on a site: a jail or a microVM.
+type occupant interface {
+	start(context.Context, *order) (guest *os.File, _ Features, _ error)
+	usage() (Usage, error)
+	// stop undoes start, as far as that came.
+	stop() error
+}
+
+// A site is what every sandbox holds of the host: a uid, a folder and a cgroup.
+type site struct {
 	builder *Builder
 	id      int
 	scratch *scratch
-	group   *cgroup.Group
-	disk    *disk
-	agent   *os.Process
+	group   *cgroup.Group // which its occupant creates
 }
 
-func (p *parts) build(limits Limits) (guest *os.File, err error) {
-	c := &p.builder.config
-	if p.id, err = p.builder.ids.take(); err != nil {
-		return nil, err
+func (s *site) prepare(ids IDRange) (err error) {
+	if s.id, err = s.builder.ids.take(ids); err != nil {
+		return err
 	}
-	if p.scratch, err = newScratch(c.Scratch); err != nil {
-		return nil, err
+	if s.scratch, err = newScratch(s.builder.config.Scratch); err != nil {
+		return err
 	}
-	p.group = c.Cgroups.Group(p.scratch.name())
-	join, err := p.group.Create()
-	if err != nil {
-		return nil, err
-	}
-	defer closeAll(join)
-	memory := limits.MemoryMB << 20
-	if err := p.group.Limit(cgroup.Limits{MemoryBytes: memory, CPUs: limits.CPUCount, Pids: limits.MaxProcesses}); err != nil {
-		return nil, err
-	}
-	config := jail.Config{
-		Agent: p.builder.agent, Reduced: c.Reduced, ID: p.id, Scratch: p.scratch.path,
-		Toolchains: c.Toolchains, ShmBytes: memory, Cgroups: join,
-	}
-	if p.builder.disks != nil {
-		if p.disk, err = p.builder.disks.take(limits.DiskMB); err == nil {
-			config.Scratch = p.disk.path()
-			config.ScratchMount, err = p.disk.mount()
-			defer config.ScratchMount.Close()
-		}
-	} else if p.id != 0 {
-		err = p.scratch.admit(p.id)
-	}
-	if err != nil {
-		return nil, err
-	}
-	p.agent, guest, err = jail.Launch(config)
-	return guest, err
+	s.group = s.builder.config.Cgroups.Group(s.scratch.name())
+	return nil
 }
 
-func (p *parts) usage() (usage Usage, err error) {
-	if usage.Usage, err = p.group.Usage(); err == nil && p.disk != nil {
-		usage.DiskFull, err = p.disk.gauge()
-	}
-	return usage, err
-}
-
-// destroy stops at the first error. The scratch folder then stays as the record
-// of what is left, for the next sweep, and the uid stays out of use.
-func (p *parts) destroy() error {
-	if p.agent != nil {
-		var grace time.Duration
-		if p.builder.config.Reduced {
-			grace = agentGrace
-		}
-		timer := time.AfterFunc(grace, func() { _ = p.agent.Kill() })
-		_, err := p.agent.Wait() // PID 1 is the last of its namespace to go
-		timer.Stop()
-		if err != nil {
+func (s *site) clear() error {
+	if s.scratch != nil {
+		if err := s.scratch.remove(s.builder.config.Cgroups); err != nil {
 			return err
 		}
 	}
-	if p.disk != nil {
-		p.builder.disks.release(p.disk)
-	}
-	if p.scratch != nil {
-		if err := p.scratch.remove(p.builder.config.Cgroups); err != nil {
-			return err
-		}
-	}
-	p.builder.ids.release(p.id)
+	s.builder.ids.release(s.id)
 	return nil
 }
 

@@ -28,8 +28,8 @@ const (
 type Client struct{ Socket string }
 
 // Create implements what Builder.Create does, through the helper.
-func (c Client) Create(ctx context.Context, limits Limits) (*Sandbox, error) {
-	l, answer, guest, err := c.open(ctx, request{Op: opCreate, Limits: limits}, nil)
+func (c Client) Create(ctx context.Context, spec Spec) (*Sandbox, error) {
+	l, answer, guest, err := c.open(ctx, request{Op: opCreate, Spec: spec}, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -45,6 +45,15 @@ func (c Client) Create(ctx context.Context, limits Limits) (*Sandbox, error) {
 			return err
 		},
 	}, nil
+}
+
+// Profiles returns the ceilings of each of the operator's.
+func (c Client) Profiles(ctx context.Context) (map[string]Limits, error) {
+	l, answer, _, err := c.open(ctx, request{Op: opProfiles}, nil)
+	if err != nil {
+		return nil, err
+	}
+	return answer.Profiles, l.conn.Close()
 }
 
 // Read returns a connection to a reader of the folder at path, which has the
@@ -65,7 +74,7 @@ type leased struct {
 
 func (l leased) Close() error { return errors.Join(l.ReadWriteCloser.Close(), l.lease.Close()) }
 
-// open starts a lease with a request whose reply carries a socket.
+// open starts a lease, and returns the socket that comes with the reply.
 func (c Client) open(ctx context.Context, r request, attached syscall.Conn) (*clientLease, reply, *os.File, error) {
 	conn, err := c.dial(ctx)
 	if err != nil {
@@ -82,7 +91,7 @@ func (c Client) open(ctx context.Context, r request, attached syscall.Conn) (*cl
 	if !keep() {
 		socket.Close()
 		err = context.Cause(ctx)
-	} else if err == nil && socket == nil {
+	} else if err == nil && socket == nil && r.Op != opProfiles {
 		err = errors.New("the helper sent no socket")
 	}
 	if err != nil {
@@ -123,6 +132,9 @@ func (l *clientLease) call(r request, attached syscall.Conn, timeout time.Durati
 	}
 	if answer.Error != "" {
 		socket.Close()
+		if answer.Problem != nil {
+			return reply{}, nil, answer.Problem
+		}
 		return reply{}, nil, errors.New("the helper: " + answer.Error)
 	}
 	return answer, socket, nil

@@ -1,17 +1,23 @@
 package helper
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"os/user"
 	"path/filepath"
 	"strconv"
-	"syscall"
 
+	"github.com/agent-runner/agent-runner/internal/rootonly"
 	"github.com/agent-runner/agent-runner/internal/tomlfile"
+	"github.com/agent-runner/agent-runner/jail"
 )
+
+// InstalledConfig is where the package puts the helper's configuration.
+const InstalledConfig = "/etc/agent-runner/helper.toml"
 
 // Config is the helper's configuration. All that the helper does with paths and
 // ids comes from here, and nothing from the daemon.
@@ -22,20 +28,33 @@ type Config struct {
 	// PublicSocket is the daemon's. Only its connections can lend their rights.
 	PublicSocket string `toml:"public_socket"`
 	StateDir     string `toml:"state_dir"`
+	// AssetsDir holds the images and kernels. By default it lies in StateDir.
+	AssetsDir string `toml:"assets_dir"`
 	// WorkspaceRoots are the folders beneath which callers' files may be read.
 	WorkspaceRoots []string `toml:"workspace_roots"`
 	JobIDs         IDRange  `toml:"job_ids"`
-	Jail           struct {
+	// ImageIDs stand for the owners of an image's files.
+	ImageIDs struct {
+		First int `toml:"first"`
+	} `toml:"image_ids"`
+	Jail struct {
 		Toolchains []string `toml:"toolchains"`
 	} `toml:"jail"`
+	Firecracker struct {
+		// Binary and Jailer are paths, or names on the helper's PATH.
+		Binary       string `toml:"binary"`
+		Jailer       string `toml:"jailer"`
+		MaxSnapshots int    `toml:"max_snapshots"`
+	} `toml:"firecracker"`
 	// Limits are ceilings.
-	Limits Limits `toml:"limits"`
+	Limits   Limits   `toml:"limits"`
+	Profiles Profiles `toml:"profiles"`
 
 	daemonUID int
 }
 
 func defaultConfig() Config {
-	return Config{
+	c := Config{
 		DaemonUser:     "agent-runner",
 		Socket:         "/run/agent-runner-helper/helper.sock",
 		PublicSocket:   "/run/agent-runner/agent-runner.sock",
@@ -43,72 +62,53 @@ func defaultConfig() Config {
 		WorkspaceRoots: []string{"/home", "/root", "/srv", "/tmp", "/var/tmp", "/opt", "/mnt", "/data", "/work", "/workspace", "/builds"},
 		JobIDs:         defaultIDs,
 		Limits:         Limits{MemoryMB: 1 << 20, CPUCount: 1024, MaxProcesses: 65_536, DiskMB: 1 << 20},
+		Profiles:       Profiles{},
 	}
+	c.ImageIDs.First = defaultImageIDs.First
+	c.Firecracker.Binary, c.Firecracker.Jailer, c.Firecracker.MaxSnapshots = "firecracker", "jailer", 16
+	return c
 }
 
-// LoadConfig reads a file that only root can write.
+// LoadConfig reads a file that only root can write. With no path it reads
+// InstalledConfig, or gives the defaults if there is none.
 func LoadConfig(path string) (*Config, error) {
-	f, err := os.Open(path)
-	if err != nil {
+	text, err := readRootOnly(cmp.Or(path, InstalledConfig))
+	if err != nil && (path != "" || !errors.Is(err, fs.ErrNotExist)) {
 		return nil, err
 	}
-	defer f.Close()
-	if err := checkRootOnly(f); err != nil {
-		return nil, err
-	}
-	text, err := io.ReadAll(f)
-	if err != nil {
-		return nil, err
-	}
+	path = cmp.Or(path, InstalledConfig)
 	c := defaultConfig()
 	if err := tomlfile.Decode(path, text, &c); err != nil {
 		return nil, err
 	}
-	if err := c.check(); err != nil {
+	if err := c.settle(); err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	return &c, nil
 }
 
-func checkRootOnly(f *os.File) error {
-	var st syscall.Stat_t
-	if err := syscall.Fstat(int(f.Fd()), &st); err != nil {
-		return err
+func readRootOnly(path string) ([]byte, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
 	}
-	if st.Uid != 0 || st.Mode&0o022 != 0 {
-		return fmt.Errorf("%s must belong to root, and be writable by nobody else", f.Name())
+	defer f.Close()
+	if err := rootonly.File(f); err != nil {
+		return nil, err
 	}
-	return nil
+	return io.ReadAll(f)
 }
 
-// checkRootPath verifies that nobody but root can replace what is at path.
-func checkRootPath(path string) error {
-	path, err := filepath.EvalSymlinks(path)
-	for ; err == nil; path = filepath.Dir(path) {
-		var st syscall.Stat_t
-		if err = syscall.Stat(path, &st); err == nil && (st.Uid != 0 || st.Mode&0o022 != 0 && st.Mode&syscall.S_ISVTX == 0) {
-			err = fmt.Errorf("%s must belong to root, and be writable by nobody else", path)
-		}
-		if path == "/" {
-			break
-		}
-	}
-	return err
-}
-
-func (c *Config) check() (err error) {
-	if c.daemonUID, err = lookupUser(c.DaemonUser); err != nil {
-		return fmt.Errorf("daemon_user: %w", err)
-	}
-	if c.daemonUID == 0 {
-		return errors.New("daemon_user must not be root")
-	}
-	if ids := c.JobIDs; ids.First < 1000 || ids.Count < 1 || ids.Count > 1<<31-ids.First || ids.contains(c.daemonUID) {
-		return errors.New("job_ids must lie between 1000 and 2147483647, and not hold the daemon's uid")
-	}
-	for key, paths := range map[string][]string{
+// settle fills in what follows from other settings, and checks them all.
+func (c *Config) settle() error {
+	c.AssetsDir = cmp.Or(c.AssetsDir, filepath.Join(c.StateDir, "assets"))
+	paths := map[string][]string{
 		"socket": {c.Socket}, "public_socket": {c.PublicSocket}, "state_dir": {c.StateDir}, "workspace_roots": c.WorkspaceRoots,
-	} {
+	}
+	if filepath.IsAbs(c.StateDir) {
+		paths["assets_dir"] = []string{c.AssetsDir}
+	}
+	for key, paths := range paths {
 		for _, path := range paths {
 			if !filepath.IsAbs(path) {
 				return fmt.Errorf("%s: %q is not an absolute path", key, path)
@@ -118,7 +118,54 @@ func (c *Config) check() (err error) {
 	for i, dir := range c.Jail.Toolchains {
 		c.Jail.Toolchains[i] = filepath.Clean(dir)
 	}
-	return c.Limits.check(Limits{MemoryMB: 1 << 40, CPUCount: 1 << 20, MaxProcesses: 1 << 22, DiskMB: 1 << 24})
+	switch {
+	case !c.imageIDs().isSpare():
+		return fmt.Errorf("image_ids: the %d ids from first on must lie between 1000 and 2147483647", jail.ImageIDs)
+	case c.Firecracker.MaxSnapshots < 1:
+		return errors.New("firecracker.max_snapshots must be at least 1; a profile can do without, by warm_start = false")
+	}
+	return cmp.Or(
+		c.checkJobIDs(c.JobIDs),
+		c.Limits.check(Limits{MemoryMB: 1 << 40, CPUCount: 1 << 20, MaxProcesses: 1 << 22, DiskMB: 1 << 24}),
+		c.Profiles.settle(c),
+	)
+}
+
+func (c *Config) imageIDs() IDRange { return IDRange{c.ImageIDs.First, jail.ImageIDs} }
+
+func (c *Config) checkJobIDs(ids IDRange) error {
+	if !ids.isSpare() || ids.overlaps(c.imageIDs()) {
+		return errors.New("job_ids must have a first and a count, and lie between 1000 and 2147483647, apart from image_ids")
+	}
+	return nil
+}
+
+// findDaemon looks up the user that the helper serves.
+func (c *Config) findDaemon() (err error) {
+	if c.daemonUID, err = lookupUser(c.DaemonUser); err != nil {
+		return fmt.Errorf("daemon_user: %w", err)
+	}
+	if c.daemonUID == 0 {
+		return errors.New("daemon_user must not be root")
+	}
+	taken := c.JobIDs.contains(c.daemonUID) || c.imageIDs().contains(c.daemonUID)
+	for _, p := range c.Profiles {
+		taken = taken || p.JobIDs.contains(c.daemonUID)
+	}
+	if taken {
+		return errors.New("job_ids and image_ids must not hold the daemon's uid")
+	}
+	return nil
+}
+
+func (c *Config) prepareState() (err error) {
+	if err := os.MkdirAll(c.StateDir, 0o700); err != nil {
+		return err
+	}
+	if c.StateDir, err = rootonly.Path(c.StateDir); err != nil {
+		return fmt.Errorf("state_dir: %w", err)
+	}
+	return nil
 }
 
 func lookupUser(name string) (int, error) {

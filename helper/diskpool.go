@@ -13,7 +13,7 @@ const maxIdleDisks = 16
 // deleted, so the next job shares with the last no more than two jobs do whose
 // folders are on the host's file system.
 type diskPool struct {
-	dir, mkfs string
+	dir string
 
 	mu   sync.Mutex
 	idle []*disk // the longest idle first
@@ -21,16 +21,12 @@ type diskPool struct {
 
 // newDiskPool finds out whether this host can make disks, by making one.
 func newDiskPool(dir string) (*diskPool, error) {
-	mkfs, err := findMkfs()
-	if err != nil {
-		return nil, err
-	}
-	trial, err := newDisk(dir, mkfs, 1)
+	trial, err := newDisk(dir, 1)
 	if err != nil {
 		return nil, err
 	}
 	trial.close()
-	return &diskPool{dir: dir, mkfs: mkfs}, nil
+	return &diskPool{dir: dir}, nil
 }
 
 func (p *diskPool) take(sizeMB int64) (*disk, error) {
@@ -43,10 +39,10 @@ func (p *diskPool) take(sizeMB int64) (*disk, error) {
 		}
 	}
 	p.mu.Unlock()
-	d, err := newDisk(p.dir, p.mkfs, sizeMB)
+	d, err := newDisk(p.dir, sizeMB)
 	if err != nil { // the idle ones may hold the room, or the loop devices
 		p.close()
-		d, err = newDisk(p.dir, p.mkfs, sizeMB)
+		d, err = newDisk(p.dir, sizeMB)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("make the job's disk: %w", err)

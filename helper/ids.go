@@ -7,6 +7,8 @@ import (
 	"os"
 	"strings"
 	"sync"
+
+	"github.com/agent-runner/agent-runner/jail"
 )
 
 // An IDRange is a run of host ids that belong to no user or group. Each live
@@ -18,10 +20,17 @@ type IDRange struct {
 
 func (r IDRange) contains(id int) bool { return id >= r.First && id-r.First < r.Count }
 
+func (r IDRange) overlaps(other IDRange) bool {
+	return r.contains(other.First) || other.contains(r.First)
+}
+
+func (r IDRange) isSpare() bool { return r.First >= 1000 && r.Count >= 1 && r.Count <= 1<<31-r.First }
+
 // These lie in gaps of the allocations that systemd documents for distributions.
 var (
-	defaultIDs  = IDRange{0x7000_0000, 1024}
-	embeddedIDs = IDRange{0x7100_0000, 1 << 27}
+	defaultIDs      = IDRange{0x7000_0000, 1024}
+	defaultImageIDs = IDRange{0x7080_0000, jail.ImageIDs}
+	embeddedIDs     = IDRange{0x7100_0000, 1 << 27}
 	// containerIDs are for a container that has 16 bits of ids.
 	containerIDs = IDRange{60_800, 384}
 )
@@ -71,32 +80,31 @@ func uidMap() (mappings []mapping) {
 	return mappings
 }
 
+// idPool knows the ids in use, so ranges may overlap.
 type idPool struct {
-	IDRange
 	mu   sync.Mutex
 	used map[int]bool
 }
 
 // take returns a free id, or 0 from an empty range. It starts at random, which
 // keeps apart processes that cannot see each other's pools.
-func (p *idPool) take() (int, error) {
-	if p.Count == 0 {
+func (p *idPool) take(r IDRange) (int, error) {
+	if r.Count == 0 {
 		return 0, nil
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if len(p.used) == p.Count {
-		return 0, errors.New("every job uid is in use")
-	}
 	if p.used == nil {
 		p.used = map[int]bool{}
 	}
-	for offset := rand.N(p.Count); ; offset++ {
-		if id := p.First + offset%p.Count; !p.used[id] {
+	start := rand.N(r.Count)
+	for i := range r.Count {
+		if id := r.First + (start+i)%r.Count; !p.used[id] {
 			p.used[id] = true
 			return id, nil
 		}
 	}
+	return 0, errors.New("every job uid is in use")
 }
 
 func (p *idPool) release(id int) {

@@ -19,7 +19,7 @@ import (
 // most one descriptor. A connection is a lease on one thing, which ends with it:
 //
 //	daemon                              helper
-//	create(limits)                  ->
+//	create(spec)                    ->
 //	                                <-  features, and the guest's socket
 //	usage                           ->
 //	                                <-  usage
@@ -28,31 +28,43 @@ import (
 //
 //	read(path), and a caller's socket ->
 //	                                <-  the reader's socket
+//
+//	profiles                        ->
+//	                                <-  their names and ceilings
 const (
 	protocolVersion = 1
-	maxMessage      = 32 << 10
+	maxMessage      = 64 << 10
 )
 
 type op string
 
 const (
-	opCreate  op = "create"
-	opUsage   op = "usage"
-	opDestroy op = "destroy"
-	opRead    op = "read"
+	opCreate   op = "create"
+	opUsage    op = "usage"
+	opDestroy  op = "destroy"
+	opRead     op = "read"
+	opProfiles op = "profiles"
 )
 
 type request struct {
 	Version int
 	Op      op
-	Limits  Limits `json:",omitzero"`
-	Path    string `json:",omitzero"`
+	Spec
+	Path string `json:",omitzero"`
 }
 
 type reply struct {
-	Error    string   `json:",omitzero"`
-	Features Features `json:",omitzero"`
-	Usage    Usage    `json:",omitzero"`
+	Error string `json:",omitzero"`
+	// Problem stands beside an Error that has one in its chain.
+	Problem  *Problem          `json:",omitzero"`
+	Profiles map[string]Limits `json:",omitzero"`
+	Features Features          `json:",omitzero"`
+	Usage    Usage             `json:",omitzero"`
+}
+
+func refusal(err error) reply {
+	problem, _ := errors.AsType[*Problem](err)
+	return reply{Error: err.Error(), Problem: problem}
 }
 
 func send[T request | reply](conn *net.UnixConn, message T, attached syscall.Conn) error {

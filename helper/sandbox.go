@@ -13,7 +13,38 @@ import (
 	"os"
 
 	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/internal/assets"
 )
+
+// A Kind is a sort of sandbox.
+type Kind string
+
+// The kinds.
+const (
+	HostJail  Kind = ""
+	ImageJail Kind = "image_jail"
+	MicroVM   Kind = "microvm"
+)
+
+// A Spec is all that the daemon may say about a sandbox.
+type Spec struct {
+	Kind Kind `json:",omitzero"`
+	// Profile is for the kinds with an image. If empty, it is DefaultProfile.
+	Profile string `json:",omitzero"`
+	// Image, unless empty, takes the place of the profile's. That is for a replay.
+	Image  assets.Digest `json:",omitzero"`
+	Limits Limits        `json:",omitzero"`
+}
+
+// A Problem is a failure with more to say than its cause.
+type Problem struct {
+	Message string
+	Hint    string `json:",omitzero"`
+	// Console is the end of a microVM's.
+	Console string `json:",omitzero"`
+}
+
+func (p *Problem) Error() string { return p.Message }
 
 // Limits are the numbers that a sandbox is built to.
 type Limits struct {
@@ -40,9 +71,15 @@ func (l Limits) check(ceiling Limits) error {
 	return nil
 }
 
-// Features say what the sandboxes of a Builder have.
+// Features say what a sandbox has.
 type Features struct {
 	Reduced bool
+	// Image is empty for a HostJail.
+	Image assets.Digest
+	// MicroVM is set if the cgroups and the disk below are a guest kernel's.
+	MicroVM bool
+	// Unfiltered is set if its Firecracker was built without a seccomp filter.
+	Unfiltered bool
 	// The hierarchy of each controller; zero where there is none.
 	Memory, CPU, Pids, CPUAcct cgroup.Version
 	// CgroupProblem says why one is missing.

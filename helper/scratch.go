@@ -28,6 +28,8 @@ type scratch struct {
 
 func (s *scratch) name() string { return filepath.Base(s.path) }
 
+func scratchName() string { return scratchPrefix + strings.ToLower(rand.Text()[:16]) }
+
 func prepareScratch(dir string) error {
 	if err := os.MkdirAll(dir, 0o711); err != nil {
 		return err
@@ -44,7 +46,7 @@ func prepareScratch(dir string) error {
 
 func newScratch(parent string) (*scratch, error) {
 	for {
-		path := filepath.Join(parent, scratchPrefix+strings.ToLower(rand.Text()[:16]))
+		path := filepath.Join(parent, scratchName())
 		if err := os.Mkdir(path, 0o700); err != nil {
 			return nil, err
 		}

@@ -1,6 +1,7 @@
 package helper
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/internal/rootonly"
 	"github.com/agent-runner/agent-runner/internal/unixsock"
 )
 
@@ -32,10 +34,11 @@ var requests = map[op]struct {
 	descriptor bool // whether one comes with the request
 	handle     func(*lease, context.Context, request, *os.File) (reply, *os.File, error)
 }{
-	opCreate:  {from: fresh, to: holdsSandbox, handle: (*lease).create},
-	opUsage:   {from: holdsSandbox, to: holdsSandbox, handle: (*lease).usage},
-	opDestroy: {from: holdsSandbox, to: spent, handle: (*lease).destroy},
-	opRead:    {from: fresh, to: spent, descriptor: true, handle: (*lease).read},
+	opCreate:   {from: fresh, to: holdsSandbox, handle: (*lease).create},
+	opUsage:    {from: holdsSandbox, to: holdsSandbox, handle: (*lease).usage},
+	opDestroy:  {from: holdsSandbox, to: spent, handle: (*lease).destroy},
+	opRead:     {from: fresh, to: spent, descriptor: true, handle: (*lease).read},
+	opProfiles: {from: fresh, to: spent, handle: (*lease).profiles},
 }
 
 // A Server is the root helper.
@@ -54,11 +57,8 @@ func NewServer(c *Config, log *slog.Logger) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := os.MkdirAll(c.StateDir, 0o700); err != nil {
+	if err := cmp.Or(c.findDaemon(), c.prepareState()); err != nil {
 		return nil, err
-	}
-	if err := checkRootPath(c.StateDir); err != nil {
-		return nil, fmt.Errorf("state_dir: %w", err)
 	}
 	cgroups := cgroup.Discover()
 	if cgroups.Problem != nil {
@@ -66,7 +66,7 @@ func NewServer(c *Config, log *slog.Logger) (*Server, error) {
 	}
 	builder, err := NewBuilder(BuilderConfig{
 		Agent: agent, Scratch: filepath.Join(c.StateDir, "scratch"), Cgroups: cgroups,
-		Toolchains: c.Jail.Toolchains, IDs: c.JobIDs, Disks: true,
+		Toolchains: c.Jail.Toolchains, IDs: c.JobIDs, Disks: true, Images: c,
 	})
 	if err != nil {
 		return nil, err
@@ -83,7 +83,7 @@ func (s *Server) Listen() (*net.UnixListener, error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return nil, err
 	}
-	if err := checkRootPath(dir); err != nil {
+	if _, err := rootonly.Path(dir); err != nil {
 		return nil, fmt.Errorf("socket: %w", err)
 	}
 	return unixsock.Listen(unix.SOCK_SEQPACKET, s.config.Socket, unixsock.Owner{UID: s.config.daemonUID, GID: -1, Mode: 0o600})
@@ -102,16 +102,24 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener, drain ti
 	unixsock.Accept(ctx, listener, s.log, func(conn *net.UnixConn) {
 		defer conn.Close()
 		defer context.AfterFunc(drained, func() { conn.Close() })()
-		l := lease{server: s}
-		err := l.serve(drained, conn)
+		l := lease{server: s, conn: conn}
+		err := l.serve(drained)
 		if !hungUp(err) {
-			s.log.Warn("dropped a connection", "cause", err)
-			_ = send(conn, reply{Error: err.Error()}, nil)
+			s.warn("dropped a connection", err)
+			_ = send(conn, refusal(err), nil)
 		}
 		if err := l.end(); err != nil {
 			s.log.Error("cannot destroy a sandbox", "cause", err)
 		}
 	})
+}
+
+func (s *Server) warn(what string, err error) {
+	log := s.log
+	if problem, ok := errors.AsType[*Problem](err); ok && problem.Console != "" {
+		log = log.With("console", problem.Console)
+	}
+	log.Warn(what, "cause", err)
 }
 
 // hungUp is true of the ordinary ways for a lease to end, as when its job is cancelled.
@@ -122,13 +130,15 @@ func hungUp(err error) bool {
 // A lease is one connection, and what it holds.
 type lease struct {
 	server  *Server
+	conn    *net.UnixConn
 	state   state
 	sandbox *Sandbox
 	reader  *os.Process
 }
 
 // serve returns why the connection is over: its end, or the first request that is wrong or fails.
-func (l *lease) serve(ctx context.Context, conn *net.UnixConn) error {
+func (l *lease) serve(ctx context.Context) error {
+	conn := l.conn
 	peer, err := unixsock.Peer(conn)
 	if err != nil {
 		return err
@@ -177,8 +187,13 @@ func (l *lease) create(ctx context.Context, r request, _ *os.File) (_ reply, _ *
 	if err := r.Limits.check(l.server.config.Limits); err != nil {
 		return reply{}, nil, err
 	}
-	if l.sandbox, err = l.server.builder.Create(ctx, r.Limits); err != nil {
-		return reply{}, nil, err
+	if r.Kind == MicroVM { // which takes long enough for its job to be cancelled
+		var stop func()
+		ctx, stop = unixsock.UntilHangUp(ctx, l.conn)
+		defer stop()
+	}
+	if l.sandbox, err = l.server.builder.Create(ctx, r.Spec); err != nil {
+		return reply{}, nil, cmp.Or(context.Cause(ctx), err)
 	}
 	return reply{Features: l.sandbox.Features}, l.sandbox.Guest, nil
 }
@@ -186,8 +201,8 @@ func (l *lease) create(ctx context.Context, r request, _ *os.File) (_ reply, _ *
 func (l *lease) usage(context.Context, request, *os.File) (reply, *os.File, error) {
 	usage, err := l.sandbox.Usage()
 	if err != nil { // no fault of the request's, so the lease goes on
-		l.server.log.Warn("cannot account for a job", "cause", err)
-		return reply{Error: err.Error()}, nil, nil
+		l.server.warn("cannot account for a job", err)
+		return refusal(err), nil, nil
 	}
 	return reply{Usage: usage}, nil, nil
 }
@@ -203,6 +218,10 @@ func (l *lease) read(_ context.Context, r request, caller *os.File) (_ reply, so
 	}
 	l.reader, socket, err = startReader(credential, r.Path, l.server.config.WorkspaceRoots)
 	return reply{}, socket, err
+}
+
+func (l *lease) profiles(context.Context, request, *os.File) (reply, *os.File, error) {
+	return reply{Profiles: l.server.config.Profiles.Ceilings()}, nil, nil
 }
 
 func (l *lease) end() (err error) {

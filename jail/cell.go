@@ -24,14 +24,11 @@ type Cell struct {
 	ruleset int // Landlock's, in reduced mode
 }
 
-// Connect returns the connection that Launch gave the agent.
-func Connect() (*wire.Conn, error) {
-	socket, err := wire.Inherit(socketFD)
-	if err != nil {
-		return nil, err
-	}
-	return wire.NewConn(socket), nil
-}
+// Connect returns the socket that Launch gave the agent.
+func Connect() (*os.File, error) { return wire.Inherit(socketFD) }
+
+// Relayed reports whether the daemon is yet to come, on another socket.
+func (c *Cell) Relayed() bool { return c.plan.Relayed }
 
 // Enter builds the jail that Launch planned around the calling process.
 func Enter(conn *wire.Conn) (*Cell, error) {
@@ -63,6 +60,9 @@ func Enter(conn *wire.Conn) (*Cell, error) {
 		err = enterNamespaces(&p)
 	}
 	c.Env["PATH"] = searchPath(p.Toolchains)
+	if p.Image != nil {
+		layEnv(c.Env, p.Image.Env)
+	}
 	return c, err
 }
 

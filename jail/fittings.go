@@ -26,7 +26,7 @@ func Fittings(passwd, group string) []Fitting {
 		{Path: "etc/passwd", Content: withJob(passwd, generatedFiles["etc/passwd"])},
 		{Path: "etc/group", Content: withJob(group, generatedFiles["etc/group"])},
 	}
-	for _, dir := range []string{"/dev", "/proc", "/run", workspacePath, homePath, tmpPath} {
+	for _, dir := range mountPoints {
 		fittings = append(fittings, Fitting{Path: dir[1:], Type: fs.ModeDir})
 	}
 	for _, path := range []string{"etc/hostname", "etc/hosts", "etc/resolv.conf"} {

@@ -68,15 +68,18 @@ var generatedFiles = map[string]string{
 	"etc/resolv.conf":   "",
 }
 
-var generatedLinks = map[string]string{
+var generatedLinks = map[string]string{"etc/mtab": "/proc/self/mounts", "var/tmp": tmpPath}
+
+var deviceLinks = map[string]string{
 	"dev/fd":     "/proc/self/fd",
 	"dev/stdin":  "/proc/self/fd/0",
 	"dev/stdout": "/proc/self/fd/1",
 	"dev/stderr": "/proc/self/fd/2",
 	"dev/ptmx":   "pts/ptmx",
-	"etc/mtab":   "/proc/self/mounts",
-	"var/tmp":    tmpPath,
 }
+
+// mountPoints are the folders that every root has.
+var mountPoints = []string{"/dev", "/proc", "/run", workspacePath, homePath, tmpPath}
 
 // CheckToolchain says why dir cannot be brought into jails, if it cannot.
 func CheckToolchain(dir string) error {

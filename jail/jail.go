@@ -40,7 +40,9 @@ const typePlan wire.Type = 255
 // plan is what the agent is to build.
 type plan struct {
 	Reduced    bool
-	Scratch    bind // holds scratchFolders
+	Relayed    bool
+	Image      *imagePlan `json:",omitzero"`
+	Scratch    bind       // holds scratchFolders
 	Toolchains []bind
 	ShmBytes   int64
 	CgroupFDs  []int

@@ -26,8 +26,13 @@ type Config struct {
 	Scratch string
 	// ScratchMount, unless nil, is a detached mount of Scratch for the jail to take.
 	ScratchMount *os.File
-	Toolchains   []string
-	ShmBytes     int64
+	// Image, unless nil, is the root. Otherwise that has the host's programs, and Toolchains.
+	Image      *Image
+	Toolchains []string
+	ShmBytes   int64
+	// Relayed is for a microVM, where the daemon connects after the jail is built.
+	// The agent then waits for wire.SendSocket, and goes on over that.
+	Relayed bool
 	// Cgroups are the files by which the job, and not the agent, joins its cgroup.
 	Cgroups []*os.File
 }
@@ -80,19 +85,30 @@ func (l *launcher) start(socket *os.File) (*os.Process, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := wire.SendJSON(wire.NewConn(socket), typePlan, p); err != nil {
-		return nil, err
-	}
 	agent, err := os.StartProcess(program, []string{AgentName},
 		&os.ProcAttr{Dir: "/", Env: agentEnv, Files: l.files, Sys: l.attributes()})
 	if err != nil {
 		return nil, fmt.Errorf("start the guest agent: %w", unwrapPath(err))
 	}
+	if l.Image != nil {
+		err = l.Image.showOwners(agent.Pid)
+	}
+	if err == nil {
+		err = wire.SendJSON(wire.NewConn(socket), typePlan, p)
+	}
+	if err != nil {
+		_ = agent.Kill() // it may have exited
+		_, errWait := agent.Wait()
+		return nil, errors.Join(err, errWait)
+	}
 	return agent, nil
 }
 
 func (l *launcher) plan() (p plan, err error) {
-	p = plan{Reduced: l.Reduced, ShmBytes: l.ShmBytes}
+	p = plan{Reduced: l.Reduced, Relayed: l.Relayed, ShmBytes: l.ShmBytes}
+	if l.Image != nil {
+		p.Image = &imagePlan{FD: l.pass(l.Image.Mount), Env: l.Image.Env}
+	}
 	for _, f := range l.Cgroups {
 		p.CgroupFDs = append(p.CgroupFDs, l.pass(f))
 	}
@@ -129,16 +145,11 @@ func (l *launcher) bind(source string) (bind, error) {
 	if l.ID == 0 || l.Reduced {
 		return bind{Source: source}, nil
 	}
-	fd, err := cloneTree(source)
+	f, err := CloneMount(source)
 	if err != nil {
 		return bind{}, err
 	}
-	f := os.NewFile(uintptr(fd), source)
 	l.opened = append(l.opened, f)
-	// A clone shares mount events with its origin until it is made private.
-	if err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Propagation: unix.MS_PRIVATE}); err != nil {
-		return bind{}, fmt.Errorf("detach %s: %w", source, err)
-	}
 	return bind{source, l.pass(f)}, nil
 }
 
@@ -160,7 +171,11 @@ func (l *launcher) attributes() *syscall.SysProcAttr {
 	attr.Cloneflags = namespaces
 	attr.UidMappings = []syscall.SysProcIDMap{{ContainerID: insideID, HostID: uid, Size: 1}}
 	attr.GidMappings = []syscall.SysProcIDMap{{ContainerID: insideID, HostID: gid, Size: 1}}
-	// No uid 0 exists inside, so capabilities survive the exec only as ambient ones.
+	if l.Image != nil {
+		attr.UidMappings = append(attr.UidMappings, l.Image.owners()...)
+		attr.GidMappings = append(attr.GidMappings, l.Image.owners()...)
+	}
+	// The agent is not uid 0 inside, so capabilities survive the exec only as ambient ones.
 	attr.AmbientCaps = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_NET_ADMIN, unix.CAP_SETPCAP, unix.CAP_DAC_READ_SEARCH}
 	return attr
 }

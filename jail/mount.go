@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 
 	"golang.org/x/sys/unix"
 )
@@ -25,12 +26,35 @@ func cloneTree(source string) (fd int, err error) {
 	return fd, nil
 }
 
-// attach mounts a detached tree on target, and closes it.
+// CloneMount returns a detached copy of the mounts at and beneath source, for a jail to take.
+func CloneMount(source string) (*os.File, error) {
+	fd, err := cloneTree(source)
+	if err != nil {
+		return nil, err
+	}
+	// A clone shares mount events with its origin until it is made private.
+	if err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Propagation: unix.MS_PRIVATE}); err != nil {
+		unix.Close(fd)
+		return nil, fmt.Errorf("detach %s: %w", source, err)
+	}
+	return os.NewFile(uintptr(fd), source), nil
+}
+
+// attach mounts a detached tree on target, and closes it. Symlinks on the way
+// there take the working directory for their root, as they will after the pivot.
 func attach(fd int, target string, attributes uint64) error {
 	defer unix.Close(fd)
-	err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: attributes})
+	how := &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT}
+	point, err := unix.Openat2(unix.AT_FDCWD, target, how)
+	for errors.Is(err, unix.EAGAIN) { // a ".." was met while something was renamed or mounted, anywhere
+		point, err = unix.Openat2(unix.AT_FDCWD, target, how)
+	}
 	if err == nil {
-		err = unix.MoveMount(fd, "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH)
+		defer unix.Close(point)
+		err = unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: attributes})
+	}
+	if err == nil {
+		err = unix.MoveMount(fd, "", point, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
 	}
 	if err != nil {
 		return &fs.PathError{Op: "mount", Path: target, Err: err}

@@ -23,16 +23,12 @@ func buildRoot(p *plan) error {
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
 		return fmt.Errorf("make mounts private: %w", err)
 	}
-	if err := mountNew("tmpfs", staging, unix.MS_NODEV, "mode=755,size=1m"); err != nil {
+	assemble := hostRoot
+	if p.Image != nil {
+		assemble = imageRoot
+	}
+	if err := assemble(p); err != nil {
 		return err
-	}
-	if err := unix.Chdir(staging); err != nil {
-		return fmt.Errorf("enter the new root: %w", err)
-	}
-	for _, step := range []func(*plan) error{generate, bindHost, bindScratch, bindToolchains, mountKernel} {
-		if err := step(p); err != nil {
-			return err
-		}
 	}
 	// Pivoting onto "." stacks the old root on the new, so that it needs no folder.
 	if err := unix.PivotRoot(".", "."); err != nil {
@@ -44,18 +40,57 @@ func buildRoot(p *plan) error {
 	return errors.Join(unix.Chdir("/"), makeReadOnly("/"))
 }
 
-func generate(*plan) error {
-	for _, dir := range []string{"etc", "proc", "dev", "dev/pts", "dev/shm", "var", "run"} {
-		if err := os.Mkdir(dir, 0o755); err != nil {
+// hostRoot puts a root together from the host's programs, and enters it.
+func hostRoot(p *plan) error {
+	if err := mountNew("tmpfs", staging, unix.MS_NODEV, "mode=755,size=1m"); err != nil {
+		return err
+	}
+	if err := unix.Chdir(staging); err != nil {
+		return fmt.Errorf("enter the new root: %w", err)
+	}
+	return runSteps(p, generate, bindHost, makeDevices, bindScratch, bindToolchains, mountKernel)
+}
+
+func runSteps(p *plan, steps ...func(*plan) error) error {
+	for _, step := range steps {
+		if err := step(p); err != nil {
 			return err
 		}
+	}
+	return nil
+}
+
+func generate(*plan) error {
+	if err := create(append([]string{"/etc", "/var", "/home"}, mountPoints...), generatedLinks); err != nil {
+		return err
 	}
 	for path, text := range generatedFiles {
 		if err := writeFile(path, text); err != nil {
 			return err
 		}
 	}
-	for path, target := range generatedLinks {
+	return nil
+}
+
+func makeDevices(*plan) error {
+	if err := create([]string{"/dev/pts", "/dev/shm"}, deviceLinks); err != nil {
+		return err
+	}
+	for _, path := range devices {
+		if err := mirror(path, device); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func create(folders []string, links map[string]string) error {
+	for _, dir := range folders {
+		if err := os.Mkdir(dir[1:], 0o755); err != nil {
+			return err
+		}
+	}
+	for path, target := range links {
 		if err := os.Symlink(target, path); err != nil {
 			return err
 		}
@@ -82,11 +117,6 @@ func bindHost(*plan) error {
 	}
 	for _, path := range paths {
 		if err := mirror(path, readOnly); err != nil {
-			return err
-		}
-	}
-	for _, path := range devices {
-		if err := mirror(path, device); err != nil {
 			return err
 		}
 	}
@@ -127,12 +157,12 @@ func mirror(path string, attributes uint64) error {
 
 // bindScratch mounts the scratch folder just long enough to bind what it holds.
 func bindScratch(p *plan) error {
-	const passing = "/scratch"
+	const passing = "/dev/scratch"
 	if err := p.Scratch.mountFolder(passing, writable); err != nil {
 		return err
 	}
 	for place, folder := range scratchFolders {
-		if err := (bind{Source: passing[1:] + folder}).mountFolder(place, writable); err != nil {
+		if err := (bind{Source: passing[1:] + folder}).mount(place[1:], writable); err != nil {
 			return err
 		}
 	}

@@ -239,6 +239,9 @@ type BackendInfo struct {
 	Kind      BackendKind `json:"kind"`
 	Available bool        `json:"available"`
 	Isolation Isolation   `json:"isolation,omitzero"`
+	// Profiles are the names that a request may give. The rest describes "default".
+	Profiles []string `json:"profiles,omitzero"`
+	Image    Digest   `json:"image,omitzero"`
 	// Problems say why it is unavailable, or enforces less than it could.
 	Problems []Error `json:"problems"`
 }

@@ -24,11 +24,16 @@ const (
 // Terminal reports whether a job with this status has ended.
 func (s Status) Terminal() bool { return s != StatusQueued && s != StatusRunning }
 
+// A Digest names an image: "sha256:" and 64 hex digits.
+type Digest string
+
 // RunJobResult is what became of a job, or has so far. Times are in UTC.
 type RunJobResult struct {
 	JobID   JobID       `json:"job_id"`
 	Status  Status      `json:"status"`
 	Backend BackendKind `json:"backend"`
+	// Image is what the job ran on, if its backend has one. A replay uses the same.
+	Image Digest `json:"image,omitzero"`
 	// ExitCode is nil if a signal ended the command, or it never ran.
 	ExitCode *int `json:"exit_code"`
 	// Signal is a name such as "SIGTERM".

@@ -20,7 +20,7 @@ func main() {
 	if os.Args[0] == helper.ReaderName {
 		os.Exit(helper.ReaderMain(os.Args[1:]))
 	}
-	config := flag.String("config", "/etc/agent-runner/helper.toml", "the configuration `file`, which only root may write")
+	config := flag.String("config", helper.InstalledConfig, "the configuration `file`, which only root may write")
 	drain := flag.Duration("drain", 0, "how long running jobs may go on after SIGTERM")
 	showVersion := flag.Bool("version", false, "print the version")
 	flag.Parse()

@@ -60,6 +60,9 @@ func (d Digest) Valid() bool {
 	return ok && len(digits) == 64 && isHex(digits)
 }
 
+// Short returns enough of a valid digest for Find.
+func (d Digest) Short() string { return d.hex()[:12] }
+
 func (d Digest) hex() string { return strings.TrimPrefix(string(d), digestPrefix) }
 
 func isHex(s string) bool { return strings.Trim(s, "0123456789abcdef") == "" }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -52,15 +53,22 @@ func Root() *cobra.Command {
 	root.AddCommand(
 		execCommand(t), runCommand(t), replayCommand(t), validateCommand(t), serveCommand(t),
 		jobsCommand(t), showCommand(t), logsCommand(t), cancelCommand(t), diffCommand(t), applyCommand(t),
-		gcCommand(t), doctorCommand(t), reloadCommand(t),
+		gcCommand(t), doctorCommand(t), reloadCommand(t), imageCommand(t),
 	)
 	return root
 }
 
-// report prints an error as one line, then its hint.
+// report prints an error as one line, then any microVM's console, and its hint.
 func report(err error) {
 	note("%s", err)
-	if e, ok := errors.AsType[*rpc.Error](err); ok && e.Hint != "" {
+	e, ok := errors.AsType[*rpc.Error](err)
+	if !ok {
+		return
+	}
+	for line := range strings.Lines(e.Details["console"]) {
+		fmt.Fprintln(os.Stderr, "console:", inert(strings.TrimSpace(line)))
+	}
+	if e.Hint != "" {
 		fmt.Fprintln(os.Stderr, "hint:", inert(e.Hint))
 	}
 }

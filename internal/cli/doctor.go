@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -55,9 +56,18 @@ func diagnosis(info *rpc.SystemInfo, where string) [][]string {
 		}
 		for _, problem := range backend.Problems {
 			rows = append(rows, []string{name, severity, problem.Message})
+			for line := range strings.Lines(problem.Details["console"]) {
+				rows = append(rows, []string{"", "console", strings.TrimSpace(line)})
+			}
 			if problem.Hint != "" {
 				rows = append(rows, []string{"", "to mend", problem.Hint})
 			}
+		}
+		if backend.Image != "" {
+			rows = append(rows, []string{"", "image", string(backend.Image)})
+		}
+		if len(backend.Profiles) > 1 {
+			rows = append(rows, []string{"", "profiles", strings.Join(backend.Profiles, " ") + " (only default was tried)"})
 		}
 	}
 	return rows

@@ -46,7 +46,7 @@ func (f *execFlags) add(cmd *cobra.Command) {
 	flags.Var(number{&r.Limits.MaxProcesses}, "max-processes", "the most processes and threads (default 1024)")
 	flags.Var(number{&r.Limits.MaxOpenFiles}, "max-open-files", "the most open files of a process (default 4096)")
 	flags.Var(number{&r.Limits.DiskMB}, "disk-mb", "the disk limit (default 5120)")
-	addBackendFlag(cmd, &r.Backend.Kind)
+	addBackendFlags(cmd, &r.Backend)
 	addOutFlag(cmd, &f.out)
 	must(cmd.MarkFlagDirname("dir"))
 }

@@ -35,7 +35,7 @@ func gcCommand(t *target) *cobra.Command {
 				return writeJSON(os.Stdout, result)
 			}
 			row := func(what string, runs int, bytes int64) []string {
-				return []string{what, fmt.Sprintf("%d runs", runs), fmt.Sprintf("%.1f MiB", float64(bytes)/(1<<20))}
+				return []string{what, fmt.Sprintf("%d runs", runs), mebibytes(bytes)}
 			}
 			deleted := "deleted"
 			if params.DryRun {

@@ -156,6 +156,7 @@ func describe(r *rpc.RunJobResult) [][]string {
 		{"took", took(r.Status, r.DurationMS)},
 		{"usage", fmt.Sprintf("%d ms of CPU, %d MiB of memory", r.Usage.CPUMS, r.Usage.MaxMemoryBytes>>20)},
 		{"output", fmt.Sprintf("%d bytes of stdout, %d of stderr", r.Stdout.TotalBytes, r.Stderr.TotalBytes)},
+		{"backend", strings.TrimSpace(string(r.Backend) + " " + string(r.Image))},
 		{"isolation", describeIsolation(r.Isolation)},
 	}
 	if r.Error != nil {

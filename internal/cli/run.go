@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -27,8 +28,9 @@ func addRequestFlag(cmd *cobra.Command, path *string) {
 	must(cmd.MarkFlagFilename("request", "json"))
 }
 
-func addBackendFlag(cmd *cobra.Command, kind *rpc.BackendKind) {
-	cmd.Flags().StringVar((*string)(kind), "backend", "", "the `kind` of sandbox: local_process, container or firecracker")
+func addBackendFlags(cmd *cobra.Command, backend *rpc.Backend) {
+	cmd.Flags().StringVar(&backend.Profile, "profile", "", "the `name` of an operator's profile, for container and firecracker")
+	cmd.Flags().StringVar((*string)(&backend.Kind), "backend", "", "the `kind` of sandbox: local_process, container or firecracker")
 	choices(cmd, "backend", string(rpc.LocalProcess), string(rpc.Container), string(rpc.Firecracker))
 }
 
@@ -93,7 +95,7 @@ func validate(ctx context.Context, t *target, r *rpc.RunJobRequest) (*rpc.Valida
 
 func runCommand(t *target) *cobra.Command {
 	var path, out string
-	var backend rpc.BackendKind
+	var backend rpc.Backend
 	cmd := &cobra.Command{
 		Use: "run --request FILE", Short: "Run a request, and print its result", Args: cobra.NoArgs,
 		Long: "Run a request, and print its result as JSON. The exit status is 0 whenever there is a\n" +
@@ -106,9 +108,7 @@ func runCommand(t *target) *cobra.Command {
 			if err := checkWritable(out); err != nil {
 				return err
 			}
-			if backend != "" {
-				r.Backend.Kind = backend
-			}
+			r.Backend = rpc.Backend{Kind: cmp.Or(backend.Kind, r.Backend.Kind), Profile: cmp.Or(backend.Profile, r.Backend.Profile)}
 			c, err := t.openLocal(localStore)
 			if err != nil {
 				return err
@@ -125,7 +125,7 @@ func runCommand(t *target) *cobra.Command {
 		},
 	}
 	addRequestFlag(cmd, &path)
-	addBackendFlag(cmd, &backend)
+	addBackendFlags(cmd, &backend)
 	addOutFlag(cmd, &out)
 	t.addJailFlags(cmd)
 	return cmd

@@ -44,8 +44,13 @@ func (t *target) addFlags(root *cobra.Command) {
 func (t *target) addJailFlags(cmd *cobra.Command) {
 	cmd.Flags().StringVar(&t.Isolation, "isolation", "", "full, or reduced for a host without user namespaces")
 	cmd.Flags().StringArrayVar(&t.Toolchains, "toolchain", nil, "bring in a `folder` read-only, with its programs on PATH (repeatable)")
+	addHelperConfigFlag(cmd.Flags().StringVar, &t.HelperConfig)
 	must(cmd.MarkFlagDirname("toolchain"))
 	choices(cmd, "isolation", "full", "reduced")
+}
+
+func (t *target) shapesSandboxes() bool {
+	return t.Isolation != "" || len(t.Toolchains) > 0 || t.HelperConfig != ""
 }
 
 func choices(cmd *cobra.Command, flag string, values ...string) {
@@ -87,8 +92,8 @@ func (t *target) namedSocket() (string, error) {
 	case socket == "":
 	case t.StoreDir != "":
 		return "", errors.New("--socket and --store-dir do not go together: a daemon has its own store")
-	case t.Isolation != "" || len(t.Toolchains) > 0:
-		return "", hinted("give --store-dir to run embedded", "--isolation and --toolchain do not apply to the daemon at %s, whose operator sets them", socket)
+	case t.shapesSandboxes():
+		return "", hinted("give --store-dir to run embedded", "--isolation, --toolchain and --helper-config do not apply to the daemon at %s, whose operator sets them", socket)
 	case t.ConfigFile != "":
 		note("the daemon at %s goes by its own configuration, not by %s", socket, t.ConfigFile)
 	}
@@ -160,7 +165,7 @@ func (t *target) open() (*connection, error) {
 	if t.StoreDir != "" {
 		return embedded(t.options(""))
 	}
-	if t.ConfigFile == "" && t.Isolation == "" && len(t.Toolchains) == 0 && exists(rpc.DefaultSocket) {
+	if t.ConfigFile == "" && !t.shapesSandboxes() && exists(rpc.DefaultSocket) {
 		return remote(rpc.DefaultSocket), nil
 	}
 	store, err := userStore()

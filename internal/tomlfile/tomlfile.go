@@ -43,6 +43,10 @@ func Decode[T any](name string, text []byte, into *T) error {
 
 func suggest(t reflect.Type, key toml.Key) toml.Key {
 	for i, part := range key {
+		if t.Kind() == reflect.Map { // whose keys are the user's
+			t = t.Elem()
+			continue
+		}
 		types, names := nearest.Fields(t, "toml")
 		if t = types[part]; t == nil {
 			return append(key[:i:i], nearest.Name(part, names))

@@ -2,12 +2,15 @@
 package unixsock
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"net"
 	"os"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -105,5 +108,25 @@ func HungUp(fd int) bool {
 		if _, err := unix.Poll(poll, 0); !errors.Is(err, unix.EINTR) {
 			return err != nil || poll[0].Revents != 0
 		}
+	}
+}
+
+// UntilHangUp returns a context that ends, with the cause io.EOF, when the peer
+// hangs up. Nothing may read conn until stop has returned.
+func UntilHangUp(ctx context.Context, conn *net.UnixConn) (_ context.Context, stop func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		if raw, err := conn.SyscallConn(); err == nil && raw.Read(func(fd uintptr) bool { return HungUp(int(fd)) }) == nil {
+			cancel(io.EOF)
+		}
+	}()
+	return ctx, func() {
+		// These fail only if conn is closed, which ends the wait too.
+		_ = conn.SetReadDeadline(time.Unix(1, 0))
+		<-done
+		_ = conn.SetReadDeadline(time.Time{})
+		cancel(nil)
 	}
 }

@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"errors"
 	"fmt"
 	"os"
 
@@ -24,4 +25,39 @@ func Inherit(fd int) (*os.File, error) {
 	}
 	unix.CloseOnExec(fd)
 	return os.NewFile(uintptr(fd), "socket"), nil
+}
+
+// SendSocket passes a socket to the process at the other end of a Unix socket.
+func SendSocket(over, socket *os.File) (sendErr error) {
+	raw, err := over.SyscallConn()
+	if err == nil {
+		err = raw.Control(func(fd uintptr) {
+			sendErr = unix.Sendmsg(int(fd), []byte{0}, unix.UnixRights(int(socket.Fd())), nil, 0)
+		})
+	}
+	return errors.Join(err, sendErr)
+}
+
+// ReceiveSocket waits for what SendSocket passes.
+func ReceiveSocket(over *os.File) (*os.File, error) {
+	raw, err := over.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	control := make([]byte, unix.CmsgSpace(4))
+	var length int
+	var recvErr error
+	err = raw.Read(func(fd uintptr) bool {
+		_, length, _, _, recvErr = unix.Recvmsg(int(fd), make([]byte, 1), control, unix.MSG_CMSG_CLOEXEC)
+		return !errors.Is(recvErr, unix.EAGAIN)
+	})
+	if err := errors.Join(err, recvErr); err != nil {
+		return nil, err
+	}
+	if messages, _ := unix.ParseSocketControlMessage(control[:length]); len(messages) == 1 {
+		if fds, _ := unix.ParseUnixRights(&messages[0]); len(fds) == 1 {
+			return Inherit(fds[0])
+		}
+	}
+	return nil, fmt.Errorf("%w: no socket came", ErrProtocol)
 }

@@ -1,12 +1,13 @@
 //go:build testhost
 
-// Package host tests what needs a whole machine: the package, its units and
-// cgroup v2. It boots Debian under QEMU, with no network, and runs test/e2e's
+// Package host tests what needs a whole machine: the package, its units,
+// cgroup v2 and microVMs. It boots Debian under QEMU, with no network, and runs test/e2e's
 // TestInstalled in it. `make test-host` builds the deb first.
 //
 //	image_test.go     builds the Debian image, and caches it
 //	payload_test.go   packs the debs and the test programs as a second disk
-//	machine_test.go   boots the two, and relays a serial port
+//	assets_test.go    adds Firecracker, and makes a third disk with an image for jobs
+//	machine_test.go   boots the three, and relays a serial port
 //
 // To look around in the guest, as root:
 //
@@ -14,6 +15,7 @@
 package host
 
 import (
+	"regexp"
 	"bytes"
 	"flag"
 	"os"
@@ -23,20 +25,39 @@ import (
 	"time"
 )
 
-var scriptFlag = flag.String("script", "", "a shell script to run in the guest's /payload, in place of the tests")
+var (
+	scriptFlag = flag.String("script", "", "a shell script to run in the guest's /payload, in place of the tests")
+	withFlag   = flag.String("with", "", "a file or folder to add to /payload, for -script")
+	benchFlag  = flag.Bool("microvm-bench", false, "measure warm and cold microVMs, in place of the tests")
+)
 
 func TestHost(t *testing.T) {
 	p := payload(t.TempDir())
-	p.addPackages(t)
+	hasFirecracker := p.addFirecracker(t)
+	runner := p.addPackages(t)
 	p.addTests(t, "e2e.test", "../e2e")
-	img := cachedImage(t)
-	if *scriptFlag != "" {
-		boot(t, img, p.disk(t, *scriptFlag))
-		return
+	if *withFlag != "" {
+		command(t, "cp", "--recursive", *withFlag, string(p))
 	}
-	output := boot(t, img, p.disk(t, "./e2e.test -test.v -test.timeout 25m -test.run '^TestInstalled$'"))
-	if !strings.Contains(output, "--- PASS: TestInstalled ") || strings.Contains(output, "--- SKIP") {
-		t.Error("TestInstalled did not run in full")
+	img := cachedImage(t)
+	run := func(script string) string { return boot(t, img, p.disk(t, script), assetsDisk(t, img, runner)) }
+	switch {
+	case *scriptFlag != "":
+		run(*scriptFlag)
+	case *benchFlag:
+		if !strings.Contains(run("./e2e.test -test.v -test.run '^$' -test.bench MicroVM -test.benchtime 15x"), "warm/cold") {
+			t.Error("the benchmark did not run")
+		}
+	default:
+		output := run("./e2e.test -test.v -test.timeout 40m -test.run '^TestInstalled$'")
+		if !strings.Contains(output, "--- PASS: TestInstalled ") {
+			t.Error("TestInstalled did not run")
+		}
+		for _, skip := range regexp.MustCompile(`--- SKIP: (\S+)`).FindAllStringSubmatch(output, -1) {
+			if hasFirecracker || !strings.HasPrefix(skip[1], "TestInstalled/firecracker") {
+				t.Errorf("%s was skipped", skip[1])
+			}
+		}
 	}
 }
 

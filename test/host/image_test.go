@@ -35,6 +35,14 @@ func (i image) disk() string   { return filepath.Join(string(i), "root.ext4") }
 func (i image) kernel() string { return filepath.Join(string(i), "vmlinuz") }
 func (i image) initrd() string { return filepath.Join(string(i), "initrd.img") }
 
+// programs is a tar of the same system without its kernel, for jobs to run on.
+func (i image) programs() string { return filepath.Join(string(i), "programs.tar") }
+
+var notForJobs = []string{
+	"--exclude=./boot", "--exclude=./usr/lib/modules", "--exclude=./var/cache", "--exclude=./var/lib/apt",
+	"--exclude=./usr/share/doc", "--exclude=./usr/share/man", "--exclude=./usr/share/locale", "--exclude=./usr/include/node",
+}
+
 // cachedImage builds the image unless the user's cache has one from the same recipe.
 func cachedImage(t *testing.T) image {
 	t.Helper()
@@ -44,7 +52,7 @@ func cachedImage(t *testing.T) image {
 		"--dpkgopt=force-unsafe-io",
 		"--customize-hook=copy-in " + imageUnit + " /etc/systemd/system", "--customize-hook=sh " + imageHook + ` "$1"`,
 	}
-	recipe := fmt.Sprintln(suite, sources, options, imageSize, read(t, imageUnit), read(t, imageHook))
+	recipe := fmt.Sprintln(suite, sources, options, notForJobs, imageSize, read(t, imageUnit), read(t, imageHook))
 	cache, err := os.UserCacheDir()
 	check(t, err)
 	cache = filepath.Join(cache, "agent-runner", "test-host")
@@ -68,6 +76,7 @@ func cachedImage(t *testing.T) image {
 	defer os.RemoveAll(dir)
 	built := image(dir)
 	command(t, "cp", "--dereference", filepath.Join(root, "vmlinuz"), filepath.Join(root, "initrd.img"), dir)
+	command(t, "tar", slices.Concat(notForJobs, []string{"--create", "--numeric-owner", "--file", built.programs(), "--directory", root, "."})...)
 	command(t, "mke2fs", "-q", "-t", "ext4", "-d", root, built.disk(), imageSize)
 	if err := os.Rename(dir, string(cached)); !os.IsExist(err) { // another run may have been first
 		check(t, err)

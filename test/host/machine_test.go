@@ -45,7 +45,7 @@ var kernelOptions = []string{
 
 func qemu(ctx context.Context, img image, accelerator []string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, "qemu-system-x86_64", slices.Concat(accelerator, []string{
-		"-smp", "2", "-m", "2048", "-nic", "none", "-nodefaults", "-display", "none", "-no-reboot", "-kernel", img.kernel(),
+		"-smp", "2", "-m", "4096", "-nic", "none", "-nodefaults", "-display", "none", "-no-reboot", "-kernel", img.kernel(),
 	}, args)...)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	return cmd
@@ -68,7 +68,7 @@ func accelerator(t *testing.T, img image) []string {
 
 // boot starts a throw-away copy of the image, which runs the payload and powers
 // off. It copies the payload's output to ours, and returns it.
-func boot(t *testing.T, img image, payload string) string {
+func boot(t *testing.T, img image, payload, assets string) string {
 	t.Helper()
 	dir := t.TempDir()
 	overlay, console := filepath.Join(dir, "root.qcow2"), filepath.Join(dir, "console")
@@ -80,6 +80,7 @@ func boot(t *testing.T, img image, payload string) string {
 		"-append", strings.Join(kernelOptions, " "),
 		"-drive", "if=virtio,format=qcow2,cache=unsafe,file="+overlay,
 		"-drive", "if=virtio,format=raw,readonly=on,file="+payload,
+		"-drive", "if=virtio,format=raw,cache=unsafe,file="+assets,
 		"-device", "virtio-rng-pci", "-serial", "file:"+console, "-serial", "stdio")
 	var complaints bytes.Buffer
 	cmd.Stderr = &complaints

@@ -25,7 +25,8 @@ func (p payload) addTests(t *testing.T, name, pkg string) {
 }
 
 // addPackages adds the built deb as first.deb, and its files under a later version as next.deb.
-func (p payload) addPackages(t *testing.T) {
+// It returns the deb's agent-runner, unpacked.
+func (p payload) addPackages(t *testing.T) (runner string) {
 	t.Helper()
 	deb := builtDeb(t)
 	t.Logf("testing %s", deb)
@@ -37,6 +38,7 @@ func (p payload) addPackages(t *testing.T) {
 	later := regexp.MustCompile(`(?m)^Version: .*`).ReplaceAllString(read(t, control), "${0}+next")
 	check(t, os.WriteFile(control, []byte(later), 0o644))
 	command(t, "dpkg-deb", "--build", "--root-owner-group", "-Znone", unpacked, p.path("next.deb"))
+	return filepath.Join(unpacked, "usr", "bin", "agent-runner")
 }
 
 func builtDeb(t *testing.T) string {

@@ -102,14 +102,15 @@ type acceptance struct {
 // it. The error is store.ErrExists if the caller has sent this very job before.
 func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest, how acceptance) (*job, error) {
 	c := e.Config()
-	v, err := Validate(c, r)
+	ceilings := e.underProfile(ctx, c, r)
+	v, err := Validate(ceilings, r)
 	if err != nil {
 		return nil, err
 	}
 	if r.JobID == "" {
 		r.JobID = request.NewID()
 	}
-	j, err := e.claim(ctx, caller, r, store.State{
+	j, err := e.claim(ctx, caller, r, request.Effective(r.Limits, ceilings.Ceilings()), store.State{
 		JobID: r.JobID, Status: rpc.StatusQueued, CreatedAt: record.Now(), Detached: how.detached, PolicyDecision: v.PolicyDecision,
 	})
 	if err != nil {
@@ -132,9 +133,9 @@ func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest
 }
 
 // claim takes the job's id, waiting for any other call that is taking it too.
-func (e *Engine) claim(ctx context.Context, caller Caller, r *rpc.RunJobRequest, state store.State) (*job, error) {
+func (e *Engine) claim(ctx context.Context, caller Caller, r *rpc.RunJobRequest, limits rpc.Limits, state store.State) (*job, error) {
 	for {
-		j := newJob(e.Store.Run(caller.Name, r.JobID), r, request.Effective(r.Limits, e.Config().Ceilings()), state)
+		j := newJob(e.Store.Run(caller.Name, r.JobID), r, limits, state)
 		other, err := e.enrol(j)
 		if err != nil {
 			return nil, err

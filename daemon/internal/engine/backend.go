@@ -8,32 +8,47 @@ import (
 	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-func (e *Engine) createSandbox(ctx context.Context, backend rpc.Backend, limits *rpc.Limits) (*helper.Sandbox, error) {
-	switch {
-	case backend.Kind != rpc.LocalProcess:
-		return nil, fault.With(fault.New(rpc.CodeBackendUnavailable, `set backend.kind to "local_process"`,
-			"the backend %s is not configured: it needs an image, and this version cannot import one", backend.Kind), "backend", string(backend.Kind))
-	case backend.Profile != "":
-		return nil, fault.New(rpc.CodeBackendUnavailable, "leave backend.profile out", "the backend local_process has no profile %q", backend.Profile)
+var sandboxKinds = map[rpc.BackendKind]helper.Kind{
+	rpc.LocalProcess: helper.HostJail, rpc.Container: helper.ImageJail, rpc.Firecracker: helper.MicroVM,
+}
+
+// createSandbox builds on the given image, or else on the profile's.
+func (e *Engine) createSandbox(ctx context.Context, backend rpc.Backend, image rpc.Digest, limits *rpc.Limits) (*helper.Sandbox, error) {
+	if backend.Kind == rpc.LocalProcess && backend.Profile != "" {
+		return nil, fault.New(rpc.CodeBackendUnavailable, `leave backend.profile out, or set backend.kind to "container" or "firecracker"`,
+			"the backend local_process has no profile %q", backend.Profile)
 	}
-	return e.Sandboxes.Create(ctx, helper.Limits{
-		MemoryMB: *limits.MemoryMB, CPUCount: *limits.CPUCount, MaxProcesses: *limits.MaxProcesses, DiskMB: *limits.DiskMB,
+	return e.Sandboxes.Create(ctx, helper.Spec{
+		Kind: sandboxKinds[backend.Kind], Profile: backend.Profile, Image: assets.Digest(image),
+		Limits: helper.Limits{MemoryMB: *limits.MemoryMB, CPUCount: *limits.CPUCount, MaxProcesses: *limits.MaxProcesses, DiskMB: *limits.DiskMB},
 	})
 }
 
 // An enforcement is how one key of rpc.Isolation is enforced.
 type enforcement struct {
 	mechanism rpc.Mechanism
-	// full is false for a stand-in: an rlimit holds per process or per user, and
-	// Landlock lets a job see and chmod files that it cannot open.
+	// full is false for a stand-in: an rlimit holds per process or per user,
+	// Landlock lets a job see and chmod files that it cannot open, and a filter in
+	// the guest alone leaves the VMM all of the host's system calls.
 	full bool
 }
 
 func enforcements(f helper.Features) map[rpc.IsolationKey]enforcement {
+	if f.MicroVM {
+		boundary, syscalls := enforcement{"microvm", true}, enforcement{"seccomp", true}
+		if f.Unfiltered {
+			syscalls = enforcement{"guest_seccomp", false}
+		}
+		return map[rpc.IsolationKey]enforcement{
+			rpc.IsolateFilesystem: boundary, rpc.IsolateNetwork: boundary, rpc.IsolateMemory: boundary, rpc.IsolateCPU: boundary,
+			rpc.IsolateDisk: boundary, rpc.IsolateProcesses: {"guest_cgroup_v2", true}, rpc.IsolateSyscalls: syscalls,
+		}
+	}
 	limit := func(version cgroup.Version, standIn rpc.Mechanism) enforcement {
 		if version == 0 {
 			return enforcement{standIn, false}

@@ -33,9 +33,11 @@ type Caller struct {
 // Operator reports whether the caller is root or the store's owner.
 func (c Caller) Operator() bool { return c.Name == "" || c.Root }
 
-// Sandboxes is a helper.Builder or a helper.Client.
+// Sandboxes come from the helper, or are built in this process.
 type Sandboxes interface {
-	Create(context.Context, helper.Limits) (*helper.Sandbox, error)
+	Create(context.Context, helper.Spec) (*helper.Sandbox, error)
+	// Profiles returns the ceilings of each.
+	Profiles(context.Context) (map[string]helper.Limits, error)
 }
 
 // Options are an Engine's parts.

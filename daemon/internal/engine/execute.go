@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -87,6 +88,7 @@ func (e *Engine) destroy(sandbox *helper.Sandbox) {
 // if that is still to be destroyed.
 func (e *Engine) execute(j *job) *helper.Sandbox {
 	if c := e.Config(); c != j.judged { // a reload or a restart came while it waited
+		c = e.underProfile(j.ctx, c, j.request)
 		decision, denial := policy.Decide(c, j.request)
 		j.state.PolicyDecision, j.result.PolicyDecision, j.limits = decision, decision, request.Effective(j.request.Limits, c.Ceilings())
 		if denial != nil {
@@ -96,13 +98,19 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 	}
 	began := record.Now()
 	j.result.StartedAt, j.result.Usage.QueuedMS = &began, max(began.Sub(j.state.CreatedAt).Milliseconds(), 0)
-	sandbox, err := e.createSandbox(j.ctx, j.request.Backend, &j.limits)
+	var image rpc.Digest
+	if j.replay != nil {
+		image = j.replay.result.Image
+	}
+	sandbox, err := e.createSandbox(j.ctx, j.request.Backend, image, &j.limits)
 	if err != nil {
-		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(err))
+		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
 		return nil
 	}
 	e.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(j.request.Command.Argv[0]))
 	j.state.Status, j.state.StartedAt, j.state.Isolation = rpc.StatusRunning, &began, isolation(sandbox.Features)
+	j.state.Image = rpc.Digest(sandbox.Features.Image)
+	j.result.Image = j.state.Image
 	// On disk before the command starts, so that no restart runs it twice.
 	if err := errors.Join(j.run.Update(&j.state), j.openCaptures()); err != nil {
 		j.fail(rpc.StatusSetupFailed, storeFault(err))
@@ -144,7 +152,7 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox) (started bool) {
 		err = session.Start(j.command(sandbox.Features))
 	}
 	if err != nil {
-		e.startFailed(j, err)
+		e.startFailed(j, sandbox, err)
 		return false
 	}
 	j.result.Isolation, j.session = j.state.Isolation, session
@@ -161,7 +169,7 @@ func (j *job) command(features helper.Features) *guestproto.Start {
 	}
 }
 
-func (e *Engine) startFailed(j *job, err error) {
+func (e *Engine) startFailed(j *job, sandbox *helper.Sandbox, err error) {
 	if _, lost := errors.AsType[guest.SnapshotError](err); lost {
 		j.setupFailed(rpc.StatusSetupFailed, fault.From(err, rpc.CodeSnapshotFailed, ""))
 		return
@@ -175,7 +183,7 @@ func (e *Engine) startFailed(j *job, err error) {
 	case guestproto.CauseFiles:
 		j.setupFailed(rpc.StatusSetupFailed, fault.New(rpc.CodeSnapshotFailed, "if it has no space, raise limits.disk_mb", "cannot fill the workspace: %v", err))
 	case guestproto.CauseNotFound:
-		j.fail(rpc.StatusSetupFailed, fault.With(fault.From(err, rpc.CodeCommandNotFound, e.missingProgramHint(program, failure.Hint)), "argv0", program))
+		j.fail(rpc.StatusSetupFailed, fault.With(fault.From(err, rpc.CodeCommandNotFound, e.missingProgramHint(j.request.Backend.Kind, program, failure.Hint)), "argv0", program))
 	case guestproto.CauseCwd:
 		j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeCwdNotFound, "it must be a folder that the snapshot took: see excluded"))
 	case guestproto.CauseSpawn:
@@ -185,7 +193,11 @@ func (e *Engine) startFailed(j *job, err error) {
 		j.result.PolicyDecision = policy.Refuse(j.result.PolicyDecision, denial)
 		j.fail(rpc.StatusPolicyDenied, denial)
 	default:
-		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(err))
+		if rpc.CodeOf(err) == "" && sandbox.Features.MicroVM && j.ctx.Err() == nil {
+			_, lost := sandbox.Usage() // the helper knows why a VM has gone
+			err = cmp.Or(lost, err)
+		}
+		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
 	}
 }
 

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -22,16 +24,34 @@ const (
 )
 
 // unavailable explains why there is no sandbox.
-func (e *Engine) unavailable(err error) *rpc.Error {
+func (e *Engine) unavailable(kind rpc.BackendKind, err error) *rpc.Error {
+	if problem := explained(err, rpc.CodeBackendUnavailable, ""); problem != nil {
+		return problem
+	}
 	switch {
 	case rpc.CodeOf(err) != "":
 		return fault.From(err, rpc.CodeBackendUnavailable, "")
 	case e.Helper != nil:
 		return fault.New(rpc.CodeBackendUnavailable, helperHint, "cannot build a sandbox: %v", err)
+	case kind != rpc.LocalProcess:
+		return fault.New(rpc.CodeBackendUnavailable, "", "cannot build a sandbox: %v", err)
 	case e.Config().Jail.Isolation == config.IsolationReduced:
 		return fault.New(rpc.CodeBackendUnavailable, "use a host that allows user namespaces", "cannot build a sandbox: %v", err)
 	}
 	return fault.New(rpc.CodeBackendUnavailable, remedies, "cannot build a sandbox: %v (%s); %s", err, namespaceObstacle(), remedies)
+}
+
+// explained returns the helper's account of a failure, or nil if err has none.
+func explained(err error, code rpc.Code, hint string) *rpc.Error {
+	problem, ok := errors.AsType[*helper.Problem](err)
+	if !ok {
+		return nil
+	}
+	e := fault.New(code, cmp.Or(problem.Hint, hint), "%s", problem.Message)
+	if problem.Console != "" {
+		fault.With(e, "console", fault.Tail(problem.Console))
+	}
+	return e
 }
 
 // namespaceObstacle guesses what forbids user namespaces.
@@ -51,7 +71,10 @@ func namespaceObstacle() string {
 
 // missingProgramHint says how to get a program into the sandbox. near is the
 // guest's suggestion, if it has one.
-func (e *Engine) missingProgramHint(program, near string) string {
+func (e *Engine) missingProgramHint(kind rpc.BackendKind, program, near string) string {
+	if kind != rpc.LocalProcess {
+		return cmp.Or(near, "a job sees its workspace and the image: check the name, or choose a backend.profile whose image has it")
+	}
 	if strings.Contains(program, "/") {
 		return "a job sees its workspace, the host's /usr and the configured toolchains: check the path, and the result's excluded"
 	}

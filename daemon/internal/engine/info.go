@@ -3,6 +3,8 @@ package engine
 import (
 	"context"
 	"errors"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -14,9 +16,10 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-const probeTimeout = 30 * time.Second
+const probeTimeout = 3 * time.Minute
 
-// Info describes the runner, after running `true` in a sandbox of each backend.
+// Info describes the runner, after running `true` in a sandbox of each backend,
+// on the default profile where that takes one.
 func (e *Engine) Info(ctx context.Context) *rpc.SystemInfo {
 	defaults := request.Effective(rpc.Limits{}, e.Config().Ceilings())
 	info := &rpc.SystemInfo{
@@ -25,13 +28,18 @@ func (e *Engine) Info(ctx context.Context) *rpc.SystemInfo {
 		Queue:  rpc.QueueInfo{Capacity: e.Config().Queue.Capacity, MaxConcurrent: e.Config().Queue.MaxConcurrent},
 	}
 	info.Queue.Queued, info.Queue.Running = e.queue.Load()
-	e.probing.Lock() // probes pass no queue
+	profiles, _ := e.Sandboxes.Profiles(ctx) // the probes say why there are none
+	e.probing.Lock()                         // probes pass no queue
 	defer e.probing.Unlock()
 	for _, kind := range []rpc.BackendKind{rpc.LocalProcess, rpc.Container, rpc.Firecracker} {
 		backend := rpc.BackendInfo{Kind: kind}
-		if features, err := e.probe(ctx, kind, &defaults); err != nil {
-			backend.Problems = []rpc.Error{*e.unavailable(err)}
+		if kind != rpc.LocalProcess {
+			backend.Profiles = slices.Sorted(maps.Keys(profiles))
+		}
+		if features, err := e.probe(ctx, rpc.Backend{Kind: kind}); err != nil {
+			backend.Problems = []rpc.Error{*e.unavailable(kind, err)}
 		} else {
+			backend.Image = rpc.Digest(features.Image)
 			backend.Available, backend.Isolation, backend.Problems = true, isolation(features), shortcomings(features)
 		}
 		info.Backends = append(info.Backends, backend)
@@ -39,10 +47,11 @@ func (e *Engine) Info(ctx context.Context) *rpc.SystemInfo {
 	return info
 }
 
-func (e *Engine) probe(ctx context.Context, kind rpc.BackendKind, limits *rpc.Limits) (helper.Features, error) {
+func (e *Engine) probe(ctx context.Context, backend rpc.Backend) (helper.Features, error) {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	sandbox, err := e.createSandbox(ctx, rpc.Backend{Kind: kind}, limits)
+	limits := new(request.Effective(rpc.Limits{}, e.underProfile(ctx, e.Config(), &rpc.RunJobRequest{Backend: backend}).Ceilings()))
+	sandbox, err := e.createSandbox(ctx, backend, "", limits)
 	if err != nil {
 		return helper.Features{}, err
 	}
@@ -53,6 +62,9 @@ func (e *Engine) probe(ctx context.Context, kind rpc.BackendKind, limits *rpc.Li
 		err = session.Start(&guestproto.Start{Argv: []string{"true"}, Cwd: ".", Rlimits: rlimits(limits, sandbox.Features)})
 	}
 	if failure, ok := errors.AsType[*guestproto.Failure](err); ok && failure.Cause != guestproto.CauseSandbox {
+		if failure.Cause == guestproto.CauseNotFound && sandbox.Features.Image != "" { // an image may have its one program alone
+			return sandbox.Features, nil
+		}
 		err = fault.From(err, rpc.CodeBackendUnavailable, failure.Hint)
 	}
 	if err != nil {
@@ -71,6 +83,9 @@ func shortcomings(f helper.Features) (problems []rpc.Error) {
 	}
 	if f.Reduced {
 		note("leave out --isolation reduced where the host allows user namespaces", "isolation is reduced: there are no namespaces")
+	}
+	if f.Unfiltered {
+		note("install an official release of Firecracker", "this Firecracker was built against glibc, and so has no seccomp filter of its own")
 	}
 	if f.CgroupProblem != "" {
 		note(cgroupHint, "memory, CPU or processes are not limited for the job as a whole: %s", f.CgroupProblem)

@@ -25,6 +25,8 @@ var (
 	errParked      = errors.New("the runner stopped before the job could start")
 )
 
+const interruptedHint = "replay the job, or send it again"
+
 // A job is a run that this process is responsible for. One goroutine at a time
 // drives it, and owns the fields that have no other note.
 type job struct {
@@ -89,7 +91,7 @@ func (j *job) stopped(cause error) {
 		j.fail(rpc.StatusTimedOut, fault.New(rpc.CodeTimedOut, "raise limits.timeout_ms if the command needs longer",
 			"the command was killed after %d ms", *j.limits.TimeoutMS))
 	default:
-		j.fail(rpc.StatusInterrupted, fault.From(cause, rpc.CodeInterrupted, "replay the job, or send it again"))
+		j.fail(rpc.StatusInterrupted, fault.From(cause, rpc.CodeInterrupted, interruptedHint))
 	}
 }
 

@@ -77,7 +77,9 @@ func (e *Engine) adopt(run *store.Run, state *store.State) (*job, error) {
 	}
 	r, err := run.Request()
 	if err == nil {
+		limits := r.Limits // of which a profile may have left some unset
 		err = request.Normalize(r, e.Config().Ceilings())
+		r.Limits = limits
 	}
 	if err != nil {
 		return nil, err

@@ -55,7 +55,10 @@ func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
 	usage.DiskFull = usage.DiskFull || wasFull
 	j.account(exit, usage)
 	cause := context.Cause(j.ctx)
+	lost := explained(usageErr, rpc.CodeInterrupted, interruptedHint)
 	switch {
+	case lost != nil && !errors.Is(cause, errCancelled) && !errors.Is(cause, errTimedOut) && (err != nil || cause != nil):
+		j.fail(rpc.StatusInterrupted, lost)
 	case err != nil && (cause == nil || errors.Is(cause, errOverLimit)):
 		j.stopped(fmt.Errorf("the sandbox ended under the job: %w", err))
 	case err != nil, exit.Killed && !errors.Is(cause, errOverLimit), rpc.CodeOf(cause) == rpc.CodeInternal:

@@ -48,3 +48,15 @@ func Clip(text string) string {
 	}
 	return strings.ToValidUTF8(text, "\uFFFD")
 }
+
+// Tail returns as many of text's last lines as Clip leaves whole.
+func Tail(text string) string {
+	if len(text) <= maxText {
+		return text
+	}
+	text = text[len(text)-maxText:]
+	if _, lines, found := strings.Cut(text, "\n"); found {
+		return lines
+	}
+	return text
+}

@@ -48,8 +48,8 @@ var Table = map[string]Method{
 			return c.Engine.Submit(ctx, c.Caller, p.Request)
 		}),
 	"job.validate": define("Normalise a request and apply policy to it. Nothing runs.",
-		func(_ context.Context, c Call, p *rpc.RequestParams) (*rpc.Validation, error) {
-			return engine.Validate(c.Engine.Config(), p.Request)
+		func(ctx context.Context, c Call, p *rpc.RequestParams) (*rpc.Validation, error) {
+			return c.Engine.Validate(ctx, p.Request)
 		}),
 	"job.get":       onJob("Return a job's result so far.", (*engine.Engine).Get),
 	"job.wait":      onJob("Return a job's terminal result.", (*engine.Engine).Wait),

@@ -36,7 +36,7 @@ func Now() time.Time { return time.Now().UTC().Truncate(time.Microsecond) }
 func Begin(r *rpc.RunJobRequest, state *store.State) (*rpc.RunJobResult, error) {
 	hash, err := request.Hash(*r)
 	return &rpc.RunJobResult{
-		JobID: state.JobID, Status: state.Status, Backend: r.Backend.Kind,
+		JobID: state.JobID, Status: state.Status, Backend: r.Backend.Kind, Image: state.Image,
 		CreatedAt: state.CreatedAt, StartedAt: state.StartedAt,
 		Command: rpc.CommandSummary{Argv: r.Command.Argv, Cwd: r.Command.Cwd}, Trace: r.Trace,
 		Isolation: cmp.Or(state.Isolation, Unisolated), PolicyDecision: state.PolicyDecision,
@@ -114,6 +114,7 @@ func differences(original, replay *rpc.RunJobResult) []string {
 	}{
 		{"request", original.Replay.RequestSHA256 == replay.Replay.RequestSHA256},
 		{"workspace_snapshot", original.Replay.WorkspaceSnapshotSHA256 == replay.Replay.WorkspaceSnapshotSHA256},
+		{"image", original.Image == replay.Image},
 		{"status", a.Status == b.Status},
 		{"exit_code", samePointee(a.ExitCode, b.ExitCode)},
 		{"signal", samePointee(a.Signal, b.Signal)},

@@ -60,7 +60,7 @@ func Normalize(r *rpc.RunJobRequest, ceilings *rpc.Limits) error {
 		normalizeWorkspace(&r.Workspace),
 		normalizePolicy(&r.Policy),
 		normalizeLimits(&r.Limits, ceilings),
-		normalizeBackend(&r.Backend),
+		NormalizeBackend(&r.Backend),
 	)
 }
 
@@ -168,7 +168,8 @@ func normalizeCommand(c *rpc.Command) error {
 	return nil
 }
 
-func normalizeBackend(b *rpc.Backend) error {
+// NormalizeBackend is the part of Normalize that needs no ceilings.
+func NormalizeBackend(b *rpc.Backend) error {
 	if b.Profile != "" && !isName(b.Profile) {
 		return fault.Invalid("backend.profile", "%.80q is not the name of a profile", b.Profile)
 	}

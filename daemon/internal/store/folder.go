@@ -31,8 +31,9 @@ type State struct {
 	Detached       bool               `json:"detached,omitzero"`
 	SnapshotSHA256 string             `json:"workspace_snapshot_sha256,omitzero"`
 	PolicyDecision rpc.PolicyDecision `json:"policy_decision"`
-	// Isolation is set from the moment that the job has a sandbox.
+	// Isolation and Image are set from the moment that the job has a sandbox.
 	Isolation rpc.Isolation `json:"isolation,omitzero"`
+	Image     rpc.Digest    `json:"image,omitzero"`
 	// InputLost is set if stdin.txt lacks some of an interactive job's input.
 	InputLost bool `json:"input_lost,omitzero"`
 }

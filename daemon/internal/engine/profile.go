@@ -1,0 +1,38 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/config"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// underProfile returns c with the ceilings of a request's profile, where those
+// are lower. If they cannot be had, neither can the sandbox, whose error will say why.
+func (e *Engine) underProfile(ctx context.Context, c *config.Config, r *rpc.RunJobRequest) *config.Config {
+	if r == nil {
+		return c
+	}
+	backend := r.Backend
+	if request.NormalizeBackend(&backend) != nil || backend.Kind == rpc.LocalProcess {
+		return c
+	}
+	profiles, _ := e.Sandboxes.Profiles(ctx)
+	ceilings, known := profiles[cmp.Or(backend.Profile, helper.DefaultProfile)]
+	if !known {
+		return c
+	}
+	lowered := *c
+	l := lowered.Ceilings()
+	l.MemoryMB, l.CPUCount = new(min(*l.MemoryMB, ceilings.MemoryMB)), new(min(*l.CPUCount, ceilings.CPUCount))
+	l.MaxProcesses, l.DiskMB = new(min(*l.MaxProcesses, ceilings.MaxProcesses)), new(min(*l.DiskMB, ceilings.DiskMB))
+	return &lowered
+}
+
+// Validate is the function Validate, under the ceilings of the request's profile too.
+func (e *Engine) Validate(ctx context.Context, r *rpc.RunJobRequest) (*rpc.Validation, error) {
+	return Validate(e.underProfile(ctx, e.Config(), r), r)
+}

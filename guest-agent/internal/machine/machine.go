@@ -1,0 +1,107 @@
+// Package machine is a microVM's init. It builds the same jail that the helper
+// would build on the host, so that a job meets the same user, files, limits and
+// filter on every backend. Package vmproto draws its exchange with the helper.
+package machine
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/vmproto"
+	"github.com/agent-runner/agent-runner/internal/wire"
+	"github.com/agent-runner/agent-runner/jail"
+)
+
+// The ids that the jail maps. No other process of this machine has any but root's.
+const (
+	jobID        = 1000
+	firstImageID = 100_000
+)
+
+// IsInit reports whether a microVM's kernel started this process.
+func IsInit() bool { return os.Getpid() == 1 && os.Args[0] == vmproto.InitPath }
+
+// Main runs the machine, and stops it once the helper has hung up.
+func Main() int {
+	var m machine
+	err := m.boot()
+	if err == nil {
+		err = m.serve()
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, vmproto.ConsolePrefix+err.Error())
+		_ = unix.IoctlSetInt(2, unix.TCSBRK, 1) // tcdrain, or the line is lost
+	}
+	_ = unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART) // on which Firecracker exits
+	return 1
+}
+
+type machine struct {
+	plan  vmproto.Plan
+	group *cgroup.Group
+	agent *os.File // connected to the guest agent, which waits for the daemon's socket
+}
+
+func (m *machine) boot() error {
+	text, err := os.ReadFile(vmproto.PlanPath)
+	if err == nil {
+		err = json.Unmarshal(text, &m.plan)
+	}
+	if err != nil {
+		return err
+	}
+	self, err := os.Open(vmproto.InitPath)
+	if err != nil {
+		return err
+	}
+	defer self.Close()
+	if err := prepareSystem(m.plan.Modules); err != nil {
+		return err
+	}
+	return m.buildJail(self)
+}
+
+func (m *machine) buildJail(agent *os.File) error {
+	cgroups := cgroup.Discover()
+	if cgroups.Problem != nil {
+		return cgroups.Problem
+	}
+	m.group = cgroups.Group("job")
+	join, err := m.group.Create()
+	if err != nil {
+		return err
+	}
+	image, err := jail.CloneMount(imagePath)
+	if err != nil {
+		return err
+	}
+	_, m.agent, err = jail.Launch(jail.Config{
+		Agent: agent, ID: jobID, Scratch: scratchPath, ShmBytes: m.plan.MemoryMB << 20, Cgroups: join, Relayed: true,
+		Image: &jail.Image{Mount: image, Env: m.plan.Env, FirstID: firstImageID},
+	})
+	if err != nil {
+		return err
+	}
+	f, err := wire.NewConn(m.agent).Recv()
+	if err != nil || f.Type == guestproto.TypeHello {
+		return err
+	}
+	failure, err := wire.Decode[guestproto.Failure](f)
+	return errors.Join(&failure, err)
+}
+
+func (m *machine) usage() (vmproto.Usage, error) {
+	var disk unix.Statfs_t
+	u, err := m.group.Usage()
+	err = errors.Join(err, unix.Statfs(scratchPath, &disk))
+	return vmproto.Usage{
+		CPUNanos: int64(u.CPU), PeakMemory: u.PeakMemory, OOMKills: u.OOMKills, ForksRefused: u.ForksRefused,
+		DiskUsed: int64(disk.Blocks-disk.Bfree) * disk.Bsize, DiskFree: int64(disk.Bavail) * disk.Bsize, InodesFree: int64(disk.Ffree),
+	}, err
+}

@@ -1,0 +1,115 @@
+package helper
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	mib = 1 << 20
+	// hostReserve is what jobs must leave free of the host's file system.
+	hostReserve = 16 * mib
+)
+
+// A drive is a sparse file with an ext4 file system of one job's size. That works
+// on any host file system, where quotas need the operator's help.
+type drive struct {
+	sizeMB int64
+	image  *os.File
+	// starved is set once the host has lacked the room for it. Writes may have been lost.
+	starved bool
+}
+
+// margin is the drive's room past its limit. ext4 can refuse a write while some
+// blocks are left, so a drive counts as full from the limit on.
+func (d *drive) margin() int64 { return min(d.sizeMB*mib/8, 4*mib) }
+
+// bytes is the size of the file. Beside the job's bytes it has the inode tables,
+// and what ext4 holds back for itself.
+func (d *drive) bytes() int64 {
+	size := d.sizeMB*mib + d.margin()
+	size += size/31 + min(size/48, 16*mib) + 256<<10
+	return size &^ 4095
+}
+
+func findMkfs() (string, error) {
+	for _, path := range []string{"/usr/sbin/mke2fs", "/sbin/mke2fs"} {
+		if _, err := os.Stat(path); err == nil {
+			return path, nil
+		}
+	}
+	return "", errors.New("mke2fs is not installed (it is in e2fsprogs)")
+}
+
+// format writes next to nothing: there is no journal, as the drive need not
+// survive a crash, and a sparse file's tables read as zeros already.
+func (d *drive) format() error {
+	mkfs, err := findMkfs()
+	if err == nil {
+		err = d.image.Truncate(d.bytes())
+	}
+	if err != nil {
+		return err
+	}
+	cmd := exec.Command(mkfs, strings.Fields(`-q -F -t ext4 -b 4096 -I 256 -i 8192 -m 0
+		-O ^has_journal,^resize_inode,sparse_super2 -E nodiscard,lazy_itable_init=1,num_backup_sb=0 /proc/self/fd/3`)...)
+	cmd.Env, cmd.ExtraFiles = []string{}, []*os.File{d.image}
+	if said, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("mke2fs: %w: %s", err, strings.TrimSpace(string(said)))
+	}
+	return nil
+}
+
+// copyFrom makes the drive a copy of another, with the same holes.
+func (d *drive) copyFrom(source *os.File) error {
+	from, to := int(source.Fd()), int(d.image.Fd())
+	piece := make([]byte, 128<<10)
+	for at := int64(0); ; {
+		start, err := unix.Seek(from, at, unix.SEEK_DATA)
+		if errors.Is(err, unix.ENXIO) { // only a hole is left
+			return unix.Ftruncate(to, d.bytes())
+		}
+		end, errEnd := unix.Seek(from, start, unix.SEEK_HOLE)
+		if err := errors.Join(err, errEnd); err != nil {
+			return err
+		}
+		n, err := source.ReadAt(piece[:min(end-start, int64(len(piece)))], start)
+		if err == nil {
+			_, err = d.image.WriteAt(piece[:n], start)
+		}
+		if at = start + int64(n); err != nil {
+			return err
+		}
+	}
+}
+
+// A fill is what a drive's file system says of itself.
+type fill struct{ usedBytes, freeBytes, freeInodes int64 }
+
+// gauge reports whether the drive has reached its limit of blocks or inodes. It
+// fails if the host has no room for what the job has written, since the job's
+// own writes succeed all the same, into the page cache.
+func (d *drive) gauge(f fill) (full bool, err error) {
+	taken, free, err := d.onHost()
+	if err != nil {
+		return false, err
+	}
+	if d.starved = d.starved || f.usedBytes > mib && free-hostReserve < max(f.usedBytes-taken, 0); d.starved {
+		return false, errors.New("the file system of its state_dir has no room for what the job writes")
+	}
+	return f.freeBytes < d.margin() || f.freeInodes == 0, nil
+}
+
+// onHost returns the bytes that the file takes of the host's file system, and those that are free there.
+func (d *drive) onHost() (taken, free int64, err error) {
+	var host unix.Statfs_t
+	var image unix.Stat_t
+	fd := int(d.image.Fd())
+	err = errors.Join(unix.Fstatfs(fd, &host), unix.Fstat(fd, &image))
+	return image.Blocks * 512, int64(host.Bavail) * host.Bsize, err
+}

@@ -1,0 +1,70 @@
+package helper
+
+import (
+	"fmt"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/agent-runner/agent-runner/internal/assets"
+)
+
+// imageIdle is how long an image stays up after its last job began. Until then
+// its cache is warm, and one that was removed still takes its room.
+const imageIdle = time.Minute
+
+// imageMounts gives jails their images. Like a disk, an image is mounted nowhere
+// on the host, and goes with its last user.
+type imageMounts struct {
+	mu sync.Mutex
+	up map[assets.Digest]*mountedImage
+}
+
+type mountedImage struct {
+	*loopFS
+	expiry *time.Timer
+}
+
+// mount returns a new detached mount of an image.
+func (m *imageMounts) mount(image *assets.Asset) (*os.File, error) {
+	file, err := image.Open(assets.RootFile)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	mounted := m.up[image.Digest]
+	if mounted == nil {
+		fs, err := newLoopFS(file, true)
+		if err != nil {
+			return nil, fmt.Errorf("mount the image %s: %w", image.Digest, err)
+		}
+		if m.up == nil {
+			m.up = map[assets.Digest]*mountedImage{}
+		}
+		mounted = &mountedImage{fs, time.AfterFunc(imageIdle, func() { m.drop(image.Digest) })}
+		m.up[image.Digest] = mounted
+	}
+	mounted.expiry.Reset(imageIdle)
+	return mounted.mount()
+}
+
+func (m *imageMounts) drop(digest assets.Digest) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if mounted := m.up[digest]; mounted != nil {
+		mounted.close()
+		delete(m.up, digest)
+	}
+}
+
+func (m *imageMounts) close() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, mounted := range m.up {
+		mounted.expiry.Stop()
+		mounted.close()
+	}
+	clear(m.up)
+}

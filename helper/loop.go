@@ -1,0 +1,95 @@
+package helper
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
+
+// A loopFS is an ext4 file system in a file, behind a loop device. It is mounted
+// nowhere on the host, so the kernel frees it with the last descriptor, also
+// after a crash. Only what root has written itself is ever put behind one.
+type loopFS struct {
+	device   string
+	readOnly bool
+	root     *os.File // a detached mount, which keeps the file system up between jobs
+}
+
+func newLoopFS(image *os.File, readOnly bool) (*loopFS, error) {
+	loop, err := attachLoop(image)
+	if err != nil {
+		return nil, err
+	}
+	defer loop.Close()
+	fs := &loopFS{device: loop.Name(), readOnly: readOnly}
+	if fs.root, err = fs.mount(); err != nil {
+		return nil, err
+	}
+	return fs, nil
+}
+
+// attachLoop gives a device that is read-only if image was opened so.
+func attachLoop(image *os.File) (*os.File, error) {
+	control, err := os.OpenFile("/dev/loop-control", os.O_RDWR, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer control.Close()
+	// Direct I/O keeps the data out of the page cache a second time.
+	config := unix.LoopConfig{Fd: uint32(image.Fd()), Size: 4096, Info: unix.LoopInfo64{Flags: unix.LO_FLAGS_AUTOCLEAR | unix.LO_FLAGS_DIRECT_IO}}
+	for {
+		number, err := unix.IoctlRetInt(int(control.Fd()), unix.LOOP_CTL_GET_FREE)
+		if err != nil {
+			return nil, fmt.Errorf("find a free loop device: %w", err)
+		}
+		loop, err := os.OpenFile("/dev/loop"+strconv.Itoa(number), os.O_RDWR, 0)
+		if err != nil {
+			return nil, err
+		}
+		if err = unix.IoctlLoopConfigure(int(loop.Fd()), &config); err == nil {
+			return loop, nil
+		}
+		loop.Close()
+		switch {
+		case errors.Is(err, unix.EBUSY): // someone else was quicker
+		case errors.Is(err, unix.EINVAL) && config.Info.Flags&unix.LO_FLAGS_DIRECT_IO != 0:
+			config.Info.Flags &^= unix.LO_FLAGS_DIRECT_IO
+		default:
+			return nil, fmt.Errorf("set up %s: %w", loop.Name(), err)
+		}
+	}
+}
+
+// mount returns a new detached mount. After the first, they are cheap: the
+// kernel finds the file system already up.
+func (fs *loopFS) mount() (*os.File, error) {
+	context, err := unix.Fsopen("ext4", unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return nil, fmt.Errorf("ext4: %w", err)
+	}
+	defer unix.Close(context)
+	flags := []string{"noinit_itable", "nobarrier"}
+	if fs.readOnly {
+		flags = []string{"ro"}
+	}
+	err = unix.FsconfigSetString(context, "source", fs.device)
+	for _, flag := range flags {
+		err = errors.Join(err, unix.FsconfigSetFlag(context, flag))
+	}
+	fd := -1
+	if err = errors.Join(err, unix.FsconfigCreate(context)); err == nil {
+		fd, err = unix.Fsmount(context, unix.FSMOUNT_CLOEXEC, unix.MOUNT_ATTR_NOSUID|unix.MOUNT_ATTR_NODEV)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("mount %s: %w", fs.device, err)
+	}
+	return os.NewFile(uintptr(fd), fs.device), nil
+}
+
+// path leads this process to the file system's root.
+func (fs *loopFS) path() string { return "/proc/self/fd/" + strconv.Itoa(int(fs.root.Fd())) }
+
+func (fs *loopFS) close() { fs.root.Close() }

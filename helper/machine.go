@@ -1,0 +1,246 @@
+package helper
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/helper/internal/microvm"
+	"github.com/agent-runner/agent-runner/internal/assets"
+	"github.com/agent-runner/agent-runner/internal/vmproto"
+)
+
+const (
+	// vmmMemoryMB is what a VMM may use beside its guest's memory, mostly as its drives' cache.
+	vmmMemoryMB = 128
+	// vmmThreads is the same beside its guest's CPUs.
+	vmmThreads = 16
+	// saveTimeout bounds the writing of a snapshot.
+	saveTimeout = 2 * time.Minute
+)
+
+// A machine is a sandbox behind KVM.
+type machine struct {
+	*site
+	design
+	profile *Profile
+
+	vm    *microvm.VM
+	drive drive
+	files map[microvm.Name]microvm.File // what vm has, or is about to get
+}
+
+func (m *machine) start(ctx context.Context, o *order) (guest *os.File, _ Features, err error) {
+	m.profile = o.profile
+	if m.design, err = m.builder.machines.design(ctx, m.site, o); err != nil {
+		return nil, Features{}, err
+	}
+	join, err := m.group.Create()
+	closeAll(join)
+	if err == nil {
+		err = m.group.Limit(cgroup.Limits{MemoryBytes: (m.shape.MemoryMB + vmmMemoryMB) << 20, CPUs: m.shape.CPUs, Pids: m.shape.CPUs + vmmThreads})
+	}
+	switch {
+	case err != nil:
+	case *m.profile.WarmStart:
+		err = m.startWarm(ctx)
+	default:
+		err = m.boot(ctx, m.scratch.path)
+	}
+	if err == nil {
+		err = m.patiently(ctx, func(ctx context.Context) (err error) {
+			guest, err = m.vm.Wake(ctx, o.MaxProcesses)
+			return err
+		})
+	}
+	if err != nil {
+		return nil, Features{}, asProblem(err, "cannot start a microVM: ",
+			"the operator can check the profile's kernel and boot_args, and that KVM works on this host")
+	}
+	v2 := cgroup.V2 // the guest's
+	return guest, Features{MicroVM: true, Unfiltered: m.programs.Firecracker.Unfiltered, Memory: v2, CPU: v2, Pids: v2, CPUAcct: v2, Disk: true}, nil
+}
+
+func asProblem(err error, preface, hint string) error {
+	if failure, ok := errors.AsType[*microvm.Failure](err); ok {
+		return &Problem{Message: preface + failure.Cause, Hint: hint, Console: failure.Console}
+	}
+	return err
+}
+
+func (m *machine) patiently(ctx context.Context, step func(context.Context) error) error {
+	timeout, silent := m.profile.patience()
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, silent)
+	defer cancel()
+	return step(ctx)
+}
+
+// startWarm restores the design's snapshot, which it makes first if need be.
+func (m *machine) startWarm(ctx context.Context) error {
+	snapshots := &m.builder.machines.snapshots
+	key, err := m.builder.machines.key(&m.design)
+	if err != nil {
+		return err
+	}
+	for retried := false; ; retried = true {
+		dir, fresh, err := snapshots.obtain(ctx, key, func(dir string) error { return m.save(ctx, dir) })
+		if err != nil {
+			return err
+		}
+		if err = m.restore(ctx, dir); err == nil || ctx.Err() != nil {
+			return err
+		}
+		m.close()
+		// An old snapshot may be damaged, and any may have been evicted since it was found.
+		evicted := errors.Is(err, fs.ErrNotExist)
+		if !evicted {
+			snapshots.discard(key)
+		}
+		if retried || fresh && !evicted {
+			return err
+		}
+	}
+}
+
+// save boots a guest that will never see a job, and leaves its snapshot in dir.
+func (m *machine) save(ctx context.Context, dir string) error {
+	defer m.close()
+	for _, name := range []microvm.Name{microvm.State, microvm.Memory} {
+		if _, err := m.create(dir, name); err != nil {
+			return err
+		}
+	}
+	if err := m.boot(ctx, dir); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, saveTimeout, errors.New("the snapshot took too long to write"))
+	defer cancel()
+	if err := m.vm.Save(ctx); err != nil {
+		return err
+	}
+	var errs []error
+	for _, name := range []microvm.Name{microvm.State, microvm.Memory, microvm.Scratch} {
+		errs = append(errs, m.files[name].Chown(0, 0), m.files[name].Chmod(0o444))
+	}
+	return errors.Join(errs...)
+}
+
+// boot starts a guest whose scratch drive is a new file in dir.
+func (m *machine) boot(ctx context.Context, dir string) error {
+	initramfs, err := m.create(m.scratch.path, microvm.Initramfs)
+	if err == nil {
+		err = microvm.WriteInitramfs(initramfs, m.builder.agent, m.kernel, vmproto.Plan{Env: m.image.Env, MemoryMB: m.limits.MemoryMB, CPUCount: m.shape.CPUs})
+		// Not for the VMM to write, nor for the next one of this site to find.
+		m.files[microvm.Initramfs] = microvm.File{File: initramfs}
+	}
+	if err == nil {
+		err = m.lend(microvm.Kernel)(m.kernel.Open(assets.KernelFile))
+	}
+	if err == nil {
+		err = m.launch(dir, (*drive).format)
+	}
+	if err != nil {
+		return err
+	}
+	return m.patiently(ctx, func(ctx context.Context) error { return m.vm.Boot(ctx, m.shape) })
+}
+
+func (m *machine) restore(ctx context.Context, snapshot string) error {
+	for _, name := range []microvm.Name{microvm.State, microvm.Memory} {
+		if err := m.lend(name)(os.Open(filepath.Join(snapshot, string(name)))); err != nil {
+			return err
+		}
+	}
+	empty, err := os.Open(filepath.Join(snapshot, string(microvm.Scratch)))
+	if err != nil {
+		return err
+	}
+	defer empty.Close()
+	if err := m.launch(m.scratch.path, func(d *drive) error { return d.copyFrom(empty) }); err != nil {
+		return err
+	}
+	return m.patiently(ctx, m.vm.Restore)
+}
+
+// launch starts a VMM with the files so far, the image, and a scratch drive in dir that fill sets up.
+func (m *machine) launch(dir string, fill func(*drive) error) (err error) {
+	if err := m.lend(microvm.Image)(m.image.Open(assets.RootFile)); err != nil {
+		return err
+	}
+	m.drive = drive{sizeMB: m.limits.DiskMB}
+	if m.drive.image, err = m.create(dir, microvm.Scratch); err == nil {
+		err = fill(&m.drive)
+	}
+	if err != nil {
+		return fmt.Errorf("make the job's drive: %w", err)
+	}
+	c := &microvm.Config{Programs: m.programs, Dir: m.scratch.path, ID: m.id, Group: m.group, Files: m.files, MaxFileBytes: m.drive.bytes()}
+	if m.files[microvm.Memory].Writable {
+		c.MaxFileBytes = max(c.MaxFileBytes, m.shape.MemoryMB<<20)
+	}
+	// The jailer copies Firecracker under the same limit.
+	c.MaxFileBytes = max(c.MaxFileBytes, m.programs.Firecracker.Stamp.Size)
+	m.vm, err = microvm.Launch(c)
+	return err
+}
+
+// lend takes the result of an open, and gives the file to the next VMM to read.
+func (m *machine) lend(name microvm.Name) func(*os.File, error) error {
+	return func(f *os.File, err error) error {
+		if err == nil {
+			m.add(name, microvm.File{File: f})
+		}
+		return err
+	}
+}
+
+// create makes an empty file that the next VMM owns.
+func (m *machine) create(dir string, name microvm.Name) (*os.File, error) {
+	f, err := os.OpenFile(filepath.Join(dir, string(name)), os.O_RDWR|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	m.add(name, microvm.File{File: f, Writable: true})
+	return f, f.Chown(m.id, m.id)
+}
+
+func (m *machine) add(name microvm.Name, f microvm.File) {
+	if m.files == nil {
+		m.files = map[microvm.Name]microvm.File{}
+	}
+	m.files[name] = f
+}
+
+func (m *machine) usage() (usage Usage, err error) {
+	claimed, err := m.vm.Usage()
+	if err != nil {
+		if host, _ := m.group.Usage(); host.OOMKills > 0 {
+			return usage, asProblem(err, "the host had no memory for the microVM: ", "")
+		}
+		return usage, asProblem(err, "the microVM ended under the job: ", "")
+	}
+	usage.Usage = cgroup.Usage{CPU: time.Duration(claimed.CPUNanos), PeakMemory: claimed.PeakMemory, OOMKills: claimed.OOMKills, ForksRefused: claimed.ForksRefused}
+	usage.DiskFull, err = m.drive.gauge(fill{claimed.DiskUsed, claimed.DiskFree, claimed.InodesFree})
+	return usage, err
+}
+
+// close ends the VMM, after which the site can have another.
+func (m *machine) close() {
+	if m.vm != nil {
+		m.vm.Close()
+	}
+	for _, f := range m.files {
+		f.Close()
+	}
+	m.vm, m.files = nil, nil
+}
+
+func (m *machine) stop() error {
+	m.close()
+	return nil
+}

@@ -1,0 +1,91 @@
+package helper
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/helper/internal/microvm"
+	"github.com/agent-runner/agent-runner/internal/assets"
+	"github.com/agent-runner/agent-runner/internal/rootonly"
+)
+
+// machines is what a Builder's microVMs share.
+type machines struct {
+	config    *Config
+	finder    microvm.Finder
+	snapshots snapshots
+	// lineage stands for the guest agent, and for this boot of the host: a
+	// snapshot may not survive another CPU or kernel, nor a power cut.
+	lineage func() ([]byte, error)
+}
+
+func newMachines(c *Config, agent *os.File) *machines {
+	return &machines{
+		config:    c,
+		snapshots: snapshots{dir: filepath.Join(c.StateDir, "snapshots"), most: c.Firecracker.MaxSnapshots},
+		lineage: sync.OnceValues(func() ([]byte, error) {
+			boot, errBoot := os.ReadFile("/proc/sys/kernel/random/boot_id")
+			hash := sha256.New()
+			_, err := io.Copy(hash, io.NewSectionReader(agent, 0, math.MaxInt64))
+			return hash.Sum(boot), errors.Join(errBoot, err)
+		}),
+	}
+}
+
+// A design is all that makes one freshly booted guest differ from another.
+type design struct {
+	programs      microvm.Programs
+	kernel, image *assets.Asset
+	shape         microvm.Shape
+	limits        Limits
+}
+
+// design checks all that a microVM relies on, each time: any of it may have been changed.
+func (m *machines) design(ctx context.Context, s *site, o *order) (d design, err error) {
+	problem := func(err error, hint string) error { return &Problem{Message: err.Error(), Hint: hint} }
+	d = design{image: o.image, limits: o.Limits, shape: microvm.Shape{
+		// Beside the job's: the kernel with its page tables, init, and the guest agent with its listing.
+		MemoryMB: o.MemoryMB + 128 + o.MemoryMB/32,
+		CPUs:     min(o.CPUCount, microvm.MaxCPUs), BootArgs: o.profile.BootArgs,
+	}}
+	if d.programs, err = m.finder.Find(ctx, m.config.Firecracker.Binary, m.config.Firecracker.Jailer); err != nil {
+		return d, problem(err, "the operator can install firecracker and jailer from one official release, as root, in /usr/local/bin")
+	}
+	if d.kernel, err = findAsset(m.config.AssetsDir, assets.Kernel, o.profile.Kernel); err != nil {
+		return d, err
+	}
+	if _, err := rootonly.Path(s.scratch.path); err != nil {
+		return d, problem(err, "the operator can mend its owner and mode, or move state_dir")
+	}
+	if err := microvm.CheckKVM(); err != nil {
+		return d, problem(err, "microVMs need KVM: a host with hardware virtualization, or a VM with nested virtualization, and the kvm module loaded")
+	}
+	// Without a cgroup, nothing could find the VMM of a helper that died.
+	if cgroups := s.builder.config.Cgroups; cgroups.Version(cgroup.Memory) == 0 {
+		return d, problem(fmt.Errorf("a VMM needs a cgroup: %w", cgroups.Problem), "start the helper in a cgroup that it may manage (Delegate=yes)")
+	}
+	return d, nil
+}
+
+// key names the snapshot of a design. The number of processes is set after a restore.
+func (m *machines) key(d *design) (string, error) {
+	lineage, errLineage := m.lineage()
+	// A file's time of import is in there since ext4 lays one image out differently each time.
+	text, err := json.Marshal(struct {
+		Lineage       []byte
+		Firecracker   microvm.Program
+		Kernel, Image *assets.Asset
+		Shape         microvm.Shape
+		DiskMB        int64
+	}{lineage, d.programs.Firecracker, d.kernel, d.image, d.shape, d.limits.DiskMB})
+	return fmt.Sprintf("%x", sha256.Sum256(text)), errors.Join(errLineage, err)
+}

@@ -1,0 +1,117 @@
+package helper
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/internal/rootonly"
+)
+
+// snapshots keeps those of the designs that were used last, a folder for each.
+// Processes may share them: a folder comes and goes by a rename, and a VMM that
+// has its files keeps them. Whatever is not finished is a scratch folder.
+type snapshots struct {
+	dir  string
+	most int
+
+	mu sync.Mutex
+	// making has a channel for each that this process is making, closed at the end.
+	making map[string]chan struct{}
+}
+
+// obtain returns the folder of a snapshot, and whether it had save make that.
+func (s *snapshots) obtain(ctx context.Context, key string, save func(dir string) error) (dir string, fresh bool, err error) {
+	for {
+		dir, err := rootonly.Path(filepath.Join(s.dir, key))
+		if err == nil {
+			err = os.Chtimes(dir, time.Time{}, time.Now())
+		}
+		if !errors.Is(err, fs.ErrNotExist) {
+			return dir, false, err
+		}
+		done, ours := s.claim(key)
+		if ours {
+			defer s.release(key)
+			return filepath.Join(s.dir, key), true, s.make(key, save)
+		}
+		select {
+		case <-done:
+		case <-ctx.Done():
+			return "", false, context.Cause(ctx)
+		}
+	}
+}
+
+func (s *snapshots) claim(key string) (done <-chan struct{}, ours bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if done, busy := s.making[key]; busy {
+		return done, false
+	}
+	if s.making == nil {
+		s.making = map[string]chan struct{}{}
+	}
+	s.making[key] = make(chan struct{})
+	return nil, true
+}
+
+func (s *snapshots) release(key string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	close(s.making[key])
+	delete(s.making, key)
+}
+
+func (s *snapshots) make(key string, save func(dir string) error) error {
+	if err := prepareScratch(s.dir); err != nil {
+		return err
+	}
+	partial, err := newScratch(s.dir)
+	if err != nil {
+		return err
+	}
+	defer s.tidy()
+	defer partial.lock.Close()
+	if err := save(partial.path); err != nil {
+		return err
+	}
+	if err := syscall.Rename(partial.path, filepath.Join(s.dir, key)); !errors.Is(err, fs.ErrExist) { // another process may have been first
+		return err
+	}
+	return nil
+}
+
+func (s *snapshots) discard(key string) {
+	s.setAside(key)
+	s.tidy()
+}
+
+// setAside leaves a snapshot for the sweep. If that fails, it is gone already.
+func (s *snapshots) setAside(key string) {
+	_ = os.Rename(filepath.Join(s.dir, key), filepath.Join(s.dir, scratchName()))
+}
+
+// tidy deletes the snapshots past the bound, and what was left unfinished.
+func (s *snapshots) tidy() {
+	entries, _ := os.ReadDir(s.dir) // what resists stays for the next time
+	var kept []fs.FileInfo
+	for _, e := range entries {
+		if info, err := e.Info(); err == nil && !strings.HasPrefix(e.Name(), scratchPrefix) {
+			kept = append(kept, info)
+		}
+	}
+	slices.SortFunc(kept, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
+	for _, old := range kept[min(len(kept), s.most):] {
+		s.setAside(old.Name())
+	}
+	sweep(s.dir, &cgroup.Parent{})
+}
