@@ -74,7 +74,7 @@ func (g *Group) Add(pid int) error {
 	return errors.Join(errs...)
 }
 
-// Limits bound a group. All must be positive.
+// Limits bound a group. One that is zero stays as it is.
 type Limits struct {
 	MemoryBytes int64
 	CPUs        int64
@@ -84,8 +84,9 @@ type Limits struct {
 // Limit applies the limits for which the group has a controller.
 func (g *Group) Limit(l Limits) error {
 	var errs []error
+	given := map[Controller]bool{Memory: l.MemoryBytes != 0, CPU: l.CPUs != 0, Pids: l.Pids != 0}
 	set := func(c Controller, version Version, name, value string, tolerated error) {
-		if at := g.places[c]; at.version == version {
+		if at := g.places[c]; at.version == version && given[c] {
 			if err := write(at.dir, name, value); err != nil && !errors.Is(err, tolerated) {
 				errs = append(errs, err)
 			}

@@ -73,6 +73,14 @@ func (a *agent) enter(socket *os.File) (err error) {
 	if a.workspace, err = openWorkspace(a.cell.Workspace); err != nil {
 		return failure(guestproto.CauseSandbox, err)
 	}
+	if !a.cell.ReadOnly() { // then no job need wait for it
+		if err := a.cell.Seal(); err != nil {
+			return failure(guestproto.CauseSandbox, err)
+		}
+	}
+	if a.cell.Relayed() {
+		guestproto.Rehearse()
+	}
 	if err := a.greet(); err != nil || !a.cell.Relayed() {
 		return err
 	}
@@ -129,8 +137,10 @@ func (a *agent) start(start *guestproto.Start) (err error) {
 	if err := a.workspace.finish(); err != nil {
 		return failure(guestproto.CauseFiles, err)
 	}
-	if err := a.cell.Seal(start.ReadOnly); err != nil {
-		return failure(guestproto.CauseSandbox, err)
+	if a.cell.ReadOnly() {
+		if err := a.cell.Seal(); err != nil {
+			return failure(guestproto.CauseSandbox, err)
+		}
 	}
 	if a.job, err = startJob(a.cell, a.workspace.folder, start); err != nil {
 		return err

@@ -81,14 +81,15 @@ func (b *Builder) Close() error {
 // An order is a Spec, with what it names looked up.
 type order struct {
 	Limits
-	ids IDRange
+	readOnly bool
+	ids      IDRange
 	// These are nil for a jail on the host's programs.
 	profile *Profile
 	image   *assets.Asset
 }
 
 func (b *Builder) resolve(spec Spec) (o order, err error) {
-	o = order{Limits: spec.Limits, ids: b.config.IDs}
+	o = order{Limits: spec.Limits, readOnly: spec.ReadOnly, ids: b.config.IDs}
 	c := b.config.Images
 	switch {
 	case spec.Kind == HostJail && spec.Profile == "" && spec.Image == "":

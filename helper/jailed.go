@@ -27,7 +27,7 @@ func (j *jailed) start(_ context.Context, o *order) (guest *os.File, _ Features,
 	}
 	defer closeAll(join)
 	b := j.builder
-	config := jail.Config{Agent: b.agent, Reduced: b.config.Reduced, ID: j.id, ShmBytes: o.MemoryMB << 20, Cgroups: join}
+	config := jail.Config{Agent: b.agent, Reduced: b.config.Reduced, ReadOnly: o.readOnly, ID: j.id, ShmBytes: o.MemoryMB << 20, Cgroups: join}
 	err = j.group.Limit(cgroup.Limits{MemoryBytes: o.MemoryMB << 20, CPUs: o.CPUCount, Pids: o.MaxProcesses})
 	if err == nil {
 		err = j.giveScratch(&config, o.DiskMB)

@@ -12,7 +12,6 @@ import (
 	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/helper/internal/microvm"
 	"github.com/agent-runner/agent-runner/internal/assets"
-	"github.com/agent-runner/agent-runner/internal/vmproto"
 )
 
 const (
@@ -134,9 +133,8 @@ func (m *machine) save(ctx context.Context, dir string) error {
 func (m *machine) boot(ctx context.Context, dir string) error {
 	initramfs, err := m.create(m.scratch.path, microvm.Initramfs)
 	if err == nil {
-		err = microvm.WriteInitramfs(initramfs, m.builder.agent, m.kernel, vmproto.Plan{Env: m.image.Env, MemoryMB: m.limits.MemoryMB, CPUCount: m.shape.CPUs})
-		// Not for the VMM to write, nor for the next one of this site to find.
-		m.files[microvm.Initramfs] = microvm.File{File: initramfs}
+		err = microvm.WriteInitramfs(initramfs, m.builder.agent, m.kernel, m.plan)
+		m.add(microvm.Initramfs, microvm.File{File: initramfs}) // to read only
 	}
 	if err == nil {
 		err = m.lend(microvm.Kernel)(m.kernel.Open(assets.KernelFile))
@@ -172,7 +170,7 @@ func (m *machine) launch(dir string, fill func(*drive) error) (err error) {
 	if err := m.lend(microvm.Image)(m.image.Open(assets.RootFile)); err != nil {
 		return err
 	}
-	m.drive = drive{sizeMB: m.limits.DiskMB}
+	m.drive = drive{sizeMB: m.diskMB}
 	if m.drive.image, err = m.create(dir, microvm.Scratch); err == nil {
 		err = fill(&m.drive)
 	}

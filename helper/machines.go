@@ -16,6 +16,7 @@ import (
 	"github.com/agent-runner/agent-runner/helper/internal/microvm"
 	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/rootonly"
+	"github.com/agent-runner/agent-runner/internal/vmproto"
 )
 
 // machines is what a Builder's microVMs share.
@@ -46,17 +47,19 @@ type design struct {
 	programs      microvm.Programs
 	kernel, image *assets.Asset
 	shape         microvm.Shape
-	limits        Limits
+	plan          vmproto.Plan
+	diskMB        int64
 }
 
 // design checks all that a microVM relies on, each time: any of it may have been changed.
 func (m *machines) design(ctx context.Context, s *site, o *order) (d design, err error) {
 	problem := func(err error, hint string) error { return &Problem{Message: err.Error(), Hint: hint} }
-	d = design{image: o.image, limits: o.Limits, shape: microvm.Shape{
+	d = design{image: o.image, diskMB: o.DiskMB, shape: microvm.Shape{
 		// Beside the job's: the kernel with its page tables, init, and the guest agent with its listing.
 		MemoryMB: o.MemoryMB + 128 + o.MemoryMB/32,
 		CPUs:     min(o.CPUCount, microvm.MaxCPUs), BootArgs: o.profile.BootArgs,
 	}}
+	d.plan = vmproto.Plan{Env: o.image.Env, MemoryMB: o.MemoryMB, CPUCount: d.shape.CPUs, ReadOnly: o.readOnly}
 	if d.programs, err = m.finder.Find(ctx, m.config.Firecracker.Binary, m.config.Firecracker.Jailer); err != nil {
 		return d, problem(err, "the operator can install firecracker and jailer from one official release, as root, in /usr/local/bin")
 	}
@@ -79,13 +82,14 @@ func (m *machines) design(ctx context.Context, s *site, o *order) (d design, err
 // key names the snapshot of a design. The number of processes is set after a restore.
 func (m *machines) key(d *design) (string, error) {
 	lineage, errLineage := m.lineage()
-	// A file's time of import is in there since ext4 lays one image out differently each time.
+	// An asset comes with its time of import, since ext4 lays one image out differently each time.
 	text, err := json.Marshal(struct {
 		Lineage       []byte
 		Firecracker   microvm.Program
 		Kernel, Image *assets.Asset
 		Shape         microvm.Shape
+		Plan          vmproto.Plan
 		DiskMB        int64
-	}{lineage, d.programs.Firecracker, d.kernel, d.image, d.shape, d.limits.DiskMB})
+	}{lineage, d.programs.Firecracker, d.kernel, d.image, d.shape, d.plan, d.diskMB})
 	return fmt.Sprintf("%x", sha256.Sum256(text)), errors.Join(errLineage, err)
 }

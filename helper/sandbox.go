@@ -34,6 +34,8 @@ type Spec struct {
 	// Image, unless empty, takes the place of the profile's. That is for a replay.
 	Image  assets.Digest `json:",omitzero"`
 	Limits Limits        `json:",omitzero"`
+	// ReadOnly is for the workspace.
+	ReadOnly bool `json:",omitzero"`
 }
 
 // A Problem is a failure with more to say than its cause.

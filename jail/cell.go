@@ -30,6 +30,9 @@ func Connect() (*os.File, error) { return wire.Inherit(socketFD) }
 // Relayed reports whether the daemon is yet to come, on another socket.
 func (c *Cell) Relayed() bool { return c.plan.Relayed }
 
+// ReadOnly reports whether the job may not write its workspace.
+func (c *Cell) ReadOnly() bool { return c.plan.ReadOnly }
+
 // Enter builds the jail that Launch planned around the calling process.
 func Enter(conn *wire.Conn) (*Cell, error) {
 	// The job will share our uid. This keeps it out of our memory and descriptors.
@@ -106,11 +109,12 @@ func loopbackUp() error {
 
 // Seal takes from the agent what it needed to build the jail, puts it under the
 // seccomp filter that the job will inherit, and makes it deaf to signals.
-func (c *Cell) Seal(readOnlyWorkspace bool) (err error) {
+// It closes a ReadOnly workspace, which must be filled by then.
+func (c *Cell) Seal() (err error) {
 	if c.plan.Reduced {
-		c.ruleset, err = landlockRuleset(&c.plan, readOnlyWorkspace)
+		c.ruleset, err = landlockRuleset(&c.plan, c.plan.ReadOnly)
 	} else {
-		if readOnlyWorkspace {
+		if c.plan.ReadOnly {
 			err = makeReadOnly(workspacePath)
 		}
 		err = errors.Join(err, shedCapabilities())

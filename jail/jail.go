@@ -41,6 +41,7 @@ const typePlan wire.Type = 255
 type plan struct {
 	Reduced    bool
 	Relayed    bool
+	ReadOnly   bool
 	Image      *imagePlan `json:",omitzero"`
 	Scratch    bind       // holds scratchFolders
 	Toolchains []bind

@@ -30,6 +30,8 @@ type Config struct {
 	Image      *Image
 	Toolchains []string
 	ShmBytes   int64
+	// ReadOnly is for the workspace, once it is filled.
+	ReadOnly bool
 	// Relayed is for a microVM, where the daemon connects after the jail is built.
 	// The agent then waits for wire.SendSocket, and goes on over that.
 	Relayed bool
@@ -105,7 +107,7 @@ func (l *launcher) start(socket *os.File) (*os.Process, error) {
 }
 
 func (l *launcher) plan() (p plan, err error) {
-	p = plan{Reduced: l.Reduced, Relayed: l.Relayed, ShmBytes: l.ShmBytes}
+	p = plan{Reduced: l.Reduced, Relayed: l.Relayed, ReadOnly: l.ReadOnly, ShmBytes: l.ShmBytes}
 	if l.Image != nil {
 		p.Image = &imagePlan{FD: l.pass(l.Image.Mount), Env: l.Image.Env}
 	}

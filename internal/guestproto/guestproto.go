@@ -20,6 +20,7 @@
 package guestproto
 
 import (
+	"encoding/json"
 	"time"
 
 	"github.com/agent-runner/agent-runner/internal/tree"
@@ -76,13 +77,12 @@ func (f *Failure) Error() string { return f.Message }
 
 // Start runs the command.
 type Start struct {
-	Argv     []string
-	Env      map[string]string // laid over the sandbox's own
-	Cwd      string            // relative to the workspace
-	SHA256   string            // of the program, if it is pinned
-	Stdin    bool              // a pipe, not /dev/null
-	ReadOnly bool              // the workspace
-	Rlimits  Rlimits
+	Argv    []string
+	Env     map[string]string // laid over the sandbox's own
+	Cwd     string            // relative to the workspace
+	SHA256  string            // of the program, if it is pinned
+	Stdin   bool              // a pipe, not /dev/null
+	Rlimits Rlimits
 	// Timeout, unless zero, acts as a Kill frame: the daemon may be stopped when it is due.
 	Timeout time.Duration
 }
@@ -137,4 +137,16 @@ type Scanned struct {
 	MoreChanges        bool
 	MoreDerivedChanges bool
 	MoreMatches        bool
+}
+
+// Rehearse has package json work out the messages' encodings now, and not when a job waits.
+func Rehearse() {
+	all := new(struct {
+		Start   Start
+		Exit    Exit
+		Scan    Scan
+		Scanned Scanned
+	})
+	text, _ := json.Marshal(all) // plain data, which always encodes
+	_ = json.Unmarshal(text, all)
 }

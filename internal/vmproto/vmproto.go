@@ -10,7 +10,7 @@
 //	                                  <-  Usage          a snapshot may be taken now
 //	connects again, after a restore
 //	Order{Wake}                       ->                 sets the clock, and reseeds
-//	                                  <-  Usage
+//	                                  <-  an empty Usage
 //	connects to AgentPort                                hands that to the guest agent
 //	Order{Gauge} ...                  ->
 //	                                  <-  Usage ...
@@ -52,6 +52,7 @@ type Plan struct {
 	Env      []string // the image's
 	MemoryMB int64
 	CPUCount int64
+	ReadOnly bool // the workspace
 }
 
 // An Op is what an Order asks for.

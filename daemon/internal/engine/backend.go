@@ -18,13 +18,13 @@ var sandboxKinds = map[rpc.BackendKind]helper.Kind{
 }
 
 // createSandbox builds on the given image, or else on the profile's.
-func (e *Engine) createSandbox(ctx context.Context, backend rpc.Backend, image rpc.Digest, limits *rpc.Limits) (*helper.Sandbox, error) {
-	if backend.Kind == rpc.LocalProcess && backend.Profile != "" {
+func (e *Engine) createSandbox(ctx context.Context, r *rpc.RunJobRequest, image rpc.Digest, limits *rpc.Limits) (*helper.Sandbox, error) {
+	if r.Backend.Kind == rpc.LocalProcess && r.Backend.Profile != "" {
 		return nil, fault.New(rpc.CodeBackendUnavailable, `leave backend.profile out, or set backend.kind to "container" or "firecracker"`,
-			"the backend local_process has no profile %q", backend.Profile)
+			"the backend local_process has no profile %q", r.Backend.Profile)
 	}
 	return e.Sandboxes.Create(ctx, helper.Spec{
-		Kind: sandboxKinds[backend.Kind], Profile: backend.Profile, Image: assets.Digest(image),
+		Kind: sandboxKinds[r.Backend.Kind], Profile: r.Backend.Profile, Image: assets.Digest(image), ReadOnly: r.Policy.WritePolicy == rpc.WriteReadOnly,
 		Limits: helper.Limits{MemoryMB: *limits.MemoryMB, CPUCount: *limits.CPUCount, MaxProcesses: *limits.MaxProcesses, DiskMB: *limits.DiskMB},
 	})
 }

@@ -102,7 +102,7 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 	if j.replay != nil {
 		image = j.replay.result.Image
 	}
-	sandbox, err := e.createSandbox(j.ctx, j.request.Backend, image, &j.limits)
+	sandbox, err := e.createSandbox(j.ctx, j.request, image, &j.limits)
 	if err != nil {
 		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
 		return nil
@@ -164,7 +164,7 @@ func (j *job) command(features helper.Features) *guestproto.Start {
 	c := &j.request.Command
 	return &guestproto.Start{
 		Argv: c.Argv, Env: c.Env, Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
-		Stdin: c.Stdin != nil || c.Interactive, ReadOnly: j.request.Policy.WritePolicy == rpc.WriteReadOnly,
+		Stdin:   c.Stdin != nil || c.Interactive,
 		Rlimits: rlimits(&j.limits, features), Timeout: milliseconds(*j.limits.TimeoutMS),
 	}
 }

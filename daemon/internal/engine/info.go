@@ -36,7 +36,7 @@ func (e *Engine) Info(ctx context.Context) *rpc.SystemInfo {
 		if kind != rpc.LocalProcess {
 			backend.Profiles = slices.Sorted(maps.Keys(profiles))
 		}
-		if features, err := e.probe(ctx, rpc.Backend{Kind: kind}); err != nil {
+		if features, err := e.probe(ctx, &rpc.RunJobRequest{Backend: rpc.Backend{Kind: kind}}); err != nil {
 			backend.Problems = []rpc.Error{*e.unavailable(kind, err)}
 		} else {
 			backend.Image = rpc.Digest(features.Image)
@@ -47,11 +47,11 @@ func (e *Engine) Info(ctx context.Context) *rpc.SystemInfo {
 	return info
 }
 
-func (e *Engine) probe(ctx context.Context, backend rpc.Backend) (helper.Features, error) {
+func (e *Engine) probe(ctx context.Context, r *rpc.RunJobRequest) (helper.Features, error) {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	limits := new(request.Effective(rpc.Limits{}, e.underProfile(ctx, e.Config(), &rpc.RunJobRequest{Backend: backend}).Ceilings()))
-	sandbox, err := e.createSandbox(ctx, backend, "", limits)
+	limits := new(request.Effective(rpc.Limits{}, e.underProfile(ctx, e.Config(), r).Ceilings()))
+	sandbox, err := e.createSandbox(ctx, r, "", limits)
 	if err != nil {
 		return helper.Features{}, err
 	}

@@ -39,11 +39,13 @@ func (m *machine) answer(conn *os.File, agent listener) (woken bool, err error) 
 		if lost != nil {
 			return woken, nil //nolint:nilerr // a hang-up is how every connection ends
 		}
+		var usage vmproto.Usage
 		if order.Op == vmproto.Wake {
 			woken, err = true, m.wake(&order)
+		} else {
+			usage, err = m.usage()
 		}
-		usage, errUsage := m.usage()
-		if err := errors.Join(err, errUsage); err != nil {
+		if err != nil {
 			return woken, err
 		}
 		_ = vmproto.Send(conn, usage) // the next read sees any hang-up
@@ -64,7 +66,7 @@ func (m *machine) wake(order *vmproto.Order) error {
 	if err := reseed(order.Seed); err != nil {
 		return fmt.Errorf("reseed the kernel's randomness: %w", err)
 	}
-	return m.group.Limit(cgroup.Limits{MemoryBytes: m.plan.MemoryMB << 20, CPUs: m.plan.CPUCount, Pids: order.MaxProcesses})
+	return m.group.Limit(cgroup.Limits{Pids: order.MaxProcesses})
 }
 
 // reseed needs two steps: the pool alone would reach readers up to a minute later.

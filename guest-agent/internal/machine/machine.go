@@ -64,6 +64,7 @@ func (m *machine) boot() error {
 	if err := prepareSystem(m.plan.Modules); err != nil {
 		return err
 	}
+	preload()
 	return m.buildJail(self)
 }
 
@@ -77,12 +78,15 @@ func (m *machine) buildJail(agent *os.File) error {
 	if err != nil {
 		return err
 	}
+	if err := m.group.Limit(cgroup.Limits{MemoryBytes: m.plan.MemoryMB << 20, CPUs: m.plan.CPUCount}); err != nil {
+		return err
+	}
 	image, err := jail.CloneMount(imagePath)
 	if err != nil {
 		return err
 	}
 	_, m.agent, err = jail.Launch(jail.Config{
-		Agent: agent, ID: jobID, Scratch: scratchPath, ShmBytes: m.plan.MemoryMB << 20, Cgroups: join, Relayed: true,
+		Agent: agent, ID: jobID, Scratch: scratchPath, ShmBytes: m.plan.MemoryMB << 20, Cgroups: join, ReadOnly: m.plan.ReadOnly, Relayed: true,
 		Image: &jail.Image{Mount: image, Env: m.plan.Env, FirstID: firstImageID},
 	})
 	if err != nil {

@@ -30,7 +30,7 @@ type Shape struct {
 }
 
 func (s Shape) commandLine() string {
-	args := []string{"console=ttyS0", "quiet", "reboot=k", "panic=-1", "swiotlb=noforce", "rdinit=" + vmproto.InitPath}
+	args := []string{"console=ttyS0", "quiet", "reboot=k", "panic=-1", "swiotlb=noforce", "rdinit=" + vmproto.InitPath, "GOMAXPROCS=1"}
 	if runtime.GOARCH == "amd64" { // the keyboard controller is there only to reset the machine
 		args = append(args, "i8042.noaux", "i8042.nomux", "i8042.dumbkbd")
 	}
@@ -47,7 +47,7 @@ func errorOf[T any](_ T, err error) error { return err }
 
 func path(name Name) *string { return new("/" + string(name)) }
 
-// Boot starts a guest, and returns once its init answers.
+// Boot starts a guest, and returns once its init listens.
 func (vm *VM) Boot(ctx context.Context, shape Shape) error {
 	return vm.bringUp(ctx,
 		call{"size the machine", func(api *operations.Client) error {
@@ -77,7 +77,7 @@ func addDrive(ctx context.Context, name Name, readOnly bool) call {
 	}}
 }
 
-// Restore resumes a guest from a snapshot, and returns once its init answers.
+// Restore resumes a guest from a snapshot, and returns once its init listens.
 func (vm *VM) Restore(ctx context.Context) error {
 	return vm.bringUp(ctx, call{"load the snapshot", func(api *operations.Client) error {
 		return errorOf(api.LoadSnapshot(operations.NewLoadSnapshotParamsWithContext(ctx).WithBody(
@@ -88,6 +88,9 @@ func (vm *VM) Restore(ctx context.Context) error {
 // Save stops a booted guest for good, and writes its State and Memory. Those
 // go with Scratch as it is then.
 func (vm *VM) Save(ctx context.Context) error {
+	if _, err := vm.order(ctx, vmproto.Order{Op: vmproto.Gauge}); err != nil { // init is idle once it has answered
+		return vm.explain(ctx, err)
+	}
 	vm.control.Close()
 	return vm.explain(ctx, vm.send(ctx,
 		call{"pause the guest", func(api *operations.Client) error {

@@ -64,17 +64,10 @@ func readAcceptance(conn io.Reader) error {
 	return fmt.Errorf("the VMM answered %q", line)
 }
 
-func (vm *VM) reachInit(ctx context.Context) error {
+func (vm *VM) reachInit(ctx context.Context) (err error) {
 	attempt, cancel := context.WithTimeout(ctx, connectPatience)
 	defer cancel()
-	conn, err := vm.connect(attempt, vmproto.ControlPort)
-	if err != nil {
-		return err
-	}
-	vm.control = conn
-	if _, err = vm.order(ctx, vmproto.Order{Op: vmproto.Gauge}); err != nil {
-		conn.Close()
-	}
+	vm.control, err = vm.connect(attempt, vmproto.ControlPort)
 	return err
 }
 
