@@ -29,11 +29,13 @@ func wantStat(t *testing.T, rootFile, name string, parts ...string) {
 func TestFileSystem(t *testing.T) {
 	capable := file("ping", "x")
 	capable.PAXRecords = map[string]string{"SCHILY.xattr.user.note": "x"}
+	late := file("late", "")
+	late.ModTime = entryTime.AddDate(30, 0, 0)
 	longTarget := strings.Repeat("t", unix.PathMax-1)
 	_, rootFile, err := build(t, onDisk(t, tarOf(
 		dir(".").mode(0o700).owner(1, 1), file("su", "x").mode(0o4755).owner(100_000, 200_000), hardlink("also", "su"),
 		dir("d").mode(0o3775), special(tar.TypeFifo, "d/pipe", ""), symlink("d/link", longTarget).owner(5, 6),
-		capable, file("lost+found", "x"),
+		capable, late, file("lost+found", "x"),
 	)))
 	check(t, err)
 	viewOfExt4(t, rootFile).mustHave(t, view{"lost+found": "", "d/link": plainLink + longTarget})
@@ -42,6 +44,7 @@ func TestFileSystem(t *testing.T) {
 	wantStat(t, rootFile, "also", "Mode: 04755", "User: 100000 Group: 200000 ", "Links: 2", mtime)
 	wantStat(t, rootFile, "d", "Mode: 03775", mtime)
 	wantStat(t, rootFile, "d/link", "User: 5 Group: 6 ", mtime)
+	wantStat(t, rootFile, "late", "mtime: 0x7fffffff")
 	wantStat(t, rootFile, "d/pipe", "Type: FIFO")
 	if got := debugfs(t, rootFile, "ea_list ping"); got != "" {
 		t.Errorf("ping has %s", got)
@@ -139,8 +142,8 @@ func TestCancel(t *testing.T) {
 	for source, step := range map[string]string{
 		onDisk(t, gzipped(big.tar())): "decompressing the archive",
 		onDisk(t, big.tar()):          "writing the file system",
-		big.folder(t):                      "layer 1 of 1",
-		silent:                             "",
+		big.folder(t):                 "layer 1 of 1",
+		silent:                        "",
 	} {
 		ctx, cancel := context.WithCancel(t.Context())
 		if source == silent {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"hash/maphash"
 	"io/fs"
+	"math"
 	"os"
 	"path"
 	"strings"
@@ -213,7 +214,8 @@ func (a attributes) apply(parent int, name string) error {
 			return err
 		}
 	}
-	return setTime(parent, name, unix.Timespec{Sec: a.time.Unix(), Nsec: int64(a.time.Nanosecond())})
+	// mke2fs keeps 32 bits of seconds, which would turn 2050 into 1913.
+	return setTime(parent, name, unix.Timespec{Sec: min(max(a.time.Unix(), math.MinInt32), math.MaxInt32)})
 }
 
 func setTime(parent int, name string, t unix.Timespec) error {
