@@ -65,6 +65,7 @@ func NewBuilder(c BuilderConfig) (*Builder, error) {
 	}
 	if c.Images != nil {
 		b.machines = newMachines(c.Images, agent)
+		b.machines.snapshots.tidy()
 	}
 	return b, nil
 }

@@ -23,9 +23,15 @@ type snapshots struct {
 	dir  string
 	most int
 
-	mu sync.Mutex
-	// making has a channel for each that this process is making, closed at the end.
-	making map[string]chan struct{}
+	mu     sync.Mutex
+	making map[string]*attempt
+}
+
+// An attempt is this process's at making a snapshot.
+type attempt struct {
+	done chan struct{}
+	// failure goes to all who waited, or each would boot in turn what cannot boot.
+	failure error
 }
 
 // obtain returns the folder of a snapshot, and whether it had save make that.
@@ -38,36 +44,42 @@ func (s *snapshots) obtain(ctx context.Context, key string, save func(dir string
 		if !errors.Is(err, fs.ErrNotExist) {
 			return dir, false, err
 		}
-		done, ours := s.claim(key)
+		a, ours := s.claim(key)
 		if ours {
 			defer s.release(key)
-			return filepath.Join(s.dir, key), true, s.make(key, save)
+			if err = s.make(key, save); ctx.Err() == nil {
+				a.failure = err
+			}
+			return filepath.Join(s.dir, key), true, err
 		}
 		select {
-		case <-done:
+		case <-a.done:
+			if a.failure != nil {
+				return "", false, a.failure
+			}
 		case <-ctx.Done():
 			return "", false, context.Cause(ctx)
 		}
 	}
 }
 
-func (s *snapshots) claim(key string) (done <-chan struct{}, ours bool) {
+func (s *snapshots) claim(key string) (_ *attempt, ours bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if done, busy := s.making[key]; busy {
-		return done, false
+	if a := s.making[key]; a != nil {
+		return a, false
 	}
 	if s.making == nil {
-		s.making = map[string]chan struct{}{}
+		s.making = map[string]*attempt{}
 	}
-	s.making[key] = make(chan struct{})
-	return nil, true
+	s.making[key] = &attempt{done: make(chan struct{})}
+	return s.making[key], true
 }
 
 func (s *snapshots) release(key string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	close(s.making[key])
+	close(s.making[key].done)
 	delete(s.making, key)
 }
 

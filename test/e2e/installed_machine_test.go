@@ -44,7 +44,7 @@ func (h *installation) step(t *testing.T, name string, f func(*testing.T)) bool 
 	return passed
 }
 
-func asRoot(t *testing.T, script string) string {
+func asRoot(t testing.TB, script string) string {
 	t.Helper()
 	return strings.TrimSpace(user{}.sh(t, "/", script))
 }
@@ -79,7 +79,7 @@ func addUser(t *testing.T, name, options string) user {
 }
 
 // await is eventually at a slower pace, since under emulation each look is costly.
-func await(t *testing.T, what string, holds func() bool) {
+func await(t testing.TB, what string, holds func() bool) {
 	t.Helper()
 	eventually(t, what, func() bool {
 		if holds() {
@@ -133,7 +133,7 @@ func inventory(t *testing.T) (items []string) {
 		}
 		return nil
 	})
-	for _, dir := range remains(helperState) {
+	for _, dir := range append(remains(helperState), remains(longState)...) {
 		items = append(items, "scratch "+dir)
 	}
 	return items
@@ -156,18 +156,29 @@ func (h *installation) nothingIsLeft(t *testing.T, patterns ...string) {
 	}
 }
 
-// onlyTheServicesRun is nothingIsLeft for idle services. The helper keeps some empty disks open for its next jobs.
+// onlyTheServicesRun is nothingIsLeft for idle services. The helper keeps some empty disks, and images, for its next jobs.
 func (h *installation) onlyTheServicesRun(t *testing.T) {
 	t.Helper()
 	helper := property(t, helperUnit, "MainPID")
 	patterns := []string{
 		"^process (" + helper + "|" + property(t, daemonUnit, "MainPID") + ") ",
 		`^cgroup .*/agent-runner(-helper)?\.(socket|service)(/supervisor)?$`,
+		`^loop device for root\.ext4$`,
 	}
 	for _, file := range openFiles(helper) {
 		patterns = append(patterns, "^loop device for "+regexp.QuoteMeta(filepath.Base(file))+"$")
 	}
 	h.nothingIsLeft(t, patterns...)
+}
+
+// killAndAwait kills a unit's program, and waits until systemd has started it again.
+func killAndAwait(t *testing.T, unit string) {
+	t.Helper()
+	pid := property(t, unit, "MainPID")
+	asRoot(t, "systemctl reset-failed 'agent-runner*'; kill -KILL "+pid) // on real hardware these steps would meet the limit on starts
+	await(t, unit+" is back", func() bool {
+		return property(t, unit, "MainPID") != pid && property(t, unit, "ActiveState") == "active"
+	})
 }
 
 func openFiles(pid string) (files []string) {

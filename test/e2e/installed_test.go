@@ -34,6 +34,11 @@ func TestInstalled(t *testing.T) {
 	h.step(t, "every limit is enforced", h.limits)
 	h.step(t, "the journal has the job's id", h.journal)
 	h.step(t, "the watchdog is fed", h.watchdog)
+	if h.step(t, "images are imported", h.addImages) {
+		t.Run("container", func(t *testing.T) { h.onImage(t, rpc.Container) })
+		t.Run("firecracker", h.microVMs)
+		h.step(t, "the images are let go", h.removeImages)
+	}
 	h.step(t, "a reload applies a policy, unless it is wrong", h.reload)
 	h.step(t, "a start with a wrong file fails, and can be mended", h.wrongStart)
 	h.step(t, "a restart under load loses nothing", h.restart)
@@ -213,13 +218,8 @@ func (h *installation) restart(t *testing.T) {
 
 func (h *installation) crash(t *testing.T) {
 	for _, unit := range []string{daemonUnit, helperUnit} {
-		asRoot(t, "systemctl reset-failed 'agent-runner*'") // on real hardware these steps would meet the limit on starts
 		running := h.hold(t)
-		pid := property(t, unit, "MainPID")
-		asRoot(t, "kill -KILL "+pid)
-		await(t, unit+" is back", func() bool {
-			return property(t, unit, "MainPID") != pid && property(t, unit, "ActiveState") == "active"
-		})
+		killAndAwait(t, unit)
 		equal(t, "the job that ran when "+unit+" died", h.wait(t, running.id).Status, rpc.StatusInterrupted)
 		next := h.wait(t, h.submit(t, script("echo ok")))
 		equal(t, "the next job", next.Stdout.Text+string(next.Isolation.Memory), "ok\ncgroup_v2")

@@ -27,7 +27,16 @@ var python3 = []string{"python3"}
 
 var isolationCases = []jobCase{
 	{name: "the host's files are not there", setup: "ln -s $OUTSIDE/canary link",
-		script: "cat $OUTSIDE/canary link /proc/1/root$OUTSIDE/canary /etc/shadow; touch $OUTSIDE/new; ls -A /home /run /var", stdout: "/home:\njob\n\n/run:\n\n/var:\ntmp\n"},
+		script: "cat $OUTSIDE/canary link /proc/1/root$OUTSIDE/canary /etc/shadow; touch $OUTSIDE/new; ls -A /home /run /var",
+		check: func(t *testing.T, r *rpc.RunJobResult, _ string) {
+			t.Helper()
+			want := "/home:\njob\n\n/run:\n"
+			if r.Image == "" { // which has what it likes in the last two
+				equal(t, "stdout", r.Stdout.Text, want+"\n/var:\ntmp\n")
+			} else if !strings.HasPrefix(r.Stdout.Text, want) {
+				t.Errorf("stdout is %q", r.Stdout.Text)
+			}
+		}},
 	{name: "only the scratch folders are writable", stdout: "/dev/pts\n/dev/shm\n/home/job\n/proc\n/tmp\n/workspace\n",
 		script: `awk '$6 ~ /^rw/ { print $5 }' /proc/self/mountinfo | sort; awk '$6 !~ /nosuid/' /proc/self/mountinfo`},
 	{name: "read_only holds for the workspace alone", setup: "touch f", script: "rm f || touch g || touch /tmp/t ~/h && ls", stdout: "f\n",

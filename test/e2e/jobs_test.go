@@ -51,13 +51,16 @@ func runCases(t *testing.T, caller user, flags ...string) {
 	check(t, err)
 	t.Cleanup(func() { listener.Close() })
 	_, port, _ := net.SplitHostPort(listener.Addr().String())
-	isolation := caller.run(t, script("true"), flags...).Isolation
+	trial := caller.run(t, script("true"), flags...)
+	if trial.Status != rpc.StatusCompleted {
+		t.Fatalf("%s: %+v", trial.Status, trial.Error)
+	}
 	for _, c := range slices.Concat(contractCases, isolationCases, limitCases, toolchainCases) {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()
 			needPrograms(t, c.needs...)
-			if c.cgroup && !strings.HasPrefix(string(isolation.Memory), "cgroup") {
-				t.Skipf("needs a cgroup, and memory is limited by %s", isolation.Memory)
+			if c.cgroup && trial.Isolation.Memory == "rlimit_data" {
+				t.Skip("needs a cgroup, and memory is limited by an rlimit")
 			}
 			source, outside := caller.folder(t), caller.folder(t)
 			variables := fmt.Sprintf("OUTSIDE=%s PORT=%s; ", outside, port)
@@ -66,6 +69,9 @@ func runCases(t *testing.T, caller user, flags ...string) {
 			request.Workspace.Path = source
 			if c.edit != nil {
 				c.edit(request)
+			}
+			if timeout := request.Limits.TimeoutMS; timeout != nil && trial.Backend == rpc.Firecracker {
+				*timeout *= 4 // a guest of an emulated host may need that long to get going
 			}
 			c.judge(t, caller.run(t, request, flags...), source)
 			equal(t, "files outside", caller.sh(t, outside, "ls"), "canary\n")
@@ -153,7 +159,10 @@ var contractCases = []jobCase{
 		edit: func(r *rpc.RunJobRequest) {
 			r.Policy.Executables = map[string]rpc.Executable{"bash": {SHA256: digest("")}}
 		}},
-	{name: "a missing program has a hint", edit: argv("no-such-tool"), status: rpc.StatusSetupFailed, code: rpc.CodeCommandNotFound, check: hints("toolchains")},
+	{name: "a missing program has a hint", edit: argv("no-such-tool"), status: rpc.StatusSetupFailed, code: rpc.CodeCommandNotFound,
+		check: func(t *testing.T, r *rpc.RunJobResult, _ string) {
+			hints(map[bool]string{true: "toolchains", false: "backend.profile"}[r.Image == ""])(t, r, "")
+		}},
 	{name: "a program in the workspace needs its path", setup: "cp /bin/true mine", edit: argv("mine"),
 		status: rpc.StatusSetupFailed, code: rpc.CodeCommandNotFound, check: hints(`"./mine"`)},
 	{name: "a missing interpreter is named", setup: "echo '#!/no/where' >s; chmod +x s", edit: argv("./s"),
@@ -210,8 +219,6 @@ var contractCases = []jobCase{
 			equal(t, "artifacts, then skipped", strings.Join(got, " "), "o/a="+digest("1\n")+" o/y="+digest("4\n")+" o/.env o/b.key o/big o/link o/pipe o/z")
 			exits("9")(t, r, "")
 		}},
-	{name: "other backends are unavailable", edit: func(r *rpc.RunJobRequest) { r.Backend.Kind = rpc.Firecracker },
-		status: rpc.StatusBackendUnavailable, code: rpc.CodeBackendUnavailable, check: hints("local_process")},
 }
 
 func TestTheRecordIsComplete(t *testing.T) {

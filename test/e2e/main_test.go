@@ -126,7 +126,7 @@ func exists(path string) bool {
 	return err == nil
 }
 
-func check(t *testing.T, err error) {
+func check(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
@@ -155,7 +155,7 @@ func environment() []string {
 	}
 }
 
-func (u user) command(t *testing.T, program string, args ...string) *exec.Cmd {
+func (u user) command(t testing.TB, program string, args ...string) *exec.Cmd {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	t.Cleanup(cancel)
@@ -173,7 +173,7 @@ func (u user) runner(t *testing.T, args ...string) *exec.Cmd {
 }
 
 // sh runs a script in dir, on the host, and fails the test if it fails.
-func (u user) sh(t *testing.T, dir, script string) string {
+func (u user) sh(t testing.TB, dir, script string) string {
 	t.Helper()
 	cmd := u.command(t, "/bin/sh", "-ec", script)
 	cmd.Dir = dir
@@ -185,7 +185,7 @@ type outcome struct {
 	status         int
 }
 
-func finish(t *testing.T, cmd *exec.Cmd) outcome {
+func finish(t testing.TB, cmd *exec.Cmd) outcome {
 	t.Helper()
 	var stdout, stderr bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
@@ -195,7 +195,7 @@ func finish(t *testing.T, cmd *exec.Cmd) outcome {
 	return outcome{stdout.String(), stderr.String(), cmd.ProcessState.ExitCode()}
 }
 
-func succeed(t *testing.T, cmd *exec.Cmd) string {
+func succeed(t testing.TB, cmd *exec.Cmd) string {
 	t.Helper()
 	o := finish(t, cmd)
 	if o.status != 0 {
@@ -231,7 +231,7 @@ func script(text string) *rpc.RunJobRequest {
 	}
 }
 
-func eventually(t *testing.T, what string, holds func() bool) {
+func eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
 	for deadline := time.Now().Add(patience); !holds(); time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {

@@ -15,11 +15,11 @@
 package host
 
 import (
-	"regexp"
 	"bytes"
 	"flag"
 	"os"
 	"os/exec"
+	"regexp"
 	"strings"
 	"testing"
 	"time"

@@ -1,0 +1,84 @@
+//go:build testhost
+
+//nolint:thelper // the steps are the tests themselves
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// assetsMount is the test host's third disk, on which the harness has imported the host's own programs.
+const assetsMount = "/srv/assets"
+
+// longState is too long for a socket's address.
+var longState = helperState + "/" + strings.Repeat("long-", 30)
+
+var imagesConfig = fmt.Sprintf(`state_dir = %q
+assets_dir = %q
+[profiles]
+default = {boot_timeout_seconds = 150}
+small = {boot_timeout_seconds = 150, image = "small", job_ids = {first = 61900, count = 4}}
+cold = {boot_timeout_seconds = 150, warm_start = false}
+panicky = {boot_timeout_seconds = 150, warm_start = false, boot_args = "sysctl.vm.panic_on_oom=2"}
+unbootable = {boot_timeout_seconds = 150, boot_args = "rdinit=/absent"}
+silent = {boot_timeout_seconds = 20, boot_args = "rdinit=/absent root=/dev/absent rootwait loglevel=7"}
+`, longState, assetsMount)
+
+func configureHelper(t testing.TB, text string) {
+	check(t, os.WriteFile(helper.InstalledConfig, []byte(text), 0o644))
+	asRoot(t, "systemctl reset-failed 'agent-runner*'; systemctl restart agent-runner")
+}
+
+func mountAssets(t testing.TB) {
+	asRoot(t, "mkdir "+assetsMount+"; mount /dev/vdc "+assetsMount)
+	configureHelper(t, imagesConfig)
+}
+
+func (h *installation) addImages(t *testing.T) {
+	mountAssets(t)
+	h.before = append(h.before, "mount "+assetsMount)
+	succeed(t, user{}.runner(t, "image", "import", smallRoot(t, ownersSetup), "--name", "small"))
+	contains(t, "a member's import", finish(t, h.member.runner(t, "image", "import", "/tmp")).stderr, "takes root")
+}
+
+func (h *installation) removeImages(t *testing.T) {
+	configureHelper(t, "")
+	asRoot(t, "umount "+assetsMount) // which anything left of an image would forbid
+}
+
+// onImage has what holds for both backends that run on one.
+func (h *installation) onImage(t *testing.T, kind rpc.BackendKind) {
+	h.step(t, "jobs", func(t *testing.T) { runCases(t, h.member, "--socket", rpc.DefaultSocket, "--backend", string(kind)) })
+	h.step(t, "an image's owners and links", func(t *testing.T) {
+		equal(t, "stdout", h.run(t, on(kind, "small", ownersScript)).Stdout.Text, ownersOutput)
+	})
+	h.step(t, "a deterministic job has the result that it has on the host", func(t *testing.T) {
+		request := func(kind rpc.BackendKind) *rpc.RunJobRequest {
+			r := on(kind, "", "mkdir out; sort in | tee out/sorted; id; env | sort; uname -n; umask; ulimit -n; ls absent")
+			r.Workspace.Files, r.Policy.ArtifactGlobs = map[string]rpc.File{"in": {Content: []byte("b\na\n")}}, []string{"out/*"}
+			return r
+		}
+		want, got := h.run(t, request(rpc.LocalProcess)), h.run(t, request(kind))
+		equal(t, "the job on the host", fmt.Sprint(len(want.Artifacts), want.Changes, want.Stdout.Text[:4]), "1 [{out/sorted added}]a\nb\n")
+		equal(t, "stdout", got.Stdout.Text, want.Stdout.Text)
+		equal(t, "result_sha256", got.Replay.ResultSHA256, want.Replay.ResultSHA256)
+		t.Logf("%s and %s: result_sha256 %s", want.Backend, got.Backend, got.Replay.ResultSHA256)
+
+		replay, err := h.Replay(t.Context(), got.JobID)
+		check(t, err)
+		equal(t, "its replay", fmt.Sprint(*replay.Replay.Matches, replay.Image != ""), "true true")
+	})
+	h.step(t, "the disk has its size", func(t *testing.T) {
+		r := on(kind, "", "head -c 7M /dev/zero >/tmp/fits && echo fits; head -c 20M /dev/zero >big")
+		r.Limits.DiskMB, r.Policy.Require = new(int64(8)), []rpc.IsolationKey{rpc.IsolateDisk}
+		result := h.run(t, r)
+		equal(t, "limits_hit", fmt.Sprint(result.LimitsHit, result.Stdout.Text), "[disk]fits\n")
+		contains(t, "stderr", result.Stderr.Text, "No space left on device")
+	})
+}

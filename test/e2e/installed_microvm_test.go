@@ -1,0 +1,249 @@
+//go:build testhost
+
+//nolint:thelper // the steps are the tests themselves
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+func hasFirecracker() bool { return exists("/payload/firecracker") }
+
+const noFirecracker = "needs Firecracker: firecracker and jailer were not on the PATH of `make test-host`"
+
+// addFirecracker does what the manual says.
+func addFirecracker(t testing.TB) {
+	asRoot(t, "install /payload/firecracker /payload/jailer /usr/local/bin/; agent-runner image kernel")
+}
+
+func (h *installation) microVMs(t *testing.T) {
+	if hasFirecracker() {
+		addFirecracker(t)
+		t.Log(asRoot(t, "firecracker --version | head -n 1; agent-runner image list"))
+	}
+	for _, step := range []struct {
+		name string
+		run  func(*testing.T)
+	}{
+		{"as in a jail", func(t *testing.T) { h.onImage(t, rpc.Firecracker) }},
+		{"the VMM is confined", h.vmmIsConfined},
+		{"restored guests have their own randomness and the right time", h.restoredGuests},
+		{"a snapshot is rebuilt when what it came from changes", h.snapshotsFollow},
+		{"root's embedded run", h.embeddedMicroVM},
+		{"a guest that does not come up", h.noBoot},
+		{"every ending is clear and leaves nothing", h.endings},
+	} {
+		h.step(t, step.name, func(t *testing.T) {
+			if !hasFirecracker() {
+				t.Skip(noFirecracker)
+			}
+			step.run(t)
+		})
+	}
+}
+
+func vmms() (pids []string) {
+	paths, _ := filepath.Glob("/proc/[0-9]*/comm")
+	for _, path := range paths {
+		if name, _ := os.ReadFile(path); string(name) == "firecracker\n" {
+			pids = append(pids, filepath.Base(filepath.Dir(path)))
+		}
+	}
+	return pids
+}
+
+// holdVM returns a job that has printed a line in a microVM, and will run then once it has some input.
+func (h *installation) holdVM(t *testing.T, profile, then string, limits rpc.Limits) rpc.JobID {
+	r := interactive(on(rpc.Firecracker, profile, "echo begun; read; "+then))
+	r.Limits = limits
+	id := h.submit(t, r)
+	await(t, "the job has begun", func() bool {
+		result := h.get(t, id)
+		if result.Status.Terminal() {
+			t.Fatalf("%s: %+v", result.Status, result.Error)
+		}
+		return result.Stdout.Text != ""
+	})
+	return id
+}
+
+func (h *installation) letGo(t *testing.T, id rpc.JobID) *rpc.RunJobResult {
+	check(t, h.Input(t.Context(), rpc.InputParams{JobID: id, EOF: true}))
+	return h.wait(t, id)
+}
+
+func (h *installation) vmmIsConfined(t *testing.T) {
+	h.onlyTheServicesRun(t)
+	const look = `while read -r name _; do echo $name; done </proc/net/dev`
+	first, second := h.holdVM(t, "small", look, rpc.Limits{}), h.holdVM(t, "small", "", rpc.Limits{})
+	pids := vmms()
+	if len(pids) != 2 {
+		t.Fatalf("the VMMs are %v", pids)
+	}
+	if procField(t, pids[0], "Uid") == procField(t, pids[1], "Uid") {
+		t.Error("two VMMs share a uid")
+	}
+	pid := pids[0]
+	contains(t, "the profile's uids", "61900 61901 61902 61903", procField(t, pid, "Uid"))
+	equal(t, "capabilities", procField(t, pid, "CapPrm"), "0000000000000000")
+	for _, namespace := range []string{"net", "pid", "mnt", "ipc"} {
+		links := asRoot(t, fmt.Sprintf("readlink /proc/%s/ns/%[4]s /proc/%[2]s/ns/%[4]s /proc/%[3]s/ns/%[4]s | sort -u | wc -l", pid, pids[1], property(t, helperUnit, "MainPID"), namespace))
+		equal(t, "distinct "+namespace+" namespaces of two VMMs and the helper", links, "3")
+	}
+	equal(t, "its network", asRoot(t, "awk '/:/ { print $1 }' /proc/"+pid+"/net/dev"), "lo:")
+	equal(t, "its files", asRoot(t, "cd /proc/"+pid+"/root; echo *"), "api.sock dev firecracker firecracker.pid image memory run scratch state vsock.sock")
+	equal(t, "what it can write", asRoot(t, "awk '$6 ~ /^rw/ { print $5 }' /proc/"+pid+"/mountinfo | sort"), "/\n/scratch")
+	if arguments := readText(t, "/proc/"+pid+"/cmdline"); strings.Contains(arguments, "seccomp") {
+		t.Errorf("its arguments are %q", arguments)
+	}
+	group := "/sys/fs/cgroup" + cgroupOf(t, pid)
+	contains(t, "its cgroup", group, "/"+helperUnit+"/agent-runner-")
+	equal(t, "memory.max", readText(t, group+"/memory.max"), strconv.Itoa((1024+128+32+128)<<20))
+	equal(t, "cpu.max", readText(t, group+"/cpu.max"), "200000 100000")
+	if drives := asRoot(t, "cat /sys/block/loop*/loop/backing_file 2>/dev/null | grep /scratch$ || :"); drives != "" {
+		t.Errorf("the host has a guest's drive behind a loop device: %s", drives)
+	}
+	r := h.letGo(t, first)
+	equal(t, "the guest's network", r.Stdout.Text, "begun\nInter-|\nface\nlo:\n")
+	equal(t, "isolation", r.Isolation.Filesystem+" "+r.Isolation.Network+" "+r.Isolation.Processes, "microvm microvm guest_cgroup_v2")
+	h.letGo(t, second)
+}
+
+// snapshots lists them with their inodes, so that one which was made again is another.
+func snapshots(t *testing.T) []string {
+	return strings.Split(asRoot(t, "stat -c '%n %i %y' "+longState+"/snapshots/*/state"), "\n")
+}
+
+func (h *installation) restoredGuests(t *testing.T) {
+	before := snapshots(t)
+	seen := map[string]bool{}
+	for range 2 {
+		began := time.Now()
+		r := h.run(t, on(rpc.Firecracker, "", "echo $EPOCHSECONDS $SRANDOM$SRANDOM $(od -An -N16 -tx8 /dev/urandom) $(</proc/sys/kernel/random/boot_id)"))
+		t.Logf("the host's time %d, the guest's, then random numbers: %s", began.Unix(), r.Stdout.Text)
+		fields := strings.Fields(r.Stdout.Text)
+		if len(fields) != 5 {
+			t.Fatalf("stdout %q, error %+v", r.Stdout.Text, r.Error)
+		}
+		// The snapshot is minutes old.
+		if seconds, _ := strconv.ParseInt(fields[0], 10, 64); seconds < began.Unix() || seconds > time.Now().Unix() {
+			t.Error("the guest's time is not between the job's start and its end")
+		}
+		for _, random := range fields[1:] {
+			if seen[random] {
+				t.Errorf("%s came twice", random)
+			}
+			seen[random] = true
+		}
+	}
+	equal(t, "both came from a snapshot that was there", slices.Equal(snapshots(t), before), true)
+}
+
+func (h *installation) snapshotsFollow(t *testing.T) {
+	for _, change := range []struct{ what, script string }{
+		{"nothing", "systemctl restart agent-runner"},
+		{"the image", "agent-runner image import --name small " + smallRoot(t, "touch newer")},
+		{"the kernel", "agent-runner image remove --kernel default; agent-runner image kernel"},
+		{"Firecracker", "(cat /payload/firecracker; echo) | install /dev/stdin /usr/local/bin/firecracker"},
+		{"the guest agent", "cd /usr/libexec/agent-runner; cp -p agent-runner-guest next; echo >>next; mv next agent-runner-guest; systemctl restart agent-runner"},
+		{"the snapshot", "truncate -s 100 $(ls -td " + longState + "/snapshots/* | head -n 1)/state"},
+	} {
+		asRoot(t, "systemctl reset-failed 'agent-runner*'; "+change.script)
+		before := snapshots(t)
+		equal(t, "the job after a change to "+change.what, h.run(t, on(rpc.Firecracker, "small", "echo ok")).Stdout.Text, "ok\n")
+		equal(t, "rebuilt after a change to "+change.what, !slices.Equal(snapshots(t), before), change.what != "nothing")
+	}
+}
+
+func (h *installation) embeddedMicroVM(t *testing.T) {
+	r := user{}.run(t, on(rpc.Firecracker, "small", "echo ok"), "--store-dir", user{}.folder(t))
+	equal(t, "the result", fmt.Sprint(r.Stdout.Text, r.Isolation.Filesystem, r.Error), "ok\nmicrovm<nil>")
+}
+
+func (h *installation) noBoot(t *testing.T) {
+	before := snapshots(t)
+	unbootable, silent := h.submit(t, on(rpc.Firecracker, "unbootable", "true")), h.submit(t, on(rpc.Firecracker, "silent", "true"))
+	fails(t, h.wait(t, unbootable), rpc.StatusBackendUnavailable, "the guest stopped: Kernel panic", "Unable to mount root")
+	r := h.wait(t, silent)
+	fails(t, r, rpc.StatusBackendUnavailable, "the guest stayed silent for 20 s")
+	if console := r.Error.Details["console"]; !strings.HasPrefix(console, "[") || len(console) > 600 {
+		t.Errorf("the console's tail is %q", console)
+	}
+	h.onlyTheServicesRun(t)
+	equal(t, "snapshots", slices.Equal(snapshots(t), before), true)
+}
+
+func (h *installation) endings(t *testing.T) {
+	for _, ending := range []struct {
+		name, profile, then string
+		limits              rpc.Limits
+		end                 func(*testing.T, rpc.JobID)
+		status              rpc.Status
+		message             string
+	}{
+		{name: "a timeout", limits: rpc.Limits{TimeoutMS: new(int64(10_000))}, end: func(*testing.T, rpc.JobID) {}, status: rpc.StatusTimedOut, message: "10000 ms"},
+		{name: "a cancel", status: rpc.StatusCancelled, end: func(t *testing.T, id rpc.JobID) {
+			_, err := h.Cancel(t.Context(), id)
+			check(t, err)
+		}},
+		{name: "a timeout in a frozen guest", limits: rpc.Limits{TimeoutMS: new(int64(10_000))}, status: rpc.StatusTimedOut,
+			end: func(t *testing.T, _ rpc.JobID) { asRoot(t, "kill -STOP "+vmms()[0]) }},
+		{name: "a panic", profile: "panicky", then: "exec dd if=/dev/zero of=/dev/null bs=100M count=1", limits: rpc.Limits{MemoryMB: new(int64(16))},
+			end: func(t *testing.T, id rpc.JobID) { h.letGo(t, id) }, status: rpc.StatusInterrupted, message: "the guest stopped: Kernel panic - not syncing: Out of memory"},
+		{name: "a killed VMM", status: rpc.StatusInterrupted, message: "the VMM was killed by SIGKILL",
+			end: func(t *testing.T, _ rpc.JobID) { asRoot(t, "kill -KILL "+vmms()[0]) }},
+		{name: "a killed helper", status: rpc.StatusInterrupted, message: "lost the helper", end: func(t *testing.T, _ rpc.JobID) { killAndAwait(t, helperUnit) }},
+		{name: "a killed daemon", status: rpc.StatusInterrupted, message: "the runner stopped", end: func(t *testing.T, _ rpc.JobID) { killAndAwait(t, daemonUnit) }},
+	} {
+		t.Run(ending.name, func(t *testing.T) {
+			id := h.holdVM(t, ending.profile, ending.then, ending.limits)
+			ending.end(t, id)
+			r := h.wait(t, id)
+			fails(t, r, ending.status, ending.message)
+			equal(t, "stdout", r.Stdout.Text, "begun\n")
+			t.Log(r.Error.Message)
+			h.onlyTheServicesRun(t)
+		})
+	}
+}
+
+// BenchmarkMicroVM runs `true` in a booted guest and in a restored one, in turns,
+// and reports the medians of job.run from call to result.
+func BenchmarkMicroVM(b *testing.B) {
+	if !onTestHost() || !hasFirecracker() {
+		b.Skip("runs in the machine that `make bench-microvm` boots")
+	}
+	asRoot(b, "dpkg --install /payload/first.deb")
+	mountAssets(b)
+	addFirecracker(b)
+	client := rpc.NewClient(rpc.DefaultSocket)
+	seconds := func(profile string) float64 {
+		await(b, "the last VMM is gone", func() bool { return len(vmms()) == 0 })
+		began := time.Now()
+		r, err := client.Run(b.Context(), &rpc.RunJobRequest{Command: rpc.Command{Argv: []string{"true"}}, Backend: rpc.Backend{Kind: rpc.Firecracker, Profile: profile}})
+		if err != nil || r.ExitCode == nil || *r.ExitCode != 0 {
+			b.Fatalf("%+v, %v", r, err)
+		}
+		return time.Since(began).Seconds()
+	}
+	first := seconds("default") // which makes the snapshot
+	var cold, warm []float64
+	for b.Loop() {
+		cold, warm = append(cold, seconds("cold")), append(warm, seconds("default"))
+	}
+	median := func(all []float64) float64 { return slices.Sorted(slices.Values(all))[len(all)/2] }
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(first, "first-s")
+	b.ReportMetric(median(cold), "cold-s")
+	b.ReportMetric(median(warm), "warm-s")
+	b.ReportMetric(median(warm)/median(cold), "warm/cold")
+}

@@ -1,0 +1,124 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/agent-runner/agent-runner/internal/assets"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// standIns is a helper whose Firecracker and jailer are scripts that can only
+// fail. The real ones are tested in the test host.
+type standIns struct {
+	*service
+	dir string
+}
+
+func serveWithStandIns(t *testing.T, profiles string) standIns {
+	t.Helper()
+	needRoot(t)
+	dir := user{}.folder(t)
+	s := standIns{serveWithHelper(t, fmt.Sprintf("[firecracker]\nbinary = \"%s/firecracker\"\njailer = \"%[1]s/jailer\"\n%s", dir, profiles)), dir}
+	s.importImage(t, smallRoot(t, ""))
+	return s
+}
+
+// install writes a program that has a version, and otherwise runs a script.
+func (s standIns) install(t *testing.T, title, version, script string) string {
+	t.Helper()
+	path := filepath.Join(s.dir, strings.ToLower(title))
+	text := fmt.Sprintf("#!/bin/sh\nif [ \"$1\" = --version ]; then echo %s v%s; exit; fi\n%s\n", title, version, script)
+	// Written by another process, or a fork of ours could hold it open as it is run.
+	cmd := user{}.command(t, "install", "-m", "755", "/dev/stdin", path)
+	cmd.Stdin = strings.NewReader(text)
+	succeed(t, cmd)
+	return path
+}
+
+func (s standIns) addKernel(t *testing.T) {
+	t.Helper()
+	_, err := assets.In(s.helperHome+"/state/assets", assets.Kernel).Add("none", nil, func(dir string) (assets.Info, error) {
+		return assets.Info{Digest: assets.Digest("sha256:" + digest(""))}, os.WriteFile(filepath.Join(dir, assets.KernelFile), nil, 0o644)
+	})
+	check(t, err)
+}
+
+func TestWhatAMicroVMReliesOnIsChecked(t *testing.T) {
+	s := serveWithStandIns(t, "")
+	refused := func(texts ...string) {
+		t.Helper()
+		fails(t, s.run(t, on(rpc.Firecracker, "", "true")), rpc.StatusBackendUnavailable, texts...)
+	}
+	refused("firecracker is not installed", "official release")
+	firecracker := s.install(t, "Firecracker", "1.7.0", "")
+	refused("version 1.7.0, older than 1.8")
+	s.install(t, "Firecracker", "1.16.1", "")
+	refused("jailer is not installed")
+	jailer := s.install(t, "Jailer", "1.15.0", "")
+	refused(firecracker + " is version 1.16.1, but " + jailer + " is 1.15.0")
+	s.install(t, "Jailer", "1.16.1", "")
+	for _, path := range []string{firecracker, jailer, s.dir} {
+		check(t, os.Chmod(path, 0o775))
+		refused(path + " must belong to root")
+		check(t, os.Chmod(path, 0o755))
+	}
+	refused(`no kernel "default"`, "agent-runner image kernel")
+	s.addKernel(t)
+	check(t, os.Chown(s.helperHome+"/state/scratch", int(alice.uid), 0))
+	refused("state/scratch must belong to root")
+	check(t, os.Chown(s.helperHome+"/state/scratch", 0, 0))
+
+	s.helper.stop(t)
+	const noKVM = `test ! -e /dev/kvm || mount --bind /dev/null /dev/kvm; exec "$@"` // for the helper alone
+	s.helper = start(t, user{}.command(t, "unshare", "--mount", "sh", "-ec", noKVM, "sh", s.bin+"/agent-runner-helper", "--config", s.helperConfig),
+		"unixpacket", s.helperHome+"/sock")
+	refused("/dev/kvm", "microVMs need KVM")
+}
+
+func TestAVMMThatFailsOrHangsLeavesItsWordsAndNothingElse(t *testing.T) {
+	if kvm, err := os.OpenFile("/dev/kvm", os.O_RDWR, 0); err != nil || kvm.Close() != nil {
+		t.Skip("needs a /dev/kvm that opens, without which no VMM is started")
+	}
+	s := serveWithStandIns(t, "[profiles.hasty]\nboot_timeout_seconds = 2\n[profiles.default]\nboot_timeout_seconds = 180")
+	s.addKernel(t)
+	s.install(t, "Firecracker", "1.16.1", "")
+	nothingIsLeft := func() {
+		t.Helper()
+		eventually(t, "the VMM and its files are gone", func() bool {
+			files, _ := filepath.Glob(s.helperHome + "/state/s*/*")
+			return len(files)+len(hostProcesses("/bin/sleep", "9400")) == 0
+		})
+	}
+
+	s.install(t, "Jailer", "1.16.1", `/usr/bin/seq 100000; printf '\033[2Jno more\n'; exit 3`)
+	r := s.run(t, on(rpc.Firecracker, "", "true"))
+	fails(t, r, rpc.StatusBackendUnavailable, "the VMM exited with status 3: ?[2Jno more", "\n100000\n")
+	if size := len(r.Error.Details["console"]); size > 600 {
+		t.Errorf("the console's tail has %d bytes", size)
+	}
+	nothingIsLeft()
+
+	s.install(t, "Jailer", "1.16.1", "echo hanging; exec /bin/sleep 9400")
+	fails(t, s.run(t, on(rpc.Firecracker, "hasty", "true")), rpc.StatusBackendUnavailable, "stayed silent for 2 s")
+	nothingIsLeft()
+
+	hang := func() rpc.JobID {
+		id := s.submit(t, on(rpc.Firecracker, "", "true"))
+		eventually(t, "the VMM hangs", func() bool { return len(hostProcesses("/bin/sleep", "9400")) == 1 })
+		return id
+	}
+	r, err := s.Cancel(t.Context(), hang())
+	check(t, err)
+	equal(t, "a job that is cancelled meanwhile", r.Status, rpc.StatusCancelled)
+	nothingIsLeft()
+
+	id := hang()
+	s.helper.kill(t)
+	fails(t, s.wait(t, id), rpc.StatusBackendUnavailable, "lost the helper")
+	s.startHelper(t)
+	nothingIsLeft()
+}
