@@ -39,7 +39,9 @@ func serveAs(t *testing.T, daemonUID int) (dial func() *net.UnixConn, scratch st
 	t.Helper()
 	dir, config := socketDir(t), defaultConfig()
 	config.daemonUID, config.PublicSocket, scratch = daemonUID, filepath.Join(dir, "public"), filepath.Join(dir, "scratch")
-	builder, err := NewBuilder(BuilderConfig{Agent: "/bin/true", Scratch: scratch, Cgroups: &cgroup.Parent{}, IDs: SpareIDs(), Reduced: true})
+	config.StateDir, config.Profiles["small"] = dir, &Profile{Limits: Limits{MemoryMB: 32}}
+	check(t, config.settle())
+	builder, err := NewBuilder(BuilderConfig{Images: &config, Agent: "/bin/true", Scratch: scratch, Cgroups: &cgroup.Parent{}, IDs: SpareIDs(), Reduced: true})
 	check(t, err)
 	address := &net.UnixAddr{Net: "unixpacket", Name: filepath.Join(dir, "sock")}
 	listener, err := net.ListenUnix(address.Net, address)
@@ -88,6 +90,12 @@ func TestAWrongRequestCostsOnlyItsConnection(t *testing.T) {
 		{[]string{create, `{"Version":1,"Op":"destroy"}`, `{"Version":1,"Op":"usage"}`}, 0, "out of order"},
 		{[]string{strings.Replace(create, "64", "-1", 1)}, 0, "memory_mb"},
 		{[]string{strings.Replace(create, ":8", ":99999999", 1)}, 0, "max_processes"},
+		{[]string{strings.Replace(create, `"Op"`, `"Kind":"chroot","Op"`, 1)}, 0, "no such sandbox"},
+		{[]string{strings.Replace(create, `"Op"`, `"Profile":"default","Op"`, 1)}, 0, "no such sandbox"},
+		{[]string{strings.Replace(create, `"Op"`, `"Kind":"microvm","Image":"../../etc","Op"`, 1)}, 0, "is no digest"},
+		{[]string{strings.Replace(create, `"Op"`, `"Kind":"microvm","Profile":"absent","Op"`, 1)}, 0, "no profile"},
+		{[]string{strings.Replace(create, `"Op"`, `"Kind":"microvm","Profile":"small","Op"`, 1)}, 0, "memory_mb"},
+		{[]string{strings.Replace(create, `"Op"`, `"Kind":"microvm","BootArgs":"quiet","Op"`, 1)}, 0, "unknown field"},
 		{[]string{create}, 1, "descriptors"},
 		{[]string{`{"Version":1,"Op":"read","Path":"/tmp"}`}, 0, "descriptors"},
 		{[]string{`{"Version":1,"Op":"read","Path":"/tmp"}`}, 2, "descriptors"},

@@ -4,6 +4,7 @@ set -e
 sockets='agent-runner.socket agent-runner-helper.socket'
 services='agent-runner.service agent-runner-helper.service'
 profile=/etc/apparmor.d/agent-runner
+helper_state=/var/lib/agent-runner-helper
 
 # False in a chroot or an image build, where units are enabled but not started.
 systemd_runs() { [ -d /run/systemd/system ] && ! systemd-detect-virt --quiet --chroot; }
@@ -47,11 +48,12 @@ remove_profile() {
 	rm -f "$profile"
 }
 
-# All that the services leave behind, but the store.
+# All that the services leave behind, but the store and the images that its replays need.
 clean_up() {
 	remove_profile
-	rm -rf --one-file-system /var/lib/agent-runner-helper /run/agent-runner /run/agent-runner-helper ||
-		warn "could not remove all of the services' folders"
+	rm -rf --one-file-system "$helper_state/scratch" "$helper_state/embedded" "$helper_state/snapshots" \
+		/run/agent-runner /run/agent-runner-helper || warn "could not remove all of the services' folders"
+	rmdir "$helper_state" 2>/dev/null || true
 	if systemd_runs; then
 		systemctl daemon-reload || true
 		systemctl reset-failed $sockets $services 2>/dev/null || true
@@ -61,6 +63,9 @@ clean_up() {
 mention_store() {
 	if [ -d /var/lib/agent-runner ]; then
 		echo "agent-runner: keeping the store /var/lib/agent-runner, and the user and group agent-runner"
+	fi
+	if [ -d "$helper_state/assets" ]; then
+		echo "agent-runner: keeping the images and kernels in $helper_state/assets"
 	fi
 }
 

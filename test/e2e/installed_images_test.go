@@ -49,6 +49,7 @@ func (h *installation) addImages(t *testing.T) {
 
 func (h *installation) removeImages(t *testing.T) {
 	configureHelper(t, "")
+	check(t, os.RemoveAll(longState))
 	asRoot(t, "umount "+assetsMount) // which anything left of an image would forbid
 }
 

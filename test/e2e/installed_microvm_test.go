@@ -230,8 +230,9 @@ func BenchmarkMicroVM(b *testing.B) {
 		await(b, "the last VMM is gone", func() bool { return len(vmms()) == 0 })
 		began := time.Now()
 		r, err := client.Run(b.Context(), &rpc.RunJobRequest{Command: rpc.Command{Argv: []string{"true"}}, Backend: rpc.Backend{Kind: rpc.Firecracker, Profile: profile}})
-		if err != nil || r.ExitCode == nil || *r.ExitCode != 0 {
-			b.Fatalf("%+v, %v", r, err)
+		check(b, err)
+		if r.ExitCode == nil || *r.ExitCode != 0 {
+			b.Fatalf("%s: %#v", r.Status, r.Error)
 		}
 		return time.Since(began).Seconds()
 	}

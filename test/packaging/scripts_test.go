@@ -20,6 +20,7 @@ const (
 	helperLink   = "/etc/systemd/system/sockets.target.wants/agent-runner-helper.socket"
 	profile      = "/etc/apparmor.d/agent-runner"
 	storedRun    = "/var/lib/agent-runner/run"
+	storedImage  = "/var/lib/agent-runner-helper/assets/image"
 )
 
 // A format installs and purges its packages in a scratch root, scripts and all.
@@ -79,7 +80,8 @@ func (f format) testOffline(t *testing.T) {
 
 	write(t, root+configs[0], "# edited\n", 0o644)
 	write(t, root+storedRun, "", 0o600)
-	write(t, root+"/var/lib/agent-runner-helper/disk", "", 0o600)
+	write(t, root+"/var/lib/agent-runner-helper/snapshots/memory", "", 0o600)
+	write(t, root+storedImage, "", 0o600)
 	write(t, root+"/etc/apparmor.d/abi/4.0", "", 0o644)
 	run(t, "chroot", root, "systemctl", "disable", "agent-runner.socket")
 	f.installPackage(t, root, f.later)
@@ -90,7 +92,7 @@ func (f format) testOffline(t *testing.T) {
 	contains(t, read(t, root+"/etc/passwd"), "agent-runner:")
 	checkPaths(t, root, "the purge", map[string]bool{
 		storedRun: true, helperLink: false, profile: false, configs[0]: false, programs[0]: false, "/usr/libexec/agent-runner": false,
-		"/var/lib/agent-runner-helper": false, "/run/agent-runner": false, "/run/agent-runner-helper": false,
+		storedImage: true, "/var/lib/agent-runner-helper/snapshots": false, "/run/agent-runner": false, "/run/agent-runner-helper": false,
 	})
 }
 
