@@ -44,6 +44,8 @@ linters:
         - G306
         - G304 # paths in variables
         - G404 # math/rand, where nothing is secret
+    thelper:
+      tb: {name: false}
     nolintlint:
       require-explanation: true
       require-specific: true

@@ -15,7 +15,7 @@ func load(t *testing.T, text string) (*Config, error) {
 		t.Skip("needs root, whose file it must be")
 	}
 	path := filepath.Join(t.TempDir(), "helper.toml")
-	if err := os.WriteFile(path, []byte(text), 0o644); err != nil {
+	if err := os.WriteFile(path, []byte(text), 0o644); err != nil { //nolint:gosec // only the text comes from a file
 		t.Fatal(err)
 	}
 	return LoadConfig(path)

@@ -157,16 +157,16 @@ func mirror(path string, attributes uint64) error {
 
 // bindScratch mounts the scratch folder just long enough to bind what it holds.
 func bindScratch(p *plan) error {
-	const passing = "/dev/scratch"
-	if err := p.Scratch.mountFolder(passing, writable); err != nil {
+	const interim = "/dev/scratch"
+	if err := p.Scratch.mountFolder(interim, writable); err != nil {
 		return err
 	}
 	for place, folder := range scratchFolders {
-		if err := (bind{Source: passing[1:] + folder}).mount(place[1:], writable); err != nil {
+		if err := (bind{Source: interim[1:] + folder}).mount(place[1:], writable); err != nil {
 			return err
 		}
 	}
-	return errors.Join(unix.Unmount(passing[1:], unix.MNT_DETACH), unix.Rmdir(passing[1:]))
+	return errors.Join(unix.Unmount(interim[1:], unix.MNT_DETACH), unix.Rmdir(interim[1:]))
 }
 
 func bindToolchains(p *plan) error {

@@ -110,7 +110,7 @@ func seal(dir string, a *Asset) error {
 			mode = 0o700
 		}
 		var st syscall.Stat_t
-		err = errors.Join(syscall.Lstat(path, &st), os.Chmod(path, mode), flush(path))
+		err = errors.Join(syscall.Lstat(path, &st), os.Chmod(path, mode), flush(path)) //nolint:gosec // only root can reach the folder
 		a.SizeBytes += st.Blocks * 512
 		return err
 	})

@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"fmt"
+	"github.com/agent-runner/agent-runner/rpc"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -31,6 +32,11 @@ type installation struct {
 	member, stranger user              // in the package's group, and not
 	before           []string          // the inventory before the package came
 	fed              map[string]string // when each unit's watchdog was started
+}
+
+func newInstallation(t *testing.T) *installation {
+	t.Helper()
+	return &installation{service: service{Client: rpc.NewClient(rpc.DefaultSocket)}, before: inventory(t)}
 }
 
 // step runs a subtest, and shows what the journal got meanwhile if it fails.

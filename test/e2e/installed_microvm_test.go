@@ -25,8 +25,15 @@ func addFirecracker(t testing.TB) {
 	asRoot(t, "install /payload/firecracker /payload/jailer /usr/local/bin/; agent-runner image kernel")
 }
 
-func (h *installation) microVMs(t *testing.T) {
+// TestFirecracker runs the real VMM and jailer, from the package's installation on.
+func TestFirecracker(t *testing.T) {
+	if !onTestHost() {
+		t.Skip("installs packages and adds users, so it runs only in the machine that `make test-host` boots")
+	}
+	h := newInstallation(t)
 	if hasFirecracker() {
+		h.install(t)
+		h.addImages(t)
 		addFirecracker(t)
 		t.Log(asRoot(t, "firecracker --version | head -n 1; agent-runner image list"))
 	}
@@ -83,8 +90,9 @@ func (h *installation) letGo(t *testing.T, id rpc.JobID) *rpc.RunJobResult {
 
 func (h *installation) vmmIsConfined(t *testing.T) {
 	h.onlyTheServicesRun(t)
-	const look = `while read -r name _; do echo $name; done </proc/net/dev`
-	first, second := h.holdVM(t, "small", look, rpc.Limits{}), h.holdVM(t, "small", "", rpc.Limits{})
+	const look = `while read -r name _; do echo $name; done </proc/net/dev; while read -r key _; do [[ $key = processor ]] && echo cpu; done </proc/cpuinfo`
+	two := rpc.Limits{CPUCount: new(int64(2))}
+	first, second := h.holdVM(t, "small", look, two), h.holdVM(t, "small", "", two)
 	pids := vmms()
 	if len(pids) != 2 {
 		t.Fatalf("the VMMs are %v", pids)
@@ -113,7 +121,7 @@ func (h *installation) vmmIsConfined(t *testing.T) {
 		t.Errorf("the host has a guest's drive behind a loop device: %s", drives)
 	}
 	r := h.letGo(t, first)
-	equal(t, "the guest's network", r.Stdout.Text, "begun\nInter-|\nface\nlo:\n")
+	equal(t, "the guest's network and CPUs", r.Stdout.Text, "begun\nInter-|\nface\nlo:\ncpu\ncpu\n")
 	equal(t, "isolation", r.Isolation.Filesystem+" "+r.Isolation.Network+" "+r.Isolation.Processes, "microvm microvm guest_cgroup_v2")
 	h.letGo(t, second)
 }
@@ -149,6 +157,7 @@ func (h *installation) restoredGuests(t *testing.T) {
 }
 
 func (h *installation) snapshotsFollow(t *testing.T) {
+	h.run(t, on(rpc.Firecracker, "small", "true"))
 	for _, change := range []struct{ what, script string }{
 		{"nothing", "systemctl restart agent-runner"},
 		{"the image", "agent-runner image import --name small " + smallRoot(t, "touch newer")},

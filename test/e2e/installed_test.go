@@ -22,7 +22,7 @@ func TestInstalled(t *testing.T) {
 	if !onTestHost() {
 		t.Skip("installs packages and adds users, so it runs only in the machine that `make test-host` boots")
 	}
-	h := &installation{service: service{Client: rpc.NewClient(rpc.DefaultSocket)}, before: inventory(t)}
+	h := newInstallation(t)
 	if !h.step(t, "the package installs", h.install) || !h.step(t, "the first call activates both services", h.firstCall) {
 		return
 	}
@@ -36,7 +36,6 @@ func TestInstalled(t *testing.T) {
 	h.step(t, "the watchdog is fed", h.watchdog)
 	if h.step(t, "images are imported", h.addImages) {
 		t.Run("container", func(t *testing.T) { h.onImage(t, rpc.Container) })
-		t.Run("firecracker", h.microVMs)
 		h.step(t, "the images are let go", h.removeImages)
 	}
 	h.step(t, "a reload applies a policy, unless it is wrong", h.reload)

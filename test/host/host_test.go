@@ -2,7 +2,7 @@
 
 // Package host tests what needs a whole machine: the package, its units,
 // cgroup v2 and microVMs. It boots Debian under QEMU, with no network, and runs test/e2e's
-// TestInstalled in it. `make test-host` builds the deb first.
+// TestInstalled in it, then TestFirecracker in another. `make test-host` builds the deb first.
 //
 //	image_test.go     builds the Debian image, and caches it
 //	payload_test.go   packs the debs and the test programs as a second disk
@@ -19,7 +19,6 @@ import (
 	"flag"
 	"os"
 	"os/exec"
-	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -40,24 +39,32 @@ func TestHost(t *testing.T) {
 		command(t, "cp", "--recursive", *withFlag, string(p))
 	}
 	img := cachedImage(t)
-	run := func(script string) string { return boot(t, img, p.disk(t, script), assetsDisk(t, img, runner)) }
+	assets := assetsDisk(t, img, runner)
+	run := func(t *testing.T, script string, nested bool) string {
+		t.Helper()
+		return boot(t, img, p.disk(t, script), assets, nested)
+	}
+	// passes runs tests, of which the first must pass with no step skipped.
+	passes := func(t *testing.T, nested bool, names ...string) {
+		t.Helper()
+		output := run(t, "./e2e.test -test.v -test.timeout 40m -test.run '^("+strings.Join(names, "|")+")$'", nested)
+		if !strings.Contains(output, "--- PASS: "+names[0]+" ") || strings.Contains(output, "--- SKIP: "+names[0]+"/") {
+			t.Errorf("%s did not run in full", names[0])
+		}
+	}
 	switch {
 	case *scriptFlag != "":
-		run(*scriptFlag)
+		run(t, *scriptFlag, hasFirecracker)
 	case *benchFlag:
-		if !strings.Contains(run("./e2e.test -test.v -test.run '^$' -test.bench MicroVM -test.benchtime 15x"), "warm/cold") {
+		if !strings.Contains(run(t, "./e2e.test -test.v -test.run '^$' -test.bench MicroVM -test.benchtime 15x", true), "warm/cold") {
 			t.Error("the benchmark did not run")
 		}
+	case hasFirecracker:
+		t.Run("package", func(t *testing.T) { passes(t, false, "TestInstalled") })
+		t.Run("firecracker", func(t *testing.T) { passes(t, true, "TestFirecracker") })
 	default:
-		output := run("./e2e.test -test.v -test.timeout 40m -test.run '^TestInstalled$'")
-		if !strings.Contains(output, "--- PASS: TestInstalled ") {
-			t.Error("TestInstalled did not run")
-		}
-		for _, skip := range regexp.MustCompile(`--- SKIP: (\S+)`).FindAllStringSubmatch(output, -1) {
-			if hasFirecracker || !strings.HasPrefix(skip[1], "TestInstalled/firecracker") {
-				t.Errorf("%s was skipped", skip[1])
-			}
-		}
+		t.Run("package", func(t *testing.T) { passes(t, false, "TestInstalled", "TestFirecracker") }) // which names all that it skips
+		t.Run("firecracker", func(t *testing.T) { t.Skip("firecracker and jailer are not both on PATH") })
 	}
 }
 

@@ -45,7 +45,7 @@ var kernelOptions = []string{
 
 func qemu(ctx context.Context, img image, accelerator []string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, "qemu-system-x86_64", slices.Concat(accelerator, []string{
-		"-smp", "2", "-m", "4096", "-nic", "none", "-nodefaults", "-display", "none", "-no-reboot", "-kernel", img.kernel(),
+		"-m", "4096", "-nic", "none", "-nodefaults", "-display", "none", "-no-reboot", "-kernel", img.kernel(),
 	}, args)...)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	return cmd
@@ -67,8 +67,9 @@ func accelerator(t *testing.T, img image) []string {
 }
 
 // boot starts a throw-away copy of the image, which runs the payload and powers
-// off. It copies the payload's output to ours, and returns it.
-func boot(t *testing.T, img image, payload, assets string) string {
+// off. It copies the payload's output to ours, and returns it. nested says that it
+// will start microVMs.
+func boot(t *testing.T, img image, payload, assets string, nested bool) string {
 	t.Helper()
 	dir := t.TempDir()
 	overlay, console := filepath.Join(dir, "root.qcow2"), filepath.Join(dir, "console")
@@ -76,11 +77,17 @@ func boot(t *testing.T, img image, payload, assets string) string {
 
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	cmd := qemu(ctx, img, accelerator(t, img), "-initrd", img.initrd(),
+	machine, cpus := accelerator(t, img), "2"
+	// When QEMU 7.2 emulates two CPUs that both run nested guests, one in ten or
+	// twenty of those hangs or triple-faults, or locks up the host.
+	if nested && slices.Equal(machine, emulated) {
+		cpus = "1"
+	}
+	cmd := qemu(ctx, img, machine, "-smp", cpus, "-initrd", img.initrd(),
 		"-append", strings.Join(kernelOptions, " "),
 		"-drive", "if=virtio,format=qcow2,cache=unsafe,file="+overlay,
 		"-drive", "if=virtio,format=raw,readonly=on,file="+payload,
-		"-drive", "if=virtio,format=raw,cache=unsafe,file="+assets,
+		"-drive", "if=virtio,format=raw,snapshot=on,file="+assets,
 		"-device", "virtio-rng-pci", "-serial", "file:"+console, "-serial", "stdio")
 	var complaints bytes.Buffer
 	cmd.Stderr = &complaints

@@ -49,7 +49,7 @@ func explained(err error, code rpc.Code, hint string) *rpc.Error {
 	}
 	e := fault.New(code, cmp.Or(problem.Hint, hint), "%s", problem.Message)
 	if problem.Console != "" {
-		fault.With(e, "console", fault.Tail(problem.Console))
+		return fault.With(e, "console", fault.Tail(problem.Console))
 	}
 	return e
 }

@@ -3,6 +3,7 @@ package microvm
 import (
 	"cmp"
 	"io"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -59,7 +60,12 @@ func (c *console) tail() string {
 // lastWords returns the line that best says why the VM stopped.
 func (c *console) lastWords() string {
 	const most = 300
-	tail := c.tail()
+	lines := strings.Split(c.tail(), "\n")
+	// Firecracker ends every failure with the same few lines.
+	lines = slices.DeleteFunc(lines, func(line string) bool {
+		return strings.Contains(line, "Firecracker exiting") || strings.Contains(line, "GenericError")
+	})
+	tail := strings.Join(lines, "\n")
 	from := strings.LastIndexByte(tail, '\n') + 1
 	for _, mark := range []string{"Kernel panic", vmproto.ConsolePrefix} {
 		if i := strings.LastIndex(tail, mark); i >= 0 {

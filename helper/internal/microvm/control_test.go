@@ -69,7 +69,8 @@ func socketPair(t *testing.T) (ours, theirs *net.UnixConn) {
 
 func TestTheConsolesLastWords(t *testing.T) {
 	for printed, want := range map[string]string{
-		"":                       "it said nothing",
+		"": "it said nothing",
+		"Unexpected exit\nError: RunWithApi(MicroVMStoppedWithError(GenericError))\nFirecracker exiting with error.\n": "Unexpected exit",
 		"one\r\ntwo\x1b\xff\r\n": "two??",
 		"[1.0] Kernel panic - not syncing: why\r\n[1.1] Call Trace:\r\n":            "Kernel panic - not syncing: why",
 		vmproto.ConsolePrefix + "mount: no\n[1.0] Kernel panic: init\n":             vmproto.ConsolePrefix + "mount: no",
