@@ -2,11 +2,13 @@ package cgroup
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -34,6 +36,27 @@ func (p *Parent) Group(name string) *Group {
 			if !slices.Contains(g.distinct, at) {
 				g.distinct = append(g.distinct, at)
 			}
+		}
+	}
+	return g
+}
+
+// Location says where the group is, for At.
+func (g *Group) Location() string {
+	var text strings.Builder
+	for _, at := range g.distinct {
+		fmt.Fprintf(&text, "%d %q\n", at.version, filepath.Dir(at.dir))
+	}
+	return text.String()
+}
+
+// At returns the group of a name at a Location, which is good for Remove alone.
+func At(location, name string) *Group {
+	g := &Group{}
+	for line := range strings.Lines(location) {
+		var at place
+		if _, err := fmt.Sscanf(line, "%d %q\n", &at.version, &at.dir); err == nil {
+			g.distinct = append(g.distinct, place{filepath.Join(at.dir, name), at.version})
 		}
 	}
 	return g

@@ -169,5 +169,5 @@ func Validate(o Options, r *rpc.RunJobRequest) (*rpc.Validation, error) {
 	if err != nil {
 		return nil, err
 	}
-	return engine.Validate(c, r)
+	return engine.Validate(engine.UnderProfile(context.Background(), &localSandboxes{helperConfig: o.HelperConfig}, c, r), r)
 }

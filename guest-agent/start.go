@@ -29,7 +29,7 @@ func startJob(cell *jail.Cell, workspace *tree.Folder, start *guestproto.Start) 
 		return nil, err
 	}
 	// The runner's PATH, not the request's: an allowed name means the system's program.
-	program, err := findProgram(start.Argv[0], systemFolders(cell))
+	program, err := findProgram(start.Argv[0], cell)
 	if err != nil {
 		return nil, err
 	}
@@ -79,47 +79,51 @@ func enterCwd(workspace *tree.Folder, cwd string) error {
 	return nil
 }
 
-// systemFolders returns the folders on the sandbox's PATH that no request can
-// fill. An image's may have others, such as node_modules/.bin.
-func systemFolders(cell *jail.Cell) []string {
-	return slices.DeleteFunc(filepath.SplitList(cell.Env["PATH"]), func(dir string) bool {
-		return !filepath.IsAbs(dir) || strings.HasPrefix(filepath.Clean(dir)+"/", cell.Workspace+"/")
-	})
-}
-
-func findProgram(name string, searchPath []string) (string, error) {
+// findProgram and checkDigest ask access(2) first, which judges by the job's
+// rights, where the agent's reach into all of an image.
+func findProgram(name string, cell *jail.Cell) (string, error) {
 	if strings.Contains(name, "/") {
-		if _, err := os.Stat(name); errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) {
+		if err := unix.Access(name, unix.F_OK); errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) {
 			return "", failure(guestproto.CauseNotFound, fmt.Errorf("%q does not exist in the sandbox", name))
 		}
 		return name, nil
 	}
-	if path := lookPath(name, searchPath); path != "" {
+	if path := lookPath(name, cell); path != "" {
 		return path, nil
 	}
 	missing := &guestproto.Failure{Cause: guestproto.CauseNotFound, Message: fmt.Sprintf("%q is not on the sandbox's PATH", name)}
-	if lookPath(name+"3", searchPath) != "" {
+	if lookPath(name+"3", cell) != "" {
 		missing.Hint = fmt.Sprintf("the sandbox has %q: run that", name+"3")
-	} else if lookPath(name, []string{"."}) != "" {
+	} else if isProgram(name) {
 		missing.Hint = fmt.Sprintf("to run the file in the workspace, write %q", "./"+name)
 	}
 	return "", missing
 }
 
-func lookPath(name string, searchPath []string) string {
-	for _, dir := range searchPath {
-		path := filepath.Join(dir, name)
-		if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() && unix.Access(path, unix.X_OK) == nil {
+func lookPath(name string, cell *jail.Cell) string {
+	for _, dir := range filepath.SplitList(cell.Env["PATH"]) {
+		if path := filepath.Join(dir, name); isProgram(path) && cell.IsSystem(path) {
 			return path
 		}
 	}
 	return ""
 }
 
+func isProgram(path string) bool {
+	if unix.Access(path, unix.X_OK) != nil {
+		return false
+	}
+	info, err := os.Stat(path)
+	return err == nil && info.Mode().IsRegular()
+}
+
 // checkDigest has no race with the exec: nothing else runs in the sandbox yet.
 func checkDigest(program, want string) error {
 	if want == "" {
 		return nil
+	}
+	if err := unix.Access(program, unix.R_OK); err != nil {
+		return failure(guestproto.CauseDigest, fmt.Errorf("read %q: %w", program, err))
 	}
 	f, err := os.OpenFile(program, os.O_RDONLY|unix.O_NONBLOCK, 0)
 	if err != nil {
@@ -191,6 +195,8 @@ func spawnFailure(program string, err error) error {
 	case refused.Step != spawn.StepExec:
 	case refused.Errno == unix.ENOENT:
 		f.Hint = "the interpreter on its #! line, or its dynamic loader, is not in the sandbox"
+	case refused.Errno == unix.EACCES && unix.Access(program, unix.F_OK) != nil:
+		f.Hint = "the job is a plain user, and may not enter a folder on the way there"
 	case refused.Errno == unix.EACCES:
 		f.Hint = "it is not an executable file: chmod +x it, or run it through its interpreter"
 	case refused.Errno == unix.ENOEXEC:

@@ -64,7 +64,9 @@ func NewBuilder(c BuilderConfig) (*Builder, error) {
 		b.disks, b.diskProblem = newDiskPool(c.Scratch)
 	}
 	if c.Images != nil {
-		b.machines = newMachines(c.Images, agent)
+		if b.machines, err = newMachines(c.Images, agent); err != nil {
+			return nil, errors.Join(err, b.Close())
+		}
 		b.machines.snapshots.tidy()
 	}
 	return b, nil
@@ -173,7 +175,7 @@ func (s *site) prepare(ids IDRange) (err error) {
 
 func (s *site) clear() error {
 	if s.scratch != nil {
-		if err := s.scratch.remove(s.builder.config.Cgroups); err != nil {
+		if err := s.scratch.remove(s.group); err != nil {
 			return err
 		}
 	}

@@ -88,15 +88,24 @@ func LoadConfig(path string) (*Config, error) {
 }
 
 func readRootOnly(path string) ([]byte, error) {
-	f, err := os.Open(path)
+	f, err := openRootOnly(path)
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
-	if err := rootonly.File(f); err != nil {
+	return io.ReadAll(f)
+}
+
+func openRootOnly(path string) (*os.File, error) {
+	f, err := os.Open(path)
+	if err != nil {
 		return nil, err
 	}
-	return io.ReadAll(f)
+	if err := rootonly.File(f); err != nil {
+		f.Close()
+		return nil, err
+	}
+	return f, nil
 }
 
 // settle fills in what follows from other settings, and checks them all.

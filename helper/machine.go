@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// vmmMemoryMB is what a VMM may use beside its guest's memory, mostly as its drives' cache.
+	// vmmMemoryMB is what a VMM may use beside its guest's memory and page tables, mostly as its drives' cache.
 	vmmMemoryMB = 128
 	// vmmThreads is the same beside its guest's CPUs.
 	vmmThreads = 16
@@ -39,23 +39,17 @@ func (m *machine) start(ctx context.Context, o *order) (guest *os.File, _ Featur
 	if m.design, err = m.builder.machines.design(ctx, m.site, o); err != nil {
 		return nil, Features{}, err
 	}
-	join, err := m.group.Create()
-	closeAll(join)
-	if err == nil {
-		err = m.group.Limit(cgroup.Limits{MemoryBytes: (m.shape.MemoryMB + vmmMemoryMB) << 20, CPUs: m.shape.CPUs, Pids: m.shape.CPUs + vmmThreads})
+	if err := m.confine(); err != nil {
+		return nil, Features{}, err
 	}
-	switch {
-	case err != nil:
-	case *m.profile.WarmStart:
-		err = m.startWarm(ctx)
-	default:
-		err = m.boot(ctx, m.scratch.path)
+	wake := func(ctx context.Context) (err error) {
+		guest, err = m.vm.Wake(ctx, o.MaxProcesses)
+		return err
 	}
-	if err == nil {
-		err = m.patiently(ctx, func(ctx context.Context) (err error) {
-			guest, err = m.vm.Wake(ctx, o.MaxProcesses)
-			return err
-		})
+	if *m.profile.WarmStart {
+		err = m.startWarm(ctx, wake)
+	} else if err = m.boot(ctx, m.scratch.path); err == nil {
+		err = m.patiently(ctx, wake)
 	}
 	if err != nil {
 		return nil, Features{}, asProblem(err, "cannot start a microVM: ",
@@ -63,6 +57,20 @@ func (m *machine) start(ctx context.Context, o *order) (guest *os.File, _ Featur
 	}
 	v2 := cgroup.V2 // the guest's
 	return guest, Features{MicroVM: true, Unfiltered: m.programs.Firecracker.Unfiltered, Memory: v2, CPU: v2, Pids: v2, CPUAcct: v2, Disk: true}, nil
+}
+
+// confine makes the cgroup that holds the site's VMMs.
+func (m *machine) confine() error {
+	if err := m.scratch.recordGroup(m.group); err != nil {
+		return err
+	}
+	join, err := m.group.Create()
+	if err != nil {
+		return err
+	}
+	closeAll(join)
+	memory := m.shape.MemoryMB + m.shape.MemoryMB/128 + vmmMemoryMB
+	return m.group.Limit(cgroup.Limits{MemoryBytes: memory << 20, CPUs: m.shape.CPUs, Pids: m.shape.CPUs + vmmThreads})
 }
 
 func asProblem(err error, preface, hint string) error {
@@ -80,7 +88,7 @@ func (m *machine) patiently(ctx context.Context, step func(context.Context) erro
 }
 
 // startWarm restores the design's snapshot, which it makes first if need be.
-func (m *machine) startWarm(ctx context.Context) error {
+func (m *machine) startWarm(ctx context.Context, wake func(context.Context) error) error {
 	snapshots := &m.builder.machines.snapshots
 	key, err := m.builder.machines.key(&m.design)
 	if err != nil {
@@ -91,16 +99,20 @@ func (m *machine) startWarm(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		if err = m.restore(ctx, dir); err == nil || ctx.Err() != nil {
+		if err = m.restore(ctx, dir); err == nil {
+			err = m.patiently(ctx, wake)
+		}
+		if err == nil || ctx.Err() != nil {
 			return err
 		}
 		m.close()
 		// An old snapshot may be damaged, and any may have been evicted since it was found.
+		_, damaged := errors.AsType[*microvm.Failure](err)
 		evicted := errors.Is(err, fs.ErrNotExist)
-		if !evicted {
+		if damaged || evicted {
 			snapshots.discard(key)
 		}
-		if retried || fresh && !evicted {
+		if retried || !evicted && (fresh || !damaged) {
 			return err
 		}
 	}
@@ -223,8 +235,9 @@ func (m *machine) usage() (usage Usage, err error) {
 		return usage, asProblem(err, "the microVM ended under the job: ", "")
 	}
 	usage.Usage = cgroup.Usage{CPU: time.Duration(claimed.CPUNanos), PeakMemory: claimed.PeakMemory, OOMKills: claimed.OOMKills, ForksRefused: claimed.ForksRefused}
-	usage.DiskFull, err = m.drive.gauge(fill{claimed.DiskUsed, claimed.DiskFree, claimed.InodesFree})
-	return usage, err
+	taken, _, errHost := m.drive.onHost() // which a guest cannot talk down
+	usage.DiskFull, err = m.drive.gauge(fill{max(claimed.DiskUsed, taken), claimed.DiskFree, claimed.InodesFree})
+	return usage, errors.Join(err, errHost)
 }
 
 // close ends the VMM, after which the site can have another.

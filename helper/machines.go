@@ -10,6 +10,7 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 
 	"github.com/agent-runner/agent-runner/cgroup"
@@ -24,22 +25,20 @@ type machines struct {
 	config    *Config
 	finder    microvm.Finder
 	snapshots snapshots
-	// lineage stands for the guest agent, and for this boot of the host: a
-	// snapshot may not survive another CPU or kernel, nor a power cut.
-	lineage func() ([]byte, error)
+	agentHash func() ([]byte, error)
 }
 
-func newMachines(c *Config, agent *os.File) *machines {
+func newMachines(c *Config, agent *os.File) (*machines, error) {
+	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	return &machines{
 		config:    c,
-		snapshots: snapshots{dir: filepath.Join(c.StateDir, "snapshots"), most: c.Firecracker.MaxSnapshots},
-		lineage: sync.OnceValues(func() ([]byte, error) {
-			boot, errBoot := os.ReadFile("/proc/sys/kernel/random/boot_id")
+		snapshots: snapshots{dir: filepath.Join(c.StateDir, "snapshots"), most: c.Firecracker.MaxSnapshots, era: strings.TrimSpace(string(boot)) + "."},
+		agentHash: sync.OnceValues(func() ([]byte, error) {
 			hash := sha256.New()
 			_, err := io.Copy(hash, io.NewSectionReader(agent, 0, math.MaxInt64))
-			return hash.Sum(boot), errors.Join(errBoot, err)
+			return hash.Sum(nil), err
 		}),
-	}
+	}, err
 }
 
 // A design is all that makes one freshly booted guest differ from another.
@@ -81,15 +80,15 @@ func (m *machines) design(ctx context.Context, s *site, o *order) (d design, err
 
 // key names the snapshot of a design. The number of processes is set after a restore.
 func (m *machines) key(d *design) (string, error) {
-	lineage, errLineage := m.lineage()
+	agent, errAgent := m.agentHash()
 	// An asset comes with its time of import, since ext4 lays one image out differently each time.
 	text, err := json.Marshal(struct {
-		Lineage       []byte
+		Agent         []byte
 		Firecracker   microvm.Program
 		Kernel, Image *assets.Asset
 		Shape         microvm.Shape
 		Plan          vmproto.Plan
 		DiskMB        int64
-	}{lineage, d.programs.Firecracker, d.kernel, d.image, d.shape, d.plan, d.diskMB})
-	return fmt.Sprintf("%x", sha256.Sum256(text)), errors.Join(errLineage, err)
+	}{agent, d.programs.Firecracker, d.kernel, d.image, d.shape, d.plan, d.diskMB})
+	return fmt.Sprintf("%s%x", m.snapshots.era, sha256.Sum256(text)), errors.Join(errAgent, err)
 }

@@ -78,9 +78,17 @@ func (s *scratch) admit(gid int) error {
 	return errors.Join(s.lock.Chown(-1, gid), s.lock.Chmod(0o710))
 }
 
-func (s *scratch) remove(cgroups *cgroup.Parent) error {
+// groupFile says where a sandbox's cgroup is, for a sweep by a process that has another parent cgroup.
+const groupFile = "cgroup"
+
+// recordGroup is for a sandbox whose processes may outlive their builder. No job may have a way into its folder.
+func (s *scratch) recordGroup(g *cgroup.Group) error {
+	return os.WriteFile(filepath.Join(s.path, groupFile), []byte(g.Location()), 0o600)
+}
+
+func (s *scratch) remove(g *cgroup.Group) error {
 	defer s.lock.Close()
-	if err := cgroups.Group(s.name()).Remove(); err != nil {
+	if err := g.Remove(); err != nil {
 		return err
 	}
 	return tree.Remove(s.path)
@@ -92,8 +100,15 @@ func sweep(parent string, cgroups *cgroup.Parent) {
 	for _, e := range entries {
 		if strings.HasPrefix(e.Name(), scratchPrefix) {
 			if s, err := lockScratch(filepath.Join(parent, e.Name())); err == nil {
-				_ = s.remove(cgroups)
+				_ = s.remove(s.findGroup(cgroups))
 			}
 		}
 	}
+}
+
+func (s *scratch) findGroup(ours *cgroup.Parent) *cgroup.Group {
+	if location, err := os.ReadFile(filepath.Join(s.path, groupFile)); err == nil {
+		return cgroup.At(string(location), s.name())
+	}
+	return ours.Group(s.name())
 }

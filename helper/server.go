@@ -57,6 +57,11 @@ func NewServer(c *Config, log *slog.Logger) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
+	program, err := openRootOnly(agent)
+	if err != nil {
+		return nil, err
+	}
+	program.Close()
 	if err := cmp.Or(c.findDaemon(), c.prepareState()); err != nil {
 		return nil, err
 	}

@@ -22,6 +22,9 @@ import (
 type snapshots struct {
 	dir  string
 	most int
+	// era begins every key, and stands for this boot of the host. A snapshot may
+	// not survive another CPU or kernel, nor a power cut.
+	era string
 
 	mu     sync.Mutex
 	making map[string]*attempt
@@ -112,13 +115,17 @@ func (s *snapshots) setAside(key string) {
 	_ = os.Rename(filepath.Join(s.dir, key), filepath.Join(s.dir, scratchName()))
 }
 
-// tidy deletes the snapshots past the bound, and what was left unfinished.
+// tidy deletes the snapshots past the bound, those of another era, and what was left unfinished.
 func (s *snapshots) tidy() {
 	entries, _ := os.ReadDir(s.dir) // what resists stays for the next time
 	var kept []fs.FileInfo
 	for _, e := range entries {
-		if info, err := e.Info(); err == nil && !strings.HasPrefix(e.Name(), scratchPrefix) {
+		switch info, err := e.Info(); {
+		case err != nil, strings.HasPrefix(e.Name(), scratchPrefix):
+		case strings.HasPrefix(e.Name(), s.era):
 			kept = append(kept, info)
+		default:
+			s.setAside(e.Name())
 		}
 	}
 	slices.SortFunc(kept, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })

@@ -44,6 +44,10 @@ func TestTheSnapshotThatWasUsedLongestAgoGoes(t *testing.T) {
 	if !slices.Equal(made, []string{"a", "b", "c", "b"}) || !slices.Equal(s.keys(), []string{"a", "b"}) {
 		t.Errorf("made %q, and kept %q", made, s.keys())
 	}
+	s.era = "b"
+	if s.tidy(); !slices.Equal(s.keys(), []string{"b"}) {
+		t.Errorf("another era kept %q", s.keys())
+	}
 }
 
 func TestThoseWhoWaitForASnapshotShareItsOutcomeButNotACancel(t *testing.T) {

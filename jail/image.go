@@ -77,3 +77,16 @@ func layEnv(env map[string]string, image []string) {
 		}
 	}
 }
+
+// IsSystem reports whether no request can have chosen what is at a path on the
+// job's PATH. An image's may lead into the workspace, by name or through a link.
+func (c *Cell) IsSystem(path string) bool {
+	if c.plan.Image == nil {
+		return true
+	}
+	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_XDEV})
+	if err == nil {
+		unix.Close(fd)
+	}
+	return err == nil && strings.HasPrefix(path, "/")
+}

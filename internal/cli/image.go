@@ -26,8 +26,8 @@ func imageCommand(t *target) *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "image", Short: "Manage the images and guest kernels of the backends container and firecracker",
 		Long: "Manage the images and guest kernels of the backends container and firecracker. It takes root.\n" +
-			"A profile in the helper's configuration chooses among them by name. The first of each kind gets\n" +
-			"the name \"default\", which is what a request without a profile runs on.",
+			"A profile in the helper's configuration chooses among them by name. A request without a profile gets\n" +
+			"those named \"default\". While none of a kind has that name, the next to be imported gets it.",
 		Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	addHelperConfigFlag(cmd.PersistentFlags().StringVar, &t.HelperConfig)
@@ -71,6 +71,9 @@ func (f *addFlags) shelve(cmd *cobra.Command, t *target, kind assets.Kind, sourc
 		return cmp.Or(context.Cause(ctx), err)
 	case f.asJSON:
 		return writeJSON(os.Stdout, entry)
+	}
+	if slices.Contains(entry.Names, assets.DefaultName) && !slices.Contains(f.names, assets.DefaultName) {
+		note("this %s is named %s too, so a request without a profile gets it", kind, assets.DefaultName)
 	}
 	if !slices.ContainsFunc(entry.Names, func(name string) bool { return isUsed(c, kind, name) }) {
 		note("no profile uses this %s yet: name it in one, or add it with --name %s", kind, assets.DefaultName)
@@ -198,6 +201,9 @@ func removeAssetCommand(t *target) *cobra.Command {
 					return err
 				}
 				fmt.Println("removed", digest)
+			}
+			if _, err := assets.In(c.AssetsDir, kind).Find(assets.DefaultName); err != nil {
+				note("no %s is named %s now: the next one that is imported will be", kind, assets.DefaultName)
 			}
 			return nil
 		},

@@ -79,6 +79,7 @@ func validateCommand(t *target) *cobra.Command {
 		},
 	}
 	addRequestFlag(cmd, &path)
+	addHelperConfigFlag(cmd.Flags().StringVar, &t.HelperConfig)
 	return cmd
 }
 

@@ -81,8 +81,8 @@ const (
 
 func TestAJobSeesItsImageAsItWasMade(t *testing.T) {
 	s := serveWithDisks(t)
-	root := smallRoot(t, ownersSetup+"; mkdir -p opt/kit; cp bin/cat opt/kit/show")
-	digest := s.importImage(t, withEnv(t, root, "PATH=bin:/workspace/bin:/opt/kit:/usr/bin:/bin", "MODE=a=b c", "HOME=/root", "LANG=C", "OVER=image"))
+	root := smallRoot(t, ownersSetup+"; mkdir -p opt/kit; cp bin/cat opt/kit/show; ln -s /workspace app; mkdir -m 700 root; cp bin/cat root")
+	digest := s.importImage(t, withEnv(t, root, "PATH=bin:/workspace/bin:/app/bin:/opt/kit:/usr/bin:/bin", "MODE=a=b c", "HOME=/root", "LANG=C", "OVER=image"))
 
 	r := s.run(t, on(rpc.Container, "", ownersScript))
 	equal(t, "owners and links", r.Stdout.Text, ownersOutput)
@@ -98,6 +98,11 @@ func TestAJobSeesItsImageAsItWasMade(t *testing.T) {
 
 	request.Command.Argv = []string{"sleep"}
 	fails(t, s.run(t, request), rpc.StatusSetupFailed, `"sleep" is not on`, "backend.profile")
+
+	request.Command.Argv = []string{"/root/absent"}
+	fails(t, s.run(t, request), rpc.StatusSetupFailed, "may not enter a folder")
+	request.Command.Argv, request.Policy.Executables = []string{"/root/cat"}, map[string]rpc.Executable{"cat": {SHA256: strings.Repeat("0", 64)}}
+	fails(t, s.run(t, request), rpc.StatusPolicyDenied, "permission denied") // and not its hash
 
 	embedded := user{}.run(t, on(rpc.Container, "", ownersScript), "--store-dir", user{}.folder(t), "--helper-config", s.helperConfig)
 	equal(t, "root's embedded run", embedded.Replay.ResultSHA256, r.Replay.ResultSHA256)
@@ -122,7 +127,11 @@ func TestAReplayUsesTheImageOfItsOriginal(t *testing.T) {
 	equal(t, "the replay", fmt.Sprint(again.Stdout.Text, again.Image, *again.Replay.Matches), fmt.Sprint("first\n", digest, true))
 
 	equal(t, "removal", s.image(t, "remove", assets.Digest(digest).Short()).stdout, "removed "+string(digest)+"\n")
-	fails(t, replay(), rpc.StatusBackendUnavailable, string(digest))
+	lost := replay()
+	fails(t, lost, rpc.StatusBackendUnavailable, string(digest))
+	lost, err := s.Replay(t.Context(), lost.JobID)
+	check(t, err)
+	fails(t, lost, rpc.StatusBackendUnavailable, string(digest))
 	equal(t, "the digest of the same import", s.importImage(t, first), digest)
 	equal(t, "the replay after that", *replay().Replay.Matches, true)
 }
@@ -182,6 +191,9 @@ func TestAProfileSetsTheImageTheUidsAndTheCeilings(t *testing.T) {
 	validation, err := s.Validate(t.Context(), greedy)
 	check(t, err)
 	equal(t, "job.validate", validation.PolicyDecision.Action, rpc.Deny)
+	offline := user{}.runner(t, "validate", "--helper-config", s.helperConfig, "--request", "-")
+	offline.Stdin = strings.NewReader(`{"command":{"argv":["true"]},"backend":{"kind":"container","profile":"small"},"limits":{"disk_mb":21}}`)
+	contains(t, "validate", finish(t, offline).stdout, string(rpc.CodeLimitExceeded))
 	greedy.Backend.Profile = ""
 	equal(t, "the same under another profile", s.run(t, greedy).Status, rpc.StatusCompleted)
 

@@ -26,6 +26,7 @@ default = {boot_timeout_seconds = 150}
 small = {boot_timeout_seconds = 150, image = "small", job_ids = {first = 61900, count = 4}}
 cold = {boot_timeout_seconds = 150, warm_start = false}
 panicky = {boot_timeout_seconds = 150, warm_start = false, boot_args = "sysctl.vm.panic_on_oom=2"}
+unseeded = {boot_timeout_seconds = 150, boot_args = "random.trust_cpu=0 random.trust_bootloader=0"}
 unbootable = {boot_timeout_seconds = 150, boot_args = "rdinit=/absent"}
 silent = {boot_timeout_seconds = 20, boot_args = "rdinit=/absent root=/dev/absent rootwait loglevel=7"}
 `, longState, assetsMount)

@@ -115,7 +115,7 @@ func (h *installation) vmmIsConfined(t *testing.T) {
 	}
 	group := "/sys/fs/cgroup" + cgroupOf(t, pid)
 	contains(t, "its cgroup", group, "/"+helperUnit+"/agent-runner-")
-	equal(t, "memory.max", readText(t, group+"/memory.max"), strconv.Itoa((1024+128+32+128)<<20))
+	equal(t, "memory.max", readText(t, group+"/memory.max"), strconv.Itoa((1184+9+128)<<20))
 	equal(t, "cpu.max", readText(t, group+"/cpu.max"), "200000 100000")
 	if drives := asRoot(t, "cat /sys/block/loop*/loop/backing_file 2>/dev/null | grep /scratch$ || :"); drives != "" {
 		t.Errorf("the host has a guest's drive behind a loop device: %s", drives)
@@ -154,17 +154,22 @@ func (h *installation) restoredGuests(t *testing.T) {
 		}
 	}
 	equal(t, "both came from a snapshot that was there", slices.Equal(snapshots(t), before), true)
+
+	// Those two may also have drawn on the CPU. A kernel that does not trust that has a full pool only from our seed.
+	equal(t, "bits of entropy", h.run(t, on(rpc.Firecracker, "unseeded", "cat /proc/sys/kernel/random/entropy_avail")).Stdout.Text, "256\n")
 }
 
 func (h *installation) snapshotsFollow(t *testing.T) {
 	h.run(t, on(rpc.Firecracker, "small", "true"))
+	latest := "cd $(ls -td " + longState + "/snapshots/* | head -n 1); "
 	for _, change := range []struct{ what, script string }{
 		{"nothing", "systemctl restart agent-runner"},
 		{"the image", "agent-runner image import --name small " + smallRoot(t, "touch newer")},
 		{"the kernel", "agent-runner image remove --kernel default; agent-runner image kernel"},
 		{"Firecracker", "(cat /payload/firecracker; echo) | install /dev/stdin /usr/local/bin/firecracker"},
 		{"the guest agent", "cd /usr/libexec/agent-runner; cp -p agent-runner-guest next; echo >>next; mv next agent-runner-guest; systemctl restart agent-runner"},
-		{"the snapshot", "truncate -s 100 $(ls -td " + longState + "/snapshots/* | head -n 1)/state"},
+		{"the snapshot's state", latest + "truncate -s 100 state"},
+		{"the snapshot's memory", latest + "fallocate --punch-hole --length $(stat -c %s memory) memory"},
 	} {
 		asRoot(t, "systemctl reset-failed 'agent-runner*'; "+change.script)
 		before := snapshots(t)

@@ -1,12 +1,15 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
+	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -54,12 +57,12 @@ func TestWhatAMicroVMReliesOnIsChecked(t *testing.T) {
 		fails(t, s.run(t, on(rpc.Firecracker, "", "true")), rpc.StatusBackendUnavailable, texts...)
 	}
 	refused("firecracker is not installed", "official release")
-	firecracker := s.install(t, "Firecracker", "1.7.0", "")
-	refused("version 1.7.0, older than 1.8")
+	firecracker := s.install(t, "Firecracker", "1.16.0", "")
+	refused("version 1.16.0, older than 1.16.1")
 	s.install(t, "Firecracker", "1.16.1", "")
 	refused("jailer is not installed")
-	jailer := s.install(t, "Jailer", "1.15.0", "")
-	refused(firecracker + " is version 1.16.1, but " + jailer + " is 1.15.0")
+	jailer := s.install(t, "Jailer", "1.17.0", "")
+	refused(firecracker + " is version 1.16.1, but " + jailer + " is 1.17.0")
 	s.install(t, "Jailer", "1.16.1", "")
 	for _, path := range []string{firecracker, jailer, s.dir} {
 		check(t, os.Chmod(path, 0o775))
@@ -79,10 +82,18 @@ func TestWhatAMicroVMReliesOnIsChecked(t *testing.T) {
 	refused("/dev/kvm", "microVMs need KVM")
 }
 
-func TestAVMMThatFailsOrHangsLeavesItsWordsAndNothingElse(t *testing.T) {
+func needKVM(t *testing.T) {
+	t.Helper()
 	if kvm, err := os.OpenFile("/dev/kvm", os.O_RDWR, 0); err != nil || kvm.Close() != nil {
 		t.Skip("needs a /dev/kvm that opens, without which no VMM is started")
 	}
+	if err := cgroup.Discover().Problem; err != nil {
+		t.Skip("needs a cgroup for the VMM: ", err)
+	}
+}
+
+func TestAVMMThatFailsOrHangsLeavesItsWordsAndNothingElse(t *testing.T) {
+	needKVM(t)
 	s := serveWithStandIns(t, "[profiles.hasty]\nboot_timeout_seconds = 2\n[profiles.default]\nboot_timeout_seconds = 180")
 	s.addKernel(t)
 	s.install(t, "Firecracker", "1.16.1", "")
@@ -121,4 +132,33 @@ func TestAVMMThatFailsOrHangsLeavesItsWordsAndNothingElse(t *testing.T) {
 	fails(t, s.wait(t, id), rpc.StatusBackendUnavailable, "lost the helper")
 	s.startHelper(t)
 	nothingIsLeft()
+}
+
+func TestTheVMMOfAKilledRunIsEndedFromAnotherCgroup(t *testing.T) {
+	needKVM(t)
+	s := serveWithStandIns(t, "[profiles.default]\nboot_timeout_seconds = 180")
+	s.addKernel(t)
+	s.install(t, "Firecracker", "1.16.1", "")
+	s.install(t, "Jailer", "1.16.1", "exec /bin/sleep 9401")
+	session := cgroup.Discover().Group(filepath.Base(s.dir))
+	join, err := session.Create()
+	check(t, err)
+	t.Cleanup(func() {
+		check(t, cgroup.At(session.Location(), filepath.Base(s.dir)+"/supervisor").Remove())
+		check(t, session.Remove())
+	})
+	for _, f := range join {
+		f.Close()
+	}
+	flags := []string{"exec", "--no-workspace", "--store-dir", user{}.folder(t), "--helper-config", s.helperConfig}
+	killed := user{}.command(t, "sh", slices.Concat([]string{"-c", `read go; exec "$@" --backend firecracker true`, "sh", binDir + "/agent-runner"}, flags)...)
+	gate, err := killed.StdinPipe()
+	check(t, errors.Join(err, killed.Start()))
+	check(t, errors.Join(session.Add(killed.Process.Pid), gate.Close()))
+	eventually(t, "the VMM hangs", func() bool { return len(hostProcesses("/bin/sleep", "9401")) == 1 })
+	check(t, killed.Process.Kill())
+	_ = killed.Wait()
+
+	succeed(t, user{}.runner(t, append(flags, "--backend", "container", "true")...))
+	equal(t, "VMMs", len(hostProcesses("/bin/sleep", "9401")), 0)
 }

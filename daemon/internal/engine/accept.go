@@ -102,7 +102,7 @@ type acceptance struct {
 // it. The error is store.ErrExists if the caller has sent this very job before.
 func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest, how acceptance) (*job, error) {
 	c := e.Config()
-	ceilings := e.underProfile(ctx, c, r)
+	ceilings := UnderProfile(ctx, e.Sandboxes, c, r)
 	v, err := Validate(ceilings, r)
 	if err != nil {
 		return nil, err
@@ -110,9 +110,11 @@ func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest
 	if r.JobID == "" {
 		r.JobID = request.NewID()
 	}
-	j, err := e.claim(ctx, caller, r, request.Effective(r.Limits, ceilings.Ceilings()), store.State{
-		JobID: r.JobID, Status: rpc.StatusQueued, CreatedAt: record.Now(), Detached: how.detached, PolicyDecision: v.PolicyDecision,
-	})
+	state := store.State{JobID: r.JobID, Status: rpc.StatusQueued, CreatedAt: record.Now(), Detached: how.detached, PolicyDecision: v.PolicyDecision}
+	if how.replay != nil {
+		state.Image = how.replay.result.Image
+	}
+	j, err := e.claim(ctx, caller, r, request.Effective(r.Limits, ceilings.Ceilings()), state)
 	if err != nil {
 		return nil, err
 	}

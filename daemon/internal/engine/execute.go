@@ -88,7 +88,7 @@ func (e *Engine) destroy(sandbox *helper.Sandbox) {
 // if that is still to be destroyed.
 func (e *Engine) execute(j *job) *helper.Sandbox {
 	if c := e.Config(); c != j.judged { // a reload or a restart came while it waited
-		c = e.underProfile(j.ctx, c, j.request)
+		c = UnderProfile(j.ctx, e.Sandboxes, c, j.request)
 		decision, denial := policy.Decide(c, j.request)
 		j.state.PolicyDecision, j.result.PolicyDecision, j.limits = decision, decision, request.Effective(j.request.Limits, c.Ceilings())
 		if denial != nil {
@@ -98,11 +98,7 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 	}
 	began := record.Now()
 	j.result.StartedAt, j.result.Usage.QueuedMS = &began, max(began.Sub(j.state.CreatedAt).Milliseconds(), 0)
-	var image rpc.Digest
-	if j.replay != nil {
-		image = j.replay.result.Image
-	}
-	sandbox, err := e.createSandbox(j.ctx, j.request, image, &j.limits)
+	sandbox, err := e.createSandbox(j.ctx, j.request, j.state.Image, &j.limits)
 	if err != nil {
 		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
 		return nil

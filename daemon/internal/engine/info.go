@@ -50,7 +50,7 @@ func (e *Engine) Info(ctx context.Context) *rpc.SystemInfo {
 func (e *Engine) probe(ctx context.Context, r *rpc.RunJobRequest) (helper.Features, error) {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	limits := new(request.Effective(rpc.Limits{}, e.underProfile(ctx, e.Config(), r).Ceilings()))
+	limits := new(request.Effective(rpc.Limits{}, UnderProfile(ctx, e.Sandboxes, e.Config(), r).Ceilings()))
 	sandbox, err := e.createSandbox(ctx, r, "", limits)
 	if err != nil {
 		return helper.Features{}, err

@@ -10,9 +10,9 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// underProfile returns c with the ceilings of a request's profile, where those
+// UnderProfile returns c with the ceilings of a request's profile, where those
 // are lower. If they cannot be had, neither can the sandbox, whose error will say why.
-func (e *Engine) underProfile(ctx context.Context, c *config.Config, r *rpc.RunJobRequest) *config.Config {
+func UnderProfile(ctx context.Context, sandboxes Sandboxes, c *config.Config, r *rpc.RunJobRequest) *config.Config {
 	if r == nil {
 		return c
 	}
@@ -20,7 +20,7 @@ func (e *Engine) underProfile(ctx context.Context, c *config.Config, r *rpc.RunJ
 	if request.NormalizeBackend(&backend) != nil || backend.Kind == rpc.LocalProcess {
 		return c
 	}
-	profiles, _ := e.Sandboxes.Profiles(ctx)
+	profiles, _ := sandboxes.Profiles(ctx)
 	ceilings, known := profiles[cmp.Or(backend.Profile, helper.DefaultProfile)]
 	if !known {
 		return c
@@ -34,5 +34,5 @@ func (e *Engine) underProfile(ctx context.Context, c *config.Config, r *rpc.RunJ
 
 // Validate is the function Validate, under the ceilings of the request's profile too.
 func (e *Engine) Validate(ctx context.Context, r *rpc.RunJobRequest) (*rpc.Validation, error) {
-	return Validate(e.underProfile(ctx, e.Config(), r), r)
+	return Validate(UnderProfile(ctx, e.Sandboxes, e.Config(), r), r)
 }

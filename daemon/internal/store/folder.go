@@ -31,7 +31,8 @@ type State struct {
 	Detached       bool               `json:"detached,omitzero"`
 	SnapshotSHA256 string             `json:"workspace_snapshot_sha256,omitzero"`
 	PolicyDecision rpc.PolicyDecision `json:"policy_decision"`
-	// Isolation and Image are set from the moment that the job has a sandbox.
+	// Isolation and Image are set from the moment that the job has a sandbox. A
+	// replay has its Image from the start.
 	Isolation rpc.Isolation `json:"isolation,omitzero"`
 	Image     rpc.Digest    `json:"image,omitzero"`
 	// InputLost is set if stdin.txt lacks some of an interactive job's input.

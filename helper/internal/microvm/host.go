@@ -28,9 +28,9 @@ const (
 	versionTimeout = 10 * time.Second
 )
 
-// oldest is the first release that tells a guest of its devices through ACPI,
-// the only way that a distribution's kernel knows.
-var oldest = []int{1, 8}
+// oldest is the first release in which a vsock connection just before a snapshot,
+// or just after a restore, is safe. Earlier ones also corrupt large diff snapshots.
+var oldest = []int{1, 16, 1}
 
 // CheckKVM says why this process cannot use KVM, if it cannot.
 func CheckKVM() error {
@@ -128,14 +128,16 @@ func version(ctx context.Context, path, title string) (string, error) {
 	if err != nil {
 		return "", fmt.Errorf("%s --version: %w", path, err)
 	}
-	m := regexp.MustCompile(`(?m)^` + title + ` v((\d+)\.(\d+)\S*)`).FindStringSubmatch(string(said))
+	m := regexp.MustCompile(`(?m)^` + title + ` v((\d+)\.(\d+)\.(\d+)\S*)`).FindStringSubmatch(string(said))
 	if m == nil {
 		return "", fmt.Errorf("%s --version says %.60q, and not %q", path, said, title+" v…")
 	}
-	major, _ := strconv.Atoi(m[2])
-	minor, _ := strconv.Atoi(m[3])
-	if slices.Compare([]int{major, minor}, oldest) < 0 {
-		return "", fmt.Errorf("%s is version %s, older than %d.%d", path, m[1], oldest[0], oldest[1])
+	numbers := make([]int, len(oldest))
+	for i := range numbers {
+		numbers[i], _ = strconv.Atoi(m[2+i]) // digits
+	}
+	if slices.Compare(numbers, oldest) < 0 {
+		return "", fmt.Errorf("%s is version %s, older than %d.%d.%d", path, m[1], oldest[0], oldest[1], oldest[2])
 	}
 	return m[1], nil
 }

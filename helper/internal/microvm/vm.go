@@ -112,10 +112,15 @@ func (vm *VM) Close() {
 }
 
 // dial connects to one of the VMM's sockets. It goes by descriptor, so the path
-// is short however long the chroot's is, and works from outside its namespace.
+// is short however long the chroot's is, and is no link that the VMM has laid.
 func (vm *VM) dial(ctx context.Context, socket Name) (*net.UnixConn, error) {
+	fd, err := unix.Openat2(int(vm.chroot.Fd()), string(socket), &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", socket, err)
+	}
+	defer unix.Close(fd)
 	var dialer net.Dialer
-	conn, err := dialer.DialContext(ctx, "unix", fmt.Sprintf("/proc/self/fd/%d/%s", vm.chroot.Fd(), socket))
+	conn, err := dialer.DialContext(ctx, "unix", fmt.Sprint("/proc/self/fd/", fd))
 	unixConn, _ := conn.(*net.UnixConn)
 	return unixConn, err
 }
