@@ -22,7 +22,11 @@ LAYOUT = DESTDIR='$(DESTDIR)' PREFIX='$(PREFIX)' SYSCONFDIR='$(SYSCONFDIR)' pack
 MANGEN = SOURCE_DATE_EPOCH=$(SOURCE_DATE_EPOCH) $(AS_BUILT) $(GO) run ./packaging/mangen
 # Starts a recipe that works in a folder of its own, $$tmp.
 IN_TMP = set -e; tmp=$$(mktemp -d); trap 'rm -rf "$$tmp"' EXIT
-TEST_HOST = $(GO) test -tags testhost -count=1 -timeout 45m -v ./test/host
+# These have code for one architecture, or make system calls by number.
+PER_ARCH := ./jail ./guest-agent/... ./internal/spawn
+# Vetting is lint's work, and would be done again for each set of flags.
+TEST = $(GO) test -vet=off -count=1
+TEST_HOST = $(AS_BUILT) $(TEST) -tags testhost -timeout 45m -v ./test/host
 TEST_TAGS := testhost,packaging
 
 # The race detector needs a C compiler.
@@ -48,10 +52,10 @@ packages: $(NFPM) ## Leave a deb and an rpm for each of ARCHES in DIST.
 	done
 
 test: ## Run the tests. Those that need root are skipped without it, and say so.
-	$(GO) test $(RACE) -count=1 ./...
+	$(TEST) $(RACE) ./...
 
 test-packages: packages ## Check the packages and `make install`, in scratch folders.
-	DIST='$(abspath $(DIST))' $(AS_BUILT) $(GO) test -tags packaging -count=1 -timeout 20m -v ./test/packaging
+	DIST='$(abspath $(DIST))' $(AS_BUILT) $(TEST) -tags packaging -timeout 20m -v ./test/packaging
 
 test-host: ## Install the deb in an emulated Debian host, and test it there. REQUIRE_FIRECRACKER=1 forbids skipping the microVMs.
 	$(MAKE) packages ARCHES=$$($(GO) env GOHOSTARCH)
@@ -61,9 +65,9 @@ bench-microvm: ## Compare warm and cold microVMs in that host. It needs Firecrac
 	$(MAKE) packages ARCHES=$$($(GO) env GOHOSTARCH)
 	$(TEST_HOST) -require-firecracker -microvm-bench
 
-lint: $(GOLANGCI_LINT) ## Type-check for both architectures, and lint.
+lint: $(GOLANGCI_LINT) ## Type-check, and lint.
 	GOARCH=amd64 $(AS_BUILT) $(GO) vet -tags $(TEST_TAGS) ./...
-	GOARCH=arm64 $(AS_BUILT) $(GO) vet -tags $(TEST_TAGS) ./...
+	GOARCH=arm64 $(AS_BUILT) $(GO) vet $(PER_ARCH)
 	$(AS_BUILT) $(GOLANGCI_LINT) run --build-tags $(TEST_TAGS) ./...
 
 $(GOLANGCI_LINT):

@@ -143,7 +143,7 @@ func TestTheVMMOfAKilledRunIsEndedFromAnotherCgroup(t *testing.T) {
 	session := cgroup.Discover().Group(filepath.Base(s.dir))
 	join, err := session.Create()
 	check(t, err)
-	t.Cleanup(func() {
+	t.Cleanup(func() { // on cgroup v2 the run moves into a leaf
 		check(t, cgroup.At(session.Location(), filepath.Base(s.dir)+"/supervisor").Remove())
 		check(t, session.Remove())
 	})

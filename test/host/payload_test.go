@@ -21,7 +21,7 @@ func (p payload) path(name string) string { return filepath.Join(string(p), name
 // addTests compiles a package's tests statically, with the flags of `make packages` so as to share its cache.
 func (p payload) addTests(t *testing.T, name, pkg string) {
 	t.Helper()
-	command(t, "env", "CGO_ENABLED=0", "GOARCH=amd64", "go", "test", "-c", "-trimpath", "-tags", "testhost", "-ldflags=-s -w", "-o", p.path(name), pkg)
+	command(t, "env", "CGO_ENABLED=0", "GOARCH=amd64", "go", "test", "-c", "-vet=off", "-trimpath", "-tags", "testhost", "-ldflags=-s -w", "-o", p.path(name), pkg)
 }
 
 // addPackages adds the built deb as first.deb, and its files under a later version as next.deb.
