@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"fmt"
-	"github.com/agent-runner/agent-runner/rpc"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -13,6 +12,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/agent-runner/agent-runner/rpc"
 )
 
 const (
