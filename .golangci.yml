@@ -32,7 +32,7 @@ linters:
         - golang.org/x/sys/unix.Close
     exhaustive:
       default-signifies-exhaustive: true
-      ignore-types: wire\.Type # a frame of any other type is refused after the switch
+      ignore-enum-types: wire\.Type # a frame of any other type is refused after the switch
     gocognit:
       min-complexity: 30
     gosec:
