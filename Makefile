@@ -32,7 +32,7 @@ TEST_TAGS := testhost,packaging
 # The race detector needs a C compiler.
 RACE ?= $(if $(shell command -v cc),-race)
 
-.PHONY: build install uninstall packages test test-packages test-host bench-microvm lint clean
+.PHONY: build install uninstall packages test test-packages test-host bench bench-microvm lint clean
 
 build: ## Leave the three static programs in bin/.
 	$(BUILD) -o bin/ ./cmd/...
@@ -60,6 +60,9 @@ test-packages: packages ## Check the packages and `make install`, in scratch fol
 test-host: ## Install the deb in an emulated Debian host, and test it there. REQUIRE_FIRECRACKER=1 forbids skipping the microVMs.
 	$(MAKE) packages ARCHES=$$($(GO) env GOHOSTARCH)
 	$(TEST_HOST) $(if $(filter-out 0,$(REQUIRE_FIRECRACKER)),-require-firecracker)
+
+bench: build ## Measure speed against bubblewrap, git and cp, as root. ONLY is a regexp for the measurements.
+	$(AS_BUILT) $(GO) run ./test/bench -only '$(ONLY)'
 
 bench-microvm: ## Compare warm and cold microVMs in that host. It needs Firecracker on PATH.
 	$(MAKE) packages ARCHES=$$($(GO) env GOHOSTARCH)

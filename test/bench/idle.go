@@ -1,0 +1,74 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// idle looks at the services just after a burst, when their pool is at its largest.
+func (b *bench) idle(ctx context.Context, s *service) error {
+	const burst, window = 4 * clients, 5 * time.Second
+	errs := make(chan error, burst)
+	for range burst {
+		go func() { errs <- s.job(ctx, "", "sleep", "0.2") }()
+	}
+	var err error
+	for range burst {
+		err = errors.Join(err, <-errs)
+	}
+	if err = errors.Join(err, s.settle(ctx)); err != nil {
+		return err
+	}
+	memory, before := s.total("smaps_rollup", "Pss:"), s.wakeUps()
+	time.Sleep(window)
+	b.report.row("Idle daemon, helper and pool, PSS", "MiB", float64(memory)/1024, 60, "the bound", atMost(1))
+	b.report.row("Their threads' wake-ups in 5 s", "times", float64(s.wakeUps()-before), window.Seconds(), "once a second", atMost(1))
+	return nil
+}
+
+// settle waits until the services have done next to nothing for half a second.
+func (s *service) settle(ctx context.Context) error {
+	for deadline := time.Now().Add(5 * time.Minute); ctx.Err() == nil; {
+		before := s.wakeUps()
+		if time.Sleep(time.Second / 2); s.wakeUps()-before < 10 {
+			return nil
+		}
+		if time.Now().After(deadline) {
+			return errors.New("the services do not come to rest")
+		}
+	}
+	return ctx.Err()
+}
+
+func (s *service) wakeUps() int64 {
+	return s.total("task/*/status", "voluntary_ctxt_switches:") + s.total("task/*/status", "nonvoluntary_ctxt_switches:")
+}
+
+// total adds up a number in /proc over the daemon, the helper and the helper's children.
+func (s *service) total(files, key string) (sum int64) {
+	helper := strconv.Itoa(s.helper.Process.Pid)
+	processes, _ := filepath.Glob("/proc/[0-9]*")
+	for _, dir := range processes {
+		if pid := filepath.Base(dir); pid == helper || pid == strconv.Itoa(s.daemon.Process.Pid) || number(dir+"/status", "PPid:") == int64(s.helper.Process.Pid) {
+			paths, _ := filepath.Glob(filepath.Join(dir, files))
+			for _, path := range paths {
+				sum += number(path, key)
+			}
+		}
+	}
+	return sum
+}
+
+// number is zero for a process that has gone.
+func number(path, key string) (n int64) {
+	text, _ := os.ReadFile(path)
+	_, rest, _ := strings.Cut(string(text), "\n"+key)
+	_, _ = fmt.Sscan(rest, &n)
+	return n
+}

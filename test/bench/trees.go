@@ -1,0 +1,114 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+)
+
+// treePause lets a large workspace be deleted.
+const treePause = time.Second
+
+// goSource returns a copy of Go's src folder, as a git repository whose data lies outside it.
+func (b *bench) goSource(ctx context.Context) (string, error) {
+	dir := filepath.Join(b.dir, "src")
+	if _, err := os.Stat(dir); err == nil {
+		return dir, nil
+	}
+	root, err := exec.CommandContext(ctx, "go", "env", "GOROOT").Output()
+	if err != nil {
+		return "", err
+	}
+	const script = `cp -RL "$0/src" src; cd src; git init -q --separate-git-dir ../git; git add -f .
+		git -c user.name=bench -c user.email=bench@example.org -c gc.auto=0 commit -qm all; sleep 2; git status; sync`
+	return dir, command(ctx, b.dir, "sh", "-ec", script, strings.TrimSpace(string(root)))
+}
+
+func (b *bench) knownTree(ctx context.Context, s *service) error {
+	src, err := b.goSource(ctx)
+	if err != nil {
+		return err
+	}
+	const rounds = 10
+	edits := 0
+	edit := func() error {
+		edits++
+		return os.WriteFile(src+"/net/http/doc.go", fmt.Appendf(nil, "// edit %d\n", edits), 0o644)
+	}
+	status := func() error { return command(ctx, src, "git", "status") }
+	if err := s.job(ctx, src, "true"); err != nil {
+		return err
+	}
+	before, errBefore := diskUsage(s.store)
+	t, err := inTurns(rounds, treePause, trial{timed: s.trivial(ctx, src)}, trial{timed: status}, trial{before: edit, timed: s.trivial(ctx, src)})
+	after, errAfter := diskUsage(s.store)
+	if err = errors.Join(err, errBefore, errAfter); err == nil {
+		b.report.row("`true` on Go's `src`, unchanged", "ms", t[0].median(), t[1].median(), "`git status`", atMost(2))
+		b.report.row("The same with one file edited", "ms", t[2].median(), t[1].median(), "`git status`", atMost(2))
+		b.report.row("The store's growth for those two jobs", "KiB", float64(after-before)/1024/(rounds+1), 1024, "the bound", atMost(1))
+	}
+	return err
+}
+
+func diskUsage(dir string) (bytes int64, err error) {
+	err = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, err error) error {
+		var st syscall.Stat_t
+		if err == nil && syscall.Lstat(path, &st) == nil {
+			bytes += st.Blocks * 512
+		}
+		return err
+	})
+	return bytes, err
+}
+
+// firstTree needs a new store for each round.
+func (b *bench) firstTree(ctx context.Context, _ *service) error {
+	src, err := b.goSource(ctx)
+	if err != nil {
+		return err
+	}
+	flush := func() error { return command(ctx, "", "sync") }
+	var ours, theirs times
+	for range 5 {
+		err := b.withService(ctx, func(s *service) error {
+			copied, errCopy := trial{flush, func() error { return command(ctx, "", "cp", "-a", src, s.dir+"/copy") }}.once()
+			ran, errRun := trial{flush, s.trivial(ctx, src)}.once()
+			ours, theirs = append(ours, ran), append(theirs, copied)
+			return errors.Join(errCopy, errRun)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	slices.Sort(ours)
+	slices.Sort(theirs)
+	b.report.row("The first job on that tree", "ms", ours.median(), theirs.median(), "`cp -a`", atMost(2))
+	return nil
+}
+
+func (b *bench) moreFiles(ctx context.Context, s *service) error {
+	var trials []trial
+	for _, files := range []int{20_000, 2_000} {
+		root := filepath.Join(s.dir, fmt.Sprint(files))
+		for i := range files {
+			path := filepath.Join(root, fmt.Sprint(i/20), fmt.Sprint(i))
+			if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(path), 0o644)); err != nil {
+				return err
+			}
+		}
+		trials = append(trials, trial{timed: s.trivial(ctx, root)})
+	}
+	t, err := inTurns(7, treePause, trials...)
+	if err == nil {
+		b.report.row("`true` on 20,000 unchanged files", "ms", t[0].median(), t[1].median(), "on 2,000", atMost(10))
+	}
+	return err
+}
