@@ -2,11 +2,13 @@ package microvm
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
 	"runtime"
 	"strings"
+	"sync/atomic"
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
@@ -116,14 +118,23 @@ func (vm *VM) bringUp(ctx context.Context, calls ...call) error {
 // send uses the SDK's generated client. Its Machine would start the jailer its
 // own way, forward our signals, and give up on a request after half a second.
 func (vm *VM) send(ctx context.Context, calls ...call) error {
-	connections := &http.Transport{DialContext: func(context.Context, string, string) (conn net.Conn, err error) {
-		err = vm.retry(ctx, func() (err error) {
-			conn, err = vm.dial(ctx, apiSocket)
-			return err
-		})
-		return conn, err
+	// Dialled here, since a Transport's own attempt could outlive the request, and the VM.
+	var conn *net.UnixConn
+	err := vm.retry(ctx, func() (err error) {
+		conn, err = vm.dial(ctx, apiSocket)
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("reach the VMM: %w", err)
+	}
+	defer conn.Close()
+	var used atomic.Bool
+	connections := &http.Transport{MaxConnsPerHost: 1, DialContext: func(context.Context, string, string) (net.Conn, error) {
+		if used.Swap(true) {
+			return nil, errors.New("the VMM hung up")
+		}
+		return conn, nil
 	}}
-	defer connections.CloseIdleConnections()
 	transport := openapi.New("localhost", "/", []string{"http"})
 	transport.Transport, transport.Debug = connections, false // which $DEBUG would set
 	api := operations.New(transport, strfmt.Default)
