@@ -78,9 +78,7 @@ func (a *agent) enter(socket *os.File) (err error) {
 			return failure(guestproto.CauseSandbox, err)
 		}
 	}
-	if a.cell.Relayed() {
-		guestproto.Rehearse()
-	}
+	guestproto.Rehearse()
 	if err := a.greet(); err != nil || !a.cell.Relayed() {
 		return err
 	}

@@ -40,6 +40,11 @@ type Config struct {
 	Jail struct {
 		Toolchains []string `toml:"toolchains"`
 	} `toml:"jail"`
+	// Pool bounds the jails that are built ahead.
+	Pool struct {
+		Size        int `toml:"size"`
+		KeepSeconds int `toml:"keep_seconds"`
+	} `toml:"pool"`
 	Firecracker struct {
 		// Binary and Jailer are paths, or names on the helper's PATH.
 		Binary       string `toml:"binary"`
@@ -64,6 +69,7 @@ func defaultConfig() Config {
 		Limits:         Limits{MemoryMB: 1 << 20, CPUCount: 1024, MaxProcesses: 65_536, DiskMB: 1 << 20},
 		Profiles:       Profiles{},
 	}
+	c.Pool.Size, c.Pool.KeepSeconds = 4, 60
 	c.ImageIDs.First = defaultImageIDs.First
 	c.Firecracker.Binary, c.Firecracker.Jailer, c.Firecracker.MaxSnapshots = "firecracker", "jailer", 16
 	return c
@@ -130,6 +136,8 @@ func (c *Config) settle() error {
 	switch {
 	case !c.imageIDs().isSpare():
 		return fmt.Errorf("image_ids: the %d ids from first on must lie between 1000 and 2147483647", jail.ImageIDs)
+	case c.Pool.Size < 0 || c.Pool.Size > 256 || c.Pool.KeepSeconds < 1 || c.Pool.KeepSeconds > 86_400:
+		return errors.New("pool.size must be from 0 to 256, and pool.keep_seconds from 1 to 86400")
 	case c.Firecracker.MaxSnapshots < 1:
 		return errors.New("firecracker.max_snapshots must be at least 1; a profile can do without, by warm_start = false")
 	}

@@ -45,6 +45,7 @@ var requests = map[op]struct {
 type Server struct {
 	config  *Config
 	builder *Builder
+	pool    *pool
 	log     *slog.Logger
 }
 
@@ -79,7 +80,11 @@ func NewServer(c *Config, log *slog.Logger) (*Server, error) {
 	if builder.diskProblem != nil {
 		log.Warn("limits.disk_mb cannot be enforced", "cause", builder.diskProblem)
 	}
-	return &Server{c, builder, log}, nil
+	return newServer(c, builder, log), nil
+}
+
+func newServer(c *Config, builder *Builder, log *slog.Logger) *Server {
+	return &Server{c, builder, &pool{builder: builder, log: log, size: c.Pool.Size, keep: time.Duration(c.Pool.KeepSeconds) * time.Second}, log}
 }
 
 // Listen opens the configured socket, for the daemon's user alone.
@@ -101,6 +106,7 @@ func (s *Server) Alive() { s.builder.ids.release(0) }
 // there are the time to drain, and destroys those that are left.
 func (s *Server) Serve(ctx context.Context, listener *net.UnixListener, drain time.Duration) {
 	defer s.builder.Close()
+	defer s.pool.close()
 	drained, cut := context.WithCancel(context.WithoutCancel(ctx))
 	defer cut()
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(drain, cut) })()
@@ -138,6 +144,7 @@ type lease struct {
 	conn    *net.UnixConn
 	state   state
 	sandbox *Sandbox
+	spec    Spec
 	reader  *os.Process
 }
 
@@ -197,9 +204,10 @@ func (l *lease) create(ctx context.Context, r request, _ *os.File) (_ reply, _ *
 		ctx, stop = unixsock.UntilHangUp(ctx, l.conn)
 		defer stop()
 	}
-	if l.sandbox, err = l.server.builder.Create(ctx, r.Spec); err != nil {
+	if l.sandbox, err = l.server.pool.create(ctx, r.Spec); err != nil {
 		return reply{}, nil, cmp.Or(context.Cause(ctx), err)
 	}
+	l.spec = r.Spec
 	return reply{Features: l.sandbox.Features}, l.sandbox.Guest, nil
 }
 
@@ -213,7 +221,11 @@ func (l *lease) usage(context.Context, request, *os.File) (reply, *os.File, erro
 }
 
 func (l *lease) destroy(context.Context, request, *os.File) (reply, *os.File, error) {
-	return reply{}, nil, l.end()
+	err := l.end()
+	if err == nil { // only now, so that building it takes no CPU from this job
+		l.server.pool.order(l.spec)
+	}
+	return reply{}, nil, err
 }
 
 func (l *lease) read(_ context.Context, r request, caller *os.File) (_ reply, socket *os.File, err error) {

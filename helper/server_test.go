@@ -40,6 +40,7 @@ func serveAs(t *testing.T, daemonUID int) (dial func() *net.UnixConn, scratch st
 	dir, config := socketDir(t), defaultConfig()
 	config.daemonUID, config.PublicSocket, scratch = daemonUID, filepath.Join(dir, "public"), filepath.Join(dir, "scratch")
 	config.StateDir, config.Profiles["small"] = dir, &Profile{Limits: Limits{MemoryMB: 32}}
+	config.Pool.Size = 0
 	check(t, config.settle())
 	builder, err := NewBuilder(BuilderConfig{Images: &config, Agent: "/bin/true", Scratch: scratch, Cgroups: &cgroup.Parent{}, IDs: SpareIDs(), Reduced: true})
 	check(t, err)
@@ -50,7 +51,7 @@ func serveAs(t *testing.T, daemonUID int) (dial func() *net.UnixConn, scratch st
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		(&Server{&config, builder, slog.New(slog.DiscardHandler)}).Serve(ctx, listener, 0)
+		newServer(&config, builder, slog.New(slog.DiscardHandler)).Serve(ctx, listener, 0)
 	}()
 	t.Cleanup(func() { stop(); <-done })
 	return func() *net.UnixConn {

@@ -1,11 +1,15 @@
 package jail
 
 import (
+	"encoding/binary"
 	"fmt"
+	"hash/fnv"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
 
 // systemFolders hold the host's programs and libraries.
@@ -116,3 +120,20 @@ func searchPath(toolchains []bind) string {
 	}
 	return strings.Join(append(dirs, systemPath), ":")
 }
+
+// A HostStamp changes when something that a jail binds from the host is replaced,
+// as ldconfig replaces its cache. A jail that was built before keeps the old one.
+type HostStamp uint64
+
+// StampHost looks at the toolchains, and at the folders that hold what hostFiles returns.
+func StampHost(toolchains []string) HostStamp {
+	hash := fnv.New64a()
+	for _, dir := range slices.Concat(stampedFolders, toolchains) {
+		var st unix.Stat_t
+		_ = unix.Stat(dir, &st) // one that is absent has zeros
+		_ = binary.Write(hash, binary.LittleEndian, []uint64{st.Dev, st.Ino, uint64(st.Ctim.Nano())})
+	}
+	return HostStamp(hash.Sum64())
+}
+
+var stampedFolders = []string{"/", "/usr", "/etc", "/etc/ssl", "/etc/pki", "/etc/pki/tls", "/etc/ca-certificates", "/etc/maven"}

@@ -42,7 +42,7 @@ func TestJobs(t *testing.T) {
 		needRoot(t)
 		runCases(t, alice, "--store-dir", alice.folder(t))
 	})
-	t.Run("through the daemon and the helper", func(t *testing.T) { runCases(t, alice, "--socket", serveWithHelper(t, "").socket) })
+	t.Run("through the daemon and the helper", func(t *testing.T) { runCases(t, alice, "--socket", serveWithHelper(t, "[pool]").socket) })
 }
 
 func runCases(t *testing.T, caller user, flags ...string) {

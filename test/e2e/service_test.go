@@ -116,6 +116,9 @@ func serveWithHelper(t *testing.T, helperConfig string) *service {
 	t.Helper()
 	needRoot(t)
 	home := user{}.folder(t)
+	if !strings.Contains(helperConfig, "[pool]") { // most tests count what is left
+		helperConfig += "\n[pool]\nsize = 0"
+	}
 	s := newService(t, daemonUser, "", "--helper-socket", filepath.Join(home, "sock"), "--socket-group", strconv.Itoa(callersGroup))
 	s.helperHome, s.helperConfig = home, filepath.Join(home, "helper.toml")
 	check(t, os.WriteFile(s.helperConfig, fmt.Appendf(nil, "daemon_user = \"%d\"\nsocket = %q\npublic_socket = %q\nstate_dir = %q\nworkspace_roots = [%q]\n%s",

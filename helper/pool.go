@@ -1,0 +1,150 @@
+package helper
+
+import (
+	"context"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/agent-runner/agent-runner/internal/unixsock"
+	"github.com/agent-runner/agent-runner/jail"
+)
+
+// A pool builds jails ahead of their jobs. Each job that ends orders one like its
+// own, so the pool follows the load and needs no list of sizes. A spare is a
+// new sandbox like any other: it has seen no job, and serves one.
+type pool struct {
+	builder *Builder
+	log     *slog.Logger
+	size    int
+	keep    time.Duration
+
+	mu       sync.Mutex
+	spares   []*spare // the oldest first
+	building int
+	closed   bool
+	// work counts the spares, from the order until they are taken or destroyed.
+	work sync.WaitGroup
+}
+
+type spare struct {
+	*Sandbox
+	spec   Spec
+	host   jail.HostStamp // from before it was built
+	expiry *time.Timer
+}
+
+// create is Builder.Create, from a spare where there is one.
+func (p *pool) create(ctx context.Context, spec Spec) (*Sandbox, error) {
+	for {
+		s := p.remove(func(s *spare) bool { return s.spec == spec })
+		if s == nil {
+			break
+		}
+		if p.isSound(s) {
+			p.work.Done()
+			return s.Sandbox, nil
+		}
+		p.destroy(s)
+	}
+	sandbox, err := p.builder.Create(ctx, spec)
+	if err != nil && spec.Kind != MicroVM && p.empty() { // the spares may have held the last uid, or the room
+		return p.builder.Create(ctx, spec)
+	}
+	return sandbox, err
+}
+
+// isSound is false if the agent has gone, or a new jail would see another host.
+func (p *pool) isSound(s *spare) bool {
+	var gone bool
+	err := unixsock.Control(s.Guest, func(fd int) error {
+		gone = unixsock.HungUp(fd)
+		return nil
+	})
+	return err == nil && !gone && s.host == jail.StampHost(p.builder.config.Toolchains)
+}
+
+// order builds a spare in the background. An image's name may move, so only jails on the host's programs have any.
+func (p *pool) order(spec Spec) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	alike := p.building
+	for _, s := range p.spares {
+		if s.spec == spec {
+			alike++
+		}
+	}
+	if spec.Kind == HostJail && !p.closed && alike < p.size {
+		p.building++
+		p.work.Add(1)
+		go p.build(spec)
+	}
+}
+
+func (p *pool) build(spec Spec) {
+	s := &spare{spec: spec, host: jail.StampHost(p.builder.config.Toolchains)}
+	var err error
+	s.Sandbox, err = p.builder.Create(context.Background(), spec)
+
+	p.mu.Lock()
+	p.building--
+	var surplus *spare
+	switch {
+	case err != nil: // the next job will meet that too, and report it
+		p.work.Done()
+	case p.closed:
+		surplus = s
+	default:
+		s.expiry = time.AfterFunc(p.keep, func() { p.destroy(p.remove(func(other *spare) bool { return other == s })) })
+		if p.spares = append(p.spares, s); len(p.spares) > p.size {
+			surplus, p.spares = p.spares[0], p.spares[1:]
+			surplus.expiry.Stop()
+		}
+	}
+	p.mu.Unlock()
+	p.destroy(surplus)
+}
+
+// remove takes out the oldest spare that matches, or returns nil.
+func (p *pool) remove(match func(*spare) bool) *spare {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	i := slices.IndexFunc(p.spares, match)
+	if i < 0 {
+		return nil
+	}
+	s := p.spares[i]
+	s.expiry.Stop()
+	p.spares = slices.Delete(p.spares, i, i+1)
+	return s
+}
+
+func (p *pool) destroy(s *spare) {
+	if s == nil {
+		return
+	}
+	defer p.work.Done()
+	if err := s.Destroy(); err != nil {
+		p.log.Error("cannot destroy a sandbox", "cause", err)
+	}
+}
+
+// empty destroys the spares, and reports whether there were any.
+func (p *pool) empty() (some bool) {
+	for ; ; some = true {
+		s := p.remove(func(*spare) bool { return true })
+		if s == nil {
+			return some
+		}
+		p.destroy(s)
+	}
+}
+
+func (p *pool) close() {
+	p.mu.Lock()
+	p.closed = true
+	p.mu.Unlock()
+	p.empty()
+	p.work.Wait()
+}
