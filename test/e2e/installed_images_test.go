@@ -19,7 +19,7 @@ const assetsMount = "/srv/assets"
 // longState is too long for a socket's address.
 var longState = helperState + "/" + strings.Repeat("long-", 30)
 
-var imagesConfig = fmt.Sprintf(`state_dir = %q
+var imagesConfig = briefPool + fmt.Sprintf(`state_dir = %q
 assets_dir = %q
 [profiles]
 default = {boot_timeout_seconds = 150}

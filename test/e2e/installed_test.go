@@ -204,12 +204,15 @@ func (h *installation) wrongStart(t *testing.T) {
 	equal(t, "the next job", succeed(t, h.member.runner(t, "exec", "--no-workspace", "--", "echo", "ok")), "ok\n")
 }
 
+// briefPool lets a test wait for the helper's spare jails to go.
+const briefPool = "pool.keep_seconds = 2\n"
+
 // busyConfig makes jobs queue under load, and a drain as long as the test needs.
 const busyConfig = "[queue]\nmax_concurrent = 2\ndrain_seconds = 600\n"
 
 func (h *installation) restart(t *testing.T) {
 	configure(t, busyConfig)
-	asRoot(t, `install -D /bin/echo /opt/kit/bin/kit; printf '[jail]\ntoolchains = ["/opt/kit"]\n' >/etc/agent-runner/helper.toml`)
+	asRoot(t, `install -D /bin/echo /opt/kit/bin/kit; printf '`+briefPool+`[jail]\ntoolchains = ["/opt/kit"]\n' >/etc/agent-runner/helper.toml`)
 	asRoot(t, "systemctl restart agent-runner")
 	equal(t, "a toolchain's program", succeed(t, h.member.runner(t, "exec", "--no-workspace", "--", "kit", "ok")), "ok\n")
 	h.underLoad(t, h.hold(t), "systemctl restart agent-runner")
