@@ -254,6 +254,7 @@ func BenchmarkMicroVM(b *testing.B) {
 	var cold, warm []float64
 	for b.Loop() {
 		cold, warm = append(cold, seconds("cold")), append(warm, seconds("default"))
+		b.Logf("cold %.2f s, warm %.2f s", cold[len(cold)-1], warm[len(warm)-1]) // the harness takes silence for a hang
 	}
 	median := func(all []float64) float64 { return slices.Sorted(slices.Values(all))[len(all)/2] }
 	b.ReportMetric(0, "ns/op")

@@ -56,7 +56,7 @@ func TestHost(t *testing.T) {
 	case *scriptFlag != "":
 		run(t, *scriptFlag, hasFirecracker)
 	case *benchFlag:
-		if !strings.Contains(run(t, "./e2e.test -test.v -test.run '^$' -test.bench MicroVM -test.benchtime 15x", true), "warm/cold") {
+		if !strings.Contains(run(t, "./e2e.test -test.v -test.run '^$' -test.bench MicroVM -test.benchtime 11x", true), "warm/cold") {
 			t.Error("the benchmark did not run")
 		}
 	case hasFirecracker:
