@@ -24,9 +24,10 @@ const blockSize = 4096
 // is a file's bytes, or a folder's entries with the hashes of what they hold. So
 // a snapshot costs only the files that are new, and the folders above them.
 type content struct {
-	dir    string
-	buffer []byte
-	added  int64
+	dir     string
+	buffer  []byte
+	added   int64
+	written []string
 }
 
 func contentBeside(runDir string) *content {
@@ -49,7 +50,7 @@ func (c *content) putBytes(data []byte) (tree.Hash, error) {
 	if c.has(hash, int64(len(data))) {
 		return hash, nil
 	}
-	c.added += int64(len(data)) + blockSize
+	c.added, c.written = c.added+int64(len(data))+blockSize, append(c.written, c.path(hash))
 	return hash, atomicfile.Write(c.path(hash), data)
 }
 
@@ -74,7 +75,7 @@ func (c *content) put(e *tree.Entry, r io.Reader) error {
 		return err
 	}
 	e.Hash, e.Size, err = tree.CopyHashed(temp, io.MultiReader(start, r))
-	c.added += e.Size
+	c.added, c.written = c.added+e.Size, append(c.written, c.path(e.Hash))
 	return atomicfile.Commit(temp, c.path(e.Hash), err)
 }
 

@@ -27,6 +27,10 @@ type Snapshot struct {
 	Excluded []string
 	// Added is about how many bytes taking it added to the content store.
 	Added int64
+	// Written are the paths of the objects that taking it added there.
+	Written []string
+	// Root names the tree in the content store. It is zero for a snapshot that is not there.
+	Root  tree.Hash
 	files keeper
 }
 
@@ -63,6 +67,7 @@ func Load(runDir string) (*Snapshot, error) {
 		s.files, s.Entries, err = loadFolder(filepath.Join(runDir, folderName))
 	} else {
 		s.files, s.Entries, err = loadTree(contentBeside(runDir), m.Tree)
+		s.Root, _ = tree.ParseHash(m.Tree) // as loadTree did
 	}
 	if err != nil {
 		return nil, fmt.Errorf("the snapshot of %s is damaged: %s", runDir, err.Error()) // and so not ErrNotExist

@@ -64,7 +64,7 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 		if err != nil {
 			return nil, err
 		}
-		defer func() { unlock(); s.Added = content.added }()
+		defer func() { unlock(); s.Added, s.Written = content.added, content.written }()
 		s.files, cache = content, loadStatCache(content, o.CacheKey)
 	}
 	t := taker{Options: &o, snapshot: s, room: o.MaxBytes, reader: bufio.NewReader(nil)}
@@ -75,6 +75,7 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 	if err != nil {
 		return nil, errors.Join(err, s.Close(), tree.Remove(filepath.Join(o.RunDir, folderName)))
 	}
+	s.Root, _ = tree.ParseHash(root) // a folder has none
 	cache.save(s.Entries, began)
 	for i := range s.Entries {
 		s.Entries[i].Stamp = tree.Stamp{} // the host's inode numbers are no guest's business
