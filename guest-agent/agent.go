@@ -43,7 +43,7 @@ func Main() int {
 		<-a.job.reaped // outside a pid namespace, our exit would not end them
 	}
 	if failure, ok := errors.AsType[*guestproto.Failure](err); ok {
-		_ = wire.SendJSON(a.conn, guestproto.TypeFailure, failure) // nobody else could be told
+		_ = a.conn.SendMessage(guestproto.TypeFailure, failure) // nobody else could be told
 	}
 	if errors.Is(err, io.EOF) {
 		return 0
@@ -70,7 +70,7 @@ func (a *agent) enter(socket *os.File) (err error) {
 	if a.cell, err = jail.Enter(a.conn); err != nil {
 		return failure(guestproto.CauseSandbox, err)
 	}
-	if a.workspace, err = openWorkspace(a.cell.Workspace); err != nil {
+	if a.workspace, err = openWorkspace(a.cell); err != nil {
 		return failure(guestproto.CauseSandbox, err)
 	}
 	if !a.cell.ReadOnly() { // then no job need wait for it
@@ -78,7 +78,6 @@ func (a *agent) enter(socket *os.File) (err error) {
 			return failure(guestproto.CauseSandbox, err)
 		}
 	}
-	guestproto.Rehearse()
 	if err := a.greet(); err != nil || !a.cell.Relayed() {
 		return err
 	}
@@ -92,7 +91,7 @@ func (a *agent) enter(socket *os.File) (err error) {
 }
 
 func (a *agent) greet() error {
-	return wire.SendJSON(a.conn, guestproto.TypeHello, guestproto.Hello{Version: guestproto.Version})
+	return a.conn.SendMessage(guestproto.TypeHello, &guestproto.Hello{Version: guestproto.Version})
 }
 
 // serve never waits for the job, so that a Kill or a hang-up is always seen.
@@ -106,6 +105,9 @@ func (a *agent) serve() error {
 			err = a.beforeStart(f)
 		} else {
 			err = a.afterStart(f)
+		}
+		if err == nil { // an answer may have waited for this frame, such as a late StdinEOF
+			err = a.conn.FlushIfIdle()
 		}
 		if err != nil {
 			return err
@@ -121,8 +123,12 @@ func (a *agent) beforeStart(f wire.Frame) error {
 			return err
 		}
 		return failure(guestproto.CauseFiles, a.workspace.add(entry, a.conn.Content()))
+	case guestproto.TypeKept:
+		return a.workspace.keep(f.Payload)
+	case guestproto.TypeRemove:
+		return failure(guestproto.CauseFiles, a.workspace.folder.Remove(string(f.Payload)))
 	case guestproto.TypeStart:
-		start, err := wire.Decode[guestproto.Start](f)
+		start, err := wire.Parse[guestproto.Start](f)
 		if err != nil {
 			return err
 		}
@@ -147,7 +153,10 @@ func (a *agent) start(start *guestproto.Start) (err error) {
 		time.AfterFunc(start.Timeout, a.job.kill)
 	}
 	err = a.conn.Send(guestproto.TypeStarted, nil)
-	go a.job.supervise(a.conn)
+	go func() {
+		a.job.supervise(a.conn)
+		_ = a.workspace.scan(a.conn, start.Globs) // if the daemon is gone, serve notices
+	}()
 	return err
 }
 
@@ -166,12 +175,6 @@ func (a *agent) afterStart(f wire.Frame) error {
 	case guestproto.TypeKill:
 		a.job.kill()
 		return nil
-	case guestproto.TypeScan:
-		scan, err := wire.Decode[guestproto.Scan](f)
-		if err != nil {
-			return err
-		}
-		return a.workspace.scan(a.conn, scan.Globs)
 	case tree.TypeFetch:
 		return a.workspace.folder.AnswerFetch(a.conn, f)
 	}

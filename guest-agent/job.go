@@ -63,7 +63,7 @@ func (j *job) supervise(conn *wire.Conn) {
 		_ = pipe.SetDeadline(time.Now()) // fails if there is none, or it is closed
 	}
 	streams.Wait()
-	_ = wire.SendJSON(conn, guestproto.TypeExit, exit) // if the daemon is gone, serve notices
+	_ = conn.SendMessage(guestproto.TypeExit, &exit) // if the daemon is gone, serve notices
 }
 
 // reap collects children until the main process ends, then kills and collects the rest.

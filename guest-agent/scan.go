@@ -23,7 +23,7 @@ func (w *workspace) scan(conn *wire.Conn, globs tree.Globs) error {
 			}
 		}
 	}
-	return wire.SendJSON(conn, guestproto.TypeScanned, s.Scanned)
+	return conn.SendMessage(guestproto.TypeScanned, &s.Scanned)
 }
 
 type scanner struct {
@@ -33,11 +33,19 @@ type scanner struct {
 	globs   tree.Globs
 	present []bool // by index in the baseline
 	derived string // the cache or VCS folder that the walk is in, or was in last
+	// untouched is the same for what is still as its layer has it.
+	untouched string
 
 	changes, derivedChanges, matches int
 }
 
 func (s *scanner) visit(n *tree.Node) (descend bool, err error) {
+	if s.isUntouched(n) { // so only the globs have anything to find
+		if n.Kind != tree.Dir && s.globs.Match(n.Path) {
+			return false, s.report(guestproto.Matched, &n.Entry)
+		}
+		return s.globs.MayMatchBeneath(n.Path), nil
+	}
 	derived := s.derived != "" && tree.Beneath(n.Path, s.derived)
 	if !derived && n.Derived() {
 		derived, s.derived = true, n.Path
@@ -65,17 +73,34 @@ func (s *scanner) visit(n *tree.Node) (descend bool, err error) {
 	return false, s.report(finding, &n.Entry)
 }
 
+func (s *scanner) isUntouched(n *tree.Node) bool {
+	if s.untouched != "" && tree.Beneath(n.Path, s.untouched) {
+		return true
+	}
+	if !s.cell.Untouched(&n.Entry) {
+		return false
+	}
+	s.untouched = n.Path
+	s.markPresent(n.Path)
+	return true
+}
+
 // unreadable notes that the scan has a gap, in which nothing counts as deleted.
 func (s *scanner) unreadable(path string, _ error) error {
 	s.MoreChanges = true
 	s.MoreMatches = s.MoreMatches || len(s.globs) > 0 && (path == "" || s.globs.MayMatchBeneath(path))
+	s.markPresent(path)
+	return nil
+}
+
+// markPresent marks what the baseline has at and beneath path.
+func (s *scanner) markPresent(path string) {
 	for i, _ := tree.Find(s.baseline, path); i < len(s.baseline); i++ {
 		if p := s.baseline[i].Path; path != "" && p != path && !tree.Beneath(p, path) {
 			break
 		}
 		s.present[i] = true
 	}
-	return nil
 }
 
 // report sends as much of a finding as the bounds have room for.

@@ -143,7 +143,10 @@ func checkDigest(program, want string) error {
 func environment(cell *jail.Cell, start *guestproto.Start) []string {
 	merged := maps.Clone(cell.Env)
 	merged["PWD"] = filepath.Join(cell.Workspace, start.Cwd)
-	maps.Copy(merged, start.Env)
+	for _, setting := range start.Env {
+		key, value, _ := strings.Cut(setting, "=")
+		merged[key] = value
+	}
 	var env []string
 	for _, key := range slices.Sorted(maps.Keys(merged)) {
 		env = append(env, key+"="+merged[key])

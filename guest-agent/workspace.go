@@ -1,35 +1,50 @@
 package guestagent
 
 import (
+	"errors"
 	"io"
+	"io/fs"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/jail"
 )
 
 // workspace is the job's folder, and what it held when the job started.
 type workspace struct {
-	folder   *tree.Folder
-	baseline []tree.Entry // in the order of tree.Compare, with the stamps that they got here
+	cell   *jail.Cell
+	folder *tree.Folder
+	// baseline is in the order of tree.Compare. What was written here has the stamp that it got.
+	baseline []tree.Entry
+	written  []tree.Entry // the folders among that
 	// filledAt is the clock that stamps files, read after the last was written.
 	filledAt int64
 }
 
-func openWorkspace(path string) (*workspace, error) {
-	folder, err := tree.OpenFolder(path)
-	return &workspace{folder: folder}, err
+func openWorkspace(cell *jail.Cell) (*workspace, error) {
+	folder, err := tree.OpenFolder(cell.Workspace)
+	return &workspace{cell: cell, folder: folder}, err
 }
 
 func (w *workspace) add(e tree.Entry, content io.Reader) (err error) {
 	e.Stamp, err = w.folder.Create(&e, content)
-	w.baseline = append(w.baseline, e)
+	if w.baseline = append(w.baseline, e); e.Kind == tree.Dir {
+		if w.written = append(w.written, e); w.cell.Layered() && errors.Is(err, fs.ErrExist) {
+			return nil // it came for its time
+		}
+	}
+	return err
+}
+
+func (w *workspace) keep(entries []byte) (err error) {
+	w.baseline, err = tree.DecodeEntries(w.baseline, entries)
 	return err
 }
 
 func (w *workspace) finish() error {
-	if err := w.folder.SetFolderTimes(w.baseline); err != nil {
+	if err := w.folder.SetFolderTimes(w.written); err != nil {
 		return err
 	}
 	var now unix.Timespec

@@ -25,6 +25,8 @@ type BuilderConfig struct {
 	IDs IDRange
 	// Disks asks for a file system for each job, which takes root.
 	Disks bool
+	// Base is for a Builder of many jails, which has Disks: see jail.Base.
+	Base bool
 	// Images, unless nil, has the profiles and assets of the backends that need an image. That takes root too.
 	Images *Config
 }
@@ -37,6 +39,8 @@ type Builder struct {
 	// disks is nil if none were asked for, or diskProblem says why there are none.
 	disks       *diskPool
 	diskProblem error
+	base        baseCache
+	layers      layers
 	images      imageMounts
 	machines    *machines // nil without Images
 }
@@ -77,6 +81,7 @@ func (b *Builder) Close() error {
 	if b.disks != nil {
 		b.disks.close()
 	}
+	b.base.drop()
 	b.images.close()
 	return b.agent.Close()
 }
@@ -86,15 +91,18 @@ type order struct {
 	Limits
 	readOnly bool
 	ids      IDRange
+	layer    LayerID
 	// These are nil for a jail on the host's programs.
 	profile *Profile
 	image   *assets.Asset
 }
 
 func (b *Builder) resolve(spec Spec) (o order, err error) {
-	o = order{Limits: spec.Limits, readOnly: spec.ReadOnly, ids: b.config.IDs}
+	o = order{Limits: spec.Limits, readOnly: spec.ReadOnly, ids: b.config.IDs, layer: spec.Layer}
 	c := b.config.Images
 	switch {
+	case spec.Layer != "" && spec.Kind == MicroVM:
+		return o, errors.New("a microVM takes no layer")
 	case spec.Kind == HostJail && spec.Profile == "" && spec.Image == "":
 		return o, nil
 	case spec.Kind != ImageJail && spec.Kind != MicroVM || c == nil:

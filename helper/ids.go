@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 
@@ -84,10 +85,12 @@ func uidMap() (mappings []mapping) {
 type idPool struct {
 	mu   sync.Mutex
 	used map[int]bool
+	// freed are ids that were in use, the latest last. A jail.Base has them set up.
+	freed []int
 }
 
-// take returns a free id, or 0 from an empty range. It starts at random, which
-// keeps apart processes that cannot see each other's pools.
+// take returns a free id, or 0 from an empty range. A new one is chosen at random,
+// which keeps apart processes that cannot see each other's pools.
 func (p *idPool) take(r IDRange) (int, error) {
 	if r.Count == 0 {
 		return 0, nil
@@ -96,6 +99,12 @@ func (p *idPool) take(r IDRange) (int, error) {
 	defer p.mu.Unlock()
 	if p.used == nil {
 		p.used = map[int]bool{}
+	}
+	for i, id := range slices.Backward(p.freed) {
+		if r.contains(id) {
+			p.freed, p.used[id] = slices.Delete(p.freed, i, i+1), true
+			return id, nil
+		}
 	}
 	start := rand.N(r.Count)
 	for i := range r.Count {
@@ -110,5 +119,8 @@ func (p *idPool) take(r IDRange) (int, error) {
 func (p *idPool) release(id int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	delete(p.used, id)
+	if p.used[id] {
+		delete(p.used, id)
+		p.freed = append(p.freed, id)
+	}
 }

@@ -17,6 +17,7 @@ const agentGrace = 2 * time.Second
 type jailed struct {
 	*site
 	disk  *disk
+	layer *layer
 	agent *os.Process
 }
 
@@ -40,10 +41,27 @@ func (j *jailed) start(_ context.Context, o *order) (guest *os.File, _ Features,
 		config.Image.Mount, err = b.images.mount(o.image)
 		defer config.Image.Mount.Close()
 	}
+	if err == nil && o.layer != "" {
+		if j.layer, err = b.layers.hold(o.layer); err == nil {
+			config.Layer = &j.layer.Layer
+		}
+	}
 	if err == nil {
-		j.agent, guest, err = jail.Launch(config)
+		guest, err = j.launch(config)
 	}
 	return guest, j.features(), err
+}
+
+func (j *jailed) launch(config jail.Config) (guest *os.File, err error) {
+	if b := j.builder; b.config.Base && j.disk != nil && config.Image == nil {
+		var release func()
+		if config.Base, release, err = b.base.hold(config.Toolchains); err != nil {
+			return nil, err
+		}
+		defer release()
+	}
+	j.agent, guest, err = jail.Launch(config)
+	return guest, err
 }
 
 func (j *jailed) giveScratch(config *jail.Config, sizeMB int64) (err error) {
@@ -100,5 +118,5 @@ func (j *jailed) stop() error {
 	if j.disk != nil {
 		j.builder.disks.release(j.disk)
 	}
-	return nil
+	return j.builder.layers.release(j.layer)
 }

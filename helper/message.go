@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -29,6 +30,9 @@ import (
 //	read(path), and a caller's socket ->
 //	                                <-  the reader's socket
 //
+//	layer                           ->
+//	                                <-  its id, and its empty folder
+//
 //	profiles                        ->
 //	                                <-  their names and ceilings
 const (
@@ -43,6 +47,7 @@ const (
 	opUsage    op = "usage"
 	opDestroy  op = "destroy"
 	opRead     op = "read"
+	opLayer    op = "layer"
 	opProfiles op = "profiles"
 )
 
@@ -59,6 +64,7 @@ type reply struct {
 	Problem  *Problem          `json:",omitzero"`
 	Profiles map[string]Limits `json:",omitzero"`
 	Features Features          `json:",omitzero"`
+	Layer    LayerID           `json:",omitzero"`
 	Usage    Usage             `json:",omitzero"`
 }
 
@@ -82,9 +88,13 @@ func send[T request | reply](conn *net.UnixConn, message T, attached syscall.Con
 	})
 }
 
+var packets = sync.Pool{New: func() any { return new([maxMessage]byte) }}
+
 // receive returns the next message, and its descriptor if it has one.
 func receive[T request | reply](conn *net.UnixConn) (message T, attached *os.File, err error) {
-	packet, control := make([]byte, maxMessage), make([]byte, unix.CmsgSpace(4))
+	buffer, _ := packets.Get().(*[maxMessage]byte)
+	defer packets.Put(buffer)
+	packet, control := buffer[:], make([]byte, unix.CmsgSpace(4))
 	n, controlLen, flags, _, err := conn.ReadMsgUnix(packet, control)
 	if err != nil {
 		return message, nil, err

@@ -57,15 +57,11 @@ func (p *pool) create(ctx context.Context, spec Spec) (*Sandbox, error) {
 
 // isSound is false if the agent has gone, or a new jail would see another host.
 func (p *pool) isSound(s *spare) bool {
-	var gone bool
-	err := unixsock.Control(s.Guest, func(fd int) error {
-		gone = unixsock.HungUp(fd)
-		return nil
-	})
-	return err == nil && !gone && s.host == jail.StampHost(p.builder.config.Toolchains)
+	return !unixsock.Gone(s.Guest) && s.host == jail.StampHost(p.builder.config.Toolchains)
 }
 
-// order builds a spare in the background. An image's name may move, so only jails on the host's programs have any.
+// order builds a spare in the background. An image's name may move, and a layer
+// be dropped, so only plain jails on the host's programs have any.
 func (p *pool) order(spec Spec) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -75,7 +71,7 @@ func (p *pool) order(spec Spec) {
 			alike++
 		}
 	}
-	if spec.Kind == HostJail && !p.closed && alike < p.size {
+	if spec.Kind == HostJail && spec.Layer == "" && !p.closed && alike < p.size {
 		p.building++
 		p.work.Add(1)
 		go p.build(spec)

@@ -36,6 +36,8 @@ type Spec struct {
 	Limits Limits        `json:",omitzero"`
 	// ReadOnly is for the workspace.
 	ReadOnly bool `json:",omitzero"`
+	// Layer, unless empty, is what a jail's workspace holds from the start.
+	Layer LayerID `json:",omitzero"`
 }
 
 // A Problem is a failure with more to say than its cause.

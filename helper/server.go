@@ -38,6 +38,7 @@ var requests = map[op]struct {
 	opUsage:    {from: holdsSandbox, to: holdsSandbox, handle: (*lease).usage},
 	opDestroy:  {from: holdsSandbox, to: spent, handle: (*lease).destroy},
 	opRead:     {from: fresh, to: spent, descriptor: true, handle: (*lease).read},
+	opLayer:    {from: fresh, to: spent, handle: (*lease).makeLayer},
 	opProfiles: {from: fresh, to: spent, handle: (*lease).profiles},
 }
 
@@ -72,7 +73,7 @@ func NewServer(c *Config, log *slog.Logger) (*Server, error) {
 	}
 	builder, err := NewBuilder(BuilderConfig{
 		Agent: agent, Scratch: filepath.Join(c.StateDir, "scratch"), Cgroups: cgroups,
-		Toolchains: c.Jail.Toolchains, IDs: c.JobIDs, Disks: true, Images: c,
+		Toolchains: c.Jail.Toolchains, IDs: c.JobIDs, Disks: true, Base: true, Images: c,
 	})
 	if err != nil {
 		return nil, err
@@ -113,7 +114,7 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener, drain ti
 	unixsock.Accept(ctx, listener, s.log, func(conn *net.UnixConn) {
 		defer conn.Close()
 		defer context.AfterFunc(drained, func() { conn.Close() })()
-		l := lease{server: s, conn: conn}
+		l := lease{server: s, conn: conn, accepting: ctx}
 		err := l.serve(drained)
 		if !hungUp(err) {
 			s.warn("dropped a connection", err)
@@ -146,6 +147,10 @@ type lease struct {
 	sandbox *Sandbox
 	spec    Spec
 	reader  *os.Process
+	layer   *layer
+	// accepting ends when the server begins to drain.
+	accepting context.Context
+	unwatch   func() bool
 }
 
 // serve returns why the connection is over: its end, or the first request that is wrong or fails.
@@ -237,6 +242,18 @@ func (l *lease) read(_ context.Context, r request, caller *os.File) (_ reply, so
 	return reply{}, socket, err
 }
 
+func (l *lease) makeLayer(context.Context, request, *os.File) (_ reply, folder *os.File, err error) {
+	peer, err := unixsock.Peer(l.conn)
+	if err != nil {
+		return reply{}, nil, err
+	}
+	if l.layer, folder, err = l.server.builder.newLayer(int(peer.Uid), int(peer.Gid)); err != nil {
+		return reply{}, nil, err
+	}
+	l.unwatch = context.AfterFunc(l.accepting, func() { l.conn.Close() }) // no drain waits for a layer
+	return reply{Layer: l.layer.id}, folder, nil
+}
+
 func (l *lease) profiles(context.Context, request, *os.File) (reply, *os.File, error) {
 	return reply{Profiles: l.server.config.Profiles.Ceilings()}, nil, nil
 }
@@ -249,6 +266,10 @@ func (l *lease) end() (err error) {
 	if l.sandbox != nil {
 		err = l.sandbox.Destroy()
 	}
-	l.reader, l.sandbox = nil, nil
+	if l.layer != nil {
+		l.unwatch()
+		err = l.server.builder.layers.release(l.layer)
+	}
+	l.reader, l.sandbox, l.layer = nil, nil, nil
 	return err
 }

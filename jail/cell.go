@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"syscall"
 	"unsafe"
 
@@ -46,7 +47,7 @@ func Enter(conn *wire.Conn) (*Cell, error) {
 	if f.Type != typePlan {
 		return nil, f.Unexpected()
 	}
-	p, err := wire.Decode[plan](f)
+	p, err := wire.Parse[plan](f)
 	if err != nil {
 		return nil, err
 	}
@@ -59,13 +60,11 @@ func Enter(conn *wire.Conn) (*Cell, error) {
 		// These files exist but cannot be read, which git takes for fatal.
 		c.Env["GIT_CONFIG_NOSYSTEM"], c.Env["GIT_ATTR_NOSYSTEM"] = "1", "1"
 		err = enterReduced()
-	} else {
+	} else if !p.Built {
 		err = enterNamespaces(&p)
 	}
 	c.Env["PATH"] = searchPath(p.Toolchains)
-	if p.Image != nil {
-		layEnv(c.Env, p.Image.Env)
-	}
+	layEnv(c.Env, p.Image.Env)
 	return c, err
 }
 
@@ -73,7 +72,11 @@ func enterNamespaces(p *plan) error {
 	if os.Getpid() != 1 {
 		return errors.New("the guest agent is not in a pid namespace of its own")
 	}
-	if err := buildRoot(p); err != nil {
+	steps := []func(*plan) error{makePrivate, hostRoot, bindScratch, bindToolchains, mountKernel}
+	if p.Image.FD != 0 {
+		steps = []func(*plan) error{makePrivate, imageRoot}
+	}
+	if err := buildRoot(p, steps...); err != nil {
 		return err
 	}
 	if err := unix.Sethostname([]byte(hostName)); err != nil {
@@ -99,18 +102,22 @@ func loopbackUp() error {
 		return err
 	}
 	defer unix.Close(fd)
-	request, err := unix.NewIfreq("lo")
-	if err != nil {
-		return err
-	}
+	return unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, loopbackFlags())
+}
+
+func loopbackFlags() *unix.Ifreq {
+	request, _ := unix.NewIfreq("lo") // which refuses only a long name
 	request.SetUint16(unix.IFF_UP | unix.IFF_LOOPBACK | unix.IFF_RUNNING)
-	return unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, request)
+	return request
 }
 
 // Seal takes from the agent what it needed to build the jail, puts it under the
 // seccomp filter that the job will inherit, and makes it deaf to signals.
 // It closes a ReadOnly workspace, which must be filled by then.
 func (c *Cell) Seal() (err error) {
+	if c.plan.Built {
+		return spawn.IgnoreSignals()
+	}
 	if c.plan.Reduced {
 		c.ruleset, err = landlockRuleset(&c.plan, c.plan.ReadOnly)
 	} else {
@@ -163,11 +170,22 @@ func (c *Cell) Confine(s *spawn.Script) {
 	}
 	if c.plan.Reduced {
 		s.Call("apply the Landlock rules", unix.SYS_LANDLOCK_RESTRICT_SELF, uintptr(c.ruleset), 0)
-	} else {
-		for capability := uintptr(0); unix.Prctl(unix.PR_CAPBSET_READ, capability, 0, 0, 0) == nil; capability++ {
-			s.Call("empty the bounding set", unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability)
-		}
+	} else if !c.plan.Built {
+		emptyBoundingSet(s)
 	}
 	none := only(0)
 	s.Call("drop capabilities", unix.SYS_CAPSET, spawn.Ref(s, &none.header), spawn.Ref(s, &none.data))
+}
+
+var capabilityCount = sync.OnceValue(func() (count uintptr) {
+	for unix.Prctl(unix.PR_CAPBSET_READ, count, 0, 0, 0) == nil {
+		count++
+	}
+	return count
+})
+
+func emptyBoundingSet(s *spawn.Script) {
+	for capability := range capabilityCount() {
+		s.Call("empty the bounding set", unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability)
+	}
 }

@@ -90,7 +90,6 @@ func CheckToolchain(dir string) error {
 	if !filepath.IsAbs(dir) || filepath.Clean(dir) != dir || strings.Contains(dir, ":") {
 		return fmt.Errorf("toolchain %q is not a clean absolute path without a colon", dir)
 	}
-	within := func(path, dir string) bool { return strings.HasPrefix(path+"/", strings.TrimSuffix(dir, "/")+"/") }
 	for _, own := range []string{workspacePath, homePath, tmpPath, "/var/tmp", "/etc", "/dev", "/proc", "/sys"} {
 		if within(own, dir) || own != tmpPath && own != homePath && within(dir, own) {
 			return fmt.Errorf("toolchain %s overlaps the jail's own %s", dir, own)
@@ -102,6 +101,10 @@ func CheckToolchain(dir string) error {
 		return fmt.Errorf("toolchain %s is not a folder", dir)
 	}
 	return nil
+}
+
+func within(path, dir string) bool {
+	return strings.HasPrefix(path+"/", strings.TrimSuffix(dir, "/")+"/")
 }
 
 // searchPath returns the job's PATH: each toolchain's programs, then the system's.

@@ -24,7 +24,7 @@ type Image struct {
 	FirstID int
 }
 
-// imagePlan is an Image as the agent has it.
+// imagePlan is an Image as the agent has it. FD is zero if there is none.
 type imagePlan struct {
 	FD  int
 	Env []string
@@ -52,7 +52,7 @@ func (i *Image) showOwners(agent int) error {
 	return nil
 }
 
-// imageRoot is hostRoot for an image, which has all but its /dev already.
+// imageRoot makes a root of an image, which has all but its /dev already, and enters it.
 func imageRoot(p *plan) error {
 	if err := attach(p.Image.FD, staging, readOnly); err != nil {
 		return err
@@ -81,7 +81,7 @@ func layEnv(env map[string]string, image []string) {
 // IsSystem reports whether no request can have chosen what is at a path on the
 // job's PATH. An image's may lead into the workspace, by name or through a link.
 func (c *Cell) IsSystem(path string) bool {
-	if c.plan.Image == nil {
+	if c.plan.Image.FD == 0 {
 		return true
 	}
 	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_XDEV})

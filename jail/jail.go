@@ -3,12 +3,17 @@
 // It has two halves. Outside, Launch starts the guest agent in new namespaces
 // and sends it a plan. Inside, the agent calls Enter to build the root file
 // system, Cell.Seal to give up its own powers, and Cell.Confine for what is left
-// to do between the job's fork and its exec.
+// to do between the job's fork and its exec. On a Base, Launch has done the
+// building and most of the sealing before the agent starts.
 //
 // It is a part of agent-runner's implementation: programs use packages rpc and daemon.
 package jail
 
-import "github.com/agent-runner/agent-runner/internal/wire"
+import (
+	"maps"
+
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
 
 // AgentName is the argv[0] under which the guest agent runs.
 const AgentName = "agent-runner-guest"
@@ -30,6 +35,15 @@ var scratchFolders = map[string]string{workspacePath: "/workspace", homePath: "/
 // scratchFolder returns where one of them is on the host.
 func (p *plan) scratchFolder(place string) string { return p.Scratch.Source + scratchFolders[place] }
 
+// scratchBinds are those of them that are mounted as they are.
+func (p *plan) scratchBinds() map[string]string {
+	binds := maps.Clone(scratchFolders)
+	if p.Layered.Merged != 0 {
+		delete(binds, workspacePath)
+	}
+	return binds
+}
+
 // socketFD is the agent's connection. The descriptors in its plan follow.
 const socketFD = 3
 
@@ -39,14 +53,27 @@ const typePlan wire.Type = 255
 
 // plan is what the agent is to build.
 type plan struct {
-	Reduced    bool
-	Relayed    bool
-	ReadOnly   bool
-	Image      *imagePlan `json:",omitzero"`
-	Scratch    bind       // holds scratchFolders
+	Reduced  bool
+	Relayed  bool
+	ReadOnly bool
+	// Built is set if the jail is complete, and the agent under its filter.
+	Built      bool
+	Image      imagePlan
+	Scratch    bind // holds scratchFolders
+	Layered    layeredPlan
 	Toolchains []bind
 	ShmBytes   int64
 	CgroupFDs  []int
+}
+
+func (p *plan) Fields(c *wire.Codec) {
+	c.Bools(&p.Reduced, &p.Relayed, &p.ReadOnly, &p.Built)
+	wire.Numbers(c, &p.Image.FD, &p.Layered.Merged, &p.Layered.Upper, &p.Layered.Lower)
+	wire.Numbers(c, &p.ShmBytes)
+	wire.Texts(c, &p.Image.Env)
+	p.Scratch.fields(c)
+	wire.List(c, &p.Toolchains, func(b *bind) { b.fields(c) })
+	wire.List(c, &p.CgroupFDs, func(fd *int) { wire.Numbers(c, fd) })
 }
 
 // bind is a folder of the host that appears in the jail.
@@ -55,4 +82,9 @@ type bind struct {
 	// FD, unless zero, is a detached mount of Source, made by a launcher that
 	// can reach folders which the job's user cannot.
 	FD int
+}
+
+func (b *bind) fields(c *wire.Codec) {
+	wire.Text(c, &b.Source)
+	wire.Numbers(c, &b.FD)
 }

@@ -29,7 +29,11 @@ type Config struct {
 	// Image, unless nil, is the root. Otherwise that has the host's programs, and Toolchains.
 	Image      *Image
 	Toolchains []string
-	ShmBytes   int64
+	// Base, unless nil, has those two ready. It needs ID and ScratchMount.
+	Base *Base
+	// Layer, unless nil, is what the workspace holds from the start. It needs ID and ScratchMount.
+	Layer    *Layer
+	ShmBytes int64
 	// ReadOnly is for the workspace, once it is filled.
 	ReadOnly bool
 	// Relayed is for a microVM, where the daemon connects after the jail is built.
@@ -80,6 +84,12 @@ func (l *launcher) pass(f *os.File) (fd int) {
 	return len(l.files) - 1
 }
 
+// handOver passes a file that is ours to close.
+func (l *launcher) handOver(f *os.File) (fd int) {
+	l.opened = append(l.opened, f)
+	return l.pass(f)
+}
+
 func (l *launcher) start(socket *os.File) (*os.Process, error) {
 	// By descriptor, since the job's user may be unable to reach the path.
 	program := "/proc/self/fd/" + strconv.Itoa(l.pass(l.Agent))
@@ -87,8 +97,12 @@ func (l *launcher) start(socket *os.File) (*os.Process, error) {
 	if err != nil {
 		return nil, err
 	}
-	agent, err := os.StartProcess(program, []string{AgentName},
-		&os.ProcAttr{Dir: "/", Env: agentEnv, Files: l.files, Sys: l.attributes()})
+	var agent *os.Process
+	if p.Built {
+		agent, err = l.startOnBase(&p, program)
+	} else {
+		agent, err = os.StartProcess(program, []string{AgentName}, &os.ProcAttr{Dir: "/", Env: agentEnv, Files: l.files, Sys: l.attributes()})
+	}
 	if err != nil {
 		return nil, fmt.Errorf("start the guest agent: %w", unwrapPath(err))
 	}
@@ -96,7 +110,7 @@ func (l *launcher) start(socket *os.File) (*os.Process, error) {
 		err = l.Image.showOwners(agent.Pid)
 	}
 	if err == nil {
-		err = wire.SendJSON(wire.NewConn(socket), typePlan, p)
+		err = wire.WriteMessage(socket, typePlan, &p)
 	}
 	if err != nil {
 		_ = agent.Kill() // it may have exited
@@ -108,8 +122,10 @@ func (l *launcher) start(socket *os.File) (*os.Process, error) {
 
 func (l *launcher) plan() (p plan, err error) {
 	p = plan{Reduced: l.Reduced, Relayed: l.Relayed, ReadOnly: l.ReadOnly, ShmBytes: l.ShmBytes}
+	// Only an agent that has built its jail has the power to close the workspace later.
+	p.Built = l.Base != nil && !l.ReadOnly
 	if l.Image != nil {
-		p.Image = &imagePlan{FD: l.pass(l.Image.Mount), Env: l.Image.Env}
+		p.Image = imagePlan{FD: l.pass(l.Image.Mount), Env: l.Image.Env}
 	}
 	for _, f := range l.Cgroups {
 		p.CgroupFDs = append(p.CgroupFDs, l.pass(f))
@@ -120,13 +136,20 @@ func (l *launcher) plan() (p plan, err error) {
 			return p, err
 		}
 	}
-	if l.ScratchMount != nil {
+	switch {
+	case l.Layer != nil:
+		if err := l.overlay(&p); err != nil {
+			return p, fmt.Errorf("%w: %w", ErrOverlay, err)
+		}
+	case l.ScratchMount != nil:
 		p.Scratch.FD = l.pass(l.ScratchMount)
-	} else if p.Scratch, err = l.bind(l.Scratch); err != nil {
-		return p, err
+	default:
+		if p.Scratch, err = l.bind(&p, l.Scratch); err != nil {
+			return p, err
+		}
 	}
 	for _, dir := range l.Toolchains {
-		b, err := l.bind(dir)
+		b, err := l.bind(&p, dir)
 		if err != nil {
 			return p, err
 		}
@@ -143,16 +166,15 @@ func (l *launcher) makeScratch(dir string) error {
 	return os.Chown(dir, l.ID, l.ID)
 }
 
-func (l *launcher) bind(source string) (bind, error) {
-	if l.ID == 0 || l.Reduced {
+func (l *launcher) bind(p *plan, source string) (bind, error) {
+	if l.ID == 0 || l.Reduced || p.Built {
 		return bind{Source: source}, nil
 	}
 	f, err := CloneMount(source)
 	if err != nil {
 		return bind{}, err
 	}
-	l.opened = append(l.opened, f)
-	return bind{source, l.pass(f)}, nil
+	return bind{source, l.handOver(f)}, nil
 }
 
 func (l *launcher) attributes() *syscall.SysProcAttr {

@@ -17,17 +17,10 @@ import (
 // and hide nothing that is bound into the jail.
 const staging = "/proc"
 
-// buildRoot replaces the host's file system with the jail's. Until the pivot,
-// the new root is the working directory, and relative paths lie in it.
-func buildRoot(p *plan) error {
-	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
-		return fmt.Errorf("make mounts private: %w", err)
-	}
-	assemble := hostRoot
-	if p.Image != nil {
-		assemble = imageRoot
-	}
-	if err := assemble(p); err != nil {
+// buildRoot replaces the host's file system with the one that steps put together.
+// Until the pivot, the new root is the working directory, and relative paths lie in it.
+func buildRoot(p *plan, steps ...func(*plan) error) error {
+	if err := runSteps(p, steps...); err != nil {
 		return err
 	}
 	// Pivoting onto "." stacks the old root on the new, so that it needs no folder.
@@ -40,7 +33,14 @@ func buildRoot(p *plan) error {
 	return errors.Join(unix.Chdir("/"), makeReadOnly("/"))
 }
 
-// hostRoot puts a root together from the host's programs, and enters it.
+func makePrivate(*plan) error {
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
+		return fmt.Errorf("make mounts private: %w", err)
+	}
+	return nil
+}
+
+// hostRoot starts a root with the host's programs, and enters it.
 func hostRoot(p *plan) error {
 	if err := mountNew("tmpfs", staging, unix.MS_NODEV, "mode=755,size=1m"); err != nil {
 		return err
@@ -48,7 +48,7 @@ func hostRoot(p *plan) error {
 	if err := unix.Chdir(staging); err != nil {
 		return fmt.Errorf("enter the new root: %w", err)
 	}
-	return runSteps(p, generate, bindHost, makeDevices, bindScratch, bindToolchains, mountKernel)
+	return runSteps(p, generate, bindHost, makeDevices)
 }
 
 func runSteps(p *plan, steps ...func(*plan) error) error {
@@ -115,7 +115,7 @@ func bindHost(*plan) error {
 	if err != nil {
 		return err
 	}
-	for _, path := range paths {
+	for _, path := range slices.DeleteFunc(paths, inPrivateFolder) {
 		if err := mirror(path, readOnly); err != nil {
 			return err
 		}
@@ -123,8 +123,17 @@ func bindHost(*plan) error {
 	return nil
 }
 
-// mirror makes a path of the host appear at the same place, if the job's user
-// can see it there.
+// inPrivateFolder asks the modes, and not the kernel, as root may be who asks.
+func inPrivateFolder(path string) bool {
+	for dir := filepath.Dir(path); strings.Count(dir, "/") > 1; dir = filepath.Dir(dir) {
+		if info, err := os.Stat(dir); err != nil || info.Mode()&0o001 == 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// mirror makes a path of the host appear at the same place, if it is there to see.
 func mirror(path string, attributes uint64) error {
 	info, err := os.Lstat(path)
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) {
@@ -161,12 +170,16 @@ func bindScratch(p *plan) error {
 	if err := p.Scratch.mountFolder(interim, writable); err != nil {
 		return err
 	}
-	for place, folder := range scratchFolders {
+	for place, folder := range p.scratchBinds() {
 		if err := (bind{Source: interim[1:] + folder}).mount(place[1:], writable); err != nil {
 			return err
 		}
 	}
-	return errors.Join(unix.Unmount(interim[1:], unix.MNT_DETACH), unix.Rmdir(interim[1:]))
+	err := errors.Join(unix.Unmount(interim[1:], unix.MNT_DETACH), unix.Rmdir(interim[1:]))
+	if err == nil && p.Layered.Merged != 0 {
+		err = attach(p.Layered.Merged, workspacePath[1:], writable)
+	}
+	return err
 }
 
 func bindToolchains(p *plan) error {
@@ -200,18 +213,34 @@ func (b bind) mount(target string, attributes uint64) (err error) {
 	return attach(fd, target, attributes)
 }
 
-func mountKernel(p *plan) error {
-	if err := mountNew("proc", "proc", unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
-		return err
+// A kernelMount is a file system that each jail has anew.
+type kernelMount struct {
+	fstype, target string
+	flags          uintptr
+	options        string
+}
+
+func (p *plan) kernelMounts() []kernelMount {
+	return []kernelMount{
+		{"proc", "proc", unix.MS_NODEV | unix.MS_NOEXEC, ""},
+		{"devpts", "dev/pts", unix.MS_NOEXEC, "newinstance,ptmxmode=666,mode=620,max=256"},
+		{"tmpfs", "dev/shm", unix.MS_NODEV, "mode=1777,size=" + strconv.FormatInt(p.ShmBytes, 10)},
 	}
-	// These two describe the host whatever the namespace, and any user can read them.
-	for _, path := range []string{"proc/keys", "proc/cmdline"} {
+}
+
+// maskedFiles describe the host whatever the namespace, and any user can read them.
+var maskedFiles = []string{"proc/keys", "proc/cmdline"}
+
+func mountKernel(p *plan) error {
+	for _, m := range p.kernelMounts() {
+		if err := mountNew(m.fstype, m.target, m.flags, m.options); err != nil {
+			return err
+		}
+	}
+	for _, path := range maskedFiles {
 		if err := (bind{Source: os.DevNull}).mount(path, device); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 	}
-	if err := mountNew("devpts", "dev/pts", unix.MS_NOEXEC, "newinstance,ptmxmode=666,mode=620,max=256"); err != nil {
-		return err
-	}
-	return mountNew("tmpfs", "dev/shm", unix.MS_NODEV, "mode=1777,size="+strconv.FormatInt(p.ShmBytes, 10))
+	return nil
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
+	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -75,6 +76,14 @@ func filter(reduced bool) verdict {
 		load(offsetNumber, search(spans)), ret(unix.SECCOMP_RET_KILL_PROCESS)))
 }
 
+// fullFilter is compiled once, for a launcher's scripts.
+var fullFilter = sync.OnceValue(func() *unix.SockFprog { return program(false) })
+
+func program(reduced bool) *unix.SockFprog {
+	instructions := filter(reduced)
+	return &unix.SockFprog{Len: uint16(len(instructions)), Filter: &instructions[0]}
+}
+
 // installFilter puts every thread under the filter, and sets no_new_privs.
 func installFilter(reduced bool) error {
 	runtime.LockOSThread() // no_new_privs spreads from the thread that installs the filter
@@ -82,10 +91,8 @@ func installFilter(reduced bool) error {
 	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
 		return fmt.Errorf("set no_new_privs: %w", err)
 	}
-	instructions := filter(reduced)
-	program := unix.SockFprog{Len: uint16(len(instructions)), Filter: &instructions[0]}
 	const flags = unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH
-	if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program))); errno != 0 {
+	if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(program(reduced)))); errno != 0 {
 		return fmt.Errorf("install the seccomp filter: %w", errno)
 	}
 	return nil

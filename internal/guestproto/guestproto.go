@@ -3,24 +3,23 @@
 //
 //	daemon                           guest agent
 //	                             <-  Hello                  the sandbox is built
-//	Entry [content] ...          ->                         the snapshot
+//	Remove ...                   ->                         what a layer has too much
+//	Entry [content], Kept ...    ->                         the snapshot, in order
 //	Start                        ->
 //	                             <-  Started
 //	Stdin, StdinEOF, Signal, Kill -> <- StdinAck, Stdout, Stderr
 //	                             <-  Exit                   nothing of the job runs any more
-//	Scan                         ->
 //	                             <-  Found ..., Scanned
 //	tree.TypeFetch ...           ->
 //	                             <-  content ...
 //	hangs up                         exits
 //
-// Failure may take the place of Hello, Started or Scanned, and ends the
+// Failure may take the place of Hello or Started, and ends the
 // exchange. It has its own frame so that it is never mistaken for the command's
 // exit. The daemon treats every frame as hostile.
 package guestproto
 
 import (
-	"encoding/json"
 	"time"
 
 	"github.com/agent-runner/agent-runner/internal/tree"
@@ -30,11 +29,13 @@ import (
 // Version changes whenever a frame does.
 const Version = 1
 
-// The frames. One that has a struct of the same name holds it as JSON.
+// The frames. One that has a struct of the same name holds it as a wire.Message.
 const (
 	TypeHello wire.Type = 32 + iota
 	TypeFailure
-	TypeEntry // an encoded tree.Entry with its hash; a file's content follows
+	TypeEntry  // an encoded tree.Entry with its hash; a file's content follows
+	TypeKept   // encoded entries that the workspace's layer has already
+	TypeRemove // a path in that layer
 	TypeStart
 	TypeStarted
 	TypeStdin    // at most wire.Chunk bytes; the next waits for StdinAck
@@ -45,7 +46,6 @@ const (
 	TypeStdout   // bytes
 	TypeStderr   // bytes
 	TypeExit
-	TypeScan
 	TypeFound // one byte of Finding, then an encoded tree.Entry
 	TypeScanned
 )
@@ -78,13 +78,15 @@ func (f *Failure) Error() string { return f.Message }
 // Start runs the command.
 type Start struct {
 	Argv    []string
-	Env     map[string]string // laid over the sandbox's own
-	Cwd     string            // relative to the workspace
-	SHA256  string            // of the program, if it is pinned
-	Stdin   bool              // a pipe, not /dev/null
+	Env     []string // KEY=VALUE, laid over the sandbox's own
+	Cwd     string   // relative to the workspace
+	SHA256  string   // of the program, if it is pinned
+	Stdin   bool     // a pipe, not /dev/null
 	Rlimits Rlimits
 	// Timeout, unless zero, acts as a Kill frame: the daemon may be stopped when it is due.
 	Timeout time.Duration
+	// Globs name the files that the scan after the exit reports, changed or not.
+	Globs tree.Globs
 }
 
 // Rlimits apply to each process of the job. Zero leaves one as it is.
@@ -110,9 +112,6 @@ type Exit struct {
 	MaxRSS int64
 }
 
-// Scan asks what the job changed, and which files the globs match.
-type Scan struct{ Globs tree.Globs }
-
 // A Finding says why an entry is reported. It is a set of flags.
 type Finding byte
 
@@ -137,16 +136,4 @@ type Scanned struct {
 	MoreChanges        bool
 	MoreDerivedChanges bool
 	MoreMatches        bool
-}
-
-// Rehearse has package json work out the messages' encodings now, and not when a job waits.
-func Rehearse() {
-	all := new(struct {
-		Start   Start
-		Exit    Exit
-		Scan    Scan
-		Scanned Scanned
-	})
-	text, _ := json.Marshal(all) // plain data, which always encodes
-	_ = json.Unmarshal(text, all)
 }

@@ -33,16 +33,41 @@ type failure struct {
 // It returns after that, with the child's pid or a negative errno.
 //
 //go:noescape
-func vfork(calls *call, failed *failure) (pid int)
+func vfork(calls *call, failed *failure, flags uintptr) (pid int)
+
+const vforkFlags = unix.CLONE_VM | unix.CLONE_VFORK | uintptr(unix.SIGCHLD)
+
+//go:linkname entersyscall runtime.entersyscall
+func entersyscall()
+
+//go:linkname exitsyscall runtime.exitsyscall
+func exitsyscall()
+
+// slowVfork lets other goroutines and the collector go on meanwhile.
+//
+//go:nosplit
+//go:norace
+func slowVfork(calls *call, failed *failure, flags uintptr) int {
+	entersyscall()
+	pid := vfork(calls, failed, flags)
+	exitsyscall()
+	return pid
+}
 
 // A Script lists what a child does before it execs. The zero value is empty.
 // The child starts with every signal at its default action and none blocked.
 type Script struct {
+	// Namespaces are the CLONE_NEW flags for the child.
+	Namespaces uintptr
+
 	calls []call
 	steps []string
 	// pinned keeps what the calls point to alive and off the stack, which may move.
 	pinned []unsafe.Pointer
 }
+
+// usualCalls spares a short-lived process the pages that growing a script would touch.
+const usualCalls = 96
 
 // An Error names the step of a script that the kernel refused.
 type Error struct {
@@ -59,6 +84,9 @@ func (e *Error) Unwrap() error { return e.Errno }
 // Call adds a system call. step describes it for an Error. An argument that is
 // an address must come from Ref.
 func (s *Script) Call(step string, trap uintptr, args ...uintptr) {
+	if s.calls == nil {
+		s.calls, s.steps = make([]call, 0, usualCalls), make([]string, 0, usualCalls)
+	}
 	c := call{trap: trap}
 	copy(c.args[:], args)
 	s.calls = append(s.calls, c)
@@ -70,6 +98,9 @@ func Ref[T any](s *Script, p *T) uintptr {
 	s.pinned = append(s.pinned, unsafe.Pointer(p))
 	return uintptr(unsafe.Pointer(p))
 }
+
+// Text returns the address of a C string with this text, which must have no NUL.
+func (s *Script) Text(text string) uintptr { return Ref(s, &append([]byte(text), 0)[0]) }
 
 // Exec runs the script in a new child, which then executes path. The caller
 // must reap the returned pid. A script runs once.
@@ -90,7 +121,12 @@ func (s *Script) Exec(path string, argv, env []string) (pid int, err error) {
 	s.Call(StepExec, unix.SYS_EXECVE, Ref(s, pathp), Ref(s, &argvp[0]), Ref(s, &envp[0]))
 
 	var failed failure
-	pid = withSignalsBlocked(func() int { return vfork(&s.calls[0], &failed) })
+	pid = withSignalsBlocked(func() int {
+		if s.Namespaces != 0 { // which take milliseconds
+			return slowVfork(&s.calls[0], &failed, vforkFlags|s.Namespaces)
+		}
+		return vfork(&s.calls[0], &failed, vforkFlags)
+	})
 	runtime.KeepAlive(s)
 	switch {
 	case pid < 0:

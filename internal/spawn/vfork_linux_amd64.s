@@ -3,17 +3,16 @@
 
 #define SYS_clone      56
 #define SYS_exit_group 231
-#define VFORK          0x4111 // CLONE_VM | CLONE_VFORK | SIGCHLD
 
-// func vfork(calls *call, failed *failure) (pid int)
+// func vfork(calls *call, failed *failure, flags uintptr) (pid int)
 //
 // The child runs on the parent's stack, so it keeps to registers.
-TEXT ·vfork(SB), NOSPLIT|NOFRAME, $0-24
+TEXT ·vfork(SB), NOSPLIT|NOFRAME, $0-32
 	MOVQ calls+0(FP), R12
 	MOVQ failed+8(FP), R13
 	XORL BX, BX // the index of the call
 
-	MOVQ $VFORK, DI
+	MOVQ flags+16(FP), DI
 	XORL SI, SI
 	XORL DX, DX
 	XORL R10, R10
@@ -22,7 +21,7 @@ TEXT ·vfork(SB), NOSPLIT|NOFRAME, $0-24
 	SYSCALL
 	TESTQ AX, AX
 	JZ   next
-	MOVQ AX, pid+16(FP)
+	MOVQ AX, pid+24(FP)
 	RET
 
 next:

@@ -3,17 +3,16 @@
 
 #define SYS_clone      220
 #define SYS_exit_group 94
-#define VFORK          0x4111 // CLONE_VM | CLONE_VFORK | SIGCHLD
 
-// func vfork(calls *call, failed *failure) (pid int)
+// func vfork(calls *call, failed *failure, flags uintptr) (pid int)
 //
 // The child runs on the parent's stack, so it keeps to registers.
-TEXT ·vfork(SB), NOSPLIT|NOFRAME, $0-24
+TEXT ·vfork(SB), NOSPLIT|NOFRAME, $0-32
 	MOVD calls+0(FP), R9
 	MOVD failed+8(FP), R10
 	MOVD ZR, R11 // the index of the call
 
-	MOVD $VFORK, R0
+	MOVD flags+16(FP), R0
 	MOVD ZR, R1
 	MOVD ZR, R2
 	MOVD ZR, R3
@@ -21,7 +20,7 @@ TEXT ·vfork(SB), NOSPLIT|NOFRAME, $0-24
 	MOVD $SYS_clone, R8
 	SVC
 	CBZ  R0, next
-	MOVD R0, pid+16(FP)
+	MOVD R0, pid+24(FP)
 	RET
 
 next:

@@ -32,6 +32,14 @@ func Remove(path string) error {
 	return nil
 }
 
+// Remove is the function Remove, for a path in the folder.
+func (f *Folder) Remove(path string) error {
+	if !ValidPath(path) {
+		return &fs.PathError{Op: "remove", Path: path, Err: unix.EINVAL}
+	}
+	return f.inParent("remove", path, func(parent int, name string) error { return remove(parent, name, -1, 0) })
+}
+
 func remove(parent int, name string, top, depth int) error {
 	if err := unix.Unlinkat(parent, name, 0); !errors.Is(err, unix.EISDIR) {
 		return err
@@ -39,9 +47,11 @@ func remove(parent int, name string, top, depth int) error {
 	if unix.Unlinkat(parent, name, unix.AT_REMOVEDIR) == nil {
 		return nil
 	}
-	// EISDIR has shown that this is no symlink. If the change is refused, the
-	// steps below say whether that matters.
-	_ = unix.Fchmodat(parent, name, 0o700, 0)
+	// Root has no need of this, and so follows no symlink that has just taken the
+	// folder's place. If the change is refused, the steps below say whether that matters.
+	if unix.Geteuid() != 0 {
+		_ = unix.Fchmodat(parent, name, 0o700, 0)
+	}
 	if depth == removeDepth {
 		return unix.Renameat(parent, name, top, rand.Text())
 	}

@@ -12,13 +12,26 @@ import (
 // content is read for files only. A folder's time is left for SetFolderTimes, since
 // filling the folder changes it.
 func (f *Folder) Create(e *Entry, content io.Reader) (Stamp, error) {
+	return f.create(e, content, false)
+}
+
+// CreateExact is Create with the modes that a umask of 022 gives, whatever this process has.
+func (f *Folder) CreateExact(e *Entry, content io.Reader) error {
+	_, err := f.create(e, content, true)
+	return err
+}
+
+func (f *Folder) create(e *Entry, content io.Reader, exact bool) (Stamp, error) {
 	if e.Kind == File {
-		return f.createFile(e, content)
+		return f.createFile(e, content, exact)
 	}
 	return Stamp{}, f.inParent("create", e.Path, func(parent int, name string) error {
 		switch e.Kind {
 		case Dir:
-			return unix.Mkdirat(parent, name, 0o755)
+			if err := unix.Mkdirat(parent, name, 0o755); err != nil || !exact {
+				return err
+			}
+			return unix.Fchmodat(parent, name, 0o755, 0)
 		case Symlink:
 			if err := unix.Symlinkat(e.Target, parent, name); err != nil {
 				return err
@@ -45,7 +58,7 @@ func (f *Folder) SetFolderTimes(entries []Entry) error {
 	return nil
 }
 
-func (f *Folder) createFile(e *Entry, content io.Reader) (Stamp, error) {
+func (f *Folder) createFile(e *Entry, content io.Reader, exact bool) (Stamp, error) {
 	mode := uint32(0o644)
 	if e.Exec {
 		mode = 0o755
@@ -58,6 +71,9 @@ func (f *Folder) createFile(e *Entry, content io.Reader) (Stamp, error) {
 	var st unix.Stat_t
 	if _, err = Copy(out, content); err == nil {
 		err = errors.Join(setFileTime(fd, e.MTime), unix.Fstat(fd, &st))
+	}
+	if err == nil && exact && st.Mode&0o777 != mode {
+		err = unix.Fchmod(fd, mode)
 	}
 	if err = errors.Join(err, out.Close()); err != nil {
 		return Stamp{}, &fs.PathError{Op: "write", Path: e.Path, Err: err}

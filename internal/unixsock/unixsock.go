@@ -111,6 +111,15 @@ func HungUp(fd int) bool {
 	}
 }
 
+// Gone is HungUp for a connection, and true too of one that is closed.
+func Gone(conn syscall.Conn) (gone bool) {
+	err := Control(conn, func(fd int) error {
+		gone = HungUp(fd)
+		return nil
+	})
+	return gone || err != nil
+}
+
 // UntilHangUp returns a context that ends, with the cause io.EOF, when the peer
 // hangs up. Nothing may read conn until stop has returned.
 func UntilHangUp(ctx context.Context, conn *net.UnixConn) (_ context.Context, stop func()) {

@@ -106,12 +106,15 @@ func (c *Conn) Queue(t Type, payload []byte) error {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	header := binary.BigEndian.AppendUint32(append(c.w.AvailableBuffer(), byte(t)), uint32(len(payload)))
-	if _, err := c.w.Write(header); err != nil {
+	if _, err := c.w.Write(appendHeader(c.w.AvailableBuffer(), t, len(payload))); err != nil {
 		return err
 	}
 	_, err := c.w.Write(payload)
 	return err
+}
+
+func appendHeader(b []byte, t Type, size int) []byte {
+	return binary.BigEndian.AppendUint32(append(b, byte(t)), uint32(size))
 }
 
 // Flush sends what is queued.

@@ -59,7 +59,7 @@ func keep(t *testing.T, scan *guest.Scan, before *snapshot.Snapshot, contents ..
 	t.Helper()
 	var answers bytes.Buffer
 	conn, dir := wire.NewConn(&answers), t.TempDir()
-	check(wire.SendJSON(conn, guestproto.TypeHello, guestproto.Hello{Version: guestproto.Version}))
+	check(conn.SendMessage(guestproto.TypeHello, &guestproto.Hello{Version: guestproto.Version}))
 	for _, content := range contents {
 		if content == nil {
 			check(conn.SendBroken(os.ErrPermission))

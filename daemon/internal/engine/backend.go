@@ -1,12 +1,12 @@
 package engine
 
 import (
-	"context"
 	"fmt"
 	"runtime"
 
 	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
@@ -17,16 +17,26 @@ var sandboxKinds = map[rpc.BackendKind]helper.Kind{
 	rpc.LocalProcess: helper.HostJail, rpc.Container: helper.ImageJail, rpc.Firecracker: helper.MicroVM,
 }
 
-// createSandbox builds on the given image, or else on the profile's.
-func (e *Engine) createSandbox(ctx context.Context, r *rpc.RunJobRequest, image rpc.Digest, limits *rpc.Limits) (*helper.Sandbox, error) {
-	if r.Backend.Kind == rpc.LocalProcess && r.Backend.Profile != "" {
-		return nil, fault.New(rpc.CodeBackendUnavailable, `leave backend.profile out, or set backend.kind to "container" or "firecracker"`,
-			"the backend local_process has no profile %q", r.Backend.Profile)
-	}
-	return e.Sandboxes.Create(ctx, helper.Spec{
+// specFor asks for the given image, or else for the profile's.
+func specFor(r *rpc.RunJobRequest, image rpc.Digest, limits *rpc.Limits) helper.Spec {
+	return helper.Spec{
 		Kind: sandboxKinds[r.Backend.Kind], Profile: r.Backend.Profile, Image: assets.Digest(image), ReadOnly: r.Policy.WritePolicy == rpc.WriteReadOnly,
 		Limits: helper.Limits{MemoryMB: *limits.MemoryMB, CPUCount: *limits.CPUCount, MaxProcesses: *limits.MaxProcesses, DiskMB: *limits.DiskMB},
-	})
+	}
+}
+
+// createSandbox builds the job's, on a layer where one serves.
+func (e *Engine) createSandbox(j *job) (*helper.Sandbox, *snapshot.Delta, error) {
+	spec := specFor(j.request, j.state.Image, &j.limits)
+	if spec.Kind == helper.HostJail && spec.Profile != "" {
+		return nil, nil, fault.New(rpc.CodeBackendUnavailable, `leave backend.profile out, or set backend.kind to "container" or "firecracker"`,
+			"the backend local_process has no profile %q", spec.Profile)
+	}
+	if e.layers != nil {
+		return e.layers.Create(j.ctx, j.run.Caller, spec, j.files)
+	}
+	sandbox, err := e.Sandboxes.Create(j.ctx, spec)
+	return sandbox, &snapshot.Delta{}, err
 }
 
 // An enforcement is how one key of rpc.Isolation is enforced.

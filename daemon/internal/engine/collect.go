@@ -42,7 +42,7 @@ func (j *job) collect(sandbox *helper.Sandbox) {
 
 func (j *job) fetch() (refused int, err error) {
 	policy, r := &j.request.Policy, j.result
-	scan, err := j.session.Scan(policy.ArtifactGlobs)
+	scan, err := j.session.Scan()
 	if err != nil {
 		return 0, err
 	}

@@ -10,9 +10,11 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/layer"
 	"github.com/agent-runner/agent-runner/daemon/internal/queue"
 	"github.com/agent-runner/agent-runner/daemon/internal/retention"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
@@ -64,6 +66,7 @@ type Engine struct {
 	successor atomic.Bool
 	reloading sync.Mutex
 	janitor   *retention.Janitor
+	layers    *layer.Cache // nil without a helper
 
 	mu       sync.Mutex
 	live     map[jobKey]*job
@@ -85,6 +88,9 @@ func New(c *config.Config, o Options) (*Engine, error) {
 	e.reading = make(chan struct{}, 2)
 	e.config.Store(c)
 	e.janitor = retention.NewJanitor(o.Store, e.retention, o.Log)
+	if o.Helper != nil {
+		e.layers = layer.NewCache(o.Helper, func() layer.Bounds { return layer.Bounds{Count: 16, Idle: 30 * time.Minute} }, o.Log)
+	}
 	return e, e.recoverRuns()
 }
 
@@ -138,6 +144,9 @@ func (e *Engine) Shutdown(ctx context.Context) {
 	e.mu.Unlock()
 	defer context.AfterFunc(ctx, func() { e.eachLive(func(j *job) { j.stop(errInterrupted) }) })()
 	e.busy.Wait()
+	if e.layers != nil {
+		e.layers.Close()
+	}
 }
 
 func (e *Engine) eachLive(do func(*job)) {

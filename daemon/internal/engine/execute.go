@@ -98,7 +98,11 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 	}
 	began := record.Now()
 	j.result.StartedAt, j.result.Usage.QueuedMS = &began, max(began.Sub(j.state.CreatedAt).Milliseconds(), 0)
-	sandbox, err := e.createSandbox(j.ctx, j.request, j.state.Image, &j.limits)
+	if err := j.loadFiles(); err != nil {
+		j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeSnapshotFailed, ""))
+		return nil
+	}
+	sandbox, delta, err := e.createSandbox(j)
 	if err != nil {
 		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
 		return nil
@@ -112,7 +116,7 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 		j.fail(rpc.StatusSetupFailed, storeFault(err))
 		return sandbox
 	}
-	if !e.start(j, sandbox) {
+	if !e.start(j, sandbox, delta) {
 		return sandbox
 	}
 	j.result.Usage.SetupMS = time.Since(began).Milliseconds()
@@ -125,8 +129,18 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 	return sandbox
 }
 
+// loadFiles gets back the snapshot of a job that has waited.
+func (j *job) loadFiles() (err error) {
+	if j.files == nil {
+		if j.files, err = snapshot.Load(string(j.run.Folder)); err == nil {
+			j.result.Excluded = j.files.Excluded
+		}
+	}
+	return err
+}
+
 // start fills the sandbox and starts the command, or fails the job.
-func (e *Engine) start(j *job, sandbox *helper.Sandbox) (started bool) {
+func (e *Engine) start(j *job, sandbox *helper.Sandbox, delta *snapshot.Delta) (started bool) {
 	ctx, cancel := context.WithTimeout(j.ctx, setupTimeout)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { sandbox.Guest.Close() })()
@@ -134,15 +148,8 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox) (started bool) {
 	if err == nil {
 		err = checkRequired(j.request.Policy.Require, sandbox.Features)
 	}
-	if err == nil && j.files == nil {
-		if j.files, err = snapshot.Load(string(j.run.Folder)); err != nil {
-			j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeSnapshotFailed, ""))
-			return false
-		}
-		j.result.Excluded = j.files.Excluded
-	}
 	if err == nil {
-		err = session.Fill(j.files)
+		err = session.Fill(j.files, delta)
 	}
 	if err == nil {
 		err = session.Start(j.command(sandbox.Features))
@@ -158,9 +165,13 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox) (started bool) {
 
 func (j *job) command(features helper.Features) *guestproto.Start {
 	c := &j.request.Command
+	var env []string
+	for key, value := range c.Env {
+		env = append(env, key+"="+value)
+	}
 	return &guestproto.Start{
-		Argv: c.Argv, Env: c.Env, Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
-		Stdin:   c.Stdin != nil || c.Interactive,
+		Argv: c.Argv, Env: env, Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
+		Stdin: c.Stdin != nil || c.Interactive, Globs: j.request.Policy.ArtifactGlobs,
 		Rlimits: rlimits(&j.limits, features), Timeout: milliseconds(*j.limits.TimeoutMS),
 	}
 }

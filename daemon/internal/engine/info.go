@@ -51,7 +51,7 @@ func (e *Engine) probe(ctx context.Context, r *rpc.RunJobRequest) (helper.Featur
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	limits := new(request.Effective(rpc.Limits{}, UnderProfile(ctx, e.Sandboxes, e.Config(), r).Ceilings()))
-	sandbox, err := e.createSandbox(ctx, r, "", limits)
+	sandbox, err := e.Sandboxes.Create(ctx, specFor(r, "", limits))
 	if err != nil {
 		return helper.Features{}, err
 	}

@@ -23,6 +23,8 @@ func frame(t wire.Type, payload string) step {
 	return func(c *wire.Conn) error { return c.Queue(t, []byte(payload)) }
 }
 
+func message(t wire.Type, m wire.Message) step { return frame(t, string(wire.Encode(m))) }
+
 func found(finding guestproto.Finding, kind tree.Kind, path string, size int64) step {
 	return frame(guestproto.TypeFound, string((&tree.Entry{Path: path, Kind: kind, Size: size}).Append([]byte{byte(finding)})))
 }
@@ -32,7 +34,7 @@ func content(text string) step {
 }
 
 func hello(c *wire.Conn) error {
-	return wire.SendJSON(c, guestproto.TypeHello, guestproto.Hello{Version: guestproto.Version})
+	return c.SendMessage(guestproto.TypeHello, &guestproto.Hello{Version: guestproto.Version})
 }
 
 // play opens a session with a guest that sends its script, and then nothing more.
@@ -68,7 +70,7 @@ func converse(t *testing.T, script ...step) string {
 	}
 	var scan *Scan
 	if err == nil {
-		scan, err = s.Scan(nil)
+		scan, err = s.Scan()
 	}
 	if err == nil {
 		var files []*Found
@@ -91,27 +93,27 @@ func converse(t *testing.T, script ...step) string {
 
 func TestNothingThatAGuestSaysIsTakenOnTrust(t *testing.T) {
 	const changed = guestproto.Changed
-	exit := func(json string) step { return frame(guestproto.TypeExit, json) }
+	exit := func(e guestproto.Exit) step { return message(guestproto.TypeExit, &e) }
 	running := func(then ...step) []step { return append([]step{hello, frame(guestproto.TypeStarted, "")}, then...) }
-	ended := func(then ...step) []step { return append(running(exit("{}")), then...) }
-	scanned, a := frame(guestproto.TypeScanned, "{}"), found(changed, tree.File, "a", 1)
+	ended := func(then ...step) []step { return append(running(exit(guestproto.Exit{})), then...) }
+	scanned, a := message(guestproto.TypeScanned, &guestproto.Scanned{}), found(changed, tree.File, "a", 1)
 	for i, c := range []struct {
 		want   string
 		script []step
 	}{
-		{"stdout:o stderr:e a:1 b:2 ", running(frame(guestproto.TypeStdout, "o"), frame(guestproto.TypeStderr, "e"), exit("{}"),
+		{"stdout:o stderr:e a:1 b:2 ", running(frame(guestproto.TypeStdout, "o"), frame(guestproto.TypeStderr, "e"), exit(guestproto.Exit{}),
 			found(changed, tree.File, "b", 1), a, scanned, content("1"), content("2"))},
 		{"stopped", nil},
-		{"install them together", []step{frame(guestproto.TypeHello, `{"Version":-1}`)}},
-		{"protocol error", []step{frame(guestproto.TypeHello, "{")}},
-		{"no such program", []step{hello, frame(guestproto.TypeFailure, `{"Message":"no such program"}`)}},
-		{"unexpected frame", []step{hello, exit("{}")}},
+		{"install them together", []step{message(guestproto.TypeHello, &guestproto.Hello{Version: -1})}},
+		{"protocol error", []step{frame(guestproto.TypeHello, "\x80")}},
+		{"no such program", []step{hello, message(guestproto.TypeFailure, &guestproto.Failure{Message: "no such program"})}},
+		{"unexpected frame", []step{hello, exit(guestproto.Exit{})}},
 		{"stopped", running()},
 		{"unexpected frame", running(hello)},
 		{"unexpected frame", running(frame(guestproto.TypeStdinAck, ""))},
-		{"impossible exit", running(exit(`{"Code":256}`))},
-		{"impossible exit", running(exit(`{"Signal":65}`))},
-		{"impossible exit", running(exit(`{"CPU":-1}`))},
+		{"impossible exit", running(exit(guestproto.Exit{Code: 256}))},
+		{"impossible exit", running(exit(guestproto.Exit{Signal: 65}))},
+		{"impossible exit", running(exit(guestproto.Exit{CPU: -1}))},
 		{"unexpected frame", ended(frame(guestproto.TypeFound, ""))},
 		{"unexpected frame", ended(slices.Repeat([]step{a}, guestproto.MaxChanges+guestproto.MaxDerivedChanges+guestproto.MaxMatches+1)...)},
 		{"malformed", ended(found(changed, tree.File, "../a", 1))},
@@ -131,7 +133,7 @@ func TestNothingThatAGuestSaysIsTakenOnTrust(t *testing.T) {
 }
 
 func TestInputWaitsForTheGuestUntilCancelledOrEnded(t *testing.T) {
-	s := must(play(t, hello, frame(guestproto.TypeExit, "{}")))
+	s := must(play(t, hello, message(guestproto.TypeExit, &guestproto.Exit{})))
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	sent := 0

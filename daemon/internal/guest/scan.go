@@ -23,11 +23,8 @@ type Scan struct {
 	guestproto.Scanned
 }
 
-// Scan asks what changed, and what the globs match.
-func (s *Session) Scan(globs tree.Globs) (*Scan, error) {
-	if err := wire.SendJSON(s.conn, guestproto.TypeScan, guestproto.Scan{Globs: globs}); err != nil {
-		return nil, err
-	}
+// Scan hears what changed, and what the globs of the Start match.
+func (s *Session) Scan() (*Scan, error) {
 	var scan Scan
 	for {
 		f, err := s.expect(guestproto.TypeFound, guestproto.TypeScanned)
@@ -35,7 +32,7 @@ func (s *Session) Scan(globs tree.Globs) (*Scan, error) {
 			return nil, err
 		}
 		if f.Type == guestproto.TypeScanned {
-			if scan.Scanned, err = wire.Decode[guestproto.Scanned](f); err != nil {
+			if scan.Scanned, err = wire.Parse[guestproto.Scanned](f); err != nil {
 				return nil, err
 			}
 			return &scan, scan.sort()

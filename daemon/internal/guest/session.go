@@ -12,9 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -42,7 +40,7 @@ func Open(socket io.ReadWriter) (*Session, error) {
 	if err != nil {
 		return nil, err
 	}
-	hello, err := wire.Decode[guestproto.Hello](f)
+	hello, err := wire.Parse[guestproto.Hello](f)
 	if err == nil && hello.Version != guestproto.Version {
 		err = fmt.Errorf("the guest agent speaks version %d and the runner %d: install them together", hello.Version, guestproto.Version)
 	}
@@ -58,7 +56,7 @@ func (s *Session) expect(wanted ...wire.Type) (wire.Frame, error) {
 	case err != nil, slices.Contains(wanted, f.Type):
 		return f, err
 	case f.Type == guestproto.TypeFailure:
-		failure, err := wire.Decode[guestproto.Failure](f)
+		failure, err := wire.Parse[guestproto.Failure](f)
 		if err != nil {
 			return f, err
 		}
@@ -67,38 +65,9 @@ func (s *Session) expect(wanted ...wire.Type) (wire.Frame, error) {
 	return f, f.Unexpected()
 }
 
-// A SnapshotError reports that the store could not supply a file.
-type SnapshotError struct{ error }
-
-// Fill sends the workspace.
-func (s *Session) Fill(files *snapshot.Snapshot) error {
-	var encoded []byte
-	for i := range files.Entries {
-		e := &files.Entries[i]
-		encoded = e.Append(encoded[:0])
-		var readErr error
-		sendErr := s.conn.Queue(guestproto.TypeEntry, encoded)
-		if sendErr == nil && e.Kind == tree.File {
-			var content io.ReadCloser
-			if content, readErr = files.Open(e); readErr == nil {
-				readErr, sendErr = s.conn.SendContent(content)
-				content.Close()
-			}
-		}
-		if readErr != nil {
-			return SnapshotError{readErr}
-		}
-		if sendErr != nil {
-			_, err := s.expect() // a guest that stopped reading has said why
-			return err
-		}
-	}
-	return nil
-}
-
 // Start runs the command.
 func (s *Session) Start(start *guestproto.Start) error {
-	if err := wire.SendJSON(s.conn, guestproto.TypeStart, start); errors.Is(err, wire.ErrProtocol) {
+	if err := s.conn.SendMessage(guestproto.TypeStart, start); errors.Is(err, wire.ErrProtocol) {
 		return err
 	}
 	_, err := s.expect(guestproto.TypeStarted) // after any other error too, as in Fill
@@ -125,7 +94,7 @@ func (s *Session) Wait(output func(rpc.Stream, []byte)) (guestproto.Exit, error)
 				return guestproto.Exit{}, f.Unexpected()
 			}
 		default:
-			exit, err := wire.Decode[guestproto.Exit](f)
+			exit, err := wire.Parse[guestproto.Exit](f)
 			if err == nil && (exit.Code < 0 || exit.Code > 255 || exit.Signal < 0 || exit.Signal > 64 || exit.CPU < 0 || exit.MaxRSS < 0) {
 				err = fmt.Errorf("%w: an impossible exit", wire.ErrProtocol)
 			}

@@ -96,7 +96,7 @@ func (m *machine) buildJail(agent *os.File) error {
 	if err != nil || f.Type == guestproto.TypeHello {
 		return err
 	}
-	failure, err := wire.Decode[guestproto.Failure](f)
+	failure, err := wire.Parse[guestproto.Failure](f)
 	return errors.Join(&failure, err)
 }
 

@@ -1,0 +1,37 @@
+package guestproto
+
+import "github.com/agent-runner/agent-runner/internal/wire"
+
+// Fields implements wire.Message.
+func (h *Hello) Fields(c *wire.Codec) { wire.Numbers(c, &h.Version) }
+
+// Fields implements wire.Message.
+func (f *Failure) Fields(c *wire.Codec) {
+	wire.Text(c, &f.Cause)
+	wire.Text(c, &f.Message, &f.Hint)
+}
+
+// Fields implements wire.Message.
+func (s *Start) Fields(c *wire.Codec) {
+	wire.Texts(c, &s.Argv)
+	wire.Texts(c, &s.Env)
+	wire.Text(c, &s.Cwd, &s.SHA256)
+	c.Bools(&s.Stdin)
+	l := &s.Rlimits
+	wire.Numbers(c, &l.CPUSeconds, &l.AddressSpace, &l.OpenFiles, &l.Data, &l.Processes)
+	wire.Numbers(c, &s.Timeout)
+	wire.Texts(c, &s.Globs)
+}
+
+// Fields implements wire.Message.
+func (e *Exit) Fields(c *wire.Codec) {
+	wire.Numbers(c, &e.Code, &e.Signal)
+	c.Bools(&e.Killed)
+	wire.Numbers(c, &e.MainCPU, &e.CPU)
+	wire.Numbers(c, &e.MaxRSS)
+}
+
+// Fields implements wire.Message.
+func (s *Scanned) Fields(c *wire.Codec) {
+	c.Bools(&s.MoreChanges, &s.MoreDerivedChanges, &s.MoreMatches)
+}

@@ -1,0 +1,48 @@
+package jail
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+// newUserNamespace returns one in which uid and gid stand for a host id, and no
+// process is left. Only a process can make one, so it starts an agent and ends it.
+func newUserNamespace(agent *os.File, uid, gid, hostID int) (*os.File, error) {
+	ours, theirs, err := wire.Pair() // on which the agent waits
+	if err != nil {
+		return nil, err
+	}
+	defer ours.Close()
+	defer theirs.Close()
+	holder, err := os.StartProcess("/proc/self/fd/4", []string{AgentName}, &os.ProcAttr{
+		Dir: "/", Env: agentEnv, Files: []*os.File{nil, nil, nil, theirs, agent},
+		Sys: &syscall.SysProcAttr{
+			Cloneflags:  unix.CLONE_NEWUSER,
+			UidMappings: []syscall.SysProcIDMap{{ContainerID: uid, HostID: hostID, Size: 1}},
+			GidMappings: []syscall.SysProcIDMap{{ContainerID: gid, HostID: hostID, Size: 1}},
+			Credential:  &syscall.Credential{Uid: uint32(uid), Gid: uint32(gid)}, GidMappingsEnableSetgroups: true,
+		},
+	})
+	if err != nil {
+		return nil, fmt.Errorf("make a user namespace: %w", unwrapPath(err))
+	}
+	dir := "/proc/" + strconv.Itoa(holder.Pid)
+	// This map is the one thing in a user namespace that a process without
+	// capabilities can write. It can be written once.
+	errMap := os.WriteFile(dir+"/projid_map", []byte("0 0 1"), 0)
+	namespace, err := os.Open(dir + "/ns/user")
+	errKill := holder.Kill()
+	_, errWait := holder.Wait()
+	if err = errors.Join(errMap, err, errKill, errWait); err != nil {
+		namespace.Close()
+		return nil, fmt.Errorf("make a user namespace: %w", err)
+	}
+	return namespace, nil
+}
