@@ -40,20 +40,38 @@ func pipe(ourEnd int) (ours *os.File, theirs int, err error) {
 	return os.NewFile(uintptr(fds[ourEnd]), "pipe"), fds[1-ourEnd], nil
 }
 
+// A stream starts with little room, as each page that is touched adds to a short
+// job's cost. One that fills that gets a larger buffer and pipe, for fewer switches.
+const (
+	firstRead = 4 << 10
+	floodRead = 256 << 10
+)
+
 // forward sends what comes out of a pipe, until its end. Once the pipe's
 // deadline has passed, it takes only what is already there.
 func forward(conn *wire.Conn, t wire.Type, pipe *os.File) {
-	buf := make([]byte, wire.Chunk)
+	frame := make([]byte, wire.HeaderSize+firstRead)
 	read := pipe.Read
 	for {
-		n, err := read(buf)
+		n, err := read(frame[wire.HeaderSize:])
 		if errors.Is(err, os.ErrDeadlineExceeded) {
 			read = func(p []byte) (int, error) { return readNow(pipe, p) }
 			continue
 		}
-		if n <= 0 || conn.Send(t, buf[:n]) != nil {
+		if n <= 0 || conn.SendInPlace(t, frame[:wire.HeaderSize+n]) != nil {
 			return
 		}
+		if n == firstRead && len(frame) < floodRead {
+			frame = make([]byte, wire.HeaderSize+floodRead)
+			widen(pipe)
+		}
+	}
+}
+
+// widen may be refused, which costs only time.
+func widen(pipe *os.File) {
+	if raw, err := pipe.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { _, _ = unix.FcntlInt(fd, unix.F_SETPIPE_SZ, floodRead) })
 	}
 }
 

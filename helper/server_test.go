@@ -97,6 +97,8 @@ func TestAWrongRequestCostsOnlyItsConnection(t *testing.T) {
 		{[]string{strings.Replace(create, `"Op"`, `"Kind":"microvm","Profile":"absent","Op"`, 1)}, 0, "no profile"},
 		{[]string{strings.Replace(create, `"Op"`, `"Kind":"microvm","Profile":"small","Op"`, 1)}, 0, "memory_mb"},
 		{[]string{strings.Replace(create, `"Op"`, `"Kind":"microvm","BootArgs":"quiet","Op"`, 1)}, 0, "unknown field"},
+		{[]string{strings.Replace(create, `"Op"`, `"Layer":"../..","Op"`, 1)}, 0, "no layer"},
+		{[]string{strings.Replace(create, `"Op"`, `"Kind":"microvm","Layer":"x","Op"`, 1)}, 0, "takes no layer"},
 		{[]string{create}, 1, "descriptors"},
 		{[]string{`{"Version":1,"Op":"read","Path":"/tmp"}`}, 0, "descriptors"},
 		{[]string{`{"Version":1,"Op":"read","Path":"/tmp"}`}, 2, "descriptors"},

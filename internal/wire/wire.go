@@ -30,10 +30,10 @@ const (
 const (
 	// MaxPayload bounds a frame. The largest is a command with its environment.
 	MaxPayload = 8 << 20
-	// Chunk is the most that a sender puts into one frame of a stream of bytes.
+	// Chunk is the most that a sender puts into one frame of a file or of input.
 	Chunk = 64 << 10
-
-	headerSize = 5
+	// HeaderSize is what comes before a payload.
+	HeaderSize = 5
 )
 
 // ErrProtocol marks a frame that its receiver cannot accept.
@@ -76,7 +76,7 @@ func NewConn(rw io.ReadWriter) *Conn {
 
 // Recv returns the next frame, or io.EOF between frames at the end of the stream.
 func (c *Conn) Recv() (Frame, error) {
-	var header [headerSize]byte
+	var header [HeaderSize]byte
 	if _, err := io.ReadFull(c.r, header[:]); err != nil {
 		return Frame{}, err
 	}
@@ -139,6 +139,17 @@ func (c *Conn) Send(t Type, payload []byte) error {
 		return err
 	}
 	return c.Flush()
+}
+
+// SendInPlace is Send for a payload that has HeaderSize bytes free before it, which spares a copy.
+func (c *Conn) SendInPlace(t Type, frame []byte) error {
+	appendHeader(frame[:0], t, len(frame)-HeaderSize)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if _, err := c.w.Write(frame); err != nil {
+		return err
+	}
+	return c.w.Flush()
 }
 
 // SendJSON sends a message as a frame of JSON.

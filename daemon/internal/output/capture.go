@@ -1,5 +1,5 @@
 // Package output stores a job's output within its cap: the head and the tail,
-// around a marker. It keeps none of it in memory.
+// around a marker. At most maxMemoryRing of a stream is in memory.
 package output
 
 import (
@@ -16,15 +16,16 @@ import (
 )
 
 // A Capture receives one stream. Up to the cap, bytes go straight into the file,
-// so that they survive a crash. Later ones go round a ring in a second file,
-// from which Finish takes the tail.
+// so that they survive a crash. Later ones go round a ring, from which
+// Finish takes the tail.
 type Capture struct {
 	path string
 	cap  int64
 
-	mu         sync.Mutex
-	file, ring *os.File // file is nil once finished
-	total      int64
+	mu    sync.Mutex
+	file  *os.File // nil once finished
+	ring  ring     // nil until the cap is passed
+	total int64
 }
 
 // ErrFinished is what reading a Capture gives after Finish. The Stored has the bytes.
@@ -60,10 +61,7 @@ func (c *Capture) Write(p []byte) (int, error) {
 
 func (c *Capture) overflow(p []byte) (err error) {
 	if len(p) > 0 && c.ring == nil {
-		if c.ring, err = os.CreateTemp(filepath.Dir(c.path), ".ring-"); err != nil {
-			return err
-		}
-		if err := os.Remove(c.ring.Name()); err != nil {
+		if c.ring, err = newRing(filepath.Dir(c.path), c.ringSize()); err != nil {
 			return err
 		}
 	}
@@ -104,7 +102,7 @@ func (c *Capture) Next(p []byte, offset int64) (at int64, n int, err error) {
 
 // readSome reads from the file or from the ring, as far as one goes.
 func (c *Capture) readSome(p []byte, offset int64) (int, error) {
-	from, at, left := c.file, offset, min(c.total, c.cap)-offset
+	from, at, left := io.ReaderAt(c.file), offset, min(c.total, c.cap)-offset
 	if offset >= c.cap {
 		at = (offset - c.cap) % c.ringSize()
 		from, left = c.ring, min(c.total-offset, c.ringSize()-at)
@@ -137,7 +135,9 @@ func (c *Capture) Finish() (Stored, error) {
 	defer c.mu.Unlock()
 	defer func() {
 		c.file.Close()
-		c.ring.Close()
+		if c.ring != nil {
+			c.ring.Close()
+		}
 		c.file, c.ring = nil, nil
 	}()
 	stored := Stored{Path: c.path, Total: c.total}

@@ -1,0 +1,54 @@
+package guestproto
+
+import (
+	"errors"
+	"math/rand"
+	"reflect"
+	"testing"
+	"testing/quick"
+
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+// roundTrips fills in every field by reflection, so it fails for one that Fields leaves out.
+func roundTrips[T any, P interface {
+	*T
+	wire.Message
+}](t *testing.T) {
+	t.Helper()
+	random := rand.New(rand.NewSource(1))
+	for range 20 {
+		value, _ := quick.Value(reflect.TypeFor[T](), random)
+		sent, _ := reflect.TypeAssert[T](value)
+		payload := wire.Encode(P(&sent))
+		got, err := wire.Parse[T, P](wire.Frame{Payload: payload})
+		for i := range value.NumField() {
+			want, have := value.Field(i), reflect.ValueOf(got).Field(i)
+			bothEmpty := want.Kind() == reflect.Slice && want.Len()+have.Len() == 0
+			if err != nil || !bothEmpty && !reflect.DeepEqual(want.Interface(), have.Interface()) {
+				t.Fatalf("%T: sent %v, got %v, %v", sent, want, have, err)
+			}
+		}
+		for _, bad := range [][]byte{payload[:random.Intn(len(payload))], append(payload, 0)} {
+			if _, err := wire.Parse[T, P](wire.Frame{Payload: bad}); !errors.Is(err, wire.ErrProtocol) {
+				t.Fatalf("%T with %d of its %d bytes: %v", sent, len(bad), len(payload), err)
+			}
+		}
+	}
+}
+
+func TestEveryFieldArrivesAndNoOtherLengthParses(t *testing.T) {
+	roundTrips[Hello](t)
+	roundTrips[Failure](t)
+	roundTrips[Start](t)
+	roundTrips[Exit](t)
+	roundTrips[Scanned](t)
+}
+
+func TestALengthIsCheckedBeforeItIsAllocated(t *testing.T) {
+	for _, length := range []string{"\xff\xff\xff\xff\xff\xff\xff\xff\x7f", "\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01"} {
+		if _, err := wire.Parse[Start](wire.Frame{Payload: []byte(length)}); !errors.Is(err, wire.ErrProtocol) {
+			t.Errorf("%q: %v", length, err)
+		}
+	}
+}

@@ -1,0 +1,37 @@
+package e2e
+
+import (
+	"strings"
+	"testing"
+)
+
+// Jails of one helper share a root's files and, one after the other, a uid and its user namespace.
+func TestAJobMarksNothingThatTheNextOneHas(t *testing.T) {
+	s := serveWithDisks(t)
+	const view = `cat /proc/self/uid_map /proc/self/projid_map /proc/self/setgroups /proc/net/snmp /proc/sysvipc/shm; hostname
+		find / /dev/shm /dev/pts /tmp /home/job /workspace -xdev -maxdepth 2 -printf '%p %m\n'`
+	before := s.run(t, script(view))
+	marking := s.run(t, script(`for f in projid_map uid_map gid_map; do (echo 7 7 1 >/proc/self/$f) 2>/dev/null && echo wrote $f; done
+		(echo deny >/proc/self/setgroups) 2>/dev/null && echo wrote setgroups
+		for d in / /etc /dev /run /home /var; do { touch $d/mark || chmod 777 $d; } 2>/dev/null && echo wrote $d; done
+		touch /tmp/mark /dev/shm/mark ~/mark mark; chmod 700 /tmp ~ .; ipcmk -M 4096 >/dev/null; (: </dev/tcp/127.0.0.1/9) 2>/dev/null; echo done`))
+	equal(t, "what the marking job says", marking.Stdout.Text+marking.Stderr.Text, "done\n")
+	// A job's uid is free again a moment after its result, so the two may differ in that alone.
+	withoutUID := func(text string) string { return text[strings.IndexByte(text, '\n'):] }
+	after := s.run(t, script(view))
+	contains(t, "the view", after.Stdout.Text+after.Stderr.Text, "/etc/passwd 644\n")
+	equal(t, "what a later job sees", withoutUID(after.Stdout.Text), withoutUID(before.Stdout.Text))
+}
+
+func TestUnderTheHelperTheAgentHasOneCapabilityAndNoneOfItsDescriptors(t *testing.T) {
+	s := serveWithDisks(t)
+	s.submitRunning(t, "sleep 600")
+	agent := s.spareAgents(t, 1)[0] // which this job has
+	for field, want := range map[string]string{"CapPrm": "0000000000000004", "CapBnd": "0000000000000000", "NoNewPrivs": "1"} {
+		equal(t, field, procField(t, agent, field), want)
+	}
+	equal(t, "its groups", strings.TrimSpace(user{}.sh(t, "/", "sed -n 's/^Groups://p' /proc/"+agent+"/status")), "")
+	const usual = `^/dev/null$|^/workspace$|^(pipe|anon_inode):|/(tasks|cgroup.procs|agent-runner-guest)$`
+	others := user{}.sh(t, "/proc/"+agent+"/fd", "readlink * | grep -vE '"+usual+"' | cut -d: -f1")
+	equal(t, "its other descriptors", others, "socket\n")
+}
