@@ -77,12 +77,13 @@ func Open(o Options) (*Runner, error) {
 	if err != nil {
 		return nil, err
 	}
-	s, err := store.Open(o.StoreDir)
+	log := cmp.Or(o.Log, slog.New(slog.DiscardHandler))
+	s, err := store.Open(o.StoreDir, log)
 	if err != nil {
 		return nil, err
 	}
 	r := &Runner{}
-	parts := engine.Options{LoadConfig: o.reread, Store: s, SelfContained: o.SelfContained, Log: cmp.Or(o.Log, slog.New(slog.DiscardHandler))}
+	parts := engine.Options{LoadConfig: o.reread, Store: s, SelfContained: o.SelfContained, Log: log}
 	if o.HelperSocket != "" {
 		parts.Helper = &helper.Client{Socket: o.HelperSocket}
 		parts.Sandboxes = parts.Helper
@@ -149,10 +150,12 @@ func (r *Runner) ReplayFolder(ctx context.Context, dir string) (*rpc.RunJobResul
 	return r.engine.ReplayFolder(ctx, engine.Caller{}, store.Folder(dir))
 }
 
-// Close interrupts the jobs that have not ended, and waits until their sandboxes are gone.
+// Close interrupts the jobs that have not ended, and waits until their sandboxes
+// are gone and their records are on the disk.
 func (r *Runner) Close() error {
 	now, cancel := context.WithCancel(context.Background())
 	cancel()
+	r.engine.Store.Hurry() // the disk works while the sandboxes go
 	r.engine.Shutdown(now)
 	r.hangUp()
 	r.connections.Wait()

@@ -3,6 +3,7 @@
 package atomicfile
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"io/fs"
@@ -64,6 +65,57 @@ func Write(path string, data []byte) error {
 	return Commit(temp, path, err)
 }
 
+// Create writes a new file in place, for one that nobody looks for until it is whole.
+func Create(path string, data []byte) error { return create(path, data, false) }
+
+func create(path string, data []byte, sync bool) error {
+	fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+	if err != nil {
+		return &fs.PathError{Op: "create", Path: path, Err: err}
+	}
+	for n := 0; len(data) > 0 && err == nil; data = data[max(n, 0):] {
+		n, err = unix.Write(fd, data)
+	}
+	if sync && err == nil {
+		err = unix.Fsync(fd)
+	}
+	if err = cmp.Or(err, unix.Close(fd)); err != nil {
+		_ = unix.Unlink(path) // the first error is the one that matters
+		return &fs.PathError{Op: "write", Path: path, Err: err}
+	}
+	return nil
+}
+
+// A Care says what a power cut may leave of a file that Replace has not yet made durable.
+type Care int
+
+const (
+	// Hasty may leave it empty. It is for a file whose old content is not on the disk either.
+	Hasty Care = iota
+	// Ordered leaves the old content or the new where a rename sees to that, as on
+	// ext4. It starts the disk's work, and does not wait for it.
+	Ordered
+	// Synced leaves the old content or the new. It waits for the disk.
+	Synced
+)
+
+// Replace is Write for a folder that exists.
+func Replace(path string, data []byte, care Care) error {
+	temp := filepath.Dir(path) + "/" + TempPrefix + rand.Text()
+	if err := create(temp, data, care == Synced); err != nil {
+		return err
+	}
+	if care == Hasty && unix.Renameat2(unix.AT_FDCWD, temp, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) == nil {
+		_ = unix.Unlink(temp) // the old content, which nobody reads
+		return nil
+	}
+	if err := unix.Rename(temp, path); err != nil {
+		_ = unix.Unlink(temp) // the first error is the one that matters
+		return &fs.PathError{Op: "write", Path: path, Err: err}
+	}
+	return nil
+}
+
 // WriteJSON replaces the file at path with v.
 func WriteJSON[T any](path string, v T) error {
 	data, err := codec.Indent(v)
@@ -73,6 +125,14 @@ func WriteJSON[T any](path string, v T) error {
 	return Write(path, data)
 }
 
+// Damaged reports whether an error of ReadJSON is about the file's content.
+func Damaged(err error) bool {
+	e, ok := errors.AsType[*fs.PathError](err)
+	return ok && e.Op == opDamaged
+}
+
+const opDamaged = "read the damaged"
+
 // ReadJSON reads what WriteJSON wrote.
 func ReadJSON[T any](path string) (*T, error) {
 	data, err := os.ReadFile(path)
@@ -81,7 +141,7 @@ func ReadJSON[T any](path string) (*T, error) {
 	}
 	v, err := codec.Unmarshal[T](data)
 	if err != nil {
-		return nil, &fs.PathError{Op: "read the damaged", Path: path, Err: err}
+		return nil, &fs.PathError{Op: opDamaged, Path: path, Err: err}
 	}
 	return v, nil
 }

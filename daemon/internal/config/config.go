@@ -32,6 +32,15 @@ const (
 	IsolationReduced Isolation = "reduced"
 )
 
+// A Sync says when records are brought to the disk.
+type Sync string
+
+// Within a second, or before each reply.
+const (
+	SyncSoon   Sync = "soon"
+	SyncAlways Sync = "always"
+)
+
 // Config is the configuration file.
 type Config struct {
 	Autonomy Autonomy `toml:"autonomy"`
@@ -42,6 +51,9 @@ type Config struct {
 		MaxConcurrent int `toml:"max_concurrent"`
 		DrainSeconds  int `toml:"drain_seconds"`
 	} `toml:"queue"`
+	Store struct {
+		Sync Sync `toml:"sync"`
+	} `toml:"store"`
 	// Zero switches a bound off.
 	Retention struct {
 		MaxAgeDays int64 `toml:"max_age_days"`
@@ -94,7 +106,7 @@ func Default() *Config {
 	}
 	c.Queue.Capacity, c.Queue.MaxConcurrent = 256, max(8, 2*runtime.NumCPU())
 	c.Queue.DrainSeconds, c.Retention.MaxAgeDays, c.Retention.MaxTotalMB = 30, 30, 10_240
-	c.Jail.Isolation = IsolationFull
+	c.Store.Sync, c.Jail.Isolation = SyncSoon, IsolationFull
 	return c
 }
 
@@ -123,6 +135,7 @@ func (c *Config) Check() error {
 	for _, err := range []error{
 		request.Enum("autonomy.level", &c.Autonomy.Level, Supervised, ReadOnly, Full),
 		request.Enum("jail.isolation", &c.Jail.Isolation, IsolationFull, IsolationReduced),
+		request.Enum("store.sync", &c.Store.Sync, SyncSoon, SyncAlways),
 		request.CheckCommands("autonomy.allowed_commands", c.Autonomy.AllowedCommands),
 	} {
 		if err != nil {

@@ -86,12 +86,17 @@ type jobKey struct {
 func New(c *config.Config, o Options) (*Engine, error) {
 	e := &Engine{Options: o, queue: queue.New[store.Caller](c.Queue.Capacity, c.Queue.MaxConcurrent), live: map[jobKey]*job{}}
 	e.reading = make(chan struct{}, 2)
-	e.config.Store(c)
+	e.configure(c)
 	e.janitor = retention.NewJanitor(o.Store, e.retention, o.Log)
 	if o.Helper != nil {
 		e.layers = layer.NewCache(o.Helper, func() layer.Bounds { return layer.Bounds{Count: 16, Idle: 30 * time.Minute} }, o.Log)
 	}
 	return e, e.recoverRuns()
+}
+
+func (e *Engine) configure(c *config.Config) {
+	e.config.Store(c)
+	e.Store.SyncAlways(c.Store.Sync == config.SyncAlways)
 }
 
 // Config returns the configuration in force, which must not be changed.

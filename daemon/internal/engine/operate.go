@@ -26,7 +26,7 @@ func (e *Engine) Reload() error {
 		e.Log.Error("kept the old configuration", "cause", err)
 		return fault.New(rpc.CodeInvalid, "mend the file, and reload again", "the old configuration stays in force: %v", err)
 	}
-	e.config.Store(c)
+	e.configure(c)
 	e.queue.Resize(c.Queue.Capacity, c.Queue.MaxConcurrent)
 	e.janitor.Wake()
 	e.Log.Info("reloaded the configuration")

@@ -132,7 +132,7 @@ func (e *Engine) Delete(ctx context.Context, caller Caller, id rpc.JobID) error 
 	for {
 		switch err := run.Lock(); {
 		case err == nil:
-			return run.Delete()
+			return cmp.Or(run.Delete(), e.Store.SyncIfAlways())
 		case !errors.Is(err, store.ErrBusy):
 			return err
 		}

@@ -31,9 +31,9 @@ func (e *Engine) settle(run *store.Run, cause error) error {
 	}
 	var state *store.State
 	if err == nil {
-		state, err = run.State()
+		state, err = run.Salvage()
 	}
-	if errors.Is(err, fs.ErrNotExist) { // never accepted, or half deleted
+	if errors.Is(err, fs.ErrNotExist) { // never accepted, half deleted, or lost to a power cut
 		return run.Delete()
 	}
 	var j *job
@@ -70,7 +70,7 @@ func (e *Engine) adopt(run *store.Run, state *store.State) (*job, error) {
 	_ = os.Remove(run.Path(bellName)) // most have none
 	result, err := run.Result()
 	if err == nil {
-		return nil, run.Finish(state, result)
+		return nil, run.Conclude(state, result.Status)
 	}
 	if !errors.Is(err, fs.ErrNotExist) {
 		return nil, err

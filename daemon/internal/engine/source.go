@@ -7,6 +7,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -64,12 +65,30 @@ func (e *Engine) takeSnapshot(ctx context.Context, caller Caller, j *job) (err e
 	if o.Source != nil {
 		defer o.Source.Close()
 	}
-	files, err := snapshot.Take(ctx, o)
+	files, err := take(ctx, j.run, o)
 	if err == nil {
 		j.files = files
 		e.janitor.Grew(files.Added)
 	}
 	return err
+}
+
+// take also sees to it that the snapshot's objects reach the disk.
+func take(ctx context.Context, run *store.Run, o snapshot.Options) (*snapshot.Snapshot, error) {
+	if o.SelfContained { // they go with the run's folder
+		return snapshot.Take(ctx, o)
+	}
+	addition, err := run.AddContent()
+	if err != nil {
+		return nil, err
+	}
+	files, err := snapshot.Take(ctx, o)
+	if err != nil {
+		addition.Failed()
+		return nil, err
+	}
+	addition.Wrote(files.Written)
+	return files, nil
 }
 
 // openFolder opens a folder with the caller's rights, never with more.

@@ -6,10 +6,11 @@ import (
 	"errors"
 	"io/fs"
 	"math"
-	"path/filepath"
 	"slices"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
@@ -155,13 +156,31 @@ func (c candidate) remove() error {
 	return c.Delete()
 }
 
-func diskUsage(dir string) (bytes int64) {
-	_ = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error { // what vanishes takes no room
-		var st syscall.Stat_t
-		if syscall.Lstat(path, &st) == nil {
-			bytes += st.Blocks * 512
+// diskUsage runs after every job, so it does without package os and its further calls.
+func diskUsage(dir string) int64 { return usageAt(unix.AT_FDCWD, dir, make([]byte, 4096)) }
+
+func usageAt(parent int, name string, buffer []byte) int64 {
+	var st unix.Stat_t
+	if unix.Fstatat(parent, name, &st, unix.AT_SYMLINK_NOFOLLOW) != nil { // what vanishes takes no room
+		return 0
+	}
+	bytes := st.Blocks * 512
+	if st.Mode&unix.S_IFMT != unix.S_IFDIR {
+		return bytes
+	}
+	dir, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return bytes
+	}
+	defer unix.Close(dir)
+	for {
+		n, _ := unix.ReadDirent(dir, buffer)
+		if n <= 0 {
+			return bytes
 		}
-		return nil
-	})
-	return bytes
+		_, _, names := unix.ParseDirent(buffer[:n], -1, nil)
+		for _, name := range names {
+			bytes += usageAt(dir, name, buffer)
+		}
+	}
 }

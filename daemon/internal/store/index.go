@@ -10,19 +10,16 @@ import (
 	"net/url"
 	"os"
 	"strconv"
-	"strings"
-	"time"
 
 	"modernc.org/sqlite"
 	sqlite3 "modernc.org/sqlite/lib"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
-	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // indexVersion is the schema's. An index with another is rebuilt.
-const indexVersion = 1
+const indexVersion = 2
 
 const schema = `
 DROP TABLE IF EXISTS jobs;
@@ -43,6 +40,7 @@ const insertRow = `INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?)`
 // The index is local and quick, and a write to it is not abandoned halfway.
 var background = context.Background()
 
+// An index lists the runs that have ended, other than those that pending/ has.
 type index struct{ db *sql.DB }
 
 func openIndex(path string, runs iter.Seq[*Run]) (*index, error) {
@@ -62,20 +60,20 @@ func tryIndex(path string, runs iter.Seq[*Run]) (*index, error) {
 		f.Close()
 	}
 	source := url.URL{Scheme: "file", Path: path, RawQuery: url.Values{
-		"_pragma": {"busy_timeout(30000)", "journal_mode(WAL)", "synchronous(OFF)"}, "_txlock": {"immediate"},
+		"_pragma": {"busy_timeout(30000)", "journal_mode(WAL)", "synchronous(FULL)"}, "_txlock": {"immediate"},
 	}.Encode()}
 	db, err := sql.Open("sqlite", source.String())
 	if err != nil {
 		return nil, err
 	}
-	db.SetMaxOpenConns(1)
+	db.SetMaxOpenConns(2) // a listing does not wait for a commit
 	x := &index{db}
 	var version int
 	if err = db.QueryRowContext(background, "PRAGMA user_version").Scan(&version); err == nil && version != indexVersion {
 		err = x.rebuild(runs)
 	}
 	if err == nil {
-		_, err = x.unfinished() // damage past the header must not stop recovery, and so every start
+		_, err = x.newest("", "", 1, position{created: math.MaxInt64}) // damage may lie past the header
 	}
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("index: %w", err), db.Close())
@@ -95,7 +93,7 @@ func (x *index) rebuild(runs iter.Seq[*Run]) error {
 		return err
 	}
 	for run := range runs {
-		if summary, readable := run.summary(); readable {
+		if summary, readable := run.summary(); readable && summary.Status.Terminal() {
 			if _, err := tx.ExecContext(background, insertRow, row(run.Caller, summary)...); err != nil {
 				return err
 			}
@@ -109,92 +107,53 @@ func row(caller Caller, s rpc.JobSummary) []any {
 	return []any{string(caller), string(s.JobID), s.CreatedAt.UnixMicro(), string(s.Status), string(summary)}
 }
 
-func (x *index) exec(query string, args ...any) error {
-	if _, err := x.db.ExecContext(background, query, args...); err != nil {
-		return fmt.Errorf("index: %w", err)
-	}
-	return nil
-}
-
-func (x *index) put(caller Caller, s rpc.JobSummary) error {
-	return x.exec(insertRow, row(caller, s)...)
-}
-
-func (x *index) setStatus(caller Caller, id rpc.JobID, status rpc.Status) error {
-	return x.exec(`UPDATE jobs SET status = ? WHERE caller = ? AND id = ?`, string(status), string(caller), string(id))
-}
-
-func (x *index) remove(caller Caller, id rpc.JobID) error {
-	return x.exec(`DELETE FROM jobs WHERE caller = ? AND id = ?`, string(caller), string(id))
-}
-
-type key struct {
-	caller Caller
-	id     rpc.JobID
-}
-
-func (x *index) unfinished() (keys []key, err error) {
-	rows, err := x.db.QueryContext(background, `SELECT caller, id FROM jobs WHERE status IN ('queued', 'running') ORDER BY created`)
+// update makes the index agree with the runs' folders, durably. Processes take
+// turns at it, so no row is replaced by one that was read earlier.
+func (x *index) update(runs []*Run) error {
+	tx, err := x.db.BeginTx(background, nil)
 	if err != nil {
-		return nil, fmt.Errorf("index: %w", err)
+		return err
 	}
-	defer rows.Close()
-	for rows.Next() {
-		var k key
-		if err := rows.Scan(&k.caller, &k.id); err != nil {
-			return nil, err
+	defer func() { _ = tx.Rollback() }() // which does nothing after the commit
+	insert, err := tx.PrepareContext(background, insertRow)
+	if err != nil {
+		return err
+	}
+	defer insert.Close()
+	for _, run := range runs {
+		if summary, readable := run.summary(); readable && summary.Status.Terminal() {
+			_, err = insert.ExecContext(background, row(run.Caller, summary)...)
+		} else {
+			_, err = tx.ExecContext(background, `DELETE FROM jobs WHERE caller = ? AND id = ?`, string(run.Caller), string(run.ID))
 		}
-		keys = append(keys, k)
+		if err != nil {
+			return err
+		}
 	}
-	return keys, rows.Err()
+	return tx.Commit()
 }
 
-func (x *index) list(caller Caller, status rpc.Status, limit int, cursor string) (*rpc.JobList, error) {
-	before, beforeID, err := parseCursor(cursor)
-	if err != nil {
-		return nil, err
-	}
-	query, args := `SELECT status, summary FROM jobs WHERE caller = ? AND (created, id) < (?, ?)`, []any{string(caller), before, beforeID}
+// newest returns the rows before a position. An empty status stands for any.
+func (x *index) newest(caller Caller, status rpc.Status, limit int, before position) (jobs []rpc.JobSummary, err error) {
+	query, args := `SELECT summary FROM jobs WHERE caller = ? AND (created, id) < (?, ?)`, []any{string(caller), before.created, string(before.id)}
 	if status != "" {
 		query, args = query+` AND status = ?`, append(args, string(status))
 	}
-	rows, err := x.db.QueryContext(background, query+` ORDER BY created DESC, id DESC LIMIT ?`, append(args, limit+1)...)
+	rows, err := x.db.QueryContext(background, query+` ORDER BY created DESC, id DESC LIMIT ?`, append(args, limit)...)
 	if err != nil {
-		return nil, fmt.Errorf("index: %w", err)
+		return nil, err
 	}
 	defer rows.Close()
-	page := &rpc.JobList{}
 	for rows.Next() {
-		if len(page.Jobs) == limit {
-			last := page.Jobs[limit-1]
-			page.NextCursor = formatCursor(last.CreatedAt, last.JobID)
-			break
-		}
 		var text []byte
-		if err := rows.Scan(&status, &text); err != nil {
+		if err := rows.Scan(&text); err != nil {
 			return nil, err
 		}
 		summary, err := codec.Unmarshal[rpc.JobSummary](text)
 		if err != nil {
-			return nil, fmt.Errorf("index: %w", err)
+			return nil, err
 		}
-		summary.Status = status
-		page.Jobs = append(page.Jobs, *summary)
+		jobs = append(jobs, *summary)
 	}
-	return page, rows.Err()
-}
-
-func formatCursor(created time.Time, id rpc.JobID) string {
-	return strconv.FormatInt(created.UnixMicro(), 36) + "." + string(id)
-}
-
-func parseCursor(cursor string) (created int64, id string, err error) {
-	if cursor == "" {
-		return math.MaxInt64, "", nil
-	}
-	stamp, id, found := strings.Cut(cursor, ".")
-	if created, err = strconv.ParseInt(stamp, 36, 64); err != nil || !found {
-		return 0, "", fault.Invalid("cursor", "is not a next_cursor")
-	}
-	return created, id, nil
+	return jobs, rows.Err()
 }

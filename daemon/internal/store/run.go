@@ -1,14 +1,19 @@
 package store
 
 import (
+	"cmp"
 	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/daemon/internal/durable"
 	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -25,8 +30,13 @@ type Run struct {
 	Caller Caller
 	ID     rpc.JobID
 
-	index *index
+	store *Store
 	lock  *os.File
+	// entry is this process's for the run in pending/, and orphans are those of processes that are gone.
+	entry    string
+	orphans  []string
+	accepted time.Time // zero unless by this Run
+	memo     atomic.Pointer[memo]
 }
 
 // Claim makes the folder of a new run, and locks it.
@@ -86,53 +96,124 @@ func (r *Run) Lock() (err error) {
 // Unlock gives up the lock, if this Run has it.
 func (r *Run) Unlock() {
 	if r.lock != nil {
+		if m := r.memo.Load(); m != nil && !m.summary.Status.Terminal() { // it is another's to change now
+			r.memo.Store(nil)
+		}
+		r.store.unwatch(r)
 		unlock(r.lock)
 		r.lock = nil
 	}
 }
 
-// Accept records a claimed run's request and first state. The index hears of it
-// first, so that recovery, which starts from there, misses no run.
+// Accept records a claimed run's request and first state.
 func (r *Run) Accept(request *rpc.RunJobRequest, state *State) error {
-	if err := r.index.put(r.Caller, acceptedSummary(request, state)); err != nil {
+	requestText, errRequest := codec.Indent(request)
+	stateText, errState := codec.Indent(state)
+	if err := cmp.Or(errRequest, errState); err != nil {
 		return err
 	}
-	if err := atomicfile.WriteJSON(r.Path(requestName), request); err != nil {
+	// The entry comes first, so that recovery misses no run. It keeps the first
+	// state, in case a power cut empties a later one.
+	entry := r.store.pending.newEntry(runEntry, r)
+	if err := atomicfile.Create(entry, stateText); err != nil {
 		return err
 	}
-	return atomicfile.WriteJSON(r.Path(stateName), state)
+	r.entered(entry)
+	r.accepted = time.Now()
+	if err := atomicfile.Create(r.Path(requestName), requestText); err != nil {
+		return err
+	}
+	if unix.Link(entry, r.Path(stateName)) != nil { // not every file system has links
+		if err := atomicfile.Replace(r.Path(stateName), stateText, atomicfile.Ordered); err != nil {
+			return err
+		}
+	}
+	r.memo.Store(&memo{summary: acceptedSummary(request, state)})
+	return r.store.written(func(b *batch) { b.files.AddTree(string(r.Folder)); b.files.Add(entry) })
 }
 
-// Update records a state that is not terminal.
+// Update records a state that is not terminal. That of a detached job is on the
+// disk when it returns, since a job that is found queued is run.
 func (r *Run) Update(state *State) error {
-	if err := atomicfile.WriteJSON(r.Path(stateName), state); err != nil {
+	r.enter()
+	care := r.care()
+	if state.Detached {
+		care = atomicfile.Synced
+	}
+	if err := replaceJSON(r.Path(stateName), state, care); err != nil {
 		return err
 	}
-	return r.index.setStatus(r.Caller, r.ID, state.Status)
+	if m := r.memo.Load(); m != nil {
+		updated := *m
+		updated.summary.Status = state.Status
+		r.memo.Store(&updated)
+	}
+	r.store.watch(r)
+	if state.Detached { // not with the batch, which may hold much more
+		var own durable.Set
+		own.Add(r.Path(requestName), r.entry)
+		if err := own.Sync(r.store.dir); err != nil {
+			return err
+		}
+	}
+	return r.store.written(func(b *batch) { b.files.Add(r.Path(stateName)) })
 }
 
-// Finish records the result, which is what ends a job. The state and the index
-// follow, and after a crash in between, Finish can be called again.
+// Finish records the result, which is what ends a job. The state follows, and
+// after a crash in between, Finish can be called again.
 func (r *Run) Finish(state *State, result *rpc.RunJobResult) error {
-	if err := atomicfile.WriteJSON(r.Path(resultName), result); err != nil {
+	r.enter()
+	if err := replaceJSON(r.Path(resultName), result, atomicfile.Ordered); err != nil {
 		return err
 	}
-	state.Status = result.Status
-	if err := atomicfile.WriteJSON(r.Path(stateName), state); err != nil {
+	r.memo.Store(&memo{summarize(result), stampOf(r.Path(resultName))})
+	return r.Conclude(state, result.Status)
+}
+
+// Conclude is the rest of Finish, for a run that has its result.
+func (r *Run) Conclude(state *State, status rpc.Status) error {
+	r.enter()
+	if state.Status != status {
+		state.Status = status
+		if err := replaceJSON(r.Path(stateName), state, r.care()); err != nil {
+			return err
+		}
+	}
+	end := r.leave()
+	return r.store.written(func(b *batch) { b.files.AddTree(string(r.Folder)); b.ended = append(b.ended, end) })
+}
+
+// care spares a short job the disk's work, since nothing of it has been promised to be there yet.
+func (r *Run) care() atomicfile.Care {
+	if time.Since(r.accepted) < flushDelay && !r.store.flusher.always.Load() {
+		return atomicfile.Hasty
+	}
+	return atomicfile.Ordered
+}
+
+func replaceJSON[T any](path string, v T, care atomicfile.Care) error {
+	text, err := codec.Indent(v)
+	if err != nil {
 		return err
 	}
-	return r.index.put(r.Caller, summarize(result))
+	return atomicfile.Replace(path, text, care)
 }
 
 // Delete removes a locked run, and unlocks it. Without its state it no longer
-// exists, and the index leads recovery to whatever a crash leaves of the rest.
+// exists, and its entry leads recovery to whatever a crash leaves of the rest.
 func (r *Run) Delete() error {
 	defer r.Unlock()
-	if err := r.index.setStatus(r.Caller, r.ID, rpc.StatusQueued); err != nil {
-		return errors.Join(err, tree.Remove(string(r.Folder))) // a full disk must not stop a deletion
+	r.enter()
+	r.memo.Store(nil)
+	if r.lock != nil { // or its folder was gone, and one that is there now is a new job's
+		if err := errors.Join(tree.Remove(r.Path(stateName)), tree.Remove(string(r.Folder))); err != nil {
+			return err
+		}
 	}
-	if err := errors.Join(tree.Remove(r.Path(stateName)), tree.Remove(string(r.Folder))); err != nil {
-		return err
-	}
-	return r.index.remove(r.Caller, r.ID)
+	end := r.leave()
+	r.store.dirty(func(b *batch) {
+		b.files.Add(r.store.RunsDir(r.Caller))
+		b.ended, b.deleted = append(b.ended, end), true
+	})
+	return nil
 }

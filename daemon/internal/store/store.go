@@ -1,5 +1,6 @@
 // Package store keeps jobs' records. A run's folder is the truth about it; the
 // index only makes listing fast, and is rebuilt from the folders if it is lost.
+// No job waits for the index, or by default for the disk: see pending.go and flush.go.
 //
 // Several processes may share a store. Whichever runs a job holds a lock on the
 // job's folder, so an unfinished job whose folder is not locked has lost its runner.
@@ -14,6 +15,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -44,8 +46,13 @@ func CallerForUID(uid int) Caller {
 // A Store is a folder of runs.
 type Store struct {
 	dir        string
-	index      *index
+	log        *slog.Logger
 	daemonLock *os.File
+	pending    pending
+	flusher    flusher
+
+	indexing sync.Mutex
+	index    *index // nil until it is needed
 }
 
 type marker struct {
@@ -58,13 +65,14 @@ func Exists(dir string) bool {
 	return err == nil
 }
 
-// Open opens the store in dir, making it if there is none.
-func Open(dir string) (*Store, error) {
+// Open opens the store in dir, making it if there is none. log hears of what
+// fails in the background.
+func Open(dir string, log *slog.Logger) (*Store, error) {
 	dir, err := filepath.Abs(dir)
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{dir: dir}
+	s := &Store{dir: dir, log: log}
 	if err := s.open(); err != nil {
 		return nil, fmt.Errorf("open the store %s: %w", dir, err)
 	}
@@ -81,9 +89,16 @@ func (s *Store) open() error {
 		return err
 	}
 	defer unlock(turn)
-	m, err := atomicfile.ReadJSON[marker](filepath.Join(s.dir, tree.StoreMarker))
-	if errors.Is(err, fs.ErrNotExist) {
-		m, err = &marker{Format}, s.create(turn)
+	path := filepath.Join(s.dir, tree.StoreMarker)
+	m, err := atomicfile.ReadJSON[marker](path)
+	missing := errors.Is(err, fs.ErrNotExist)
+	if missing {
+		err = s.create(turn)
+	}
+	fresh := missing && err == nil || atomicfile.Damaged(err) && stampOf(path).size == 0 // a power cut emptied it
+	if fresh {
+		m = &marker{Format}
+		err = atomicfile.WriteJSON(path, m)
 	}
 	if err != nil {
 		return err
@@ -91,13 +106,34 @@ func (s *Store) open() error {
 	if m.Format != Format {
 		return fmt.Errorf("it has format %d, and this version of agent-runner reads format %d", m.Format, Format)
 	}
+	if err := s.openPending(); err != nil {
+		return err
+	}
+	if fresh {
+		s.dirty(func(b *batch) { b.files.Add(path) })
+	}
+	return nil
+}
+
+// openedIndex opens the index at its first use, which for most embedded runs never comes.
+func (s *Store) openedIndex() (*index, error) {
+	s.indexing.Lock()
+	defer s.indexing.Unlock()
+	if s.index != nil {
+		return s.index, nil
+	}
+	turn, err := lock(s.dir, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock(turn)
 	s.index, err = openIndex(filepath.Join(s.dir, "index.db"), s.allRuns)
-	return err
+	return s.index, err
 }
 
 // taken are the names under which a store deletes what it takes for its own,
 // and the sign of a project, which as a store could no longer be copied.
-var taken = []string{"runs", "callers", "content", "scratch", "index.db", ".git"}
+var taken = []string{"runs", "callers", "content", "scratch", pendingName, "index.db", ".git"}
 
 func (s *Store) create(dir *os.File) error {
 	for _, name := range taken {
@@ -106,11 +142,11 @@ func (s *Store) create(dir *os.File) error {
 		}
 	}
 	if names, _ := dir.Readdirnames(1); len(names) == 0 { // ours alone, perhaps inside someone's repository
-		if err := atomicfile.Write(filepath.Join(s.dir, ".gitignore"), []byte("*\n")); err != nil {
-			return err
-		}
+		path := filepath.Join(s.dir, ".gitignore")
+		s.dirty(func(b *batch) { b.files.Add(path) })
+		return atomicfile.Write(path, []byte("*\n"))
 	}
-	return atomicfile.WriteJSON(filepath.Join(s.dir, tree.StoreMarker), marker{Format})
+	return nil
 }
 
 func lock(path string, flags int) (*os.File, error) {
@@ -141,15 +177,24 @@ func (s *Store) LockDaemon() (err error) {
 	if errors.Is(err, unix.EWOULDBLOCK) {
 		return fmt.Errorf("another daemon is serving the store %s", s.dir)
 	}
+	if err == nil {
+		s.flusher.daemon.Store(true)
+		_, err = s.openedIndex()
+	}
 	return err
 }
 
-// Close releases the store.
+// Close brings what was written to the disk, and releases the store.
 func (s *Store) Close() error {
 	if s.daemonLock != nil {
 		defer unlock(s.daemonLock)
 	}
-	return s.index.close()
+	defer s.pending.close()
+	err := s.stopFlushing()
+	if s.index != nil {
+		err = errors.Join(err, s.index.close())
+	}
+	return err
 }
 
 // ScratchDir is where an embedded runner's sandboxes have their folders.
@@ -165,7 +210,7 @@ func (s *Store) RunsDir(caller Caller) string {
 
 // Run names a job's record, which need not exist. id must be a valid one.
 func (s *Store) Run(caller Caller, id rpc.JobID) *Run {
-	return &Run{Folder: Folder(filepath.Join(s.RunsDir(caller), string(id))), Caller: caller, ID: id, index: s.index}
+	return &Run{Folder: Folder(filepath.Join(s.RunsDir(caller), string(id))), Caller: caller, ID: id, store: s}
 }
 
 // Dir returns the store's folder.
@@ -199,19 +244,4 @@ func (s *Store) allRuns(yield func(*Run) bool) {
 			}
 		}
 	}
-}
-
-// Unfinished returns the runs that the index has as queued or running, oldest first.
-func (s *Store) Unfinished() ([]*Run, error) {
-	keys, err := s.index.unfinished()
-	runs := make([]*Run, len(keys))
-	for i, k := range keys {
-		runs[i] = s.Run(k.caller, k.id)
-	}
-	return runs, err
-}
-
-// List returns a page of a caller's jobs, newest first.
-func (s *Store) List(caller Caller, status rpc.Status, limit int, cursor string) (*rpc.JobList, error) {
-	return s.index.list(caller, status, limit, cursor)
 }

@@ -3,6 +3,7 @@ package store
 import (
 	"bytes"
 	"errors"
+	"log/slog"
 	"os"
 	"strings"
 	"testing"
@@ -14,7 +15,7 @@ import (
 
 func open(t *testing.T, dir string) *Store {
 	t.Helper()
-	s, err := Open(dir)
+	s, err := Open(dir, slog.Default())
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -63,6 +64,7 @@ func TestListsPageNewestFirstWhateverBefallsTheIndex(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			dir := t.TempDir() + "/odd ?#%41"
 			s := open(t, dir)
+			check(s.LockDaemon())
 			add(s, "", "a", 3, rpc.StatusRunning)
 			add(s, "", "b", 2, rpc.StatusCompleted)
 			add(s, "", "c", 2, rpc.StatusCompleted)
@@ -117,7 +119,7 @@ func TestASecondDaemonAndANewerFormatAreRefused(t *testing.T) {
 		t.Errorf("a second daemon: %v", err)
 	}
 	check(os.WriteFile(dir+"/"+tree.StoreMarker, []byte(`{"format":2,"more":1}`), 0o600))
-	if _, err := Open(dir); err == nil || !strings.Contains(err.Error(), "format 2") {
+	if _, err := Open(dir, slog.Default()); err == nil || !strings.Contains(err.Error(), "format 2") {
 		t.Errorf("a newer format: %v", err)
 	}
 }

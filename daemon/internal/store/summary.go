@@ -3,6 +3,8 @@ package store
 import (
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -23,8 +25,32 @@ func acceptedSummary(r *rpc.RunJobRequest, s *State) rpc.JobSummary {
 	}
 }
 
-// summary reads a run's row from its folder.
+// A memo spares reading a run's row back from the files that this process wrote.
+type memo struct {
+	summary rpc.JobSummary
+	// result is the stamp of result.json, or zero while there is none. It tells
+	// whether another process has since ended the run, deleted it or used its id again.
+	result stamp
+}
+
+type stamp struct {
+	inode    uint64
+	size     int64
+	modified unix.Timespec
+}
+
+// stampOf returns zero if there is no such file.
+func stampOf(path string) stamp {
+	var st unix.Stat_t
+	_ = unix.Lstat(path, &st)
+	return stamp{st.Ino, st.Size, st.Mtim}
+}
+
+// summary returns a run's row as its folder has it now.
 func (r *Run) summary() (s rpc.JobSummary, readable bool) {
+	if m := r.memo.Load(); m != nil && m.result == stampOf(r.Path(resultName)) {
+		return m.summary, true
+	}
 	state, err := r.State()
 	if err != nil {
 		return s, false

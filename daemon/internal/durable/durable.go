@@ -1,0 +1,117 @@
+// Package durable brings a set of files to the disk, at the least cost for their number.
+package durable
+
+import (
+	"errors"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// few is how many files and folders are synced one by one. For more, syncing the
+	// file system is cheaper, though it also waits for what other programs wrote there.
+	few = 64
+	// lanes is how many are synced at once, and so share the disk's flushes.
+	lanes = 16
+)
+
+// A Set names what has been written. The zero value is empty.
+type Set struct {
+	paths map[string]bool // true for a folder with all that is in it
+	all   bool
+}
+
+// Add adds files, or folders without their contents.
+func (s *Set) Add(paths ...string) {
+	for _, path := range paths {
+		s.add(path, false)
+	}
+}
+
+// AddTree adds a folder with whatever it holds at the time of Sync.
+func (s *Set) AddTree(dir string) { s.add(dir, true) }
+
+// AddAll adds the whole file system.
+func (s *Set) AddAll() { s.all, s.paths = true, nil }
+
+func (s *Set) add(path string, tree bool) {
+	if s.all {
+		return
+	}
+	if s.paths == nil {
+		s.paths = map[string]bool{}
+	}
+	if s.paths[path] = s.paths[path] || tree; len(s.paths) > few {
+		s.AddAll()
+	}
+}
+
+// Sync returns once the set is on the disk, with the folders that lead to it
+// from root. What no longer exists is no error.
+func (s *Set) Sync(root string) error {
+	var each Set
+	if s.all {
+		each.AddAll()
+	}
+	for path, tree := range s.paths {
+		for up := path; len(up) >= len(root) && up != "/" && strings.HasPrefix(up, root); up = filepath.Dir(up) {
+			each.Add(up)
+		}
+		if tree {
+			each.addContents(path)
+		}
+	}
+	if each.all {
+		return call("syncfs", unix.Syncfs, root)
+	}
+	paths := slices.Collect(maps.Keys(each.paths))
+	errs := make([]error, len(paths))
+	var calls sync.WaitGroup
+	for lane := range min(lanes, len(paths)) {
+		calls.Go(func() {
+			for i := lane; i < len(paths); i += lanes {
+				errs[i] = call("fsync", unix.Fsync, paths[i])
+			}
+		})
+	}
+	calls.Wait()
+	return errors.Join(errs...)
+}
+
+func (s *Set) addContents(dir string) {
+	if s.all {
+		return
+	}
+	entries, err := os.ReadDir(dir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		s.AddAll()
+	}
+	for _, e := range entries {
+		path := dir + "/" + e.Name()
+		if e.IsDir() || e.Type().IsRegular() { // a link or a FIFO goes with its folder
+			s.Add(path)
+		}
+		if e.IsDir() {
+			s.addContents(path)
+		}
+	}
+}
+
+func call(name string, sync func(fd int) error, path string) error {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err == nil {
+		err = sync(fd)
+		unix.Close(fd)
+	}
+	if err == nil || errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EINVAL) { // some file systems cannot sync a folder
+		return nil
+	}
+	return &fs.PathError{Op: name, Path: path, Err: err}
+}

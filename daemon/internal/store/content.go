@@ -1,0 +1,56 @@
+package store
+
+import (
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/internal/tree"
+)
+
+// An Addition is a snapshot on its way into content/. Until its objects are on
+// the disk it has an entry in pending/, since others may find and use them.
+type Addition struct {
+	run   *Run
+	entry string
+}
+
+// AddContent begins an Addition, which Wrote or Failed must end.
+func (r *Run) AddContent() (Addition, error) {
+	a := Addition{r, r.store.pending.newEntry(contentEntry, r)}
+	if unix.Link(r.store.dir+"/"+tree.StoreMarker, a.entry) == nil { // cheaper than a new file
+		return a, nil
+	}
+	return a, atomicfile.Create(a.entry, nil)
+}
+
+// Wrote names the objects that were new.
+func (a Addition) Wrote(objects []string) {
+	if len(objects) == 0 {
+		a.run.store.pending.remove(a.entry)
+	}
+	a.run.store.dirty(func(b *batch) {
+		b.files.Add(objects...)
+		if b.sharers = append(b.sharers, a.run.Caller); len(objects) > 0 {
+			b.additions = append(b.additions, a.entry)
+		}
+	})
+}
+
+// Failed is for a snapshot that has left objects which nobody can name.
+func (a Addition) Failed() {
+	a.run.store.dirty(func(b *batch) { b.files.AddAll(); b.additions = append(b.additions, a.entry) })
+}
+
+// mayShareUnsynced reports whether a snapshot in b may use objects that another,
+// of this process or not, has written and not synced.
+func (s *Store) mayShareUnsynced(b *batch) bool {
+	if len(b.sharers) == 0 {
+		return false
+	}
+	entries, err := s.pending.entries()
+	return err != nil || slices.ContainsFunc(entries, func(e entry) bool {
+		return e.kind == contentEntry && slices.Contains(b.sharers, e.caller) && !slices.Contains(b.additions, e.path)
+	})
+}

@@ -1,0 +1,239 @@
+package store
+
+import (
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/durable"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const (
+	// flushDelay is how long writes gather. The disk has the rest of the promised second.
+	flushDelay = 400 * time.Millisecond
+	// indexBacklog is how many ended runs may wait for the index. A process that
+	// runs one job would otherwise spend more on that than on the job.
+	indexBacklog = 32
+)
+
+// A batch is what has been written since the last flush began.
+type batch struct {
+	files durable.Set
+	ended []ending
+	// deleted is set if a run among ended is gone, whose command must not linger in the index.
+	deleted bool
+	// additions are the content entries that files covers, and sharers the callers whose snapshots it has.
+	additions []string
+	sharers   []Caller
+
+	synced bool // under flusher.syncing, like err
+	err    error
+}
+
+// A flusher brings batches to the disk, and then to the index. It has a timer
+// only while there is a batch, or a job is running.
+type flusher struct {
+	always  atomic.Bool
+	daemon  atomic.Bool // which keeps no backlog
+	syncing sync.Mutex
+	busy    sync.WaitGroup // the timer, and what follows a sync
+
+	mu      sync.Mutex
+	batch   *batch
+	timer   *time.Timer
+	running map[*Run]int64 // with the size of their streams at the last look
+	closed  bool
+	failure error // the last sync's, under syncing, for Close to report
+}
+
+// SyncAlways sets whether a run's changes are on the disk when their calls
+// return. Otherwise they are within a second.
+func (s *Store) SyncAlways(always bool) { s.flusher.always.Store(always) }
+
+// dirty adds to the batch, which it returns.
+func (s *Store) dirty(add func(*batch)) *batch {
+	f := &s.flusher
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.batch == nil {
+		f.batch = &batch{}
+	}
+	add(f.batch)
+	s.arm()
+	return f.batch
+}
+
+// written is dirty, for a change that SyncAlways covers.
+func (s *Store) written(add func(*batch)) error {
+	if b := s.dirty(add); s.flusher.always.Load() {
+		return s.flush(b)
+	}
+	return nil
+}
+
+// SyncIfAlways makes a deletion final. Run.Delete leaves that to its caller, who may have many.
+func (s *Store) SyncIfAlways() error { return s.written(func(*batch) {}) }
+
+// arm is called with flusher.mu held.
+func (s *Store) arm() {
+	if f := &s.flusher; f.timer == nil && !f.closed {
+		f.busy.Add(1)
+		f.timer = time.AfterFunc(flushDelay, s.tick)
+	}
+}
+
+// Hurry starts the next flush now, ahead of Close.
+func (s *Store) Hurry() {
+	f := &s.flusher
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.timer != nil && f.timer.Stop() {
+		go s.tick()
+	}
+}
+
+func (s *Store) tick() {
+	f := &s.flusher
+	defer f.busy.Done()
+	s.noteOutput()
+	f.mu.Lock()
+	b := f.batch
+	if f.timer = nil; len(f.running) > 0 {
+		s.arm()
+	}
+	f.mu.Unlock()
+	if err := s.flush(b); err != nil {
+		s.log.Error("cannot sync the store", "cause", err)
+	}
+}
+
+// watch has the flusher follow a running job's streams, until the run is unlocked.
+func (s *Store) watch(r *Run) {
+	f := &s.flusher
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.running == nil {
+		f.running = map[*Run]int64{}
+	}
+	f.running[r] = 0
+}
+
+func (s *Store) unwatch(r *Run) {
+	s.flusher.mu.Lock()
+	defer s.flusher.mu.Unlock()
+	delete(s.flusher.running, r)
+}
+
+// noteOutput adds the streams that have grown. Looking costs a job less than a call at each write.
+func (s *Store) noteOutput() {
+	f := &s.flusher
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for r, seen := range f.running {
+		streams := []string{r.OutputPath(rpc.Stdout), r.OutputPath(rpc.Stderr), r.InputPath()}
+		var size int64
+		for _, path := range streams {
+			size += stampOf(path).size
+		}
+		if size == seen {
+			continue
+		}
+		if f.running[r] = size; f.batch == nil {
+			f.batch = &batch{}
+		}
+		f.batch.files.Add(streams...)
+	}
+}
+
+// flush returns once b, which may be nil, is on the disk. Those who wait for one batch share its sync.
+func (s *Store) flush(b *batch) error {
+	if b == nil {
+		return nil
+	}
+	f := &s.flusher
+	f.syncing.Lock()
+	defer f.syncing.Unlock()
+	if b.synced {
+		return b.err
+	}
+	f.mu.Lock()
+	f.batch = nil // which was b
+	f.mu.Unlock()
+	if s.mayShareUnsynced(b) {
+		b.files.AddAll()
+	}
+	b.synced, b.err = true, b.files.Sync(s.dir)
+	if f.failure = b.err; b.err != nil {
+		return b.err // and the entries stay, for the next process
+	}
+	s.pending.remove(b.additions...)
+	if len(b.ended) > 0 {
+		f.busy.Go(func() { s.retire(b) }) // the index holds up no reply, and no later sync
+	}
+	return nil
+}
+
+// retire takes a synced batch's runs out of pending/, or leaves them there as ended.
+func (s *Store) retire(b *batch) {
+	entries, _ := s.pending.entries() // those that it misses wait for the next time
+	backlog := slices.DeleteFunc(entries, func(e entry) bool { return e.kind != endedEntry })
+	if s.flusher.daemon.Load() || b.deleted || len(backlog)+len(b.ended) >= indexBacklog {
+		err := s.moveToIndex(b.ended, backlog)
+		if err == nil {
+			return
+		}
+		s.log.Error("cannot update the index", "cause", err)
+	}
+	turn, err := lock(s.pending.dir, 0) // a listing could miss an entry under both of its names
+	if err != nil {
+		return
+	}
+	defer unlock(turn)
+	for _, end := range b.ended {
+		ended := s.pending.newEntry(endedEntry, end.run)
+		if unix.Rename(end.entries[len(end.entries)-1], ended) == nil {
+			s.pending.remove(end.entries...)
+		}
+	}
+}
+
+func (s *Store) moveToIndex(ended []ending, backlog []entry) error {
+	var runs []*Run
+	var entries []string
+	for _, end := range ended {
+		runs, entries = append(runs, end.run), append(entries, end.entries...)
+	}
+	for _, e := range backlog {
+		runs, entries = append(runs, s.Run(e.caller, e.id)), append(entries, e.path)
+	}
+	x, err := s.openedIndex()
+	if err == nil {
+		err = x.update(runs)
+	}
+	if err == nil {
+		s.pending.remove(entries...)
+	}
+	return err
+}
+
+// stopFlushing flushes for the last time.
+func (s *Store) stopFlushing() error {
+	f := &s.flusher
+	f.mu.Lock()
+	b := f.batch
+	if f.closed = true; f.timer != nil && f.timer.Stop() {
+		f.busy.Done()
+	}
+	f.mu.Unlock()
+	_ = s.flush(b) // see failure
+	f.busy.Wait()
+	if f.failure != nil {
+		return fmt.Errorf("sync the store: %w", f.failure)
+	}
+	return nil
+}

@@ -1,0 +1,92 @@
+package store
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// List returns a page of a caller's jobs, newest first.
+func (s *Store) List(caller Caller, status rpc.Status, limit int, cursor string) (*rpc.JobList, error) {
+	before, err := parseCursor(cursor)
+	if err != nil {
+		return nil, err
+	}
+	x, err := s.openedIndex()
+	if err != nil {
+		return nil, err
+	}
+	// Before the index, which has a run by the time that its entry goes.
+	pending, err := s.pendingRuns(caller)
+	if err != nil {
+		return nil, err
+	}
+	jobs, err := x.newest(caller, status, limit+1+len(pending), before)
+	if err != nil {
+		return nil, fmt.Errorf("index: %w", err)
+	}
+	jobs = slices.DeleteFunc(jobs, func(job rpc.JobSummary) bool { return pending[job.JobID] != nil })
+	for _, run := range pending {
+		if job, readable := run.summary(); readable && (status == "" || job.Status == status) && positionOf(job).compare(before) < 0 {
+			jobs = append(jobs, job)
+		}
+	}
+	slices.SortFunc(jobs, func(a, b rpc.JobSummary) int { return positionOf(b).compare(positionOf(a)) })
+	if len(jobs) <= limit {
+		return &rpc.JobList{Jobs: jobs}, nil
+	}
+	return &rpc.JobList{Jobs: jobs[:limit], NextCursor: positionOf(jobs[limit-1]).cursor()}, nil
+}
+
+func (s *Store) pendingRuns(caller Caller) (map[rpc.JobID]*Run, error) {
+	turn, err := lock(s.pending.dir, 0) // see retire
+	if err != nil {
+		return nil, err
+	}
+	entries, err := s.pending.entries()
+	unlock(turn)
+	runs := map[rpc.JobID]*Run{}
+	for _, e := range entries {
+		if e.caller != caller || e.kind == contentEntry {
+			continue
+		}
+		if own := s.pending.ownRun(e.path); own != nil {
+			runs[e.id] = own
+		} else if runs[e.id] == nil {
+			runs[e.id] = s.Run(caller, e.id)
+		}
+	}
+	return runs, err
+}
+
+// A position is a job's place in a listing.
+type position struct {
+	created int64 // microseconds since 1970
+	id      rpc.JobID
+}
+
+func positionOf(job rpc.JobSummary) position { return position{job.CreatedAt.UnixMicro(), job.JobID} }
+
+func (p position) compare(q position) int {
+	return cmp.Or(cmp.Compare(p.created, q.created), cmp.Compare(p.id, q.id))
+}
+
+func (p position) cursor() string { return strconv.FormatInt(p.created, 36) + "." + string(p.id) }
+
+func parseCursor(cursor string) (position, error) {
+	if cursor == "" {
+		return position{created: math.MaxInt64}, nil
+	}
+	stamp, id, found := strings.Cut(cursor, ".")
+	created, err := strconv.ParseInt(stamp, 36, 64)
+	if err != nil || !found {
+		return position{}, fault.Invalid("cursor", "is not a next_cursor")
+	}
+	return position{created, rpc.JobID(id)}, nil
+}

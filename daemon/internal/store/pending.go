@@ -1,0 +1,205 @@
+package store
+
+import (
+	"cmp"
+	"errors"
+	"io/fs"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const pendingName = "pending"
+
+// pending is the folder with an entry for all that the disk or the index may not
+// have yet. Recovery starts from it, and a listing lays it over the index.
+//
+// An entry is named KIND.OWNER.NONCE.CALLER.ID. No name is used twice, so removing
+// one needs no lock. OWNER is a number that a process draws, and holds a lock at.
+type pending struct {
+	dir   string
+	owner int64
+	life  *os.File // has the lock
+
+	mu  sync.Mutex
+	own map[string]*Run // by the entry's path
+}
+
+type entryKind string
+
+const (
+	// runEntry is for a run from before it is accepted or deleted, until its end is on the disk.
+	runEntry entryKind = "run"
+	// endedEntry is what that becomes, if the index is left for later.
+	endedEntry entryKind = "ended"
+	// contentEntry stands for objects in content/ that may not be on the disk.
+	contentEntry entryKind = "content"
+)
+
+type entry struct {
+	path   string
+	kind   entryKind
+	owner  int64
+	caller Caller
+	id     rpc.JobID
+}
+
+func entryName(kind entryKind, owner int64, r *Run) string {
+	return string(kind) + "." + strconv.FormatInt(owner, 36) + "." + strconv.FormatUint(rand.Uint64(), 36) + "." + string(r.Caller) + "." + string(r.ID)
+}
+
+func (s *Store) openPending() (err error) {
+	p := &s.pending
+	p.dir, p.owner, p.own = filepath.Join(s.dir, pendingName), 1+rand.Int64N(1<<62), map[string]*Run{}
+	if p.life, err = os.Open(p.dir); errors.Is(err, fs.ErrNotExist) {
+		if err = s.rebuildPending(); err == nil {
+			p.life, err = os.Open(p.dir)
+		}
+	}
+	if err == nil {
+		p.fcntl(unix.F_OFD_SETLK, unix.F_RDLCK, p.owner)
+	}
+	return err
+}
+
+// rebuildPending enters every run that has no result, under an owner that is never alive.
+func (s *Store) rebuildPending() error {
+	temp := filepath.Join(s.dir, atomicfile.TempPrefix+pendingName)
+	if err := os.MkdirAll(temp, 0o700); err != nil {
+		return err
+	}
+	for run := range s.allRuns {
+		if stampOf(run.Path(resultName)).size == 0 {
+			if err := atomicfile.Create(filepath.Join(temp, entryName(runEntry, 0, run)), nil); err != nil {
+				return err
+			}
+		}
+	}
+	return os.Rename(temp, s.pending.dir)
+}
+
+// fcntl returns F_UNLCK where there are no such locks. Every owner then seems
+// dead, which costs time and no more: a run's own lock is what guards it.
+func (p *pending) fcntl(command int, kind int16, owner int64) int16 {
+	lock := unix.Flock_t{Type: kind, Start: owner, Len: 1}
+	if unix.FcntlFlock(p.life.Fd(), command, &lock) != nil {
+		return unix.F_UNLCK
+	}
+	return lock.Type
+}
+
+func (p *pending) alive(owner int64) bool {
+	return owner == p.owner || p.fcntl(unix.F_OFD_GETLK, unix.F_WRLCK, owner) != unix.F_UNLCK
+}
+
+func (p *pending) close() {
+	p.fcntl(unix.F_OFD_SETLK, unix.F_UNLCK, p.owner) // see unlock
+	p.life.Close()
+}
+
+func (p *pending) newEntry(kind entryKind, r *Run) string {
+	return p.dir + "/" + entryName(kind, p.owner, r)
+}
+
+func (p *pending) entries() ([]entry, error) {
+	dir, err := os.Open(p.dir)
+	if err != nil {
+		return nil, err
+	}
+	defer dir.Close()
+	names, err := dir.Readdirnames(0)
+	entries := make([]entry, 0, len(names))
+	for _, name := range names {
+		if part := strings.SplitN(name, ".", 5); len(part) == 5 && strings.Trim(part[4], ".") != "" {
+			owner, _ := strconv.ParseInt(part[1], 36, 64)
+			entries = append(entries, entry{p.dir + "/" + name, entryKind(part[0]), owner, Caller(part[3]), rpc.JobID(part[4])})
+		}
+	}
+	return entries, err
+}
+
+// ownRun returns the run that this process made an entry for, or nil.
+func (p *pending) ownRun(path string) *Run {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.own[path]
+}
+
+// remove takes entries out. One that stays is dealt with again by a later process.
+func (p *pending) remove(paths ...string) {
+	for _, path := range paths {
+		_ = unix.Unlink(path)
+		p.mu.Lock()
+		delete(p.own, path)
+		p.mu.Unlock()
+	}
+}
+
+// enter gives a run an entry, unless it has one. It does without if it must: a
+// full disk must not stop a deletion.
+func (r *Run) enter() {
+	if r.entry != "" {
+		return
+	}
+	entry := r.store.pending.newEntry(runEntry, r)
+	if unix.Link(r.Path(stateName), entry) != nil {
+		_ = atomicfile.Create(entry, nil)
+	}
+	r.entered(entry)
+}
+
+func (r *Run) entered(entry string) {
+	p := &r.store.pending
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	r.entry, p.own[entry] = entry, r
+}
+
+// An ending is a run that has its result or is deleted, with the entries that can go once the index knows.
+type ending struct {
+	run     *Run
+	entries []string
+}
+
+func (r *Run) leave() ending {
+	end := ending{r, append(r.orphans, r.entry)}
+	r.entry, r.orphans = "", nil
+	return end
+}
+
+// Unfinished returns the runs that processes which are gone left unfinished or
+// not yet on the disk, oldest first.
+func (s *Store) Unfinished() ([]*Run, error) {
+	entries, err := s.pending.entries()
+	var runs []*Run
+	byFolder, created := map[Folder]*Run{}, map[*Run]int64{}
+	for _, e := range entries {
+		if e.kind == endedEntry || s.pending.alive(e.owner) {
+			continue
+		}
+		if e.kind == contentEntry {
+			s.dirty(func(b *batch) { b.files.AddAll(); b.additions = append(b.additions, e.path) })
+			continue
+		}
+		run := s.Run(e.caller, e.id)
+		if byFolder[run.Folder] == nil {
+			byFolder[run.Folder], runs = run, append(runs, run)
+			if state, err := run.State(); err == nil {
+				created[run] = state.CreatedAt.UnixMicro()
+			}
+		}
+		run = byFolder[run.Folder]
+		run.orphans = append(run.orphans, e.path)
+	}
+	slices.SortFunc(runs, func(a, b *Run) int { return cmp.Compare(created[a], created[b]) })
+	return runs, err
+}

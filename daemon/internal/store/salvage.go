@@ -1,0 +1,81 @@
+package store
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"slices"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// Salvage returns the state of a locked run whose runner is gone, and mends what a
+// power cut left of it: a result that is not whole is removed, and a state that
+// is not is replaced. The error is fs.ErrNotExist if too little is left for a run.
+func (r *Run) Salvage() (*State, error) {
+	state, err := r.State()
+	stateLost := atomicfile.Damaged(err)
+	if stateLost {
+		state, err = r.firstState()
+	}
+	if err != nil {
+		return nil, err
+	}
+	result, err := r.Result()
+	resultLost := atomicfile.Damaged(err) || err == nil && r.lacksFilesOf(result)
+	switch {
+	case resultLost:
+	case err == nil && !stateLost:
+		return state, nil
+	case err == nil:
+		state.Status, state.StartedAt, state.Isolation, state.Image = result.Status, result.StartedAt, result.Isolation, result.Image
+		return state, replaceJSON(r.Path(stateName), state, atomicfile.Ordered)
+	case !errors.Is(err, fs.ErrNotExist):
+		return nil, err
+	}
+	if _, err := r.Request(); atomicfile.Damaged(err) {
+		return nil, fs.ErrNotExist
+	} else if err != nil {
+		return nil, err
+	}
+	if !stateLost && !resultLost && !state.Status.Terminal() {
+		return state, nil
+	}
+	// It may have run, so it must not be found queued.
+	state.Status = rpc.StatusRunning
+	if err := replaceJSON(r.Path(stateName), state, atomicfile.Synced); err != nil || !resultLost {
+		return state, err
+	}
+	return state, os.Remove(r.Path(resultName))
+}
+
+// firstState reads the state that one of the run's entries has kept.
+func (r *Run) firstState() (*State, error) {
+	var latest *State // an earlier job may have had the id
+	for _, path := range r.orphans {
+		state, err := atomicfile.ReadJSON[State](path)
+		switch {
+		case atomicfile.Damaged(err):
+		case err != nil:
+			return nil, err
+		case latest == nil || state.CreatedAt.After(latest.CreatedAt):
+			latest = state
+		}
+	}
+	if latest == nil {
+		return nil, fs.ErrNotExist
+	}
+	return latest, nil
+}
+
+// lacksFilesOf reports whether output or an artifact is shorter than the result says.
+func (r *Run) lacksFilesOf(result *rpc.RunJobResult) bool {
+	short := func(path string, size int64) bool {
+		info, err := os.Lstat(path)
+		return err == nil && info.Size() < size
+	}
+	return short(r.OutputPath(rpc.Stdout), result.Stdout.TotalBytes-result.Stdout.Gap.Bytes) ||
+		short(r.OutputPath(rpc.Stderr), result.Stderr.TotalBytes-result.Stderr.Gap.Bytes) ||
+		slices.ContainsFunc(result.Artifacts, func(a rpc.Artifact) bool { return short(r.Path("artifacts/"+a.Path), a.SizeBytes) })
+}
