@@ -34,6 +34,11 @@ func Hash[T any](v T) (string, error) {
 	if err != nil {
 		return "", err
 	}
+	return HashEncoded(text)
+}
+
+// HashEncoded is Hash for what Marshal returned, which it overwrites.
+func HashEncoded(text []byte) (string, error) {
 	value := jsontext.Value(text)
 	if err := value.Canonicalize(); err != nil {
 		return "", err

@@ -11,6 +11,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"runtime"
 	"sync"
 	"syscall"
 	"time"
@@ -44,6 +45,7 @@ type session struct {
 // Serve answers one client, and closes its connection. When stopping ends, it
 // takes no further calls, and returns once those that it has are answered.
 func Serve(stopping context.Context, conn net.Conn, e *engine.Engine, caller engine.Caller) {
+	growStack()
 	defer conn.Close()
 	ctx, hangUp := context.WithCancelCause(context.WithoutCancel(stopping))
 	defer hangUp(errHungUp)
@@ -67,6 +69,7 @@ func Serve(stopping context.Context, conn net.Conn, e *engine.Engine, caller eng
 			s.acquire(ctx, slots)
 			calls.Go(func() {
 				defer func() { <-slots }()
+				growStack()
 				if reply := answer(ctx); reply != nil {
 					s.send(reply)
 				}
@@ -80,6 +83,15 @@ func Serve(stopping context.Context, conn net.Conn, e *engine.Engine, caller eng
 		go s.awaitHangUp() // which ends with the connection
 	}
 	calls.Wait()
+}
+
+// growStack takes at once the stack that decoding JSON needs. Growing it on the way
+// means several copies, each of which has to adjust every frame.
+//
+//go:noinline
+func growStack() {
+	var room [12 << 10]byte
+	runtime.KeepAlive(&room)
 }
 
 // acquire waits for a slot. Nothing is read meanwhile, so it has to look for a hang-up.

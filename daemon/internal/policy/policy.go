@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
@@ -48,14 +49,27 @@ func Refuse(decision rpc.PolicyDecision, denial *rpc.Error) rpc.PolicyDecision {
 	return decision
 }
 
+// latest is the last version that was worked out. Most jobs have the policy of
+// the one before, and encoding it costs less than its canonical form.
+var latest atomic.Pointer[versioned]
+
+type versioned struct{ encoded, version string }
+
 func version(c *config.Config, r *rpc.RunJobRequest) string {
-	hash, _ := codec.Hash(struct { // plain data, which always encodes
+	encoded, _ := codec.Marshal(&struct { // plain data, which always encodes
 		Autonomy config.Autonomy `json:"autonomy"`
 		Policy   config.Policy   `json:"policy"`
 		Ceilings *rpc.Limits     `json:"limits"`
 		Request  rpc.Policy      `json:"request"`
 	}{c.Autonomy, c.Policy, c.Ceilings(), r.Policy})
-	return "sha256:" + hash
+	v := latest.Load()
+	if v == nil || v.encoded != string(encoded) {
+		v = &versioned{encoded: string(encoded)}
+		hash, _ := codec.HashEncoded(encoded)
+		v.version = "sha256:" + hash
+		latest.Store(v)
+	}
+	return v.version
 }
 
 func checkLevel(c *config.Config, _ *rpc.RunJobRequest) *rpc.Error {

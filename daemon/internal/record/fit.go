@@ -1,6 +1,8 @@
 package record
 
 import (
+	"math"
+
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/output"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -9,9 +11,12 @@ import (
 // Fit gives r as much of the output's text as keeps result.json within maxBytes.
 // The lists that are bounded anyway shrink only if they do not fit even without text.
 func Fit(r *rpc.RunJobResult, stdout, stderr output.Stored, maxBytes int64) error {
-	room, err := shrinkLists(r, maxBytes)
-	if err != nil {
-		return err
+	room := maxBytes - mostBytes(r)
+	if room < 2*escaped*max(stdout.Kept(), stderr.Kept())+markerRoom { // it may not all fit, so count exactly
+		var err error
+		if room, err = shrinkLists(r, maxBytes); err != nil {
+			return err
+		}
 	}
 	// The shorter stream goes first, and leaves what it does not need of its half.
 	streams := [2]struct {
@@ -29,6 +34,29 @@ func Fit(r *rpc.RunJobResult, stdout, stderr output.Stored, maxBytes int64) erro
 		s.into.Text, s.into.Truncated, room = text, s.into.Truncated || shortened, room-used
 	}
 	return nil
+}
+
+const (
+	// escaped is the most that a byte takes in a JSON string.
+	escaped = 6
+	// markerRoom is more than the markers of two streams take.
+	markerRoom = 1024
+	// itemBytes is more than an element of a list takes without its texts.
+	itemBytes = 512
+)
+
+// mostBytes bounds the size of a usual result from above, for far less than encoding it.
+func mostBytes(r *rpc.RunJobResult) int64 {
+	if r.Error != nil || r.Trace != nil || len(r.Artifacts)+len(r.SkippedArtifacts)+len(r.Changes) > 0 {
+		return math.MaxInt64
+	}
+	size := fixedBytes + escaped*len(r.Command.Cwd)
+	for _, list := range [...][]string{r.Command.Argv, r.Excluded, r.PolicyDecision.Messages} {
+		for _, text := range list {
+			size += itemBytes + escaped*len(text)
+		}
+	}
+	return int64(size)
 }
 
 func shrinkLists(r *rpc.RunJobResult, maxBytes int64) (room int64, err error) {

@@ -114,3 +114,11 @@ func TestTheHashAndDifferencesCoverTheOutcomeOnly(t *testing.T) {
 		}
 	}
 }
+
+func TestTheBoundOnAUsualResultIsOne(t *testing.T) {
+	worst := slices.Repeat([]string{"", strings.Repeat("\x01", 900)}, 40)
+	r := &rpc.RunJobResult{Command: rpc.CommandSummary{Argv: worst, Cwd: worst[1]}, Excluded: worst, PolicyDecision: rpc.PolicyDecision{Messages: worst}}
+	if encoded, err := codec.Indent(r); err != nil || int64(len(encoded)) > mostBytes(r) {
+		t.Errorf("%d bytes against a bound of %d; %v", len(encoded), mostBytes(r), err)
+	}
+}
