@@ -114,7 +114,7 @@ func (d *disk) files(t *testing.T) map[string]string {
 			if err != nil || !e.Type().IsRegular() {
 				return err
 			}
-			content, err := os.ReadFile(path)
+			content, err := os.ReadFile(path) //nolint:gosec // the folder is the test's own
 			files[path] = string(content)
 			return err
 		}))
