@@ -54,6 +54,10 @@ type Config struct {
 	Store struct {
 		Sync Sync `toml:"sync"`
 	} `toml:"store"`
+	Layers struct {
+		Max         int `toml:"max"`
+		KeepSeconds int `toml:"keep_seconds"`
+	} `toml:"layers"`
 	// Zero switches a bound off.
 	Retention struct {
 		MaxAgeDays int64 `toml:"max_age_days"`
@@ -106,6 +110,7 @@ func Default() *Config {
 	}
 	c.Queue.Capacity, c.Queue.MaxConcurrent = 256, max(8, 2*runtime.NumCPU())
 	c.Queue.DrainSeconds, c.Retention.MaxAgeDays, c.Retention.MaxTotalMB = 30, 30, 10_240
+	c.Layers.Max, c.Layers.KeepSeconds = 16, 1800
 	c.Store.Sync, c.Jail.Isolation = SyncSoon, IsolationFull
 	return c
 }
@@ -152,6 +157,8 @@ func (c *Config) Check() error {
 	}
 	for key, n := range map[string]struct{ value, most int64 }{
 		"queue.drain_seconds":    {int64(c.Queue.DrainSeconds), 86_400},
+		"layers.max":             {int64(c.Layers.Max), 1024},
+		"layers.keep_seconds":    {int64(c.Layers.KeepSeconds), 7 * 86_400},
 		"retention.max_age_days": {c.Retention.MaxAgeDays, 36_500},
 		"retention.max_total_mb": {c.Retention.MaxTotalMB, request.MaxLimit},
 	} {

@@ -89,7 +89,7 @@ func New(c *config.Config, o Options) (*Engine, error) {
 	e.configure(c)
 	e.janitor = retention.NewJanitor(o.Store, e.retention, o.Log)
 	if o.Helper != nil {
-		e.layers = layer.NewCache(o.Helper, func() layer.Bounds { return layer.Bounds{Count: 16, Idle: 30 * time.Minute} }, o.Log)
+		e.layers = layer.NewCache(o.Helper, e.layerBounds, o.Log)
 	}
 	return e, e.recoverRuns()
 }
@@ -97,6 +97,11 @@ func New(c *config.Config, o Options) (*Engine, error) {
 func (e *Engine) configure(c *config.Config) {
 	e.config.Store(c)
 	e.Store.SyncAlways(c.Store.Sync == config.SyncAlways)
+}
+
+func (e *Engine) layerBounds() layer.Bounds {
+	c := e.Config().Layers
+	return layer.Bounds{Count: c.Max, Idle: time.Duration(c.KeepSeconds) * time.Second}
 }
 
 // Config returns the configuration in force, which must not be changed.
