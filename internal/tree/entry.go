@@ -14,6 +14,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"unsafe"
 )
 
 // Bounds on a path inside a tree.
@@ -105,42 +106,107 @@ func (e *Entry) Append(b []byte) []byte {
 	return append(append(b, e.Path...), e.Target...)
 }
 
-// DecodeEntry reads and checks the entry at the start of b.
-func DecodeEntry(b []byte) (e Entry, rest []byte, err error) {
+// encodedSize returns the length of the entry at the start of b, or 0 if there is none.
+func encodedSize(b []byte) int {
 	if len(b) < fixedSize {
-		return e, nil, ErrMalformed
+		return 0
 	}
-	pathEnd := fixedSize + int(binary.BigEndian.Uint16(b[2:]))
-	end := pathEnd + int(binary.BigEndian.Uint16(b[4:]))
-	if len(b) < end || b[1] > 1 {
-		return e, nil, ErrMalformed
+	path, target := int(binary.BigEndian.Uint16(b[2:])), int(binary.BigEndian.Uint16(b[4:]))
+	if b[1] > 1 || path > MaxPath || target > MaxPath || len(b) < fixedSize+path+target {
+		return 0
+	}
+	return fixedSize + path + target
+}
+
+// Borrow sets e to the entry at the start of b, if there is one, and checks none
+// of its fields. Its strings are parts of b, which must never change again.
+func (e *Entry) Borrow(b []byte) (rest []byte, ok bool) {
+	size := encodedSize(b)
+	if size == 0 {
+		return nil, false
 	}
 	number := func(i int) uint64 { return binary.BigEndian.Uint64(b[6+8*i:]) }
-	e = Entry{
-		Kind: Kind(b[0]), Exec: b[1] == 1, Size: int64(number(0)), MTime: int64(number(1)),
-		Stamp: Stamp{number(2), number(3), int64(number(4))},
-		Hash:  Hash(b[fixedSize-sha256.Size : fixedSize]),
-		Path:  string(b[fixedSize:pathEnd]), Target: string(b[pathEnd:end]),
-	}
-	if e.Kind < Dir || e.Kind > Special || e.Size < 0 || !ValidPath(e.Path) ||
-		(e.Kind == Symlink) != (e.Target != "") || len(e.Target) > MaxPath || strings.Contains(e.Target, "\x00") {
+	text, pathEnd := unsafe.String(&b[0], size), fixedSize+int(binary.BigEndian.Uint16(b[2:]))
+	e.Kind, e.Exec, e.Size, e.MTime = Kind(b[0]), b[1] == 1, int64(number(0)), int64(number(1))
+	e.Stamp = Stamp{number(2), number(3), int64(number(4))}
+	e.Hash = Hash(b[fixedSize-sha256.Size : fixedSize])
+	e.Path, e.Target = text[fixedSize:pathEnd], text[pathEnd:]
+	return b[size:], true
+}
+
+func (e *Entry) valid() bool {
+	return e.Kind >= Dir && e.Kind <= Special && e.Size >= 0 && ValidPath(e.Path) &&
+		(e.Kind == Symlink) == (e.Target != "") && strings.IndexByte(e.Target, 0) < 0
+}
+
+// DecodeEntry reads and checks the entry at the start of b.
+func DecodeEntry(b []byte) (e Entry, rest []byte, err error) {
+	rest, ok := e.Borrow(b)
+	if !ok || !e.valid() {
 		return Entry{}, nil, ErrMalformed
 	}
-	return e, b[end:], nil
+	e.Path, e.Target = strings.Clone(e.Path), strings.Clone(e.Target)
+	return e, rest, nil
+}
+
+// DecodeEntries appends the entries that b holds to entries.
+func DecodeEntries(entries []Entry, b []byte) ([]Entry, error) {
+	total, err := countEntries(len(entries), b)
+	if err != nil {
+		return nil, err
+	}
+	return borrowEntries(slices.Grow(entries, total-len(entries)), slices.Clone(b))
+}
+
+// countEntries adds the number of entries in b to count.
+func countEntries(count int, b []byte) (int, error) {
+	for ; len(b) > 0; count++ {
+		if count >= MaxEntries {
+			return 0, ErrTooMany
+		}
+		size := encodedSize(b)
+		if size == 0 {
+			return 0, ErrMalformed
+		}
+		b = b[size:]
+	}
+	return count, nil
+}
+
+// borrowEntries checks and appends the entries in b, which they keep.
+func borrowEntries(entries []Entry, b []byte) ([]Entry, error) {
+	for len(b) > 0 {
+		var e Entry
+		rest, ok := e.Borrow(b)
+		if !ok || !e.valid() {
+			return nil, ErrMalformed
+		}
+		entries, b = append(entries, e), rest
+	}
+	return entries, nil
 }
 
 // ValidPath reports whether p is a clean relative path that stays inside its
 // root and is not the root itself.
 func ValidPath(p string) bool {
-	if len(p) > MaxPath || strings.Contains(p, "\x00") || strings.Count(p, "/") >= MaxDepth {
+	if len(p) > MaxPath || strings.IndexByte(p, 0) >= 0 {
 		return false
 	}
-	for name := range strings.SplitSeq(p, "/") {
-		if name == "" || name == "." || name == ".." || len(name) > maxName {
+	for range MaxDepth {
+		end := strings.IndexByte(p, '/')
+		if end < 0 {
+			return validName(p)
+		}
+		if !validName(p[:end]) {
 			return false
 		}
+		p = p[end+1:]
 	}
-	return true
+	return false
+}
+
+func validName(name string) bool {
+	return name != "" && name != "." && name != ".." && len(name) <= maxName
 }
 
 // Split returns a path's folder, which is "" at the root, and its last name.
@@ -165,6 +231,9 @@ func Beneath(p, dir string) bool {
 // Compare orders paths as a walk meets them: a folder, then what it holds,
 // by name in byte order.
 func Compare(a, b string) int {
+	for len(a) >= 8 && len(b) >= 8 && a[:8] == b[:8] { // neighbours share most of their paths
+		a, b = a[8:], b[8:]
+	}
 	for i := range min(len(a), len(b)) {
 		switch {
 		case a[i] == b[i]:

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"io/fs"
 	"os"
-	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -84,85 +83,10 @@ func statAt(parent int, name, path string) (Entry, error) {
 
 func stampOf(st *unix.Stat_t) Stamp { return Stamp{st.Dev, st.Ino, st.Ctim.Nano()} }
 
-// A Node is an entry met on a walk.
-type Node struct {
-	Entry
-	parent int
-	name   string
-}
-
-// Holds reports whether the node is a folder with something of that name in it.
-func (n *Node) Holds(name string) bool {
-	var st unix.Stat_t
-	return n.Kind == Dir && unix.Fstatat(n.parent, n.name+"/"+name, &st, unix.AT_SYMLINK_NOFOLLOW) == nil
-}
-
-// A Visitor receives a walk. An error from either function ends it.
-type Visitor struct {
-	// Visit sees each entry, and says whether to walk into it if it is a folder.
-	Visit func(n *Node) (descend bool, err error)
-	// Unreadable sees each path that could not be examined or listed.
-	Unreadable func(path string, cause error) error
-}
-
-// Walk visits everything beneath the folder, in the order of Compare. What
-// vanishes meanwhile is passed over.
-func (f *Folder) Walk(v Visitor) error { return v.walk(f.fd, ".", "") }
-
-func (v Visitor) walk(parent int, name, path string) error {
-	dir, names, err := list(parent, name)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	if err != nil {
-		return v.Unreadable(path, &fs.PathError{Op: "list", Path: path + "/", Err: err})
-	}
-	defer dir.Close()
-	fd := int(dir.Fd())
-	slices.Sort(names)
-	for _, name := range names {
-		if err := v.step(fd, name, Join(path, name)); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (v Visitor) step(parent int, name, path string) error {
-	if !ValidPath(path) {
-		return v.Unreadable(path, &fs.PathError{Op: "stat", Path: path, Err: unix.ENAMETOOLONG})
-	}
-	entry, err := statAt(parent, name, path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	if err != nil {
-		return v.Unreadable(path, err)
-	}
-	descend, err := v.Visit(&Node{entry, parent, name})
-	if err != nil || !descend || entry.Kind != Dir {
-		return err
-	}
-	return v.walk(parent, name, path)
-}
-
 func openDir(parent int, name string) (*os.File, error) {
-	fd, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	fd, err := unix.Openat(parent, name, listFlags, 0)
 	if err != nil {
 		return nil, err
 	}
 	return os.NewFile(uintptr(fd), name), nil
-}
-
-func list(parent int, name string) (*os.File, []string, error) {
-	dir, err := openDir(parent, name)
-	if err != nil {
-		return nil, nil, err
-	}
-	names, err := dir.Readdirnames(-1)
-	if err != nil {
-		dir.Close()
-		return nil, nil, err
-	}
-	return dir, names, nil
 }

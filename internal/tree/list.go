@@ -1,10 +1,8 @@
 package tree
 
 import (
-	"errors"
 	"fmt"
-
-	"golang.org/x/sys/unix"
+	"slices"
 )
 
 // Bounds on a Listing.
@@ -33,35 +31,24 @@ type Listing struct {
 	Excluded []string // what the default rules left out
 }
 
-// List walks the folder through a filter. It fails if it cannot read something
-// that the filter might want.
+// List walks the folder through a filter, on several threads. It fails if it
+// cannot read something that the filter might want.
 func (f *Folder) List(filter Filter) (Listing, error) {
-	if root := (Node{Entry{Kind: Dir}, f.fd, "."}); !filter.Verbatim && root.Holds(StoreMarker) {
-		return Listing{}, errors.New("the folder is a store of runs, as it has " + StoreMarker)
+	found, err := f.survey(filter)
+	if err != nil {
+		return Listing{}, err
 	}
-	var fs unix.Statfs_t
-	if unix.Fstatfs(f.fd, &fs) == nil && (fs.Type == unix.PROC_SUPER_MAGIC || fs.Type == unix.SYSFS_MAGIC) {
-		return Listing{}, errors.New("the folder is part of the kernel's /proc or /sys")
-	}
-	l := lister{filter: filter}
-	err := f.Walk(Visitor{Visit: l.visit, Unreadable: func(_ string, cause error) error { return cause }})
-	return l.Listing, err
+	entries := slices.Grow([]Entry(nil), found.taken)
+	excluded := found.each(func(e *Entry) { entries = append(entries, *e) })
+	return Listing{entries, excluded}, nil
 }
 
-type lister struct {
-	Listing
-	filter Filter
-	// passing holds the folders above the current node that are taken only if
-	// something inside them is.
-	passing []Entry
-}
-
-type verdict int
+type verdict uint8
 
 const (
 	skip verdict = iota
 	excludeByDefault
-	passThrough
+	passThrough // a folder that is taken only if something inside it is
 	take
 )
 
@@ -74,7 +61,7 @@ func (f *Filter) judge(n *Node) verdict {
 		return take
 	case f.Exclude.Match(n.Path), !included && (n.Kind != Dir || !f.Include.MayMatchBeneath(n.Path)):
 		return skip
-	case n.Holds(StoreMarker), !f.KeepDerived && n.Derived():
+	case !f.KeepDerived && n.Derived(), n.Holds(StoreMarker):
 		return excludeByDefault
 	case IsSecret(n.Path) && !f.AllowSecrets.Match(n.Path):
 		if n.Kind == Dir && f.AllowSecrets.MayMatchBeneath(n.Path) {
@@ -85,30 +72,6 @@ func (f *Filter) judge(n *Node) verdict {
 		return passThrough
 	}
 	return take
-}
-
-func (l *lister) visit(n *Node) (descend bool, err error) {
-	for len(l.passing) > 0 && !Beneath(n.Path, l.passing[len(l.passing)-1].Path) {
-		l.passing = l.passing[:len(l.passing)-1]
-	}
-	switch l.filter.judge(n) {
-	case skip:
-	case excludeByDefault:
-		if len(l.Excluded) < MaxExcluded {
-			l.Excluded = append(l.Excluded, n.Path)
-		}
-	case passThrough:
-		l.passing = append(l.passing, n.Entry)
-		return true, nil
-	case take:
-		l.Entries = append(append(l.Entries, l.passing...), n.Entry)
-		l.passing = l.passing[:0]
-		if len(l.Entries) > MaxEntries {
-			return false, ErrTooMany
-		}
-		return true, nil
-	}
-	return false, nil
 }
 
 // CheckOrder verifies that entries form a tree: sorted, without repeats, and

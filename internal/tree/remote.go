@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
@@ -74,7 +75,8 @@ func (r *Remote) List(filter Filter) (Listing, error) {
 	if err := wire.SendJSON(r.conn, typeList, filter); err != nil {
 		return Listing{}, err
 	}
-	var entries []Entry
+	var batches [][]byte // decoded at the end, into a slice that need not grow
+	count := 0
 	for {
 		f, err := r.conn.Recv()
 		if err != nil {
@@ -82,12 +84,16 @@ func (r *Remote) List(filter Filter) (Listing, error) {
 		}
 		switch f.Type {
 		case typeEntries:
-			if entries, err = DecodeEntries(entries, f.Payload); err != nil {
+			if count, err = countEntries(count, f.Payload); err != nil {
 				return Listing{}, err
+			}
+			if len(f.Payload) > 0 { // or empty frames could take up memory without end
+				batches = append(batches, slices.Clone(f.Payload))
 			}
 		case typeListed:
 			excluded, err := wire.Decode[[]string](f)
-			return Listing{entries, excluded[:min(len(excluded), MaxExcluded)]}, errors.Join(err, CheckOrder(entries))
+			entries, entriesErr := decodeBatches(batches, count)
+			return Listing{entries, excluded[:min(len(excluded), MaxExcluded)]}, errors.Join(err, entriesErr)
 		case typeRefused:
 			return Listing{}, errors.New(string(bytes.ToValidUTF8(f.Payload[:min(len(f.Payload), 2*MaxPath)], nil)))
 		case typeDenied:
@@ -98,19 +104,15 @@ func (r *Remote) List(filter Filter) (Listing, error) {
 	}
 }
 
-// DecodeEntries appends the entries that b holds to entries.
-func DecodeEntries(entries []Entry, b []byte) ([]Entry, error) {
-	for len(b) > 0 {
-		if len(entries) >= MaxEntries {
-			return nil, ErrTooMany
-		}
-		e, rest, err := DecodeEntry(b)
-		if err != nil {
+// decodeBatches returns the count entries that batches hold, if they form a tree.
+func decodeBatches(batches [][]byte, count int) (entries []Entry, err error) {
+	entries = slices.Grow(entries, count)
+	for _, batch := range batches {
+		if entries, err = borrowEntries(entries, batch); err != nil {
 			return nil, err
 		}
-		entries, b = append(entries, e), rest
 	}
-	return entries, nil
+	return entries, CheckOrder(entries)
 }
 
 // ReadEach implements Source.
@@ -205,19 +207,24 @@ func Serve(socket io.ReadWriter, open func() (*Folder, error)) error {
 }
 
 func (f *Folder) answerList(conn *wire.Conn, filter Filter) error {
-	listing, err := f.List(filter)
+	found, err := f.survey(filter)
 	if err != nil {
 		return conn.Send(typeRefused, []byte(err.Error()))
 	}
 	var batch []byte
-	for i := range listing.Entries {
-		batch = listing.Entries[i].Append(batch)
-		if len(batch) >= wire.Chunk || i == len(listing.Entries)-1 {
-			if err := conn.Queue(typeEntries, batch); err != nil {
-				return err
+	excluded := found.each(func(e *Entry) {
+		if batch = e.Append(batch); len(batch) >= wire.Chunk {
+			if err == nil {
+				err = conn.Queue(typeEntries, batch)
 			}
 			batch = batch[:0]
 		}
+	})
+	if err == nil && len(batch) > 0 {
+		err = conn.Queue(typeEntries, batch)
 	}
-	return wire.SendJSON(conn, typeListed, listing.Excluded)
+	if err != nil {
+		return err
+	}
+	return wire.SendJSON(conn, typeListed, excluded)
 }

@@ -1,0 +1,66 @@
+package tree
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"slices"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+const listFlags = unix.O_RDONLY | unix.O_DIRECTORY | unix.O_NOFOLLOW | unix.O_CLOEXEC
+
+// A nameReader lists one folder after another with the same buffers, and without
+// the system calls that an os.File spends on each.
+type nameReader struct {
+	records []byte
+	text    []byte
+	ends    []int
+}
+
+// paths returns, sorted, the paths of what is in the open folder fd, whose own is
+// dir. They share one allocation.
+func (r *nameReader) paths(fd int, dir string) ([]string, error) {
+	if r.records == nil {
+		r.records = make([]byte, 32<<10)
+	}
+	r.text, r.ends = r.text[:0], r.ends[:0]
+	for {
+		n, err := unix.Getdents(fd, r.records)
+		if errors.Is(err, unix.EINTR) {
+			continue
+		}
+		if err != nil {
+			return nil, err
+		}
+		if n == 0 {
+			break
+		}
+		r.add(dir, r.records[:n])
+	}
+	text, paths, start := string(r.text), make([]string, len(r.ends)), 0
+	for i, end := range r.ends {
+		paths[i], start = text[start:end], end
+	}
+	slices.Sort(paths)
+	return paths, nil
+}
+
+func (r *nameReader) add(dir string, records []byte) {
+	const sizeAt, nameAt = unsafe.Offsetof(unix.Dirent{}.Reclen), unsafe.Offsetof(unix.Dirent{}.Name)
+	for len(records) > 0 {
+		size := binary.NativeEndian.Uint16(records[sizeAt:])
+		name := records[nameAt:size]
+		name, records = name[:bytes.IndexByte(name, 0)], records[size:]
+		if string(name) == "." || string(name) == ".." {
+			continue
+		}
+		if dir != "" {
+			r.text = append(append(r.text, dir...), '/')
+		}
+		r.text = append(r.text, name...)
+		r.ends = append(r.ends, len(r.text))
+	}
+}
