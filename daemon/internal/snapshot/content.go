@@ -1,21 +1,20 @@
 package snapshot
 
 import (
-	"bytes"
 	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
+	"sync"
+	"sync/atomic"
 
-	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"golang.org/x/sys/unix"
+
 	"github.com/agent-runner/agent-runner/internal/tree"
 )
-
-// smallFile is the size up to which a file is hashed before it is written, which
-// spares writing one that the store has.
-const smallFile = 256 << 10
 
 // blockSize is the most that a file wastes on a usual file system.
 const blockSize = 4096
@@ -24,83 +23,94 @@ const blockSize = 4096
 // is a file's bytes, or a folder's entries with the hashes of what they hold. So
 // a snapshot costs only the files that are new, and the folders above them.
 type content struct {
-	dir     string
-	buffer  []byte
-	added   int64
-	written []string
+	dir string
+	fd  int // dir, while it is locked, which looking for and adding objects need
+
+	namedDrafts atomic.Bool // see draft
+	mu          sync.Mutex
+	added       int64
+	written     []string
 }
 
 func contentBeside(runDir string) *content {
-	return &content{dir: filepath.Join(runDir, "..", "..", "content")}
+	return &content{dir: filepath.Join(runDir, "..", "..", "content"), fd: -1}
 }
 
-func (c *content) path(hash tree.Hash) string {
-	name := hash.String()
-	return c.dir + "/" + name[:2] + "/" + name[2:]
+// objectName is an object's path within the store: its shard, then the rest of its hash.
+func objectName(hash tree.Hash) string {
+	var name [2*len(hash) + 1]byte
+	hex.Encode(name[:], hash[:1])
+	name[2] = '/'
+	hex.Encode(name[3:], hash[1:])
+	return string(name[:])
 }
+
+func shardName(hash tree.Hash) string { return hex.EncodeToString(hash[:1]) }
+
+func (c *content) path(hash tree.Hash) string { return c.dir + "/" + objectName(hash) }
 
 // has also checks the size, which is what a power cut gets wrong.
 func (c *content) has(hash tree.Hash, size int64) bool {
-	info, err := os.Lstat(c.path(hash))
-	return err == nil && info.Size() == size
+	var st unix.Stat_t
+	return unix.Fstatat(c.fd, objectName(hash), &st, unix.AT_SYMLINK_NOFOLLOW) == nil && st.Size == size
 }
 
-func (c *content) putBytes(data []byte) (tree.Hash, error) {
-	hash := tree.Hash(sha256.Sum256(data))
+// keep stores data, whose hash is given, unless the store has it.
+func (c *content) keep(hash tree.Hash, data []byte) error {
 	if c.has(hash, int64(len(data))) {
-		return hash, nil
+		return nil
 	}
-	c.added, c.written = c.added+int64(len(data))+blockSize, append(c.written, c.path(hash))
-	return hash, atomicfile.Write(c.path(hash), data)
+	d, err := c.newDraft(shardName(hash))
+	if err != nil {
+		return err
+	}
+	_, err = d.Write(data)
+	return d.finish(hash, int64(len(data)), err)
 }
 
 func (*content) begin([]tree.Entry) error { return nil }
 
+func (c *content) putBytes(e *tree.Entry, data []byte) error {
+	e.Hash, e.Size = sha256.Sum256(data), int64(len(data))
+	return c.keep(e.Hash, data)
+}
+
 func (c *content) put(e *tree.Entry, r io.Reader) error {
-	if c.buffer == nil {
-		c.buffer = make([]byte, smallFile)
-	}
-	start := bytes.NewBuffer(c.buffer[:0])
-	n, err := start.ReadFrom(io.LimitReader(r, smallFile-bytes.MinRead))
+	d, err := c.newDraft(".")
 	if err != nil {
 		return err
 	}
-	if n < smallFile-bytes.MinRead {
-		e.Size = n
-		e.Hash, err = c.putBytes(start.Bytes())
-		return err
-	}
-	temp, err := atomicfile.Temp(c.dir)
-	if err != nil {
-		return err
-	}
-	e.Hash, e.Size, err = tree.CopyHashed(temp, io.MultiReader(start, r))
-	c.added, c.written = c.added+e.Size, append(c.written, c.path(e.Hash))
-	return atomicfile.Commit(temp, c.path(e.Hash), err)
+	e.Hash, e.Size, err = tree.CopyHashed(d, r)
+	return d.finish(e.Hash, e.Size, err)
 }
 
-func (c *content) end(entries []tree.Entry) (string, error) {
-	c.buffer = nil
-	root, _, err := c.putFolder("", entries)
-	return root.String(), err
+func (c *content) end(entries []tree.Entry) (tree.Hash, error) {
+	var root tree.Entry
+	_, _, err := c.putFolder(&root, entries, nil)
+	return root.Hash, err
 }
 
-// putFolder stores the folder dir, whose contents entries starts with, and returns the rest.
-func (c *content) putFolder(dir string, entries []tree.Entry) (hash tree.Hash, rest []tree.Entry, err error) {
-	var object []byte
-	for len(entries) > 0 && (dir == "" || tree.Beneath(entries[0].Path, dir)) {
-		e := entries[0]
+// putFolder stores the folder dir, whose contents entries starts with, and returns
+// the rest. It sets dir's hash, which is zero or that of an object in the store.
+// The objects of the folders above are being built in objects, which it returns as it came.
+func (c *content) putFolder(dir *tree.Entry, entries []tree.Entry, objects []byte) (rest []tree.Entry, _ []byte, err error) {
+	start := len(objects)
+	for len(entries) > 0 && (dir.Path == "" || tree.Beneath(entries[0].Path, dir.Path)) {
+		e := &entries[0]
 		if entries = entries[1:]; e.Kind == tree.Dir {
-			if e.Hash, entries, err = c.putFolder(e.Path, entries); err != nil {
-				return hash, nil, err
+			if entries, objects, err = c.putFolder(e, entries, objects); err != nil {
+				return nil, nil, err
 			}
 		}
-		_, e.Path = tree.Split(e.Path)
-		e.Stamp = tree.Stamp{}
-		object = e.Append(object)
+		child := *e
+		_, child.Path = tree.Split(e.Path)
+		child.Stamp = tree.Stamp{}
+		objects = child.Append(objects)
 	}
-	hash, err = c.putBytes(object)
-	return hash, entries, err
+	if hash := tree.Hash(sha256.Sum256(objects[start:])); hash != dir.Hash {
+		dir.Hash, err = hash, c.keep(hash, objects[start:])
+	}
+	return entries, objects[:start], err
 }
 
 func loadTree(c *content, root string) (keeper, []tree.Entry, error) {
@@ -117,9 +127,13 @@ func (c *content) appendFolder(entries []tree.Entry, dir string, hash tree.Hash)
 	if err != nil {
 		return nil, err
 	}
-	children, err := tree.DecodeEntries(nil, object)
-	if err != nil || sha256.Sum256(object) != hash {
+	if sha256.Sum256(object) != hash {
+		c.discard(&tree.Entry{Hash: hash})
 		return nil, fmt.Errorf("%s does not match its name", c.path(hash))
+	}
+	children, err := tree.DecodeEntries(nil, object)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", c.path(hash), err)
 	}
 	for _, e := range children {
 		e.Path = tree.Join(dir, e.Path)
@@ -135,7 +149,7 @@ func (c *content) appendFolder(entries []tree.Entry, dir string, hash tree.Hash)
 	return entries, nil
 }
 
-func (c *content) open(e *tree.Entry) (io.ReadCloser, error) { return os.Open(c.path(e.Hash)) }
+func (c *content) open(e *tree.Entry) (io.ReadCloser, error) { return openObject(c.path(e.Hash), e.Size) }
 
 func (c *content) discard(e *tree.Entry) { _ = os.Remove(c.path(e.Hash)) } // or the next reader tries again
 

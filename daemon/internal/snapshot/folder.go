@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"errors"
 	"io"
@@ -56,7 +57,15 @@ func (f *folder) put(e *tree.Entry, content io.Reader) error {
 	return err
 }
 
-func (f *folder) end(entries []tree.Entry) (string, error) { return "", f.root.SetFolderTimes(entries) }
+func (f *folder) putBytes(e *tree.Entry, data []byte) error {
+	e.Hash, e.Size = sha256.Sum256(data), int64(len(data))
+	_, err := f.root.Create(e, bytes.NewReader(data))
+	return err
+}
+
+func (f *folder) end(entries []tree.Entry) (tree.Hash, error) {
+	return tree.Hash{}, f.root.SetFolderTimes(entries)
+}
 
 func (f *folder) open(e *tree.Entry) (io.ReadCloser, error) { return f.root.Open(e.Path) }
 

@@ -6,6 +6,7 @@ package snapshot
 
 import (
 	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
@@ -22,7 +23,9 @@ const (
 
 // A Snapshot is a tree that does not change. The zero value is an empty one.
 type Snapshot struct {
-	Entries []tree.Entry // in the order of tree.Compare, files with their hashes
+	// Entries are in the order of tree.Compare. Files have their hashes, and in the
+	// content store folders have those of their objects.
+	Entries []tree.Entry
 	// Excluded lists what the default rules left out.
 	Excluded []string
 	// Added is about how many bytes taking it added to the content store.
@@ -32,6 +35,7 @@ type Snapshot struct {
 	// Root names the tree in the content store. It is zero for a snapshot that is not there.
 	Root  tree.Hash
 	files keeper
+	hash  string // what Hash returns, if Take has worked it out
 }
 
 // A keeper holds a snapshot's files.
@@ -40,8 +44,10 @@ type keeper interface {
 	begin(entries []tree.Entry) error
 	// put stores a file, and sets its hash and size.
 	put(e *tree.Entry, content io.Reader) error
-	// end returns the name of the whole tree, if the keeper gives it one.
-	end(entries []tree.Entry) (root string, err error)
+	// putBytes is put for a file in memory. Both may be called from several goroutines.
+	putBytes(e *tree.Entry, data []byte) error
+	// end returns the name of the whole tree, or zero if the keeper gives it none.
+	end(entries []tree.Entry) (root tree.Hash, err error)
 	open(e *tree.Entry) (io.ReadCloser, error)
 	// discard hears that a file is damaged, so that the next snapshot does not share it.
 	discard(e *tree.Entry)
@@ -85,21 +91,38 @@ func (s *Snapshot) Close() error {
 
 // Hash covers paths, kinds, executable bits, link targets and contents, and no times.
 func (s *Snapshot) Hash() string {
-	digest := sha256.New()
-	for i := range s.Entries {
-		e := &s.Entries[i]
-		kind, value := "dir", ""
-		switch {
-		case e.Kind == tree.Symlink:
-			kind, value = "symlink", e.Target
-		case e.Kind == tree.File && e.Exec:
-			kind, value = "executable", e.Hash.String()
-		case e.Kind == tree.File:
-			kind, value = "file", e.Hash.String()
-		}
-		digest.Write([]byte(kind + "\x00" + e.Path + "\x00" + value + "\x00"))
+	if s.hash != "" {
+		return s.hash
 	}
+	const batch = 16 << 10
+	digest := sha256.New()
+	var text []byte
+	for i := range s.Entries {
+		if text = appendHashed(text, &s.Entries[i]); len(text) >= batch {
+			digest.Write(text)
+			text = text[:0]
+		}
+	}
+	digest.Write(text)
 	return tree.Hash(digest.Sum(nil)).String()
+}
+
+// appendHashed appends what Hash covers of e: kind, path and value, each before a NUL.
+func appendHashed(text []byte, e *tree.Entry) []byte {
+	kind := "dir\x00"
+	switch {
+	case e.Kind == tree.Symlink:
+		kind = "symlink\x00"
+	case e.Kind == tree.File && e.Exec:
+		kind = "executable\x00"
+	case e.Kind == tree.File:
+		kind = "file\x00"
+	}
+	text = append(append(append(text, kind...), e.Path...), 0)
+	if e.Kind == tree.File {
+		text = hex.AppendEncode(text, e.Hash[:])
+	}
+	return append(append(text, e.Target...), 0)
 }
 
 // Find returns the entry at path, or nil.
@@ -111,6 +134,7 @@ func (s *Snapshot) Find(path string) *tree.Entry {
 }
 
 // Open returns a file's content. Reading fails at the end if that is not what was stored.
+// Several goroutines may call it at once.
 func (s *Snapshot) Open(e *tree.Entry) (io.ReadCloser, error) {
 	content, err := s.files.open(e)
 	if err != nil {

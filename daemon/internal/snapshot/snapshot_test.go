@@ -119,9 +119,8 @@ func TestTheStatCacheDistrustsAFreshFile(t *testing.T) {
 	entry := func(path string, age time.Duration) tree.Entry {
 		return tree.Entry{Path: path, Kind: tree.File, Stamp: tree.Stamp{CTime: now.Add(-age).UnixNano()}}
 	}
-	cache := loadStatCache(c, "key")
-	cache.save([]tree.Entry{entry("fresh", time.Millisecond), entry("old", time.Second), entry("whole second", 5e8)}, now)
-	if known := loadStatCache(c, "key").known; len(known) != 1 || known[0].Path != "old" {
+	loadStatCache(c, "key", now).save([]tree.Entry{entry("fresh", time.Millisecond), entry("old", time.Second), entry("whole second", 5e8)})
+	if known := must(tree.DecodeEntries(nil, loadStatCache(c, "key", now).base)); len(known) != 1 || known[0].Path != "old" {
 		t.Errorf("remembered %+v", known)
 	}
 }
@@ -137,7 +136,7 @@ func TestDamagedObjectsAreNoticed(t *testing.T) {
 		t.Errorf("the next snapshot shares the damage: %v", err)
 	}
 	folder := c.path(must(Load(o.RunDir)).Find("d").Hash)
-	for _, damage := range []func() error{func() error { return os.Truncate(folder, 0) }, func() error { return os.Remove(folder) }} {
+	for _, damage := range []func() error{func() error { return os.Truncate(folder, 0) }, func() error { return os.RemoveAll(folder) }} {
 		check(damage())
 		if _, err := Load(o.RunDir); err == nil || errors.Is(err, fs.ErrNotExist) {
 			t.Errorf("a damaged folder gave %v", err)

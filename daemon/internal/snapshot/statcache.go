@@ -1,10 +1,12 @@
 package snapshot
 
 import (
+	"bytes"
 	"crypto/sha256"
+	"encoding/binary"
+	"hash/crc32"
 	"os"
 	"path/filepath"
-	"slices"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
@@ -15,59 +17,179 @@ import (
 // the same tick of the file system's clock as the last would not change it.
 const settleTime = 50 * time.Millisecond
 
-// A statCache remembers the hashes of a source's files by their stamps. Losing
-// it costs only time. The zero value remembers nothing.
-type statCache struct {
-	content *content
-	path    string
-	known   []tree.Entry
+func settled(ctime int64, at time.Time) bool {
+	margin := settleTime
+	if ctime%int64(time.Second) == 0 {
+		margin += 2 * time.Second // a file system that counts in seconds
+	}
+	return ctime < at.Add(-margin).UnixNano()
 }
 
-func loadStatCache(c *content, key string) statCache {
+const (
+	recentSuffix = ".recent"
+	// maxRecent is how many bytes of differences there may be before the base is written anew.
+	maxRecent = 256 << 10
+)
+
+// A statCache remembers a source's last snapshot: the hashes of its settled files
+// by their stamps, and those of its folders. Losing it costs only time.
+//
+// So that an edit does not rewrite it all, it is two files of sorted entries. The
+// base is seldom written. The recent one has a header, then what differs from the
+// base, where the zero hash takes an entry back.
+type statCache struct {
+	content *content
+	path    string // empty to remember nothing
+	began   time.Time
+
+	base, recent     []byte // the files, which are never changed: entries borrow from them
+	baseSum          uint32
+	inBase, inRecent cursor
+	shards           shardWatch
+}
+
+type recentHeader struct {
+	BaseSum uint32 // another snapshot may have replaced the base
+	Boot    tree.Hash
+	Shards  shardTimes // taken before every object in the cache was last seen
+}
+
+// loadStatCache reads the cache of the source key, for a snapshot that has just begun.
+func loadStatCache(c *content, key string, began time.Time) *statCache {
+	cache := &statCache{content: c, began: began}
 	if key == "" {
-		return statCache{}
+		return cache
 	}
-	cache := statCache{content: c, path: filepath.Join(c.dir, "stat", tree.Hash(sha256.Sum256([]byte(key))).String())}
-	if data, err := os.ReadFile(cache.path); err == nil {
-		cache.known, _ = tree.DecodeEntries(nil, data)
+	cache.path = filepath.Join(c.dir, "stat", tree.Hash(sha256.Sum256([]byte(key))).String())
+	cache.base, _ = os.ReadFile(cache.path) // see statCache
+	cache.recent, _ = os.ReadFile(cache.path + recentSuffix)
+	cache.baseSum, cache.inBase = crc32.ChecksumIEEE(cache.base), newCursor(cache.base)
+	var header recentHeader
+	if size, err := binary.Decode(cache.recent, binary.BigEndian, &header); err == nil && header.BaseSum == cache.baseSum {
+		cache.inRecent = newCursor(cache.recent[size:])
+		if header.Boot == bootID() {
+			cache.shards.before = header.Shards
+		}
 	}
 	return cache
 }
 
-// recall sets a file's hash, if the store has its content from last time.
+// recall sets the hash that a file or folder had last time, if the store still has
+// that object and the file has not changed. Calls must come in the order of tree.Compare.
 func (c *statCache) recall(e *tree.Entry) bool {
-	i, found := tree.Find(c.known, e.Path)
-	if !found {
+	known := c.inRecent.seek(e.Path)
+	if known == nil {
+		known = c.inBase.seek(e.Path)
+	}
+	if known == nil || known.Kind != e.Kind || known.Hash == (tree.Hash{}) {
 		return false
 	}
-	known := &c.known[i]
-	if known.Stamp != e.Stamp || known.Size != e.Size || known.MTime != e.MTime || !c.content.has(known.Hash, known.Size) {
+	if e.Kind == tree.File && (known.Stamp != e.Stamp || known.Size != e.Size || known.MTime != e.MTime) {
+		return false
+	}
+	// A folder's object is looked for later, when its size is known.
+	if !c.shards.untouched(c.content, known.Hash, c.began) && (e.Kind == tree.Dir || !c.content.has(known.Hash, known.Size)) {
 		return false
 	}
 	e.Hash = known.Hash
 	return true
 }
 
-func (c *statCache) save(entries []tree.Entry, listed time.Time) {
+// save remembers a snapshot, all of whose objects are in the store.
+func (c *statCache) save(entries []tree.Entry) {
 	if c.path == "" {
 		return
 	}
-	var settled []tree.Entry
-	for _, e := range entries {
-		margin := settleTime
-		if e.Stamp.CTime%int64(time.Second) == 0 {
-			margin += 2 * time.Second // a file system that counts in seconds
+	changes, few := c.changes(entries, min(maxRecent, len(c.base)/2))
+	if !few {
+		base := make([]byte, 0, len(c.base))
+		for i := range entries {
+			if kept, ok := c.remembered(&entries[i]); ok {
+				base = kept.Append(base)
+			}
 		}
-		if e.Kind == tree.File && e.Stamp != (tree.Stamp{}) && e.Stamp.CTime < listed.Add(-margin).UnixNano() {
-			settled = append(settled, e)
+		if atomicfile.Write(c.path, base) != nil {
+			return
+		}
+		c.baseSum = crc32.ChecksumIEEE(base)
+	}
+	header, err := binary.Append(nil, binary.BigEndian, recentHeader{c.baseSum, bootID(), c.shards.now})
+	if recent := append(header, changes...); err == nil && !bytes.Equal(recent, c.recent) {
+		_ = atomicfile.Write(c.path+recentSuffix, recent) // see statCache
+	}
+}
+
+// remembered returns what the cache is to hold of e, if anything.
+func (c *statCache) remembered(e *tree.Entry) (tree.Entry, bool) {
+	if e.Kind == tree.Dir {
+		return tree.Entry{Path: e.Path, Kind: tree.Dir, Hash: e.Hash}, true
+	}
+	return *e, e.Kind == tree.File && e.Stamp != (tree.Stamp{}) && settled(e.Stamp.CTime, c.began)
+}
+
+// changes encodes how entries differ from the base, if that takes at most limit bytes.
+// What they lack is taken back, since nobody has looked whether its object is still there.
+func (c *statCache) changes(entries []tree.Entry, limit int) (changes []byte, few bool) {
+	base := newCursor(c.base)
+	takeBack := func() {
+		changes = (&tree.Entry{Path: base.at.Path, Kind: base.at.Kind}).Append(changes)
+		base.next()
+	}
+	for i := 0; i < len(entries) && len(changes) <= limit; i++ {
+		kept, ok := c.remembered(&entries[i])
+		if !ok {
+			continue
+		}
+		for base.before(kept.Path) {
+			takeBack()
+		}
+		listed := base.ok && base.at.Path == kept.Path
+		if !listed || base.at != kept {
+			changes = kept.Append(changes)
+		}
+		if listed {
+			base.next()
 		}
 	}
-	if slices.Equal(settled, c.known) {
-		return
+	for base.ok && len(changes) <= limit {
+		takeBack()
 	}
-	var data []byte
-	for i := range settled {
-		data = settled[i].Append(data)
+	if len(changes) > limit {
+		return nil, false
 	}
-	_ = atomicfile.Write(c.path, data) // see statCache
+	return changes, true
+}
+
+// A cursor moves forward through encoded entries, up to the first damaged one.
+// The zero value is at the end.
+type cursor struct {
+	at   tree.Entry
+	ok   bool
+	rest []byte
+}
+
+func newCursor(entries []byte) cursor {
+	c := cursor{rest: entries}
+	c.next()
+	return c
+}
+
+func (c *cursor) next() {
+	c.rest, c.ok = c.at.Borrow(c.rest)
+	c.ok = c.ok && c.at.Path != ""
+}
+
+func (c *cursor) before(path string) bool {
+	return c.ok && c.at.Path != path && tree.Compare(c.at.Path, path) < 0
+}
+
+// seek returns the entry at path, or nil.
+func (c *cursor) seek(path string) *tree.Entry {
+	for c.before(path) {
+		c.next()
+	}
+	if c.ok && c.at.Path == path {
+		return &c.at
+	}
+	return nil
 }

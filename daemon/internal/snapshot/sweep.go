@@ -39,7 +39,8 @@ func (c *content) lock(how int) (unlock func(), err error) {
 		unix.Close(fd)
 		return nil, &fs.PathError{Op: "lock", Path: c.dir, Err: err}
 	}
-	return func() { _ = unix.Flock(fd, unix.LOCK_UN); unix.Close(fd) }, nil
+	c.fd = fd
+	return func() { c.fd = -1; _ = unix.Flock(fd, unix.LOCK_UN); unix.Close(fd) }, nil
 }
 
 // A Census finds which objects of one caller's content store its runs use.
@@ -204,15 +205,17 @@ func (c *Census) unused() map[string]tree.Hash {
 func (c *Census) trimStatCaches() {
 	dir := filepath.Join(c.content.dir, "stat")
 	entries, _ := os.ReadDir(dir)
-	var caches []fs.FileInfo
+	written := map[string]time.Time{} // the later of a cache's two files
 	for _, e := range entries {
-		if info, err := e.Info(); err == nil {
-			caches = append(caches, info)
+		name := strings.TrimSuffix(e.Name(), recentSuffix)
+		if info, err := e.Info(); err == nil && info.ModTime().After(written[name]) {
+			written[name] = info.ModTime()
 		}
 	}
-	slices.SortFunc(caches, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
+	caches := slices.SortedFunc(maps.Keys(written), func(a, b string) int { return written[b].Compare(written[a]) })
 	keep := min(len(caches), keptStatCaches, len(c.used)) // none, once no snapshot is left
-	for _, cache := range caches[keep:] {
-		_ = os.Remove(filepath.Join(dir, cache.Name())) // the next sweep tries again
+	for _, name := range caches[keep:] {
+		_ = os.Remove(filepath.Join(dir, name)) // the next sweep tries again
+		_ = os.Remove(filepath.Join(dir, name+recentSuffix))
 	}
 }

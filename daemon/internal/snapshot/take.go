@@ -1,13 +1,9 @@
 package snapshot
 
 import (
-	"bufio"
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"io/fs"
 	"maps"
 	"path/filepath"
 	"slices"
@@ -45,116 +41,108 @@ func (e *TooLargeError) Error() string {
 // Take makes and records a snapshot.
 func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 	began := time.Now()
+	content := contentBeside(o.RunDir)
+	if o.SelfContained {
+		o.CacheKey = ""
+	}
+	loaded := make(chan *statCache, 1)
+	go func() { loaded <- loadStatCache(content, o.CacheKey, began) }() // while the source lists
 	var listing tree.Listing
 	if o.Source != nil {
-		if listing, err = o.Source.List(o.Filter); err != nil {
-			return nil, err
-		}
+		listing, err = o.Source.List(o.Filter)
+	}
+	cache := <-loaded
+	if err != nil {
+		return nil, err
 	}
 	s := &Snapshot{Excluded: listing.Excluded}
 	if s.Entries, err = overlay(listing.Entries, o.Overlay, began); err != nil {
 		return nil, err
 	}
-	var cache statCache
 	if o.SelfContained {
 		s.files = &folder{path: filepath.Join(o.RunDir, folderName)}
 	} else {
-		content := contentBeside(o.RunDir)
 		unlock, err := content.lock(unix.LOCK_SH)
 		if err != nil {
 			return nil, err
 		}
-		defer func() { unlock(); s.Added, s.Written = content.added, content.written }()
-		s.files, cache = content, loadStatCache(content, o.CacheKey)
+		defer unlock()
+		s.files = content
 	}
-	t := taker{Options: &o, snapshot: s, room: o.MaxBytes, reader: bufio.NewReader(nil)}
-	root, err := t.store(ctx, &cache)
-	if err == nil {
-		err = atomicfile.WriteJSON(filepath.Join(o.RunDir, manifestName), manifest{s.Hash(), root, s.Excluded})
+	if err = s.putFiles(ctx, &o, cache); err == nil {
+		err = s.record(o.RunDir)
 	}
 	if err != nil {
 		return nil, errors.Join(err, s.Close(), tree.Remove(filepath.Join(o.RunDir, folderName)))
 	}
-	s.Root, _ = tree.ParseHash(root) // a folder has none
-	cache.save(s.Entries, began)
+	s.Added, s.Written = content.added, content.written
+	cache.save(s.Entries)
 	for i := range s.Entries {
 		s.Entries[i].Stamp = tree.Stamp{} // the host's inode numbers are no guest's business
 	}
 	return s, nil
 }
 
-type taker struct {
-	*Options
-	snapshot *Snapshot
-	room     int64 // of MaxBytes
-	reader   *bufio.Reader
-}
-
-func (t *taker) store(ctx context.Context, cache *statCache) (root string, err error) {
-	s := t.snapshot
+// putFiles gives each file its hash, and reads and stores those that the cache does not know.
+func (s *Snapshot) putFiles(ctx context.Context, o *Options, cache *statCache) error {
 	var size int64
 	for i := range s.Entries {
-		if size += min(s.Entries[i].Size, t.MaxBytes+1); size > t.MaxBytes {
-			return "", &TooLargeError{t.MaxBytes}
+		if size += min(s.Entries[i].Size, o.MaxBytes+1); size > o.MaxBytes {
+			return &TooLargeError{o.MaxBytes}
 		}
 	}
 	if err := s.files.begin(s.Entries); err != nil {
-		return "", err
-	}
-	var paths []string
-	var unread []*tree.Entry
-	for i := range s.Entries {
-		e := &s.Entries[i]
-		given, overlaid := t.Overlay[e.Path]
-		switch {
-		case e.Kind != tree.File:
-		case overlaid:
-			if err := t.put(e, bytes.NewReader(given.Content)); err != nil {
-				return "", err
-			}
-		case cache.recall(e):
-			t.room -= e.Size
-		default:
-			paths, unread = append(paths, e.Path), append(unread, e)
-		}
-	}
-	if len(paths) > 0 {
-		err := t.Source.ReadEach(paths, func(i int, content io.Reader) error {
-			if ctx.Err() != nil {
-				return context.Cause(ctx)
-			}
-			return t.put(unread[i], content)
-		})
-		if err != nil {
-			return "", err
-		}
-	}
-	s.Entries = slices.DeleteFunc(s.Entries, func(e tree.Entry) bool { return e.Kind == vanished })
-	return s.files.end(s.Entries)
-}
-
-// vanished marks a file that was deleted between the listing and the reading.
-const vanished tree.Kind = 0
-
-func (t *taker) put(e *tree.Entry, content io.Reader) error {
-	// The size in the listing is only a claim.
-	t.reader.Reset(io.LimitReader(content, t.room+1))
-	if _, err := t.reader.Peek(1); errors.Is(err, fs.ErrNotExist) {
-		e.Kind = vanished
-		return nil
-	} else if err != nil && !errors.Is(err, io.EOF) {
-		if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
-			err = pathErr.Err
-		}
-		return &fs.PathError{Op: "read", Path: e.Path, Err: err}
-	}
-	if err := t.snapshot.files.put(e, struct{ io.Reader }{t.reader}); err != nil {
 		return err
 	}
-	if t.room -= e.Size; t.room < 0 {
-		return &TooLargeError{t.MaxBytes}
+	var given, unread []*tree.Entry
+	room := o.MaxBytes
+	for i := range s.Entries {
+		e := &s.Entries[i]
+		e.Hash = tree.Hash{} // the source's word for it counts for nothing
+		_, overlaid := o.Overlay[e.Path]
+		switch {
+		case e.Kind == tree.Dir:
+			cache.recall(e)
+		case e.Kind != tree.File:
+		case overlaid:
+			given = append(given, e)
+		case cache.recall(e):
+			room -= e.Size
+		default:
+			unread = append(unread, e)
+		}
+	}
+	for _, e := range given {
+		if err := s.files.putBytes(e, o.Overlay[e.Path].Content); err != nil {
+			return err
+		}
+		room -= e.Size
+	}
+	if len(unread) == 0 {
+		return nil
+	}
+	if err := copyFiles(ctx, o, s.files, unread, room); err != nil {
+		return err
+	}
+	if slices.ContainsFunc(unread, func(e *tree.Entry) bool { return e.Kind == vanished }) {
+		s.Entries = slices.DeleteFunc(s.Entries, func(e tree.Entry) bool { return e.Kind == vanished })
 	}
 	return nil
+}
+
+// record finishes the stored tree, and writes the manifest that names it.
+func (s *Snapshot) record(runDir string) (err error) {
+	hashed := make(chan string)
+	go func() { hashed <- s.Hash() }() // end changes only folders' hashes, which this leaves out
+	s.Root, err = s.files.end(s.Entries)
+	if s.hash = <-hashed; err != nil {
+		return err
+	}
+	m := manifest{SHA256: s.hash, Excluded: s.Excluded}
+	if s.Root != (tree.Hash{}) {
+		m.Tree = s.Root.String()
+	}
+	return atomicfile.WriteJSON(filepath.Join(runDir, manifestName), m)
 }
 
 // overlay lays the request's files over a listing.

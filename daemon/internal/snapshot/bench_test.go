@@ -1,0 +1,85 @@
+package snapshot
+
+import (
+	"fmt"
+	"go/build"
+	"io"
+	"os"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+// takeServed takes a snapshot of dir through a Remote, as the daemon does.
+func takeServed(b *testing.B, dir, store string) *Snapshot {
+	ours, theirs, err := wire.Pair()
+	check(err)
+	defer ours.Close()
+	go func() {
+		defer theirs.Close()
+		_ = tree.Serve(theirs, func() (*tree.Folder, error) { return tree.OpenFolder(dir) }) // Take reports it
+	}()
+	check(os.MkdirAll(store+"/runs", 0o700))
+	run := must(os.MkdirTemp(store+"/runs", ""))
+	s := must(Take(b.Context(), Options{Source: tree.NewRemote(ours), CacheKey: dir, MaxBytes: 1 << 30, RunDir: run}))
+	s.Hash()
+	return s
+}
+
+// measure adds CPU time, which the wall time of parallel work hides.
+func measure(b *testing.B, op func()) {
+	cpu := func() time.Duration {
+		var usage unix.Rusage
+		check(unix.Getrusage(unix.RUSAGE_SELF, &usage))
+		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+	}
+	b.ReportAllocs()
+	before := cpu()
+	for b.Loop() {
+		op()
+	}
+	b.ReportMetric((cpu()-before).Seconds()*1000/float64(b.N), "cpu-ms/op")
+}
+
+// BenchmarkGoSource fills a store for each round of "first", so give it a count: -benchtime 3x.
+func BenchmarkGoSource(b *testing.B) {
+	dir, stores := build.Default.GOROOT+"/src", b.TempDir()
+	s := takeServed(b, dir, stores)
+	b.Run("first", func(b *testing.B) {
+		measure(b, func() { takeServed(b, dir, must(os.MkdirTemp(stores, ""))) })
+	})
+	b.Run("unchanged", func(b *testing.B) {
+		takeServed(b, dir, stores)
+		measure(b, func() { takeServed(b, dir, stores) })
+	})
+	b.Run("open", func(b *testing.B) {
+		measure(b, func() {
+			for i := range s.Entries {
+				if e := &s.Entries[i]; e.Kind == tree.File {
+					content := must(s.Open(e))
+					must(tree.Copy(struct{ io.Writer }{io.Discard}, content))
+					check(content.Close())
+				}
+			}
+		})
+	})
+}
+
+func BenchmarkOneFileEdited(b *testing.B) {
+	dir, store := b.TempDir(), b.TempDir()
+	check(os.CopyFS(dir, os.DirFS(build.Default.GOROOT+"/src")))
+	for range 2 {
+		time.Sleep(settleTime)
+		takeServed(b, dir, store)
+	}
+	edits := 0
+	measure(b, func() {
+		edits++
+		check(os.WriteFile(dir+"/net/http/doc.go", fmt.Append(nil, edits), 0o600))
+		takeServed(b, dir, store)
+	})
+}

@@ -1,0 +1,137 @@
+package snapshot
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"runtime"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/agent-runner/agent-runner/internal/tree"
+)
+
+const (
+	// smallFile is the size below which a file is hashed before it is written,
+	// which spares writing one that the store has.
+	smallFile = 256 << 10
+	// Small files go to a worker in batches, since waking one costs about as much as a file.
+	batchBytes = 2 * smallFile
+	batchFiles = 64
+	maxWorkers = 8
+)
+
+// vanished marks a file that was deleted between the listing and the reading.
+const vanished tree.Kind = 0
+
+// A batch is small files, one after the other in data.
+type batch struct {
+	files []*tree.Entry
+	used  int
+	data  [batchBytes]byte
+}
+
+var batches = sync.Pool{New: func() any { return new(batch) }}
+
+// A copier reads a source's files in turn, while its workers hash and store them.
+// It holds one batch more than it has workers.
+type copier struct {
+	keeper   keeper
+	workers  *errgroup.Group
+	filling  *batch
+	room     int64
+	maxBytes int64
+}
+
+// copyFiles stores files from o.Source, as long as they fit into room bytes.
+func copyFiles(ctx context.Context, o *Options, to keeper, files []*tree.Entry, room int64) error {
+	paths := make([]string, len(files))
+	for i, e := range files {
+		paths[i] = e.Path
+	}
+	workers, ctx := errgroup.WithContext(ctx)
+	workers.SetLimit(min(runtime.GOMAXPROCS(0), maxWorkers))
+	c := copier{keeper: to, workers: workers, room: room, maxBytes: o.MaxBytes}
+	err := o.Source.ReadEach(paths, func(i int, content io.Reader) error {
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		return c.copy(files[i], content)
+	})
+	if err == nil {
+		c.dispatch()
+	}
+	if workerErr := workers.Wait(); workerErr != nil {
+		return workerErr
+	}
+	return err
+}
+
+func (c *copier) copy(e *tree.Entry, content io.Reader) error {
+	if c.filling == nil {
+		c.filling, _ = batches.Get().(*batch)
+	}
+	b := c.filling
+	content = io.LimitReader(content, c.room+1) // the size in the listing is only a claim
+	start, err := readStart(content, b.data[b.used:][:smallFile])
+	switch {
+	case errors.Is(err, io.EOF):
+		e.Size = int64(len(start))
+		b.files, b.used = append(b.files, e), b.used+len(start)
+	case errors.Is(err, fs.ErrNotExist) && len(start) == 0:
+		e.Kind = vanished
+		return nil
+	case err != nil:
+		if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+			err = pathErr.Err
+		}
+		return &fs.PathError{Op: "read", Path: e.Path, Err: err}
+	default:
+		if err := c.keeper.put(e, struct{ io.Reader }{io.MultiReader(bytes.NewReader(start), content)}); err != nil {
+			return err
+		}
+	}
+	if c.room -= e.Size; c.room < 0 {
+		return &TooLargeError{c.maxBytes}
+	}
+	if len(b.files) == batchFiles || b.used+smallFile > batchBytes {
+		c.dispatch()
+	}
+	return nil
+}
+
+// readStart reads until buffer is full. Unlike io.ReadFull, it keeps the end of a
+// file apart from the end of a connection in the middle of one.
+func readStart(r io.Reader, buffer []byte) (start []byte, err error) {
+	filled := 0
+	for filled < len(buffer) && err == nil {
+		var n int
+		n, err = r.Read(buffer[filled:])
+		filled += n
+	}
+	return buffer[:filled], err
+}
+
+// dispatch waits for a free worker, and hands it the batch.
+func (c *copier) dispatch() {
+	b := c.filling
+	if c.filling = nil; b == nil {
+		return
+	}
+	c.workers.Go(func() error {
+		data := b.data[:b.used]
+		for _, e := range b.files {
+			if err := c.keeper.putBytes(e, data[:e.Size]); err != nil {
+				return err
+			}
+			data = data[e.Size:]
+		}
+		clear(b.files)
+		b.files, b.used = b.files[:0], 0
+		batches.Put(b)
+		return nil
+	})
+}
