@@ -63,7 +63,7 @@ func (f *Filter) judge(n *Node) verdict {
 		return skip
 	case !f.KeepDerived && n.Derived(), n.Holds(StoreMarker):
 		return excludeByDefault
-	case IsSecret(n.Path) && !f.AllowSecrets.Match(n.Path):
+	case f.withholds(n):
 		if n.Kind == Dir && f.AllowSecrets.MayMatchBeneath(n.Path) {
 			return passThrough
 		}
@@ -72,6 +72,14 @@ func (f *Filter) judge(n *Node) verdict {
 		return passThrough
 	}
 	return take
+}
+
+// withholds reports whether n is a secret that is not allowed.
+func (f *Filter) withholds(n *Node) bool {
+	if len(f.AllowSecrets) == 0 { // then no walk enters a secret folder, and the name decides
+		return IsSecret(n.name)
+	}
+	return IsSecret(n.Path) && !f.AllowSecrets.Match(n.Path)
 }
 
 // CheckOrder verifies that entries form a tree: sorted, without repeats, and
