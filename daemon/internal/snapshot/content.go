@@ -8,9 +8,11 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/tree"
@@ -86,31 +88,53 @@ func (c *content) put(e *tree.Entry, r io.Reader) error {
 
 func (c *content) end(entries []tree.Entry) (tree.Hash, error) {
 	var root tree.Entry
-	_, _, err := c.putFolder(&root, entries, nil)
-	return root.Hash, err
+	var folders folderEncoder
+	folders.encode(&root, entries)
+	var workers errgroup.Group
+	workers.SetLimit(workerCount())
+	for batch := range slices.Chunk(folders.unsure, batchFiles) {
+		workers.Go(func() error {
+			for _, folder := range batch {
+				if err := c.keep(folder.hash, folder.data); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	}
+	return root.Hash, workers.Wait()
 }
 
-// putFolder stores the folder dir, whose contents entries starts with, and returns
-// the rest. It sets dir's hash, which is zero or that of an object in the store.
-// The objects of the folders above are being built in objects, which it returns as it came.
-func (c *content) putFolder(dir *tree.Entry, entries []tree.Entry, objects []byte) (rest []tree.Entry, _ []byte, err error) {
-	start := len(objects)
+type folderObject struct {
+	hash tree.Hash
+	data []byte
+}
+
+// A folderEncoder makes the objects of a tree's folders.
+type folderEncoder struct {
+	open   []byte         // the unfinished objects of the current folder and those above it
+	unsure []folderObject // those that the store may lack
+}
+
+// encode takes the folder dir, whose contents entries starts with, and returns the
+// rest. It sets dir's hash, which until then is zero or that of an object in the store.
+func (f *folderEncoder) encode(dir *tree.Entry, entries []tree.Entry) (rest []tree.Entry) {
+	start := len(f.open)
 	for len(entries) > 0 && (dir.Path == "" || tree.Beneath(entries[0].Path, dir.Path)) {
 		e := &entries[0]
 		if entries = entries[1:]; e.Kind == tree.Dir {
-			if entries, objects, err = c.putFolder(e, entries, objects); err != nil {
-				return nil, nil, err
-			}
+			entries = f.encode(e, entries)
 		}
 		child := *e
 		_, child.Path = tree.Split(e.Path)
 		child.Stamp = tree.Stamp{}
-		objects = child.Append(objects)
+		f.open = child.Append(f.open)
 	}
-	if hash := tree.Hash(sha256.Sum256(objects[start:])); hash != dir.Hash {
-		dir.Hash, err = hash, c.keep(hash, objects[start:])
+	if hash := tree.Hash(sha256.Sum256(f.open[start:])); hash != dir.Hash {
+		dir.Hash, f.unsure = hash, append(f.unsure, folderObject{hash, slices.Clone(f.open[start:])})
 	}
-	return entries, objects[:start], err
+	f.open = f.open[:start]
+	return entries
 }
 
 func loadTree(c *content, root string) (keeper, []tree.Entry, error) {

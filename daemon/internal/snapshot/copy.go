@@ -24,6 +24,8 @@ const (
 	maxWorkers = 8
 )
 
+func workerCount() int { return min(runtime.GOMAXPROCS(0), maxWorkers) }
+
 // vanished marks a file that was deleted between the listing and the reading.
 const vanished tree.Kind = 0
 
@@ -53,7 +55,7 @@ func copyFiles(ctx context.Context, o *Options, to keeper, files []*tree.Entry, 
 		paths[i] = e.Path
 	}
 	workers, ctx := errgroup.WithContext(ctx)
-	workers.SetLimit(min(runtime.GOMAXPROCS(0), maxWorkers))
+	workers.SetLimit(workerCount())
 	c := copier{keeper: to, workers: workers, room: room, maxBytes: o.MaxBytes}
 	err := o.Source.ReadEach(paths, func(i int, content io.Reader) error {
 		if ctx.Err() != nil {
