@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"crypto/rand"
 	"fmt"
 	"go/build"
 	"io"
@@ -16,6 +17,7 @@ import (
 
 // takeServed takes a snapshot of dir through a Remote, as the daemon does.
 func takeServed(b *testing.B, dir, store string) *Snapshot {
+	b.Helper()
 	ours, theirs, err := wire.Pair()
 	check(err)
 	defer ours.Close()
@@ -23,8 +25,8 @@ func takeServed(b *testing.B, dir, store string) *Snapshot {
 		defer theirs.Close()
 		_ = tree.Serve(theirs, func() (*tree.Folder, error) { return tree.OpenFolder(dir) }) // Take reports it
 	}()
-	check(os.MkdirAll(store+"/runs", 0o700))
-	run := must(os.MkdirTemp(store+"/runs", ""))
+	run := store + "/runs/" + rand.Text()
+	check(os.MkdirAll(run, 0o700))
 	s := must(Take(b.Context(), Options{Source: tree.NewRemote(ours), CacheKey: dir, MaxBytes: 1 << 30, RunDir: run}))
 	s.Hash()
 	return s
@@ -32,6 +34,7 @@ func takeServed(b *testing.B, dir, store string) *Snapshot {
 
 // measure adds CPU time, which the wall time of parallel work hides.
 func measure(b *testing.B, op func()) {
+	b.Helper()
 	cpu := func() time.Duration {
 		var usage unix.Rusage
 		check(unix.Getrusage(unix.RUSAGE_SELF, &usage))
@@ -50,7 +53,7 @@ func BenchmarkGoSource(b *testing.B) {
 	dir, stores := build.Default.GOROOT+"/src", b.TempDir()
 	s := takeServed(b, dir, stores)
 	b.Run("first", func(b *testing.B) {
-		measure(b, func() { takeServed(b, dir, must(os.MkdirTemp(stores, ""))) })
+		measure(b, func() { takeServed(b, dir, stores+"/"+rand.Text()) })
 	})
 	b.Run("unchanged", func(b *testing.B) {
 		takeServed(b, dir, stores)

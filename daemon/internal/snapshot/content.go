@@ -173,7 +173,9 @@ func (c *content) appendFolder(entries []tree.Entry, dir string, hash tree.Hash)
 	return entries, nil
 }
 
-func (c *content) open(e *tree.Entry) (io.ReadCloser, error) { return openObject(c.path(e.Hash), e.Size) }
+func (c *content) open(e *tree.Entry) (io.ReadCloser, error) {
+	return openObject(c.path(e.Hash), e.Size)
+}
 
 func (c *content) discard(e *tree.Entry) { _ = os.Remove(c.path(e.Hash)) } // or the next reader tries again
 

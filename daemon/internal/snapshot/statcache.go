@@ -113,8 +113,8 @@ func (c *statCache) save(entries []tree.Entry) {
 		}
 		c.baseSum = crc32.ChecksumIEEE(base)
 	}
-	header, err := binary.Append(nil, binary.BigEndian, recentHeader{c.baseSum, bootID(), c.shards.now})
-	if recent := append(header, changes...); err == nil && !bytes.Equal(recent, c.recent) {
+	recent, err := binary.Append(nil, binary.BigEndian, recentHeader{c.baseSum, bootID(), c.shards.now})
+	if recent = append(recent, changes...); err == nil && !bytes.Equal(recent, c.recent) {
 		_ = atomicfile.Write(c.path+recentSuffix, recent) // see statCache
 	}
 }

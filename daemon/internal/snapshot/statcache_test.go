@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/internal/tree"
 )
 
@@ -104,7 +105,7 @@ func TestWhatAPowerCutTruncatedIsStoredAgain(t *testing.T) {
 		check(os.Truncate(c.path(s.Find(path).Hash), 1))
 	}
 	cache, boot := loadStatCache(c, o.CacheKey, time.Now()), bootID()
-	check(os.WriteFile(cache.path+recentSuffix, bytes.Replace(cache.recent, boot[:], make([]byte, len(boot)), 1), 0o600))
+	check(atomicfile.Write(cache.path+recentSuffix, bytes.Replace(cache.recent, boot[:], make([]byte, len(boot)), 1)))
 	checkStored(t, take(t, o), o, from)
 }
 
@@ -118,6 +119,7 @@ func TestWhatWasDiscardedIsStoredAgain(t *testing.T) {
 	if _, err := Load(o.RunDir); err == nil || readErr == nil {
 		t.Fatalf("damage gave %v and %v", err, readErr)
 	}
+	time.Sleep(settleTime + 10*time.Millisecond) // so that the shards' times are trusted, but differ
 	checkStored(t, take(t, o), o, from)
 }
 
@@ -129,7 +131,7 @@ func TestADamagedStatCacheCostsOnlyTime(t *testing.T) {
 		checkStored(t, take(t, o), o, from)
 		path := loadStatCache(contentBeside(o.RunDir), o.CacheKey, time.Now()).path + []string{"", recentSuffix}[round%2]
 		data := must(os.ReadFile(path))
-		check(os.WriteFile(path, append(data[:r.IntN(len(data))], make([]byte, r.IntN(200))...), 0o600))
+		check(atomicfile.Write(path, append(data[:r.IntN(len(data))], make([]byte, r.IntN(200))...)))
 	}
 }
 
