@@ -38,7 +38,7 @@ func Main() int {
 	if err = a.enter(socket); err == nil {
 		err = a.serve()
 	}
-	if a.job != nil {
+	if a.started {
 		a.job.kill()
 		<-a.job.reaped // outside a pid namespace, our exit would not end them
 	}
@@ -56,6 +56,7 @@ type agent struct {
 	cell      *jail.Cell
 	workspace *workspace
 	job       *job
+	started   bool
 }
 
 func failure(cause guestproto.Cause, err error) error {
@@ -71,6 +72,9 @@ func (a *agent) enter(socket *os.File) (err error) {
 		return failure(guestproto.CauseSandbox, err)
 	}
 	if a.workspace, err = openWorkspace(a.cell); err != nil {
+		return failure(guestproto.CauseSandbox, err)
+	}
+	if a.job, err = newJob(); err != nil {
 		return failure(guestproto.CauseSandbox, err)
 	}
 	if !a.cell.ReadOnly() { // then no job need wait for it
@@ -101,7 +105,7 @@ func (a *agent) serve() error {
 		if err != nil {
 			return err
 		}
-		if a.job == nil {
+		if !a.started {
 			err = a.beforeStart(f)
 		} else {
 			err = a.afterStart(f)
@@ -146,9 +150,10 @@ func (a *agent) start(start *guestproto.Start) (err error) {
 			return failure(guestproto.CauseSandbox, err)
 		}
 	}
-	if a.job, err = startJob(a.cell, a.workspace.folder, start); err != nil {
+	if err := a.job.start(a.cell, a.workspace.folder, start); err != nil {
 		return err
 	}
+	a.started = true
 	if start.Timeout > 0 {
 		time.AfterFunc(start.Timeout, a.job.kill)
 	}

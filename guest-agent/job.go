@@ -18,6 +18,7 @@ type job struct {
 	reaped chan struct{} // closed once no process is left
 
 	stdin, stdout, stderr *os.File // our ends; stdin is nil for /dev/null
+	theirs                [3]int   // the job's ends, until it has them
 	input                 chan []byte
 	inputEnded            bool
 
@@ -26,7 +27,11 @@ type job struct {
 	killed bool
 }
 
-func newJob() *job { return &job{reaped: make(chan struct{}), input: make(chan []byte, 1)} }
+// newJob does what can be done before the command is known.
+func newJob() (*job, error) {
+	j := &job{reaped: make(chan struct{}), input: make(chan []byte, 1)}
+	return j, j.openOutput()
+}
 
 // signal reaches the command's process group, as a terminal's would.
 func (j *job) signal(sig unix.Signal) {
@@ -47,7 +52,7 @@ func (j *job) kill() {
 	}
 }
 
-// supervise moves the job's streams until it ends, then reports the exit.
+// supervise moves the job's streams until it ends, then queues the exit.
 func (j *job) supervise(conn *wire.Conn) {
 	var streams sync.WaitGroup
 	streams.Go(func() { forward(conn, guestproto.TypeStdout, j.stdout) })
@@ -63,11 +68,12 @@ func (j *job) supervise(conn *wire.Conn) {
 		_ = pipe.SetDeadline(time.Now()) // fails if there is none, or it is closed
 	}
 	streams.Wait()
-	_ = conn.SendMessage(guestproto.TypeExit, &exit) // if the daemon is gone, serve notices
+	_ = conn.Queue(guestproto.TypeExit, wire.Encode(&exit)) // if the daemon is gone, serve notices
 }
 
 // reap collects children until the main process ends, then kills and collects the rest.
 func (j *job) reap() guestproto.Exit {
+	j.awaitBriefly()
 	exit := j.awaitMain()
 	for {
 		pid, err := unix.Wait4(-1, nil, unix.WALL|unix.WNOHANG, nil)
@@ -83,6 +89,28 @@ func (j *job) reap() guestproto.Exit {
 	_ = unix.Getrusage(unix.RUSAGE_CHILDREN, &usage) // fails only on a bad argument
 	exit.CPU, exit.MaxRSS = time.Duration(usage.Utime.Nano()+usage.Stime.Nano()), usage.Maxrss<<10
 	return exit
+}
+
+// brief is how long orphans may stay unreaped at a job's start.
+const brief = 5 * time.Millisecond
+
+// awaitBriefly spares a short job the thread that a blocking wait takes, by
+// waiting in the poller. That sees the main process alone.
+func (j *job) awaitBriefly() {
+	fd, err := unix.PidfdOpen(j.pid, unix.PIDFD_NONBLOCK)
+	if err != nil {
+		return
+	}
+	process := os.NewFile(uintptr(fd), "pidfd")
+	defer process.Close()
+	raw, err := process.SyscallConn()
+	if err != nil || process.SetDeadline(time.Now().Add(brief)) != nil {
+		return
+	}
+	_ = raw.Read(func(uintptr) bool { // either way, awaitMain follows
+		ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+		return ready != 0
+	})
 }
 
 func (j *job) awaitMain() (exit guestproto.Exit) {

@@ -26,6 +26,9 @@ func (w *workspace) scan(conn *wire.Conn, globs tree.Globs) error {
 	return conn.SendMessage(guestproto.TypeScanned, &s.Scanned)
 }
 
+// shortScan is how many entries the job's Exit waits for, so as to share a write with the scan's end.
+const shortScan = 64
+
 type scanner struct {
 	*workspace
 	guestproto.Scanned
@@ -36,10 +39,15 @@ type scanner struct {
 	// untouched is the same for what is still as its layer has it.
 	untouched string
 
-	changes, derivedChanges, matches int
+	visited, changes, derivedChanges, matches int
 }
 
 func (s *scanner) visit(n *tree.Node) (descend bool, err error) {
+	if s.visited++; s.visited == shortScan {
+		if err := s.conn.Flush(); err != nil {
+			return false, err
+		}
+	}
 	if s.isUntouched(n) { // so only the globs have anything to find
 		if n.Kind != tree.Dir && s.globs.Match(n.Path) {
 			return false, s.report(guestproto.Matched, &n.Entry)

@@ -19,46 +19,44 @@ import (
 	"github.com/agent-runner/agent-runner/jail"
 )
 
-// startJob forks and execs the command. After an error the agent exits, which
+// start forks and execs the command. After an error the agent exits, which
 // closes whatever was opened here.
-func startJob(cell *jail.Cell, workspace *tree.Folder, start *guestproto.Start) (*job, error) {
+func (j *job) start(cell *jail.Cell, workspace *tree.Folder, start *guestproto.Start) error {
 	if len(start.Argv) == 0 {
-		return nil, failure(guestproto.CauseSpawn, errors.New("argv is empty"))
+		return failure(guestproto.CauseSpawn, errors.New("argv is empty"))
 	}
 	if err := enterCwd(workspace, start.Cwd); err != nil {
-		return nil, err
+		return err
 	}
 	// The runner's PATH, not the request's: an allowed name means the system's program.
 	program, err := findProgram(start.Argv[0], cell)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if err := checkDigest(program, start.SHA256); err != nil {
-		return nil, err
+		return err
 	}
-	j := newJob()
-	stdio, err := j.openStreams(start.Stdin)
-	if err != nil {
-		return nil, failure(guestproto.CauseSpawn, err)
+	if err := j.openInput(start.Stdin); err != nil {
+		return failure(guestproto.CauseSpawn, err)
 	}
 
 	var s spawn.Script
 	cell.Confine(&s)
 	s.Call("start a session", unix.SYS_SETSID)
-	for target, fd := range stdio {
+	for target, fd := range j.theirs {
 		s.Call("connect the standard streams", unix.SYS_DUP3, uintptr(fd), uintptr(target), 0)
 	}
 	// Closed now and not on exec, when a path such as /proc/self/fd/4 would still resolve.
 	s.Call("close our descriptors", unix.SYS_CLOSE_RANGE, 3, math.MaxUint32, 0)
 	limit(&s, start.Rlimits)
 	j.pid, err = s.Exec(program, start.Argv, environment(cell, start))
-	for _, fd := range stdio {
+	for _, fd := range j.theirs {
 		unix.Close(fd)
 	}
 	if err != nil {
-		return nil, spawnFailure(program, err)
+		return spawnFailure(program, err)
 	}
-	return j, nil
+	return nil
 }
 
 // enterCwd moves the agent, and so the job, to the working directory.

@@ -12,20 +12,20 @@ import (
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
-// openStreams returns the job's ends of its standard streams, and keeps ours.
-func (j *job) openStreams(pipeStdin bool) (theirs [3]int, err error) {
-	if pipeStdin {
-		j.stdin, theirs[0], err = pipe(1)
+func (j *job) openOutput() (err error) {
+	if j.stdout, j.theirs[1], err = pipe(0); err == nil {
+		j.stderr, j.theirs[2], err = pipe(0)
+	}
+	return err
+}
+
+func (j *job) openInput(piped bool) (err error) {
+	if piped {
+		j.stdin, j.theirs[0], err = pipe(1)
 	} else {
-		theirs[0], err = unix.Open(os.DevNull, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+		j.theirs[0], err = unix.Open(os.DevNull, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	}
-	if err == nil {
-		j.stdout, theirs[1], err = pipe(0)
-	}
-	if err == nil {
-		j.stderr, theirs[2], err = pipe(0)
-	}
-	return theirs, err
+	return err
 }
 
 // pipe makes our end non-blocking, for the poller, and leaves the job's as programs expect it.

@@ -23,12 +23,19 @@ const (
 	longTimeout = 10 * time.Minute
 )
 
-// A Client talks to the helper at a socket. It connects anew for each lease, so
-// the helper may restart at any time.
-type Client struct{ Socket string }
+// maxIdle bounds the connections that wait for their next lease.
+const maxIdle = 8
+
+// A Client talks to the helper at a socket. The helper may restart at any time.
+type Client struct {
+	Socket string
+
+	mu   sync.Mutex
+	idle []*clientLease
+}
 
 // Create implements what Builder.Create does, through the helper.
-func (c Client) Create(ctx context.Context, spec Spec) (*Sandbox, error) {
+func (c *Client) Create(ctx context.Context, spec Spec) (*Sandbox, error) {
 	l, answer, guest, err := c.open(ctx, request{Op: opCreate, Spec: spec}, nil)
 	if err != nil {
 		return nil, err
@@ -40,25 +47,29 @@ func (c Client) Create(ctx context.Context, spec Spec) (*Sandbox, error) {
 			return answer.Usage, err
 		},
 		destroy: func() error {
-			defer l.conn.Close()
-			_, _, err := l.call(request{Op: opDestroy}, nil, longTimeout)
-			return err
+			if _, _, err := l.call(request{Op: opDestroy}, nil, longTimeout); err != nil {
+				l.conn.Close()
+				return err
+			}
+			c.keep(l)
+			return nil
 		},
 	}, nil
 }
 
 // Profiles returns the ceilings of each of the operator's.
-func (c Client) Profiles(ctx context.Context) (map[string]Limits, error) {
+func (c *Client) Profiles(ctx context.Context) (map[string]Limits, error) {
 	l, answer, _, err := c.open(ctx, request{Op: opProfiles}, nil)
 	if err != nil {
 		return nil, err
 	}
-	return answer.Profiles, l.conn.Close()
+	c.keep(l)
+	return answer.Profiles, nil
 }
 
 // Read returns a connection to a reader of the folder at path, which has the
 // rights of the caller on an accepted connection. It speaks tree.Serve's protocol.
-func (c Client) Read(ctx context.Context, caller syscall.Conn, path string) (io.ReadWriteCloser, error) {
+func (c *Client) Read(ctx context.Context, caller syscall.Conn, path string) (io.ReadWriteCloser, error) {
 	l, _, socket, err := c.open(ctx, request{Op: opRead, Path: path}, caller)
 	if err != nil {
 		return nil, err
@@ -76,7 +87,7 @@ type Layer struct {
 }
 
 // NewLayer returns an empty one.
-func (c Client) NewLayer(ctx context.Context) (*Layer, error) {
+func (c *Client) NewLayer(ctx context.Context) (*Layer, error) {
 	l, answer, folder, err := c.open(ctx, request{Op: opLayer}, nil)
 	if err != nil {
 		return nil, err
@@ -99,7 +110,13 @@ type leased struct {
 func (l leased) Close() error { return errors.Join(l.ReadWriteCloser.Close(), l.lease.Close()) }
 
 // open starts a lease, and returns the socket that comes with the reply.
-func (c Client) open(ctx context.Context, r request, attached syscall.Conn) (*clientLease, reply, *os.File, error) {
+func (c *Client) open(ctx context.Context, r request, attached syscall.Conn) (*clientLease, reply, *os.File, error) {
+	if l := c.reuse(); l != nil {
+		// If that helper has gone, so has all that it may have begun.
+		if answer, socket, err := l.begin(ctx, r, attached); !errors.Is(err, errLost) {
+			return l, answer, socket, err
+		}
+	}
 	conn, err := c.dial(ctx)
 	if err != nil {
 		return nil, reply{}, nil, fmt.Errorf("cannot reach the helper: %w", err)
@@ -110,6 +127,39 @@ func (c Client) open(ctx context.Context, r request, attached syscall.Conn) (*cl
 		conn.Close()
 		return nil, reply{}, nil, fmt.Errorf("what listens on %s is not root", c.Socket)
 	}
+	answer, socket, err := l.begin(ctx, r, attached)
+	return l, answer, socket, err
+}
+
+func (c *Client) keep(l *clientLease) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if len(c.idle) < maxIdle {
+		c.idle = append(c.idle, l)
+	} else {
+		l.conn.Close()
+	}
+}
+
+func (c *Client) reuse() (l *clientLease) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if last := len(c.idle) - 1; last >= 0 {
+		l, c.idle = c.idle[last], c.idle[:last]
+	}
+	return l
+}
+
+// Close ends the connections that hold nothing.
+func (c *Client) Close() {
+	for l := c.reuse(); l != nil; l = c.reuse() {
+		l.conn.Close()
+	}
+}
+
+// begin makes a lease's first call, and after an error closes its connection.
+func (l *clientLease) begin(ctx context.Context, r request, attached syscall.Conn) (reply, *os.File, error) {
+	conn := l.conn
 	keep := context.AfterFunc(ctx, func() { conn.Close() })
 	answer, socket, err := l.call(r, attached, longTimeout)
 	if !keep() {
@@ -120,13 +170,12 @@ func (c Client) open(ctx context.Context, r request, attached syscall.Conn) (*cl
 	}
 	if err != nil {
 		conn.Close()
-		return nil, reply{}, nil, err
 	}
-	return l, answer, socket, nil
+	return answer, socket, err
 }
 
 // dial waits a little for a helper that is being started, or restarted, by hand.
-func (c Client) dial(ctx context.Context) (net.Conn, error) {
+func (c *Client) dial(ctx context.Context) (net.Conn, error) {
 	var dialer net.Dialer
 	for deadline := time.Now().Add(dialPatience); ; time.Sleep(dialPatience / 100) {
 		conn, err := dialer.DialContext(ctx, "unixpacket", c.Socket)
@@ -136,6 +185,8 @@ func (c Client) dial(ctx context.Context) (net.Conn, error) {
 		}
 	}
 }
+
+var errLost = errors.New("lost the helper")
 
 type clientLease struct {
 	mu   sync.Mutex
@@ -148,11 +199,11 @@ func (l *clientLease) call(r request, attached syscall.Conn, timeout time.Durati
 	r.Version = protocolVersion
 	sendErr := errors.Join(l.conn.SetDeadline(time.Now().Add(timeout)), send(l.conn, r, attached))
 	if sendErr != nil && !errors.Is(sendErr, unix.EPIPE) { // a helper that refuses us says why first
-		return reply{}, nil, fmt.Errorf("lost the helper: %w", sendErr)
+		return reply{}, nil, fmt.Errorf("%w: %w", errLost, sendErr)
 	}
 	answer, socket, err := receive[reply](l.conn)
 	if err != nil {
-		return reply{}, nil, fmt.Errorf("lost the helper: %w", err)
+		return reply{}, nil, fmt.Errorf("%w: %w", errLost, err)
 	}
 	if answer.Error != "" {
 		socket.Close()

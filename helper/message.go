@@ -17,7 +17,8 @@ import (
 )
 
 // The helper's socket is SOCK_SEQPACKET. A packet is one JSON message, with at
-// most one descriptor. A connection is a lease on one thing, which ends with it:
+// most one descriptor. A connection is a lease on one thing at a time, which
+// ends with it:
 //
 //	daemon                              helper
 //	create(spec)                    ->

@@ -23,9 +23,9 @@ import (
 type state int
 
 const (
-	fresh state = iota
+	idle state = iota
 	holdsSandbox
-	spent
+	holdsOther
 )
 
 // requests is all that the daemon can ask of root.
@@ -34,12 +34,12 @@ var requests = map[op]struct {
 	descriptor bool // whether one comes with the request
 	handle     func(*lease, context.Context, request, *os.File) (reply, *os.File, error)
 }{
-	opCreate:   {from: fresh, to: holdsSandbox, handle: (*lease).create},
+	opCreate:   {from: idle, to: holdsSandbox, handle: (*lease).create},
 	opUsage:    {from: holdsSandbox, to: holdsSandbox, handle: (*lease).usage},
-	opDestroy:  {from: holdsSandbox, to: spent, handle: (*lease).destroy},
-	opRead:     {from: fresh, to: spent, descriptor: true, handle: (*lease).read},
-	opLayer:    {from: fresh, to: spent, handle: (*lease).makeLayer},
-	opProfiles: {from: fresh, to: spent, handle: (*lease).profiles},
+	opDestroy:  {from: holdsSandbox, to: idle, handle: (*lease).destroy},
+	opRead:     {from: idle, to: holdsOther, descriptor: true, handle: (*lease).read},
+	opLayer:    {from: idle, to: holdsOther, handle: (*lease).makeLayer},
+	opProfiles: {from: idle, to: idle, handle: (*lease).profiles},
 }
 
 // A Server is the root helper.
@@ -114,8 +114,8 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener, drain ti
 	unixsock.Accept(ctx, listener, s.log, func(conn *net.UnixConn) {
 		defer conn.Close()
 		defer context.AfterFunc(drained, func() { conn.Close() })()
-		l := lease{server: s, conn: conn, accepting: ctx}
-		err := l.serve(drained)
+		l := lease{server: s, conn: conn}
+		err := l.serve(ctx, drained)
 		if !hungUp(err) {
 			s.warn("dropped a connection", err)
 			_ = send(conn, refusal(err), nil)
@@ -148,13 +148,10 @@ type lease struct {
 	spec    Spec
 	reader  *os.Process
 	layer   *layer
-	// accepting ends when the server begins to drain.
-	accepting context.Context
-	unwatch   func() bool
 }
 
 // serve returns why the connection is over: its end, or the first request that is wrong or fails.
-func (l *lease) serve(ctx context.Context) error {
+func (l *lease) serve(accepting, ctx context.Context) error {
 	conn := l.conn
 	peer, err := unixsock.Peer(conn)
 	if err != nil {
@@ -163,8 +160,16 @@ func (l *lease) serve(ctx context.Context) error {
 	if int(peer.Uid) != l.server.config.daemonUID {
 		return fmt.Errorf("uid %d is not the daemon's", peer.Uid)
 	}
-	for {
+	for served := false; ; served = true {
+		unwatch := func() bool { return true }
+		if served && l.sandbox == nil && l.reader == nil { // a drain waits for no idle connection, and no layer
+			unwatch = context.AfterFunc(accepting, func() { conn.Close() })
+		}
 		r, in, err := receive[request](conn)
+		if !unwatch() {
+			in.Close()
+			return net.ErrClosed
+		}
 		if err != nil {
 			return err
 		}
@@ -250,7 +255,6 @@ func (l *lease) makeLayer(context.Context, request, *os.File) (_ reply, folder *
 	if l.layer, folder, err = l.server.builder.newLayer(int(peer.Uid), int(peer.Gid)); err != nil {
 		return reply{}, nil, err
 	}
-	l.unwatch = context.AfterFunc(l.accepting, func() { l.conn.Close() }) // no drain waits for a layer
 	return reply{Layer: l.layer.id}, folder, nil
 }
 
@@ -267,7 +271,6 @@ func (l *lease) end() (err error) {
 		err = l.sandbox.Destroy()
 	}
 	if l.layer != nil {
-		l.unwatch()
 		err = l.server.builder.layers.release(l.layer)
 	}
 	l.reader, l.sandbox, l.layer = nil, nil, nil

@@ -170,7 +170,9 @@ func (c *Cell) Confine(s *spawn.Script) {
 	}
 	if c.plan.Reduced {
 		s.Call("apply the Landlock rules", unix.SYS_LANDLOCK_RESTRICT_SELF, uintptr(c.ruleset), 0)
-	} else if !c.plan.Built {
+	} else if c.plan.Built {
+		s.Call("set the timer slack", unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, jobSlack)
+	} else {
 		emptyBoundingSet(s)
 	}
 	none := only(0)

@@ -10,6 +10,10 @@ import (
 	"github.com/agent-runner/agent-runner/internal/spawn"
 )
 
+// Go's monitor thread sleeps for 20 µs at a time while anything runs. These are
+// nanoseconds that the kernel may add to such a sleep: for the agent, and its usual ones.
+const agentSlack, jobSlack = 1_000_000, 50_000
+
 // startOnBase builds the jail between the agent's fork and its exec. That spares
 // a copy of this process and of the host's mounts. As the building is root's, the
 // jail's namespaces belong to the host's user namespace, and the agent never has
@@ -32,6 +36,7 @@ func (l *launcher) startOnBase(p *plan, program string) (*os.Process, error) {
 			s.Call("close a mount", unix.SYS_CLOSE, uintptr(mount))
 		}
 	}
+	s.Call("set the timer slack", unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, agentSlack)
 	scriptSeal(s, usersFD)
 	pid, err := s.Exec(program, []string{AgentName}, agentEnv)
 	runtime.KeepAlive(l)

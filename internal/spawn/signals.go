@@ -2,7 +2,6 @@ package spawn
 
 import (
 	"fmt"
-	"runtime"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -37,17 +36,6 @@ func (s *Script) resetSignals() {
 		s.Call("reset signals", unix.SYS_RT_SIGACTION, uintptr(sig), byDefault, 0, sigsetSize)
 	}
 	s.Call("unblock signals", unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, Ref(s, new(uint64)), 0, sigsetSize)
-}
-
-func withSignalsBlocked(fork func() int) int {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	var all, old unix.Sigset_t
-	all.Val[0] = ^uint64(0)
-	// These fail only on a bad address or a bad first argument.
-	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &all, &old)
-	defer func() { _ = unix.PthreadSigmask(unix.SIG_SETMASK, &old, nil) }()
-	return fork()
 }
 
 // IgnoreSignals makes the kernel drop every signal that this process could

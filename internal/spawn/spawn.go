@@ -43,14 +43,24 @@ func entersyscall()
 //go:linkname exitsyscall runtime.exitsyscall
 func exitsyscall()
 
-// slowVfork lets other goroutines and the collector go on meanwhile.
+// start is vfork with every signal blocked. A nosplit function is never preempted,
+// so it stays on its thread without LockOSThread, which would start another.
+// While namespaces are made, which takes milliseconds, other goroutines go on.
 //
 //go:nosplit
 //go:norace
-func slowVfork(calls *call, failed *failure, flags uintptr) int {
-	entersyscall()
-	pid := vfork(calls, failed, flags)
-	exitsyscall()
+func start(calls *call, failed *failure, namespaces uintptr) int {
+	all, old := ^uint64(0), uint64(0)
+	if namespaces != 0 {
+		entersyscall()
+	}
+	// These fail only on a bad address or a bad first argument.
+	_, _, _ = syscall.RawSyscall6(unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, uintptr(unsafe.Pointer(&all)), uintptr(unsafe.Pointer(&old)), sigsetSize, 0, 0)
+	pid := vfork(calls, failed, vforkFlags|namespaces)
+	_, _, _ = syscall.RawSyscall6(unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, uintptr(unsafe.Pointer(&old)), 0, sigsetSize, 0, 0)
+	if namespaces != 0 {
+		exitsyscall()
+	}
 	return pid
 }
 
@@ -121,12 +131,7 @@ func (s *Script) Exec(path string, argv, env []string) (pid int, err error) {
 	s.Call(StepExec, unix.SYS_EXECVE, Ref(s, pathp), Ref(s, &argvp[0]), Ref(s, &envp[0]))
 
 	var failed failure
-	pid = withSignalsBlocked(func() int {
-		if s.Namespaces != 0 { // which take milliseconds
-			return slowVfork(&s.calls[0], &failed, vforkFlags|s.Namespaces)
-		}
-		return vfork(&s.calls[0], &failed, vforkFlags)
-	})
+	pid = start(&s.calls[0], &failed, s.Namespaces)
 	runtime.KeepAlive(s)
 	switch {
 	case pid < 0:

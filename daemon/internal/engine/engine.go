@@ -154,8 +154,9 @@ func (e *Engine) Shutdown(ctx context.Context) {
 	e.mu.Unlock()
 	defer context.AfterFunc(ctx, func() { e.eachLive(func(j *job) { j.stop(errInterrupted) }) })()
 	e.busy.Wait()
-	if e.layers != nil {
+	if e.Helper != nil {
 		e.layers.Close()
+		e.Helper.Close()
 	}
 }
 

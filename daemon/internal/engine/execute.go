@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"time"
 
@@ -23,6 +24,10 @@ import (
 
 // setupTimeout bounds the time from asking for a sandbox to the command's start.
 const setupTimeout = 10 * time.Minute
+
+// replyLead is the start that a reply and its reader get over the teardown, which
+// the kernel would otherwise put on the same CPU.
+const replyLead = time.Millisecond
 
 // launch takes an accepted job the rest of the way.
 func (e *Engine) launch(j *job) {
@@ -53,7 +58,12 @@ func (e *Engine) launch(j *job) {
 			e.finish(j)
 		default:
 			sandbox := e.execute(j)
-			e.finish(j)
+			e.seal(j)
+			e.retire(j)
+			if queued, _ := e.queue.Load(); queued == 0 && e.isDaemon() {
+				time.Sleep(replyLead)
+			}
+			e.janitor.Recorded(j.run)
 			e.destroy(sandbox) // after the reply: nothing of the job runs any more
 		}
 	})
@@ -107,17 +117,17 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
 		return nil
 	}
-	e.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(j.request.Command.Argv[0]))
 	j.state.Status, j.state.StartedAt, j.state.Isolation = rpc.StatusRunning, &began, isolation(sandbox.Features)
 	j.state.Image = rpc.Digest(sandbox.Features.Image)
 	j.result.Image = j.state.Image
-	// On disk before the command starts, so that no restart runs it twice.
-	if err := errors.Join(j.run.Update(&j.state), j.openCaptures()); err != nil {
+	// In the store before the command starts, so that no restart runs it twice.
+	if err := j.run.Update(&j.state); err != nil {
 		j.fail(rpc.StatusSetupFailed, storeFault(err))
 		return sandbox
 	}
 	if !e.start(j, sandbox, delta) {
-		return sandbox
+		e.destroy(sandbox) // before the reply, since the command may have begun
+		return nil
 	}
 	j.result.Usage.SetupMS = time.Since(began).Milliseconds()
 	if !e.supervise(j, sandbox) {
@@ -153,6 +163,15 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox, delta *snapshot.Delta) (
 	}
 	if err == nil {
 		err = session.Start(j.command(sandbox.Features))
+	}
+	if err == nil {
+		// While the guest starts the command, whose output can wait in its pipes.
+		e.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(j.request.Command.Argv[0]))
+		if err := errors.Join(j.openCaptures(), j.makeArtifactFolder()); err != nil {
+			j.fail(rpc.StatusSetupFailed, storeFault(err))
+			return false
+		}
+		err = session.Started()
 	}
 	if err != nil {
 		e.startFailed(j, sandbox, err)
@@ -210,6 +229,12 @@ func (e *Engine) startFailed(j *job, sandbox *helper.Sandbox, err error) {
 
 // finish seals and records a terminal result, and retires the job.
 func (e *Engine) finish(j *job) {
+	e.seal(j)
+	e.retire(j)
+	e.janitor.Recorded(j.run)
+}
+
+func (e *Engine) seal(j *job) {
 	if err := j.record(); err != nil {
 		e.Log.Error("cannot record a job", "job_id", j.run.ID, "cause", err)
 		j.result.Error = storeFault(fmt.Errorf("the job's record is incomplete: %w", err))
@@ -219,8 +244,6 @@ func (e *Engine) finish(j *job) {
 		code = j.result.Error.Code
 	}
 	e.Log.Info("job ended", "job_id", j.run.ID, "caller", j.run.Caller, "status", j.result.Status, "error", code, "duration_ms", j.result.DurationMS)
-	e.retire(j)
-	e.janitor.Recorded(j.run)
 }
 
 func (j *job) record() error {
@@ -243,8 +266,19 @@ func (j *job) record() error {
 	}
 	j.state.InputLost = j.input.closeRecord()
 	errSeal := record.Seal(j.result, original, stdout, stderr, *j.limits.MaxRunRecordBytes)
-	errDir := os.MkdirAll(j.run.Path(artifact.Folder), 0o700) // every run has one
+	var errDir error
+	if !isClosed(j.started) {
+		errDir = j.makeArtifactFolder()
+	}
 	return errors.Join(errOut, errErr, errSeal, errDir, j.run.Finish(&j.state, j.result))
+}
+
+// makeArtifactFolder is for every run, with artifacts or without.
+func (j *job) makeArtifactFolder() error {
+	if err := os.Mkdir(j.run.Path(artifact.Folder), 0o700); !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return nil
 }
 
 func storeFault(err error) *rpc.Error {

@@ -61,6 +61,9 @@ func (e *Engine) probe(ctx context.Context, r *rpc.RunJobRequest) (helper.Featur
 	if err == nil {
 		err = session.Start(&guestproto.Start{Argv: []string{"true"}, Cwd: ".", Rlimits: rlimits(limits, sandbox.Features)})
 	}
+	if err == nil {
+		err = session.Started()
+	}
 	if failure, ok := errors.AsType[*guestproto.Failure](err); ok && failure.Cause != guestproto.CauseSandbox {
 		if failure.Cause == guestproto.CauseNotFound && sandbox.Features.Image != "" { // an image may have its one program alone
 			return sandbox.Features, nil

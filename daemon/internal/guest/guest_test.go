@@ -63,7 +63,7 @@ func converse(t *testing.T, script ...step) string {
 	var seen strings.Builder
 	s, err := play(t, script...)
 	if err == nil {
-		err = s.Start(&guestproto.Start{})
+		err = errors.Join(s.Start(&guestproto.Start{}), s.Started())
 	}
 	if err == nil {
 		_, err = s.Wait(func(stream rpc.Stream, p []byte) { seen.WriteString(string(stream) + ":" + string(p) + " ") })

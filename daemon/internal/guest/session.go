@@ -65,12 +65,17 @@ func (s *Session) expect(wanted ...wire.Type) (wire.Frame, error) {
 	return f, f.Unexpected()
 }
 
-// Start runs the command.
+// Start sends the command. Started says what came of it.
 func (s *Session) Start(start *guestproto.Start) error {
 	if err := s.conn.SendMessage(guestproto.TypeStart, start); errors.Is(err, wire.ErrProtocol) {
 		return err
 	}
-	_, err := s.expect(guestproto.TypeStarted) // after any other error too, as in Fill
+	return nil // after any other error the guest has said why, as in Fill
+}
+
+// Started waits until the command runs.
+func (s *Session) Started() error {
+	_, err := s.expect(guestproto.TypeStarted)
 	return err
 }
 
