@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -27,16 +28,42 @@ func write(dir, name, value string) error {
 	return nil
 }
 
-// number reads a file that holds one number or, given a key, lines of "key number".
-func number(dir, name, key string) (int64, error) {
-	path := filepath.Join(dir, name)
-	var buf [1024]byte
-	var n int
-	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err == nil {
-		n, err = unix.Read(fd, buf[:])
+// counters keeps files open, as opening one costs more than reading it.
+type counters struct {
+	mu   sync.Mutex
+	open map[string]int
+}
+
+func (c *counters) read(path string, buf []byte) (_ int, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	fd, known := c.open[path]
+	if !known {
+		if fd, err = unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0); err != nil {
+			return 0, err
+		}
+		if c.open == nil {
+			c.open = map[string]int{}
+		}
+		c.open[path] = fd
+	}
+	return unix.Pread(fd, buf, 0)
+}
+
+func (c *counters) close() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, fd := range c.open {
 		unix.Close(fd)
 	}
+	c.open = nil
+}
+
+// number reads a file that holds one number or, given a key, lines of "key number".
+func (c *counters) number(dir, name, key string) (int64, error) {
+	path := filepath.Join(dir, name)
+	var buf [1024]byte
+	n, err := c.read(path, buf[:])
 	if err != nil {
 		return 0, &fs.PathError{Op: "read", Path: path, Err: err}
 	}

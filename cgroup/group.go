@@ -24,6 +24,7 @@ const (
 type Group struct {
 	places   map[Controller]place
 	distinct []place
+	counters counters
 }
 
 // Group names a child of the parent, which need not exist.
@@ -139,7 +140,7 @@ type Usage struct {
 	ForksRefused int64
 }
 
-// Usage reads the group's counters.
+// Usage reads the group's counters, which then stay open until Remove.
 func (g *Group) Usage() (Usage, error) {
 	var errs []error
 	get := func(c Controller, version Version, name, key string) int64 {
@@ -147,7 +148,7 @@ func (g *Group) Usage() (Usage, error) {
 		if at.version != version {
 			return 0
 		}
-		n, err := number(at.dir, name, key)
+		n, err := g.counters.number(at.dir, name, key)
 		if err != nil && name != "memory.peak" { // which came with Linux 5.19
 			errs = append(errs, err)
 		}
@@ -164,6 +165,7 @@ func (g *Group) Usage() (Usage, error) {
 
 // Remove kills whatever is still in the group, and deletes it.
 func (g *Group) Remove() error {
+	g.counters.close()
 	var errs []error
 	deadline := time.Now().Add(removeTimeout)
 	for _, at := range g.distinct {

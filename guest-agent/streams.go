@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -41,46 +42,74 @@ func pipe(ourEnd int) (ours *os.File, theirs int, err error) {
 }
 
 // A stream starts with little room, as each page that is touched adds to a short
-// job's cost. One that fills that gets a larger buffer and pipe, for fewer switches.
+// job's cost. One that fills it is a flood.
 const (
 	firstRead = 4 << 10
-	floodRead = 256 << 10
+	floodRead = 512 << 10
+	// gather is the pause after a small piece of a flood. Without it, each of the
+	// job's writes would wake the agent and then the daemon.
+	gather = 100 * time.Microsecond
 )
 
 // forward sends what comes out of a pipe, until its end. Once the pipe's
 // deadline has passed, it takes only what is already there.
 func forward(conn *wire.Conn, t wire.Type, pipe *os.File) {
-	frame := make([]byte, wire.HeaderSize+firstRead)
-	read := pipe.Read
+	buffer := make([]byte, firstRead)
 	for {
-		n, err := read(frame[wire.HeaderSize:])
-		if errors.Is(err, os.ErrDeadlineExceeded) {
-			read = func(p []byte) (int, error) { return readNow(pipe, p) }
-			continue
-		}
-		if n <= 0 || conn.SendInPlace(t, frame[:wire.HeaderSize+n]) != nil {
+		n := drain(pipe, func(fd int) (int, error) { return unix.Read(fd, buffer) })
+		if n == 0 || conn.Send(t, buffer[:n]) != nil {
 			return
 		}
-		if n == firstRead && len(frame) < floodRead {
-			frame = make([]byte, wire.HeaderSize+floodRead)
-			widen(pipe)
+		if n == firstRead && len(buffer) == firstRead {
+			if flood(conn, t, pipe) {
+				return
+			}
+			buffer = make([]byte, wire.Chunk)
 		}
 	}
 }
 
-// widen may be refused, which costs only time.
-func widen(pipe *os.File) {
-	if raw, err := pipe.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { _, _ = unix.FcntlInt(fd, unix.F_SETPIPE_SZ, floodRead) })
+// flood is forward without a copy, during which the job would wait for its pipe.
+// The pages go by way of a pipe of our own, so that a frame's length, once sent,
+// cannot be made wrong by a job that reads its own output. It reports whether it could begin.
+func flood(conn *wire.Conn, t wire.Type, pipe *os.File) bool {
+	var ours [2]int
+	if !conn.Widen(2*floodRead) || unix.Pipe2(ours[:], unix.O_CLOEXEC) != nil {
+		return false
+	}
+	defer unix.Close(ours[0])
+	defer unix.Close(ours[1])
+	// Where these are refused, the pieces are smaller.
+	_, _ = unix.FcntlInt(uintptr(ours[1]), unix.F_SETPIPE_SZ, floodRead)
+	drain(pipe, func(fd int) (int, error) { return unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, floodRead) })
+	for {
+		n := drain(pipe, func(fd int) (int, error) {
+			n, err := unix.Splice(fd, nil, ours[1], nil, floodRead, unix.SPLICE_F_NONBLOCK)
+			return int(n), err
+		})
+		if n == 0 || conn.SendFromPipe(t, ours[0], n) != nil {
+			return true
+		}
+		if n < floodRead/4 {
+			_ = unix.Nanosleep(new(unix.NsecToTimespec(int64(gather))), nil) // Go's timers take a millisecond
+		}
 	}
 }
 
-func readNow(pipe *os.File, p []byte) (n int, readErr error) {
+// drain calls take until that has something, or 0 at the pipe's end. Past the pipe's deadline it tries once.
+func drain(pipe *os.File, take func(fd int) (int, error)) (n int) {
 	raw, err := pipe.SyscallConn()
-	if err == nil {
-		err = raw.Control(func(fd uintptr) { n, readErr = unix.Read(int(fd), p) })
+	if err != nil {
+		return 0
 	}
-	return n, errors.Join(err, readErr)
+	try := func(fd uintptr) bool {
+		n, err = take(int(fd))
+		return !errors.Is(err, unix.EAGAIN)
+	}
+	if errors.Is(raw.Read(try), os.ErrDeadlineExceeded) {
+		_ = raw.Control(func(fd uintptr) { try(fd) }) // it is open
+	}
+	return max(n, 0)
 }
 
 // queueInput never blocks, as the daemon sends one piece and waits for its ack.

@@ -81,7 +81,9 @@ func (p *pool) order(spec Spec) {
 func (p *pool) build(spec Spec) {
 	s := &spare{spec: spec, host: jail.StampHost(p.builder.config.Toolchains)}
 	var err error
-	s.Sandbox, err = p.builder.Create(context.Background(), spec)
+	if s.Sandbox, err = p.builder.Create(context.Background(), spec); err == nil {
+		_, _ = s.Usage() // which opens the counters, ahead of the job's end
+	}
 
 	p.mu.Lock()
 	p.building--

@@ -170,11 +170,10 @@ func (c *Cell) Confine(s *spawn.Script) {
 	}
 	if c.plan.Reduced {
 		s.Call("apply the Landlock rules", unix.SYS_LANDLOCK_RESTRICT_SELF, uintptr(c.ruleset), 0)
-	} else if c.plan.Built {
-		s.Call("set the timer slack", unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, jobSlack)
-	} else {
+	} else if !c.plan.Built {
 		emptyBoundingSet(s)
 	}
+	s.Call("set the timer slack", unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, jobSlack)
 	none := only(0)
 	s.Call("drop capabilities", unix.SYS_CAPSET, spawn.Ref(s, &none.header), spawn.Ref(s, &none.data))
 }

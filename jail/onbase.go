@@ -11,8 +11,8 @@ import (
 )
 
 // Go's monitor thread sleeps for 20 µs at a time while anything runs. These are
-// nanoseconds that the kernel may add to such a sleep: for the agent, and its usual ones.
-const agentSlack, jobSlack = 1_000_000, 50_000
+// nanoseconds that the kernel may add to such a sleep: for the agent, and as usual for a job.
+const agentSlack, jobSlack = 250_000, 50_000
 
 // startOnBase builds the jail between the agent's fork and its exec. That spares
 // a copy of this process and of the host's mounts. As the building is root's, the

@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 	"sync"
 )
@@ -31,9 +32,8 @@ const (
 	// MaxPayload bounds a frame. The largest is a command with its environment.
 	MaxPayload = 8 << 20
 	// Chunk is the most that a sender puts into one frame of a file or of input.
-	Chunk = 64 << 10
-	// HeaderSize is what comes before a payload.
-	HeaderSize = 5
+	Chunk      = 64 << 10
+	headerSize = 5
 )
 
 // ErrProtocol marks a frame that its receiver cannot accept.
@@ -64,19 +64,21 @@ type Conn struct {
 	r       *bufio.Reader
 	payload []byte
 
-	mu    sync.Mutex
-	w     *bufio.Writer
-	chunk []byte // SendContent's buffer
+	mu     sync.Mutex
+	w      *bufio.Writer
+	chunk  []byte   // SendContent's buffer
+	socket *os.File // what w writes to, if that is a file
 }
 
 // NewConn frames rw. Closing rw is the way to interrupt the Conn.
 func NewConn(rw io.ReadWriter) *Conn {
-	return &Conn{r: bufio.NewReaderSize(rw, 16<<10), w: bufio.NewWriterSize(rw, 16<<10)}
+	socket, _ := rw.(*os.File)
+	return &Conn{r: bufio.NewReaderSize(rw, 16<<10), w: bufio.NewWriterSize(rw, 16<<10), socket: socket}
 }
 
 // Recv returns the next frame, or io.EOF between frames at the end of the stream.
 func (c *Conn) Recv() (Frame, error) {
-	var header [HeaderSize]byte
+	var header [headerSize]byte
 	if _, err := io.ReadFull(c.r, header[:]); err != nil {
 		return Frame{}, err
 	}
@@ -139,17 +141,6 @@ func (c *Conn) Send(t Type, payload []byte) error {
 		return err
 	}
 	return c.Flush()
-}
-
-// SendInPlace is Send for a payload that has HeaderSize bytes free before it, which spares a copy.
-func (c *Conn) SendInPlace(t Type, frame []byte) error {
-	appendHeader(frame[:0], t, len(frame)-HeaderSize)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if _, err := c.w.Write(frame); err != nil {
-		return err
-	}
-	return c.w.Flush()
 }
 
 // SendJSON sends a message as a frame of JSON.

@@ -7,8 +7,11 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -16,6 +19,9 @@ import (
 
 // daemonID needs no entry in /etc/passwd.
 const daemonID = 61_400
+
+// timerSlack is the units' TimerSlackNSec.
+const timerSlack = 250_000
 
 // A service is the root helper and an unprivileged daemon, on their defaults and a new store.
 type service struct {
@@ -70,7 +76,9 @@ func (s *service) start(as *syscall.Credential, program string, args ...string) 
 	defer log.Close()
 	cmd := exec.Command(filepath.Join(s.bin, program), args...)
 	cmd.Stderr, cmd.SysProcAttr = log, &syscall.SysProcAttr{Credential: as, Setpgid: true}
-	if err := cmd.Start(); err != nil {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := errors.Join(unix.Prctl(unix.PR_SET_TIMERSLACK, timerSlack, 0, 0, 0), cmd.Start(), unix.Prctl(unix.PR_SET_TIMERSLACK, 0, 0, 0, 0)); err != nil {
 		return nil, err
 	}
 	return cmd, nil

@@ -70,8 +70,12 @@ func (e *Engine) runAs(ctx context.Context, caller Caller, r *rpc.RunJobRequest,
 		j.watch = make(chan rpc.OutputChunk)
 	}
 	e.launch(j)
+	started := j.started
+	if events.Started == nil && events.Output == nil { // no need to wake for it
+		started = nil
+	}
 	select {
-	case <-j.started:
+	case <-started:
 	case <-j.done:
 		if j.result == nil {
 			return nil, e.stopping()

@@ -59,9 +59,6 @@ func (in *input) closeRecord() (lost bool) {
 // feedGivenInput sends what the request came with, then lets job.input have its turn.
 func (j *job) feedGivenInput(running context.Context) {
 	c := &j.request.Command
-	if c.Stdin == nil && !c.Interactive {
-		return
-	}
 	// Errors mean that the command ended without reading it all, as it may.
 	if c.Stdin != nil {
 		_ = j.session.Input(running, []byte(*c.Stdin), !c.Interactive, func([]byte) {})

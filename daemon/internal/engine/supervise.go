@@ -34,22 +34,25 @@ func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
 	timeout := time.AfterFunc(milliseconds(*j.limits.TimeoutMS), func() { j.stop(errTimedOut) })
 	defer timeout.Stop()
 	running, ended := context.WithCancel(context.Background())
-	var beside sync.WaitGroup
-	beside.Go(func() { j.enforceStop(running, sandbox) })
-	beside.Go(func() { j.feedGivenInput(running) })
+	// Each of these starts when it has something to do, which for most jobs is never.
+	var beside watchers
+	beside.add(func(f func()) func() bool { return context.AfterFunc(j.ctx, f) }, func() { j.enforceStop(running, sandbox) })
+	if c := &j.request.Command; c.Stdin != nil || c.Interactive {
+		beside.Go(func() { j.feedGivenInput(running) })
+	}
 	if j.limits.CPUTimeMS != nil && sandbox.Features.CPUAcct != 0 {
 		beside.Go(func() { j.watchCPU(running, sandbox) })
 	}
 	var wasFull bool
 	if sandbox.Features.Disk {
-		beside.Go(func() { wasFull = j.watchDisk(running, sandbox) })
+		beside.add(func(f func()) func() bool { return time.AfterFunc(diskCheck, f).Stop }, func() { wasFull = j.watchDisk(running, sandbox) })
 	}
 	exit, err := j.session.Wait(j.output)
 	ended()
 	if err != nil {
 		sandbox.Guest.Close()
 	}
-	beside.Wait()
+	beside.end()
 
 	usage, usageErr := sandbox.Usage()
 	usage.DiskFull = usage.DiskFull || wasFull
@@ -77,15 +80,34 @@ func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
 	return err == nil
 }
 
+// watchers are goroutines beside a job, of which some wait to be started.
+type watchers struct {
+	sync.WaitGroup
+	stops []func() bool
+}
+
+func (w *watchers) add(schedule func(func()) (stop func() bool), watch func()) {
+	w.Add(1)
+	w.stops = append(w.stops, schedule(func() {
+		defer w.Done()
+		watch()
+	}))
+}
+
+// end waits for those that have started, and calls off the others.
+func (w *watchers) end() {
+	for _, stop := range w.stops {
+		if stop() {
+			w.Done()
+		}
+	}
+	w.Wait()
+}
+
 func milliseconds(n int64) time.Duration { return time.Duration(n) * time.Millisecond }
 
 // enforceStop ends a job that is stopped, by ever harder means.
 func (j *job) enforceStop(running context.Context, sandbox *helper.Sandbox) {
-	select {
-	case <-running.Done():
-		return
-	case <-j.ctx.Done():
-	}
 	defer time.AfterFunc(watcherGrace, j.unwatch).Stop()
 	defer time.AfterFunc(watcherGrace+killGrace, func() { sandbox.Guest.Close() }).Stop()
 	_ = j.session.Kill() // if the guest is gone, Wait says so
@@ -117,12 +139,7 @@ func (j *job) watchCPU(running context.Context, sandbox *helper.Sandbox) {
 // seen so. The kernel keeps no count of refused writes, and a job may well delete
 // what it could not finish.
 func (j *job) watchDisk(running context.Context, sandbox *helper.Sandbox) (wasFull bool) {
-	for inARow := 0; inARow < diskChecksToStop; {
-		select {
-		case <-running.Done():
-			return wasFull
-		case <-time.After(diskCheck):
-		}
+	for inARow := 0; ; {
 		usage, err := sandbox.Usage()
 		if err != nil {
 			j.stop(fmt.Errorf("the job was stopped: %w", err))
@@ -131,10 +148,16 @@ func (j *job) watchDisk(running context.Context, sandbox *helper.Sandbox) (wasFu
 		if inARow++; !usage.DiskFull {
 			inARow = 0
 		}
-		wasFull = wasFull || usage.DiskFull
+		if wasFull = wasFull || usage.DiskFull; inARow == diskChecksToStop {
+			j.stop(errOverLimit)
+			return true
+		}
+		select {
+		case <-running.Done():
+			return wasFull
+		case <-time.After(diskCheck):
+		}
 	}
-	j.stop(errOverLimit)
-	return true
 }
 
 // account takes the cgroup's figures where there are any, since a job cannot
