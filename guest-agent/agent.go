@@ -74,12 +74,9 @@ func (a *agent) enter(socket *os.File) (err error) {
 	if a.workspace, err = openWorkspace(a.cell); err != nil {
 		return failure(guestproto.CauseSandbox, err)
 	}
-	if a.job, err = newJob(); err != nil {
-		return failure(guestproto.CauseSandbox, err)
-	}
 	if !a.cell.ReadOnly() { // then no job need wait for it
-		if err := a.cell.Seal(); err != nil {
-			return failure(guestproto.CauseSandbox, err)
+		if err := a.seal(); err != nil {
+			return err
 		}
 	}
 	if err := a.greet(); err != nil || !a.cell.Relayed() {
@@ -92,6 +89,13 @@ func (a *agent) enter(socket *os.File) (err error) {
 	}
 	a.conn = wire.NewConn(relayed)
 	return a.greet()
+}
+
+func (a *agent) seal() (err error) {
+	if err = a.cell.Seal(); err == nil {
+		a.job, err = newJob(a.cell, a.workspace.folder)
+	}
+	return failure(guestproto.CauseSandbox, err)
 }
 
 func (a *agent) greet() error {
@@ -107,11 +111,8 @@ func (a *agent) serve() error {
 		}
 		if !a.started {
 			err = a.beforeStart(f)
-		} else {
-			err = a.afterStart(f)
-		}
-		if err == nil { // an answer may have waited for this frame, such as a late StdinEOF
-			err = a.conn.FlushIfIdle()
+		} else if err = a.afterStart(f); err == nil {
+			err = a.conn.FlushIfIdle() // an answer may have waited for this frame, such as a late StdinEOF
 		}
 		if err != nil {
 			return err
@@ -127,6 +128,10 @@ func (a *agent) beforeStart(f wire.Frame) error {
 			return err
 		}
 		return failure(guestproto.CauseFiles, a.workspace.add(entry, a.conn.Content()))
+	case guestproto.TypeExpect:
+		expect, err := wire.Parse[guestproto.Expect](f)
+		a.workspace.baseline = make([]tree.Entry, 0, min(max(expect.Entries, 0), tree.MaxEntries))
+		return err
 	case guestproto.TypeKept:
 		return a.workspace.keep(f.Payload)
 	case guestproto.TypeRemove:
@@ -146,8 +151,8 @@ func (a *agent) start(start *guestproto.Start) (err error) {
 		return failure(guestproto.CauseFiles, err)
 	}
 	if a.cell.ReadOnly() {
-		if err := a.cell.Seal(); err != nil {
-			return failure(guestproto.CauseSandbox, err)
+		if err := a.seal(); err != nil {
+			return err
 		}
 	}
 	if err := a.job.start(a.cell, a.workspace.folder, start); err != nil {
@@ -157,9 +162,11 @@ func (a *agent) start(start *guestproto.Start) (err error) {
 	if start.Timeout > 0 {
 		time.AfterFunc(start.Timeout, a.job.kill)
 	}
-	err = a.conn.Send(guestproto.TypeStarted, nil)
+	if err = a.conn.Queue(guestproto.TypeStarted, nil); err == nil && start.Stdin {
+		err = a.conn.Flush()
+	}
 	go func() {
-		a.job.supervise(a.conn)
+		a.job.supervise(a.conn, start)
 		_ = a.workspace.scan(a.conn, start.Globs) // if the daemon is gone, serve notices
 	}()
 	return err

@@ -9,28 +9,23 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/spawn"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
 // A job is the running command and all that it started.
 type job struct {
+	script spawn.Script // of its main process
 	pid    int
 	reaped chan struct{} // closed once no process is left
 
 	stdin, stdout, stderr *os.File // our ends; stdin is nil for /dev/null
-	theirs                [3]int   // the job's ends, until it has them
 	input                 chan []byte
 	inputEnded            bool
 
 	mu     sync.Mutex // held while reaping, so that no signal goes to a reused pid
 	ended  bool
 	killed bool
-}
-
-// newJob does what can be done before the command is known.
-func newJob() (*job, error) {
-	j := &job{reaped: make(chan struct{}), input: make(chan []byte, 1)}
-	return j, j.openOutput()
 }
 
 // signal reaches the command's process group, as a terminal's would.
@@ -53,12 +48,15 @@ func (j *job) kill() {
 }
 
 // supervise moves the job's streams until it ends, then queues the exit.
-func (j *job) supervise(conn *wire.Conn) {
+func (j *job) supervise(conn *wire.Conn, start *guestproto.Start) {
 	var streams sync.WaitGroup
-	streams.Go(func() { forward(conn, guestproto.TypeStdout, j.stdout) })
-	streams.Go(func() { forward(conn, guestproto.TypeStderr, j.stderr) })
+	streams.Go((&outlet{conn, j.stdout, guestproto.TypeStdout, guestproto.TypeStdoutSkipped, start.Stdout}).forward)
+	streams.Go((&outlet{conn, j.stderr, guestproto.TypeStderr, guestproto.TypeStderrSkipped, start.Stderr}).forward)
 	if j.stdin != nil {
 		streams.Go(func() { j.feed(conn) })
+	}
+	if !j.endsSoon() {
+		_ = conn.Flush() // for Started
 	}
 	exit := j.reap()
 	close(j.reaped)
@@ -73,7 +71,6 @@ func (j *job) supervise(conn *wire.Conn) {
 
 // reap collects children until the main process ends, then kills and collects the rest.
 func (j *job) reap() guestproto.Exit {
-	j.awaitBriefly()
 	exit := j.awaitMain()
 	for {
 		pid, err := unix.Wait4(-1, nil, unix.WALL|unix.WNOHANG, nil)
@@ -91,26 +88,26 @@ func (j *job) reap() guestproto.Exit {
 	return exit
 }
 
-// brief is how long orphans may stay unreaped at a job's start.
+// brief is how long a job's Started waits to share a write with its Exit, and its orphans to be reaped.
 const brief = 5 * time.Millisecond
 
-// awaitBriefly spares a short job the thread that a blocking wait takes, by
+// endsSoon spares a short job the thread that a blocking wait takes, by
 // waiting in the poller. That sees the main process alone.
-func (j *job) awaitBriefly() {
+func (j *job) endsSoon() bool {
 	fd, err := unix.PidfdOpen(j.pid, unix.PIDFD_NONBLOCK)
 	if err != nil {
-		return
+		return false
 	}
 	process := os.NewFile(uintptr(fd), "pidfd")
 	defer process.Close()
 	raw, err := process.SyscallConn()
 	if err != nil || process.SetDeadline(time.Now().Add(brief)) != nil {
-		return
+		return false
 	}
-	_ = raw.Read(func(uintptr) bool { // either way, awaitMain follows
+	return raw.Read(func(uintptr) bool {
 		ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-		return ready != 0
-	})
+		return ready > 0
+	}) == nil
 }
 
 func (j *job) awaitMain() (exit guestproto.Exit) {

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"maps"
-	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -19,8 +18,31 @@ import (
 	"github.com/agent-runner/agent-runner/jail"
 )
 
-// start forks and execs the command. After an error the agent exits, which
-// closes whatever was opened here.
+// newJob forks the job's main process, which then waits for its command. So no
+// job waits to join its cgroup, which on v2 takes an RCU grace period. The cell
+// must be sealed. After an error the agent exits, which closes whatever was opened here.
+func newJob(cell *jail.Cell, workspace *tree.Folder) (*job, error) {
+	j := &job{reaped: make(chan struct{}), input: make(chan []byte, 1)}
+	stdio, err := j.openStreams()
+	if err != nil {
+		return nil, err
+	}
+	s := &j.script
+	cell.Confine(s)
+	s.Call("start a session", unix.SYS_SETSID)
+	s.Call("enter the workspace", unix.SYS_FCHDIR, uintptr(workspace.FD()))
+	for target, fd := range stdio {
+		s.Call("connect the standard streams", unix.SYS_DUP3, uintptr(fd), uintptr(target), 0)
+	}
+	// This closes our descriptors. On exec would be too late: a path such as /proc/self/fd/4 would still resolve.
+	err = s.Fork()
+	for _, fd := range stdio {
+		unix.Close(fd)
+	}
+	return j, err
+}
+
+// start has the main process exec the command.
 func (j *job) start(cell *jail.Cell, workspace *tree.Folder, start *guestproto.Start) error {
 	if len(start.Argv) == 0 {
 		return failure(guestproto.CauseSpawn, errors.New("argv is empty"))
@@ -36,30 +58,22 @@ func (j *job) start(cell *jail.Cell, workspace *tree.Folder, start *guestproto.S
 	if err := checkDigest(program, start.SHA256); err != nil {
 		return err
 	}
-	if err := j.openInput(start.Stdin); err != nil {
-		return failure(guestproto.CauseSpawn, err)
+	s := &j.script
+	s.Call("enter command.cwd", unix.SYS_CHDIR, s.Text(start.Cwd))
+	if !start.Stdin {
+		j.stdin.Close()
+		j.stdin = nil
+		s.Call("close stdin", unix.SYS_CLOSE, 0)
+		s.Call("open "+os.DevNull, unix.SYS_OPENAT, 0, s.Text(os.DevNull), unix.O_RDONLY)
 	}
-
-	var s spawn.Script
-	cell.Confine(&s)
-	s.Call("start a session", unix.SYS_SETSID)
-	for target, fd := range j.theirs {
-		s.Call("connect the standard streams", unix.SYS_DUP3, uintptr(fd), uintptr(target), 0)
-	}
-	// Closed now and not on exec, when a path such as /proc/self/fd/4 would still resolve.
-	s.Call("close our descriptors", unix.SYS_CLOSE_RANGE, 3, math.MaxUint32, 0)
-	limit(&s, start.Rlimits)
-	j.pid, err = s.Exec(program, start.Argv, environment(cell, start))
-	for _, fd := range j.theirs {
-		unix.Close(fd)
-	}
-	if err != nil {
+	limit(s, start.Rlimits)
+	if j.pid, err = s.Exec(program, start.Argv, environment(cell, start)); err != nil {
 		return spawnFailure(program, err)
 	}
 	return nil
 }
 
-// enterCwd moves the agent, and so the job, to the working directory.
+// enterCwd checks the working directory, and moves the agent there to find the program.
 func enterCwd(workspace *tree.Folder, cwd string) error {
 	fd, err := unix.Openat2(workspace.FD(), cwd, &unix.OpenHow{
 		Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_MAGICLINKS,

@@ -1,6 +1,7 @@
 package helper
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -111,15 +112,17 @@ func (l leased) Close() error { return errors.Join(l.ReadWriteCloser.Close(), l.
 
 // open starts a lease, and returns the socket that comes with the reply.
 func (c *Client) open(ctx context.Context, r request, attached syscall.Conn) (*clientLease, reply, *os.File, error) {
+	var lost error
 	if l := c.reuse(); l != nil {
-		// If that helper has gone, so has all that it may have begun.
-		if answer, socket, err := l.begin(ctx, r, attached); !errors.Is(err, errLost) {
+		// A helper that drains may close it just now. All that it had begun then ends with it.
+		answer, socket, err := l.begin(ctx, r, attached)
+		if lost = err; !errors.Is(err, errLost) {
 			return l, answer, socket, err
 		}
 	}
 	conn, err := c.dial(ctx)
 	if err != nil {
-		return nil, reply{}, nil, fmt.Errorf("cannot reach the helper: %w", err)
+		return nil, reply{}, nil, cmp.Or(lost, fmt.Errorf("cannot reach the helper: %w", err))
 	}
 	unixConn, _ := conn.(*net.UnixConn) // as every connection on that network is
 	l := &clientLease{conn: unixConn}
@@ -144,10 +147,13 @@ func (c *Client) keep(l *clientLease) {
 func (c *Client) reuse() (l *clientLease) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if last := len(c.idle) - 1; last >= 0 {
-		l, c.idle = c.idle[last], c.idle[:last]
+	for last := len(c.idle) - 1; last >= 0; last-- {
+		if l, c.idle = c.idle[last], c.idle[:last]; !unixsock.Gone(l.conn) {
+			return l
+		}
+		l.conn.Close()
 	}
-	return l
+	return nil
 }
 
 // Close ends the connections that hold nothing.

@@ -21,7 +21,14 @@ func (s *Start) Fields(c *wire.Codec) {
 	wire.Numbers(c, &l.CPUSeconds, &l.AddressSpace, &l.OpenFiles, &l.Data, &l.Processes)
 	wire.Numbers(c, &s.Timeout)
 	wire.Texts(c, &s.Globs)
+	wire.Numbers(c, &s.Stdout.Head, &s.Stdout.Tail, &s.Stderr.Head, &s.Stderr.Tail)
 }
+
+// Fields implements wire.Message.
+func (e *Expect) Fields(c *wire.Codec) { wire.Numbers(c, &e.Entries) }
+
+// Fields implements wire.Message.
+func (s *Skipped) Fields(c *wire.Codec) { wire.Numbers(c, &s.Bytes) }
 
 // Fields implements wire.Message.
 func (e *Exit) Fields(c *wire.Codec) {

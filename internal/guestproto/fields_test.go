@@ -41,6 +41,8 @@ func TestEveryFieldArrivesAndNoOtherLengthParses(t *testing.T) {
 	roundTrips[Hello](t)
 	roundTrips[Failure](t)
 	roundTrips[Start](t)
+	roundTrips[Expect](t)
+	roundTrips[Skipped](t)
 	roundTrips[Exit](t)
 	roundTrips[Scanned](t)
 }

@@ -3,7 +3,7 @@
 //
 //	daemon                           guest agent
 //	                             <-  Hello                  the sandbox is built
-//	Remove ...                   ->                         what a layer has too much
+//	Expect, Remove ...           ->                         what a layer has too much
 //	Entry [content], Kept ...    ->                         the snapshot, in order
 //	Start                        ->
 //	                             <-  Started
@@ -33,18 +33,21 @@ const Version = 1
 const (
 	TypeHello wire.Type = 32 + iota
 	TypeFailure
-	TypeEntry  // an encoded tree.Entry with its hash; a file's content follows
+	TypeEntry // an encoded tree.Entry with its hash; a file's content follows
+	TypeExpect
 	TypeKept   // encoded entries that the workspace's layer has already
 	TypeRemove // a path in that layer
 	TypeStart
 	TypeStarted
-	TypeStdin    // at most wire.Chunk bytes; the next waits for StdinAck
-	TypeStdinEOF // empty
-	TypeStdinAck // empty
-	TypeSignal   // one byte, the number, for the command's process group
-	TypeKill     // empty: end every process of the job
-	TypeStdout   // bytes
-	TypeStderr   // bytes
+	TypeStdin         // at most wire.Chunk bytes; the next waits for StdinAck
+	TypeStdinEOF      // empty
+	TypeStdinAck      // empty
+	TypeSignal        // one byte, the number, for the command's process group
+	TypeKill          // empty: end every process of the job
+	TypeStdout        // bytes
+	TypeStderr        // bytes
+	TypeStdoutSkipped // a Skipped
+	TypeStderrSkipped // a Skipped
 	TypeExit
 	TypeFound // one byte of Finding, then an encoded tree.Entry
 	TypeScanned
@@ -75,6 +78,9 @@ type Failure struct {
 
 func (f *Failure) Error() string { return f.Message }
 
+// Expect says how many entries follow.
+type Expect struct{ Entries int }
+
 // Start runs the command.
 type Start struct {
 	Argv    []string
@@ -86,8 +92,16 @@ type Start struct {
 	// Timeout, unless zero, acts as a Kill frame: the daemon may be stopped when it is due.
 	Timeout time.Duration
 	// Globs name the files that the scan after the exit reports, changed or not.
-	Globs tree.Globs
+	Globs          tree.Globs
+	Stdout, Stderr Keep
 }
+
+// Keep says what the daemon wants of a stream: the first Head bytes and, at any
+// time, the last Tail. With a Tail of zero it wants every byte.
+type Keep struct{ Head, Tail int64 }
+
+// Skipped counts bytes that are left out before the stream's next frame, which holds a whole Tail.
+type Skipped struct{ Bytes int64 }
 
 // Rlimits apply to each process of the job. Zero leaves one as it is.
 type Rlimits struct {

@@ -30,12 +30,15 @@ type failure struct {
 }
 
 // vfork starts a child that makes the calls in order, until one execs or fails.
-// It returns after that, with the child's pid or a negative errno.
+// It returns the child's pid or a negative errno: with CLONE_VFORK, only after that.
 //
 //go:noescape
 func vfork(calls *call, failed *failure, flags uintptr) (pid int)
 
-const vforkFlags = unix.CLONE_VM | unix.CLONE_VFORK | uintptr(unix.SIGCHLD)
+const (
+	forkFlags  = unix.CLONE_VM | uintptr(unix.SIGCHLD)
+	vforkFlags = forkFlags | unix.CLONE_VFORK
+)
 
 //go:linkname entersyscall runtime.entersyscall
 func entersyscall()
@@ -49,16 +52,17 @@ func exitsyscall()
 //
 //go:nosplit
 //go:norace
-func start(calls *call, failed *failure, namespaces uintptr) int {
+func start(calls *call, failed *failure, flags uintptr) int {
+	slow := flags&^vforkFlags != 0
 	all, old := ^uint64(0), uint64(0)
-	if namespaces != 0 {
+	if slow {
 		entersyscall()
 	}
 	// These fail only on a bad address or a bad first argument.
 	_, _, _ = syscall.RawSyscall6(unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, uintptr(unsafe.Pointer(&all)), uintptr(unsafe.Pointer(&old)), sigsetSize, 0, 0)
-	pid := vfork(calls, failed, vforkFlags|namespaces)
+	pid := vfork(calls, failed, flags)
 	_, _, _ = syscall.RawSyscall6(unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, uintptr(unsafe.Pointer(&old)), 0, sigsetSize, 0, 0)
-	if namespaces != 0 {
+	if slow {
 		exitsyscall()
 	}
 	return pid
@@ -74,10 +78,13 @@ type Script struct {
 	steps []string
 	// pinned keeps what the calls point to alive and off the stack, which may move.
 	pinned []unsafe.Pointer
+	failed *failure
+	// waiting is set once the child has been forked ahead.
+	waiting *waiting
 }
 
 // usualCalls spares a short-lived process the pages that growing a script would touch.
-const usualCalls = 96
+const usualCalls = 128
 
 // An Error names the step of a script that the kernel refused.
 type Error struct {
@@ -112,7 +119,8 @@ func Ref[T any](s *Script, p *T) uintptr {
 // Text returns the address of a C string with this text, which must have no NUL.
 func (s *Script) Text(text string) uintptr { return Ref(s, &append([]byte(text), 0)[0]) }
 
-// Exec runs the script in a new child, which then executes path. The caller
+// Exec runs the script in a new child, or the rest of it in that of Fork, which then executes path.
+// The caller
 // must reap the returned pid. A script runs once.
 func (s *Script) Exec(path string, argv, env []string) (pid int, err error) {
 	pathp, err := syscall.BytePtrFromString(path)
@@ -127,12 +135,18 @@ func (s *Script) Exec(path string, argv, env []string) (pid int, err error) {
 	if err != nil {
 		return 0, &Error{StepExec, unix.EINVAL}
 	}
-	s.resetSignals()
+	if s.waiting == nil {
+		s.resetSignals()
+	}
 	s.Call(StepExec, unix.SYS_EXECVE, Ref(s, pathp), Ref(s, &argvp[0]), Ref(s, &envp[0]))
-
-	var failed failure
-	pid = start(&s.calls[0], &failed, s.Namespaces)
+	if s.waiting == nil {
+		s.failed = new(failure)
+		pid = start(&s.calls[0], s.failed, vforkFlags|s.Namespaces)
+	} else if pid, err = s.release(); err != nil {
+		return 0, err
+	}
 	runtime.KeepAlive(s)
+	failed := s.failed
 	switch {
 	case pid < 0:
 		return 0, &Error{"fork", syscall.Errno(-pid)}

@@ -77,3 +77,51 @@ func TestAFailureNamesItsStepAndLeavesNoChild(t *testing.T) {
 		}
 	}
 }
+
+// forkedAhead returns a script whose child waits, with its stdout on the pipe.
+func forkedAhead(t *testing.T, first func(*Script)) (*Script, *os.File) {
+	t.Helper()
+	r, w, err := os.Pipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { r.Close() })
+	s := &Script{}
+	s.Call("stdout", unix.SYS_DUP3, w.Fd(), 1, 0)
+	first(s)
+	if err := errors.Join(s.Fork(), w.Close()); err != nil {
+		t.Fatal(err)
+	}
+	runtime.GC()
+	return s, r
+}
+
+func TestAChildThatIsForkedAheadMakesTheCallsOfBothHalves(t *testing.T) {
+	s, r := forkedAhead(t, func(s *Script) { s.Call("umask", unix.SYS_UMASK, 0o27) })
+	s.Call("chdir", unix.SYS_CHDIR, s.Text("/usr"))
+	pid, err := s.Exec("/bin/sh", []string{"sh", "-c", "umask; pwd -P; ls /proc/$$/fd; :"}, nil)
+	text, errRead := io.ReadAll(r)
+	_, errWait := unix.Wait4(pid, nil, 0, nil)
+	if err = errors.Join(err, errRead, errWait); err != nil || string(text) != "0027\n/usr\n0\n1\n2\n" {
+		t.Errorf("got %q, %v", text, err)
+	}
+}
+
+func TestAFailureBeforeTheWaitIsReportedByExec(t *testing.T) {
+	s, _ := forkedAhead(t, func(s *Script) { s.Call("early", unix.SYS_CHDIR, s.Text("/nonexistent")) })
+	_, err := s.Exec("/bin/true", []string{"true"}, nil)
+	if refused, ok := errors.AsType[*Error](err); !ok || *refused != (Error{"early", unix.ENOENT}) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestAWaitingChildGivesUpWithItsParent(t *testing.T) {
+	s, _ := forkedAhead(t, func(*Script) {})
+	s.Call("half written", unix.SYS_EXIT_GROUP, 5)
+	unix.Close(s.waiting.gate)
+	var status unix.WaitStatus
+	if _, err := unix.Wait4(s.waiting.pid, &status, 0, nil); err != nil || status.ExitStatus() != 127 {
+		t.Errorf("got %v, %v", status, err)
+	}
+	runtime.KeepAlive(s)
+}

@@ -11,7 +11,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"slices"
 	"sync"
 )
@@ -64,16 +63,14 @@ type Conn struct {
 	r       *bufio.Reader
 	payload []byte
 
-	mu     sync.Mutex
-	w      *bufio.Writer
-	chunk  []byte   // SendContent's buffer
-	socket *os.File // what w writes to, if that is a file
+	mu    sync.Mutex
+	w     *bufio.Writer
+	chunk []byte // SendContent's buffer
 }
 
 // NewConn frames rw. Closing rw is the way to interrupt the Conn.
 func NewConn(rw io.ReadWriter) *Conn {
-	socket, _ := rw.(*os.File)
-	return &Conn{r: bufio.NewReaderSize(rw, 16<<10), w: bufio.NewWriterSize(rw, 16<<10), socket: socket}
+	return &Conn{r: bufio.NewReaderSize(rw, 16<<10), w: bufio.NewWriterSize(rw, 16<<10)}
 }
 
 // Recv returns the next frame, or io.EOF between frames at the end of the stream.

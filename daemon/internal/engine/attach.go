@@ -8,6 +8,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/output"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -28,6 +29,17 @@ func (j *job) openCaptures() error {
 	return nil
 }
 
+// maxGuestTail bounds what a guest agent holds of a stream.
+const maxGuestTail = 4 << 20
+
+// keep says what the guest must send of a stream with that cap.
+func (j *job) keep(capBytes int64) guestproto.Keep {
+	if tail := output.TailSize(capBytes); j.watch == nil && tail <= maxGuestTail {
+		return guestproto.Keep{Head: capBytes, Tail: max(tail, wire.Chunk)}
+	}
+	return guestproto.Keep{}
+}
+
 func (j *job) capture(stream rpc.Stream) *output.Capture {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -37,10 +49,10 @@ func (j *job) capture(stream rpc.Stream) *output.Capture {
 // output takes a piece of the command's output. The caller that streams the job
 // gets every byte, and so holds the command up as a pipe would. Those who
 // attach read from the capture, and hold up nothing.
-func (j *job) output(stream rpc.Stream, data []byte) {
+func (j *job) output(stream rpc.Stream, skipped int64, data []byte) {
 	capture := j.capture(stream)
 	offset := capture.Total()
-	if _, err := capture.Write(data); err != nil {
+	if _, err := capture.WriteAfter(skipped, data); err != nil {
 		j.stop(storeFault(err))
 	}
 	j.mu.Lock()

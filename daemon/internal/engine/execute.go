@@ -129,7 +129,6 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 		e.destroy(sandbox) // before the reply, since the command may have begun
 		return nil
 	}
-	j.result.Usage.SetupMS = time.Since(began).Milliseconds()
 	if !e.supervise(j, sandbox) {
 		j.result.ChangesTruncated = true
 		e.destroy(sandbox) // before the reply, since the guest has not vouched for the job's end
@@ -154,6 +153,7 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox, delta *snapshot.Delta) (
 	ctx, cancel := context.WithTimeout(j.ctx, setupTimeout)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { sandbox.Guest.Close() })()
+	var setup time.Duration
 	session, err := guest.Open(sandbox.Guest)
 	if err == nil {
 		err = checkRequired(j.request.Policy.Require, sandbox.Features)
@@ -165,6 +165,7 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox, delta *snapshot.Delta) (
 		err = session.Start(j.command(sandbox.Features))
 	}
 	if err == nil {
+		setup = time.Since(*j.result.StartedAt)
 		// While the guest starts the command, whose output can wait in its pipes.
 		e.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(j.request.Command.Argv[0]))
 		if err := errors.Join(j.openCaptures(), j.makeArtifactFolder()); err != nil {
@@ -177,7 +178,7 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox, delta *snapshot.Delta) (
 		e.startFailed(j, sandbox, err)
 		return false
 	}
-	j.result.Isolation, j.session = j.state.Isolation, session
+	j.result.Isolation, j.result.Usage.SetupMS, j.session = j.state.Isolation, setup.Milliseconds(), session
 	close(j.started)
 	return true
 }
@@ -191,6 +192,7 @@ func (j *job) command(features helper.Features) *guestproto.Start {
 	return &guestproto.Start{
 		Argv: c.Argv, Env: env, Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
 		Stdin: c.Stdin != nil || c.Interactive, Globs: j.request.Policy.ArtifactGlobs,
+		Stdout: j.keep(*j.limits.MaxStdoutBytes), Stderr: j.keep(*j.limits.MaxStderrBytes),
 		Rlimits: rlimits(&j.limits, features), Timeout: milliseconds(*j.limits.TimeoutMS),
 	}
 }

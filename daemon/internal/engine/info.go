@@ -73,7 +73,7 @@ func (e *Engine) probe(ctx context.Context, r *rpc.RunJobRequest) (helper.Featur
 	if err != nil {
 		return helper.Features{}, err
 	}
-	exit, err := session.Wait(func(rpc.Stream, []byte) {})
+	exit, err := session.Wait(func(rpc.Stream, int64, []byte) {})
 	if err == nil && (exit.Code != 0 || exit.Signal != 0) {
 		err = fault.New(rpc.CodeBackendUnavailable, "check the default limits", "`true` failed in the sandbox: exit code %d, signal %d", exit.Code, exit.Signal)
 	}

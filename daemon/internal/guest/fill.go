@@ -23,6 +23,9 @@ func (s *Session) Fill(files *snapshot.Snapshot, delta *snapshot.Delta) error {
 }
 
 func (s *Session) fill(files *snapshot.Snapshot, delta *snapshot.Delta) (readErr, sendErr error) {
+	if err := s.conn.Queue(guestproto.TypeExpect, wire.Encode(&guestproto.Expect{Entries: len(files.Entries)})); err != nil {
+		return nil, err
+	}
 	for _, path := range delta.Remove {
 		if err := s.conn.Queue(guestproto.TypeRemove, []byte(path)); err != nil {
 			return nil, err

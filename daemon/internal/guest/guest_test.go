@@ -63,10 +63,12 @@ func converse(t *testing.T, script ...step) string {
 	var seen strings.Builder
 	s, err := play(t, script...)
 	if err == nil {
-		err = errors.Join(s.Start(&guestproto.Start{}), s.Started())
+		err = errors.Join(s.Start(&guestproto.Start{Stdout: guestproto.Keep{Head: 1, Tail: 2}}), s.Started())
 	}
 	if err == nil {
-		_, err = s.Wait(func(stream rpc.Stream, p []byte) { seen.WriteString(string(stream) + ":" + string(p) + " ") })
+		_, err = s.Wait(func(stream rpc.Stream, skipped int64, p []byte) {
+			seen.WriteString(string(stream) + ":" + strings.Repeat("_", int(skipped)) + string(p) + " ")
+		})
 	}
 	var scan *Scan
 	if err == nil {
@@ -94,6 +96,8 @@ func converse(t *testing.T, script ...step) string {
 func TestNothingThatAGuestSaysIsTakenOnTrust(t *testing.T) {
 	const changed = guestproto.Changed
 	exit := func(e guestproto.Exit) step { return message(guestproto.TypeExit, &e) }
+	out := func(text string) step { return frame(guestproto.TypeStdout, text) }
+	skip := func(n int64) step { return message(guestproto.TypeStdoutSkipped, &guestproto.Skipped{Bytes: n}) }
 	running := func(then ...step) []step { return append([]step{hello, frame(guestproto.TypeStarted, "")}, then...) }
 	ended := func(then ...step) []step { return append(running(exit(guestproto.Exit{})), then...) }
 	scanned, a := message(guestproto.TypeScanned, &guestproto.Scanned{}), found(changed, tree.File, "a", 1)
@@ -103,6 +107,13 @@ func TestNothingThatAGuestSaysIsTakenOnTrust(t *testing.T) {
 	}{
 		{"stdout:o stderr:e a:1 b:2 ", running(frame(guestproto.TypeStdout, "o"), frame(guestproto.TypeStderr, "e"), exit(guestproto.Exit{}),
 			found(changed, tree.File, "b", 1), a, scanned, content("1"), content("2"))},
+		{"stdout:h stdout:___tl ", running(out("h"), skip(3), out("tl"), exit(guestproto.Exit{}), scanned)},
+		{"unexpected frame", running(skip(3))},
+		{"unexpected frame", running(out("h"), skip(3), out("t"))},
+		{"unexpected frame", running(out("h"), skip(3), skip(3))},
+		{"unexpected frame", running(out("h"), skip(-1))},
+		{"unexpected frame", running(out("h"), skip(maxTotal))},
+		{"unexpected frame", running(message(guestproto.TypeStderrSkipped, &guestproto.Skipped{Bytes: 1}))},
 		{"stopped", nil},
 		{"install them together", []step{message(guestproto.TypeHello, &guestproto.Hello{Version: -1})}},
 		{"protocol error", []step{frame(guestproto.TypeHello, "\x80")}},

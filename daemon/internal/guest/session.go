@@ -24,7 +24,8 @@ var ErrEnded = errors.New("the command has ended")
 // order, by one goroutine; Input, Signal and Kill may be called beside Wait.
 // Closing the socket interrupts any of them.
 type Session struct {
-	conn *wire.Conn
+	conn           *wire.Conn
+	stdout, stderr stream
 
 	inputMu sync.Mutex
 	// window holds a token while the guest can take a piece of input.
@@ -67,6 +68,7 @@ func (s *Session) expect(wanted ...wire.Type) (wire.Frame, error) {
 
 // Start sends the command. Started says what came of it.
 func (s *Session) Start(start *guestproto.Start) error {
+	s.stdout.Keep, s.stderr.Keep = start.Stdout, start.Stderr
 	if err := s.conn.SendMessage(guestproto.TypeStart, start); errors.Is(err, wire.ErrProtocol) {
 		return err
 	}
@@ -79,24 +81,30 @@ func (s *Session) Started() error {
 	return err
 }
 
-// Wait passes on the command's output until it has ended.
-func (s *Session) Wait(output func(rpc.Stream, []byte)) (guestproto.Exit, error) {
+// Wait passes on the command's output until it has ended. Each piece comes with
+// how many bytes were left out before it, as the Start allowed.
+func (s *Session) Wait(output func(_ rpc.Stream, skipped int64, data []byte)) (guestproto.Exit, error) {
 	defer close(s.ended)
 	for {
-		f, err := s.expect(guestproto.TypeStdout, guestproto.TypeStderr, guestproto.TypeStdinAck, guestproto.TypeExit)
+		f, err := s.expect(guestproto.TypeStdout, guestproto.TypeStderr, guestproto.TypeStdoutSkipped, guestproto.TypeStderrSkipped,
+			guestproto.TypeStdinAck, guestproto.TypeExit)
 		if err != nil {
 			return guestproto.Exit{}, err
 		}
 		switch f.Type {
 		case guestproto.TypeStdout:
-			output(rpc.Stdout, f.Payload)
+			err = s.stdout.pass(rpc.Stdout, f, output)
 		case guestproto.TypeStderr:
-			output(rpc.Stderr, f.Payload)
+			err = s.stderr.pass(rpc.Stderr, f, output)
+		case guestproto.TypeStdoutSkipped:
+			err = s.stdout.skip(f)
+		case guestproto.TypeStderrSkipped:
+			err = s.stderr.skip(f)
 		case guestproto.TypeStdinAck:
 			select {
 			case s.window <- struct{}{}:
 			default:
-				return guestproto.Exit{}, f.Unexpected()
+				err = f.Unexpected()
 			}
 		default:
 			exit, err := wire.Parse[guestproto.Exit](f)
@@ -104,6 +112,9 @@ func (s *Session) Wait(output func(rpc.Stream, []byte)) (guestproto.Exit, error)
 				err = fmt.Errorf("%w: an impossible exit", wire.ErrProtocol)
 			}
 			return exit, err
+		}
+		if err != nil {
+			return guestproto.Exit{}, err
 		}
 	}
 }

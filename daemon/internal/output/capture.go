@@ -1,5 +1,5 @@
 // Package output stores a job's output within its cap: the head and the tail,
-// around a marker. At most maxMemoryRing of a stream is in memory.
+// around a marker. It keeps none of it in memory.
 package output
 
 import (
@@ -16,16 +16,15 @@ import (
 )
 
 // A Capture receives one stream. Up to the cap, bytes go straight into the file,
-// so that they survive a crash. Later ones go round a ring, from which
-// Finish takes the tail.
+// so that they survive a crash. Later ones go round a ring in a second file,
+// from which Finish takes the tail.
 type Capture struct {
 	path string
 	cap  int64
 
-	mu    sync.Mutex
-	file  *os.File // nil once finished
-	ring  ring     // nil until the cap is passed
-	total int64
+	mu         sync.Mutex
+	file, ring *os.File // file is nil once finished
+	total      int64
 }
 
 // ErrFinished is what reading a Capture gives after Finish. The Stored has the bytes.
@@ -40,12 +39,19 @@ func Create(path string, capBytes int64) (*Capture, error) {
 	return &Capture{path: path, cap: capBytes, file: file}, nil
 }
 
-// ringSize holds the longest tail.
-func (c *Capture) ringSize() int64 { return c.cap/2 + 1 }
+// TailSize is the longest tail that is kept under a cap.
+func TailSize(capBytes int64) int64 { return capBytes/2 + 1 }
 
-func (c *Capture) Write(p []byte) (int, error) {
+func (c *Capture) ringSize() int64 { return TailSize(c.cap) }
+
+func (c *Capture) Write(p []byte) (int, error) { return c.WriteAfter(0, p) }
+
+// WriteAfter first counts bytes that were left out. If there are any, the cap must
+// have been reached, and p be at least TailSize long.
+func (c *Capture) WriteAfter(skipped int64, p []byte) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.total += skipped
 	head := p[:min(int64(len(p)), max(c.cap-c.total, 0))]
 	if len(head) > 0 {
 		n, err := c.file.Write(head)
@@ -61,7 +67,10 @@ func (c *Capture) Write(p []byte) (int, error) {
 
 func (c *Capture) overflow(p []byte) (err error) {
 	if len(p) > 0 && c.ring == nil {
-		if c.ring, err = newRing(filepath.Dir(c.path), c.ringSize()); err != nil {
+		if c.ring, err = os.CreateTemp(filepath.Dir(c.path), ".ring-"); err != nil {
+			return err
+		}
+		if err := os.Remove(c.ring.Name()); err != nil {
 			return err
 		}
 	}
@@ -102,7 +111,7 @@ func (c *Capture) Next(p []byte, offset int64) (at int64, n int, err error) {
 
 // readSome reads from the file or from the ring, as far as one goes.
 func (c *Capture) readSome(p []byte, offset int64) (int, error) {
-	from, at, left := io.ReaderAt(c.file), offset, min(c.total, c.cap)-offset
+	from, at, left := c.file, offset, min(c.total, c.cap)-offset
 	if offset >= c.cap {
 		at = (offset - c.cap) % c.ringSize()
 		from, left = c.ring, min(c.total-offset, c.ringSize()-at)
@@ -135,9 +144,7 @@ func (c *Capture) Finish() (Stored, error) {
 	defer c.mu.Unlock()
 	defer func() {
 		c.file.Close()
-		if c.ring != nil {
-			c.ring.Close()
-		}
+		c.ring.Close()
 		c.file, c.ring = nil, nil
 	}()
 	stored := Stored{Path: c.path, Total: c.total}

@@ -105,14 +105,6 @@ func TestAnyStreamKeepsItsHeadAndTailWithinTheCap(t *testing.T) {
 	}
 }
 
-func TestATailTooLargeForMemoryIsKeptAlike(t *testing.T) {
-	var stream []byte
-	for line := 0; len(stream) < 4*maxMemoryRing; line++ {
-		stream = fmt.Appendf(stream, "%0100d\n", line)
-	}
-	checkStream(t, stream, 2*maxMemoryRing+100, 700_001, 300)
-}
-
 func FuzzCapture(f *testing.F) {
 	for _, limit := range []uint8{0, 1, 29, 30, 31, 119, 120, 121} {
 		f.Add([]byte(strings.Repeat("😀", 30)), limit, uint8(6), limit)

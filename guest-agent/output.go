@@ -1,0 +1,102 @@
+package guestagent
+
+import (
+	"errors"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+const (
+	// firstRead is small, as each page that is touched adds to a short job's cost.
+	firstRead = 4 << 10
+	// tailDelay is how long output past the cap gathers before it is sent.
+	tailDelay = 20 * time.Millisecond
+)
+
+// An outlet passes one of the job's streams on.
+type outlet struct {
+	conn          *wire.Conn
+	pipe          *os.File
+	data, skipped wire.Type
+	guestproto.Keep
+}
+
+// forward sends what comes out of the pipe, until its end. Once the pipe's
+// deadline has passed, it takes only what is already there.
+func (o *outlet) forward() {
+	buffer := make([]byte, firstRead)
+	for sent := int64(0); o.Tail == 0 || sent < o.Head; {
+		n := drain(o.pipe, func(fd int) (int, error) { return unix.Read(fd, buffer) })
+		if n == 0 || o.conn.Send(o.data, buffer[:n]) != nil {
+			return
+		}
+		if sent += int64(n); n == firstRead && len(buffer) == firstRead {
+			buffer = make([]byte, wire.Chunk)
+		}
+	}
+	t := &tail{outlet: o, ring: make([]byte, o.Tail)}
+	for drain(o.pipe, t.take) > 0 { //nolint:revive // take does the work
+	}
+	t.send()
+}
+
+// A tail sends only the end of what gathers, since the daemon would drop the rest.
+// A flood then costs the one copy that any reader of a pipe makes.
+type tail struct {
+	*outlet
+	mu       sync.Mutex
+	ring     []byte
+	gathered int64
+	inOrder  []byte
+}
+
+func (t *tail) take(fd int) (int, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	n, err := unix.Read(fd, t.ring[t.gathered%t.Tail:])
+	if n > 0 {
+		if t.gathered == 0 {
+			time.AfterFunc(tailDelay, t.send)
+		}
+		t.gathered += int64(n)
+	}
+	return n, err
+}
+
+// send ignores errors: if the daemon is gone, serve notices.
+func (t *tail) send() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	switch {
+	case t.gathered > t.Tail:
+		oldest := t.gathered % t.Tail
+		t.inOrder = append(append(t.inOrder[:0], t.ring[oldest:]...), t.ring[:oldest]...)
+		_ = t.conn.Queue(t.skipped, wire.Encode(&guestproto.Skipped{Bytes: t.gathered - t.Tail}))
+		_ = t.conn.Send(t.data, t.inOrder)
+	case t.gathered > 0:
+		_ = t.conn.Send(t.data, t.ring[:t.gathered])
+	}
+	t.gathered = 0
+}
+
+// drain calls take until that has something, or 0 at the pipe's end. Past the pipe's deadline it tries once.
+func drain(pipe *os.File, take func(fd int) (int, error)) (n int) {
+	raw, err := pipe.SyscallConn()
+	if err != nil {
+		return 0
+	}
+	try := func(fd uintptr) bool {
+		n, err = take(int(fd))
+		return !errors.Is(err, unix.EAGAIN)
+	}
+	if errors.Is(raw.Read(try), os.ErrDeadlineExceeded) {
+		_ = raw.Control(func(fd uintptr) { try(fd) }) // it is open
+	}
+	return max(n, 0)
+}
