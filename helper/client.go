@@ -147,7 +147,8 @@ func (c *Client) keep(l *clientLease) {
 func (c *Client) reuse() (l *clientLease) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for last := len(c.idle) - 1; last >= 0; last-- {
+	for len(c.idle) > 0 {
+		last := len(c.idle) - 1
 		if l, c.idle = c.idle[last], c.idle[:last]; !unixsock.Gone(l.conn) {
 			return l
 		}

@@ -34,6 +34,7 @@ func TestInstalled(t *testing.T) {
 	h.step(t, "every limit is enforced", h.limits)
 	h.step(t, "the journal has the job's id", h.journal)
 	h.step(t, "the watchdog is fed", h.watchdog)
+	h.step(t, "a large workspace", func(t *testing.T) { h.largeWorkspace(t, rpc.LocalProcess) })
 	if h.step(t, "images are imported", h.addImages) {
 		t.Run("container", func(t *testing.T) { h.onImage(t, rpc.Container) })
 		h.step(t, "the images are let go", h.removeImages)
@@ -109,6 +110,18 @@ func (h *installation) outsiderIsTold(t *testing.T) {
 	equal(t, "exit status", o.status, 125)
 	contains(t, "stderr", o.stderr, "usermod -aG agent-runner")
 	contains(t, "stderr", o.stderr, "log in again")
+}
+
+// largeWorkspace has a layer in a jail, and a copy in a microVM. It ends with a flood of output.
+func (h *installation) largeWorkspace(t *testing.T, kind rpc.BackendKind) {
+	r := in(largeProject(t, h.member), isLayered+`python3 -c 'import os; os.rename("src/deep", "moved")'; stat -c '%U %a' run moved bulk/1; head -c 3M /dev/zero`)
+	r.Backend.Kind, r.Limits.MaxStdoutBytes = kind, new(int64(200))
+	got := h.run(t, r)
+	equal(t, "whether it had a layer", got.Stderr.Text == "layered\n", kind != rpc.Firecracker)
+	contains(t, "owners and modes", got.Stdout.Text, "job 755\njob 755\njob 644\n")
+	equal(t, "the output's size", got.Stdout.TotalBytes, 24+3<<20)
+	equal(t, "changes", fmt.Sprint(got.Changes), "[{moved/er/note added} {src/deep/er/note deleted}]")
+	asRoot(t, "systemctl reset-failed 'agent-runner*'; systemctl restart "+daemonUnit) // which must take the layer along
 }
 
 func (h *installation) limits(t *testing.T) {
