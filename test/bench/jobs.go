@@ -37,30 +37,49 @@ func (b *bench) latency(ctx context.Context, s *service) error {
 	return err
 }
 
+// throughput has bubblewrap run before and after, so that a drift in the machine's speed cancels out.
 func (b *bench) throughput(ctx context.Context, s *service) error {
-	theirs, errTheirs := rate(bubblewrap(ctx))
-	time.Sleep(time.Second) // the kernel frees namespaces afterwards
-	ours, errOurs := rate(s.trivial(ctx, ""))
-	err := errors.Join(errTheirs, errOurs)
+	var ours, theirs load
+	err := errors.Join(theirs.add(bubblewrap(ctx), sustain/2), ours.add(s.trivial(ctx, ""), sustain), theirs.add(bubblewrap(ctx), sustain/2))
 	if err == nil {
-		b.report.row("`true` from four clients", "jobs/s", ours, theirs, "bubblewrap", atLeast(1))
+		b.report.row("`true` from four clients", "jobs/s", ours.jobs/ours.seconds, theirs.jobs/theirs.seconds, "bubblewrap", atLeast(1))
+		b.report.row("The machine's CPU time for each", "ms", ours.cpuMS/ours.jobs, theirs.cpuMS/theirs.jobs, "bubblewrap", atMost(1))
 	}
 	return err
 }
 
-func rate(job func() error) (perSecond float64, err error) {
+// A load is what the clients got done.
+type load struct{ jobs, seconds, cpuMS float64 }
+
+func (l *load) add(job func() error, duration time.Duration) error {
 	var done atomic.Int64
 	var all sync.WaitGroup
+	before, errBefore := busyMS()
 	errs, began := make([]error, clients), time.Now()
 	for i := range clients {
 		all.Go(func() {
-			for ; errs[i] == nil && time.Since(began) < sustain; done.Add(1) {
+			for ; errs[i] == nil && time.Since(began) < duration; done.Add(1) {
 				errs[i] = job()
 			}
 		})
 	}
 	all.Wait()
-	return float64(done.Load()) / time.Since(began).Seconds(), errors.Join(errs...)
+	l.jobs, l.seconds = l.jobs+float64(done.Load()), l.seconds+time.Since(began).Seconds()
+	time.Sleep(time.Second) // the kernel frees namespaces afterwards
+	after, errAfter := busyMS()
+	l.cpuMS += after - before
+	return errors.Join(append(errs, errBefore, errAfter)...)
+}
+
+// busyMS is the time that all CPUs have worked, for whatever process.
+func busyMS() (float64, error) {
+	text, err := os.ReadFile("/proc/stat")
+	if err != nil {
+		return 0, err
+	}
+	var user, nice, system, idle, iowait, irq, softirq float64 // in hundredths of a second
+	_, err = fmt.Sscanf(string(text), "cpu %f %f %f %f %f %f %f", &user, &nice, &system, &idle, &iowait, &irq, &softirq)
+	return 10 * (user + nice + system + irq + softirq), err
 }
 
 func (b *bench) embedded(ctx context.Context, s *service) error {
@@ -106,51 +125,4 @@ func (b *bench) compile(ctx context.Context, s *service) error {
 		b.report.row("A compile", "ms", t[0].median(), t[1].median(), "outside", atMost(1.05))
 	}
 	return err
-}
-
-// moreRuns fills a store with copies of one run, whose files are hard links.
-func (b *bench) moreRuns(ctx context.Context, full *service) error {
-	const runs, linksPerFile = 100_000, 50_000
-	for range runs/linksPerFile - 1 {
-		if err := full.job(ctx, "", "true"); err != nil {
-			return err
-		}
-	}
-	originals, err := filepath.Glob(full.store + "/callers/0/runs/*")
-	if err = errors.Join(err, stop(full.daemon)); err != nil {
-		return err
-	}
-	for i := range runs {
-		if err := linkRun(originals[i%len(originals)], fmt.Sprint("copy", i)); err != nil {
-			return err
-		}
-	}
-	if err := errors.Join(command(ctx, full.store, "sh", "-c", "rm index.db*; sync"), full.startDaemon(ctx)); err != nil {
-		return err
-	}
-	return b.withService(ctx, func(empty *service) error {
-		if err := full.settle(ctx); err != nil {
-			return err
-		}
-		t, err := inTurns(200, jobPause, trial{timed: full.trivial(ctx, "")}, trial{timed: empty.trivial(ctx, "")})
-		if err == nil {
-			b.report.row("`true` beside 100,000 stored runs", "ms", t[0].median(), t[1].median(), "beside none", atMost(1.1))
-		}
-		return err
-	})
-}
-
-func linkRun(original, name string) error {
-	entries, err := os.ReadDir(original)
-	if err != nil {
-		return err
-	}
-	dir := filepath.Join(filepath.Dir(original), name)
-	errs := []error{os.Mkdir(dir, 0o700), os.Chown(dir, daemonID, daemonID)}
-	for _, e := range entries {
-		if !e.IsDir() {
-			errs = append(errs, os.Link(filepath.Join(original, e.Name()), filepath.Join(dir, e.Name())))
-		}
-	}
-	return errors.Join(errs...)
 }

@@ -14,7 +14,7 @@ import (
 	"time"
 )
 
-// treePause lets a large workspace be deleted.
+// treePause lets the last job's record be synced.
 const treePause = time.Second
 
 // goSource returns a copy of Go's src folder, as a git repository whose data lies outside it.
@@ -47,13 +47,13 @@ func (b *bench) knownTree(ctx context.Context, s *service) error {
 	if err := s.job(ctx, src, "true"); err != nil {
 		return err
 	}
-	before, errBefore := diskUsage(s.store)
+	before, errBefore := diskUsage(s.dir)
 	t, err := inTurns(rounds, treePause, trial{timed: s.trivial(ctx, src)}, trial{timed: status}, trial{before: edit, timed: s.trivial(ctx, src)})
-	after, errAfter := diskUsage(s.store)
+	after, errAfter := diskUsage(s.dir)
 	if err = errors.Join(err, errBefore, errAfter); err == nil {
 		b.report.row("`true` on Go's `src`, unchanged", "ms", t[0].median(), t[1].median(), "`git status`", atMost(2))
 		b.report.row("The same with one file edited", "ms", t[2].median(), t[1].median(), "`git status`", atMost(2))
-		b.report.row("The store's growth for those two jobs", "KiB", float64(after-before)/1024/(rounds+1), 1024, "the bound", atMost(1))
+		b.report.row("New disk for those two jobs", "KiB", float64(after-before)/1024/(rounds+1), 1024, "the bound", atMost(1))
 	}
 	return err
 }
