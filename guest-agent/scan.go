@@ -67,7 +67,7 @@ func (s *scanner) visit(n *tree.Node) (descend bool, err error) {
 		if known = known && s.baseline[i].Kind != tree.Dir; known {
 			s.present[i] = true
 		}
-		if !known || s.differs(&s.baseline[i], &n.Entry) {
+		if !known || s.differs(&s.baseline[i], &n.Entry, s.conn.Flush) {
 			finding = guestproto.Changed
 			// A cached file that came with the snapshot was wanted, and so is an edit to it.
 			if derived && (!known || tree.IsVCS(n.Path)) {

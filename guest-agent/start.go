@@ -186,6 +186,10 @@ func limit(s *spawn.Script, limits guestproto.Rlimits) {
 			set(l.step, l.resource, l.value)
 		}
 	}
+	// These are also charged to whoever made the user namespace, and so to all jobs together.
+	set("limit message queues", unix.RLIMIT_MSGQUEUE, atMostOurs(unix.RLIMIT_MSGQUEUE, 800<<10))
+	set("limit pending signals", unix.RLIMIT_SIGPENDING, atMostOurs(unix.RLIMIT_SIGPENDING, 16<<10))
+	set("limit locked memory", unix.RLIMIT_MEMLOCK, atMostOurs(unix.RLIMIT_MEMLOCK, 8<<20))
 	// 0 stops core files. Only 1 also stops a dump from being piped to a program of the host.
 	set("disable core dumps", unix.RLIMIT_CORE, atMostOurs(unix.RLIMIT_CORE, 1))
 }

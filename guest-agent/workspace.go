@@ -53,8 +53,9 @@ func (w *workspace) finish() error {
 	return err
 }
 
-// differs compares a file or symlink with what was at its path before.
-func (w *workspace) differs(before, now *tree.Entry) bool {
+// differs compares a file or symlink with what was at its path before. It calls
+// flush before it reads a file, which may take long.
+func (w *workspace) differs(before, now *tree.Entry, flush func() error) bool {
 	if before.Kind != now.Kind || before.Exec != now.Exec || before.Size != now.Size || before.Target != now.Target {
 		return true
 	}
@@ -69,6 +70,7 @@ func (w *workspace) differs(before, now *tree.Entry) bool {
 	if before.Stamp == now.Stamp && before.Stamp.CTime < settled {
 		return false
 	}
+	_ = flush() // the scan's next report sees any error again
 	hash, err := w.folder.HashFile(now.Path)
 	return err != nil || hash != before.Hash
 }

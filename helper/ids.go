@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/agent-runner/agent-runner/jail"
 )
@@ -81,46 +82,57 @@ func uidMap() (mappings []mapping) {
 	return mappings
 }
 
+// quarantine is how long an id rests after its job, while the kernel frees what was charged to it.
+const quarantine = time.Second
+
 // idPool knows the ids in use, so ranges may overlap.
 type idPool struct {
-	mu   sync.Mutex
-	used map[int]bool
-	// freed are ids that were in use, the latest last. A jail.Base has them set up.
-	freed []int
+	mu sync.Mutex
+	// known is true for an id in use, and false for one in freed.
+	known map[int]bool
+	freed []freedID // the oldest first
 }
 
-// take returns a free id, or 0 from an empty range. A new one is chosen at random,
-// which keeps apart processes that cannot see each other's pools.
+type freedID struct {
+	id int
+	at time.Time
+}
+
+// take returns a free id, or 0 from an empty range. It prefers one that has rested,
+// which a jail.Base has set up. A new one is chosen at random, which keeps apart
+// processes that cannot see each other's pools.
 func (p *idPool) take(r IDRange) (int, error) {
 	if r.Count == 0 {
 		return 0, nil
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.used == nil {
-		p.used = map[int]bool{}
+	if p.known == nil {
+		p.known = map[int]bool{}
 	}
-	for i, id := range slices.Backward(p.freed) {
-		if r.contains(id) {
-			p.freed, p.used[id] = slices.Delete(p.freed, i, i+1), true
-			return id, nil
+	oldest := slices.IndexFunc(p.freed, func(f freedID) bool { return r.contains(f.id) })
+	if oldest < 0 || time.Since(p.freed[oldest].at) < quarantine {
+		start := rand.N(r.Count)
+		for i := range r.Count {
+			id := r.First + (start+i)%r.Count
+			if _, known := p.known[id]; !known {
+				p.known[id] = true
+				return id, nil
+			}
 		}
 	}
-	start := rand.N(r.Count)
-	for i := range r.Count {
-		if id := r.First + (start+i)%r.Count; !p.used[id] {
-			p.used[id] = true
-			return id, nil
-		}
+	if oldest < 0 {
+		return 0, errors.New("every job uid is in use")
 	}
-	return 0, errors.New("every job uid is in use")
+	id := p.freed[oldest].id
+	p.freed, p.known[id] = slices.Delete(p.freed, oldest, oldest+1), true
+	return id, nil
 }
 
 func (p *idPool) release(id int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.used[id] {
-		delete(p.used, id)
-		p.freed = append(p.freed, id)
+	if p.known[id] {
+		p.known[id], p.freed = false, append(p.freed, freedID{id, time.Now()})
 	}
 }

@@ -2,6 +2,7 @@ package helper
 
 import (
 	"context"
+	"errors"
 	"os"
 	"time"
 
@@ -60,7 +61,9 @@ func (j *jailed) launch(config jail.Config) (guest *os.File, err error) {
 		}
 		defer release()
 	}
-	j.agent, guest, err = jail.Launch(config)
+	if j.agent, guest, err = jail.Launch(config); errors.Is(err, jail.ErrOverlay) {
+		err = &Problem{Message: err.Error(), NoLayers: true}
+	}
 	return guest, err
 }
 

@@ -46,6 +46,8 @@ type Problem struct {
 	Hint    string `json:",omitzero"`
 	// Console is the end of a microVM's.
 	Console string `json:",omitzero"`
+	// NoLayers is set if it is layers that this host cannot have.
+	NoLayers bool `json:",omitzero"`
 }
 
 func (p *Problem) Error() string { return p.Message }

@@ -27,7 +27,7 @@ import (
 )
 
 // Version changes whenever a frame does.
-const Version = 1
+const Version = 2
 
 // The frames. One that has a struct of the same name holds it as a wire.Message.
 const (

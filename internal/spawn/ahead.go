@@ -58,7 +58,10 @@ func (s *Script) release() (pid int, err error) {
 		return 0, errors.New("too many calls follow the fork")
 	}
 	s.calls[w.stop].trap = unix.SYS_GETPID
-	_ = unix.Send(w.gate, []byte{0}, unix.MSG_NOSIGNAL) // a child that has failed is gone
+	if unix.Send(w.gate, []byte{0}, unix.MSG_NOSIGNAL) != nil && s.failed.errno == 0 {
+		_, _ = unix.Wait4(w.pid, nil, 0, nil) // its status says nothing new
+		return 0, errors.New("its process was killed while it waited")
+	}
 	for {
 		// Raw, as vfork's wait is: the runtime would start a thread to stand in for this one.
 		_, _, errno := unix.RawSyscall(unix.SYS_READ, uintptr(w.gate), Ref(s, new(byte)), 1)

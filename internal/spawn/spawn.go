@@ -119,9 +119,8 @@ func Ref[T any](s *Script, p *T) uintptr {
 // Text returns the address of a C string with this text, which must have no NUL.
 func (s *Script) Text(text string) uintptr { return Ref(s, &append([]byte(text), 0)[0]) }
 
-// Exec runs the script in a new child, or the rest of it in that of Fork, which then executes path.
-// The caller
-// must reap the returned pid. A script runs once.
+// Exec runs the script in a new child, or the rest of it in that of Fork, which
+// then executes path. The caller must reap the returned pid. A script runs once.
 func (s *Script) Exec(path string, argv, env []string) (pid int, err error) {
 	pathp, err := syscall.BytePtrFromString(path)
 	if err != nil {

@@ -125,3 +125,14 @@ func TestAWaitingChildGivesUpWithItsParent(t *testing.T) {
 	}
 	runtime.KeepAlive(s)
 }
+
+func TestAChildThatWasKilledWhileItWaitedHasNotStarted(t *testing.T) {
+	s, _ := forkedAhead(t, func(*Script) {})
+	pid := s.waiting.pid
+	if err := errors.Join(unix.Kill(pid, unix.SIGKILL), unix.Waitid(unix.P_PID, pid, nil, unix.WEXITED|unix.WNOWAIT, nil)); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := s.Exec("/bin/true", []string{"true"}, nil); err == nil || !strings.Contains(err.Error(), "killed") {
+		t.Errorf("got %v", err)
+	}
+}

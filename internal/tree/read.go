@@ -27,6 +27,17 @@ func (f *Folder) Open(path string) (io.ReadCloser, error) {
 	return &file{fd: fd, left: st.Size}, nil
 }
 
+// openToRemember is Open for content that will be remembered by its stamp. A write
+// through a shared mapping changes the stamp only if its page was clean, so this
+// has the kernel start to write back those that are not.
+func (f *Folder) openToRemember(path string) (io.ReadCloser, error) {
+	content, err := f.Open(path)
+	if opened, ok := content.(*file); ok {
+		_ = unix.SyncFileRange(opened.fd, 0, 0, unix.SYNC_FILE_RANGE_WAIT_BEFORE|unix.SYNC_FILE_RANGE_WRITE) // the content is right either way
+	}
+	return content, err
+}
+
 // HashFile returns the digest of the regular file at path.
 func (f *Folder) HashFile(path string) (Hash, error) {
 	content, err := f.Open(path)

@@ -23,7 +23,7 @@ type Source interface {
 // ReadEach implements Source.
 func (f *Folder) ReadEach(paths []string, use func(int, io.Reader) error) error {
 	for i, path := range paths {
-		content, err := f.Open(path)
+		content, err := f.openToRemember(path)
 		if err != nil {
 			content = io.NopCloser(failing{err})
 		}
@@ -151,7 +151,11 @@ func Fetch(conn *wire.Conn, paths []string, use func(int, io.Reader) error) erro
 
 // AnswerFetch sends the content that a TypeFetch frame asks for.
 func (f *Folder) AnswerFetch(conn *wire.Conn, request wire.Frame) error {
-	content, err := f.Open(string(request.Payload))
+	return answerFetch(conn, request, f.Open)
+}
+
+func answerFetch(conn *wire.Conn, request wire.Frame, open func(string) (io.ReadCloser, error)) error {
+	content, err := open(string(request.Payload))
 	if err != nil {
 		err = conn.SendBroken(err)
 	} else {
@@ -200,7 +204,7 @@ func Serve(socket io.ReadWriter, open func() (*Folder, error)) error {
 		case f.Type != TypeFetch:
 			return f.Unexpected()
 		}
-		if err := folder.AnswerFetch(conn, f); err != nil {
+		if err := answerFetch(conn, f, folder.openToRemember); err != nil {
 			return err
 		}
 	}

@@ -32,12 +32,13 @@ func Remove(path string) error {
 	return nil
 }
 
-// Remove is the function Remove, for a path in the folder.
+// Remove is the function Remove, for a path in the folder that is no deeper than a
+// valid one. It moves nothing up, which an overlay might refuse.
 func (f *Folder) Remove(path string) error {
 	if !ValidPath(path) {
 		return &fs.PathError{Op: "remove", Path: path, Err: unix.EINVAL}
 	}
-	return f.inParent("remove", path, func(parent int, name string) error { return remove(parent, name, -1, 0) })
+	return f.inParent("remove", path, func(parent int, name string) error { return remove(parent, name, -1, -MaxDepth) })
 }
 
 func remove(parent int, name string, top, depth int) error {

@@ -11,24 +11,28 @@ import (
 	"time"
 )
 
-// idle looks at the services just after a burst, when their pool is at its largest.
+// idle looks at the services after jobs on a large tree and then a burst, when their pool is at its largest.
 func (b *bench) idle(ctx context.Context, s *service) error {
-	const burst, window = 4 * clients, 5 * time.Second
+	const burst, window = 4 * clients, 20 * time.Second
+	src, err := b.goSource(ctx)
+	if err == nil {
+		err = errors.Join(s.job(ctx, src, "true"), s.job(ctx, src, "true"))
+	}
 	errs := make(chan error, burst)
 	for range burst {
 		go func() { errs <- s.job(ctx, "", "sleep", "0.2") }()
 	}
-	var err error
 	for range burst {
 		err = errors.Join(err, <-errs)
 	}
+	time.Sleep(3 * time.Second) // for the daemon to give its memory back
 	if err = errors.Join(err, s.settle(ctx)); err != nil {
 		return err
 	}
 	memory, before := s.total("smaps_rollup", "Pss:"), s.wakeUps()
 	time.Sleep(window)
 	b.report.row("Idle daemon, helper and pool, PSS", "MiB", float64(memory)/1024, 60, "the bound", atMost(1))
-	b.report.row("Their threads' wake-ups in 5 s", "times", float64(s.wakeUps()-before), window.Seconds(), "once a second", atMost(1))
+	b.report.row("Their threads' wake-ups in 20 s", "times", float64(s.wakeUps()-before), 1, "the bound", atMost(1))
 	return nil
 }
 

@@ -29,7 +29,7 @@ func (s *service) trivial(ctx context.Context, folder string) func() error {
 }
 
 func (b *bench) latency(ctx context.Context, s *service) error {
-	t, err := inTurns(300, jobPause, trial{timed: s.trivial(ctx, "")}, trial{timed: bubblewrap(ctx)})
+	t, err := inBlocks(20, 25, jobPause, trial{timed: s.trivial(ctx, "")}, trial{timed: bubblewrap(ctx)})
 	if err == nil {
 		b.report.row("`true`, median", "ms", t[0].median(), t[1].median(), "bubblewrap", atMost(0.5))
 		b.report.row("`true`, p99", "ms", t[0].at(0.99), t[1].at(0.99), "bubblewrap", atMost(1))

@@ -33,16 +33,23 @@ func (t trial) once() (milliseconds float64, err error) {
 // inTurns alternates the trials, so that a change in the machine's mood meets all
 // alike. A first round is not counted. The pause lets the last one's clean-up end.
 func inTurns(rounds int, pause time.Duration, trials ...trial) ([]times, error) {
+	return inBlocks(rounds, 1, pause, trials...)
+}
+
+// inBlocks is inTurns with several runs in a row, so that the pause is all that lies between them.
+func inBlocks(rounds, block int, pause time.Duration, trials ...trial) ([]times, error) {
 	all := make([]times, len(trials))
 	for round := range rounds + 1 {
 		for i, t := range trials {
-			time.Sleep(pause)
-			took, err := t.once()
-			if err != nil {
-				return nil, err
-			}
-			if round > 0 {
-				all[i] = append(all[i], took)
+			for range block {
+				time.Sleep(pause)
+				took, err := t.once()
+				if err != nil {
+					return nil, err
+				}
+				if round > 0 {
+					all[i] = append(all[i], took)
+				}
 			}
 		}
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -58,15 +57,12 @@ func (b *bench) knownTree(ctx context.Context, s *service) error {
 	return err
 }
 
+// diskUsage is the whole file system's, as the jobs' disks have no names.
 func diskUsage(dir string) (bytes int64, err error) {
-	err = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, err error) error {
-		var st syscall.Stat_t
-		if err == nil && syscall.Lstat(path, &st) == nil {
-			bytes += st.Blocks * 512
-		}
-		return err
-	})
-	return bytes, err
+	syscall.Sync()
+	var fs syscall.Statfs_t
+	err = syscall.Statfs(dir, &fs)
+	return int64(fs.Blocks-fs.Bfree) * fs.Bsize, err
 }
 
 // firstTree needs a new store for each round.
@@ -95,7 +91,7 @@ func (b *bench) firstTree(ctx context.Context, _ *service) error {
 }
 
 func (b *bench) moreFiles(ctx context.Context, s *service) error {
-	var trials []trial
+	var trials, firsts []trial
 	for _, files := range []int{20_000, 2_000} {
 		root := filepath.Join(s.dir, fmt.Sprint(files))
 		for i := range files {
@@ -105,9 +101,15 @@ func (b *bench) moreFiles(ctx context.Context, s *service) error {
 			}
 		}
 		trials = append(trials, trial{timed: s.trivial(ctx, root)})
+		renew := func() error { // new content makes it a first job
+			return command(ctx, root, "sh", "-c", `for f in */*; do echo >>"$f"; done; sync`)
+		}
+		firsts = append(firsts, trial{renew, s.trivial(ctx, root)})
 	}
+	first, errFirst := inTurns(3, treePause, firsts...)
 	t, err := inTurns(7, treePause, trials...)
-	if err == nil {
+	if err = errors.Join(errFirst, err); err == nil {
+		b.report.row("`true` on 20,000 new files", "ms", first[0].median(), first[1].median(), "on 2,000", atMost(10))
 		b.report.row("`true` on 20,000 unchanged files", "ms", t[0].median(), t[1].median(), "on 2,000", atMost(10))
 	}
 	return err

@@ -3,24 +3,33 @@ package e2e
 import (
 	"strings"
 	"testing"
+
+	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // Jails of one helper share a root's files and, one after the other, a uid and its user namespace.
 func TestAJobMarksNothingThatTheNextOneHas(t *testing.T) {
-	s := serveWithDisks(t)
+	s := serveWithHelper(t, "job_ids = {first = 61960, count = 1}")
+	needDisks(t, s)
+	run := func(text string) *rpc.RunJobResult {
+		eventually(t, "the uid is free", func() bool { return len(remains(s.helperHome+"/state")) == 0 })
+		for {
+			if r := s.run(t, script(text)); r.Error == nil || !strings.Contains(r.Error.Message, "uid is in use") {
+				return r
+			}
+		}
+	}
 	const view = `cat /proc/self/uid_map /proc/self/projid_map /proc/self/setgroups /proc/net/snmp /proc/sysvipc/shm; hostname
 		find / /dev/shm /dev/pts /tmp /home/job /workspace -xdev -maxdepth 2 -printf '%p %m\n'`
-	before := s.run(t, script(view))
-	marking := s.run(t, script(`for f in projid_map uid_map gid_map; do (echo 7 7 1 >/proc/self/$f) 2>/dev/null && echo wrote $f; done
+	before := run(view)
+	marking := run(`for f in projid_map uid_map gid_map; do (echo 7 7 1 >/proc/self/$f) 2>/dev/null && echo wrote $f; done
 		(echo deny >/proc/self/setgroups) 2>/dev/null && echo wrote setgroups
 		for d in / /etc /dev /run /home /var; do { touch $d/mark || chmod 777 $d; } 2>/dev/null && echo wrote $d; done
-		touch /tmp/mark /dev/shm/mark ~/mark mark; chmod 700 /tmp ~ .; ipcmk -M 4096 >/dev/null; (: </dev/tcp/127.0.0.1/9) 2>/dev/null; echo done`))
+		touch /tmp/mark /dev/shm/mark ~/mark mark; chmod 700 /tmp ~ .; ipcmk -M 4096 >/dev/null; (: </dev/tcp/127.0.0.1/9) 2>/dev/null; echo done`)
 	equal(t, "what the marking job says", marking.Stdout.Text+marking.Stderr.Text, "done\n")
-	// A job's uid is free again a moment after its result, so the two may differ in that alone.
-	withoutUID := func(text string) string { return text[strings.IndexByte(text, '\n'):] }
-	after := s.run(t, script(view))
+	after := run(view)
 	contains(t, "the view", after.Stdout.Text+after.Stderr.Text, "/etc/passwd 644\n")
-	equal(t, "what a later job sees", withoutUID(after.Stdout.Text), withoutUID(before.Stdout.Text))
+	equal(t, "what a later job sees", after.Stdout.Text, before.Stdout.Text)
 }
 
 func TestUnderTheHelperTheAgentHasOneCapabilityAndNoneOfItsDescriptors(t *testing.T) {

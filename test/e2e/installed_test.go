@@ -34,6 +34,7 @@ func TestInstalled(t *testing.T) {
 	h.step(t, "every limit is enforced", h.limits)
 	h.step(t, "the journal has the job's id", h.journal)
 	h.step(t, "the watchdog is fed", h.watchdog)
+	h.step(t, "one job's message queues leave another its own", h.queues)
 	h.step(t, "a large workspace", func(t *testing.T) { h.largeWorkspace(t, rpc.LocalProcess) })
 	if h.step(t, "images are imported", h.addImages) {
 		t.Run("container", func(t *testing.T) { h.onImage(t, rpc.Container) })
@@ -110,6 +111,26 @@ func (h *installation) outsiderIsTold(t *testing.T) {
 	equal(t, "exit status", o.status, 125)
 	contains(t, "stderr", o.stderr, "usermod -aG agent-runner")
 	contains(t, "stderr", o.stderr, "log in again")
+}
+
+func (h *installation) queues(t *testing.T) {
+	fill := python(`
+made = 0
+while libc.mq_open(b"/q%d" % made, os.O_CREAT | os.O_RDWR, 0o600, None) >= 0: made += 1
+print(made, flush=True)`)
+	client := rpc.NewClient(rpc.DefaultSocket)
+	holder, err := client.Submit(t.Context(), script(fill+"\nsleep 600"))
+	check(t, err)
+	var held string
+	await(t, "the first job has all that it may", func() bool {
+		r, err := client.Get(t.Context(), holder.JobID)
+		check(t, err)
+		held = r.Stdout.Text
+		return held != ""
+	})
+	equal(t, "the queues of each", held+h.run(t, script(fill)).Stdout.Text, "9\n9\n")
+	_, err = client.Cancel(t.Context(), holder.JobID)
+	check(t, err)
 }
 
 // largeWorkspace has a layer in a jail, and a copy in a microVM. It ends with a flood of output.

@@ -17,7 +17,7 @@ import (
 func largeProject(t *testing.T, owner user) string {
 	t.Helper()
 	dir := owner.folder(t)
-	owner.sh(t, dir, `mkdir -p bulk src/deep/er twin1/in twin2/in empty; (cd bulk; touch $(seq 300))
+	owner.sh(t, dir, `mkdir -p bulk src/deep/er twin1/in twin2/in empty long$(seq -f /segment%g 36 | tr -d '\n'); (cd bulk; touch $(seq 500))
 		echo main >src/main.c; echo note >src/deep/er/note; echo hidden >src/hidden; printf '#!/bin/sh\necho ran\n' >run; chmod +x run
 		echo 1 >twin1/in/same; echo 2 >twin2/in/same; ln -s src/main.c link; find . -exec touch -hd 2020-01-01 {} +`)
 	return dir
@@ -112,6 +112,7 @@ func TestALayerFollowsItsSource(t *testing.T) {
 	original := s.run(t, in(project, describeWorkspace))
 	for _, edit := range []string{
 		"echo edit >src/deep/er/note; touch -d 2020-01-01 src/deep/er/note",
+		"rm -r long",
 		"touch src/main.c empty; chmod -x run; ln -sfn run link",
 		"rm -r twin1 run bulk/7; echo file >twin1; mkdir -p run/new; echo new >run/new/file; touch -d 2020-01-01 bulk",
 	} {
@@ -148,4 +149,37 @@ func TestALayerIsOneCallersAndOutlivesNoProcess(t *testing.T) {
 	equal(t, "the next job", s.run(t, in(project, isLayered)).Stderr.Text, "layered\n")
 	s.daemon.kill(t)
 	eventually(t, "a dead daemon's layer is gone", func() bool { return len(remains(s.helperHome+"/state")) == 0 })
+}
+
+func TestLayersKeepToTheirBounds(t *testing.T) {
+	s, project := serveWithLayers(t)
+	layersBecome := func(what string, holds func(layers []string) bool) {
+		t.Helper()
+		eventually(t, what, func() bool { return holds(s.layers()) })
+	}
+	reload := func(settings string) {
+		t.Helper()
+		s.configure(t, "[layers]\n"+settings)
+		check(t, s.Reload(t.Context()))
+	}
+	first := s.layers()[0]
+	user{}.sh(t, project+"/bulk", "touch $(seq 60)")
+	for range 6 { // each of which pays a fifth of a new layer
+		s.run(t, in(project, "true"))
+	}
+	layersBecome("a layer that has grown costly is replaced", func(l []string) bool { return len(l) == 1 && l[0] != first })
+
+	reload("max = 2")
+	oldest := s.layers()[0]
+	for range 2 {
+		user{}.sh(t, project+"/bulk", "touch *")
+		s.run(t, in(project, "true"))
+	}
+	layersBecome("the oldest gives way", func(l []string) bool { return len(l) == 2 && !slices.Contains(l, oldest) })
+	reload("max = 1")
+	layersBecome("a reload trims them", func(l []string) bool { return len(l) == 1 })
+	reload("keep_seconds = 1")
+	layersBecome("they expire", func(l []string) bool { return len(l) == 0 })
+	reload("max = 0")
+	equal(t, "a job with none", s.run(t, in(project, isLayered+"./run")).Stdout.Text+fmt.Sprint(s.layers()), "ran\n[]")
 }

@@ -73,6 +73,7 @@ type Engine struct {
 	daemon   bool
 	draining bool
 	closing  bool
+	shrink   *time.Timer
 	// busy counts the live jobs, and the sandboxes that are still being destroyed.
 	busy sync.WaitGroup
 }

@@ -65,6 +65,7 @@ func (e *Engine) launch(j *job) {
 			}
 			e.janitor.Recorded(j.run)
 			e.destroy(sandbox) // after the reply: nothing of the job runs any more
+			e.shrinkSoon()
 		}
 	})
 }
@@ -209,6 +210,9 @@ func (e *Engine) startFailed(j *job, sandbox *helper.Sandbox, err error) {
 	program := j.request.Command.Argv[0]
 	switch failure.Cause {
 	case guestproto.CauseFiles:
+		if e.layers != nil {
+			e.layers.Forget(j.run.Caller)
+		}
 		j.setupFailed(rpc.StatusSetupFailed, fault.New(rpc.CodeSnapshotFailed, "if it has no space, raise limits.disk_mb", "cannot fill the workspace: %v", err))
 	case guestproto.CauseNotFound:
 		j.fail(rpc.StatusSetupFailed, fault.With(fault.From(err, rpc.CodeCommandNotFound, e.missingProgramHint(j.request.Backend.Kind, program, failure.Hint)), "argv0", program))

@@ -28,6 +28,9 @@ func (e *Engine) Reload() error {
 	}
 	e.configure(c)
 	e.queue.Resize(c.Queue.Capacity, c.Queue.MaxConcurrent)
+	if e.layers != nil {
+		e.layers.Trim()
+	}
 	e.janitor.Wake()
 	e.Log.Info("reloaded the configuration")
 	return nil

@@ -8,6 +8,7 @@ package layer
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"slices"
 	"sync"
@@ -24,10 +25,8 @@ const (
 	minCost snapshot.Cost = 200
 	// A layer serves a snapshot if the difference is at most this part of it.
 	maxDeltaPart = 4
-	// maxEntries bounds the listings in memory, and diskPart the layers' share of
-	// their file system's room. The newest layer stays whatever its size.
-	maxEntries = 500_000
-	diskPart   = 4
+	// diskPart bounds the layers' share of their file system's room. The newest stays whatever its size.
+	diskPart = 4
 	// refusalPause is how long jobs get copies after the helper could not mount a layer.
 	refusalPause = 10 * time.Minute
 )
@@ -49,21 +48,6 @@ type Cache struct {
 	pausedUntil time.Time
 }
 
-type layer struct {
-	caller  store.Caller
-	entries []tree.Entry
-	bytes   int64
-	// spent is the cost of the deltas so far. Once a new layer would have been
-	// cheaper, this one has served its time.
-	spent  snapshot.Cost
-	expiry *time.Timer
-	// holders are the list, and the jobs whose sandboxes are still to be built.
-	holders int
-
-	ready chan struct{}
-	lease *helper.Layer // set before ready is closed, unless it could not be filled
-}
-
 // NewCache returns an empty one.
 func NewCache(h *helper.Client, bounds func() Bounds, log *slog.Logger) *Cache {
 	return &Cache{helper: h, bounds: bounds, log: log}
@@ -71,22 +55,21 @@ func NewCache(h *helper.Client, bounds func() Bounds, log *slog.Logger) *Cache {
 
 // Create returns a sandbox, and what its workspace lacks of the snapshot.
 func (c *Cache) Create(ctx context.Context, caller store.Caller, spec helper.Spec, files *snapshot.Snapshot) (*helper.Sandbox, *snapshot.Delta, error) {
-	var refusal error
 	if spec.Kind != helper.MicroVM && files.Cost() >= minCost {
-		var sandbox *helper.Sandbox
-		var delta *snapshot.Delta
-		if sandbox, delta, refusal = c.createOnLayer(ctx, caller, spec, files); sandbox != nil {
+		sandbox, delta, err := c.createOnLayer(ctx, caller, spec, files)
+		if sandbox != nil {
 			return sandbox, delta, nil
+		}
+		// Any other trouble has passed, or the next call meets it too.
+		if problem, ok := errors.AsType[*helper.Problem](err); ok && problem.NoLayers {
+			c.log.Warn("large workspaces are copied for now", "cause", err)
+			c.mu.Lock()
+			c.pausedUntil = time.Now().Add(refusalPause)
+			c.mu.Unlock()
+			c.Close()
 		}
 	}
 	sandbox, err := c.helper.Create(ctx, spec)
-	if err == nil && refusal != nil { // so the layer was the trouble
-		c.log.Warn("large workspaces are copied for now", "cause", refusal)
-		c.mu.Lock()
-		c.pausedUntil = time.Now().Add(refusalPause)
-		c.mu.Unlock()
-		c.Close()
-	}
 	return sandbox, &snapshot.Delta{}, err
 }
 
@@ -112,13 +95,10 @@ func (c *Cache) createOnLayer(ctx context.Context, caller store.Caller, spec hel
 	}
 	spec.Layer = l.lease.ID
 	sandbox, err := c.helper.Create(ctx, spec)
-	if err != nil && l.lease.Lost() {
-		err = nil
-	}
 	return sandbox, delta, err
 }
 
-// choose holds the caller's layer that is nearest to the snapshot, or a new one to build.
+// choose holds a layer of the caller's that serves the snapshot, or a new one to build.
 func (c *Cache) choose(caller store.Caller, files *snapshot.Snapshot) (best *layer, delta *snapshot.Delta, isNew bool) {
 	bounds, cost := c.bounds(), files.Cost()
 	c.mu.Lock()
@@ -126,22 +106,16 @@ func (c *Cache) choose(caller store.Caller, files *snapshot.Snapshot) (best *lay
 	if bounds.Count == 0 || time.Now().Before(c.pausedUntil) {
 		return nil, nil, false
 	}
-	limit := cost / maxDeltaPart
-	for _, l := range slices.Backward(slices.Clone(c.layers)) {
-		if l.isLost() {
-			c.dropLocked(l)
-		} else if l.caller == caller && limit >= 0 {
-			if d := files.Since(l.entries, limit); d != nil {
-				best, delta, limit = l, d, d.Cost-1
-			}
-		}
-	}
+	c.dropWhere((*layer).isLost)
+	best, delta = c.nearest(caller, files)
 	if best != nil && delta.Cost > 0 && best.spent > cost {
 		c.dropLocked(best)
 		best = nil
 	}
 	if isNew = best == nil; isNew {
-		best, delta = c.newLayer(caller, files, bounds.Idle), files.Since(files.Entries, 0)
+		best, delta = newLayer(caller, files), files.Since(files.Entries, 0)
+		fresh := best
+		best.expiry = time.AfterFunc(bounds.Idle, func() { c.drop(fresh) })
 	}
 	best.holders, best.spent = best.holders+1, best.spent+delta.Cost
 	best.expiry.Reset(bounds.Idle)
@@ -149,22 +123,26 @@ func (c *Cache) choose(caller store.Caller, files *snapshot.Snapshot) (best *lay
 	return best, delta, isNew
 }
 
-func (c *Cache) newLayer(caller store.Caller, files *snapshot.Snapshot, idle time.Duration) *layer {
-	l := &layer{caller: caller, entries: files.Entries, holders: 1, ready: make(chan struct{})}
-	for i := range l.entries {
-		l.bytes += l.entries[i].Size + blockSize
+// nearest looks for the very tree, and then for the latest that is like it.
+func (c *Cache) nearest(caller store.Caller, files *snapshot.Snapshot) (*layer, *snapshot.Delta) {
+	for _, l := range c.layers {
+		if l.caller == caller && l.root == files.Root && l.root != (tree.Hash{}) {
+			return l, files.Since(files.Entries, 0)
+		}
 	}
-	l.expiry = time.AfterFunc(idle, func() { c.drop(l) })
-	return l
-}
-
-func (l *layer) isLost() bool {
-	select {
-	case <-l.ready:
-		return l.lease == nil || l.lease.Lost()
-	default:
-		return false
+	cost := files.Cost()
+	limit := cost / maxDeltaPart
+	for _, l := range slices.Backward(c.layers) {
+		if l.caller != caller || l.cost < cost-limit || len(files.Entries) < l.count-int(limit) {
+			continue
+		}
+		if entries, err := l.entries(); err == nil {
+			if delta := files.Since(entries, limit); delta != nil {
+				return l, delta
+			}
+		}
 	}
+	return nil, nil
 }
 
 // build returns the helper's error alone. Whatever stops the filling, the job
@@ -177,15 +155,22 @@ func (c *Cache) build(ctx context.Context, l *layer, files *snapshot.Snapshot) e
 		return err
 	}
 	c.makeRoom(l, freeBytes(lease.Folder))
-	if err := fill(ctx, lease.Folder, files); err != nil {
-		if ctx.Err() == nil {
-			c.log.Warn("cannot fill a layer", "caller", l.caller, "cause", err)
-		}
-		lease.Close()
-		c.drop(l)
+	listing, err := saveListing(lease.Folder, files.Entries)
+	if err == nil {
+		err = fill(ctx, lease.Folder, files)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if l.building = nil; err == nil {
+		l.lease, l.listing = lease, listing
 		return nil
 	}
-	l.lease = lease
+	if ctx.Err() == nil {
+		c.log.Warn("cannot fill a layer", "caller", l.caller, "cause", err)
+	}
+	listing.Close()
+	lease.Close()
+	c.dropLocked(l)
 	return nil
 }
 
@@ -195,14 +180,41 @@ func (c *Cache) makeRoom(fresh *layer, free int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	var bytes int64
-	var entries int
 	for _, l := range c.layers {
-		bytes, entries = bytes+l.bytes, entries+len(l.entries)
+		bytes += l.bytes
 	}
 	room := (free + bytes - fresh.bytes) / diskPart
+	c.dropWhere(func(l *layer) bool {
+		if l == fresh || len(c.layers) <= count && bytes <= room {
+			return false
+		}
+		bytes -= l.bytes
+		return true
+	})
+}
+
+// Trim applies the bounds anew.
+func (c *Cache) Trim() {
+	bounds := c.bounds()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.dropWhere(func(*layer) bool { return len(c.layers) > bounds.Count })
+	for _, l := range c.layers {
+		l.expiry.Reset(bounds.Idle)
+	}
+}
+
+// Forget drops a caller's layers, after a job could not bring one up to date.
+func (c *Cache) Forget(caller store.Caller) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.dropWhere(func(l *layer) bool { return l.caller == caller })
+}
+
+// dropWhere goes from the layer that has been unused the longest.
+func (c *Cache) dropWhere(unwanted func(*layer) bool) {
 	for _, l := range slices.Clone(c.layers) {
-		if l != fresh && (len(c.layers) > count || bytes > room || entries > maxEntries) {
-			bytes, entries = bytes-l.bytes, entries-len(l.entries)
+		if unwanted(l) {
 			c.dropLocked(l)
 		}
 	}
@@ -228,17 +240,9 @@ func (c *Cache) release(l *layer) {
 	l.releaseLocked()
 }
 
-func (l *layer) releaseLocked() {
-	if l.holders--; l.holders == 0 && l.lease != nil {
-		l.lease.Close()
-	}
-}
-
 // Close gives up the layers that there are. The helper deletes each once its sandboxes are gone.
 func (c *Cache) Close() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for len(c.layers) > 0 {
-		c.dropLocked(c.layers[0])
-	}
+	c.dropWhere(func(*layer) bool { return true })
 }

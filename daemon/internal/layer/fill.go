@@ -5,7 +5,6 @@ import (
 	"os"
 	"runtime"
 	"slices"
-	"strconv"
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
@@ -24,7 +23,7 @@ const (
 
 // fill writes a snapshot as a guest agent would. Each file is checked against its hash on the way.
 func fill(ctx context.Context, dir *os.File, files *snapshot.Snapshot) error {
-	folder, err := tree.OpenFolder("/proc/self/fd/" + strconv.Itoa(int(dir.Fd())))
+	folder, err := tree.OpenFolder(pathOf(dir))
 	if err != nil {
 		return err
 	}

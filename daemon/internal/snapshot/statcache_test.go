@@ -12,6 +12,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/internal/tree"
+	"golang.org/x/sys/unix"
 )
 
 // addFiles gives a source count more files, of different contents, in four folders.
@@ -158,6 +159,25 @@ func TestASweepKeepsOrRemovesBothFilesOfAStatCache(t *testing.T) {
 		check(census.Sweep(c.runs))
 		if left := must(os.ReadDir(contentBeside(o.RunDir).dir + "/stat")); len(left) != c.files {
 			t.Errorf("with %d runs, left %v", c.runs, left)
+		}
+	}
+}
+
+func TestAnEditThroughASharedMappingIsSeen(t *testing.T) {
+	from, o, paths := cached(t, 1)
+	var fs unix.Statfs_t
+	if check(unix.Statfs(from.dir, &fs)); fs.Type != unix.EXT4_SUPER_MAGIC && fs.Type != unix.XFS_SUPER_MAGIC && fs.Type != unix.BTRFS_SUPER_MAGIC {
+		t.Skip("this file system may not stamp a write through a mapping")
+	}
+	f := must(os.OpenFile(from.dir+"/"+paths[0], os.O_RDWR, 0))
+	defer f.Close()
+	mapped := must(unix.Mmap(int(f.Fd()), 0, 1, unix.PROT_WRITE, unix.MAP_SHARED))
+	defer func() { check(unix.Munmap(mapped)) }()
+	for _, edit := range []byte("BC") {
+		mapped[0] = edit
+		time.Sleep(2 * settleTime)
+		if got := must(text(take(t, o), paths[0])); got[0] != edit {
+			t.Errorf("got %q after writing %c", got, edit)
 		}
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/agent-runner/agent-runner/rpc"
@@ -186,4 +187,19 @@ func TestSyncAlwaysReportsAFailure(t *testing.T) {
 	if err := r.Accept(&rpc.RunJobRequest{}, &State{}); err == nil {
 		t.Error("a job was accepted though its sync failed")
 	}
+}
+
+// The disk has the other half of the promised second. On this clock it takes no time.
+func TestARecordIsSyncedHalfASecondAfterItsWrite(t *testing.T) {
+	dir := t.TempDir()
+	synctest.Test(t, func(t *testing.T) {
+		s := open(t, dir)
+		add(s, "", "a", 1, rpc.StatusCompleted)
+		written := s.flusher.batch
+		time.Sleep(time.Second / 2)
+		synctest.Wait()
+		if !written.synced || written.err != nil {
+			t.Errorf("synced: %v, %v", written.synced, written.err)
+		}
+	})
 }
