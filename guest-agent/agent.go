@@ -1,5 +1,6 @@
 // Package guestagent is PID 1 of every sandbox. It fills the workspace, runs
-// one command, streams its output, reaps, and reports what the command did.
+// one command and any further ones beside it, streams their output,
+// reaps, and reports what the command did.
 // Package guestproto draws the exchange.
 //
 // It is a part of agent-runner's implementation: programs use packages rpc and daemon.
@@ -10,9 +11,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/guest-agent/internal/machine"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
@@ -39,8 +37,8 @@ func Main() int {
 		err = a.serve()
 	}
 	if a.started {
-		a.job.kill()
-		<-a.job.reaped // outside a pid namespace, our exit would not end them
+		a.job.main.kill()
+		<-a.job.main.reaped // outside a pid namespace, our exit would not end them
 	}
 	if failure, ok := errors.AsType[*guestproto.Failure](err); ok {
 		_ = a.conn.SendMessage(guestproto.TypeFailure, failure) // nobody else could be told
@@ -57,6 +55,7 @@ type agent struct {
 	workspace *workspace
 	job       *job
 	started   bool
+	channels  channels
 }
 
 func failure(cause guestproto.Cause, err error) error {
@@ -155,18 +154,21 @@ func (a *agent) start(start *guestproto.Start) (err error) {
 			return err
 		}
 	}
-	if err := a.job.start(a.cell, a.workspace.folder, start); err != nil {
+	if err := a.job.startMain(start); err != nil {
 		return err
 	}
 	a.started = true
-	if start.Timeout > 0 {
-		time.AfterFunc(start.Timeout, a.job.kill)
-	}
 	if err = a.conn.Queue(guestproto.TypeStarted, nil); err == nil && start.Stdin {
 		err = a.conn.Flush()
 	}
 	go func() {
-		a.job.supervise(a.conn, start)
+		a.job.main.supervise(a.conn, start, func() {
+			if !a.job.endsSoon() {
+				_ = a.conn.Flush() // for Started
+			}
+			a.job.reap()
+			a.channels.close()
+		})
 		_ = a.workspace.scan(a.conn, start.Globs) // if the daemon is gone, serve notices
 	}()
 	return err
@@ -174,21 +176,10 @@ func (a *agent) start(start *guestproto.Start) (err error) {
 
 func (a *agent) afterStart(f wire.Frame) error {
 	switch f.Type {
-	case guestproto.TypeStdin:
-		return a.job.queueInput(f.Payload)
-	case guestproto.TypeStdinEOF:
-		a.job.endInput()
-		return nil
-	case guestproto.TypeSignal:
-		if len(f.Payload) == 1 {
-			a.job.signal(unix.Signal(f.Payload[0]))
-			return nil
-		}
-	case guestproto.TypeKill:
-		a.job.kill()
-		return nil
+	case guestproto.TypeFurther:
+		return a.route(f)
 	case tree.TypeFetch:
 		return a.workspace.folder.AnswerFetch(a.conn, f)
 	}
-	return f.Unexpected()
+	return a.job.main.control(f)
 }

@@ -2,6 +2,7 @@ package guestagent
 
 import (
 	"errors"
+	"math"
 	"os"
 	"sync"
 	"time"
@@ -9,83 +10,117 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/spawn"
-	"github.com/agent-runner/agent-runner/internal/wire"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/jail"
 )
 
-// A job is the running command and all that it started.
+// A job is the running command, the further ones beside it, and all that they started.
 type job struct {
-	script spawn.Script // of its main process
-	pid    int
-	reaped chan struct{} // closed once no process is left
+	cell      *jail.Cell
+	workspace *tree.Folder
+	main      *command
 
-	stdin, stdout, stderr *os.File // our ends; stdin is nil for /dev/null
-	input                 chan []byte
-	inputEnded            bool
-
-	mu     sync.Mutex // held while reaping, so that no signal goes to a reused pid
-	ended  bool
-	killed bool
+	mu      sync.Mutex // held while starting and reaping, so that no signal goes to a reused pid
+	running map[int]*command
 }
 
-// signal reaches the command's process group, as a terminal's would.
-func (j *job) signal(sig unix.Signal) {
+// newJob forks the job's main process, which then waits for its command. So no
+// job waits to join its cgroup, which on v2 takes an RCU grace period. The cell must be sealed.
+func newJob(cell *jail.Cell, workspace *tree.Folder) (_ *job, err error) {
+	j := &job{cell: cell, workspace: workspace, running: map[int]*command{}}
+	var theirs streamFDs
+	if j.main, theirs, err = j.newCommand(); err != nil {
+		return nil, err
+	}
+	defer theirs.close()
+	return j, j.main.script.Fork() // which closes our descriptors, as startFurther does
+}
+
+func (j *job) startMain(start *guestproto.Start) error {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if !j.ended {
-		_ = unix.Kill(-j.pid, sig) // a session leader cannot leave its group, so it is there
-	}
+	return j.main.start(start)
 }
 
-func (j *job) kill() {
+// startFurther does not fork ahead: the child would share our memory while the job runs beside it.
+func (j *job) startFurther(start *guestproto.Start) (*command, error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if !j.ended {
-		j.killed = true
-		_ = unix.Kill(j.pid, unix.SIGKILL)
-		killAll()
+	if j.main.ended {
+		return nil, errors.New("the job has ended")
 	}
-}
-
-// supervise moves the job's streams until it ends, then queues the exit.
-func (j *job) supervise(conn *wire.Conn, start *guestproto.Start) {
-	var streams sync.WaitGroup
-	streams.Go((&outlet{conn, j.stdout, guestproto.TypeStdout, guestproto.TypeStdoutSkipped, start.Stdout}).forward)
-	streams.Go((&outlet{conn, j.stderr, guestproto.TypeStderr, guestproto.TypeStderrSkipped, start.Stderr}).forward)
-	if j.stdin != nil {
-		streams.Go(func() { j.feed(conn) })
+	c, theirs, err := j.newCommand()
+	if err != nil {
+		return nil, failure(guestproto.CauseSpawn, err)
 	}
-	if !j.endsSoon() {
-		_ = conn.Flush() // for Started
+	defer theirs.close()
+	// On exec would be too late: a path such as /proc/self/fd/4 would still resolve.
+	c.script.Call("close our descriptors", unix.SYS_CLOSE_RANGE, 3, math.MaxUint32, 0)
+	if err := c.start(start); err != nil {
+		c.closeStreams()
+		return nil, err
 	}
-	exit := j.reap()
-	close(j.reaped)
-	// A pipe's other end can outlive every process, in a message that was never
-	// received. So do not wait for the end of the streams.
-	for _, pipe := range []*os.File{j.stdin, j.stdout, j.stderr} {
-		_ = pipe.SetDeadline(time.Now()) // fails if there is none, or it is closed
-	}
-	streams.Wait()
-	_ = conn.Queue(guestproto.TypeExit, wire.Encode(&exit)) // if the daemon is gone, serve notices
+	return c, nil
 }
 
 // reap collects children until the main process ends, then kills and collects the rest.
-func (j *job) reap() guestproto.Exit {
-	exit := j.awaitMain()
+func (j *job) reap() {
 	for {
-		pid, err := unix.Wait4(-1, nil, unix.WALL|unix.WNOHANG, nil)
+		pid, err := nextZombie(j.reapMode())
 		if errors.Is(err, unix.ECHILD) {
 			break
 		}
-		if pid == 0 {
+		if pid != 0 {
+			j.collect(pid)
+		} else if err == nil { // some are left, and none has ended
 			killAll()
-			_, _ = unix.Wait4(-1, nil, unix.WALL, nil) // the next round sees any error again
+			_, _ = nextZombie(0) // the next round sees the same
 		}
 	}
 	var usage unix.Rusage
 	_ = unix.Getrusage(unix.RUSAGE_CHILDREN, &usage) // fails only on a bad argument
-	exit.CPU, exit.MaxRSS = time.Duration(usage.Utime.Nano()+usage.Stime.Nano()), usage.Maxrss<<10
-	return exit
+	j.main.account(&usage)
+	close(j.main.reaped)
+}
+
+// reapMode needs no lock, since only reap's goroutine ends a command.
+func (j *job) reapMode() int {
+	if j.main.ended {
+		return unix.WNOHANG
+	}
+	return 0
+}
+
+func (j *job) collect(pid int) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	c := j.running[pid]
+	var status unix.WaitStatus
+	var usage unix.Rusage
+	if c != nil {
+		c.exit.MainCPU = profilingTime(pid)
+	}
+	// One that has stopped asked us to trace it (PTRACE_TRACEME), and waits as under any parent that is no debugger.
+	if reaped, _ := unix.Wait4(pid, &status, unix.WALL|unix.WNOHANG, &usage); c == nil || reaped != pid || status.Stopped() {
+		return
+	}
+	delete(j.running, pid)
+	if c.ended = true; status.Signaled() {
+		c.exit.Signal = int(status.Signal())
+	} else {
+		c.exit.Code = status.ExitStatus()
+	}
+	byUs := c.exit.Signal == int(unix.SIGKILL)
+	if c.exit.Killed = byUs && c.killed; c != j.main {
+		c.exit.WithJob = byUs && (j.main.ended || j.main.killed)
+		c.account(&usage)
+		killSession(pid)
+		close(c.reaped)
+	}
+}
+
+func (c *command) account(usage *unix.Rusage) {
+	c.exit.CPU, c.exit.MaxRSS = time.Duration(usage.Utime.Nano()+usage.Stime.Nano()), usage.Maxrss<<10
 }
 
 // brief is how long a job's Started waits to share a write with its Exit, and its orphans to be reaped.
@@ -94,7 +129,7 @@ const brief = 5 * time.Millisecond
 // endsSoon spares a short job the thread that a blocking wait takes, by
 // waiting in the poller. That sees the main process alone.
 func (j *job) endsSoon() bool {
-	fd, err := unix.PidfdOpen(j.pid, unix.PIDFD_NONBLOCK)
+	fd, err := unix.PidfdOpen(j.main.pid, unix.PIDFD_NONBLOCK)
 	if err != nil {
 		return false
 	}
@@ -108,33 +143,4 @@ func (j *job) endsSoon() bool {
 		ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
 		return ready > 0
 	}) == nil
-}
-
-func (j *job) awaitMain() (exit guestproto.Exit) {
-	for {
-		pid, err := nextZombie()
-		if err != nil {
-			continue // EINTR: while the main process is unreaped, we have a child
-		}
-		var status unix.WaitStatus
-		j.mu.Lock()
-		if pid == j.pid {
-			exit.MainCPU = profilingTime(pid)
-		}
-		_, _ = unix.Wait4(pid, &status, unix.WALL|unix.WNOHANG, nil)
-		switch {
-		case status.Stopped():
-			// It asked us to trace it (PTRACE_TRACEME), and waits as under any parent that is no debugger.
-		case pid == j.pid && status.Signaled():
-			j.ended, exit.Signal = true, int(status.Signal())
-			exit.Killed = j.killed && status.Signal() == unix.SIGKILL
-		case pid == j.pid:
-			j.ended, exit.Code = true, status.ExitStatus()
-		}
-		ended := j.ended
-		j.mu.Unlock()
-		if ended {
-			return exit
-		}
-	}
 }

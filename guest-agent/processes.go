@@ -18,14 +18,33 @@ func killAll() {
 		_ = unix.Kill(-1, unix.SIGKILL) // ESRCH: none is left
 		return
 	}
-	self := []byte(strconv.Itoa(os.Getpid()))
+	killWhere(statParent, os.Getpid()) // whose pids stay ours until we reap them
+}
+
+// killSession ends what a further command left running, short of what made a
+// session of its own. A session's id is not reused while it has members.
+func killSession(id int) {
+	const rounds = 10 // against one that forks meanwhile
+	for i := 0; i < rounds && killWhere(statSession, id); i++ {
+		time.Sleep(time.Millisecond)
+	}
+}
+
+// Fields of /proc/PID/stat, counted from the one after the name.
+const statState, statParent, statSession = 0, 1, 3
+
+// killWhere kills the processes whose field has that value, and reports whether there were any.
+func killWhere(field, value int) (some bool) {
+	want := strconv.Itoa(value)
 	for _, pid := range processes() {
 		stat, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
-		// After the name, which may hold anything: state, then the parent.
-		if fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:]); len(fields) > 1 && bytes.Equal(fields[1], self) {
-			_ = unix.Kill(pid, unix.SIGKILL) // the pid stays ours until we reap it
+		fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:]) // the name may hold anything
+		if len(fields) > field && string(fields[field]) == want {
+			_ = unix.Kill(pid, unix.SIGKILL)
+			some = some || string(fields[statState]) != "Z"
 		}
 	}
+	return some
 }
 
 func processes() (pids []int) {
@@ -55,14 +74,14 @@ func processLimit(allowance uint64) uint64 {
 	return allowance
 }
 
-// nextZombie waits until a child has ended, and leaves it unreaped.
-func nextZombie() (pid int, err error) {
+// nextZombie waits until a child has ended, and leaves it unreaped. With WNOHANG, pid may be 0.
+func nextZombie(mode int) (pid int, err error) {
 	var info struct { // siginfo_t for SIGCHLD
 		_   [16]byte
 		pid int32
 		_   [108]byte
 	}
-	err = unix.Waitid(unix.P_ALL, 0, (*unix.Siginfo)(unsafe.Pointer(&info)), unix.WEXITED|unix.WNOWAIT|unix.WALL, nil)
+	err = unix.Waitid(unix.P_ALL, 0, (*unix.Siginfo)(unsafe.Pointer(&info)), unix.WEXITED|unix.WNOWAIT|unix.WALL|mode, nil)
 	return int(info.pid), err
 }
 

@@ -18,59 +18,67 @@ import (
 	"github.com/agent-runner/agent-runner/jail"
 )
 
-// newJob forks the job's main process, which then waits for its command. So no
-// job waits to join its cgroup, which on v2 takes an RCU grace period. The cell
-// must be sealed. After an error the agent exits, which closes whatever was opened here.
-func newJob(cell *jail.Cell, workspace *tree.Folder) (*job, error) {
-	j := &job{reaped: make(chan struct{}), input: make(chan []byte, 1)}
-	stdio, err := j.openStreams()
-	if err != nil {
-		return nil, err
-	}
-	s := &j.script
-	cell.Confine(s)
+// newCommand writes the part of a script that is the same for every command.
+func (j *job) newCommand() (*command, streamFDs, error) {
+	c := &command{job: j, reaped: make(chan struct{}), input: make(chan []byte, 1)}
+	theirs, err := c.openStreams()
+	s := &c.script
+	j.cell.Confine(s)
 	s.Call("start a session", unix.SYS_SETSID)
-	s.Call("enter the workspace", unix.SYS_FCHDIR, uintptr(workspace.FD()))
-	for target, fd := range stdio {
+	s.Call("enter the workspace", unix.SYS_FCHDIR, uintptr(j.workspace.FD()))
+	for target, fd := range theirs {
 		s.Call("connect the standard streams", unix.SYS_DUP3, uintptr(fd), uintptr(target), 0)
 	}
-	// This closes our descriptors. On exec would be too late: a path such as /proc/self/fd/4 would still resolve.
-	err = s.Fork()
-	for _, fd := range stdio {
-		unix.Close(fd)
-	}
-	return j, err
+	return c, theirs, err
 }
 
-// start has the main process exec the command.
-func (j *job) start(cell *jail.Cell, workspace *tree.Folder, start *guestproto.Start) error {
-	if len(start.Argv) == 0 {
-		return failure(guestproto.CauseSpawn, errors.New("argv is empty"))
-	}
-	if err := enterCwd(workspace, start.Cwd); err != nil {
-		return err
-	}
-	// The runner's PATH, not the request's: an allowed name means the system's program.
-	program, err := findProgram(start.Argv[0], cell)
+// start completes the script, and runs it. The job's mutex must be held.
+func (c *command) start(start *guestproto.Start) error {
+	program, err := c.vet(start)
 	if err != nil {
 		return err
 	}
-	if err := checkDigest(program, start.SHA256); err != nil {
-		return err
-	}
-	s := &j.script
+	s := &c.script
 	s.Call("enter command.cwd", unix.SYS_CHDIR, s.Text(start.Cwd))
-	if !start.Stdin {
-		j.stdin.Close()
-		j.stdin = nil
+	switch {
+	case start.Terminal != guestproto.Size{}:
+		if err := c.useTerminal(start.Terminal); err != nil {
+			return failure(guestproto.CauseSpawn, err)
+		}
+	case !start.Stdin:
+		c.stdin.Close()
+		c.stdin = nil
 		s.Call("close stdin", unix.SYS_CLOSE, 0)
 		s.Call("open "+os.DevNull, unix.SYS_OPENAT, 0, s.Text(os.DevNull), unix.O_RDONLY)
 	}
 	limit(s, start.Rlimits)
-	if j.pid, err = s.Exec(program, start.Argv, environment(cell, start)); err != nil {
+	if c.pid, err = s.Exec(program, start.Argv, environment(c.job.cell, start)); err != nil {
 		return spawnFailure(program, err)
 	}
+	c.job.running[c.pid] = c
 	return nil
+}
+
+// vet returns the path of the program. It may put the Fallback into the Argv.
+func (c *command) vet(start *guestproto.Start) (program string, err error) {
+	cell := c.job.cell
+	if len(start.Argv) == 0 {
+		return "", failure(guestproto.CauseSpawn, errors.New("argv is empty"))
+	}
+	if err := enterCwd(c.job.workspace, start.Cwd); err != nil {
+		return "", err
+	}
+	if start.Fallback != "" && lookPath(start.Argv[0], cell) == "" {
+		start.Argv[0] = start.Fallback
+	}
+	// The runner's PATH, not the request's: an allowed name means the system's program.
+	if program, err = findProgram(start.Argv[0], cell); err != nil {
+		return "", err
+	}
+	if start.SHA256 != "" && c != c.job.main && strings.Contains(start.Argv[0], "/") {
+		return "", failure(guestproto.CauseDigest, fmt.Errorf("%q is pinned, and the running job could swap it after the check", program))
+	}
+	return program, checkDigest(program, start.SHA256)
 }
 
 // enterCwd checks the working directory, and moves the agent there to find the program.
@@ -129,7 +137,7 @@ func isProgram(path string) bool {
 	return err == nil && info.Mode().IsRegular()
 }
 
-// checkDigest has no race with the exec: nothing else runs in the sandbox yet.
+// checkDigest has no race with the exec: nothing else runs in the sandbox yet, or the program is the system's.
 func checkDigest(program, want string) error {
 	if want == "" {
 		return nil
@@ -155,6 +163,9 @@ func checkDigest(program, want string) error {
 func environment(cell *jail.Cell, start *guestproto.Start) []string {
 	merged := maps.Clone(cell.Env)
 	merged["PWD"] = filepath.Join(cell.Workspace, start.Cwd)
+	if start.Terminal != (guestproto.Size{}) {
+		merged["TERM"] = "xterm-256color"
+	}
 	for _, setting := range start.Env {
 		key, value, _ := strings.Cut(setting, "=")
 		merged[key] = value

@@ -11,15 +11,38 @@ import (
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
-// openStreams returns the job's ends of its standard streams, and keeps ours.
-func (j *job) openStreams() (theirs [3]int, err error) {
-	if j.stdin, theirs[0], err = pipe(1); err == nil {
-		j.stdout, theirs[1], err = pipe(0)
+// streamFDs are a command's own ends of its standard streams.
+type streamFDs []int
+
+func (fds streamFDs) close() {
+	for _, fd := range fds {
+		unix.Close(fd)
 	}
-	if err == nil {
-		j.stderr, theirs[2], err = pipe(0)
+}
+
+// openStreams keeps our ends.
+func (c *command) openStreams() (theirs streamFDs, err error) {
+	ourEnd := 1
+	for _, ours := range []**os.File{&c.stdin, &c.stdout, &c.stderr} {
+		var fd int
+		if *ours, fd, err = pipe(ourEnd); err != nil {
+			theirs.close()
+			c.closeStreams()
+			return nil, err
+		}
+		theirs, ourEnd = append(theirs, fd), 0
 	}
-	return theirs, err
+	return theirs, nil
+}
+
+func (c *command) closeStreams() {
+	if c.terminal != nil {
+		c.terminal.close()
+		return
+	}
+	for _, pipe := range []*os.File{c.stdin, c.stdout, c.stderr} {
+		pipe.Close()
+	}
 }
 
 // pipe makes our end non-blocking, for the poller, and leaves the job's as programs expect it.
@@ -35,38 +58,44 @@ func pipe(ourEnd int) (ours *os.File, theirs int, err error) {
 }
 
 // queueInput never blocks, as the daemon sends one piece and waits for its ack.
-func (j *job) queueInput(data []byte) error {
-	if j.stdin == nil || j.inputEnded {
+func (c *command) queueInput(data []byte) error {
+	if c.stdin == nil || c.inputEnded {
 		return fmt.Errorf("%w: input for a closed stdin", wire.ErrProtocol)
 	}
 	select {
-	case j.input <- bytes.Clone(data):
+	case c.input <- bytes.Clone(data):
 		return nil
 	default:
 		return fmt.Errorf("%w: input before the last was acknowledged", wire.ErrProtocol)
 	}
 }
 
-func (j *job) endInput() {
-	if !j.inputEnded {
-		j.inputEnded = true
-		close(j.input)
+func (c *command) endInput() {
+	if !c.inputEnded {
+		c.inputEnded = true
+		close(c.input)
 	}
 }
 
-func (j *job) feed(conn *wire.Conn) {
-	defer j.stdin.Close()
-	for {
+func (c *command) feed(conn *wire.Conn) {
+	for midLine := false; ; {
 		select {
-		case data, open := <-j.input:
-			if !open {
+		case data, open := <-c.input:
+			switch {
+			case open:
+			case c.terminal != nil:
+				c.terminal.endInput(midLine)
+				return
+			default:
+				c.stdin.Close()
 				return
 			}
-			_, _ = j.stdin.Write(data) // a job may close its stdin, or end, without reading it
+			midLine = !bytes.HasSuffix(data, []byte("\n")) && !bytes.HasSuffix(data, []byte("\r"))
+			_, _ = c.stdin.Write(data) // a job may close its stdin, or end, without reading it
 			if conn.Send(guestproto.TypeStdinAck, nil) != nil {
 				return
 			}
-		case <-j.reaped:
+		case <-c.reaped:
 			return
 		}
 	}

@@ -75,6 +75,18 @@ func (c *Client) Signal(ctx context.Context, id JobID, signal string) error {
 	return err
 }
 
+// Resize changes the size of a job's terminal.
+func (c *Client) Resize(ctx context.Context, params ResizeParams) error {
+	_, err := call[empty](ctx, c, "job.resize", params, Events{})
+	return err
+}
+
+// Exec runs a further command in a running job's sandbox, as a job of its own. Any events set params.Stream.
+func (c *Client) Exec(ctx context.Context, params ExecParams, events Events) (*RunJobResult, error) {
+	params.Stream = events.Started != nil || events.Output != nil
+	return call[RunJobResult](ctx, c, "job.exec", params, events)
+}
+
 // Artifacts lists what was collected from a job.
 func (c *Client) Artifacts(ctx context.Context, id JobID) (*ArtifactList, error) {
 	return call[ArtifactList](ctx, c, "job.artifacts", JobParams{id}, Events{})

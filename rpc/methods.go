@@ -163,6 +163,24 @@ type SignalParams struct {
 	Signal string `json:"signal"`
 }
 
+// ResizeParams are those of job.resize.
+type ResizeParams struct {
+	JobID JobID `json:"job_id"`
+	Rows  int   `json:"rows"`
+	Cols  int   `json:"cols"`
+}
+
+// ExecParams are those of job.exec.
+type ExecParams struct {
+	JobID JobID `json:"job_id"`
+	// Command's environment is laid over the job's.
+	Command Command `json:"command"`
+	// TimeoutMS is by default the job's. The job's own end comes first in any case.
+	TimeoutMS *int64 `json:"timeout_ms,omitzero"`
+	// Stream asks for notifications, as in job.run. Output past the cap is as in job.attach.
+	Stream bool `json:"stream,omitzero"`
+}
+
 // A Stream is one of a job's two outputs.
 type Stream string
 

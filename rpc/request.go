@@ -118,6 +118,11 @@ type Command struct {
 	Stdin *string `json:"stdin,omitzero"`
 	// Interactive keeps stdin open, after Stdin, for [Client.Input].
 	Interactive bool `json:"interactive,omitzero"`
+	// TTY puts all three streams on a terminal, whose output is stdout. It implies Interactive.
+	TTY bool `json:"tty,omitzero"`
+	// Rows and Cols are that terminal's size until [Client.Resize]: by default 24 and 80.
+	Rows int `json:"rows,omitzero"`
+	Cols int `json:"cols,omitzero"`
 }
 
 // A Network says what a job may reach.

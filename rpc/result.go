@@ -34,6 +34,8 @@ type RunJobResult struct {
 	Backend BackendKind `json:"backend"`
 	// Image is what the job ran on, if its backend has one. A replay uses the same.
 	Image Digest `json:"image,omitzero"`
+	// ExecIn is set for a command of [Client.Exec]: the job in whose sandbox it ran.
+	ExecIn JobID `json:"exec_in,omitzero"`
 	// ExitCode is nil if a signal ended the command, or it never ran.
 	ExitCode *int `json:"exit_code"`
 	// Signal is a name such as "SIGTERM".

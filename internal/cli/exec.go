@@ -35,11 +35,14 @@ func execCommand(t *target) *cobra.Command {
 		Long: "Run a program in a sandbox, on a copy of this folder without its secrets. Output, stdin and\n" +
 			"Ctrl-C pass through; a second Ctrl-C kills the job. The exit status is the command's own, or\n" +
 			"124 for a timeout, 125 for our own failure, 126 for a denial and 127 for a program not found.",
-		Example:               "  agent-runner exec -- make test\n  agent-runner exec --toolchain \"$(go env GOROOT)\" --timeout 10m -- go test ./...",
+		Example:               "  agent-runner exec -- make test\n  agent-runner exec -it -- bash\n  agent-runner exec --toolchain \"$(go env GOROOT)\" --timeout 10m -- go test ./...",
 		DisableFlagsInUseLine: true,
 		RunE: func(cmd *cobra.Command, argv []string) error {
 			if len(argv) == 0 {
 				return hinted("for example: agent-runner exec -- ls -l", "name the program to run")
+			}
+			if err := flags.checkCombination(cmd); err != nil {
+				return err
 			}
 			r, err := flags.build(argv)
 			if err != nil {
@@ -53,8 +56,14 @@ func execCommand(t *target) *cobra.Command {
 				return err
 			}
 			defer c.close()
+			if c.runner != nil && (flags.detach || flags.in != "") {
+				return hinted("install the package, or start `agent-runner serve` and name its --socket", "--detach and --in need a daemon")
+			}
+			if flags.detach {
+				return detach(cmd.Context(), c.Client, r)
+			}
 			began := time.Now().Truncate(time.Millisecond)
-			result, err := execute(cmd.Context(), c.Client, r)
+			result, err := execute(cmd.Context(), c.Client, r, flags.in)
 			if err == nil {
 				err = saveResult(result, flags.out)
 			}
@@ -72,7 +81,24 @@ func execCommand(t *target) *cobra.Command {
 	return cmd
 }
 
-func execute(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest) (*rpc.RunJobResult, error) {
+// detach says at once if the job cannot run.
+func detach(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest) error {
+	submission, err := client.Submit(ctx, r)
+	if err != nil {
+		return err
+	}
+	if _, err := fmt.Println(submission.JobID); err != nil || !submission.Status.Terminal() {
+		return err
+	}
+	result, err := client.Get(ctx, submission.JobID)
+	if err != nil {
+		return err
+	}
+	return conclude(result)
+}
+
+// execute runs the request or, given a job, its command in that job's sandbox.
+func execute(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest, in rpc.JobID) (*rpc.RunJobResult, error) {
 	// A closed stdout then gives an error, and we get to cancel the job.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	started := make(chan struct{})
@@ -86,16 +112,28 @@ func execute(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest) (*rp
 		}
 	})
 	defer stop()
-	onStart := sync.OnceFunc(func() {
-		if close(started); r.Command.Interactive {
-			go forwardStdin(ctx, client, r.JobID)
-		}
-	})
+	restore := func() {}
+	defer func() { restore() }()
+	var once sync.Once
 	var printer outputPrinter
-	result, err := client.Stream(ctx, r, rpc.Events{
-		Output:  printer.print,
-		Started: func(rpc.JobID) { onStart() },
-	})
+	events := rpc.Events{Output: printer.print, Started: func(id rpc.JobID) {
+		once.Do(func() {
+			if r.JobID = id; r.Command.TTY {
+				restore = makeRaw()
+				go forwardSize(ctx, client, id)
+			}
+			if close(started); r.Command.Interactive {
+				go forwardStdin(ctx, client, id)
+			}
+		})
+	}}
+	var result *rpc.RunJobResult
+	var err error
+	if in == "" {
+		result, err = client.Stream(ctx, r, events)
+	} else {
+		result, err = client.Exec(ctx, rpc.ExecParams{JobID: in, Command: r.Command, TimeoutMS: r.Limits.TimeoutMS}, events)
+	}
 	if _, signalled := errors.AsType[exitStatus](err); signalled || errors.Is(err, syscall.EPIPE) {
 		// Hanging up has cancelled it. This waits for that, unless the daemon is away.
 		patient, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)

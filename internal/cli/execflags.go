@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -13,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/agent-runner/agent-runner/rpc"
+	"github.com/spf13/pflag"
 )
 
 // execFlags build a request from the command line.
@@ -23,11 +25,19 @@ type execFlags struct {
 	readOnly bool
 	env      []string
 	require  []string
+	// in is the job in whose sandbox to run, or empty.
+	in                         rpc.JobID
+	shell, interactive, detach bool
 }
 
 func (f *execFlags) add(cmd *cobra.Command) {
 	r, flags := &f.request, cmd.Flags()
 	flags.SetInterspersed(false) // what follows the program is the program's
+	flags.BoolVarP(&f.shell, "shell", "c", false, "the one argument is a command string, for bash")
+	flags.BoolVarP(&r.Command.TTY, "tty", "t", false, "give the command a terminal")
+	flags.BoolVarP(&f.interactive, "interactive", "i", false, "keep stdin open, which without --detach it always is")
+	flags.BoolVarP(&f.detach, "detach", "d", false, "leave the job with the daemon, and print its id")
+	flags.StringVar((*string)(&f.in), "in", "", "run beside the running job of this `id`, in its sandbox")
 	flags.StringVarP(&f.dir, "dir", "C", ".", "the `folder` to copy")
 	flags.BoolVar(&f.empty, "no-workspace", false, "start in an empty folder")
 	flags.StringArrayVar(&r.Workspace.Include, "include", nil, "copy only what matches a `glob` (repeatable)")
@@ -53,9 +63,19 @@ func (f *execFlags) add(cmd *cobra.Command) {
 
 func (f *execFlags) build(argv []string) (_ *rpc.RunJobRequest, err error) {
 	r := &f.request
-	r.Command.Argv, r.Command.Interactive = argv, !stdinIsNull()
+	r.Command.Argv, r.Command.Interactive = argv, f.interactive || !f.detach && !stdinIsNull()
+	if f.shell {
+		if len(argv) != 1 {
+			return nil, hinted("quote it: agent-runner exec -c 'make && make test'", "--shell takes one command string, not %d words", len(argv))
+		}
+		r.Command.Argv, r.Command.Shell = nil, argv[0]
+	}
+	if r.Command.TTY {
+		r.Command.Interactive = true
+		r.Command.Rows, r.Command.Cols = terminalSize()
+	}
 	r.Policy.AllowedCommands, r.Policy.AllowShell = []string{rpc.AnyCommand}, true
-	if !f.empty {
+	if !f.empty && f.in == "" {
 		if info, err := os.Stat(f.dir); err != nil || !info.IsDir() {
 			return nil, fmt.Errorf("--dir %s: there is no such folder", f.dir)
 		}
@@ -89,6 +109,20 @@ func (f *execFlags) build(argv []string) (_ *rpc.RunJobRequest, err error) {
 	}
 	ensureID(r)
 	return r, nil
+}
+
+// checkCombination refuses the flags that would have no effect.
+func (f *execFlags) checkCombination(cmd *cobra.Command) (err error) {
+	ofCommand := []string{"in", "shell", "tty", "interactive", "cwd", "env", "timeout", "out", "socket"}
+	cmd.Flags().Visit(func(flag *pflag.Flag) {
+		switch {
+		case f.in != "" && !slices.Contains(ofCommand, flag.Name):
+			err = hinted("the running job has settled that", "--%s does not go with --in", flag.Name)
+		case f.detach && flag.Name == "out":
+			err = hinted("`agent-runner show` prints the result later", "--out does not go with --detach")
+		}
+	})
+	return err
 }
 
 func stdinIsNull() bool {

@@ -15,7 +15,8 @@ func (f *Failure) Fields(c *wire.Codec) {
 func (s *Start) Fields(c *wire.Codec) {
 	wire.Texts(c, &s.Argv)
 	wire.Texts(c, &s.Env)
-	wire.Text(c, &s.Cwd, &s.SHA256)
+	wire.Text(c, &s.Cwd, &s.SHA256, &s.Fallback)
+	s.Terminal.Fields(c)
 	c.Bools(&s.Stdin)
 	l := &s.Rlimits
 	wire.Numbers(c, &l.CPUSeconds, &l.AddressSpace, &l.OpenFiles, &l.Data, &l.Processes)
@@ -33,7 +34,7 @@ func (s *Skipped) Fields(c *wire.Codec) { wire.Numbers(c, &s.Bytes) }
 // Fields implements wire.Message.
 func (e *Exit) Fields(c *wire.Codec) {
 	wire.Numbers(c, &e.Code, &e.Signal)
-	c.Bools(&e.Killed)
+	c.Bools(&e.Killed, &e.WithJob)
 	wire.Numbers(c, &e.MainCPU, &e.CPU)
 	wire.Numbers(c, &e.MaxRSS)
 }
@@ -42,3 +43,6 @@ func (e *Exit) Fields(c *wire.Codec) {
 func (s *Scanned) Fields(c *wire.Codec) {
 	c.Bools(&s.MoreChanges, &s.MoreDerivedChanges, &s.MoreMatches)
 }
+
+// Fields implements wire.Message.
+func (s *Size) Fields(c *wire.Codec) { wire.Numbers(c, &s.Rows, &s.Cols) }

@@ -8,11 +8,15 @@
 //	Start                        ->
 //	                             <-  Started
 //	Stdin, StdinEOF, Signal, Kill -> <- StdinAck, Stdout, Stderr
+//	Resize, Further              -> <- Further
 //	                             <-  Exit                   nothing of the job runs any more
 //	                             <-  Found ..., Scanned
 //	tree.TypeFetch ...           ->
 //	                             <-  content ...
 //	hangs up                         exits
+//
+// A further command has the same exchange, from Start to Exit, on a wire.Channel
+// in Further frames. An empty one from the daemon opens it.
 //
 // Failure may take the place of Hello or Started, and ends the
 // exchange. It has its own frame so that it is never mistaken for the command's
@@ -39,13 +43,15 @@ const (
 	TypeRemove // a path in that layer
 	TypeStart
 	TypeStarted
-	TypeStdin         // at most wire.Chunk bytes; the next waits for StdinAck
-	TypeStdinEOF      // empty
-	TypeStdinAck      // empty
-	TypeSignal        // one byte, the number, for the command's process group
-	TypeKill          // empty: end every process of the job
-	TypeStdout        // bytes
-	TypeStderr        // bytes
+	TypeStdin    // at most wire.Chunk bytes; the next waits for StdinAck
+	TypeStdinEOF // empty
+	TypeStdinAck // empty
+	TypeSignal   // one byte, the number, for the command's process group
+	TypeKill     // empty: end every process of the job
+	TypeStdout   // bytes
+	TypeStderr   // bytes
+	TypeResize   // a Size
+	TypeFurther
 	TypeStdoutSkipped // a Skipped
 	TypeStderrSkipped // a Skipped
 	TypeExit
@@ -83,18 +89,25 @@ type Expect struct{ Entries int }
 
 // Start runs the command.
 type Start struct {
-	Argv    []string
-	Env     []string // KEY=VALUE, laid over the sandbox's own
-	Cwd     string   // relative to the workspace
-	SHA256  string   // of the program, if it is pinned
-	Stdin   bool     // a pipe, not /dev/null
-	Rlimits Rlimits
+	Argv   []string
+	Env    []string // KEY=VALUE, laid over the sandbox's own
+	Cwd    string   // relative to the workspace
+	SHA256 string   // of the program, if it is pinned
+	Stdin  bool     // a pipe, not /dev/null
+	// Fallback, unless empty, takes the place of Argv[0] where the PATH lacks that.
+	Fallback string
+	// Terminal, unless zero, puts all three streams on one of that size.
+	Terminal Size
+	Rlimits  Rlimits
 	// Timeout, unless zero, acts as a Kill frame: the daemon may be stopped when it is due.
 	Timeout time.Duration
 	// Globs name the files that the scan after the exit reports, changed or not.
 	Globs          tree.Globs
 	Stdout, Stderr Keep
 }
+
+// Size is a terminal's.
+type Size struct{ Rows, Cols int }
 
 // Keep says what the daemon wants of a stream: the first Head bytes and, at any
 // time, the last Tail. With a Tail of zero it wants every byte.
@@ -119,6 +132,8 @@ type Exit struct {
 	Signal int
 	// Killed is set if a Kill frame or the timeout is what ended it.
 	Killed bool
+	// WithJob is set if it was a further command, and the job's end was its own.
+	WithJob bool
 	// MainCPU is the main process's own time, as RLIMIT_CPU counts it.
 	MainCPU time.Duration
 	// CPU and MaxRSS cover every process that was reaped.

@@ -66,7 +66,7 @@ func (e *Engine) runAs(ctx context.Context, caller Caller, r *rpc.RunJobRequest,
 	}
 	defer j.unwatch()
 	defer context.AfterFunc(ctx, func() { j.stop(errCancelled) })()
-	if events.Output != nil {
+	if events.Output != nil && j.host == nil {
 		j.watch = make(chan rpc.OutputChunk)
 	}
 	e.launch(j)
@@ -84,6 +84,11 @@ func (e *Engine) runAs(ctx context.Context, caller Caller, r *rpc.RunJobRequest,
 	if events.Started != nil {
 		events.Started(r.JobID)
 	}
+	if events.Output != nil && j.host != nil { // its reader must hold up none of the sandbox's other commands
+		result, err := e.Attach(ctx, caller, rpc.AttachParams{JobID: r.JobID}, events.Output)
+		j.stop(errCancelled)
+		return result, err
+	}
 	for {
 		select {
 		case chunk := <-j.watch:
@@ -100,6 +105,7 @@ func (e *Engine) runAs(ctx context.Context, caller Caller, r *rpc.RunJobRequest,
 type acceptance struct {
 	detached bool
 	replay   *replay
+	host     *job
 }
 
 // accept puts a job into the store, with its snapshot. The caller must launch
@@ -118,11 +124,14 @@ func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest
 	if how.replay != nil {
 		state.Image = how.replay.result.Image
 	}
+	if how.host != nil {
+		state.ExecIn = how.host.run.ID
+	}
 	j, err := e.claim(ctx, caller, r, request.Effective(r.Limits, ceilings.Ceilings()), state)
 	if err != nil {
 		return nil, err
 	}
-	j.replay, j.judged = how.replay, c
+	j.replay, j.host, j.judged = how.replay, how.host, c
 	if err := e.prepare(ctx, caller, j, v.Error); err != nil {
 		if j.ticket != nil {
 			j.ticket.Release()
@@ -206,7 +215,7 @@ func (e *Engine) prepare(ctx context.Context, caller Caller, j *job, denial *rpc
 	}
 	if denial != nil {
 		j.fail(rpc.StatusPolicyDenied, denial)
-	} else {
+	} else if j.host == nil {
 		if j.ticket, err = e.queue.Reserve(caller.Name); err != nil {
 			return fault.New(rpc.CodeQueueFull, "call again when a job has ended", "the queue is full: %d jobs wait", e.Config().Queue.Capacity)
 		}

@@ -38,6 +38,13 @@ func (e *Engine) launch(j *job) {
 		e.finish(j)
 		return
 	}
+	if j.host != nil {
+		e.busy.Go(func() {
+			e.executeFurther(j)
+			e.finish(j)
+		})
+		return
+	}
 	granted := j.ticket.Ready()
 	if !granted && j.files != nil && len(j.files.Entries) > 0 {
 		j.files.Close() // a long queue must not hold every listing in memory
@@ -168,7 +175,7 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox, delta *snapshot.Delta) (
 	if err == nil {
 		setup = time.Since(*j.result.StartedAt)
 		// While the guest starts the command, whose output can wait in its pipes.
-		e.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(j.request.Command.Argv[0]))
+		e.logStart(j)
 		if err := errors.Join(j.openCaptures(), j.makeArtifactFolder()); err != nil {
 			j.fail(rpc.StatusSetupFailed, storeFault(err))
 			return false
@@ -180,8 +187,13 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox, delta *snapshot.Delta) (
 		return false
 	}
 	j.result.Isolation, j.result.Usage.SetupMS, j.session = j.state.Isolation, setup.Milliseconds(), session
+	j.features = sandbox.Features
 	close(j.started)
 	return true
+}
+
+func (e *Engine) logStart(j *job) {
+	e.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(j.request.Command.Argv[0]))
 }
 
 func (j *job) command(features helper.Features) *guestproto.Start {
@@ -193,7 +205,8 @@ func (j *job) command(features helper.Features) *guestproto.Start {
 	return &guestproto.Start{
 		Argv: c.Argv, Env: env, Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
 		Stdin: c.Stdin != nil || c.Interactive, Globs: j.request.Policy.ArtifactGlobs,
-		Stdout: j.keep(*j.limits.MaxStdoutBytes), Stderr: j.keep(*j.limits.MaxStderrBytes),
+		Terminal: guestproto.Size{Rows: c.Rows, Cols: c.Cols},
+		Stdout:   j.keep(*j.limits.MaxStdoutBytes), Stderr: j.keep(*j.limits.MaxStderrBytes),
 		Rlimits: rlimits(&j.limits, features), Timeout: milliseconds(*j.limits.TimeoutMS),
 	}
 }
@@ -203,9 +216,21 @@ func (e *Engine) startFailed(j *job, sandbox *helper.Sandbox, err error) {
 		j.setupFailed(rpc.StatusSetupFailed, fault.From(err, rpc.CodeSnapshotFailed, ""))
 		return
 	}
+	if e.commandRefused(j, err) {
+		return
+	}
+	if rpc.CodeOf(err) == "" && sandbox.Features.MicroVM && j.ctx.Err() == nil {
+		_, lost := sandbox.Usage() // the helper knows why a VM has gone
+		err = cmp.Or(lost, err)
+	}
+	j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
+}
+
+// commandRefused fails the job if the trouble is with its files or its command, and not with the sandbox.
+func (e *Engine) commandRefused(j *job, err error) bool {
 	failure, _ := errors.AsType[*guestproto.Failure](err)
 	if failure == nil {
-		failure = &guestproto.Failure{}
+		return false
 	}
 	program := j.request.Command.Argv[0]
 	switch failure.Cause {
@@ -225,12 +250,9 @@ func (e *Engine) startFailed(j *job, sandbox *helper.Sandbox, err error) {
 		j.result.PolicyDecision = policy.Refuse(j.result.PolicyDecision, denial)
 		j.fail(rpc.StatusPolicyDenied, denial)
 	default:
-		if rpc.CodeOf(err) == "" && sandbox.Features.MicroVM && j.ctx.Err() == nil {
-			_, lost := sandbox.Usage() // the helper knows why a VM has gone
-			err = cmp.Or(lost, err)
-		}
-		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
+		return false
 	}
+	return true
 }
 
 // finish seals and records a terminal result, and retires the job.

@@ -12,6 +12,8 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/guest"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -116,20 +118,46 @@ func (e *Engine) Signal(ctx context.Context, caller Caller, p rpc.SignalParams) 
 	if sig == 0 {
 		return fault.Invalid("signal", "%.40q is not a signal such as SIGINT", p.Signal)
 	}
-	j, err := e.controlled(ctx, caller, p.JobID)
-	if err != nil {
+	j, err := e.running(ctx, caller, p.JobID)
+	if err == nil && j.session.Signal(sig) != nil {
+		return notRunning(p.JobID)
+	}
+	return err
+}
+
+// Resize changes the size of a job's terminal, waiting for the job to start.
+func (e *Engine) Resize(ctx context.Context, caller Caller, p rpc.ResizeParams) error {
+	if err := request.CheckSize("", p.Rows, p.Cols); err != nil {
 		return err
+	}
+	j, err := e.running(ctx, caller, p.JobID)
+	switch {
+	case err != nil:
+		return err
+	case !j.request.Command.TTY:
+		return fault.New(rpc.CodeConflict, "set command.tty", "job %s has no terminal", p.JobID)
+	case j.session.Resize(guestproto.Size{Rows: p.Rows, Cols: p.Cols}) != nil:
+		return notRunning(p.JobID)
+	}
+	return nil
+}
+
+// running is controlled, once the job has started.
+func (e *Engine) running(ctx context.Context, caller Caller, id rpc.JobID) (*job, error) {
+	j, err := e.controlled(ctx, caller, id)
+	if err != nil {
+		return nil, err
 	}
 	select {
 	case <-j.started:
 	case <-j.done:
 	case <-ctx.Done():
-		return context.Cause(ctx)
+		return nil, context.Cause(ctx)
 	}
-	if isClosed(j.done) || j.session.Signal(sig) != nil {
-		return notRunning(p.JobID)
+	if isClosed(j.done) {
+		return nil, notRunning(id)
 	}
-	return nil
+	return j, nil
 }
 
 // controlled returns a job that this process is running.

@@ -13,6 +13,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/queue"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -40,6 +41,7 @@ type job struct {
 	ticket  *queue.Ticket[store.Caller]
 	replay  *replay
 	bell    *os.File
+	host    *job // in whose sandbox it runs, if it is a further command
 
 	ctx  context.Context // ends with the reason to stop
 	stop context.CancelCauseFunc
@@ -48,9 +50,10 @@ type job struct {
 	park    func()
 
 	accepted chan struct{} // closed once the run is in the store
-	started  chan struct{} // closed once session is set
+	started  chan struct{} // closed once session and features are set
 	done     chan struct{}
 	session  *guest.Session
+	features helper.Features
 	input    input
 
 	// watch, unless nil, takes every piece of output, until unwatched ends.

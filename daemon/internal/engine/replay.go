@@ -58,6 +58,9 @@ func (e *Engine) ReplayFolder(ctx context.Context, caller Caller, folder store.F
 	if err != nil {
 		return nil, err
 	}
+	if state.ExecIn != "" {
+		return nil, fault.New(rpc.CodeConflict, "send it again with job.exec", "job %s cannot be replayed: it ran in the sandbox of job %s", state.JobID, state.ExecIn)
+	}
 	if state.InputLost {
 		return nil, fault.New(rpc.CodeConflict, "put large input into the workspace",
 			"job %s cannot be replayed: not all of its input was recorded, as at most %d MiB are", state.JobID, maxRecordedInput>>20)

@@ -31,29 +31,15 @@ const (
 // supervise follows the running command to its end, and gives the job its
 // status. It reports whether the guest saw that end, and can be asked for more.
 func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
-	timeout := time.AfterFunc(milliseconds(*j.limits.TimeoutMS), func() { j.stop(errTimedOut) })
-	defer timeout.Stop()
-	running, ended := context.WithCancel(context.Background())
-	// Each of these starts when it has something to do, which for most jobs is never.
-	var beside watchers
-	beside.add(func(f func()) func() bool { return context.AfterFunc(j.ctx, f) }, func() { j.enforceStop(running, sandbox) })
-	if c := &j.request.Command; c.Stdin != nil || c.Interactive {
-		beside.Go(func() { j.feedGivenInput(running) })
-	}
-	if j.limits.CPUTimeMS != nil && sandbox.Features.CPUAcct != 0 {
-		beside.Go(func() { j.watchCPU(running, sandbox) })
-	}
 	var wasFull bool
-	if sandbox.Features.Disk {
-		beside.add(func(f func()) func() bool { return time.AfterFunc(diskCheck, f).Stop }, func() { wasFull = j.watchDisk(running, sandbox) })
-	}
-	exit, err := j.session.Wait(j.output)
-	ended()
-	if err != nil {
-		sandbox.Guest.Close()
-	}
-	beside.end()
-
+	exit, err := j.follow(func() { sandbox.Guest.Close() }, func(running context.Context, beside *watchers) {
+		if j.limits.CPUTimeMS != nil && sandbox.Features.CPUAcct != 0 {
+			beside.Go(func() { j.watchCPU(running, sandbox) })
+		}
+		if sandbox.Features.Disk {
+			beside.add(func(f func()) func() bool { return time.AfterFunc(diskCheck, f).Stop }, func() { wasFull = j.watchDisk(running, sandbox) })
+		}
+	})
 	usage, usageErr := sandbox.Usage()
 	usage.DiskFull = usage.DiskFull || wasFull
 	j.account(exit, usage)
@@ -72,12 +58,38 @@ func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
 	if usageErr != nil && j.result.Error == nil {
 		j.result.Error = fault.New(rpc.CodeInternal, "", "the result may be incomplete: %v", usageErr)
 	}
-	if err == nil && exit.Signal != 0 {
-		j.result.Signal = new(signalName(unix.Signal(exit.Signal)))
-	} else if err == nil {
-		j.result.ExitCode = &exit.Code
+	if err == nil {
+		j.setExit(exit)
 	}
 	return err == nil
+}
+
+// follow feeds the command, takes its output and stops it when it must. watch
+// may add to what goes on meanwhile.
+func (j *job) follow(hangUp func(), watch func(running context.Context, beside *watchers)) (guestproto.Exit, error) {
+	defer time.AfterFunc(milliseconds(*j.limits.TimeoutMS), func() { j.stop(errTimedOut) }).Stop()
+	running, ended := context.WithCancel(context.Background())
+	// Each of these starts when it has something to do, which for most jobs is never.
+	var beside watchers
+	beside.add(func(f func()) func() bool { return context.AfterFunc(j.ctx, f) }, func() { j.enforceStop(running, hangUp) })
+	if c := &j.request.Command; c.Stdin != nil || c.Interactive {
+		beside.Go(func() { j.feedGivenInput(running) })
+	}
+	watch(running, &beside)
+	exit, err := j.session.Wait(j.output)
+	if ended(); err != nil {
+		hangUp()
+	}
+	beside.end()
+	return exit, err
+}
+
+func (j *job) setExit(exit guestproto.Exit) {
+	if exit.Signal != 0 {
+		j.result.Signal = new(signalName(unix.Signal(exit.Signal)))
+	} else {
+		j.result.ExitCode = &exit.Code
+	}
 }
 
 // watchers are goroutines beside a job, of which some wait to be started.
@@ -107,9 +119,9 @@ func (w *watchers) end() {
 func milliseconds(n int64) time.Duration { return time.Duration(n) * time.Millisecond }
 
 // enforceStop ends a job that is stopped, by ever harder means.
-func (j *job) enforceStop(running context.Context, sandbox *helper.Sandbox) {
+func (j *job) enforceStop(running context.Context, hangUp func()) {
 	defer time.AfterFunc(watcherGrace, j.unwatch).Stop()
-	defer time.AfterFunc(watcherGrace+killGrace, func() { sandbox.Guest.Close() }).Stop()
+	defer time.AfterFunc(watcherGrace+killGrace, hangUp).Stop()
 	_ = j.session.Kill() // if the guest is gone, Wait says so
 	<-running.Done()
 }

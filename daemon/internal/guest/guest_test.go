@@ -114,6 +114,8 @@ func TestNothingThatAGuestSaysIsTakenOnTrust(t *testing.T) {
 		{"unexpected frame", running(out("h"), skip(-1))},
 		{"unexpected frame", running(out("h"), skip(maxTotal))},
 		{"unexpected frame", running(message(guestproto.TypeStderrSkipped, &guestproto.Skipped{Bytes: 1}))},
+		{"unexpected frame", running(frame(guestproto.TypeFurther, "\x00\x00\x00\x01"))},
+		{"unexpected frame", running(frame(guestproto.TypeFurther, ""))},
 		{"stopped", nil},
 		{"install them together", []step{message(guestproto.TypeHello, &guestproto.Hello{Version: -1})}},
 		{"protocol error", []step{frame(guestproto.TypeHello, "\x80")}},

@@ -21,11 +21,12 @@ import (
 var ErrEnded = errors.New("the command has ended")
 
 // A Session is the conversation with one guest agent. Its steps are called in
-// order, by one goroutine; Input, Signal and Kill may be called beside Wait.
+// order, by one goroutine; Input, Signal, Resize, Kill and Further may be called beside Wait.
 // Closing the socket interrupts any of them.
 type Session struct {
 	conn           *wire.Conn
 	stdout, stderr stream
+	channels       channels
 
 	inputMu sync.Mutex
 	// window holds a token while the guest can take a piece of input.
@@ -33,10 +34,15 @@ type Session struct {
 	ended  chan struct{}
 }
 
+func newSession(conn *wire.Conn) *Session {
+	s := &Session{conn: conn, window: make(chan struct{}, 1), ended: make(chan struct{})}
+	s.window <- struct{}{}
+	return s
+}
+
 // Open waits until the guest has built its sandbox.
 func Open(socket io.ReadWriter) (*Session, error) {
-	s := &Session{conn: wire.NewConn(socket), window: make(chan struct{}, 1), ended: make(chan struct{})}
-	s.window <- struct{}{}
+	s := newSession(wire.NewConn(socket))
 	f, err := s.expect(guestproto.TypeHello)
 	if err != nil {
 		return nil, err
@@ -85,9 +91,10 @@ func (s *Session) Started() error {
 // how many bytes were left out before it, as the Start allowed.
 func (s *Session) Wait(output func(_ rpc.Stream, skipped int64, data []byte)) (guestproto.Exit, error) {
 	defer close(s.ended)
+	defer s.channels.close()
 	for {
 		f, err := s.expect(guestproto.TypeStdout, guestproto.TypeStderr, guestproto.TypeStdoutSkipped, guestproto.TypeStderrSkipped,
-			guestproto.TypeStdinAck, guestproto.TypeExit)
+			guestproto.TypeFurther, guestproto.TypeStdinAck, guestproto.TypeExit)
 		if err != nil {
 			return guestproto.Exit{}, err
 		}
@@ -100,6 +107,8 @@ func (s *Session) Wait(output func(_ rpc.Stream, skipped int64, data []byte)) (g
 			err = s.stdout.skip(f)
 		case guestproto.TypeStderrSkipped:
 			err = s.stderr.skip(f)
+		case guestproto.TypeFurther:
+			err = s.channels.route(f)
 		case guestproto.TypeStdinAck:
 			select {
 			case s.window <- struct{}{}:
@@ -146,6 +155,11 @@ func (s *Session) Input(ctx context.Context, data []byte, eof bool, sending func
 // Signal sends a signal to the command's process group.
 func (s *Session) Signal(sig unix.Signal) error {
 	return s.conn.Send(guestproto.TypeSignal, []byte{byte(sig)})
+}
+
+// Resize changes the size of the command's terminal.
+func (s *Session) Resize(size guestproto.Size) error {
+	return s.conn.SendMessage(guestproto.TypeResize, &size)
 }
 
 // Kill asks the guest to end every process of the job. Wait then returns.

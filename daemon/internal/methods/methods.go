@@ -86,6 +86,17 @@ var Table = map[string]Method{
 		func(ctx context.Context, c Call, p *rpc.SignalParams) (none, error) {
 			return none{}, c.Engine.Signal(ctx, c.Caller, *p)
 		}),
+	"job.resize": (define("Change the size of the terminal of a job with command.tty.",
+		func(ctx context.Context, c Call, p *rpc.ResizeParams) (none, error) {
+			return none{}, c.Engine.Resize(ctx, c.Caller, *p)
+		})),
+	"job.exec": define("Run a further command in a running job's sandbox, and return its result. Hanging up cancels it.",
+		func(ctx context.Context, c Call, p *rpc.ExecParams) (*rpc.RunJobResult, error) {
+			if !p.Stream {
+				c.Events = rpc.Events{}
+			}
+			return c.Engine.Exec(ctx, c.Caller, *p, c.Events)
+		}),
 	"system.gc": define("Delete old runs: everyone's for the operator, and else the caller's own.",
 		func(ctx context.Context, c Call, p *rpc.GCParams) (*rpc.GCResult, error) {
 			return c.Engine.GC(ctx, c.Caller, *p)

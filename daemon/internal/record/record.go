@@ -36,7 +36,7 @@ func Now() time.Time { return time.Now().UTC().Truncate(time.Microsecond) }
 func Begin(r *rpc.RunJobRequest, state *store.State) (*rpc.RunJobResult, error) {
 	hash, err := request.Hash(*r)
 	return &rpc.RunJobResult{
-		JobID: state.JobID, Status: state.Status, Backend: r.Backend.Kind, Image: state.Image,
+		JobID: state.JobID, Status: state.Status, Backend: r.Backend.Kind, Image: state.Image, ExecIn: state.ExecIn,
 		CreatedAt: state.CreatedAt, StartedAt: state.StartedAt,
 		Command: rpc.CommandSummary{Argv: r.Command.Argv, Cwd: r.Command.Cwd}, Trace: r.Trace,
 		Isolation: cmp.Or(state.Isolation, Unisolated), PolicyDecision: state.PolicyDecision,

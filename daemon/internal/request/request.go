@@ -57,6 +57,7 @@ func Normalize(r *rpc.RunJobRequest, ceilings *rpc.Limits) error {
 	return first(
 		checkTrace(r.Trace),
 		normalizeCommand(&r.Command),
+		normalizeTerminal(&r.Command),
 		normalizeWorkspace(&r.Workspace),
 		normalizePolicy(&r.Policy),
 		normalizeLimits(&r.Limits, ceilings),

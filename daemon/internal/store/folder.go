@@ -35,6 +35,8 @@ type State struct {
 	// replay has its Image from the start.
 	Isolation rpc.Isolation `json:"isolation,omitzero"`
 	Image     rpc.Digest    `json:"image,omitzero"`
+	// ExecIn is the job in whose sandbox this one runs, if it is a further command.
+	ExecIn rpc.JobID `json:"exec_in,omitzero"`
 	// InputLost is set if stdin.txt lacks some of an interactive job's input.
 	InputLost bool `json:"input_lost,omitzero"`
 }

@@ -1,0 +1,94 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/guest"
+	"github.com/agent-runner/agent-runner/daemon/internal/record"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// Exec runs a further command in a job's sandbox, waiting for the job to start. The
+// command is a job of its own, with the other's policy, limits and environment, and no files.
+func (e *Engine) Exec(ctx context.Context, caller Caller, p rpc.ExecParams, events rpc.Events) (*rpc.RunJobResult, error) {
+	host, err := e.running(ctx, caller, p.JobID)
+	if err != nil {
+		return nil, err
+	}
+	host = cmp.Or(host.host, host)
+	// From the store, for a copy that shares nothing with the running job's.
+	r, err := host.run.Request()
+	if err != nil {
+		return nil, err
+	}
+	env := map[string]string{}
+	maps.Copy(env, r.Command.Env)
+	maps.Copy(env, p.Command.Env)
+	r.JobID, r.Workspace, r.Command = "", rpc.Workspace{}, p.Command
+	r.Command.Env, r.Policy.ArtifactGlobs, r.Policy.ArtifactDenyGlobs = env, nil, nil
+	r.Limits.TimeoutMS = cmp.Or(p.TimeoutMS, r.Limits.TimeoutMS)
+	return e.runAs(ctx, caller, r, acceptance{host: host}, events)
+}
+
+// executeFurther is execute for such a command. It takes no slot, as its sandbox has one.
+func (e *Engine) executeFurther(j *job) {
+	began, host := record.Now(), j.host
+	session, hangUp, err := host.session.Further()
+	if err != nil {
+		j.furtherFailed(err)
+		return
+	}
+	defer hangUp()
+	j.state.Status, j.state.StartedAt, j.state.Isolation, j.state.Image = rpc.StatusRunning, &began, isolation(host.features), rpc.Digest(host.features.Image)
+	j.result.StartedAt, j.result.Image = &began, j.state.Image
+	if err := errors.Join(j.run.Update(&j.state), j.openCaptures(), j.makeArtifactFolder()); err != nil {
+		_ = session.Kill() // which ends the guest's wait for a Start
+		j.fail(rpc.StatusSetupFailed, storeFault(err))
+		return
+	}
+	e.logStart(j)
+	if err = session.Start(j.command(host.features)); err == nil {
+		err = session.Started()
+	}
+	if err != nil {
+		if !e.commandRefused(j, err) {
+			j.furtherFailed(err)
+		}
+		return
+	}
+	j.result.Isolation, j.result.Usage.SetupMS, j.session = j.state.Isolation, time.Since(began).Milliseconds(), session
+	close(j.started)
+
+	exit, err := j.follow(hangUp, func(context.Context, *watchers) {})
+	switch cause := context.Cause(j.ctx); {
+	case err == nil && exit.Killed, err != nil && cause != nil:
+		j.stopped(cmp.Or(cause, errTimedOut))
+	case err != nil:
+		j.furtherFailed(err)
+	case exit.WithJob:
+		j.furtherFailed(guest.ErrEnded)
+	default:
+		j.result.Status = rpc.StatusCompleted
+	}
+	if err == nil {
+		j.result.Usage.CPUMS, j.result.Usage.MaxMemoryBytes = exit.CPU.Milliseconds(), exit.MaxRSS
+		j.setExit(exit)
+	}
+}
+
+func (j *job) furtherFailed(err error) {
+	host := j.host.run.ID
+	switch {
+	case errors.Is(err, guest.ErrEnded):
+		j.fail(rpc.StatusCancelled, fault.New(rpc.CodeCancelled, "a further command ends with its job", "job %s has ended", host))
+	case errors.Is(err, guest.ErrTooMany):
+		j.fail(rpc.StatusSetupFailed, fault.New(rpc.CodeSpawnFailed, "call again when one has ended", "job %s: %v", host, err))
+	default:
+		j.stopped(err)
+	}
+}

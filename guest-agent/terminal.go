@@ -1,0 +1,109 @@
+package guestagent
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+)
+
+// A terminal is our end of a pseudo-terminal of the jail's own.
+type terminal struct {
+	master *os.File
+	// slave is held so that reading the master waits, and does not fail, while no process has it open.
+	slave int
+	path  string
+}
+
+// useTerminal puts one in the place of a command's pipes, and makes it the controlling one.
+func (c *command) useTerminal(size guestproto.Size) error {
+	t, err := openTerminal(size)
+	if err != nil {
+		return fmt.Errorf("open a terminal: %w", err)
+	}
+	c.closeStreams()
+	c.terminal, c.stdin, c.stdout, c.stderr = t, t.master, t.master, nil
+	s := &c.script
+	s.Call("close stdin", unix.SYS_CLOSE, 0)
+	s.Call("open the terminal", unix.SYS_OPENAT, 0, s.Text(t.path), unix.O_RDWR|unix.O_NOCTTY)
+	s.Call("take the terminal", unix.SYS_IOCTL, 0, unix.TIOCSCTTY, 0)
+	s.Call("connect stdout", unix.SYS_DUP3, 0, 1, 0)
+	s.Call("connect stderr", unix.SYS_DUP3, 0, 2, 0)
+	return nil
+}
+
+func openTerminal(size guestproto.Size) (*terminal, error) {
+	const flags = unix.O_RDWR | unix.O_NOCTTY | unix.O_CLOEXEC
+	master, err := unix.Open("/dev/ptmx", flags|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	t := &terminal{master: os.NewFile(uintptr(master), "terminal"), slave: -1}
+	number, errNumber := unix.IoctlGetUint32(master, unix.TIOCGPTN)
+	t.path = "/dev/pts/" + strconv.Itoa(int(number))
+	if err = errors.Join(errNumber, unix.IoctlSetPointerInt(master, unix.TIOCSPTLCK, 0), t.resize(size), useUTF8(master)); err == nil {
+		t.slave, err = unix.Open(t.path, flags, 0)
+	}
+	if err != nil {
+		t.close()
+		return nil, err
+	}
+	return t, nil
+}
+
+// useUTF8 has a backspace erase a whole character, as the job's locale expects.
+func useUTF8(fd int) error {
+	modes, err := unix.IoctlGetTermios(fd, unix.TCGETS)
+	if err != nil {
+		return err
+	}
+	modes.Iflag |= unix.IUTF8
+	return unix.IoctlSetTermios(fd, unix.TCSETS, modes)
+}
+
+func (t *terminal) ioctl(call func(fd int) error) (callErr error) {
+	raw, err := t.master.SyscallConn()
+	if err == nil {
+		err = raw.Control(func(fd uintptr) { callErr = call(int(fd)) })
+	}
+	return errors.Join(err, callErr)
+}
+
+func (t *terminal) resize(size guestproto.Size) error {
+	return t.ioctl(func(fd int) error {
+		return unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Row: uint16(size.Rows), Col: uint16(size.Cols)})
+	})
+}
+
+// foreground returns the process group that a signal for the command goes to.
+func (c *command) foreground() int {
+	var group uint32
+	if c.terminal != nil {
+		_ = c.terminal.ioctl(func(fd int) (err error) {
+			group, err = unix.IoctlGetUint32(fd, unix.TIOCGPGRP)
+			return err
+		})
+	}
+	if group <= 1 { // it has none
+		return c.pid
+	}
+	return int(group)
+}
+
+// endInput types Ctrl-D. Within a line, the first one only ends that.
+func (t *terminal) endInput(midLine bool) {
+	keys := "\x04"
+	if midLine {
+		keys += keys
+	}
+	_, _ = t.master.WriteString(keys) // the command may have ended
+}
+
+func (t *terminal) close() {
+	t.master.Close()
+	unix.Close(t.slave)
+}
