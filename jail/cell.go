@@ -31,6 +31,9 @@ func Connect() (*os.File, error) { return wire.Inherit(socketFD) }
 // Relayed reports whether the daemon is yet to come, on another socket.
 func (c *Cell) Relayed() bool { return c.plan.Relayed }
 
+// Reduced reports whether the jail does without namespaces.
+func (c *Cell) Reduced() bool { return c.plan.Reduced }
+
 // ReadOnly reports whether the job may not write its workspace.
 func (c *Cell) ReadOnly() bool { return c.plan.ReadOnly }
 

@@ -32,6 +32,8 @@ const (
 	SourceLocalPath Source = "local_path"
 	SourceInline    Source = "inline"
 	SourceNone      Source = "none"
+	// SourceWorkspace is a persistent one, on which the job works in place.
+	SourceWorkspace Source = "workspace"
 )
 
 // A SnapshotStrategy says how a job gets its files.
@@ -51,8 +53,10 @@ const (
 
 // Workspace describes the job's folder. The zero value is an empty one.
 type Workspace struct {
-	// Source, if empty, follows from Path and Files.
+	// Source, if empty, follows from ID, Path and Files.
 	Source Source `json:"source,omitzero"`
+	// ID names a persistent workspace, whose defaults the request then has.
+	ID WorkspaceID `json:"id,omitzero"`
 	// Path is absolute, and is read with the caller's rights.
 	Path string `json:"path,omitzero"`
 	// Files are all of an inline workspace, or are laid over Path.
