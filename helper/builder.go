@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 
 	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/internal/assets"
@@ -41,6 +42,7 @@ type Builder struct {
 	diskProblem error
 	base        baseCache
 	layers      layers
+	volumes     volumes
 	images      imageMounts
 	machines    *machines // nil without Images
 }
@@ -68,6 +70,7 @@ func NewBuilder(c BuilderConfig) (*Builder, error) {
 		b.disks, b.diskProblem = newDiskPool(c.Scratch)
 	}
 	if c.Images != nil {
+		b.volumes.dir = filepath.Join(c.Images.StateDir, "volumes")
 		if b.machines, err = newMachines(c.Images, agent); err != nil {
 			return nil, errors.Join(err, b.Close())
 		}
@@ -82,6 +85,7 @@ func (b *Builder) Close() error {
 		b.disks.close()
 	}
 	b.base.drop()
+	b.volumes.close()
 	b.images.close()
 	return b.agent.Close()
 }
@@ -92,17 +96,21 @@ type order struct {
 	readOnly bool
 	ids      IDRange
 	layer    LayerID
+	volume   VolumeID
+	folder   string
 	// These are nil for a jail on the host's programs.
 	profile *Profile
 	image   *assets.Asset
 }
 
 func (b *Builder) resolve(spec Spec) (o order, err error) {
-	o = order{Limits: spec.Limits, readOnly: spec.ReadOnly, ids: b.config.IDs, layer: spec.Layer}
+	o = order{Limits: spec.Limits, readOnly: spec.ReadOnly, ids: b.config.IDs, layer: spec.Layer, volume: spec.Volume, folder: spec.Folder}
 	c := b.config.Images
 	switch {
 	case spec.Layer != "" && spec.Kind == MicroVM:
 		return o, errors.New("a microVM takes no layer")
+	case spec.persistent() && (spec.Kind == MicroVM || spec.Layer != ""):
+		return o, errors.New("a volume goes with no microVM, and no layer")
 	case spec.Kind == HostJail && spec.Profile == "" && spec.Image == "":
 		return o, nil
 	case spec.Kind != ImageJail && spec.Kind != MicroVM || c == nil:

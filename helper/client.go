@@ -78,30 +78,6 @@ func (c *Client) Read(ctx context.Context, caller syscall.Conn, path string) (io
 	return leased{socket, l.conn}, nil
 }
 
-// A Layer is a folder of the helper's for the daemon to fill, and then name in
-// Specs. It lasts until Close, and for as long as a sandbox has it.
-type Layer struct {
-	ID LayerID
-	// Folder is an O_PATH descriptor.
-	Folder *os.File
-	lease  *net.UnixConn
-}
-
-// NewLayer returns an empty one.
-func (c *Client) NewLayer(ctx context.Context) (*Layer, error) {
-	l, answer, folder, err := c.open(ctx, request{Op: opLayer}, nil)
-	if err != nil {
-		return nil, err
-	}
-	return &Layer{answer.Layer, folder, l.conn}, nil
-}
-
-// Lost reports whether the helper has stopped, and the layer is gone with it.
-func (l *Layer) Lost() bool { return unixsock.Gone(l.lease) }
-
-// Close gives the layer up.
-func (l *Layer) Close() error { return errors.Join(l.Folder.Close(), l.lease.Close()) }
-
 // leased is a socket whose lease ends with it.
 type leased struct {
 	io.ReadWriteCloser
@@ -172,7 +148,7 @@ func (l *clientLease) begin(ctx context.Context, r request, attached syscall.Con
 	if !keep() {
 		socket.Close()
 		err = context.Cause(ctx)
-	} else if err == nil && socket == nil && r.Op != opProfiles {
+	} else if err == nil && socket == nil && requests[r.Op].to != idle {
 		err = errors.New("the helper sent no socket")
 	}
 	if err != nil {

@@ -25,7 +25,7 @@ func newDisk(dir string, sizeMB int64) (_ *disk, err error) {
 		return nil, err
 	}
 	if err = errors.Join(os.Remove(d.image.Name()), d.format()); err == nil {
-		d.loopFS, err = newLoopFS(d.image, false)
+		d.loopFS, err = newLoopFS(d.image, scratchFS)
 	}
 	if err != nil {
 		d.image.Close()

@@ -21,6 +21,8 @@ const (
 type drive struct {
 	sizeMB int64
 	image  *os.File
+	// persistent is set if it must survive a crash, and so has a journal.
+	persistent bool
 	// starved is set once the host has lacked the room for it. Writes may have been lost.
 	starved bool
 }
@@ -34,8 +36,13 @@ func (d *drive) margin() int64 { return min(d.sizeMB*mib/8, 4*mib) }
 func (d *drive) bytes() int64 {
 	size := d.sizeMB*mib + d.margin()
 	size += size/31 + min(size/48, 16*mib) + 256<<10
+	if d.persistent {
+		size += (d.journalMB() + 1) * mib
+	}
 	return size &^ 4095
 }
+
+func (d *drive) journalMB() int64 { return min(max(d.sizeMB/128, 4), 64) }
 
 func findMkfs() (string, error) {
 	for _, path := range []string{"/usr/sbin/mke2fs", "/sbin/mke2fs"} {
@@ -46,9 +53,11 @@ func findMkfs() (string, error) {
 	return "", errors.New("mke2fs is not installed (it is in e2fsprogs)")
 }
 
-// format writes next to nothing: there is no journal, as the drive need not
-// survive a crash, and a sparse file's tables read as zeros already.
-func (d *drive) format() error {
+// format writes next to nothing, as a sparse file's tables read as zeros already.
+func (d *drive) format() error { return d.formatFor(0, 0) }
+
+// formatFor gives the root folder an owner.
+func (d *drive) formatFor(uid, gid int) error {
 	mkfs, err := findMkfs()
 	if err == nil {
 		err = d.image.Truncate(d.bytes())
@@ -56,8 +65,12 @@ func (d *drive) format() error {
 	if err != nil {
 		return err
 	}
-	cmd := exec.Command(mkfs, strings.Fields(`-q -F -t ext4 -b 4096 -I 256 -i 8192 -m 0
-		-O ^has_journal,^resize_inode,sparse_super2 -E nodiscard,lazy_itable_init=1,num_backup_sb=0 /proc/self/fd/3`)...)
+	journal := "-O ^has_journal,"
+	if d.persistent {
+		journal = fmt.Sprintf("-J size=%d -O ", d.journalMB())
+	}
+	cmd := exec.Command(mkfs, strings.Fields(fmt.Sprintf(`-q -F -t ext4 -b 4096 -I 256 -i 8192 -m 0 %s^resize_inode,sparse_super2
+		-E nodiscard,lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0,root_owner=%d:%d /proc/self/fd/3`, journal, uid, gid))...)
 	cmd.Env, cmd.ExtraFiles = []string{}, []*os.File{d.image}
 	if said, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("mke2fs: %w: %s", err, strings.TrimSpace(string(said)))

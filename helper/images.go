@@ -36,7 +36,7 @@ func (m *imageMounts) mount(image *assets.Asset) (*os.File, error) {
 	defer m.mu.Unlock()
 	mounted := m.up[image.Digest]
 	if mounted == nil {
-		fs, err := newLoopFS(file, true)
+		fs, err := newLoopFS(file, imageFS)
 		if err != nil {
 			return nil, fmt.Errorf("mount the image %s: %w", image.Digest, err)
 		}

@@ -17,9 +17,10 @@ const agentGrace = 2 * time.Second
 // jailed is a sandbox on the host's kernel.
 type jailed struct {
 	*site
-	disk  *disk
-	layer *layer
-	agent *os.Process
+	disk   *disk
+	layer  *layer
+	volume *volume
+	agent  *os.Process
 }
 
 func (j *jailed) start(_ context.Context, o *order) (guest *os.File, _ Features, err error) {
@@ -47,6 +48,15 @@ func (j *jailed) start(_ context.Context, o *order) (guest *os.File, _ Features,
 			config.Layer = &j.layer.Layer
 		}
 	}
+	if o.folder != "" {
+		config.Persistent = &jail.Persistent{Dir: o.folder, UID: os.Geteuid(), GID: os.Getegid()}
+	} else if err == nil && o.volume != "" {
+		if j.volume, err = b.volumes.hold(o.volume); err == nil {
+			config.Persistent = &jail.Persistent{UID: j.volume.uid, GID: j.volume.gid}
+			config.Persistent.Mount, err = j.volume.mount()
+			defer config.Persistent.Mount.Close()
+		}
+	}
 	if err == nil {
 		guest, err = j.launch(config)
 	}
@@ -61,8 +71,8 @@ func (j *jailed) launch(config jail.Config) (guest *os.File, err error) {
 		}
 		defer release()
 	}
-	if j.agent, guest, err = jail.Launch(config); errors.Is(err, jail.ErrOverlay) {
-		err = &Problem{Message: err.Error(), NoLayers: true}
+	if j.agent, guest, err = jail.Launch(config); errors.Is(err, jail.ErrOverlay) || errors.Is(err, jail.ErrPersistent) {
+		err = &Problem{Message: err.Error(), CopyInstead: true}
 	}
 	return guest, err
 }
@@ -102,6 +112,9 @@ func (j *jailed) usage() (usage Usage, err error) {
 	if usage.Usage, err = j.group.Usage(); err == nil && j.disk != nil {
 		usage.DiskFull, err = j.disk.full()
 	}
+	if err == nil && j.volume != nil {
+		err = j.volume.check()
+	}
 	return usage, err
 }
 
@@ -121,5 +134,6 @@ func (j *jailed) stop() error {
 	if j.disk != nil {
 		j.builder.disks.release(j.disk)
 	}
+	j.builder.volumes.release(j.volume)
 	return j.builder.layers.release(j.layer)
 }

@@ -32,7 +32,7 @@ type layers struct {
 // newLayer returns a held layer, and a way into it for its owner.
 func (b *Builder) newLayer(uid, gid int) (*layer, *os.File, error) {
 	if b.disks == nil {
-		return nil, nil, &Problem{Message: fmt.Sprint("a layer needs the job to have a disk: ", b.diskProblem), NoLayers: true}
+		return nil, nil, &Problem{Message: fmt.Sprint("a layer needs the job to have a disk: ", b.diskProblem), CopyInstead: true}
 	}
 	s, err := newScratch(b.config.Scratch)
 	if err != nil {

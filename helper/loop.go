@@ -13,18 +13,26 @@ import (
 // nowhere on the host, so the kernel frees it with the last descriptor, also
 // after a crash. Only what root has written itself is ever put behind one.
 type loopFS struct {
-	device   string
-	readOnly bool
-	root     *os.File // a detached mount, which keeps the file system up between jobs
+	device  string
+	options []string
+	root    *os.File // a detached mount, which keeps the file system up between jobs
 }
 
-func newLoopFS(image *os.File, readOnly bool) (*loopFS, error) {
+// The mount options for each use of one.
+var (
+	imageFS   = []string{"ro"}
+	scratchFS = []string{"noinit_itable", "nobarrier"}
+	// persistentFS gives the host back the room of what is deleted.
+	persistentFS = []string{"noinit_itable", "discard"}
+)
+
+func newLoopFS(image *os.File, options []string) (*loopFS, error) {
 	loop, err := attachLoop(image)
 	if err != nil {
 		return nil, err
 	}
 	defer loop.Close()
-	fs := &loopFS{device: loop.Name(), readOnly: readOnly}
+	fs := &loopFS{device: loop.Name(), options: options}
 	if fs.root, err = fs.mount(); err != nil {
 		return nil, err
 	}
@@ -71,12 +79,8 @@ func (fs *loopFS) mount() (*os.File, error) {
 		return nil, fmt.Errorf("ext4: %w", err)
 	}
 	defer unix.Close(context)
-	flags := []string{"noinit_itable", "nobarrier"}
-	if fs.readOnly {
-		flags = []string{"ro"}
-	}
 	err = unix.FsconfigSetString(context, "source", fs.device)
-	for _, flag := range flags {
+	for _, flag := range fs.options {
 		err = errors.Join(err, unix.FsconfigSetFlag(context, flag))
 	}
 	fd := -1

@@ -34,6 +34,14 @@ import (
 //	layer                           ->
 //	                                <-  its id, and its empty folder
 //
+//	volume(id)                      ->
+//	                                <-  its root
+//	release                         ->
+//	                                <-  done
+//
+//	make_volume(id, size), remove_volume(id) ->
+//	                                <-  done
+//
 //	profiles                        ->
 //	                                <-  their names and ceilings
 const (
@@ -44,12 +52,16 @@ const (
 type op string
 
 const (
-	opCreate   op = "create"
-	opUsage    op = "usage"
-	opDestroy  op = "destroy"
-	opRead     op = "read"
-	opLayer    op = "layer"
-	opProfiles op = "profiles"
+	opCreate       op = "create"
+	opUsage        op = "usage"
+	opDestroy      op = "destroy"
+	opRead         op = "read"
+	opLayer        op = "layer"
+	opVolume       op = "volume"
+	opRelease      op = "release"
+	opMakeVolume   op = "make_volume"
+	opRemoveVolume op = "remove_volume"
+	opProfiles     op = "profiles"
 )
 
 type request struct {

@@ -61,7 +61,7 @@ func (p *pool) isSound(s *spare) bool {
 }
 
 // order builds a spare in the background. An image's name may move, and a layer
-// be dropped, so only plain jails on the host's programs have any.
+// or a volume be dropped, so only plain jails on the host's programs have any.
 func (p *pool) order(spec Spec) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -71,7 +71,7 @@ func (p *pool) order(spec Spec) {
 			alike++
 		}
 	}
-	if spec.Kind == HostJail && spec.Layer == "" && !p.closed && alike < p.size {
+	if spec.Kind == HostJail && spec.Layer == "" && !spec.persistent() && !p.closed && alike < p.size {
 		p.building++
 		p.work.Add(1)
 		go p.build(spec)

@@ -38,7 +38,13 @@ type Spec struct {
 	ReadOnly bool `json:",omitzero"`
 	// Layer, unless empty, is what a jail's workspace holds from the start.
 	Layer LayerID `json:",omitzero"`
+	// Volume or Folder, unless empty, holds a jail's workspace and home, as jail.Persistent
+	// has them. A folder is for a Builder in this process: the helper takes no path.
+	Volume VolumeID `json:",omitzero"`
+	Folder string   `json:"-"`
 }
+
+func (s *Spec) persistent() bool { return s.Volume != "" || s.Folder != "" }
 
 // A Problem is a failure with more to say than its cause.
 type Problem struct {
@@ -46,8 +52,8 @@ type Problem struct {
 	Hint    string `json:",omitzero"`
 	// Console is the end of a microVM's.
 	Console string `json:",omitzero"`
-	// NoLayers is set if it is layers that this host cannot have.
-	NoLayers bool `json:",omitzero"`
+	// CopyInstead is set if a Layer, Volume or Folder cannot be had on this host.
+	CopyInstead bool `json:",omitzero"`
 }
 
 func (p *Problem) Error() string { return p.Message }

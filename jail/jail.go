@@ -35,11 +35,18 @@ var scratchFolders = map[string]string{workspacePath: "/workspace", homePath: "/
 // scratchFolder returns where one of them is on the host.
 func (p *plan) scratchFolder(place string) string { return p.Scratch.Source + scratchFolders[place] }
 
-// scratchBinds are those of them that are mounted as they are.
+// ownBinds are the places that have a mount of their own, in the place of their scratch folder.
+func (p *plan) ownBinds() map[string]bind {
+	binds := map[string]bind{workspacePath: p.Workspace, homePath: p.Home}
+	maps.DeleteFunc(binds, func(_ string, b bind) bool { return b == bind{} })
+	return binds
+}
+
+// scratchBinds are the others.
 func (p *plan) scratchBinds() map[string]string {
 	binds := maps.Clone(scratchFolders)
-	if p.Layered.Merged != 0 {
-		delete(binds, workspacePath)
+	for place := range p.ownBinds() {
+		delete(binds, place)
 	}
 	return binds
 }
@@ -57,21 +64,25 @@ type plan struct {
 	Relayed  bool
 	ReadOnly bool
 	// Built is set if the jail is complete, and the agent under its filter.
-	Built      bool
-	Image      imagePlan
-	Scratch    bind // holds scratchFolders
-	Layered    layeredPlan
-	Toolchains []bind
-	ShmBytes   int64
-	CgroupFDs  []int
+	Built   bool
+	Image   imagePlan
+	Scratch bind // holds scratchFolders
+	// Workspace and Home, unless zero, are mounted in the place of theirs.
+	Workspace, Home bind
+	Layered         layeredPlan
+	Toolchains      []bind
+	ShmBytes        int64
+	CgroupFDs       []int
 }
 
 func (p *plan) Fields(c *wire.Codec) {
 	c.Bools(&p.Reduced, &p.Relayed, &p.ReadOnly, &p.Built)
-	wire.Numbers(c, &p.Image.FD, &p.Layered.Merged, &p.Layered.Upper, &p.Layered.Lower)
+	wire.Numbers(c, &p.Image.FD, &p.Layered.Upper, &p.Layered.Lower)
 	wire.Numbers(c, &p.ShmBytes)
 	wire.Texts(c, &p.Image.Env)
 	p.Scratch.fields(c)
+	p.Workspace.fields(c)
+	p.Home.fields(c)
 	wire.List(c, &p.Toolchains, func(b *bind) { b.fields(c) })
 	wire.List(c, &p.CgroupFDs, func(fd *int) { wire.Numbers(c, fd) })
 }

@@ -32,8 +32,10 @@ type Config struct {
 	// Base, unless nil, has those two ready. It needs ID and ScratchMount.
 	Base *Base
 	// Layer, unless nil, is what the workspace holds from the start. It needs ID and ScratchMount.
-	Layer    *Layer
-	ShmBytes int64
+	Layer *Layer
+	// Persistent, unless nil, has the workspace and the home. It does not go with a Layer.
+	Persistent *Persistent
+	ShmBytes   int64
 	// ReadOnly is for the workspace, once it is filled.
 	ReadOnly bool
 	// Relayed is for a microVM, where the daemon connects after the jail is built.
@@ -146,6 +148,11 @@ func (l *launcher) plan() (p plan, err error) {
 	default:
 		if p.Scratch, err = l.bind(&p, l.Scratch); err != nil {
 			return p, err
+		}
+	}
+	if l.Persistent != nil {
+		if err := l.persist(&p); err != nil {
+			return p, fmt.Errorf("%w: %w", ErrPersistent, err)
 		}
 	}
 	for _, dir := range l.Toolchains {

@@ -24,11 +24,8 @@ type Layer struct {
 // 5.19, and where the Layer's file system cannot map owners.
 var ErrOverlay = errors.New("cannot lay a workspace over a layer")
 
-// layeredPlan has the agent's descriptors of a workspace on a Layer, or zeros.
-type layeredPlan struct {
-	Merged       int // a detached mount
-	Upper, Lower int // read-only
-}
+// layeredPlan has the agent's read-only descriptors of a workspace on a Layer, or zeros.
+type layeredPlan struct{ Upper, Lower int }
 
 // overlayOptions: a job may rename a folder of the layer, sees one device with
 // steady inode numbers, and never waits for a disk that will not outlive it.
@@ -54,7 +51,7 @@ func (l *launcher) overlay(p *plan) error {
 			path       string
 			attributes uint64
 		}{
-			{&p.Layered.Merged, "merged", writable}, {&p.Layered.Upper, "scratch/workspace", readOnly},
+			{&p.Workspace.FD, "merged", writable}, {&p.Layered.Upper, "scratch/workspace", readOnly},
 			{&p.Layered.Lower, "lower", readOnly}, {&p.Scratch.FD, "scratch", writable},
 		} {
 			mount, err := CloneMount(part.path)
@@ -98,7 +95,7 @@ func (l *launcher) mountOverlay(owners *os.File) error {
 }
 
 // Layered reports whether the workspace lies on a Layer.
-func (c *Cell) Layered() bool { return c.plan.Layered.Merged != 0 }
+func (c *Cell) Layered() bool { return c.plan.Layered.Lower != 0 }
 
 // Untouched reports whether what a walk of the workspace met is still the
 // layer's: the same file or, for a folder, the same in all that it holds.

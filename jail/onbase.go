@@ -31,7 +31,7 @@ func (l *launcher) startOnBase(p *plan, program string) (*os.Process, error) {
 	s.Call("set the host name", unix.SYS_SETHOSTNAME, s.Text(hostName), uintptr(len(hostName)))
 	s.Call("open a socket", unix.SYS_SOCKET, unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC)
 	s.Call("bring up the loopback", unix.SYS_IOCTL, spareFD, unix.SIOCSIFFLAGS, spawn.Ref(s, loopbackFlags()))
-	for _, mount := range []int{p.Scratch.FD, p.Layered.Merged} {
+	for _, mount := range []int{p.Scratch.FD, p.Workspace.FD, p.Home.FD} {
 		if mount != 0 {
 			s.Call("close a mount", unix.SYS_CLOSE, uintptr(mount))
 		}
@@ -87,8 +87,8 @@ func scriptMounts(s *spawn.Script, p *plan, masked []string) {
 		bind(interim+folder, place)
 	}
 	s.Call("detach "+interim, unix.SYS_UMOUNT2, s.Text(interim), unix.MNT_DETACH)
-	if p.Layered.Merged != 0 {
-		move(p.Layered.Merged, workspacePath)
+	for place, b := range p.ownBinds() {
+		move(b.FD, place)
 	}
 	for _, m := range p.kernelMounts() {
 		s.Call("mount "+m.fstype, unix.SYS_MOUNT, s.Text(m.fstype), s.Text(m.target), s.Text(m.fstype), m.flags|unix.MS_NOSUID, s.Text(m.options))

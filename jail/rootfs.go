@@ -176,8 +176,8 @@ func bindScratch(p *plan) error {
 		}
 	}
 	err := errors.Join(unix.Unmount(interim[1:], unix.MNT_DETACH), unix.Rmdir(interim[1:]))
-	if err == nil && p.Layered.Merged != 0 {
-		err = attach(p.Layered.Merged, workspacePath[1:], writable)
+	for place, b := range p.ownBinds() {
+		err = errors.Join(err, b.mount(place[1:], writable))
 	}
 	return err
 }

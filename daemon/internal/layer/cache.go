@@ -61,7 +61,7 @@ func (c *Cache) Create(ctx context.Context, caller store.Caller, spec helper.Spe
 			return sandbox, delta, nil
 		}
 		// Any other trouble has passed, or the next call meets it too.
-		if problem, ok := errors.AsType[*helper.Problem](err); ok && problem.NoLayers {
+		if problem, ok := errors.AsType[*helper.Problem](err); ok && problem.CopyInstead {
 			c.log.Warn("large workspaces are copied for now", "cause", err)
 			c.mu.Lock()
 			c.pausedUntil = time.Now().Add(refusalPause)

@@ -1,0 +1,219 @@
+package helper
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// volumeLinger is how long a volume stays mounted for its next use, which keeps its cache too.
+	volumeLinger = 30 * time.Second
+	// volumePatience is how long the last mount of one gets to go.
+	volumePatience = 20 * time.Second
+)
+
+// A VolumeID names a volume. The daemon draws it, so that it can be recorded before the volume exists.
+type VolumeID string
+
+func (id VolumeID) check() error {
+	if len(id) < 16 || len(id) > 64 || strings.Trim(string(id), "abcdefghijklmnopqrstuvwxyz0123456789") != "" {
+		return fmt.Errorf("%.80q is no volume's id", id)
+	}
+	return nil
+}
+
+// A volume is a persistent workspace's drive, mounted. Its root is the daemon's.
+// Only root and the host's kernel ever write its file: no microVM gets it.
+type volume struct {
+	id    VolumeID
+	image *os.File
+	*loopFS
+	uid, gid int
+	holders  int
+	expiry   *time.Timer
+}
+
+// volumes are the files in a folder, and those of them that are mounted.
+type volumes struct {
+	dir string
+
+	// turns keeps each volume's making, mounting and removal apart, and holds up no other's.
+	turns   [64]sync.Mutex
+	mu      sync.Mutex
+	mounted map[VolumeID]*volume
+}
+
+func (all *volumes) path(id VolumeID) string { return filepath.Join(all.dir, string(id)+".ext4") }
+
+func (all *volumes) takeTurn(id VolumeID) (done func()) {
+	turn := &all.turns[(int(id[0])*37+int(id[1]))%len(all.turns)]
+	turn.Lock()
+	return turn.Unlock
+}
+
+// create makes an empty volume, whole or not at all.
+func (all *volumes) create(id VolumeID, sizeMB int64, uid, gid int) (err error) {
+	if err := errors.Join(id.check(), os.MkdirAll(all.dir, 0o700)); err != nil {
+		return err
+	}
+	defer all.takeTurn(id)()
+	d := drive{sizeMB: sizeMB, persistent: true}
+	draft := all.path(id) + draftSuffix
+	if d.image, err = os.OpenFile(draft, os.O_RDWR|os.O_CREATE|os.O_TRUNC, 0o600); err != nil {
+		return err
+	}
+	defer d.image.Close()
+	defer os.Remove(draft)
+	if err := errors.Join(d.formatFor(uid, gid), d.image.Sync()); err != nil {
+		return err
+	}
+	return errors.Join(os.Link(draft, all.path(id)), syncFolder(all.dir))
+}
+
+const draftSuffix = ".new"
+
+func syncFolder(path string) error {
+	dir, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return dir.Sync()
+}
+
+// hold mounts a volume, unless it is mounted.
+func (all *volumes) hold(id VolumeID) (*volume, error) {
+	if err := id.check(); err != nil {
+		return nil, err
+	}
+	defer all.takeTurn(id)()
+	all.mu.Lock()
+	v := all.mounted[id]
+	if v != nil {
+		v.holders++
+	}
+	all.mu.Unlock()
+	if v != nil {
+		return v, nil
+	}
+	v, err := mountVolume(id, all.path(id))
+	if err != nil {
+		return nil, fmt.Errorf("volume %s: %w", id, err)
+	}
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	if all.mounted == nil {
+		all.mounted = map[VolumeID]*volume{}
+	}
+	all.mounted[id] = v
+	return v, nil
+}
+
+func mountVolume(id VolumeID, path string) (_ *volume, err error) {
+	v := &volume{id: id, holders: 1}
+	if v.image, err = os.OpenFile(path, os.O_RDWR|unix.O_NOFOLLOW, 0); err != nil {
+		return nil, err
+	}
+	// Two mounts of one file would wreck it. The loop device shares this lock, and so
+	// keeps it for as long as anything has the file system, a dead helper's jobs too.
+	err = unix.Flock(int(v.image.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+	for deadline := time.Now().Add(volumePatience); errors.Is(err, unix.EWOULDBLOCK); err = unix.Flock(int(v.image.Fd()), unix.LOCK_EX|unix.LOCK_NB) {
+		if time.Sleep(10 * time.Millisecond); time.Now().After(deadline) {
+			err = errors.New("it is still mounted for a job or a call that an earlier helper served")
+			break
+		}
+	}
+	if err == nil {
+		v.loopFS, err = newLoopFS(v.image, persistentFS)
+	}
+	if err != nil {
+		v.image.Close()
+		return nil, err
+	}
+	var root unix.Stat_t
+	if err := unix.Fstat(int(v.root.Fd()), &root); err != nil {
+		v.close()
+		return nil, err
+	}
+	v.uid, v.gid = int(root.Uid), int(root.Gid)
+	_ = os.Remove(v.path() + "/lost+found") // which only a new one has empty, and its owner could not read
+	return v, nil
+}
+
+func (v *volume) close() {
+	v.loopFS.close()
+	v.image.Close()
+}
+
+// check fails if the host has no room for what has been written to the volume.
+func (v *volume) check() error {
+	_, err := (&disk{drive{image: v.image}, v.loopFS}).full()
+	return err
+}
+
+// release takes nil too.
+func (all *volumes) release(v *volume) {
+	if v == nil {
+		return
+	}
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	switch v.holders--; {
+	case v.holders > 0:
+	case all.mounted[v.id] != v: // it has been removed
+		go v.close()
+	case v.expiry == nil:
+		v.expiry = time.AfterFunc(volumeLinger, func() { all.unmount(v.id, false) })
+	default:
+		v.expiry.Reset(volumeLinger)
+	}
+}
+
+// unmount lets an idle volume go. With forget, one that is held goes with its last holder.
+func (all *volumes) unmount(id VolumeID, forget bool) {
+	all.mu.Lock()
+	v := all.mounted[id]
+	idle := v != nil && v.holders == 0
+	if idle || forget {
+		delete(all.mounted, id)
+	}
+	all.mu.Unlock()
+	if idle {
+		v.close()
+	}
+}
+
+// remove is no error for a volume that is not there.
+func (all *volumes) remove(id VolumeID) error {
+	if err := id.check(); err != nil {
+		return err
+	}
+	defer all.takeTurn(id)()
+	for _, path := range []string{all.path(id), all.path(id) + draftSuffix} {
+		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	all.unmount(id, true)
+	return nil
+}
+
+func (all *volumes) close() {
+	all.mu.Lock()
+	var ids []VolumeID
+	for id := range all.mounted {
+		ids = append(ids, id)
+	}
+	all.mu.Unlock()
+	for _, id := range ids {
+		all.unmount(id, false)
+	}
+}
