@@ -1,0 +1,95 @@
+package changes
+
+import (
+	"io"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/guest"
+	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+// stampMargin allows for a file system that counts in seconds. A file that is
+// younger when it is listed could change without its stamp.
+const stampMargin = 2 * time.Second
+
+// A Watch finds the changes in a folder of ours that a job works on in place. It is
+// the Source of the job's snapshot, and keeps the stamps that that does not.
+type Watch struct {
+	*tree.Folder
+	filter  tree.Filter
+	listed  []tree.Entry
+	settled int64
+}
+
+// List implements tree.Source.
+func (w *Watch) List(filter tree.Filter) (tree.Listing, error) {
+	w.filter, w.settled = filter, time.Now().Add(-stampMargin).UnixNano()
+	listing, err := w.Folder.List(filter)
+	w.listed = slices.Clone(listing.Entries)
+	return listing, err
+}
+
+// Close leaves the folder open.
+func (*Watch) Close() error { return nil }
+
+// Compare says what a guest agent's scan would, of the paths that the snapshot's filter takes.
+func (w *Watch) Compare(before *snapshot.Snapshot) (*guest.Scan, error) {
+	now, err := w.Folder.List(w.filter)
+	if err != nil {
+		return nil, err
+	}
+	scan := &guest.Scan{}
+	note := func(e *tree.Entry, finding guestproto.Finding) {
+		if scan.MoreChanges = len(scan.Found) == guestproto.MaxChanges; !scan.MoreChanges {
+			scan.Found = append(scan.Found, guest.Found{Entry: *e, Finding: finding})
+		}
+	}
+	for i := range now.Entries {
+		if e := &now.Entries[i]; e.Kind != tree.Dir && !scan.MoreChanges && w.differs(before.Find(e.Path), e) {
+			note(e, guestproto.Changed)
+		}
+	}
+	for i := range before.Entries {
+		e := &before.Entries[i]
+		if at, found := tree.Find(now.Entries, e.Path); e.Kind != tree.Dir && (!found || now.Entries[at].Kind == tree.Dir) {
+			note(e, guestproto.Deleted)
+		}
+	}
+	slices.SortFunc(scan.Found, func(a, b guest.Found) int { return strings.Compare(a.Path, b.Path) })
+	return scan, nil
+}
+
+func (w *Watch) differs(before, now *tree.Entry) bool {
+	if before == nil || before.Kind != now.Kind || before.Exec != now.Exec || before.Size != now.Size || before.Target != now.Target {
+		return true
+	}
+	if i, found := tree.Find(w.listed, now.Path); now.Kind != tree.File || found && w.listed[i].Stamp == now.Stamp && now.Stamp.CTime < w.settled {
+		return false
+	}
+	hash, err := w.HashFile(now.Path)
+	return err != nil || hash != before.Hash
+}
+
+// Fetch implements Fetcher.
+func (w *Watch) Fetch(files []*guest.Found, use func(*guest.Found, io.Reader) error) error {
+	for _, f := range files {
+		content, err := w.Open(f.Path)
+		if err != nil {
+			content = io.NopCloser(unreadable{})
+		}
+		err = use(f, io.LimitReader(content, f.Size))
+		if content.Close(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+type unreadable struct{}
+
+func (unreadable) Read([]byte) (int, error) { return 0, &wire.BrokenError{Errno: syscall.EACCES} }

@@ -1,0 +1,88 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"strconv"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace/git"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// What workspace.exec and workspace.git give a command. A caller that needs longer submits a job.
+const (
+	maxExecTime = 300 * time.Second
+	execStdout  = 100_000
+	execStderr  = 50_000
+)
+
+// vmRoomMB is what a microVM's drive has beyond its workspace's quota, for /tmp and for tidying a full one.
+const vmRoomMB = 16
+
+// applyDefaults gives a request those of the persistent workspace that it names, if any.
+func (e *Engine) applyDefaults(ctx context.Context, caller Caller, r *rpc.RunJobRequest) error {
+	if r == nil || r.Workspace.ID == "" {
+		return nil
+	}
+	if err := request.CheckName("workspace.id", string(r.Workspace.ID)); err != nil {
+		return err
+	}
+	record, err := e.workspaces.Record(caller.Name, r.Workspace.ID)
+	if err != nil {
+		return err
+	}
+	workspace.Apply(&record.Settings, r)
+	if backend := r.Backend; request.NormalizeBackend(&backend) == nil && backend.Kind == rpc.Firecracker && r.Limits.DiskMB == nil {
+		// Its drive is then what holds it to the quota.
+		r.Limits.DiskMB = new(min(*record.Settings.QuotaMB+vmRoomMB, *UnderProfile(ctx, e.Sandboxes, e.Config(), r).Ceilings().DiskMB))
+	}
+	return nil
+}
+
+// WorkspaceExec runs a command string in a workspace.
+func (e *Engine) WorkspaceExec(ctx context.Context, caller Caller, p *rpc.WorkspaceExecParams, events rpc.Events) (*rpc.RunJobResult, error) {
+	r := &rpc.RunJobRequest{Command: rpc.Command{Shell: p.Command, Cwd: p.Cwd}, Policy: p.Policy, Limits: p.Limits, Backend: p.Backend}
+	switch {
+	case p.Command == "":
+		return nil, fault.Invalid("command", `is required: a string such as "ls -l"`)
+	case p.Timeout < 0:
+		return nil, fault.Invalid("timeout", "must be a number of seconds above 0")
+	case p.Timeout > 0:
+		r.Limits.TimeoutMS = new(int64(math.Ceil(min(p.Timeout*1000, request.MaxLimit))))
+	}
+	if asked := r.Limits.TimeoutMS; asked != nil && *asked > maxExecTime.Milliseconds() {
+		err := fault.New(rpc.CodeLimitExceeded, `for a longer command, send job.submit with workspace.id`, "the timeout is above workspace.exec's %v seconds", maxExecTime.Seconds())
+		return nil, fault.With(fault.With(err, "field", "timeout"), "ceiling", strconv.Itoa(int(maxExecTime.Seconds())))
+	}
+	return e.runBriefly(ctx, caller, p.ID, r, events)
+}
+
+// WorkspaceGit runs one of git's operations in a workspace.
+func (e *Engine) WorkspaceGit(ctx context.Context, caller Caller, p *rpc.WorkspaceGitParams) (*rpc.RunJobResult, error) {
+	argv, err := git.Argv(p.Operation, p.Args)
+	if err != nil {
+		return nil, err
+	}
+	return e.runBriefly(ctx, caller, p.ID, &rpc.RunJobRequest{Command: rpc.Command{Argv: argv, Cwd: p.Cwd}}, rpc.Events{})
+}
+
+// runBriefly puts exec's defaults beneath the workspace's.
+func (e *Engine) runBriefly(ctx context.Context, caller Caller, id rpc.WorkspaceID, r *rpc.RunJobRequest, events rpc.Events) (*rpc.RunJobResult, error) {
+	record, err := e.workspaces.Record(caller.Name, id)
+	if err != nil {
+		return nil, err
+	}
+	l, own, ceilings := &r.Limits, cmp.Or(record.Settings.Limits, &rpc.Limits{}), e.Config().Ceilings()
+	l.MaxStdoutBytes = cmp.Or(l.MaxStdoutBytes, own.MaxStdoutBytes, new(min(execStdout, *ceilings.MaxStdoutBytes)))
+	l.MaxStderrBytes = cmp.Or(l.MaxStderrBytes, own.MaxStderrBytes, new(min(execStderr, *ceilings.MaxStderrBytes)))
+	if l.TimeoutMS == nil && own.TimeoutMS != nil {
+		l.TimeoutMS = new(min(*own.TimeoutMS, maxExecTime.Milliseconds()))
+	}
+	r.Workspace.ID = id
+	return e.Run(ctx, caller, r, events)
+}

@@ -1,0 +1,142 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// inWorkspace calls use with one of the caller's, open.
+func inWorkspace[R any](ctx context.Context, e *Engine, caller Caller, id rpc.WorkspaceID, use func(*workspace.Workspace) (R, error)) (none R, _ error) {
+	w, err := e.workspaces.Open(ctx, caller.Name, id)
+	if err != nil {
+		return none, err
+	}
+	defer w.Close()
+	return use(w)
+}
+
+// checkSettings refuses those that no job could run under.
+func (e *Engine) checkSettings(s *rpc.WorkspaceSettings) error {
+	c := e.Config()
+	if err := cmp.Or(policy.MayWrite(c), workspace.CheckOwn(s, c.Workspaces.MaxQuotaMB)); err != nil {
+		return err
+	}
+	// On a copy, since normalising fills in today's defaults.
+	encoded, err := codec.Marshal(s)
+	if err != nil {
+		return err
+	}
+	copied, err := codec.Unmarshal[rpc.WorkspaceSettings](encoded)
+	if err != nil {
+		return err
+	}
+	r := &rpc.RunJobRequest{Command: rpc.Command{Argv: []string{"true"}}}
+	workspace.Apply(copied, r)
+	return cmp.Or(request.Normalize(r, c.Ceilings()), policy.CheckDefaults(c, r))
+}
+
+// CreateWorkspace makes an empty one.
+func (e *Engine) CreateWorkspace(ctx context.Context, caller Caller, p *rpc.WorkspaceParams) (*rpc.WorkspaceInfo, error) {
+	p.QuotaMB = cmp.Or(p.QuotaMB, new(min(workspace.DefaultQuotaMB, e.Config().Workspaces.MaxQuotaMB)))
+	if err := e.checkSettings(&p.WorkspaceSettings); err != nil {
+		return nil, err
+	}
+	return e.create(ctx, caller, p.ID, p.WorkspaceSettings, nil)
+}
+
+func (e *Engine) create(ctx context.Context, caller Caller, id rpc.WorkspaceID, s rpc.WorkspaceSettings, fill func(*workspace.Workspace) error) (*rpc.WorkspaceInfo, error) {
+	ids, err := e.workspaces.IDs(caller.Name)
+	if err == nil && len(ids) >= e.Config().Workspaces.MaxPerCaller {
+		err = fault.New(rpc.CodeQuotaExceeded, "delete one, or have the operator raise workspaces.max_per_caller", "you have %d workspaces", len(ids))
+	}
+	if err == nil {
+		id, err = e.workspaces.Create(ctx, caller.Name, id, s, fill)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return e.WorkspaceInfo(ctx, caller, &rpc.WorkspaceIDParams{ID: id})
+}
+
+// UpdateWorkspace replaces the settings that are given.
+func (e *Engine) UpdateWorkspace(ctx context.Context, caller Caller, p *rpc.WorkspaceParams) (*rpc.WorkspaceInfo, error) {
+	err := e.checkSettings(&p.WorkspaceSettings)
+	if err == nil {
+		err = e.workspaces.Update(ctx, caller.Name, p.ID, p.WorkspaceSettings)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return e.WorkspaceInfo(ctx, caller, &rpc.WorkspaceIDParams{ID: p.ID})
+}
+
+// WorkspaceInfo describes one.
+func (e *Engine) WorkspaceInfo(ctx context.Context, caller Caller, p *rpc.WorkspaceIDParams) (*rpc.WorkspaceInfo, error) {
+	return inWorkspace(ctx, e, caller, p.ID, (*workspace.Workspace).Info)
+}
+
+// Workspaces lists the caller's.
+func (e *Engine) Workspaces(_ context.Context, caller Caller, p *rpc.PageParams) (*rpc.WorkspaceList, error) {
+	return e.workspaces.List(caller.Name, *p)
+}
+
+// DeleteWorkspace removes one that is not in use.
+func (e *Engine) DeleteWorkspace(ctx context.Context, caller Caller, p *rpc.WorkspaceIDParams) error {
+	if err := policy.MayWrite(e.Config()); err != nil {
+		return err
+	}
+	defer e.janitor.Wake() // for its checkpoints' contents
+	return e.workspaces.Delete(ctx, caller.Name, p.ID)
+}
+
+// changing is inWorkspace for what the level readonly forbids.
+func changing[R any](ctx context.Context, e *Engine, caller Caller, id rpc.WorkspaceID, use func(*workspace.Workspace) (R, error)) (none R, _ error) {
+	if err := policy.MayWrite(e.Config()); err != nil {
+		return none, err
+	}
+	return inWorkspace(ctx, e, caller, id, use)
+}
+
+// Checkpoint records a workspace as it is now.
+func (e *Engine) Checkpoint(ctx context.Context, caller Caller, p *rpc.CheckpointParams) (*rpc.Checkpoint, error) {
+	return changing(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.Checkpoint, error) {
+		return w.Checkpoint(ctx, p.Checkpoint, e.Config().Workspaces.MaxCheckpoints)
+	})
+}
+
+// Restore puts a workspace back.
+func (e *Engine) Restore(ctx context.Context, caller Caller, p *rpc.CheckpointParams) (*rpc.Checkpoint, error) {
+	return changing(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.Checkpoint, error) { return w.RestoreTo(ctx, p.Checkpoint, w) })
+}
+
+// DeleteCheckpoint removes one.
+func (e *Engine) DeleteCheckpoint(ctx context.Context, caller Caller, p *rpc.CheckpointParams) error {
+	defer e.janitor.Wake()
+	_, err := changing(ctx, e, caller, p.ID, func(w *workspace.Workspace) (struct{}, error) { return struct{}{}, w.DeleteCheckpoint(p.Checkpoint) })
+	return err
+}
+
+// Fork makes a workspace with another's settings, and its files as they are or as a checkpoint has them.
+func (e *Engine) Fork(ctx context.Context, caller Caller, p *rpc.ForkParams) (*rpc.WorkspaceInfo, error) {
+	if p.NewID != "" {
+		if err := request.CheckName("new_id", string(p.NewID)); err != nil {
+			return nil, err
+		}
+	}
+	return changing(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.WorkspaceInfo, error) {
+		return e.create(ctx, caller, p.NewID, w.Settings, func(fork *workspace.Workspace) (err error) {
+			if p.Checkpoint == "" {
+				return w.CopyTo(ctx, fork)
+			}
+			_, err = w.RestoreTo(ctx, p.Checkpoint, fork)
+			return err
+		})
+	})
+}

@@ -1,0 +1,106 @@
+package workspace
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/checkpoint"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// slack lets a workspace that a command has taken a little past its quota be recorded and restored.
+const slack = 64 << 20
+
+func (w *Workspace) checkpointOptions(name string) (checkpoint.Options, error) {
+	return checkpoint.Options{
+		Dir: filepath.Join(w.dir, checkpointsName, name), RunsDir: w.runsDir, CacheKey: "checkpoints of " + string(w.ID), MaxBytes: w.quota() + slack,
+	}, request.CheckName("checkpoint", name)
+}
+
+// checkpoints has the oldest first. One that is damaged has its name alone.
+func (w *Workspace) checkpoints() (all []rpc.Checkpoint, _ error) {
+	entries, err := os.ReadDir(filepath.Join(w.dir, checkpointsName))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, e := range entries {
+		if !strings.HasPrefix(e.Name(), ".") {
+			c, _ := checkpoint.Read(filepath.Join(w.dir, checkpointsName, e.Name()))
+			all = append(all, *cmp.Or(c, &rpc.Checkpoint{Name: e.Name()}))
+		}
+	}
+	slices.SortStableFunc(all, func(a, b rpc.Checkpoint) int { return a.CreatedAt.Compare(b.CreatedAt) })
+	return all, err
+}
+
+// Checkpoint records the workspace, unless it has that many checkpoints.
+func (w *Workspace) Checkpoint(ctx context.Context, name string, most int) (*rpc.Checkpoint, error) {
+	o, err := w.checkpointOptions(cmp.Or(name, "cp_"+randomName()[:12]))
+	if err != nil {
+		return nil, err
+	}
+	if all, err := w.checkpoints(); err != nil {
+		return nil, err
+	} else if len(all) >= most {
+		return nil, fault.New(rpc.CodeQuotaExceeded, "remove one with workspace.delete_checkpoint, or have the operator raise workspaces.max_checkpoints",
+			"the workspace %s has %d checkpoints", w.ID, len(all))
+	}
+	if err := os.MkdirAll(filepath.Dir(o.Dir), 0o700); err != nil {
+		return nil, err
+	}
+	c, err := checkpoint.Take(ctx, w.Root, o)
+	if errors.Is(err, fs.ErrExist) {
+		return nil, fault.With(fault.New(rpc.CodeConflict, "choose another name, or leave it out", "the workspace %s has a checkpoint %s already", w.ID, name), "field", "checkpoint")
+	}
+	return c, w.Explain(err, "there is too much to record")
+}
+
+// find takes the latest for an empty name.
+func (w *Workspace) find(name string) (checkpoint.Options, error) {
+	all, err := w.checkpoints()
+	if name == "" && len(all) > 0 {
+		name = all[len(all)-1].Name
+	}
+	o, errName := w.checkpointOptions(cmp.Or(name, "none"))
+	if err = cmp.Or(err, errName); err == nil && !slices.ContainsFunc(all, func(c rpc.Checkpoint) bool { return c.Name == name }) {
+		err = fault.New(rpc.CodeNotFound, "workspace.info lists them", "%s", strings.TrimSpace("the workspace "+string(w.ID)+" has no checkpoint "+name))
+	}
+	return o, err
+}
+
+// RestoreTo makes a workspace, this one or a new one, as a checkpoint has it.
+func (w *Workspace) RestoreTo(ctx context.Context, name string, into *Workspace) (*rpc.Checkpoint, error) {
+	o, err := w.find(name)
+	if err != nil {
+		return nil, err
+	}
+	if err := into.TakeTurn(ctx); err != nil {
+		return nil, err
+	}
+	if into != w {
+		o.CacheKey = ""
+	}
+	c, err := checkpoint.Restore(ctx, into.Root, o)
+	return c, into.Explain(err, "the checkpoint does not fit")
+}
+
+// DeleteCheckpoint leaves its contents for the next collection.
+func (w *Workspace) DeleteCheckpoint(name string) error {
+	if name == "" {
+		return fault.Invalid("checkpoint", "is required")
+	}
+	o, err := w.find(name)
+	if err != nil {
+		return err
+	}
+	return tree.Remove(o.Dir)
+}

@@ -1,0 +1,183 @@
+package workspace
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/daemon/internal/durable"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/record"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+func writeRecord(dir string, r *Record) error {
+	text, err := codec.Indent(r)
+	if err != nil {
+		return err
+	}
+	return atomicfile.Replace(filepath.Join(dir, recordName), text, atomicfile.Synced)
+}
+
+// sync brings folders to the disk, with those that lead to them.
+func (m *Manager) sync(dirs ...string) error {
+	var set durable.Set
+	set.Add(dirs...)
+	return set.Sync(m.Store.Dir())
+}
+
+// Create makes a workspace, whole or not at all, and returns its id. fill may be nil.
+func (m *Manager) Create(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, settings rpc.WorkspaceSettings, fill func(*Workspace) error) (rpc.WorkspaceID, error) {
+	id = cmp.Or(id, rpc.WorkspaceID("ws_"+randomName()[:16]))
+	dir, err := m.dirOf(caller, id)
+	if err != nil {
+		return "", err
+	}
+	taken := fault.With(fault.New(rpc.CodeConflict, "choose another id, or change that one with workspace.update", "there is a workspace %s already", id), "field", "id")
+	if _, err := os.Lstat(dir); err == nil {
+		return "", taken
+	}
+	err = m.withDraft(ctx, caller, id, Record{CreatedAt: record.Now(), Settings: settings}, func(draft *Workspace) error {
+		if fill != nil {
+			if err := fill(draft); err != nil {
+				return err
+			}
+		}
+		err := os.Rename(draft.dir, dir) // which fails over a folder that has anything in it
+		if errors.Is(err, fs.ErrExist) {
+			return taken
+		}
+		return cmp.Or(err, m.sync(dir))
+	})
+	return id, err
+}
+
+// withDraft makes an empty workspace under a hidden name, and discards whatever use leaves under that.
+func (m *Manager) withDraft(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, r Record, use func(draft *Workspace) error) (err error) {
+	m.sweep(ctx, caller)
+	w := &Workspace{ID: id, Record: r, runsDir: m.Store.RunsDir(caller)}
+	for w.lock == nil || !isAt(w.lock, w.dir) { // another's sweep may come between these calls
+		w.Close()
+		w.dir = filepath.Join(m.folder(caller), ".new-"+randomName())
+		if err := os.MkdirAll(w.dir, 0o700); err != nil {
+			return err
+		}
+		if w.lock, err = os.Open(w.dir); err == nil {
+			err = flock(ctx, w.lock, unix.LOCK_SH)
+		}
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			w.Close()
+			return err
+		}
+	}
+	defer func() {
+		w.closeFiles()
+		_ = m.discard(context.WithoutCancel(ctx), w.dir) // what stays is for the next sweep
+		w.Close()
+	}()
+	if err := m.makeFiles(ctx, w); err != nil {
+		return err
+	}
+	if err := m.openFiles(ctx, w); err != nil {
+		return err
+	}
+	return use(w)
+}
+
+// makeFiles records a volume before it is made, so that no crash leaves one that nothing names.
+func (m *Manager) makeFiles(ctx context.Context, w *Workspace) error {
+	if m.Helper != nil {
+		w.Volume = helper.VolumeID(randomName())
+		if err := cmp.Or(writeRecord(w.dir, &w.Record), m.sync(w.dir)); err != nil {
+			return err
+		}
+		err := m.Helper.MakeVolume(ctx, w.Volume, *w.Settings.QuotaMB)
+		if err == nil {
+			return nil
+		}
+		if problem, ok := errors.AsType[*helper.Problem](err); !ok || !problem.CopyInstead {
+			return fault.From(err, rpc.CodeBackendUnavailable, "")
+		}
+	}
+	w.Volume = ""
+	return cmp.Or(os.Mkdir(w.Folder(), 0o700), writeRecord(w.dir, &w.Record))
+}
+
+// Delete removes a workspace that nobody uses.
+func (m *Manager) Delete(ctx context.Context, caller store.Caller, id rpc.WorkspaceID) error {
+	dir, lock, err := m.lock(ctx, caller, id, true)
+	if err != nil {
+		return err
+	}
+	defer unlock(lock)
+	if r, err := readRecord(dir); err == nil && r.Volume != "" && m.Helper == nil {
+		return errNoHelper
+	}
+	gone := filepath.Join(m.folder(caller), ".gone-"+randomName())
+	if err := cmp.Or(os.Rename(dir, gone), m.sync(gone)); err != nil {
+		return err
+	}
+	m.sweep(ctx, caller)
+	return m.discard(ctx, gone)
+}
+
+// discard removes a hidden folder, after the volume that it names.
+func (m *Manager) discard(ctx context.Context, dir string) error {
+	if r, err := readRecord(dir); err == nil && r.Volume != "" {
+		if m.Helper == nil {
+			return errNoHelper
+		}
+		if err := m.Helper.RemoveVolume(ctx, r.Volume); err != nil {
+			return err
+		}
+	}
+	return tree.Remove(dir)
+}
+
+// sweep discards what a crash left of a caller's. What resists stays for the next.
+func (m *Manager) sweep(ctx context.Context, caller store.Caller) {
+	entries, _ := os.ReadDir(m.folder(caller))
+	for _, e := range entries {
+		if !strings.HasPrefix(e.Name(), ".") {
+			continue
+		}
+		dir := filepath.Join(m.folder(caller), e.Name())
+		if lock, err := os.Open(dir); err == nil {
+			if unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil {
+				_ = m.discard(ctx, dir)
+			}
+			unlock(lock)
+		}
+	}
+}
+
+// resize copies a workspace onto a new volume. One exchange of the two records
+// then gives it that, and leaves the old one to be discarded.
+func (m *Manager) resize(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, given rpc.WorkspaceSettings) error {
+	w, err := m.open(ctx, caller, id, true)
+	if err != nil {
+		return err
+	}
+	defer w.Close()
+	return m.withDraft(ctx, caller, id, Record{CreatedAt: w.CreatedAt, Settings: overlaid(w.Settings, given)}, func(draft *Workspace) error {
+		if draft.Volume == "" {
+			return fault.New(rpc.CodeBackendUnavailable, "", "the helper can make no volumes now")
+		}
+		if err := w.CopyTo(ctx, draft); err != nil {
+			return err
+		}
+		err := unix.Renameat2(unix.AT_FDCWD, filepath.Join(draft.dir, recordName), unix.AT_FDCWD, filepath.Join(w.dir, recordName), unix.RENAME_EXCHANGE)
+		return cmp.Or(err, m.sync(draft.dir, w.dir))
+	})
+}

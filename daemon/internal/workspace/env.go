@@ -1,0 +1,35 @@
+package workspace
+
+import (
+	"strconv"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// InHome are the variables of a workspace's jobs that name a path, from $HOME.
+var InHome = []string{"GIT_CONFIG_GLOBAL=.gitconfig", "npm_config_cache=.npm"}
+
+// unattended keep a program from waiting for a person. An editor that changes
+// nothing accepts a merge's message, and aborts a commit that has none.
+var unattended = strings.Fields(`EDITOR=true VISUAL=true GIT_EDITOR=true GIT_SEQUENCE_EDITOR=true PAGER=cat GIT_PAGER=cat
+	GIT_TERMINAL_PROMPT=0 PIP_NO_INPUT=1 DEBIAN_FRONTEND=noninteractive`)
+
+// Env returns the others, which lie beneath the request's. On a terminal somebody can answer.
+func Env(id rpc.WorkspaceID, s *rpc.WorkspaceSettings, terminal bool) []string {
+	env := []string{
+		"WORKSPACE_ID=" + string(id), "PYTHONDONTWRITEBYTECODE=1", "PYTHONUNBUFFERED=1", "NODE_ENV=test",
+		"EMAIL=" + string(id) + "@workspace.invalid", // git's last resort, so that a commit always has an author
+	}
+	if !terminal {
+		env = append(env, unattended...)
+	}
+	count := 0
+	for i, value := range []*string{s.GitName, s.GitEmail} {
+		if key := []string{"user.name", "user.email"}[i]; value != nil && *value != "" {
+			n := strconv.Itoa(count)
+			env, count = append(env, "GIT_CONFIG_KEY_"+n+"="+key, "GIT_CONFIG_VALUE_"+n+"="+*value), count+1
+		}
+	}
+	return append(env, "GIT_CONFIG_COUNT="+strconv.Itoa(count))
+}

@@ -1,0 +1,142 @@
+// Package workspace keeps persistent workspaces: their settings, files and checkpoints.
+//
+// Each is a folder beside its owner's runs. Its files are in that folder or, with
+// a helper, on a volume of the quota's size. Whoever uses a workspace holds a
+// shared lock on the folder, so several processes may. A folder whose name starts
+// with a dot is one being made or deleted, and is cleared away once nobody holds it.
+package workspace
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// What a workspace's folder holds.
+const (
+	recordName      = "workspace.json"
+	filesName       = "files"
+	checkpointsName = "checkpoints"
+	turnName        = "turn"
+)
+
+// A Manager has the workspaces of one store.
+type Manager struct {
+	Store *store.Store
+	// Helper is nil if there is none.
+	Helper *helper.Client
+
+	changing sync.Mutex // a record
+}
+
+// A Record is workspace.json.
+type Record struct {
+	CreatedAt time.Time             `json:"created_at"`
+	Settings  rpc.WorkspaceSettings `json:"settings"`
+	// Volume is empty if the files are in the folder.
+	Volume helper.VolumeID `json:"volume,omitzero"`
+}
+
+func (m *Manager) folder(caller store.Caller) string {
+	return filepath.Join(m.Store.RunsDir(caller), "..", "workspaces")
+}
+
+func (m *Manager) dirOf(caller store.Caller, id rpc.WorkspaceID) (string, error) {
+	return filepath.Join(m.folder(caller), string(id)), request.CheckName("id", string(id))
+}
+
+func notFound(id rpc.WorkspaceID) error {
+	return fault.New(rpc.CodeNotFound, "workspace.list names yours, and workspace.create makes one", "there is no workspace %s", id)
+}
+
+func readRecord(dir string) (*Record, error) { return atomicfile.ReadJSON[Record](filepath.Join(dir, recordName)) }
+
+// Record reads a workspace's, without opening its files.
+func (m *Manager) Record(caller store.Caller, id rpc.WorkspaceID) (*Record, error) {
+	dir, err := m.dirOf(caller, id)
+	if err != nil {
+		return nil, err
+	}
+	r, err := readRecord(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, notFound(id)
+	}
+	return r, err
+}
+
+// IDs returns those of a caller's workspaces, sorted.
+func (m *Manager) IDs(caller store.Caller) (ids []rpc.WorkspaceID, _ error) {
+	entries, err := os.ReadDir(m.folder(caller))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, e := range entries {
+		if !strings.HasPrefix(e.Name(), ".") {
+			ids = append(ids, rpc.WorkspaceID(e.Name()))
+		}
+	}
+	return ids, err
+}
+
+// List returns a page of them. One whose record is damaged shows with its id alone, so that it can be deleted.
+func (m *Manager) List(caller store.Caller, p rpc.PageParams) (*rpc.WorkspaceList, error) {
+	const most = 1000
+	if p.Limit < 0 || p.Limit > most {
+		return nil, fault.Invalid("limit", "must be from 1 to %d", most)
+	}
+	ids, err := m.IDs(caller)
+	page := &rpc.WorkspaceList{}
+	for _, id := range slices.DeleteFunc(ids, func(id rpc.WorkspaceID) bool { return string(id) <= p.Cursor }) {
+		if n := len(page.Workspaces); n == cmp.Or(p.Limit, 50) {
+			page.NextCursor = string(page.Workspaces[n-1].ID)
+			break
+		}
+		row := rpc.WorkspaceSummary{ID: id}
+		if r, err := m.Record(caller, id); err == nil {
+			row.CreatedAt, row.WorkspaceSettings = r.CreatedAt, r.Settings
+		}
+		page.Workspaces = append(page.Workspaces, row)
+	}
+	return page, err
+}
+
+func randomName() string { return strings.ToLower(rand.Text()) }
+
+// Update replaces the settings that are given. A volume's new size takes a new volume.
+func (m *Manager) Update(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, given rpc.WorkspaceSettings) error {
+	old, err := m.Record(caller, id)
+	if err != nil {
+		return err
+	}
+	if given.QuotaMB != nil && *given.QuotaMB != *old.Settings.QuotaMB && old.Volume != "" {
+		return m.resize(ctx, caller, id, given)
+	}
+	dir, lock, err := m.lock(ctx, caller, id, false)
+	if err != nil {
+		return err
+	}
+	defer unlock(lock)
+	m.changing.Lock()
+	defer m.changing.Unlock()
+	r, err := readRecord(dir)
+	if err != nil {
+		return err
+	}
+	r.Settings = overlaid(r.Settings, given)
+	return writeRecord(dir, r)
+}

@@ -1,0 +1,135 @@
+package workspace
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/jail"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// A Workspace is an open one.
+type Workspace struct {
+	ID rpc.WorkspaceID
+	Record
+	// Top is what a job sees as /workspace, and Home as its $HOME. Root holds both.
+	Root, Top, Home *tree.Folder
+
+	dir, runsDir string
+	lock, turn   *os.File
+	release      func() // the volume
+}
+
+// Open keeps a workspace from being deleted until Close.
+func (m *Manager) Open(ctx context.Context, caller store.Caller, id rpc.WorkspaceID) (*Workspace, error) {
+	return m.open(ctx, caller, id, false)
+}
+
+func (m *Manager) open(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, alone bool) (*Workspace, error) {
+	dir, lock, err := m.lock(ctx, caller, id, alone)
+	if err != nil {
+		return nil, err
+	}
+	w := &Workspace{ID: id, dir: dir, runsDir: m.Store.RunsDir(caller), lock: lock}
+	r, err := readRecord(dir)
+	if err == nil {
+		w.Record = *r
+		err = m.openFiles(ctx, w)
+	}
+	if err != nil {
+		w.Close()
+		return nil, err
+	}
+	return w, nil
+}
+
+var errNoHelper = fault.New(rpc.CodeBackendUnavailable, "call the daemon that made it", "this workspace's files are with the helper, and this runner has none")
+
+func (m *Manager) openFiles(ctx context.Context, w *Workspace) (err error) {
+	path := w.Folder()
+	if w.Volume != "" {
+		if m.Helper == nil {
+			return errNoHelper
+		}
+		var root *os.File
+		if root, w.release, err = m.Helper.OpenVolume(ctx, w.Volume); err != nil {
+			return fault.From(err, rpc.CodeBackendUnavailable, "the operator can check that agent-runner-helper is running, and its log")
+		}
+		path = pathOf(int(root.Fd()))
+	}
+	if w.Root, err = tree.OpenFolder(path); err != nil {
+		return err
+	}
+	if w.Top, err = openPart(w.Root, jail.WorkspaceFolder); err == nil {
+		w.Home, err = openPart(w.Root, jail.HomeFolder)
+	}
+	return err
+}
+
+func pathOf(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
+
+// openPart makes the folder if it is missing, and undoes a job's locking us, and every later job, out of it.
+func openPart(root *tree.Folder, name string) (*tree.Folder, error) {
+	made := unix.Mkdirat(root.FD(), name, 0o755) == nil
+	fd, err := root.OpenAt(name, unix.O_PATH|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(fd)
+	var st unix.Stat_t
+	if err = unix.Fstat(fd, &st); err == nil && (made || st.Mode&0o700 != 0o700) {
+		err = unix.Chmod(pathOf(fd), 0o755)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return tree.OpenFolder(pathOf(fd))
+}
+
+// Folder returns where the files are, unless they are on a Volume.
+func (w *Workspace) Folder() string { return filepath.Join(w.dir, filesName) }
+
+func (w *Workspace) closeFiles() {
+	for _, folder := range []*tree.Folder{w.Root, w.Top, w.Home} {
+		if folder != nil {
+			folder.Close()
+		}
+	}
+	if w.release != nil {
+		w.release()
+	}
+	w.Root, w.Top, w.Home, w.release = nil, nil, nil, nil
+}
+
+// Close releases the workspace.
+func (w *Workspace) Close() {
+	w.closeFiles()
+	for _, lock := range []*os.File{w.turn, w.lock} {
+		if lock != nil {
+			unlock(lock)
+		}
+	}
+	w.turn, w.lock = nil, nil
+}
+
+// Info describes the workspace.
+func (w *Workspace) Info() (*rpc.WorkspaceInfo, error) {
+	usage, errUsage := w.Usage()
+	checkpoints, err := w.checkpoints()
+	info := &rpc.WorkspaceInfo{
+		WorkspaceSummary: rpc.WorkspaceSummary{ID: w.ID, CreatedAt: w.CreatedAt, WorkspaceSettings: w.Settings},
+		UsedBytes:        usage.Used, Quota: "watched", Checkpoints: checkpoints,
+	}
+	if w.Volume != "" {
+		info.Quota = "loop_ext4"
+	}
+	return info, errors.Join(errUsage, err)
+}

@@ -1,0 +1,86 @@
+package workspace
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// DefaultQuotaMB is 5 GiB.
+const DefaultQuotaMB = 5120
+
+// overlaid returns settings with the fields that given has.
+func overlaid(s, given rpc.WorkspaceSettings) rpc.WorkspaceSettings {
+	s.Policy, s.Limits, s.Backend = cmp.Or(given.Policy, s.Policy), cmp.Or(given.Limits, s.Limits), cmp.Or(given.Backend, s.Backend)
+	s.QuotaMB, s.GitName, s.GitEmail = cmp.Or(given.QuotaMB, s.QuotaMB), cmp.Or(given.GitName, s.GitName), cmp.Or(given.GitEmail, s.GitEmail)
+	if given.Env != nil {
+		s.Env = given.Env
+	}
+	return s
+}
+
+// CheckOwn checks the settings that are no part of a request.
+func CheckOwn(s *rpc.WorkspaceSettings, maxQuotaMB int64) error {
+	for field, text := range map[string]*string{"git_name": s.GitName, "git_email": s.GitEmail} {
+		if text != nil && (len(*text) > 256 || strings.ContainsAny(*text, "<>") || strings.ContainsFunc(*text, unicode.IsControl)) {
+			return fault.Invalid(field, "must be at most 256 bytes, without < and > or a control character")
+		}
+	}
+	switch quota := s.QuotaMB; {
+	case quota != nil && *quota < 1:
+		return fault.Invalid("quota_mb", "must be at least 1, not %d", *quota)
+	case quota != nil && *quota > maxQuotaMB:
+		err := fault.New(rpc.CodeLimitExceeded, "ask for less, or have the operator raise workspaces.max_quota_mb", "quota_mb is %d, above the ceiling of %d", *quota, maxQuotaMB)
+		return fault.With(fault.With(err, "field", "quota_mb"), "ceiling", strconv.FormatInt(maxQuotaMB, 10))
+	}
+	return nil
+}
+
+// Apply gives a request a workspace's defaults, for each field that it leaves out.
+// The request then shares memory with them.
+func Apply(s *rpc.WorkspaceSettings, r *rpc.RunJobRequest) {
+	if s.Policy != nil {
+		applyPolicy(s.Policy, &r.Policy)
+	}
+	r.Policy.AllowShell = true
+	if s.Limits != nil {
+		for _, limit := range request.Limits {
+			*limit.Field(&r.Limits) = cmp.Or(limit.Of(&r.Limits), limit.Of(s.Limits))
+		}
+	}
+	if s.Backend != nil && r.Backend.Kind == "" {
+		r.Backend = rpc.Backend{Kind: s.Backend.Kind, Profile: cmp.Or(r.Backend.Profile, s.Backend.Profile)}
+	}
+	if len(s.Env) > 0 {
+		env := maps.Clone(s.Env)
+		maps.Copy(env, r.Command.Env)
+		r.Command.Env, r.Policy.AllowedEnv = env, slices.Concat(r.Policy.AllowedEnv, slices.Sorted(maps.Keys(s.Env)))
+	}
+}
+
+func applyPolicy(defaults, p *rpc.Policy) {
+	orDefault(&p.AllowedCommands, defaults.AllowedCommands)
+	orDefault(&p.AllowedEnv, defaults.AllowedEnv)
+	orDefault(&p.Require, defaults.Require)
+	orDefault(&p.ArtifactGlobs, defaults.ArtifactGlobs)
+	orDefault(&p.ArtifactDenyGlobs, defaults.ArtifactDenyGlobs)
+	if p.Network == "" && p.AllowedHosts == nil { // the two are one choice
+		p.Network, p.AllowedHosts = defaults.Network, defaults.AllowedHosts
+	}
+	if p.WritePolicy = cmp.Or(p.WritePolicy, defaults.WritePolicy); p.Executables == nil {
+		p.Executables = defaults.Executables
+	}
+}
+
+func orDefault[T any](list *[]T, defaults []T) {
+	if *list == nil {
+		*list = defaults
+	}
+}
