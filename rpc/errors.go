@@ -15,10 +15,12 @@ const (
 	CodeCommandDenied  Code = "policy.command_denied"
 	CodeEnvDenied      Code = "policy.env_denied"
 	CodePathDenied     Code = "policy.path_denied"
+	CodeBlocked        Code = "policy.blocked"
 	CodeNetworkDenied  Code = "policy.network_denied"
 	CodeLimitExceeded  Code = "policy.limit_exceeded"
 	CodeArtifactDenied Code = "policy.artifact_denied"
 	CodeReadOnly       Code = "policy.read_only"
+	CodeRateLimited    Code = "policy.rate_limited"
 
 	CodeTimedOut                 Code = "run.timed_out"
 	CodeCancelled                Code = "run.cancelled"

@@ -109,7 +109,7 @@ func (f *File) UnmarshalJSON(data []byte) error {
 type Command struct {
 	// Argv is run with no shell.
 	Argv []string `json:"argv,omitzero"`
-	// Shell is a command string, in place of Argv. This version denies it.
+	// Shell is a command string, in place of Argv. It is screened, then given to bash -c.
 	Shell string `json:"shell,omitzero"`
 	// Cwd is relative to the workspace, and inside it.
 	Cwd string            `json:"cwd,omitzero"`

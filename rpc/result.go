@@ -63,6 +63,7 @@ type RunJobResult struct {
 }
 
 // CommandSummary is the command, without its environment and input.
+// For a command string, Argv is "bash", "-c" and the string.
 type CommandSummary struct {
 	Argv []string `json:"argv"`
 	Cwd  string   `json:"cwd"`

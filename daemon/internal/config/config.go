@@ -7,6 +7,8 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
+	"strings"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
 	"github.com/agent-runner/agent-runner/internal/tomlfile"
@@ -41,6 +43,9 @@ const (
 	SyncAlways Sync = "always"
 )
 
+// maxArgumentBytes is the most that Linux passes in one argument, as a string is to bash -c.
+const maxArgumentBytes = 128<<10 - 1
+
 // Config is the configuration file.
 type Config struct {
 	Autonomy Autonomy `toml:"autonomy"`
@@ -73,6 +78,13 @@ type Config struct {
 type Autonomy struct {
 	Level           Level    `toml:"level" json:"level"`
 	AllowedCommands []string `toml:"allowed_commands" json:"allowed_commands"`
+	// MaxActionsPerHour is each caller's budget. Zero is unlimited.
+	MaxActionsPerHour int `toml:"max_actions_per_hour" json:"max_actions_per_hour"`
+
+	// The rest is for command strings alone.
+	BlockedCommands []string `toml:"blocked_commands" json:"blocked_commands"`
+	WorkspaceOnly   bool     `toml:"workspace_only" json:"workspace_only"`
+	MaxShellBytes   int      `toml:"max_shell_bytes" json:"max_shell_bytes"`
 }
 
 // Policy says which variables a request may set. A name may end in *.
@@ -105,7 +117,7 @@ func (c *Config) Ceilings() *rpc.Limits { return (*rpc.Limits)(&c.Limits) }
 // Default returns the configuration of an empty file.
 func Default() *Config {
 	c := &Config{
-		Autonomy: Autonomy{Level: Supervised, AllowedCommands: []string{rpc.AnyCommand}},
+		Autonomy: Autonomy{Level: Supervised, AllowedCommands: []string{rpc.AnyCommand}, WorkspaceOnly: true, MaxShellBytes: 4096},
 		Limits:   ceilings(request.DefaultCeilings()),
 	}
 	c.Queue.Capacity, c.Queue.MaxConcurrent = 256, max(8, 2*runtime.NumCPU())
@@ -152,15 +164,22 @@ func (c *Config) Check() error {
 			return fmt.Errorf("limits.%s: must be from %d to %d, not %d", limit.Name, limit.Min, int64(request.MaxLimit), ceiling)
 		}
 	}
+	if n := c.Autonomy.MaxShellBytes; n < 1 || n > maxArgumentBytes {
+		return fmt.Errorf("autonomy.max_shell_bytes: must be from 1 to %d, not %d", maxArgumentBytes, n)
+	}
+	if i := slices.IndexFunc(c.Autonomy.BlockedCommands, func(entry string) bool { return strings.TrimSpace(entry) == "" }); i >= 0 {
+		return fmt.Errorf("autonomy.blocked_commands[%d]: is empty", i)
+	}
 	if c.Queue.Capacity < 1 || c.Queue.MaxConcurrent < 1 {
 		return errors.New("queue.capacity and queue.max_concurrent must be at least 1")
 	}
 	for key, n := range map[string]struct{ value, most int64 }{
-		"queue.drain_seconds":    {int64(c.Queue.DrainSeconds), 86_400},
-		"layers.max":             {int64(c.Layers.Max), 1024},
-		"layers.keep_seconds":    {int64(c.Layers.KeepSeconds), 7 * 86_400},
-		"retention.max_age_days": {c.Retention.MaxAgeDays, 36_500},
-		"retention.max_total_mb": {c.Retention.MaxTotalMB, request.MaxLimit},
+		"autonomy.max_actions_per_hour": {int64(c.Autonomy.MaxActionsPerHour), 1_000_000},
+		"queue.drain_seconds":           {int64(c.Queue.DrainSeconds), 86_400},
+		"layers.max":                    {int64(c.Layers.Max), 1024},
+		"layers.keep_seconds":           {int64(c.Layers.KeepSeconds), 7 * 86_400},
+		"retention.max_age_days":        {c.Retention.MaxAgeDays, 36_500},
+		"retention.max_total_mb":        {c.Retention.MaxTotalMB, request.MaxLimit},
 	} {
 		if n.value < 0 || n.value > n.most {
 			return fmt.Errorf("%s: must be from 0 to %d, not %d", key, n.most, n.value)

@@ -3,9 +3,9 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
-	"path"
 	"slices"
 	"strconv"
 	"strings"
@@ -15,6 +15,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/screen"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -28,10 +29,11 @@ var devCommands = strings.Fields(`sh bash cd pwd export source test true false g
 
 // checks run in this order, and the first refusal stands.
 var checks = []func(*config.Config, *rpc.RunJobRequest) *rpc.Error{
-	checkLevel, checkShell, checkProgram, checkArguments, checkEnv, checkNetwork, checkLimits,
+	checkLevel, checkShell, checkCommand, checkEnv, checkNetwork, checkLimits,
 }
 
-// Decide judges a normalised request. denial is nil if it may run.
+// Decide judges a normalised request. denial is nil if it may run. For a string
+// that is too long or is not Bash, its code is one of request.*.
 func Decide(c *config.Config, r *rpc.RunJobRequest) (decision rpc.PolicyDecision, denial *rpc.Error) {
 	decision = rpc.PolicyDecision{Action: rpc.Allow, PolicyVersion: version(c, r)}
 	for _, check := range checks {
@@ -39,7 +41,10 @@ func Decide(c *config.Config, r *rpc.RunJobRequest) (decision rpc.PolicyDecision
 			return Refuse(decision, denial), denial
 		}
 	}
-	decision.Messages = []string{fault.Clip(fmt.Sprintf("%q is allowed", r.Command.Argv[0]))}
+	decision.Messages = []string{"command.shell has passed the screen"}
+	if r.Command.Shell == "" {
+		decision.Messages[0] = fault.Clip(fmt.Sprintf("%q is allowed", r.Command.Argv[0]))
+	}
 	return decision, nil
 }
 
@@ -80,9 +85,9 @@ func checkLevel(c *config.Config, _ *rpc.RunJobRequest) *rpc.Error {
 }
 
 func checkShell(_ *config.Config, r *rpc.RunJobRequest) *rpc.Error {
-	if r.Command.Shell != "" {
-		return fault.With(fault.New(rpc.CodeShellDenied, `send ["bash", "-c", "..."] as command.argv, with policy.allow_shell`,
-			"command.shell is denied: this version cannot screen command strings"), "argv0", "bash")
+	if r.Command.Shell != "" && !r.Policy.AllowShell {
+		return fault.With(fault.New(rpc.CodeShellDenied, "set policy.allow_shell, or send command.argv",
+			"command.shell needs a shell, and shells are denied"), "argv0", "bash")
 	}
 	if shell := shellIn(r.Command.Argv); shell != "" && !r.Policy.AllowShell {
 		denial := fault.New(rpc.CodeShellDenied, "run the program itself, or set policy.allow_shell", "%q is a shell, and shells are denied", shell)
@@ -96,15 +101,29 @@ func allows(list []string, program string) bool {
 		slices.Contains(list, rpc.DevCommands) && slices.Contains(devCommands, program)
 }
 
-func checkProgram(c *config.Config, r *rpc.RunJobRequest) *rpc.Error {
-	program := r.Command.Argv[0]
+func checkCommand(c *config.Config, r *rpc.RunJobRequest) *rpc.Error {
+	if r.Command.Shell == "" {
+		return cmp.Or(unlisted(c, r, r.Command.Argv[0]), checkArguments(r))
+	}
+	if len(r.Command.Shell) > c.Autonomy.MaxShellBytes {
+		tooLarge := fault.TooLarge("command.shell", int64(c.Autonomy.MaxShellBytes), "bytes")
+		tooLarge.Hint = "send long text as a file or as command.stdin, or have the operator raise autonomy.max_shell_bytes"
+		return tooLarge
+	}
+	return screen.Check(&r.Command, screen.Rules{
+		Unlisted:    func(program string) *rpc.Error { return unlisted(c, r, program) },
+		Executables: r.Policy.Executables, Blocked: c.Autonomy.BlockedCommands, WorkspaceOnly: c.Autonomy.WorkspaceOnly,
+	})
+}
+
+func unlisted(c *config.Config, r *rpc.RunJobRequest, program string) *rpc.Error {
 	var list, hint string
 	switch {
 	case !allows(c.Autonomy.AllowedCommands, program):
 		list, hint = "the operator's autonomy.allowed_commands", "the operator can add it there"
 	case allows(r.Policy.AllowedCommands, program):
 		return nil
-	case strings.Contains(program, " "):
+	case strings.Contains(program, " ") && r.Command.Shell == "":
 		list, hint = "policy.allowed_commands", "command.argv takes the program and each argument as separate strings"
 	default:
 		list, hint = "policy.allowed_commands", fmt.Sprintf(`add %q to that list, or "*" for any program`, program)
@@ -112,27 +131,16 @@ func checkProgram(c *config.Config, r *rpc.RunJobRequest) *rpc.Error {
 	return fault.With(fault.New(rpc.CodeCommandDenied, hint, "%q is not in %s", program, list), "argv0", program)
 }
 
-// RulesFor returns the request's rules for its program. Those under a name hold
-// for a path with that name too.
+// RulesFor returns the request's rules for the program that is started, which for a string is bash.
 func RulesFor(r *rpc.RunJobRequest) rpc.Executable {
-	program := r.Command.Argv[0]
-	if rules, ok := r.Policy.Executables[program]; ok {
-		return rules
-	}
-	return r.Policy.Executables[path.Base(program)]
+	return screen.RulesFor(r.Policy.Executables, request.Argv(&r.Command)[0])
 }
 
-func checkArguments(_ *config.Config, r *rpc.RunJobRequest) *rpc.Error {
+func checkArguments(r *rpc.RunJobRequest) *rpc.Error {
 	rules, program := RulesFor(r), r.Command.Argv[0]
 	for _, arg := range r.Command.Argv[1:] {
-		starts := func(prefix string) bool { return strings.HasPrefix(arg, prefix) }
-		var why string
-		switch {
-		case slices.ContainsFunc(rules.DenyArgs, starts):
-			why = "starts with one of deny_args"
-		case rules.AllowArgs != nil && !slices.ContainsFunc(rules.AllowArgs, starts):
-			why = "starts with none of allow_args"
-		default:
+		why := screen.Breach(rules, arg)
+		if why == "" {
 			continue
 		}
 		denial := fault.New(rpc.CodeCommandDenied, "leave it out, or change policy.executables", "the argument %q of %q %s", arg, program, why)

@@ -2,18 +2,16 @@ package policy
 
 import (
 	"path"
-	"slices"
 	"strings"
-)
 
-var shells = strings.Fields(`sh bash rbash dash ash hush zsh ksh ksh93 mksh lksh oksh yash posh csh tcsh fish
-	nu elvish xonsh pwsh powershell bash-static zsh-static`)
+	"github.com/agent-runner/agent-runner/daemon/internal/screen"
+)
 
 // shellIn returns the shell that argv starts, also through env or busybox, or "".
 func shellIn(argv []string) string {
 	for len(argv) > 0 {
 		switch name := path.Base(argv[0]); {
-		case slices.Contains(shells, name):
+		case screen.IsShell(name):
 			return argv[0]
 		case name == "env":
 			argv = envCommand(argv[1:])
@@ -42,45 +40,13 @@ func envCommand(args []string) []string {
 			if strings.Contains(value, "${") {
 				return []string{"sh"} // expansion, as in a shell: the program cannot be known
 			}
-			args = append(envWords(value), args...)
+			args = append(screen.EnvWords(value), args...)
 		}
 	}
 	for len(args) > 0 && (args[0] == "-" || strings.Contains(args[0], "=")) {
 		args = args[1:]
 	}
 	return args
-}
-
-// envWords splits the value of env -S where env does. An escape in a word
-// comes out as the character after its backslash.
-func envWords(value string) (words []string) {
-	var quote rune
-	var word []rune
-	var inWord, escaped bool
-	flush := func() []string {
-		if inWord {
-			words, word, inWord = append(words, string(word)), word[:0], false
-		}
-		return words
-	}
-	for _, c := range value {
-		plain := !escaped
-		escaped = plain && c == '\\'
-		switch {
-		case escaped:
-		case quote == 0 && (plain && c == '#' && !inWord || !plain && c == 'c'):
-			return flush()
-		case quote == 0 && (plain && strings.ContainsRune(" \t\n\v\f\r", c) || !plain && c == '_'):
-			flush()
-		case plain && quote == 0 && (c == '"' || c == '\''):
-			quote, inWord = c, true
-		case plain && quote != 0 && c == quote:
-			quote = 0
-		default:
-			word, inWord = append(word, c), true
-		}
-	}
-	return flush()
 }
 
 // envOption finds in one word an option that takes a value, by its short letter.

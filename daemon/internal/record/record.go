@@ -38,7 +38,7 @@ func Begin(r *rpc.RunJobRequest, state *store.State) (*rpc.RunJobResult, error) 
 	return &rpc.RunJobResult{
 		JobID: state.JobID, Status: state.Status, Backend: r.Backend.Kind, Image: state.Image,
 		CreatedAt: state.CreatedAt, StartedAt: state.StartedAt,
-		Command: rpc.CommandSummary{Argv: r.Command.Argv, Cwd: r.Command.Cwd}, Trace: r.Trace,
+		Command: rpc.CommandSummary{Argv: request.Argv(&r.Command), Cwd: r.Command.Cwd}, Trace: r.Trace,
 		Isolation: cmp.Or(state.Isolation, Unisolated), PolicyDecision: state.PolicyDecision,
 		Replay: rpc.Replay{HashVersion: HashVersion, RequestSHA256: hash, WorkspaceSnapshotSHA256: state.SnapshotSHA256},
 	}, err
@@ -50,7 +50,7 @@ func Room(r *rpc.RunJobRequest, maxBytes int64) (int64, error) {
 	echoed, err := codec.Indent(struct {
 		Command rpc.CommandSummary
 		Trace   json.RawMessage `json:",omitzero"`
-	}{rpc.CommandSummary{Argv: r.Command.Argv, Cwd: r.Command.Cwd}, r.Trace})
+	}{rpc.CommandSummary{Argv: request.Argv(&r.Command), Cwd: r.Command.Cwd}, r.Trace})
 	if err != nil {
 		return 0, fault.Invalid("trace", "%v", err)
 	}

@@ -136,7 +136,9 @@ func normalizeCommand(c *rpc.Command) error {
 	case len(c.Argv) > 0 && c.Shell != "":
 		return fault.Invalid("command", "has both argv and shell; give one")
 	case len(c.Argv) == 0 && c.Shell == "":
-		return fault.Invalid("command.argv", `is required: the program, then its arguments, such as ["ls", "-l"]`)
+		return fault.Invalid("command.argv", `is required: the program, then its arguments, such as ["ls", "-l"]; or give command.shell`)
+	case strings.Contains(c.Shell, "\x00"):
+		return fault.Invalid("command.shell", "holds a NUL byte")
 	case len(c.Argv) > 0 && c.Argv[0] == "":
 		return fault.Invalid("command.argv[0]", "the program's name is empty")
 	}

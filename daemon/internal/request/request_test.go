@@ -28,6 +28,7 @@ func TestABadRequestNamesItsField(t *testing.T) {
 	for _, c := range [][2]string{
 		{"command.argv", `{}`},
 		{"command", `{"command":{"argv":["ls"],"shell":"ls"}}`},
+		{"command.shell", `{"command":{"shell":"ls\u0000"}}`},
 		{"command.argv[0]", `{"command":{"argv":[""]}}`},
 		{"command.argv[1]", `{"command":{"argv":["ls","\u0000"]}}`},
 		{"command.env", `{"command":{"argv":["ls"],"env":{"A=B":""}}}`},

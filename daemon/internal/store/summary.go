@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -21,7 +22,7 @@ func summarize(r *rpc.RunJobResult) rpc.JobSummary {
 func acceptedSummary(r *rpc.RunJobRequest, s *State) rpc.JobSummary {
 	return rpc.JobSummary{
 		JobID: s.JobID, Status: s.Status, Backend: r.Backend.Kind, CreatedAt: s.CreatedAt,
-		Command: shorten(rpc.CommandSummary{Argv: r.Command.Argv, Cwd: r.Command.Cwd}),
+		Command: shorten(rpc.CommandSummary{Argv: request.Argv(&r.Command), Cwd: r.Command.Cwd}),
 	}
 }
 

@@ -1,0 +1,116 @@
+package screen
+
+import (
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+var blockedPrograms = setOf("sudo su kubectl mkfs iptables ip6tables systemctl passwd useradd userdel mount umount")
+
+var anyOptions = grammar{}.compile()
+
+// block applies the rules that hold whatever is allowed.
+func (w *walker) block(argv []word, s *scope) {
+	name, args := path.Base(argv[0].text), argv[1:]
+	refuse := func(r rule, word, hint, why string) {
+		w.deny(fault.With(refusal(rpc.CodeBlocked, r, word, hint, why), "argv0", argv[0].String()))
+	}
+	if isBlocked(name, argv[0].glob) {
+		refuse(ruleProgram, argv[0].text, "do without it: a job has no privileges, and no host to manage", "is blocked, whatever is allowed")
+	}
+	for _, entry := range w.Blocked {
+		if matchesEntry(strings.Fields(entry), name, args) {
+			refuse(ruleOperator, entry, "do without it, or have the operator change autonomy.blocked_commands", "is blocked by the operator")
+		}
+	}
+	switch name {
+	case "dd":
+		if i := slices.IndexFunc(args, func(arg word) bool { return strings.HasPrefix(arg.text, "if=") }); i >= 0 {
+			refuse(ruleDD, args[i].String(), "copy with cp or head -c", "is blocked as an argument of dd")
+		}
+	case "chmod":
+		if operands := anyOptions.parse(args).operands; len(operands) > 0 && opensToAll(operands[0].text) {
+			refuse(ruleChmod, operands[0].text, "use a narrower mode, such as 755 or +x", "is blocked as a mode for chmod")
+		}
+	case "rm":
+		if target, found := removedOutside(anyOptions.parse(args), s.dirs); found {
+			refuse(ruleRemove, target.String(), "remove only what is inside the workspace, /tmp or $HOME",
+				"is blocked as the target of a recursive rm: it is outside the workspace")
+		}
+	}
+}
+
+func isBlocked(name string, glob bool) bool {
+	if glob && strings.Trim(name, "*?") != "" {
+		for program := range blockedPrograms {
+			if matches, _ := path.Match(name, program); matches { // a bad pattern matches nothing
+				return true
+			}
+		}
+	}
+	return blockedPrograms[name] || strings.HasPrefix(name, "mkfs.") || strings.HasPrefix(name, "iptables-")
+}
+
+func matchesEntry(entry []string, name string, args []word) bool {
+	matches := func(pattern, text string) bool {
+		prefix, open := strings.CutSuffix(pattern, "*")
+		return text == pattern || open && strings.HasPrefix(text, prefix)
+	}
+	if len(entry) == 0 || !matches(path.Base(entry[0]), name) {
+		return false
+	}
+	wanted := entry[1:]
+	for _, arg := range args {
+		if len(wanted) > 0 && matches(wanted[0], arg.text) {
+			wanted = wanted[1:]
+		}
+	}
+	return len(wanted) == 0
+}
+
+// opensToAll reports whether a mode is 777, in digits or in letters.
+func opensToAll(mode string) bool {
+	if digits := strings.TrimLeft(mode, "=+"); strings.Trim(digits, "01234567") == "" {
+		return strings.HasSuffix(digits, "777")
+	}
+	var granted [3]string
+	for clause := range strings.SplitSeq(mode, ",") {
+		i := strings.IndexAny(clause, "+=")
+		if i < 0 || strings.Contains(clause, "-") {
+			return false
+		}
+		for class, letters := range []string{"ua", "ga", "oa"} {
+			if strings.ContainsAny(clause[:i], letters) {
+				granted[class] += clause[i:]
+			}
+		}
+	}
+	return !slices.ContainsFunc(granted[:], func(rights string) bool {
+		return !strings.Contains(rights, "r") || !strings.Contains(rights, "w") || !strings.Contains(rights, "x")
+	})
+}
+
+func removedOutside(p parsed, dirs []string) (target word, found bool) {
+	recursive := slices.ContainsFunc(p.options, func(o option) bool {
+		return o.flag == "-r" || o.flag == "-R" || len(o.flag) > 2 && strings.HasPrefix("--recursive", o.flag)
+	})
+	for _, target := range p.operands {
+		if recursive && always(target, dirs, func(_, to string) bool { return rootOf(to) == "" || to != workspace && rootOf(to) == to }) {
+			return target, true
+		}
+	}
+	return word{}, false
+}
+
+func (w *walker) blockDevice(target word, reads bool, s *scope) {
+	if always(target, s.dirs, func(_, to string) bool {
+		return within(to, "/dev") && rootOf(to) == "" && !isStream(to) && (!reads || !sources[to])
+	}) {
+		w.deny(refusal(rpc.CodeBlocked, ruleDevice, target.String(), "redirect to a file, /dev/null or a standard stream",
+			"is blocked in a redirection: it is a device"))
+	}
+}

@@ -1,0 +1,147 @@
+package screen
+
+import (
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// The job's own folders, as every backend has them.
+const (
+	workspace = "/workspace"
+	home      = "/home/job"
+	tmp       = "/tmp"
+	shm       = "/dev/shm"
+)
+
+var (
+	// Any other absolute path, such as /api/users, names nothing in a sandbox, and is taken for text.
+	systemFolders = setOf("bin boot dev etc home lib lib32 lib64 libx32 media mnt nix opt proc root run sbin snap srv sys usr var")
+	sources       = setOf("/dev/zero /dev/random /dev/urandom")
+	streams       = setOf("/dev/null /dev/stdin /dev/stdout /dev/stderr /dev/tty")
+)
+
+func within(p, dir string) bool { return p == dir || strings.HasPrefix(p, dir+"/") }
+
+// rootOf returns the job's own folder that p is in, or "".
+func rootOf(p string) string {
+	for _, root := range [...]string{workspace, home, tmp, shm} {
+		if within(p, root) {
+			return root
+		}
+	}
+	return ""
+}
+
+func isDescriptor(p string) bool {
+	dir := path.Dir(p)
+	return dir == "/dev/fd" || dir == "/proc/self/fd"
+}
+
+func isStdin(p string) bool {
+	return path.Clean(p) == "/dev/stdin" || isDescriptor(p) && path.Base(p) == "0"
+}
+
+func isStream(p string) bool { return streams[p] || isDescriptor(p) }
+
+// starts returns the folders that a path may start from: none if that is not known.
+func starts(p word, dirs []string) []string {
+	switch {
+	case p.text == "" || strings.HasPrefix(p.text, hole):
+		return nil
+	case path.IsAbs(p.text):
+		return []string{"/"}
+	}
+	return dirs
+}
+
+// always reports whether a path is bad from wherever it may start. In doubt it is not.
+func always(p word, dirs []string, bad func(from, to string) bool) bool {
+	dirs = starts(p, dirs)
+	return len(dirs) > 0 && !slices.ContainsFunc(dirs, func(from string) bool { return !bad(from, path.Join(from, p.text)) })
+}
+
+// strays reports whether p, which leads from one place to another, breaks workspace_only.
+func strays(p word, from, to string) bool {
+	root := rootOf(to)
+	switch {
+	case root == workspace || isStream(to) || sources[to]:
+		return false
+	case root != "":
+		return from != "/" && root != rootOf(from)
+	case slices.Contains(strings.Split(p.text, "/"), ".."):
+		return true
+	}
+	return isSystem(to, p.glob)
+}
+
+func isSystem(p string, glob bool) bool {
+	top, _, _ := strings.Cut(p[1:], "/")
+	if glob {
+		for folder := range systemFolders {
+			if matches, _ := path.Match(top, folder); matches { // a bad pattern matches nothing
+				return true
+			}
+		}
+	}
+	return top == "" || systemFolders[top]
+}
+
+// path applies workspace_only to a word that names a file.
+func (w *walker) path(p word, dirs []string) {
+	if !w.WorkspaceOnly || w.astray != nil || !always(p, dirs, func(from, to string) bool { return strays(p, from, to) }) {
+		return
+	}
+	to := visible(path.Join(starts(p, dirs)[0], p.text))
+	w.astray = fault.With(refusal(rpc.CodePathDenied, rulePath, p.String(),
+		"use a path inside the workspace, /tmp or $HOME, or have the operator switch off autonomy.workspace_only",
+		"leads outside the workspace, to "+to), "path", to)
+}
+
+// globs is for words that are text, of which the shell still takes a pattern for a path.
+func (w *walker) globs(words []word, s *scope) {
+	for _, p := range words {
+		if p.glob {
+			w.path(p, s.dirs)
+		}
+	}
+}
+
+// descend checks a folder that becomes the current one, and returns where that may be.
+func (w *walker) descend(dir word, dirs []string) []string {
+	w.path(dir, dirs)
+	if strings.Contains(dir.text, hole) || len(dir.text) > maxValueBytes {
+		return nil
+	}
+	var all, inside []string
+	for _, from := range starts(dir, dirs) {
+		to := path.Join(from, dir.text)
+		if len(to) > maxValueBytes {
+			return nil
+		}
+		if all = append(all, to); !strays(dir, from, to) {
+			inside = append(inside, to)
+		}
+	}
+	if inside != nil {
+		return inside
+	}
+	return all
+}
+
+// optionPaths checks the values of flags, and returns the folders that operands start from.
+func (w *walker) optionPaths(p parsed, dirs []string) []string {
+	for _, o := range p.options {
+		switch o.kind {
+		case pathValue, namePathValue:
+			w.path(o.value, dirs)
+		case dirValue:
+			dirs = w.descend(o.value, dirs)
+		default:
+		}
+	}
+	return dirs
+}

@@ -1,0 +1,107 @@
+package screen
+
+import (
+	"maps"
+	"path"
+	"slices"
+
+	"mvdan.cc/sh/v3/syntax"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const (
+	maxDirs       = 8
+	maxValueBytes = 4096
+)
+
+// A scope is what is known of one shell at one point of the string.
+type scope struct {
+	// dirs are the folders that it may be in, or nil if it may be in any.
+	dirs, previous []string
+	pushed         [][]string
+	vars           map[string]word
+	// funcs are defined whichever way the string has gone.
+	funcs map[string]function
+	// args are $1 and on, or nil if they are not known.
+	args  []word
+	stdin input
+}
+
+type function struct {
+	body     *syntax.Stmt
+	exported bool
+}
+
+// An input is where stdin comes from. The zero value is a file.
+type input struct {
+	pipe bool
+	text *word
+}
+
+func newScope(c *rpc.Command) *scope {
+	s := &scope{vars: map[string]word{"HOME": literal(home), "TMPDIR": literal(tmp)}, funcs: map[string]function{}}
+	for key, value := range c.Env {
+		s.set(key, value)
+	}
+	if c.Stdin != nil || c.Interactive {
+		s.stdin.text = &word{text: hole}
+	}
+	s.enter([]string{path.Join(workspace, c.Cwd)})
+	s.previous = nil
+	return s
+}
+
+// set notes a variable's likely value.
+func (s *scope) set(name, value string) {
+	if len(value) > maxValueBytes {
+		value = hole
+	}
+	s.vars[name] = word{text: value}
+}
+
+func (s *scope) enter(dirs []string) {
+	s.previous, s.dirs = s.dirs, dirs
+	if s.set("PWD", hole); len(dirs) == 1 {
+		s.vars["PWD"] = literal(dirs[0])
+	}
+}
+
+// fork returns the scope of a subshell, or of a branch.
+func (w *walker) fork(s *scope) *scope {
+	w.spend((len(s.vars) + len(s.funcs)) / 16)
+	c := *s
+	c.vars, c.funcs, c.pushed = maps.Clone(s.vars), maps.Clone(s.funcs), slices.Clip(s.pushed)
+	return &c
+}
+
+// merge leaves in s what holds whether the string went its way or other's.
+func (s *scope) merge(other *scope) {
+	s.dirs, s.previous = either(s.dirs, other.dirs), either(s.previous, other.previous)
+	if len(other.pushed) > len(s.pushed) {
+		s.pushed = other.pushed
+	}
+	for name, value := range s.vars {
+		if other.vars[name] != value {
+			s.set(name, hole)
+		}
+	}
+	for name := range other.vars {
+		if _, both := s.vars[name]; !both {
+			s.set(name, hole)
+		}
+	}
+	maps.DeleteFunc(s.funcs, func(name string, _ function) bool { return other.funcs[name].body == nil })
+	if !slices.Equal(s.args, other.args) {
+		s.args = nil
+	}
+	s.stdin.pipe = s.stdin.pipe || other.stdin.pipe
+}
+
+func either(a, b []string) []string {
+	both := slices.Compact(slices.Sorted(slices.Values(slices.Concat(a, b))))
+	if a == nil || b == nil || len(both) > maxDirs {
+		return nil
+	}
+	return both
+}

@@ -1,0 +1,356 @@
+package screen
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+
+	"mvdan.cc/sh/v3/expand"
+	"mvdan.cc/sh/v3/syntax"
+)
+
+// hole stands in a word for what only running the string would tell. No real word holds a NUL.
+const hole = "\x00"
+
+// maxBraceWords is how many words of one brace expansion are looked at.
+const maxBraceWords = 1024
+
+// A word is an argument after expansion.
+type word struct {
+	// text is its likely value, which is enough to refuse by.
+	text string
+	// exact says that it can have no other, which it takes to allow by.
+	// If not, its first sure bytes are still certain.
+	exact bool
+	sure  int
+	glob  bool
+	// filled says that it would be exact, but for what find or xargs puts into it.
+	filled bool
+	node   *syntax.Word
+}
+
+func literal(text string) word { return word{text: text, exact: true} }
+
+// String gives the word as the caller would know it.
+func (a word) String() string {
+	if a.exact || a.node == nil {
+		return visible(a.text)
+	}
+	var source strings.Builder
+	_ = syntax.NewPrinter().Print(&source, a.node) // a builder takes everything
+	return strings.ReplaceAll(source.String(), unknownVariable, "…")
+}
+
+func visible(text string) string { return strings.ReplaceAll(text, hole, "…") }
+
+// from returns the end of a word, such as a flag's value.
+func (a word) from(i int) word {
+	a.text, a.sure = a.text[i:], max(a.sure-i, 0)
+	return a
+}
+
+// A builder puts words together from their parts.
+type builder struct {
+	done  []word
+	text  []byte
+	word  word
+	begun bool
+	// split is set where Bash splits at blanks and expands globs.
+	split bool
+}
+
+func (b *builder) add(text string, exact bool) {
+	if !exact && b.word.exact {
+		b.word.exact, b.word.sure = false, len(b.text)
+	}
+	b.text, b.begun = append(b.text, text...), true
+}
+
+func (b *builder) flush() {
+	if b.begun {
+		b.word.text = string(b.text)
+		b.done = append(b.done, b.word)
+	}
+	b.text, b.begun, b.word = b.text[:0], false, word{node: b.word.node}
+}
+
+// addValue adds the result of an expansion.
+func (b *builder) addValue(value word, quoted bool) {
+	if quoted || !b.split || value.exact && !strings.ContainsAny(value.text, " \t\n") {
+		b.add(value.text, value.exact)
+		return
+	}
+	b.word.exact, b.word.sure = false, 0 // it may become several
+	for i := range len(value.text) {
+		if c := value.text[i : i+1]; strings.Contains(" \t\n", c) {
+			b.flush()
+		} else {
+			b.add(c, false)
+			b.word.glob = b.word.glob || c == "*" || c == "?"
+		}
+	}
+	if value.text == "" && len(b.text) == 0 {
+		b.add(hole, false)
+	}
+}
+
+// addSource adds text as it is written. A backslash escapes one of special, or anything if that is "".
+func (b *builder) addSource(source, special string) {
+	for i := 0; i < len(source); i++ {
+		c := source[i]
+		switch {
+		case c == '\\' && i+1 < len(source) && (special == "" || strings.IndexByte(special, source[i+1]) >= 0):
+			i++
+			b.add(source[i:i+1], true)
+		case special == "" && b.split && (c == '*' || c == '?' || c == ']' && slices.Contains(b.text, '[')):
+			b.add(source[i:i+1], false)
+			if b.word.glob = true; c == ']' {
+				b.word.sure = min(b.word.sure, slices.Index(b.text, '['))
+			}
+		default:
+			b.add(source[i:i+1], true)
+		}
+	}
+}
+
+// fields expands arguments, and walks the commands in them.
+func (w *walker) fields(nodes []*syntax.Word, s *scope) []word {
+	b := builder{split: true}
+	for _, node := range nodes {
+		if isAllArgs(node) && s.args != nil {
+			b.done = append(b.done, s.args...)
+			w.spend(len(s.args))
+			continue
+		}
+		for _, one := range braces(node) {
+			b.word = word{exact: true, node: node}
+			w.parts(&b, one.Parts, "", s)
+			b.flush()
+		}
+	}
+	return b.done
+}
+
+// text expands a word that Bash does not split, such as an assignment's value.
+func (w *walker) text(node *syntax.Word, s *scope) word { return w.join(node, "", s) }
+
+func (w *walker) join(node *syntax.Word, special string, s *scope) word {
+	b := builder{word: word{exact: true, node: node}, begun: true}
+	if node != nil {
+		w.parts(&b, node.Parts, special, s)
+	}
+	b.flush()
+	return b.done[0]
+}
+
+// What a backslash escapes.
+const (
+	inQuotes   = "$`\\\""
+	inDocument = "$`\\"
+)
+
+// document expands a here-document.
+func (w *walker) document(r *syntax.Redirect, s *scope) word {
+	special := inDocument
+	if delimiter := r.Word.Lit(); delimiter == "" || strings.Contains(delimiter, `\`) { // quoted
+		special = hole
+	}
+	body := w.join(r.Hdoc, special, s)
+	if body.node = r.Word; r.Op == syntax.DashHdoc {
+		lines := strings.Split(body.text, "\n")
+		for i := range lines {
+			lines[i] = strings.TrimLeft(lines[i], "\t")
+		}
+		body.text, body.sure = strings.Join(lines, "\n"), 0
+	}
+	return body
+}
+
+func isAllArgs(node *syntax.Word) bool {
+	if len(node.Parts) != 1 {
+		return false
+	}
+	quotes, ok := node.Parts[0].(*syntax.DblQuoted)
+	if !ok || len(quotes.Parts) != 1 {
+		return false
+	}
+	p, ok := quotes.Parts[0].(*syntax.ParamExp)
+	return ok && isPlain(p) && p.Exp == nil && p.Param.Value == "@"
+}
+
+func braces(node *syntax.Word) (all []*syntax.Word) {
+	split := &syntax.Word{Parts: slices.Clone(node.Parts)} // the tree may be walked again
+	if !syntax.SplitBraces(split) {
+		return []*syntax.Word{node}
+	}
+	for one, err := range expand.BracesSeq(nil, split) {
+		if err != nil || len(all) == maxBraceWords {
+			return append(all, &syntax.Word{Parts: []syntax.WordPart{&syntax.ParamExp{Param: &syntax.Lit{Value: "_"}}}})
+		}
+		all = append(all, one)
+	}
+	return all
+}
+
+// parts adds to b. special is "" outside quotes.
+func (w *walker) parts(b *builder, parts []syntax.WordPart, special string, s *scope) {
+	w.depth++
+	defer func() { w.depth-- }()
+	for i, part := range parts {
+		before := len(b.text) + len(b.done)
+		switch part := part.(type) {
+		case *syntax.Lit:
+			source := part.Value
+			if name, _, slash := strings.Cut(source, "/"); i == 0 && special == "" && strings.HasPrefix(name, "~") && (slash || len(parts) == 1) {
+				b.addValue(tilde(name, s), true)
+				source = source[len(name):]
+			}
+			b.addSource(source, special)
+		case *syntax.SglQuoted:
+			b.add(singleQuoted(part))
+		case *syntax.DblQuoted:
+			b.add("", true)
+			w.parts(b, part.Parts, inQuotes, s)
+		case *syntax.ExtGlob:
+			w.reread(part.Pattern.Value, s) // which the parser leaves as text
+			b.add("*", false)
+			b.word.glob = true
+		default:
+			b.addValue(w.expansion(part, s), special != "")
+		}
+		if !w.spend(1 + max(len(b.text)+len(b.done)-before, 0)/32) {
+			return
+		}
+	}
+}
+
+func singleQuoted(part *syntax.SglQuoted) (text string, exact bool) {
+	if !part.Dollar {
+		return part.Value, true
+	}
+	// With a Config of its own: the package's default has a buffer that all would share.
+	text, _, err := expand.Format(&expand.Config{}, part.Value, nil)
+	if err != nil || strings.Contains(part.Value, `\c`) { // which Format reads otherwise
+		return hole, false
+	}
+	text, _, _ = strings.Cut(text, "\x00")
+	return text, true
+}
+
+func tilde(name string, s *scope) word {
+	switch name {
+	case "~":
+		return s.value("HOME")
+	case "~+":
+		return s.value("PWD")
+	case "~job":
+		return literal(home)
+	case "~root":
+		return word{text: "/root"}
+	}
+	if syntax.ValidName(name[1:]) {
+		return word{text: "/home/" + name[1:]}
+	}
+	return word{text: name}
+}
+
+func (w *walker) expansion(part syntax.WordPart, s *scope) word {
+	switch part := part.(type) {
+	case *syntax.ParamExp:
+		return w.parameter(part, s)
+	case *syntax.CmdSubst:
+		w.stmts(part.Stmts, w.fork(s))
+		if len(part.Stmts) == 1 {
+			if call, ok := part.Stmts[0].Cmd.(*syntax.CallExpr); ok && len(call.Args) == 1 && call.Args[0].Lit() == "pwd" {
+				return word{text: s.value("PWD").text}
+			}
+		}
+	case *syntax.ProcSubst:
+		if part.Op == syntax.CmdOut {
+			w.stmts(part.Stmts, w.piped(s))
+		} else {
+			w.stmts(part.Stmts, w.fork(s))
+		}
+		return word{text: "/dev/fd/63"}
+	default:
+		w.arithmetic(part, s)
+	}
+	return word{text: hole}
+}
+
+func (s *scope) value(name string) word {
+	if value, ok := s.vars[name]; ok && name != "_" {
+		return value
+	}
+	if n, err := strconv.Atoi(name); err == nil && n >= 1 && n <= len(s.args) {
+		return word{text: s.args[n-1].text}
+	}
+	if len(name) == 1 && strings.Contains("!$?#", name) { // numbers, as in trap "kill $!"
+		return literal("0")
+	}
+	return word{text: hole}
+}
+
+func isPlain(p *syntax.ParamExp) bool {
+	return p.Param != nil && !p.Excl && !p.Length && p.Index == nil && p.Slice == nil && p.Repl == nil
+}
+
+func (w *walker) parameter(p *syntax.ParamExp, s *scope) word {
+	w.arithmetic(p.Index, s)
+	if p.Slice != nil {
+		w.arithmetic(p.Slice.Offset, s)
+		w.arithmetic(p.Slice.Length, s)
+	}
+	if p.Repl != nil {
+		w.text(p.Repl.Orig, s)
+		w.text(p.Repl.With, s)
+	}
+	name, value := "", word{text: hole}
+	if p.Param != nil {
+		name = p.Param.Value
+	}
+	if isPlain(p) {
+		value = s.value(name)
+	} else if p.Excl {
+		w.subscripts(s.value(name).text, s)
+	}
+	if p.Exp == nil {
+		return value
+	}
+	other := w.text(p.Exp.Word, s)
+	if strings.Contains(other.text, "$(") { // within double quotes, single ones hide nothing here
+		w.reread(other.text, s)
+	}
+	switch p.Exp.Op {
+	case syntax.AssignUnset, syntax.AssignUnsetOrNull:
+		w.assign(name, hole, s)
+	case syntax.DefaultUnset, syntax.DefaultUnsetOrNull:
+		if _, assigned := s.vars[name]; isPlain(p) && !assigned && value.text == hole {
+			return word{text: other.text}
+		}
+		return word{text: value.text}
+	case syntax.ErrorUnset, syntax.ErrorUnsetOrNull:
+		return value
+	case syntax.OtherParamOps:
+		if other.text == "P" {
+			w.reread(value.text, s)
+		}
+	default:
+	}
+	return word{text: hole}
+}
+
+// reread walks text that Bash expands once more.
+func (w *walker) reread(text string, s *scope) {
+	if !strings.ContainsAny(text, "$`") || !w.spend(len(text)/8) {
+		return
+	}
+	if node, err := syntax.NewParser().Document(strings.NewReader(withUnknowns(text))); err == nil {
+		w.join(node, inDocument, s)
+	}
+}
+
+// withUnknowns makes text fit to be parsed.
+func withUnknowns(text string) string { return strings.ReplaceAll(text, hole, unknownVariable) }
+
+const unknownVariable = "${_}"
