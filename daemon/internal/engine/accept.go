@@ -27,6 +27,9 @@ func Validate(c *config.Config, r *rpc.RunJobRequest) (*rpc.Validation, error) {
 	}
 	v := &rpc.Validation{Request: r}
 	v.PolicyDecision, v.Error = policy.Decide(c, r)
+	if v.Error != nil && (v.Error.Code == rpc.CodeInvalid || v.Error.Code == rpc.CodeTooLarge) {
+		return nil, v.Error
+	}
 	return v, nil
 }
 
@@ -206,14 +209,15 @@ func (e *Engine) prepare(ctx context.Context, caller Caller, j *job, denial *rpc
 	}
 	if denial != nil {
 		j.fail(rpc.StatusPolicyDenied, denial)
-	} else {
-		if j.ticket, err = e.queue.Reserve(caller.Name); err != nil {
-			return fault.New(rpc.CodeQueueFull, "call again when a job has ended", "the queue is full: %d jobs wait", e.Config().Queue.Capacity)
-		}
-		e.snapshot(ctx, caller, j)
-		if ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
+	}
+	if denial == nil || denial.Code != rpc.CodeReadOnly { // only the level comes before the rate limit
+		err = j.overBudget(e.budget.Check(caller.Name, e.hourlyLimit()))
+	}
+	if err == nil && !j.result.Status.Terminal() {
+		err = e.admit(ctx, caller, j)
+	}
+	if err != nil {
+		return err
 	}
 	// Only a job that is fit to run may be resumed by the next daemon.
 	j.state.Detached = j.state.Detached && !j.result.Status.Terminal()
@@ -221,4 +225,16 @@ func (e *Engine) prepare(ctx context.Context, caller Caller, j *job, denial *rpc
 		j.hangBell()
 	}
 	return j.run.Accept(j.request, &j.state)
+}
+
+// admit gives an allowed job its place in the queue and its snapshot, and last has it pay.
+func (e *Engine) admit(ctx context.Context, caller Caller, j *job) (err error) {
+	if j.ticket, err = e.queue.Reserve(caller.Name); err != nil {
+		return fault.New(rpc.CodeQueueFull, "call again when a job has ended", "the queue is full: %d jobs wait", e.Config().Queue.Capacity)
+	}
+	e.snapshot(ctx, caller, j)
+	if ctx.Err() != nil || j.result.Status.Terminal() {
+		return context.Cause(ctx)
+	}
+	return j.overBudget(e.budget.Spend(caller.Name, e.hourlyLimit(), j.action()))
 }

@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/budget"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/layer"
@@ -59,6 +60,7 @@ type Options struct {
 type Engine struct {
 	Options
 	queue   *queue.Queue[store.Caller]
+	budget  *budget.Ledger
 	probing sync.Mutex
 	config  atomic.Pointer[config.Config]
 	// reading bounds how many results are being loaded, each up to megabytes.
@@ -86,6 +88,7 @@ type jobKey struct {
 func New(c *config.Config, o Options) (*Engine, error) {
 	e := &Engine{Options: o, queue: queue.New[store.Caller](c.Queue.Capacity, c.Queue.MaxConcurrent), live: map[jobKey]*job{}}
 	e.reading = make(chan struct{}, 2)
+	e.budget = budget.New(o.Store.BudgetPath())
 	e.configure(c)
 	e.janitor = retention.NewJanitor(o.Store, e.retention, o.Log)
 	if o.Helper != nil {
@@ -154,6 +157,9 @@ func (e *Engine) Shutdown(ctx context.Context) {
 	e.mu.Unlock()
 	defer context.AfterFunc(ctx, func() { e.eachLive(func(j *job) { j.stop(errInterrupted) }) })()
 	e.busy.Wait()
+	if err := e.budget.Close(); err != nil {
+		e.Log.Error("cannot close the budget", "cause", err)
+	}
 	if e.Helper != nil {
 		e.layers.Close()
 		e.Helper.Close()
@@ -196,6 +202,7 @@ func (e *Engine) enrol(j *job) (other *job, err error) {
 // retire ends j's life in this process, with or without a result.
 func (e *Engine) retire(j *job) {
 	j.stop(errors.New("retired"))
+	e.refund(j)
 	j.closeBell()
 	j.run.Unlock()
 	e.mu.Lock()

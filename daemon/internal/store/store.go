@@ -133,7 +133,7 @@ func (s *Store) openedIndex() (*index, error) {
 
 // taken are the names under which a store deletes what it takes for its own,
 // and the sign of a project, which as a store could no longer be copied.
-var taken = []string{"runs", "callers", "content", "scratch", pendingName, "index.db", ".git"}
+var taken = []string{"runs", "callers", "content", "scratch", pendingName, "index.db", budgetName, ".git"}
 
 func (s *Store) create(dir *os.File) error {
 	for _, name := range taken {
@@ -199,6 +199,11 @@ func (s *Store) Close() error {
 
 // ScratchDir is where an embedded runner's sandboxes have their folders.
 func (s *Store) ScratchDir() string { return filepath.Join(s.dir, "scratch") }
+
+const budgetName = "budget.db"
+
+// BudgetPath is the file of the callers' hourly budgets.
+func (s *Store) BudgetPath() string { return filepath.Join(s.dir, budgetName) }
 
 // RunsDir returns the folder of a caller's runs.
 func (s *Store) RunsDir(caller Caller) string {

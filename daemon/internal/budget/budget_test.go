@@ -1,0 +1,136 @@
+package budget
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+func ledgerAt(t *testing.T, path string) *Ledger {
+	t.Helper()
+	l := New(path)
+	t.Cleanup(func() { granted(t, l.Close()) })
+	return l
+}
+
+func newPath(t *testing.T) string {
+	t.Helper()
+	return filepath.Join(t.TempDir(), "budget.db")
+}
+
+func granted(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func refused(t *testing.T, err error, seconds string) *rpc.Error {
+	t.Helper()
+	e, _ := errors.AsType[*rpc.Error](err)
+	if e == nil || e.Code != rpc.CodeRateLimited || e.Details["retry_after_seconds"] != seconds {
+		t.Fatalf("got %v, want a refusal for %s s", err, seconds)
+	}
+	return e
+}
+
+func TestTheWindowSlidesForEachCaller(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := ledgerAt(t, newPath(t))
+		granted(t, l.Spend("a", 2, ""))
+		time.Sleep(20*time.Minute + time.Millisecond)
+		granted(t, l.Check("a", 2))
+		granted(t, l.Spend("a", 2, ""))
+		if e := refused(t, l.Spend("a", 2, ""), "2400"); e.Details["retry_at"] != "2000-01-01T01:00:00Z" || !strings.Contains(e.Message, "40m") {
+			t.Errorf("got %+v", *e)
+		}
+		refused(t, l.Check("a", 1), "3600") // under a lowered limit, both must go
+		granted(t, l.Spend("b", 2, ""))
+
+		time.Sleep(40*time.Minute - 2*time.Millisecond)
+		refused(t, l.Check("a", 2), "1")
+		time.Sleep(time.Millisecond)
+		granted(t, l.Spend("a", 2, ""))
+		refused(t, l.Check("a", 2), "1201")
+	})
+}
+
+func TestARefundIsOfOneCallersAction(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := ledgerAt(t, newPath(t))
+		granted(t, errors.Join(l.Spend("a", 1, "x"), l.Spend("b", 1, "x"), l.Spend("c", 1, "")))
+		granted(t, errors.Join(l.Refund("a", 1, "x"), l.Refund("b", 1, "y"), l.Refund("c", 1, "")))
+		granted(t, l.Check("a", 1))
+		refused(t, l.Check("b", 1), "3600")
+		refused(t, l.Check("c", 1), "3600")
+	})
+}
+
+func TestARestartKeepsTheBudgetAndAClockSetBackCostsAnHourAtMost(t *testing.T) {
+	path := newPath(t)
+	synctest.Test(t, func(t *testing.T) {
+		time.Sleep(24 * time.Hour)
+		granted(t, ledgerAt(t, path).Spend("", 1, ""))
+	})
+	synctest.Test(t, func(t *testing.T) { // whose clock starts afresh
+		l := ledgerAt(t, path)
+		refused(t, l.Check("", 1), "3600")
+		time.Sleep(time.Hour)
+		granted(t, l.Spend("", 1, ""))
+	})
+}
+
+func TestUnlimitedTouchesNoFile(t *testing.T) {
+	path := newPath(t)
+	l := ledgerAt(t, path)
+	granted(t, errors.Join(l.Check("", 0), l.Spend("", 0, "x"), l.Refund("", 0, "x")))
+	if _, err := os.Stat(path); err == nil {
+		t.Error("the file was made")
+	}
+}
+
+func TestADamagedLedgerGrantsNothing(t *testing.T) {
+	path := newPath(t)
+	granted(t, os.WriteFile(path, []byte(strings.Repeat("no database ", 100)), 0o600))
+	if err := ledgerAt(t, path).Spend("", 1, ""); rpc.CodeOf(err) != rpc.CodeInternal || !strings.Contains(err.Error(), path) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestProcessesAndGoroutinesShareOneBudget(t *testing.T) {
+	const limit, processes, tries, variable = 50, 4, 25, "BUDGET_TEST_LEDGER"
+	var all sync.WaitGroup
+	if path := os.Getenv(variable); path != "" {
+		l := ledgerAt(t, path)
+		for range tries {
+			all.Go(func() { fmt.Printf("<%s>\n", rpc.CodeOf(l.Spend("", limit, ""))) })
+		}
+		all.Wait()
+		return
+	}
+	path, outputs := newPath(t), make([]string, processes)
+	for i := range outputs {
+		all.Go(func() {
+			cmd := exec.Command("/proc/self/exe", "-test.run=^"+t.Name()+"$")
+			cmd.Env = append(os.Environ(), variable+"="+path, "GORACE=atexit_sleep_ms=0")
+			output, err := cmd.CombinedOutput()
+			if outputs[i] = string(output); err != nil {
+				t.Errorf("%v: %s", err, output)
+			}
+		})
+	}
+	all.Wait()
+	output := strings.Join(outputs, "")
+	if yes, no := strings.Count(output, "<>"), strings.Count(output, "<policy.rate_limited>"); yes != limit || no != processes*tries-limit {
+		t.Errorf("%d were granted and %d refused:\n%s", yes, no, output)
+	}
+}

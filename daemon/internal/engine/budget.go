@@ -1,0 +1,44 @@
+package engine
+
+import (
+	"fmt"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/budget"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+func (e *Engine) hourlyLimit() budget.Limit {
+	return budget.Limit(e.Config().Autonomy.MaxActionsPerHour)
+}
+
+// action names the job in the budget. Its id alone may have been a deleted job's.
+func (j *job) action() budget.Action {
+	return budget.Action(fmt.Sprintf("job %s %d", j.run.ID, j.state.CreatedAt.UnixMicro()))
+}
+
+// overBudget denies the job if err is the budget's refusal, and returns any other error.
+func (j *job) overBudget(err error) error {
+	if rpc.CodeOf(err) != rpc.CodeRateLimited {
+		return err
+	}
+	denial := fault.From(err, rpc.CodeRateLimited, "")
+	denial.Hint += "; a job_id that is sent again gets this denial again"
+	j.state.PolicyDecision = policy.Refuse(j.state.PolicyDecision, denial)
+	j.result.PolicyDecision = j.state.PolicyDecision
+	j.fail(rpc.StatusPolicyDenied, denial)
+	return nil
+}
+
+// refund gives back what a job has paid, if it was then denied, or went back to its caller.
+func (e *Engine) refund(j *job) {
+	denied := j.result != nil && j.result.Status == rpc.StatusPolicyDenied
+	withdrawn := j.result == nil && (!j.state.Detached || !isClosed(j.accepted))
+	if j.ticket == nil || !denied && !withdrawn {
+		return
+	}
+	if err := e.budget.Refund(j.run.Caller, e.hourlyLimit(), j.action()); err != nil {
+		e.Log.Error("cannot refund a job", "job_id", j.run.ID, "cause", err)
+	}
+}
