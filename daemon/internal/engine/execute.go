@@ -167,7 +167,7 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox, delta *snapshot.Delta) (
 	if err == nil {
 		setup = time.Since(*j.result.StartedAt)
 		// While the guest starts the command, whose output can wait in its pipes.
-		e.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(j.request.Command.Argv[0]))
+		e.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(request.Argv(&j.request.Command)[0]))
 		if err := errors.Join(j.openCaptures(), j.makeArtifactFolder()); err != nil {
 			j.fail(rpc.StatusSetupFailed, storeFault(err))
 			return false
@@ -190,7 +190,7 @@ func (j *job) command(features helper.Features) *guestproto.Start {
 		env = append(env, key+"="+value)
 	}
 	return &guestproto.Start{
-		Argv: c.Argv, Env: env, Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
+		Argv: request.Argv(c), Env: env, Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
 		Stdin: c.Stdin != nil || c.Interactive, Globs: j.request.Policy.ArtifactGlobs,
 		Stdout: j.keep(*j.limits.MaxStdoutBytes), Stderr: j.keep(*j.limits.MaxStderrBytes),
 		Rlimits: rlimits(&j.limits, features), Timeout: milliseconds(*j.limits.TimeoutMS),
@@ -206,7 +206,7 @@ func (e *Engine) startFailed(j *job, sandbox *helper.Sandbox, err error) {
 	if failure == nil {
 		failure = &guestproto.Failure{}
 	}
-	program := j.request.Command.Argv[0]
+	program := request.Argv(&j.request.Command)[0]
 	switch failure.Cause {
 	case guestproto.CauseFiles:
 		j.setupFailed(rpc.StatusSetupFailed, fault.New(rpc.CodeSnapshotFailed, "if it has no space, raise limits.disk_mb", "cannot fill the workspace: %v", err))
