@@ -193,7 +193,7 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox, delta *snapshot.Delta) (
 }
 
 func (e *Engine) logStart(j *job) {
-	e.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(j.request.Command.Argv[0]))
+	e.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(request.Argv(&j.request.Command)[0]))
 }
 
 func (j *job) command(features helper.Features) *guestproto.Start {
@@ -203,7 +203,7 @@ func (j *job) command(features helper.Features) *guestproto.Start {
 		env = append(env, key+"="+value)
 	}
 	return &guestproto.Start{
-		Argv: c.Argv, Env: env, Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
+		Argv: request.Argv(c), Env: env, Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
 		Stdin: c.Stdin != nil || c.Interactive, Globs: j.request.Policy.ArtifactGlobs,
 		Terminal: guestproto.Size{Rows: c.Rows, Cols: c.Cols},
 		Stdout:   j.keep(*j.limits.MaxStdoutBytes), Stderr: j.keep(*j.limits.MaxStderrBytes),
@@ -232,7 +232,7 @@ func (e *Engine) commandRefused(j *job, err error) bool {
 	if failure == nil {
 		return false
 	}
-	program := j.request.Command.Argv[0]
+	program := request.Argv(&j.request.Command)[0]
 	switch failure.Cause {
 	case guestproto.CauseFiles:
 		if e.layers != nil {
