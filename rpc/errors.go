@@ -15,6 +15,7 @@ const (
 	CodeCommandDenied  Code = "policy.command_denied"
 	CodeEnvDenied      Code = "policy.env_denied"
 	CodePathDenied     Code = "policy.path_denied"
+	CodeBlocked        Code = "policy.blocked"
 	CodeNetworkDenied  Code = "policy.network_denied"
 	CodeLimitExceeded  Code = "policy.limit_exceeded"
 	CodeArtifactDenied Code = "policy.artifact_denied"
@@ -31,6 +32,7 @@ const (
 
 	CodeBackendUnavailable Code = "backend.unavailable"
 	CodeQueueFull          Code = "queue.full"
+	CodeQuotaExceeded      Code = "workspace.quota_exceeded"
 	CodeNotFound           Code = "not_found"
 	CodeUnauthorized       Code = "unauthorized"
 	// CodeInternal is a fault of the runner or its host, such as a full disk.

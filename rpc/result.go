@@ -96,6 +96,9 @@ const (
 	KindFile       FileKind = "file"
 	KindExecutable FileKind = "executable"
 	KindSymlink    FileKind = "symlink"
+	KindDirectory  FileKind = "directory"
+	// KindSpecial is a pipe, a socket or a device.
+	KindSpecial FileKind = "special"
 )
 
 // An Artifact is a file that was collected from the workspace.

@@ -8,8 +8,9 @@ type FilesParams struct {
 	// Path is a folder, by default the top.
 	Path      string `json:"path,omitzero"`
 	Recursive bool   `json:"recursive,omitzero"`
-	Limit     int    `json:"limit,omitzero"`
-	Cursor    string `json:"cursor,omitzero"`
+	// Limit is at most 1,000, which is also what zero stands for.
+	Limit  int    `json:"limit,omitzero"`
+	Cursor string `json:"cursor,omitzero"`
 }
 
 // FileList is one page of a workspace's entries.
@@ -20,7 +21,7 @@ type FileList struct {
 
 // FileInfo describes an entry of a workspace.
 type FileInfo struct {
-	// Path is from the workspace's top.
+	// Path is from the workspace's top. Bytes that are not UTF-8 appear as U+FFFD.
 	Path       string    `json:"path"`
 	Kind       FileKind  `json:"kind"`
 	SizeBytes  int64     `json:"size_bytes"`
@@ -76,15 +77,16 @@ type GrepParams struct {
 	IgnoreCase bool   `json:"ignore_case,omitzero"`
 	// Path is a folder or a file, by default the top.
 	Path string `json:"path,omitzero"`
-	// Include, unless empty, are globs of the files to search.
+	// Include, unless empty, are globs of the files to search. One without a slash matches at any depth.
 	Include []string `json:"include,omitzero"`
-	Limit   int      `json:"limit,omitzero"`
+	// Limit is by default 100, and at most 1,000.
+	Limit int `json:"limit,omitzero"`
 }
 
 // GrepResult is the result of workspace.grep.
 type GrepResult struct {
 	Matches []Match `json:"matches"`
-	// Truncated is set if a bound ended the search.
+	// Truncated is set if a bound kept something from being searched or returned.
 	Truncated bool `json:"truncated"`
 }
 

@@ -1,0 +1,72 @@
+package files
+
+import (
+	"context"
+	"errors"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const hiddenHint = "secret paths, .gitconfig and .task_env_* are only for commands in the workspace"
+
+var (
+	errLeadsOut      = errors.New("leads out")
+	errLeadsToHidden = errors.New("leads to a hidden path")
+	errHoldsHidden   = errors.New("holds a hidden path")
+	errLoop          = errors.New("symlink loop")
+	errSpecial       = errors.New("not a regular file")
+	errRefilled      = errors.New("refilled")
+)
+
+// explanations are the causes that a caller can do something about.
+var explanations = []struct {
+	cause      error
+	code       rpc.Code
+	text, hint string
+}{
+	{errLeadsOut, rpc.CodePathDenied, "leads out of the workspace, through a symlink", "a symlink's target must be inside /workspace"},
+	{errLeadsToHidden, rpc.CodePathDenied, "leads to a hidden path, through a symlink", hiddenHint},
+	{errHoldsHidden, rpc.CodePathDenied, "holds hidden paths, which stay; all else in it is removed", "remove them with a command, such as rm -r"},
+	{errLoop, rpc.CodePathDenied, "leads through too many symlinks", "look for a symlink that leads to itself"},
+	{unix.ELOOP, rpc.CodePathDenied, "was swapped with a symlink while in use", "try again when no job is changing it"},
+	{unix.EXDEV, rpc.CodePathDenied, "was moved while in use", "try again when no job is changing it"},
+	{unix.EACCES, rpc.CodePathDenied, "is closed by its permissions, or by a folder's above it", "change them with a command, such as chmod u+rwX"},
+	{errRefilled, rpc.CodeConflict, "got new entries while it was being removed", "try again when no job is changing it"},
+	{unix.ENOENT, rpc.CodeNotFound, "does not exist", "list the folder to see what is there"},
+	{unix.ENOTDIR, rpc.CodeInvalid, "goes through something that is not a folder", "list the folders above it to see what is there"},
+	{unix.EISDIR, rpc.CodeInvalid, "is a folder", "name a file in it"},
+	{unix.ENOTEMPTY, rpc.CodeInvalid, "is a folder that is not empty", "set recursive to remove all that is in it"},
+	{errSpecial, rpc.CodeInvalid, "is a pipe, a socket or a device", "name a regular file"},
+	{unix.ENXIO, rpc.CodeInvalid, "is a pipe, a socket or a device", "name a regular file"},
+	{unix.ENAMETOOLONG, rpc.CodeInvalid, "is too long", "a path has at most 4,095 bytes and 256 names, of 255 bytes each"},
+	{unix.ENOSPC, rpc.CodeQuotaExceeded, "does not fit in the workspace", "remove files, or raise quota_mb"},
+	{unix.EDQUOT, rpc.CodeQuotaExceeded, "does not fit in the workspace", "remove files, or raise quota_mb"},
+	{context.Canceled, rpc.CodeCancelled, "was not gone through: the call was cancelled", "call again"},
+	{context.DeadlineExceeded, rpc.CodeTimedOut, "was not gone through in time", "name a smaller folder"},
+}
+
+// explain makes the caller's error of what befell a path. It passes nil on.
+func explain(given string, err error) error {
+	if err == nil {
+		return nil
+	}
+	for _, e := range explanations {
+		if errors.Is(err, e.cause) {
+			return fault.With(fault.New(e.code, e.hint, "%q %s", given, e.text), "path", given)
+		}
+	}
+	return fault.With(fault.New(rpc.CodeInternal, "tell the operator, if it happens again", "%q: %v", given, err), "path", given)
+}
+
+func denied(given, hint, why string) error {
+	return fault.With(fault.New(rpc.CodePathDenied, hint, "%q %s", given, why), "path", given)
+}
+
+func invalid(field, hint, format string, args ...any) error {
+	e := fault.Invalid(field, format, args...)
+	e.Hint = hint
+	return e
+}

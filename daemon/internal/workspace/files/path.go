@@ -1,0 +1,178 @@
+// Package files lists, reads, writes, removes and searches the files of a
+// persistent workspace, while a hostile job may be changing them.
+//
+// Each operation first resolves the caller's path to one without symlinks, and
+// judges that. It then opens it with the kernel refusing every symlink, so one
+// that has been swapped in meanwhile is an error and leads nowhere.
+package files
+
+import (
+	"errors"
+	"io/fs"
+	"path"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/tree"
+)
+
+const (
+	// mountName is the folder in a job's / that is the workspace.
+	mountName = "workspace"
+	maxLinks  = 40 // as in Linux
+)
+
+// hidden reports whether an entry of that name is kept from callers, with all that is in it.
+func hidden(name string) bool {
+	return tree.IsSecret(name) || name == ".gitconfig" || strings.HasPrefix(name, ".task_env_")
+}
+
+// A place is a path as the caller knows it, and as it is without symlinks. The top is "".
+type place struct{ asked, actual string }
+
+// show returns the caller's name for a path at or beneath p.actual.
+func (p place) show(actual string) string {
+	return printable(path.Join(p.asked, strings.TrimPrefix(actual[len(p.actual):], "/")))
+}
+
+// printable makes text fit for JSON.
+func printable(text string) string { return strings.ToValidUTF8(text, "\uFFFD") }
+
+// clean judges a caller's path by its text alone.
+func clean(given string) (string, error) {
+	const hint = "give a path from the workspace's top, such as src/main.py"
+	names := strings.Split(given, "/")
+	switch {
+	case strings.ContainsRune(given, 0):
+		return "", denied(given, hint, "has a NUL")
+	case path.IsAbs(given):
+		return "", denied(given, hint, "is absolute")
+	case slices.Contains(names, ".."):
+		return "", denied(given, hint, `has ".."`)
+	case slices.ContainsFunc(names, hidden):
+		return "", denied(given, hiddenHint, "is hidden")
+	}
+	cleaned := path.Clean(given)
+	if cleaned == "." {
+		return "", nil
+	}
+	if !tree.ValidPath(cleaned) {
+		return "", explain(given, unix.ENAMETOOLONG)
+	}
+	return cleaned, nil
+}
+
+// locate judges a caller's path, and follows its symlinks. The place need not exist.
+func locate(root *tree.Folder, given string) (place, error) {
+	asked, err := clean(given)
+	if err != nil {
+		return place{}, err
+	}
+	actual, err := resolve(root, asked)
+	return place{asked, actual}, explain(given, err)
+}
+
+// resolve follows symlinks as a job would, who sees the folder at /workspace.
+func resolve(root *tree.Folder, asked string) (string, error) {
+	r := resolver{root: root, left: strings.Split(asked, "/")}
+	for len(r.left) > 0 {
+		name := r.left[0]
+		r.left = r.left[1:]
+		if err := r.step(name); err != nil {
+			return "", err
+		}
+	}
+	if r.above {
+		return "", errLeadsOut
+	}
+	return r.at, nil
+}
+
+type resolver struct {
+	root    *tree.Folder
+	at      string
+	left    []string
+	above   bool // at the job's /
+	missing bool // at does not exist
+	links   int
+}
+
+func (r *resolver) step(name string) error {
+	switch {
+	case name == "" || name == ".":
+	case name == ".." && r.missing:
+		return unix.ENOENT
+	case name == "..":
+		r.above = r.at == ""
+		r.at, _ = tree.Split(r.at)
+	case r.above && name != mountName:
+		return errLeadsOut
+	case r.above:
+		r.above = false
+	case hidden(name):
+		return errLeadsToHidden
+	default:
+		return r.enter(tree.Join(r.at, name))
+	}
+	return nil
+}
+
+func (r *resolver) enter(next string) error {
+	if !tree.ValidPath(next) {
+		return unix.ENAMETOOLONG
+	}
+	entry, err := r.root.Stat(next)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		r.at, r.missing = next, true
+	case errors.Is(err, unix.EINVAL): // it was a symlink until its target was asked for
+		return unix.ELOOP
+	case err != nil:
+		return err
+	case entry.Kind == tree.Symlink:
+		if r.links++; r.links > maxLinks {
+			return errLoop
+		}
+		if path.IsAbs(entry.Target) {
+			r.at, r.above = "", true
+		}
+		r.left = append(strings.Split(entry.Target, "/"), r.left...)
+	case entry.Kind != tree.Dir && len(r.left) > 0:
+		return unix.ENOTDIR
+	default:
+		r.at = next
+	}
+	return nil
+}
+
+// stat describes a resolved path, which can be a symlink only if it has just become one.
+func stat(root *tree.Folder, actual string) (st unix.Stat_t, err error) {
+	fd, err := root.OpenAt(actual, unix.O_PATH, 0)
+	if err != nil {
+		return st, err
+	}
+	defer unix.Close(fd)
+	err = unix.Fstat(fd, &st)
+	return st, err
+}
+
+// regular returns why st is not a regular file, if it is not.
+func regular(st *unix.Stat_t) error {
+	switch st.Mode & unix.S_IFMT {
+	case unix.S_IFREG:
+		return nil
+	case unix.S_IFDIR:
+		return unix.EISDIR
+	}
+	return errSpecial
+}
+
+// checkLimit refuses a limit on entries or matches that is out of range.
+func checkLimit(limit int) error {
+	if limit < 0 || limit > maxPage {
+		return invalid("limit", "leave it out for the default", "must be from 1 to %d, not %d", maxPage, limit)
+	}
+	return nil
+}
