@@ -33,6 +33,7 @@ const (
 
 	CodeBackendUnavailable Code = "backend.unavailable"
 	CodeQueueFull          Code = "queue.full"
+	CodeQuotaExceeded      Code = "workspace.quota_exceeded"
 	CodeNotFound           Code = "not_found"
 	CodeUnauthorized       Code = "unauthorized"
 	// CodeInternal is a fault of the runner or its host, such as a full disk.
