@@ -79,7 +79,12 @@ func (c *collection) run(ctx context.Context, s *store.Store, callers []store.Ca
 	c.oldest = time.Now()
 	censuses, kept := map[store.Caller]*snapshot.Census{}, map[store.Caller]int{}
 	for _, caller := range callers {
-		censuses[caller] = snapshot.NewCensus(s.RunsDir(caller))
+		// Checkpoints come first and count for nothing: deleting runs frees none of what they use.
+		census := snapshot.NewCensus(s.RunsDir(caller))
+		if err := census.AddCheckpoints(); err != nil {
+			return err
+		}
+		censuses[caller], kept[caller] = census, census.Added()
 	}
 	var errs []error
 	for _, run := range newestFirst(s, callers) {

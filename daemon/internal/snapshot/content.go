@@ -34,8 +34,10 @@ type content struct {
 	written     []string
 }
 
-func contentBeside(runDir string) *content {
-	return &content{dir: filepath.Join(runDir, "..", "..", "content"), fd: -1}
+func contentBeside(runDir string) *content { return contentOf(filepath.Join(runDir, "..")) }
+
+func contentOf(runsDir string) *content {
+	return &content{dir: filepath.Join(runsDir, "..", "content"), fd: -1}
 }
 
 // objectName is an object's path within the store: its shard, then the rest of its hash.
@@ -66,7 +68,9 @@ func (c *content) keep(hash tree.Hash, data []byte) error {
 	if err != nil {
 		return err
 	}
-	_, err = d.Write(data)
+	if _, err = d.Write(data); err == nil {
+		err = d.extend()
+	}
 	return d.finish(hash, int64(len(data)), err)
 }
 
@@ -82,7 +86,9 @@ func (c *content) put(e *tree.Entry, r io.Reader) error {
 	if err != nil {
 		return err
 	}
-	e.Hash, e.Size, err = tree.CopyHashed(d, r)
+	if e.Hash, e.Size, err = tree.CopyHashed(d, r); err == nil {
+		err = d.extend()
+	}
 	return d.finish(e.Hash, e.Size, err)
 }
 

@@ -21,6 +21,8 @@ type draft struct {
 	store *content
 	fd    int
 	temp  string
+	// size is how much it was given, and end where the last bytes that were written end.
+	size, end int64
 }
 
 // canLink reports whether /proc is there to give an open file a name.
@@ -62,18 +64,35 @@ func (c *content) inShard(shard string, do func() error) error {
 	return do()
 }
 
-func (d *draft) Write(p []byte) (written int, err error) {
-	for written < len(p) {
-		n, err := unix.Write(d.fd, p[written:])
+// Write leaves holes for blocks of zeros, so extend must follow.
+func (d *draft) Write(p []byte) (int, error) {
+	if err := tree.Pieces(d.size, p, d.writeAt); err != nil {
+		return 0, err
+	}
+	d.size += int64(len(p))
+	return len(p), nil
+}
+
+func (d *draft) writeAt(offset int64, p []byte) error {
+	for d.end = offset; len(p) > 0; {
+		n, err := unix.Pwrite(d.fd, p, d.end)
 		if errors.Is(err, unix.EINTR) {
 			continue
 		}
 		if err != nil {
-			return written, &fs.PathError{Op: "write a file in", Path: d.store.dir, Err: err}
+			return &fs.PathError{Op: "write a file in", Path: d.store.dir, Err: err}
 		}
-		written += n
+		p, d.end = p[n:], d.end+int64(n)
 	}
-	return written, nil
+	return nil
+}
+
+// extend gives its size to a draft that ends in a hole.
+func (d *draft) extend() error {
+	if d.end == d.size {
+		return nil
+	}
+	return os.NewSyscallError("ftruncate", unix.Ftruncate(d.fd, d.size))
 }
 
 // finish closes the draft and makes it the object hash, unless writing it gave

@@ -63,7 +63,9 @@ type manifest struct {
 
 // Load opens the snapshot of the run in runDir. The error is fs.ErrNotExist if
 // the run has none.
-func Load(runDir string) (*Snapshot, error) {
+func Load(runDir string) (*Snapshot, error) { return load(contentBeside(runDir), runDir) }
+
+func load(c *content, runDir string) (*Snapshot, error) {
 	m, err := atomicfile.ReadJSON[manifest](filepath.Join(runDir, manifestName))
 	if err != nil {
 		return nil, err
@@ -72,7 +74,7 @@ func Load(runDir string) (*Snapshot, error) {
 	if m.Tree == "" {
 		s.files, s.Entries, err = loadFolder(filepath.Join(runDir, folderName))
 	} else {
-		s.files, s.Entries, err = loadTree(contentBeside(runDir), m.Tree)
+		s.files, s.Entries, err = loadTree(c, m.Tree)
 		s.Root, _ = tree.ParseHash(m.Tree) // as loadTree did
 	}
 	if err != nil {

@@ -43,7 +43,7 @@ func (c *content) lock(how int) (unlock func(), err error) {
 	return func() { c.fd = -1; _ = unix.Flock(fd, unix.LOCK_UN); unix.Close(fd) }, nil
 }
 
-// A Census finds which objects of one caller's content store its runs use.
+// A Census finds which objects of one caller's content store its runs and checkpoints use.
 type Census struct {
 	runsDir string
 	content *content
@@ -56,7 +56,7 @@ type Census struct {
 
 // NewCensus starts one for the runs in runsDir.
 func NewCensus(runsDir string) *Census {
-	return &Census{runsDir: runsDir, content: contentBeside(filepath.Join(runsDir, "run")), used: map[tree.Hash]int{}, walked: map[tree.Hash]int{}}
+	return &Census{runsDir: runsDir, content: contentOf(runsDir), used: map[tree.Hash]int{}, walked: map[tree.Hash]int{}}
 }
 
 // Add counts a run's snapshot, and returns the bytes on disk of what no run
@@ -131,13 +131,13 @@ func (c *Census) Undo() {
 	}
 }
 
-// Added returns how many runs have been added.
+// Added returns how many runs and checkpoints have been added.
 func (c *Census) Added() int { return c.added }
 
 // ErrSweepPutOff reports that snapshots were being taken for as long as Sweep would wait.
 var ErrSweepPutOff = errors.New("a snapshot is under way, so unused content stays until the next collection")
 
-// Sweep removes the objects that no run in the folder uses. The first kept runs
+// Sweep removes the objects that no run or checkpoint uses. The first kept
 // that were added are taken to be still there, which spares walking them again.
 func (c *Census) Sweep(kept int) error {
 	for _, set := range []map[tree.Hash]int{c.used, c.walked} {
@@ -145,7 +145,8 @@ func (c *Census) Sweep(kept int) error {
 	}
 	c.trimStatCaches()
 	suspects := c.unused()
-	if len(suspects) == 0 {
+	unfinished := c.unfinishedCheckpoints()
+	if len(suspects)+len(unfinished) == 0 {
 		return nil
 	}
 	// Not a blocking lock: a snapshot can hang, on a dead mount.
@@ -161,6 +162,9 @@ func (c *Census) Sweep(kept int) error {
 		return err
 	}
 	defer unlock()
+	for _, dir := range unfinished { // with the lock ours, nobody is taking them
+		_ = tree.Remove(dir) // the next sweep tries again
+	}
 	runs, err := os.ReadDir(c.runsDir)
 	if passing(err) != nil {
 		return err
@@ -169,6 +173,9 @@ func (c *Census) Sweep(kept int) error {
 		if _, err := c.Add(filepath.Join(c.runsDir, run.Name())); err != nil {
 			return err
 		}
+	}
+	if err := c.AddCheckpoints(); err != nil {
+		return err
 	}
 	var errs []error
 	for path, hash := range suspects {

@@ -27,6 +27,8 @@ type Options struct {
 	Overlay  map[string]rpc.File
 	MaxBytes int64
 	RunDir   string
+	// RunsDir names the content store for a RunDir that is a checkpoint's, and so lies elsewhere.
+	RunsDir string
 	// SelfContained keeps the files in the run's folder.
 	SelfContained bool
 }
@@ -42,6 +44,9 @@ func (e *TooLargeError) Error() string {
 func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 	began := time.Now()
 	content := contentBeside(o.RunDir)
+	if o.RunsDir != "" {
+		content = contentOf(o.RunsDir)
+	}
 	if o.SelfContained {
 		o.CacheKey = ""
 	}

@@ -1,0 +1,173 @@
+package checkpoint
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/internal/mirror"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// Restore makes a folder equal to the checkpoint o.Dir, and syncs its file system.
+// It touches only what differs, and nothing until it has checked each object that
+// it needs. From then on it goes to the end whatever ctx says. The error is
+// fs.ErrNotExist only if there is no such checkpoint.
+func Restore(ctx context.Context, into *tree.Folder, o Options) (*rpc.Checkpoint, error) {
+	release, err := snapshot.Hold(o.RunsDir) // the checkpoint may be deleted meanwhile
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	r, err := readRecord(o.Dir)
+	if err != nil {
+		return nil, err
+	}
+	if r.SizeBytes > o.maxBytes() {
+		return nil, o.tooLarge()
+	}
+	files, err := snapshot.LoadCheckpoint(o.RunsDir, o.Dir)
+	var wanted []mirror.Entry
+	if err == nil {
+		defer files.Close()
+		wanted, err = r.entries(o.Dir, files.Entries)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("the checkpoint is damaged: %s", err.Error()) // and so not ErrNotExist
+	}
+	restore := restoration{into: into, files: files, buffer: make([]byte, 256<<10)}
+	if err := restore.plan(ctx, &o, wanted); err != nil {
+		return nil, err
+	}
+	if err := restore.verify(ctx); err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(restore.apply(), os.NewSyscallError("syncfs", unix.Syncfs(into.FD()))); err != nil {
+		return nil, err
+	}
+	return r.describe(o.Dir), nil
+}
+
+type restoration struct {
+	mirror.Plan
+	into   *tree.Folder
+	files  *snapshot.Snapshot
+	buffer []byte
+}
+
+func (r *restoration) plan(ctx context.Context, o *Options, wanted []mirror.Entry) error {
+	// A folder that must go is not looked into: it may be too deep, or too full, to list.
+	found, err := mirror.List(r.into, func(path string) bool {
+		e := r.files.Find(path)
+		return e != nil && e.Kind == tree.Dir
+	})
+	if err != nil {
+		return err
+	}
+	var files []*tree.Entry
+	for i := range found {
+		if found[i].Kind == tree.File {
+			files = append(files, &found[i].Entry)
+		}
+	}
+	if err := snapshot.Recall(o.RunsDir, o.CacheKey, files); err != nil {
+		return err
+	}
+	reader := mirror.NewReader(r.into)
+	r.Plan = mirror.Diff(found, wanted, func(was, is *mirror.Entry) bool {
+		if was.Hash != (tree.Hash{}) {
+			return was.Hash == is.Hash
+		}
+		f, err := reader.Open(was.Path)
+		if err != nil {
+			return false
+		}
+		defer f.Close()
+		hash, _, err := tree.CopyHashed(io.Discard, cancellable{ctx, f})
+		return err == nil && hash == is.Hash
+	})
+	return cmp.Or(reader.Close(), context.Cause(ctx))
+}
+
+func rewrites(s *mirror.Step) bool { return s.Kind == tree.File && !s.SameContent }
+
+func (r *restoration) verify(ctx context.Context) error {
+	sound := map[tree.Hash]bool{}
+	for i := range r.Steps {
+		s := &r.Steps[i]
+		if !rewrites(s) || sound[s.Hash] {
+			continue
+		}
+		if err := r.read(&s.Entry.Entry, func(int64, []byte) error { return context.Cause(ctx) }); err != nil {
+			return err
+		}
+		sound[s.Hash] = true
+	}
+	return context.Cause(ctx)
+}
+
+// read passes on a stored file, and fails at the end if that is not what was stored.
+func (r *restoration) read(e *tree.Entry, write func(offset int64, data []byte) error) error {
+	content, err := r.files.Open(e)
+	if err != nil {
+		return err
+	}
+	defer content.Close()
+	for offset := int64(0); ; {
+		n, readErr := io.ReadFull(content, r.buffer)
+		ended := errors.Is(readErr, io.EOF) || errors.Is(readErr, io.ErrUnexpectedEOF)
+		if readErr != nil && !ended {
+			return readErr
+		}
+		if err := tree.Pieces(offset, r.buffer[:n], write); err != nil || ended {
+			return err
+		}
+		offset += int64(n)
+	}
+}
+
+func (r *restoration) apply() error {
+	w := mirror.NewWriter(r.into, math.MaxInt64)
+	if err := r.clear(w); err != nil {
+		return errors.Join(err, w.Close())
+	}
+	var conflict error
+	for i := range r.Steps {
+		s := &r.Steps[i]
+		err := w.Apply(s, func(write func(int64, []byte) error) error { return r.read(&s.Entry.Entry, write) })
+		if mirror.Gone(err) {
+			conflict = cmp.Or(conflict, fmt.Errorf("a job changed the workspace while it was being restored: %s", err.Error()))
+		} else if err != nil {
+			return errors.Join(err, w.Close())
+		}
+	}
+	return cmp.Or(w.Close(), conflict)
+}
+
+// clear removes the files that will be written anew too, so that a full file system has room for them.
+func (r *restoration) clear(w *mirror.Writer) error {
+	var paths []string
+	for i := range r.Removals {
+		paths = append(paths, r.Removals[i].Path)
+	}
+	for i := range r.Steps {
+		s := &r.Steps[i]
+		if paths = append(paths, s.Links...); rewrites(s) {
+			paths = append(paths, s.Path)
+		}
+	}
+	for _, path := range paths {
+		if err := w.RemoveAll(path); err != nil {
+			return err
+		}
+	}
+	return nil
+}
