@@ -56,6 +56,7 @@ type agent struct {
 	job       *job
 	started   bool
 	channels  channels
+	loans [2]loan // by guestproto.Part
 }
 
 func failure(cause guestproto.Cause, err error) error {
@@ -131,6 +132,8 @@ func (a *agent) beforeStart(f wire.Frame) error {
 		expect, err := wire.Parse[guestproto.Expect](f)
 		a.workspace.baseline = make([]tree.Entry, 0, min(max(expect.Entries, 0), tree.MaxEntries))
 		return err
+	case guestproto.TypeLend:
+		return a.borrow(f)
 	case guestproto.TypeKept:
 		return a.workspace.keep(f.Payload)
 	case guestproto.TypeRemove:
@@ -169,7 +172,7 @@ func (a *agent) start(start *guestproto.Start) (err error) {
 			a.job.reap()
 			a.channels.close()
 		})
-		_ = a.workspace.scan(a.conn, start.Globs) // if the daemon is gone, serve notices
+		_ = a.workspace.scan(a.conn, start) // if the daemon is gone, serve notices
 	}()
 	return err
 }
@@ -178,6 +181,8 @@ func (a *agent) afterStart(f wire.Frame) error {
 	switch f.Type {
 	case guestproto.TypeFurther:
 		return a.route(f)
+	case guestproto.TypeTakeBack:
+		return a.giveBack(f)
 	case tree.TypeFetch:
 		return a.workspace.folder.AnswerFetch(a.conn, f)
 	}

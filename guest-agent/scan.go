@@ -7,8 +7,8 @@ import (
 )
 
 // scan reports what changed in the workspace, and what the globs match.
-func (w *workspace) scan(conn *wire.Conn, globs tree.Globs) error {
-	s := scanner{workspace: w, conn: conn, globs: globs, present: make([]bool, len(w.baseline))}
+func (w *workspace) scan(conn *wire.Conn, start *guestproto.Start) error {
+	s := scanner{workspace: w, conn: conn, globs: start.Globs, globsOnly: start.GlobsOnly, present: make([]bool, len(w.baseline))}
 	if err := w.folder.Walk(tree.Visitor{Visit: s.visit, Unreadable: s.unreadable}); err != nil {
 		return err
 	}
@@ -34,6 +34,7 @@ type scanner struct {
 	guestproto.Scanned
 	conn    *wire.Conn
 	globs   tree.Globs
+	globsOnly bool
 	present []bool // by index in the baseline
 	derived string // the cache or VCS folder that the walk is in, or was in last
 	// untouched is the same for what is still as its layer has it.
@@ -48,7 +49,7 @@ func (s *scanner) visit(n *tree.Node) (descend bool, err error) {
 			return false, err
 		}
 	}
-	if s.isUntouched(n) { // so only the globs have anything to find
+	if s.globsOnly || s.isUntouched(n) { // so only the globs have anything to find
 		if n.Kind != tree.Dir && s.globs.Match(n.Path) {
 			return false, s.report(guestproto.Matched, &n.Entry)
 		}

@@ -169,6 +169,10 @@ func environment(cell *jail.Cell, start *guestproto.Start) []string {
 	if start.Terminal != (guestproto.Size{}) {
 		merged["TERM"] = "xterm-256color"
 	}
+	for _, setting := range start.InHome {
+		key, path, _ := strings.Cut(setting, "=")
+		merged[key] = filepath.Join(cell.Env["HOME"], path)
+	}
 	for _, setting := range start.Env {
 		key, value, _ := strings.Cut(setting, "=")
 		merged[key] = value

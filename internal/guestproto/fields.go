@@ -15,9 +15,10 @@ func (f *Failure) Fields(c *wire.Codec) {
 func (s *Start) Fields(c *wire.Codec) {
 	wire.Texts(c, &s.Argv)
 	wire.Texts(c, &s.Env)
+	wire.Texts(c, &s.InHome)
 	wire.Text(c, &s.Cwd, &s.SHA256, &s.Fallback)
 	s.Terminal.Fields(c)
-	c.Bools(&s.Stdin)
+	c.Bools(&s.Stdin, &s.GlobsOnly)
 	l := &s.Rlimits
 	wire.Numbers(c, &l.CPUSeconds, &l.AddressSpace, &l.OpenFiles, &l.Data, &l.Processes)
 	wire.Numbers(c, &s.Timeout)

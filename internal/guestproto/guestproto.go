@@ -52,6 +52,8 @@ const (
 	TypeStderr   // bytes
 	TypeResize   // a Size
 	TypeFurther
+	TypeLend // one byte, a Part; package mirror's frames follow
+	TypeTakeBack // the same, and they come in answer
 	TypeStdoutSkipped // a Skipped
 	TypeStderrSkipped // a Skipped
 	TypeExit
@@ -84,6 +86,16 @@ type Failure struct {
 
 func (f *Failure) Error() string { return f.Message }
 
+// A Part is a folder of a persistent workspace. Where the sandbox cannot mount
+// them, Lend takes the place of the snapshot, and TakeBack follows the scan.
+type Part byte
+
+// The parts.
+const (
+	PartWorkspace Part = iota
+	PartHome
+)
+
 // Expect says how many entries follow.
 type Expect struct{ Entries int }
 
@@ -91,6 +103,7 @@ type Expect struct{ Entries int }
 type Start struct {
 	Argv   []string
 	Env    []string // KEY=VALUE, laid over the sandbox's own
+	InHome []string // the same, beneath Env, with values that are paths from $HOME
 	Cwd    string   // relative to the workspace
 	SHA256 string   // of the program, if it is pinned
 	Stdin  bool     // a pipe, not /dev/null
@@ -103,6 +116,8 @@ type Start struct {
 	Timeout time.Duration
 	// Globs name the files that the scan after the exit reports, changed or not.
 	Globs          tree.Globs
+	// GlobsOnly spares that scan the search for changes.
+	GlobsOnly bool
 	Stdout, Stderr Keep
 }
 

@@ -73,8 +73,13 @@ func List(scan *guest.Scan, before *snapshot.Snapshot) (list []rpc.Change, trunc
 	return list, truncated
 }
 
+// A Fetcher reads the files of a scan, as guest.Session does.
+type Fetcher interface {
+	Fetch(files []*guest.Found, use func(f *guest.Found, content io.Reader) error) error
+}
+
 // Keep fetches the changed files into dir, which it makes only if there are any.
-func Keep(session *guest.Session, scan *guest.Scan, before *snapshot.Snapshot, dir string) error {
+func Keep(session Fetcher, scan *guest.Scan, before *snapshot.Snapshot, dir string) error {
 	k := keeper{dir: dir, room: MaxBytes, pending: map[*guest.Found]rpc.FileChange{}}
 	if scan.MoreChanges {
 		k.set.Incomplete = fmt.Sprintf("more than %d files changed, or a folder is unreadable or too deep", guestproto.MaxChanges)
@@ -146,7 +151,7 @@ func (k *keeper) consider(f *guest.Found, before *snapshot.Snapshot) error {
 
 // findMoves looks for a deleted file among those that are left out. To apply
 // only the deletion of such a move would lose the file.
-func (k *keeper) findMoves(session *guest.Session) error {
+func (k *keeper) findMoves(session Fetcher) error {
 	sizes, deleted := map[int64]bool{}, map[string]string{}
 	for _, change := range k.set.Files {
 		if change.After == nil {

@@ -1,6 +1,7 @@
 package changes
 
 import (
+	"syscall"
 	"io"
 	"slices"
 	"strings"

@@ -59,6 +59,11 @@ type Config struct {
 	Store struct {
 		Sync Sync `toml:"sync"`
 	} `toml:"store"`
+	Workspaces struct {
+		MaxPerCaller int `toml:"max_per_caller"`
+		MaxQuotaMB int64 `toml:"max_quota_mb"`
+		MaxCheckpoints int `toml:"max_checkpoints"`
+	} `toml:"workspaces"`
 	Layers struct {
 		Max         int `toml:"max"`
 		KeepSeconds int `toml:"keep_seconds"`
@@ -122,6 +127,7 @@ func Default() *Config {
 	}
 	c.Queue.Capacity, c.Queue.MaxConcurrent = 256, max(8, 2*runtime.NumCPU())
 	c.Queue.DrainSeconds, c.Retention.MaxAgeDays, c.Retention.MaxTotalMB = 30, 30, 10_240
+	c.Workspaces.MaxPerCaller, c.Workspaces.MaxQuotaMB, c.Workspaces.MaxCheckpoints = 256, 65_536, 100
 	c.Layers.Max, c.Layers.KeepSeconds = 16, 1800
 	c.Store.Sync, c.Jail.Isolation = SyncSoon, IsolationFull
 	return c
@@ -176,6 +182,9 @@ func (c *Config) Check() error {
 	for key, n := range map[string]struct{ value, most int64 }{
 		"autonomy.max_actions_per_hour": {int64(c.Autonomy.MaxActionsPerHour), 1_000_000},
 		"queue.drain_seconds":           {int64(c.Queue.DrainSeconds), 86_400},
+		"workspaces.max_per_caller": {int64(c.Workspaces.MaxPerCaller), 1_000_000},
+		"workspaces.max_quota_mb": {c.Workspaces.MaxQuotaMB, 1<<24},
+		"workspaces.max_checkpoints": {int64(c.Workspaces.MaxCheckpoints), 100_000},
 		"layers.max":                    {int64(c.Layers.Max), 1024},
 		"layers.keep_seconds":           {int64(c.Layers.KeepSeconds), 7 * 86_400},
 		"retention.max_age_days":        {c.Retention.MaxAgeDays, 36_500},

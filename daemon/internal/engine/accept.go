@@ -114,6 +114,11 @@ type acceptance struct {
 // accept puts a job into the store, with its snapshot. The caller must launch
 // it. The error is store.ErrExists if the caller has sent this very job before.
 func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest, how acceptance) (*job, error) {
+	if how.replay == nil { // whose request has them already
+		if err := e.applyDefaults(ctx, caller, r); err != nil {
+			return nil, err
+		}
+	}
 	c := e.Config()
 	ceilings := UnderProfile(ctx, e.Sandboxes, c, r)
 	v, err := Validate(ceilings, r)
@@ -238,10 +243,14 @@ func (e *Engine) prepare(ctx context.Context, caller Caller, j *job, denial *rpc
 
 // admit gives an allowed job its place in the queue and its snapshot, and last has it pay.
 func (e *Engine) admit(ctx context.Context, caller Caller, j *job) (err error) {
-	if j.ticket, err = e.queue.Reserve(caller.Name); err != nil {
-		return fault.New(rpc.CodeQueueFull, "call again when a job has ended", "the queue is full: %d jobs wait", e.Config().Queue.Capacity)
+	if j.host == nil { // a further command has its job's
+		if j.ticket, err = e.queue.Reserve(caller.Name); err != nil {
+			return fault.New(rpc.CodeQueueFull, "call again when a job has ended", "the queue is full: %d jobs wait", e.Config().Queue.Capacity)
+		}
+		if !j.inPlace() { // whose input is what the workspace holds when its turn comes
+			e.snapshot(ctx, caller, j)
+		}
 	}
-	e.snapshot(ctx, caller, j)
 	if ctx.Err() != nil || j.result.Status.Terminal() {
 		return context.Cause(ctx)
 	}

@@ -25,12 +25,19 @@ func specFor(r *rpc.RunJobRequest, image rpc.Digest, limits *rpc.Limits) helper.
 	}
 }
 
+func checkProfile(spec helper.Spec) error {
+	if spec.Kind == helper.HostJail && spec.Profile != "" {
+		return fault.New(rpc.CodeBackendUnavailable, `leave backend.profile out, or set backend.kind to "container" or "firecracker"`,
+			"the backend local_process has no profile %q", spec.Profile)
+	}
+	return nil
+}
+
 // createSandbox builds the job's, on a layer where one serves.
 func (e *Engine) createSandbox(j *job) (*helper.Sandbox, *snapshot.Delta, error) {
 	spec := specFor(j.request, j.state.Image, &j.limits)
-	if spec.Kind == helper.HostJail && spec.Profile != "" {
-		return nil, nil, fault.New(rpc.CodeBackendUnavailable, `leave backend.profile out, or set backend.kind to "container" or "firecracker"`,
-			"the backend local_process has no profile %q", spec.Profile)
+	if err := checkProfile(spec); err != nil {
+		return nil, nil, err
 	}
 	if e.layers != nil {
 		return e.layers.Create(j.ctx, j.run.Caller, spec, j.files)

@@ -1,12 +1,15 @@
 package engine
 
 import (
+	"crypto/rand"
+	"context"
 	"fmt"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/budget"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/rpc"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 )
 
 func (e *Engine) hourlyLimit() budget.Limit {
@@ -35,10 +38,23 @@ func (j *job) overBudget(err error) error {
 func (e *Engine) refund(j *job) {
 	denied := j.result != nil && j.result.Status == rpc.StatusPolicyDenied
 	withdrawn := j.result == nil && (!j.state.Detached || !isClosed(j.accepted))
-	if j.ticket == nil || !denied && !withdrawn {
+	if j.ticket == nil && j.host == nil || !denied && !withdrawn {
 		return
 	}
 	if err := e.budget.Refund(j.run.Caller, e.hourlyLimit(), j.action()); err != nil {
 		e.Log.Error("cannot refund a job", "job_id", j.run.ID, "cause", err)
 	}
+}
+
+// acting is inWorkspace for a write, which use pays for once it has found nothing else wrong.
+func acting[R any](ctx context.Context, e *Engine, caller Caller, id rpc.WorkspaceID, use func(w *workspace.Workspace, spend func() error) (R, error)) (none R, _ error) {
+	if err := policy.MayWrite(e.Config()); err != nil {
+		return none, err
+	}
+	if err := e.budget.Check(caller.Name, e.hourlyLimit()); err != nil {
+		return none, err
+	}
+	return inWorkspace(ctx, e, caller, id, func(w *workspace.Workspace) (R, error) {
+		return use(w, func() error { return e.budget.Spend(caller.Name, e.hourlyLimit(), budget.Action("write "+rand.Text())) })
+	})
 }

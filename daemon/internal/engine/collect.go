@@ -19,7 +19,7 @@ const collectTimeout = 5 * time.Minute
 // collect gets the artifacts and the changes, however the command ended. Its
 // own errors give way to one that the result has already.
 func (j *job) collect(sandbox *helper.Sandbox) {
-	if errors.Is(context.Cause(j.ctx), errInterrupted) && j.result.Status == rpc.StatusInterrupted {
+	if errors.Is(context.Cause(j.ctx), errInterrupted) && j.result.Status == rpc.StatusInterrupted && j.stay == nil {
 		j.result.ChangesTruncated = true
 		return
 	}
@@ -27,6 +27,10 @@ func (j *job) collect(sandbox *helper.Sandbox) {
 	refused, err := j.fetch()
 	var problem *rpc.Error
 	switch {
+	case rpc.CodeOf(err) == rpc.CodeQuotaExceeded:
+		j.result.ChangesTruncated = true
+		j.hitDisk()
+		problem = fault.From(err, rpc.CodeQuotaExceeded, "")
 	case err != nil:
 		j.result.ChangesTruncated = true
 		problem = fault.New(rpc.CodeArtifactCollectionFailed, "", "cannot collect the job's files: %v", err)
@@ -46,7 +50,11 @@ func (j *job) fetch() (refused int, err error) {
 	if err != nil {
 		return 0, err
 	}
-	r.Changes, r.ChangesTruncated = changes.List(scan, j.files)
+	if j.stay == nil {
+		r.Changes, r.ChangesTruncated = changes.List(scan, j.files)
+	} else if err := j.takeBack(); err != nil {
+		return 0, err
+	}
 	if len(policy.ArtifactGlobs) > 0 {
 		room, _ := record.Room(j.request, *j.limits.MaxRunRecordBytes) // checked when the job was accepted
 		collected, err := artifact.Collect(j.session, scan, artifact.Rules{
@@ -57,6 +65,9 @@ func (j *job) fetch() (refused int, err error) {
 		if err != nil {
 			return refused, err
 		}
+	}
+	if j.stay != nil {
+		return refused, j.compare()
 	}
 	return refused, changes.Keep(j.session, scan, j.files, j.run.Path(changes.Folder))
 }

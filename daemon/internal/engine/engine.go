@@ -21,6 +21,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/rpc"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 )
 
 // A Caller is who asks, as the kernel has told a door. The zero value is the
@@ -61,6 +62,7 @@ type Engine struct {
 	Options
 	queue   *queue.Queue[store.Caller]
 	budget  *budget.Ledger
+	workspaces *workspace.Manager
 	probing sync.Mutex
 	config  atomic.Pointer[config.Config]
 	// reading bounds how many results are being loaded, each up to megabytes.
@@ -90,6 +92,7 @@ func New(c *config.Config, o Options) (*Engine, error) {
 	e := &Engine{Options: o, queue: queue.New[store.Caller](c.Queue.Capacity, c.Queue.MaxConcurrent), live: map[jobKey]*job{}}
 	e.reading = make(chan struct{}, 2)
 	e.budget = budget.New(o.Store.BudgetPath())
+	e.workspaces = &workspace.Manager{Store: o.Store, Helper: o.Helper}
 	e.configure(c)
 	e.janitor = retention.NewJanitor(o.Store, e.retention, o.Log)
 	if o.Helper != nil {

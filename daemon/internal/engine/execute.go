@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"slices"
 	"cmp"
 	"context"
 	"errors"
@@ -20,10 +21,8 @@ import (
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 )
-
-// setupTimeout bounds the time from asking for a sandbox to the command's start.
-const setupTimeout = 10 * time.Minute
 
 // replyLead is the start that a reply and its reader get over the teardown, which
 // the kernel would otherwise put on the same CPU.
@@ -116,13 +115,9 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 	}
 	began := record.Now()
 	j.result.StartedAt, j.result.Usage.QueuedMS = &began, max(began.Sub(j.state.CreatedAt).Milliseconds(), 0)
-	if err := j.loadFiles(); err != nil {
-		j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeSnapshotFailed, ""))
-		return nil
-	}
-	sandbox, delta, err := e.createSandbox(j)
-	if err != nil {
-		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
+	defer j.leave()
+	sandbox, fill := e.provide(j)
+	if sandbox == nil {
 		return nil
 	}
 	j.state.Status, j.state.StartedAt, j.state.Isolation = rpc.StatusRunning, &began, isolation(sandbox.Features)
@@ -133,7 +128,7 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 		j.fail(rpc.StatusSetupFailed, storeFault(err))
 		return sandbox
 	}
-	if !e.start(j, sandbox, delta) {
+	if !e.start(j, sandbox, fill) {
 		e.destroy(sandbox) // before the reply, since the command may have begun
 		return nil
 	}
@@ -146,6 +141,27 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 	return sandbox
 }
 
+// provide returns the job's sandbox and the way to fill it, or fails the job.
+func (e *Engine) provide(j *job) (_ *helper.Sandbox, fill func(*guest.Session) error) {
+	if j.inPlace() {
+		return e.enter(j), func(session *guest.Session) error { return j.stay.lend(session) }
+	}
+	if id := j.request.Workspace.ID; id != "" { // for a replay
+		record, _ := e.workspaces.Record(j.run.Caller, id) // which may be gone
+		j.env = workspace.Env(id, &cmp.Or(record, &workspace.Record{}).Settings, j.request.Command.TTY)
+	}
+	if err := j.loadFiles(); err != nil {
+		j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeSnapshotFailed, ""))
+		return nil, nil
+	}
+	sandbox, delta, err := e.createSandbox(j)
+	if err != nil {
+		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
+		return nil, nil
+	}
+	return sandbox, func(session *guest.Session) error { return session.Fill(j.files, delta) }
+}
+
 // loadFiles gets back the snapshot of a job that has waited.
 func (j *job) loadFiles() (err error) {
 	if j.files == nil {
@@ -154,161 +170,4 @@ func (j *job) loadFiles() (err error) {
 		}
 	}
 	return err
-}
-
-// start fills the sandbox and starts the command, or fails the job.
-func (e *Engine) start(j *job, sandbox *helper.Sandbox, delta *snapshot.Delta) (started bool) {
-	ctx, cancel := context.WithTimeout(j.ctx, setupTimeout)
-	defer cancel()
-	defer context.AfterFunc(ctx, func() { sandbox.Guest.Close() })()
-	var setup time.Duration
-	session, err := guest.Open(sandbox.Guest)
-	if err == nil {
-		err = checkRequired(j.request.Policy.Require, sandbox.Features)
-	}
-	if err == nil {
-		err = session.Fill(j.files, delta)
-	}
-	if err == nil {
-		err = session.Start(j.command(sandbox.Features))
-	}
-	if err == nil {
-		setup = time.Since(*j.result.StartedAt)
-		// While the guest starts the command, whose output can wait in its pipes.
-		e.logStart(j)
-		if err := errors.Join(j.openCaptures(), j.makeArtifactFolder()); err != nil {
-			j.fail(rpc.StatusSetupFailed, storeFault(err))
-			return false
-		}
-		err = session.Started()
-	}
-	if err != nil {
-		e.startFailed(j, sandbox, err)
-		return false
-	}
-	j.result.Isolation, j.result.Usage.SetupMS, j.session = j.state.Isolation, setup.Milliseconds(), session
-	j.features = sandbox.Features
-	close(j.started)
-	return true
-}
-
-func (e *Engine) logStart(j *job) {
-	e.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(request.Argv(&j.request.Command)[0]))
-}
-
-func (j *job) command(features helper.Features) *guestproto.Start {
-	c := &j.request.Command
-	var env []string
-	for key, value := range c.Env {
-		env = append(env, key+"="+value)
-	}
-	return &guestproto.Start{
-		Argv: request.Argv(c), Env: env, Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
-		Stdin: c.Stdin != nil || c.Interactive, Globs: j.request.Policy.ArtifactGlobs,
-		Terminal: guestproto.Size{Rows: c.Rows, Cols: c.Cols},
-		Stdout:   j.keep(*j.limits.MaxStdoutBytes), Stderr: j.keep(*j.limits.MaxStderrBytes),
-		Rlimits: rlimits(&j.limits, features), Timeout: milliseconds(*j.limits.TimeoutMS),
-	}
-}
-
-func (e *Engine) startFailed(j *job, sandbox *helper.Sandbox, err error) {
-	if _, lost := errors.AsType[guest.SnapshotError](err); lost {
-		j.setupFailed(rpc.StatusSetupFailed, fault.From(err, rpc.CodeSnapshotFailed, ""))
-		return
-	}
-	if e.commandRefused(j, err) {
-		return
-	}
-	if rpc.CodeOf(err) == "" && sandbox.Features.MicroVM && j.ctx.Err() == nil {
-		_, lost := sandbox.Usage() // the helper knows why a VM has gone
-		err = cmp.Or(lost, err)
-	}
-	j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
-}
-
-// commandRefused fails the job if the trouble is with its files or its command, and not with the sandbox.
-func (e *Engine) commandRefused(j *job, err error) bool {
-	failure, _ := errors.AsType[*guestproto.Failure](err)
-	if failure == nil {
-		return false
-	}
-	program := request.Argv(&j.request.Command)[0]
-	switch failure.Cause {
-	case guestproto.CauseFiles:
-		if e.layers != nil {
-			e.layers.Forget(j.run.Caller)
-		}
-		j.setupFailed(rpc.StatusSetupFailed, fault.New(rpc.CodeSnapshotFailed, "if it has no space, raise limits.disk_mb", "cannot fill the workspace: %v", err))
-	case guestproto.CauseNotFound:
-		j.fail(rpc.StatusSetupFailed, fault.With(fault.From(err, rpc.CodeCommandNotFound, e.missingProgramHint(j.request.Backend.Kind, program, failure.Hint)), "argv0", program))
-	case guestproto.CauseCwd:
-		j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeCwdNotFound, "it must be a folder that the snapshot took: see excluded"))
-	case guestproto.CauseSpawn:
-		j.fail(rpc.StatusSetupFailed, fault.With(fault.From(err, rpc.CodeSpawnFailed, failure.Hint), "argv0", program))
-	case guestproto.CauseDigest:
-		denial := fault.With(fault.From(err, rpc.CodeCommandDenied, "if the program was updated, change its sha256 in policy.executables"), "argv0", program)
-		j.result.PolicyDecision = policy.Refuse(j.result.PolicyDecision, denial)
-		j.fail(rpc.StatusPolicyDenied, denial)
-	default:
-		return false
-	}
-	return true
-}
-
-// finish seals and records a terminal result, and retires the job.
-func (e *Engine) finish(j *job) {
-	e.seal(j)
-	e.retire(j)
-	e.janitor.Recorded(j.run)
-}
-
-func (e *Engine) seal(j *job) {
-	if err := j.record(); err != nil {
-		e.Log.Error("cannot record a job", "job_id", j.run.ID, "cause", err)
-		j.result.Error = storeFault(fmt.Errorf("the job's record is incomplete: %w", err))
-	}
-	var code rpc.Code
-	if j.result.Error != nil {
-		code = j.result.Error.Code
-	}
-	e.Log.Info("job ended", "job_id", j.run.ID, "caller", j.run.Caller, "status", j.result.Status, "error", code, "duration_ms", j.result.DurationMS)
-}
-
-func (j *job) record() error {
-	if j.files != nil {
-		defer j.files.Close()
-	}
-	stored := func(stream rpc.Stream, capBytes int64) (output.Stored, error) {
-		if capture := j.capture(stream); capture != nil {
-			return capture.Finish()
-		}
-		found, err := output.Found(j.run.OutputPath(stream))
-		found.TailLost = found.Total > 0 && found.Total >= capBytes // its runner died, with the count and the tail
-		return found, err
-	}
-	stdout, errOut := stored(rpc.Stdout, *j.limits.MaxStdoutBytes)
-	stderr, errErr := stored(rpc.Stderr, *j.limits.MaxStderrBytes)
-	var original *rpc.RunJobResult
-	if j.replay != nil {
-		original = j.replay.result
-	}
-	j.state.InputLost = j.input.closeRecord()
-	errSeal := record.Seal(j.result, original, stdout, stderr, *j.limits.MaxRunRecordBytes)
-	var errDir error
-	if !isClosed(j.started) {
-		errDir = j.makeArtifactFolder()
-	}
-	return errors.Join(errOut, errErr, errSeal, errDir, j.run.Finish(&j.state, j.result))
-}
-
-// makeArtifactFolder is for every run, with artifacts or without.
-func (j *job) makeArtifactFolder() error {
-	if err := os.Mkdir(j.run.Path(artifact.Folder), 0o700); !errors.Is(err, fs.ErrExist) {
-		return err
-	}
-	return nil
-}
-
-func storeFault(err error) *rpc.Error {
-	return fault.From(err, rpc.CodeInternal, "check that the store's disk has room, and can be written")
 }

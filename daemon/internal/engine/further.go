@@ -11,6 +11,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/guest"
 	"github.com/agent-runner/agent-runner/daemon/internal/record"
 	"github.com/agent-runner/agent-runner/rpc"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 )
 
 // Exec runs a further command in a job's sandbox, waiting for the job to start. The
@@ -45,6 +46,9 @@ func (e *Engine) executeFurther(j *job) {
 	}
 	defer hangUp()
 	j.state.Status, j.state.StartedAt, j.state.Isolation, j.state.Image = rpc.StatusRunning, &began, isolation(host.features), rpc.Digest(host.features.Image)
+	if s := host.stay; s != nil {
+		j.env = workspace.Env(s.ID, &s.Settings, j.request.Command.TTY)
+	}
 	j.result.StartedAt, j.result.Image = &began, j.state.Image
 	if err := errors.Join(j.run.Update(&j.state), j.openCaptures(), j.makeArtifactFolder()); err != nil {
 		_ = session.Kill() // which ends the guest's wait for a Start

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,6 +18,7 @@ import (
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
+	"github.com/agent-runner/agent-runner/internal/tree"
 )
 
 // maxRecorded bounds the snapshot of a persistent workspace. A job on a larger one runs without.
@@ -39,10 +41,16 @@ func (j *job) inPlace() bool {
 	return j.request.Workspace.Source == rpc.SourceWorkspace && j.replay == nil
 }
 
+func (j *job) leave() {
+	if j.stay != nil {
+		j.stay.Close()
+	}
+}
+
 func (j *job) writes() bool { return j.request.Policy.WritePolicy != rpc.WriteReadOnly }
 
 // enter opens the job's workspace and builds a sandbox on it, or fails the job.
-// Either way it may leave j.stay to be closed.
+// Either way, leave must follow.
 func (e *Engine) enter(j *job) *helper.Sandbox {
 	w, err := e.workspaces.Open(j.ctx, j.run.Caller, j.request.Workspace.ID)
 	if err != nil {
@@ -150,7 +158,7 @@ func (j *job) watchQuota(running context.Context) {
 
 func (s *stay) overran(now workspace.Usage) bool { return now.Full() && now.Used > s.before.Used }
 
-// takeBack keeps the job's work. It comes after the guest's scan, and whatever became of that.
+// takeBack keeps the job's work.
 func (j *job) takeBack() error {
 	s := j.stay
 	if !s.copied || !j.writes() {
@@ -168,13 +176,17 @@ func (j *job) takeBack() error {
 	return nil
 }
 
+func (j *job) hitDisk() {
+	if r := j.result; !slices.Contains(r.LimitsHit, rpc.LimitDisk) {
+		r.LimitsHit = append(r.LimitsHit, rpc.LimitDisk)
+	}
+}
+
 // compare finds the changes, and says if the job has run into the quota.
 func (j *job) compare() error {
 	s, r := j.stay, j.result
 	if usage, err := s.Usage(); err == nil && s.overran(usage) {
-		if !slices.Contains(r.LimitsHit, rpc.LimitDisk) {
-			r.LimitsHit = append(r.LimitsHit, rpc.LimitDisk)
-		}
+		j.hitDisk()
 		r.Error = cmp.Or(r.Error, s.OverQuota("the job has filled it"))
 	}
 	if r.ChangesTruncated = true; s.watch == nil {

@@ -32,7 +32,10 @@ func UnderProfile(ctx context.Context, sandboxes Sandboxes, c *config.Config, r 
 	return &lowered
 }
 
-// Validate is the function Validate, under the ceilings of the request's profile too.
-func (e *Engine) Validate(ctx context.Context, r *rpc.RunJobRequest) (*rpc.Validation, error) {
+// Validate is the function Validate, with the defaults of the request's workspace and under the ceilings of its profile.
+func (e *Engine) Validate(ctx context.Context, caller Caller, r *rpc.RunJobRequest) (*rpc.Validation, error) {
+	if err := e.applyDefaults(ctx, caller, r); err != nil {
+		return nil, err
+	}
 	return Validate(UnderProfile(ctx, e.Sandboxes, e.Config(), r), r)
 }

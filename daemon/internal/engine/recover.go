@@ -91,7 +91,7 @@ func (e *Engine) adopt(run *store.Run, state *store.State) (*job, error) {
 
 // resume puts a job back into the queue.
 func (e *Engine) resume(j *job) {
-	if j.request.Workspace.Source != rpc.SourceNone {
+	if j.request.Workspace.Source != rpc.SourceNone && !j.inPlace() {
 		j.files = nil // to be loaded when it runs
 	}
 	j.ticket = e.queue.Readmit(j.run.Caller)

@@ -24,7 +24,7 @@ type replay struct {
 func (r *replay) input() (tree.Source, error) {
 	files, err := snapshot.Load(string(r.folder))
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, fault.New(rpc.CodeSnapshotFailed, "send the request again", "job %s ended before its snapshot was taken", r.result.JobID)
+		return nil, fault.New(rpc.CodeSnapshotFailed, "send the request again", "job %s has no snapshot: it ended first, or its workspace could not be recorded", r.result.JobID)
 	}
 	if err != nil {
 		return nil, fault.From(err, rpc.CodeSnapshotFailed, "a run without a snapshot/ folder can be replayed only within its store")

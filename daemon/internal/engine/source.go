@@ -19,8 +19,7 @@ func (e *Engine) snapshot(ctx context.Context, caller Caller, j *job) {
 	defer context.AfterFunc(j.ctx, cancel)()
 	err := e.takeSnapshot(ctx, caller, j)
 	if err == nil {
-		j.state.SnapshotSHA256 = j.files.Hash()
-		j.result.Replay.WorkspaceSnapshotSHA256, j.result.Excluded = j.state.SnapshotSHA256, j.files.Excluded
+		j.noteSnapshot()
 		return
 	}
 	hint := "check workspace.path, and that you can read all in it; workspace.exclude leaves files out"
@@ -41,6 +40,15 @@ func (e *Engine) snapshot(ctx context.Context, caller Caller, j *job) {
 	j.setupFailed(rpc.StatusSetupFailed, failure)
 }
 
+func (j *job) noteSnapshot() {
+	j.state.SnapshotSHA256 = j.files.Hash()
+	j.result.Replay.WorkspaceSnapshotSHA256, j.result.Excluded = j.state.SnapshotSHA256, j.files.Excluded
+}
+
+func filterOf(w *rpc.Workspace) tree.Filter {
+	return tree.Filter{Include: w.Include, Exclude: w.Exclude, AllowSecrets: w.AllowSecretPaths, KeepDerived: w.DefaultExcludes == rpc.ExcludeSecrets}
+}
+
 func (e *Engine) takeSnapshot(ctx context.Context, caller Caller, j *job) (err error) {
 	w := &j.request.Workspace
 	o := snapshot.Options{MaxBytes: *j.limits.DiskMB << 20, RunDir: string(j.run.Folder), SelfContained: e.SelfContained}
@@ -53,9 +61,7 @@ func (e *Engine) takeSnapshot(ctx context.Context, caller Caller, j *job) (err e
 	case w.Source == rpc.SourceLocalPath:
 		o.Source, err = e.openFolder(ctx, caller, w.Path)
 		o.CacheKey, o.Overlay = w.Path, w.Files
-		o.Filter = tree.Filter{
-			Include: w.Include, Exclude: w.Exclude, AllowSecrets: w.AllowSecretPaths, KeepDerived: w.DefaultExcludes == rpc.ExcludeSecrets,
-		}
+		o.Filter = filterOf(w)
 	default:
 		o.Overlay = w.Files
 	}

@@ -36,6 +36,9 @@ func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
 		if j.limits.CPUTimeMS != nil && sandbox.Features.CPUAcct != 0 {
 			beside.Go(func() { j.watchCPU(running, sandbox) })
 		}
+		if s := j.stay; s != nil && s.Volume == "" && !s.copied {
+			beside.add(func(f func()) func() bool { return time.AfterFunc(diskCheck, f).Stop }, func() { j.watchQuota(running) })
+		}
 		if sandbox.Features.Disk {
 			beside.add(func(f func()) func() bool { return time.AfterFunc(diskCheck, f).Stop }, func() { wasFull = j.watchDisk(running, sandbox) })
 		}

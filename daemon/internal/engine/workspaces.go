@@ -39,7 +39,10 @@ func (e *Engine) checkSettings(s *rpc.WorkspaceSettings) error {
 	}
 	r := &rpc.RunJobRequest{Command: rpc.Command{Argv: []string{"true"}}}
 	workspace.Apply(copied, r)
-	return cmp.Or(request.Normalize(r, c.Ceilings()), policy.CheckDefaults(c, r))
+	if err := request.Normalize(r, c.Ceilings()); err != nil {
+		return err
+	}
+	return policy.CheckDefaults(c, r)
 }
 
 // CreateWorkspace makes an empty one.

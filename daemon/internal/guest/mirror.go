@@ -22,7 +22,7 @@ func (s *Session) Lend(part guestproto.Part, from *tree.Folder) error {
 	return err
 }
 
-// TakeBack applies what the job changed in such a copy. It comes last.
+// TakeBack applies what the job changed in such a copy. It comes after Scan.
 func (s *Session) TakeBack(part guestproto.Part, into *tree.Folder, maxBytes int64) error {
 	if err := s.conn.Send(guestproto.TypeTakeBack, []byte{byte(part)}); err != nil {
 		return err

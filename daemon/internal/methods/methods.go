@@ -49,7 +49,7 @@ var Table = map[string]Method{
 		}),
 	"job.validate": define("Normalise a request and apply policy to it. Nothing runs.",
 		func(ctx context.Context, c Call, p *rpc.RequestParams) (*rpc.Validation, error) {
-			return c.Engine.Validate(ctx, p.Request)
+			return c.Engine.Validate(ctx, c.Caller, p.Request)
 		}),
 	"job.get":       onJob("Return a job's result so far.", (*engine.Engine).Get),
 	"job.wait":      onJob("Return a job's terminal result.", (*engine.Engine).Wait),

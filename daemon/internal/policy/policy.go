@@ -84,6 +84,22 @@ func checkLevel(c *config.Config, _ *rpc.RunJobRequest) *rpc.Error {
 	return nil
 }
 
+// MayWrite is checkLevel for a change to a workspace.
+func MayWrite(c *config.Config) error {
+	if c.Autonomy.Level == config.ReadOnly {
+		return fault.New(rpc.CodeReadOnly, "the operator can raise autonomy.level", "the autonomy level is readonly, at which no workspace is changed")
+	}
+	return nil
+}
+
+// CheckDefaults judges all of a normalised request but its program.
+func CheckDefaults(c *config.Config, r *rpc.RunJobRequest) error {
+	if denial := cmp.Or(checkEnv(c, r), checkNetwork(c, r), checkLimits(c, r)); denial != nil {
+		return denial
+	}
+	return nil
+}
+
 func checkShell(_ *config.Config, r *rpc.RunJobRequest) *rpc.Error {
 	if r.Command.Shell != "" && !r.Policy.AllowShell {
 		return fault.With(fault.New(rpc.CodeShellDenied, "set policy.allow_shell, or send command.argv",

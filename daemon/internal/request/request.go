@@ -75,9 +75,12 @@ func first(errs ...error) error {
 }
 
 // CheckID says why id cannot name a job.
-func CheckID(id rpc.JobID) error {
-	if !isName(string(id)) {
-		return fault.Invalid("job_id", "%.80q is not 1 to 64 letters, digits, _ and -", id)
+func CheckID(id rpc.JobID) error { return CheckName("job_id", string(id)) }
+
+// CheckName is the same for whatever else has such a name.
+func CheckName(field, name string) error {
+	if !isName(name) {
+		return fault.Invalid(field, "%.80q is not 1 to 64 letters, digits, _ and -", name)
 	}
 	return nil
 }
@@ -96,7 +99,7 @@ func NewID() rpc.JobID {
 
 // Hash returns request_sha256 for a normalised request.
 func Hash(r rpc.RunJobRequest) (string, error) {
-	r.JobID, r.Trace, r.Workspace.Path = "", nil, ""
+	r.JobID, r.Trace, r.Workspace.Path, r.Workspace.ID = "", nil, "", ""
 	// Under the default ceilings, so that a host's lower ones make no difference.
 	if err := normalizeLimits(&r.Limits, new(DefaultCeilings())); err != nil {
 		return "", err

@@ -14,13 +14,15 @@ import (
 func normalizeWorkspace(w *rpc.Workspace) error {
 	switch {
 	case w.Source != "":
+	case w.ID != "":
+		w.Source = rpc.SourceWorkspace
 	case w.Path != "":
 		w.Source = rpc.SourceLocalPath
 	case len(w.Files) > 0:
 		w.Source = rpc.SourceInline
 	}
 	if err := first(
-		Enum("workspace.source", &w.Source, rpc.SourceNone, rpc.SourceLocalPath, rpc.SourceInline),
+		Enum("workspace.source", &w.Source, rpc.SourceNone, rpc.SourceLocalPath, rpc.SourceInline, rpc.SourceWorkspace),
 		Enum("workspace.snapshot_strategy", &w.SnapshotStrategy, rpc.SnapshotCopy),
 		Enum("workspace.default_excludes", &w.DefaultExcludes, rpc.ExcludeAll, rpc.ExcludeSecrets),
 		names("workspace.include", &w.Include, glob),
@@ -37,8 +39,12 @@ func normalizeWorkspace(w *rpc.Workspace) error {
 		return fault.Invalid("workspace.path", "%.200q is not an absolute path", w.Path)
 	case !local && w.Path != "":
 		return fault.Invalid("workspace.path", "does not go with the source %s", w.Source)
-	case w.Source == rpc.SourceNone && len(w.Files) > 0:
-		return fault.Invalid("workspace.files", "does not go with the source none")
+	case (w.Source == rpc.SourceNone || w.Source == rpc.SourceWorkspace) && len(w.Files) > 0:
+		return fault.Invalid("workspace.files", "does not go with the source %s", w.Source)
+	case w.Source == rpc.SourceWorkspace:
+		return CheckName("workspace.id", string(w.ID))
+	case w.ID != "":
+		return fault.Invalid("workspace.id", "does not go with the source %s", w.Source)
 	}
 	return nil
 }

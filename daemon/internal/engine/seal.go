@@ -1,0 +1,83 @@
+package engine
+
+import (
+	"slices"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/artifact"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/guest"
+	"github.com/agent-runner/agent-runner/daemon/internal/output"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/daemon/internal/record"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/rpc"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+)
+
+// finish seals and records a terminal result, and retires the job.
+func (e *Engine) finish(j *job) {
+	e.seal(j)
+	e.retire(j)
+	e.janitor.Recorded(j.run)
+}
+
+func (e *Engine) seal(j *job) {
+	if err := j.record(); err != nil {
+		e.Log.Error("cannot record a job", "job_id", j.run.ID, "cause", err)
+		j.result.Error = storeFault(fmt.Errorf("the job's record is incomplete: %w", err))
+	}
+	var code rpc.Code
+	if j.result.Error != nil {
+		code = j.result.Error.Code
+	}
+	e.Log.Info("job ended", "job_id", j.run.ID, "caller", j.run.Caller, "status", j.result.Status, "error", code, "duration_ms", j.result.DurationMS)
+}
+
+func (j *job) record() error {
+	if j.files != nil {
+		defer j.files.Close()
+	}
+	stored := func(stream rpc.Stream, capBytes int64) (output.Stored, error) {
+		if capture := j.capture(stream); capture != nil {
+			return capture.Finish()
+		}
+		found, err := output.Found(j.run.OutputPath(stream))
+		found.TailLost = found.Total > 0 && found.Total >= capBytes // its runner died, with the count and the tail
+		return found, err
+	}
+	stdout, errOut := stored(rpc.Stdout, *j.limits.MaxStdoutBytes)
+	stderr, errErr := stored(rpc.Stderr, *j.limits.MaxStderrBytes)
+	var original *rpc.RunJobResult
+	if j.replay != nil {
+		original = j.replay.result
+	}
+	j.state.InputLost = j.input.closeRecord()
+	errSeal := record.Seal(j.result, original, stdout, stderr, *j.limits.MaxRunRecordBytes)
+	var errDir error
+	if !isClosed(j.started) {
+		errDir = j.makeArtifactFolder()
+	}
+	return errors.Join(errOut, errErr, errSeal, errDir, j.run.Finish(&j.state, j.result))
+}
+
+// makeArtifactFolder is for every run, with artifacts or without.
+func (j *job) makeArtifactFolder() error {
+	if err := os.Mkdir(j.run.Path(artifact.Folder), 0o700); !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return nil
+}
+
+func storeFault(err error) *rpc.Error {
+	return fault.From(err, rpc.CodeInternal, "check that the store's disk has room, and can be written")
+}

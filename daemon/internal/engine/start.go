@@ -1,0 +1,134 @@
+package engine
+
+import (
+	"slices"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/artifact"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/guest"
+	"github.com/agent-runner/agent-runner/daemon/internal/output"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/daemon/internal/record"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/rpc"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+)
+
+// setupTimeout bounds the time from asking for a sandbox to the command's start.
+const setupTimeout = 10 * time.Minute
+
+// start fills the sandbox and starts the command, or fails the job.
+func (e *Engine) start(j *job, sandbox *helper.Sandbox, fill func(*guest.Session) error) (started bool) {
+	ctx, cancel := context.WithTimeout(j.ctx, setupTimeout)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { sandbox.Guest.Close() })()
+	var setup time.Duration
+	session, err := guest.Open(sandbox.Guest)
+	if err == nil {
+		err = checkRequired(j.request.Policy.Require, sandbox.Features)
+	}
+	if err == nil {
+		err = fill(session)
+	}
+	if err == nil {
+		err = session.Start(j.command(sandbox.Features))
+	}
+	if err == nil {
+		setup = time.Since(*j.result.StartedAt)
+		// While the guest starts the command, whose output can wait in its pipes.
+		e.logStart(j)
+		if err := errors.Join(j.openCaptures(), j.makeArtifactFolder()); err != nil {
+			j.fail(rpc.StatusSetupFailed, storeFault(err))
+			return false
+		}
+		err = session.Started()
+	}
+	if err != nil {
+		e.startFailed(j, sandbox, err)
+		return false
+	}
+	j.result.Isolation, j.result.Usage.SetupMS, j.session = j.state.Isolation, setup.Milliseconds(), session
+	j.features = sandbox.Features
+	close(j.started)
+	return true
+}
+
+func (e *Engine) logStart(j *job) {
+	e.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(request.Argv(&j.request.Command)[0]))
+}
+
+func (j *job) command(features helper.Features) *guestproto.Start {
+	c := &j.request.Command
+	env := slices.Clone(j.env)
+	for key, value := range c.Env {
+		env = append(env, key+"="+value)
+	}
+	start := &guestproto.Start{
+		Argv: request.Argv(c), Env: env, Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
+		Stdin: c.Stdin != nil || c.Interactive, Globs: j.request.Policy.ArtifactGlobs,
+		Terminal: guestproto.Size{Rows: c.Rows, Cols: c.Cols},
+		Stdout:   j.keep(*j.limits.MaxStdoutBytes), Stderr: j.keep(*j.limits.MaxStderrBytes),
+		Rlimits: rlimits(&j.limits, features), Timeout: milliseconds(*j.limits.TimeoutMS), GlobsOnly: j.stay != nil,
+	}
+	if c.Shell != "" {
+		start.Fallback = "sh"
+	}
+	if j.env != nil {
+		start.InHome = workspace.InHome
+	}
+	return start
+}
+
+func (e *Engine) startFailed(j *job, sandbox *helper.Sandbox, err error) {
+	if _, lost := errors.AsType[guest.SnapshotError](err); lost {
+		j.setupFailed(rpc.StatusSetupFailed, fault.From(err, rpc.CodeSnapshotFailed, ""))
+		return
+	}
+	if e.commandRefused(j, err) {
+		return
+	}
+	if rpc.CodeOf(err) == "" && sandbox.Features.MicroVM && j.ctx.Err() == nil {
+		_, lost := sandbox.Usage() // the helper knows why a VM has gone
+		err = cmp.Or(lost, err)
+	}
+	j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
+}
+
+// commandRefused fails the job if the trouble is with its files or its command, and not with the sandbox.
+func (e *Engine) commandRefused(j *job, err error) bool {
+	failure, _ := errors.AsType[*guestproto.Failure](err)
+	if failure == nil {
+		return false
+	}
+	program := request.Argv(&j.request.Command)[0]
+	switch failure.Cause {
+	case guestproto.CauseFiles:
+		if e.layers != nil {
+			e.layers.Forget(j.run.Caller)
+		}
+		j.setupFailed(rpc.StatusSetupFailed, fault.New(rpc.CodeSnapshotFailed, "if it has no space, raise limits.disk_mb", "cannot fill the workspace: %v", err))
+	case guestproto.CauseNotFound:
+		j.fail(rpc.StatusSetupFailed, fault.With(fault.From(err, rpc.CodeCommandNotFound, e.missingProgramHint(j.request.Backend.Kind, program, failure.Hint)), "argv0", program))
+	case guestproto.CauseCwd:
+		j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeCwdNotFound, "it must be a folder that the snapshot took: see excluded"))
+	case guestproto.CauseSpawn:
+		j.fail(rpc.StatusSetupFailed, fault.With(fault.From(err, rpc.CodeSpawnFailed, failure.Hint), "argv0", program))
+	case guestproto.CauseDigest:
+		denial := fault.With(fault.From(err, rpc.CodeCommandDenied, "if the program was updated, change its sha256 in policy.executables"), "argv0", program)
+		j.result.PolicyDecision = policy.Refuse(j.result.PolicyDecision, denial)
+		j.fail(rpc.StatusPolicyDenied, denial)
+	default:
+		return false
+	}
+	return true
+}
