@@ -56,7 +56,7 @@ type agent struct {
 	job       *job
 	started   bool
 	channels  channels
-	loans [2]loan // by guestproto.Part
+	loans     [2]loan // by guestproto.Part
 }
 
 func failure(cause guestproto.Cause, err error) error {

@@ -32,11 +32,11 @@ const shortScan = 64
 type scanner struct {
 	*workspace
 	guestproto.Scanned
-	conn    *wire.Conn
-	globs   tree.Globs
+	conn      *wire.Conn
+	globs     tree.Globs
 	globsOnly bool
-	present []bool // by index in the baseline
-	derived string // the cache or VCS folder that the walk is in, or was in last
+	present   []bool // by index in the baseline
+	derived   string // the cache or VCS folder that the walk is in, or was in last
 	// untouched is the same for what is still as its layer has it.
 	untouched string
 

@@ -52,8 +52,8 @@ const (
 	TypeStderr   // bytes
 	TypeResize   // a Size
 	TypeFurther
-	TypeLend // one byte, a Part; package mirror's frames follow
-	TypeTakeBack // the same, and they come in answer
+	TypeLend          // one byte, a Part; package mirror's frames follow
+	TypeTakeBack      // the same, and they come in answer
 	TypeStdoutSkipped // a Skipped
 	TypeStderrSkipped // a Skipped
 	TypeExit
@@ -115,9 +115,9 @@ type Start struct {
 	// Timeout, unless zero, acts as a Kill frame: the daemon may be stopped when it is due.
 	Timeout time.Duration
 	// Globs name the files that the scan after the exit reports, changed or not.
-	Globs          tree.Globs
+	Globs tree.Globs
 	// GlobsOnly spares that scan the search for changes.
-	GlobsOnly bool
+	GlobsOnly      bool
 	Stdout, Stderr Keep
 }
 

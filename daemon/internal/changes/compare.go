@@ -1,10 +1,10 @@
 package changes
 
 import (
-	"syscall"
 	"io"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/guest"

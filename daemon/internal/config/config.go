@@ -60,9 +60,9 @@ type Config struct {
 		Sync Sync `toml:"sync"`
 	} `toml:"store"`
 	Workspaces struct {
-		MaxPerCaller int `toml:"max_per_caller"`
-		MaxQuotaMB int64 `toml:"max_quota_mb"`
-		MaxCheckpoints int `toml:"max_checkpoints"`
+		MaxPerCaller   int   `toml:"max_per_caller"`
+		MaxQuotaMB     int64 `toml:"max_quota_mb"`
+		MaxCheckpoints int   `toml:"max_checkpoints"`
 	} `toml:"workspaces"`
 	Layers struct {
 		Max         int `toml:"max"`
@@ -182,9 +182,9 @@ func (c *Config) Check() error {
 	for key, n := range map[string]struct{ value, most int64 }{
 		"autonomy.max_actions_per_hour": {int64(c.Autonomy.MaxActionsPerHour), 1_000_000},
 		"queue.drain_seconds":           {int64(c.Queue.DrainSeconds), 86_400},
-		"workspaces.max_per_caller": {int64(c.Workspaces.MaxPerCaller), 1_000_000},
-		"workspaces.max_quota_mb": {c.Workspaces.MaxQuotaMB, 1<<24},
-		"workspaces.max_checkpoints": {int64(c.Workspaces.MaxCheckpoints), 100_000},
+		"workspaces.max_per_caller":     {int64(c.Workspaces.MaxPerCaller), 1_000_000},
+		"workspaces.max_quota_mb":       {c.Workspaces.MaxQuotaMB, 1 << 24},
+		"workspaces.max_checkpoints":    {int64(c.Workspaces.MaxCheckpoints), 100_000},
 		"layers.max":                    {int64(c.Layers.Max), 1024},
 		"layers.keep_seconds":           {int64(c.Layers.KeepSeconds), 7 * 86_400},
 		"retention.max_age_days":        {c.Retention.MaxAgeDays, 36_500},

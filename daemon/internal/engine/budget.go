@@ -1,15 +1,15 @@
 package engine
 
 import (
-	"crypto/rand"
 	"context"
+	"crypto/rand"
 	"fmt"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/budget"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
-	"github.com/agent-runner/agent-runner/rpc"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+	"github.com/agent-runner/agent-runner/rpc"
 )
 
 func (e *Engine) hourlyLimit() budget.Limit {

@@ -19,9 +19,9 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/queue"
 	"github.com/agent-runner/agent-runner/daemon/internal/retention"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/rpc"
-	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 )
 
 // A Caller is who asks, as the kernel has told a door. The zero value is the
@@ -60,11 +60,11 @@ type Options struct {
 // An Engine runs jobs.
 type Engine struct {
 	Options
-	queue   *queue.Queue[store.Caller]
-	budget  *budget.Ledger
+	queue      *queue.Queue[store.Caller]
+	budget     *budget.Ledger
 	workspaces *workspace.Manager
-	probing sync.Mutex
-	config  atomic.Pointer[config.Config]
+	probing    sync.Mutex
+	config     atomic.Pointer[config.Config]
 	// reading bounds how many results are being loaded, each up to megabytes.
 	reading   chan struct{}
 	successor atomic.Bool

@@ -10,8 +10,8 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/guest"
 	"github.com/agent-runner/agent-runner/daemon/internal/record"
-	"github.com/agent-runner/agent-runner/rpc"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // Exec runs a further command in a job's sandbox, waiting for the job to start. The

@@ -17,8 +17,8 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/rpc"
 	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // maxRecorded bounds the snapshot of a persistent workspace. A job on a larger one runs without.

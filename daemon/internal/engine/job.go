@@ -41,9 +41,9 @@ type job struct {
 	ticket  *queue.Ticket[store.Caller]
 	replay  *replay
 	bell    *os.File
-	stay *stay // nil unless it is in a persistent workspace
-	env []string // what that adds beneath the request's
-	host    *job // in whose sandbox it runs, if it is a further command
+	stay    *stay    // nil unless it is in a persistent workspace
+	env     []string // what that adds beneath the request's
+	host    *job     // in whose sandbox it runs, if it is a further command
 
 	ctx  context.Context // ends with the reason to stop
 	stop context.CancelCauseFunc

@@ -1,27 +1,16 @@
 package engine
 
 import (
-	"slices"
-	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
-	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/artifact"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
-	"github.com/agent-runner/agent-runner/daemon/internal/guest"
 	"github.com/agent-runner/agent-runner/daemon/internal/output"
-	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/record"
-	"github.com/agent-runner/agent-runner/daemon/internal/request"
-	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
-	"github.com/agent-runner/agent-runner/helper"
-	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
-	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 )
 
 // finish seals and records a terminal result, and retires the job.

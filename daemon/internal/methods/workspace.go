@@ -41,5 +41,7 @@ func plain[P, R any](summary string, handle func(*engine.Engine, context.Context
 }
 
 func silent[P any](summary string, handle func(*engine.Engine, context.Context, engine.Caller, *P) error) Method {
-	return define(summary, func(ctx context.Context, c Call, p *P) (none, error) { return none{}, handle(c.Engine, ctx, c.Caller, p) })
+	return define(summary, func(ctx context.Context, c Call, p *P) (none, error) {
+		return none{}, handle(c.Engine, ctx, c.Caller, p)
+	})
 }

@@ -64,7 +64,9 @@ func notFound(id rpc.WorkspaceID) error {
 	return fault.New(rpc.CodeNotFound, "workspace.list names yours, and workspace.create makes one", "there is no workspace %s", id)
 }
 
-func readRecord(dir string) (*Record, error) { return atomicfile.ReadJSON[Record](filepath.Join(dir, recordName)) }
+func readRecord(dir string) (*Record, error) {
+	return atomicfile.ReadJSON[Record](filepath.Join(dir, recordName))
+}
 
 // Record reads a workspace's, without opening its files.
 func (m *Manager) Record(caller store.Caller, id rpc.WorkspaceID) (*Record, error) {
