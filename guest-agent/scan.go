@@ -85,7 +85,7 @@ func (s *scanner) isUntouched(n *tree.Node) bool {
 	if s.untouched != "" && tree.Beneath(n.Path, s.untouched) {
 		return true
 	}
-	if !s.cell.Untouched(&n.Entry) {
+	if !s.cell.Untouched(n.Path, n.Stamp.Ino, n.Stamp.CTime, n.MTime) {
 		return false
 	}
 	s.untouched = n.Path

@@ -7,8 +7,6 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/agent-runner/agent-runner/internal/tree"
 )
 
 // A Layer is a folder that lies beneath the workspaces of any number of jails.
@@ -102,18 +100,18 @@ func (c *Cell) Layered() bool { return c.plan.Layered.Merged != 0 }
 
 // Untouched reports whether what a walk of the workspace met is still the
 // layer's: the same file or, for a folder, the same in all that it holds.
-func (c *Cell) Untouched(e *tree.Entry) bool {
+func (c *Cell) Untouched(path string, inode uint64, ctime, mtime int64) bool {
 	if !c.Layered() {
 		return false
 	}
-	if _, err := statBeneath(c.plan.Layered.Upper, e.Path); !errors.Is(err, unix.ENOENT) {
+	if _, err := statBeneath(c.plan.Layered.Upper, path); !errors.Is(err, unix.ENOENT) {
 		return false
 	}
 	// It may have come here from elsewhere in the layer, in a folder that was
 	// renamed. The overlay marks the layer's inode numbers with one high bit.
-	st, err := statBeneath(c.plan.Layered.Lower, e.Path)
-	mark := st.Ino ^ e.Stamp.Ino
-	return err == nil && uint32(mark) == 0 && bits.OnesCount64(mark) <= 1 && st.Ctim.Nano() == e.Stamp.CTime && st.Mtim.Nano() == e.MTime
+	st, err := statBeneath(c.plan.Layered.Lower, path)
+	mark := st.Ino ^ inode
+	return err == nil && uint32(mark) == 0 && bits.OnesCount64(mark) <= 1 && st.Ctim.Nano() == ctime && st.Mtim.Nano() == mtime
 }
 
 func statBeneath(root int, path string) (st unix.Stat_t, err error) {
