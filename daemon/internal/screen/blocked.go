@@ -77,26 +77,29 @@ func opensToAll(mode string) bool {
 	if digits := strings.TrimLeft(mode, "=+"); strings.Trim(digits, "01234567") == "" {
 		return strings.HasSuffix(digits, "777")
 	}
-	var granted [3]string
+	granted := 0
 	for clause := range strings.SplitSeq(mode, ",") {
 		i := strings.IndexAny(clause, "+=")
 		if i < 0 || strings.Contains(clause, "-") {
 			return false
 		}
-		for class, letters := range []string{"ua", "ga", "oa"} {
-			if strings.ContainsAny(clause[:i], letters) {
-				granted[class] += clause[i:]
-			}
-		}
+		granted |= modeBits(clause[:i]) & modeBits(clause[i:])
 	}
-	return !slices.ContainsFunc(granted[:], func(rights string) bool {
-		return !strings.Contains(rights, "r") || !strings.Contains(rights, "w") || !strings.Contains(rights, "x")
-	})
+	return granted == 0o777
+}
+
+var modeLetters = map[rune]int{'u': 0o700, 'g': 0o070, 'o': 0o007, 'a': 0o777, 'r': 0o444, 'w': 0o222, 'x': 0o111}
+
+func modeBits(letters string) (bits int) {
+	for _, letter := range letters {
+		bits |= modeLetters[letter]
+	}
+	return bits
 }
 
 func removedOutside(p parsed, dirs []string) (target word, found bool) {
 	recursive := slices.ContainsFunc(p.options, func(o option) bool {
-		return o.flag == "-r" || o.flag == "-R" || len(o.flag) > 2 && strings.HasPrefix("--recursive", o.flag)
+		return o.flag == "-r" || o.flag == "-R" || strings.HasPrefix(o.flag, "--r") // rm takes abbreviations
 	})
 	for _, target := range p.operands {
 		if recursive && always(target, dirs, func(_, to string) bool { return rootOf(to) == "" || to != workspace && rootOf(to) == to }) {

@@ -33,7 +33,7 @@ func quote(text string) string { return "'" + strings.ReplaceAll(text, "'", `'\'
 var nestings = []string{
 	"true && {\nCODE\n}", "false || {\nCODE\n}", ":\nCODE\n:", "(\nCODE\n)", "{\nCODE\n} | cat", "{\nCODE\n} & wait", ": $(\nCODE\n)", ": \"$(\nCODE\n)\"",
 	"v=$(\nCODE\n)", ": ${unset:-$(\nCODE\n)}", "cat <(\nCODE\n)", ": $((0$(\nCODE\n)))", "[[ $(\nCODE\n) ]]", "if true; then\nCODE\nfi", "if\nCODE\nthen :; fi",
-	"for i in 1; do\nCODE\ndone", "while true; do\nCODE\nbreak; done", "case a in a)\nCODE\n;; esac", "fLEVEL() {\nCODE\n}; fLEVEL", "time {\nCODE\n}",
+	"for i in 1; do\nCODE\ndone", "while true; do\nCODE\nbreak; done", "case a in a)\nCODE\n;; esac", "fLEVEL() {\nCODE\n}; fLEVEL", ":; time {\nCODE\n}",
 	"eval TEXT", "command eval TEXT", "(trap TEXT EXIT)", "bash -c TEXT", "env A=1 bash -c TEXT", "timeout 9 bash -c TEXT", "nice bash -c TEXT",
 	"(exec bash -c TEXT)", "bash <<< TEXT", "echo a | xargs bash -c TEXT", `find . -prune -exec bash -c TEXT \;`, "bash <<'ELEVEL'\nCODE\nELEVEL",
 }

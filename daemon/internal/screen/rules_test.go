@@ -1,6 +1,7 @@
 package screen_test
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -235,12 +236,13 @@ func TestSizeAndWorkAreBounded(t *testing.T) {
 		strings.Repeat("ls && ", 2000) + "ls", strings.Repeat("ls | ", 2000) + "ls", "echo {1..999999999}", "x=a;" + strings.Repeat("x=$x$x;", 100),
 		strings.Repeat("for i in {1..99}; do ", 8) + ":" + strings.Repeat("; done", 8),
 	}, long)
-	doubling := "f_0() { :; }"
+	var doubling strings.Builder
 	for i := range 26 {
-		doubling += strings.NewReplacer("N", string(rune('a'+i)), "P", string("0abcdefghijklmnopqrstuvwxyz"[i])).Replace("; f_N() { f_P; f_P; }")
+		fmt.Fprintf(&doubling, "f%d() { f%d; f%[2]d; }; ", i, i+1)
 	}
 	refuses(t, "complexity", byWord{"command.shell": {
 		strings.Repeat("eval ", 100) + "ls", strings.Repeat("env ", 100) + "ls", strings.Repeat("echo $(", 100) + strings.Repeat(")", 100),
-		strings.Repeat("{ ", 2000) + "ls" + strings.Repeat("; }", 2000), doubling + "; f_z", `x='eval "$x"'; eval "$x"`,
+		strings.Repeat("(", 131_000), "echo " + strings.Repeat("{a,b}", 800),
+		strings.Repeat("{ ", 2000) + "ls" + strings.Repeat("; }", 2000), doubling.String() + "f0", `x='eval "$x"'; eval "$x"`,
 	}}, long, anyProgram)
 }

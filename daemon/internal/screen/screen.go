@@ -6,10 +6,8 @@ package screen
 
 import (
 	"cmp"
-	"errors"
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
 
 	"mvdan.cc/sh/v3/syntax"
@@ -74,7 +72,7 @@ type walker struct {
 // Check returns why c.Shell may not run, or nil. The code is request.invalid if it is not Bash.
 func Check(c *rpc.Command, rules Rules) *rpc.Error {
 	w := &walker{Rules: rules, called: map[*syntax.Stmt]bool{}, tainted: setOf(setByBash)}
-	file, err := syntax.NewParser().Parse(strings.NewReader(c.Shell), "")
+	file, err := parse(c.Shell)
 	if err != nil {
 		return syntaxError(err, "")
 	}
@@ -99,10 +97,14 @@ func (w *walker) deny(e *rpc.Error) { w.denied = cmp.Or(w.denied, e) }
 // spend counts work, and reports whether the walk goes on.
 func (w *walker) spend(steps int) bool {
 	if w.steps += steps; w.denied == nil && (w.steps > maxSteps || w.depth > maxDepth) {
-		w.deny(refusal(rpc.CodeCommandDenied, ruleComplexity, "command.shell", "split it up, or put it into a script file",
-			"is nested too deeply, or expands too far, to be screened"))
+		w.deny(tooComplex())
 	}
 	return w.denied == nil
+}
+
+func tooComplex() *rpc.Error {
+	return refusal(rpc.CodeCommandDenied, ruleComplexity, "command.shell", "split it up, or put it into a script file",
+		"is nested too deeply, or expands too far, to be screened")
 }
 
 // refusal makes an error whose message starts with the word and ends with the rule.
@@ -114,24 +116,6 @@ func refusal(code rpc.Code, r rule, word, hint, why string) *rpc.Error {
 func naming(e *rpc.Error, r rule, word string) *rpc.Error {
 	e.Message = fault.Clip(e.Message + " (rule " + string(r) + ")")
 	return fault.With(fault.With(e, "rule", string(r)), "word", word)
-}
-
-// syntaxError is for the string itself, or for one that it gives to runner.
-func syntaxError(err error, runner string) *rpc.Error {
-	var at syntax.Pos
-	if e, ok := errors.AsType[syntax.ParseError](err); ok {
-		at = e.Pos
-	} else if e, ok := errors.AsType[syntax.LangError](err); ok {
-		at = e.Pos
-	}
-	if runner != "" {
-		runner = " of the script for " + runner
-	}
-	e := fault.Invalid("command.shell", "syntax error at line %d, column %d%s: %s",
-		at.Line(), at.Col(), runner, strings.TrimPrefix(err.Error(), at.String()+": "))
-	e.Hint = "the string is read as Bash: check its quotes and brackets"
-	e.Details["rule"] = string(ruleSyntax)
-	return fault.With(fault.With(e, "line", strconv.Itoa(int(at.Line()))), "column", strconv.Itoa(int(at.Col())))
 }
 
 type set map[string]bool

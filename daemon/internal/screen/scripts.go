@@ -5,8 +5,6 @@ import (
 	"path"
 	"strings"
 
-	"mvdan.cc/sh/v3/syntax"
-
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -26,7 +24,7 @@ func (w *walker) script(runner string, text word, s *scope) {
 	if !w.spend(1 + len(text.text)/8) {
 		return
 	}
-	file, err := syntax.NewParser().Parse(strings.NewReader(withUnknowns(text.text)), "")
+	file, err := parse(text.text)
 	if err == nil {
 		w.stmts(file.Stmts, s)
 	} else if text.exact || text.filled {

@@ -15,9 +15,11 @@ type splice struct {
 
 const setByBash = "_ REPLY OPTARG MAPFILE PWD OLDPWD BASH_REMATCH BASH_COMMAND BASH_ARGV0"
 
+const maxInertBytes = 256
+
 // inert reports whether text is no more than one word to a shell.
 func inert(text string) bool {
-	return text != "" && strings.Trim(text, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_-+.,:/@%*") == ""
+	return text != "" && len(text) <= maxInertBytes && strings.Trim(text, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_-+.,:/@%*") == ""
 }
 
 // assignWord is assign for a value that may be written out.

@@ -1,6 +1,7 @@
 package screen
 
 import (
+	"bytes"
 	"slices"
 	"strconv"
 	"strings"
@@ -12,8 +13,10 @@ import (
 // hole stands in a word for what only running the string would tell. No real word holds a NUL.
 const hole = "\x00"
 
-// maxBraceWords is how many words of one brace expansion are looked at.
-const maxBraceWords = 1024
+const (
+	maxBraces     = 32  // unquoted, in one word: expanding them takes more than linear time
+	maxBraceWords = 256 // of one expansion, after which a hole stands for the rest
+)
 
 // A word is an argument after expansion.
 type word struct {
@@ -82,7 +85,7 @@ func (b *builder) addValue(value word, quoted bool) {
 	}
 	b.word.exact, b.word.sure = false, 0 // it may become several
 	for i := range len(value.text) {
-		if c := value.text[i : i+1]; strings.Contains(" \t\n", c) {
+		if c := value.text[i : i+1]; strings.ContainsAny(c, " \t\n") {
 			b.flush()
 		} else {
 			b.add(c, false)
@@ -102,10 +105,10 @@ func (b *builder) addSource(source, special string) {
 		case c == '\\' && i+1 < len(source) && (special == "" || strings.IndexByte(special, source[i+1]) >= 0):
 			i++
 			b.add(source[i:i+1], true)
-		case special == "" && b.split && (c == '*' || c == '?' || c == ']' && slices.Contains(b.text, '[')):
+		case special == "" && b.split && (c == '*' || c == '?' || c == ']' && bytes.IndexByte(b.text, '[') >= 0):
 			b.add(source[i:i+1], false)
 			if b.word.glob = true; c == ']' {
-				b.word.sure = min(b.word.sure, slices.Index(b.text, '['))
+				b.word.sure = min(b.word.sure, bytes.IndexByte(b.text, '['))
 			}
 		default:
 			b.add(source[i:i+1], true)
@@ -122,7 +125,7 @@ func (w *walker) fields(nodes []*syntax.Word, s *scope) []word {
 			w.spend(len(s.args))
 			continue
 		}
-		for _, one := range braces(node) {
+		for _, one := range w.braces(node) {
 			b.word = word{exact: true, node: node}
 			w.parts(&b, one.Parts, "", s)
 			b.flush()
@@ -178,13 +181,25 @@ func isAllArgs(node *syntax.Word) bool {
 	return ok && isPlain(p) && p.Exp == nil && p.Param.Value == "@"
 }
 
-func braces(node *syntax.Word) (all []*syntax.Word) {
+func (w *walker) braces(node *syntax.Word) (all []*syntax.Word) {
+	count := 0
+	for _, part := range node.Parts {
+		if source, ok := part.(*syntax.Lit); ok {
+			count += strings.Count(source.Value, "{")
+		}
+	}
+	if count > maxBraces {
+		w.deny(tooComplex())
+	}
+	if count == 0 || w.denied != nil {
+		return []*syntax.Word{node}
+	}
 	split := &syntax.Word{Parts: slices.Clone(node.Parts)} // the tree may be walked again
 	if !syntax.SplitBraces(split) {
 		return []*syntax.Word{node}
 	}
 	for one, err := range expand.BracesSeq(nil, split) {
-		if err != nil || len(all) == maxBraceWords {
+		if err != nil || len(all) == maxBraceWords || !w.spend(count+len(one.Parts)) {
 			return append(all, &syntax.Word{Parts: []syntax.WordPart{&syntax.ParamExp{Param: &syntax.Lit{Value: "_"}}}})
 		}
 		all = append(all, one)
@@ -285,7 +300,7 @@ func (s *scope) value(name string) word {
 	if n, err := strconv.Atoi(name); err == nil && n >= 1 && n <= len(s.args) {
 		return word{text: s.args[n-1].text}
 	}
-	if len(name) == 1 && strings.Contains("!$?#", name) { // numbers, as in trap "kill $!"
+	if len(name) == 1 && strings.ContainsAny(name, "!$?#") { // numbers, as in trap "kill $!"
 		return literal("0")
 	}
 	return word{text: hole}
@@ -345,12 +360,7 @@ func (w *walker) reread(text string, s *scope) {
 	if !strings.ContainsAny(text, "$`") || !w.spend(len(text)/8) {
 		return
 	}
-	if node, err := syntax.NewParser().Document(strings.NewReader(withUnknowns(text))); err == nil {
+	if node, err := syntax.NewParser().Document(newSource(text)); err == nil {
 		w.join(node, inDocument, s)
 	}
 }
-
-// withUnknowns makes text fit to be parsed.
-func withUnknowns(text string) string { return strings.ReplaceAll(text, hole, unknownVariable) }
-
-const unknownVariable = "${_}"
