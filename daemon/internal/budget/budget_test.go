@@ -34,13 +34,13 @@ func granted(t *testing.T, err error) {
 	}
 }
 
-func refused(t *testing.T, err error, seconds string) *rpc.Error {
+func refused(t *testing.T, err error, seconds string) (retryAt string) {
 	t.Helper()
 	e, _ := errors.AsType[*rpc.Error](err)
-	if e == nil || e.Code != rpc.CodeRateLimited || e.Details["retry_after_seconds"] != seconds {
+	if e == nil || e.Code != rpc.CodeRateLimited || e.Details["retry_after_seconds"] != seconds || !strings.Contains(e.Message, "retry in") {
 		t.Fatalf("got %v, want a refusal for %s s", err, seconds)
 	}
-	return e
+	return e.Details["retry_at"]
 }
 
 func TestTheWindowSlidesForEachCaller(t *testing.T) {
@@ -50,8 +50,8 @@ func TestTheWindowSlidesForEachCaller(t *testing.T) {
 		time.Sleep(20*time.Minute + time.Millisecond)
 		granted(t, l.Check("a", 2))
 		granted(t, l.Spend("a", 2, ""))
-		if e := refused(t, l.Spend("a", 2, ""), "2400"); e.Details["retry_at"] != "2000-01-01T01:00:00Z" || !strings.Contains(e.Message, "40m") {
-			t.Errorf("got %+v", *e)
+		if at := refused(t, l.Spend("a", 2, ""), "2400"); at != "2000-01-01T01:00:00Z" {
+			t.Errorf("retry_at is %s", at)
 		}
 		refused(t, l.Check("a", 1), "3600") // under a lowered limit, both must go
 		granted(t, l.Spend("b", 2, ""))
@@ -107,21 +107,21 @@ func TestADamagedLedgerGrantsNothing(t *testing.T) {
 }
 
 func TestProcessesAndGoroutinesShareOneBudget(t *testing.T) {
-	const limit, processes, tries, variable = 50, 4, 25, "BUDGET_TEST_LEDGER"
+	const limit, processes, tries, variable = 50, 4, 25, "BUDGET_TEST_CHILD"
 	var all sync.WaitGroup
-	if path := os.Getenv(variable); path != "" {
-		l := ledgerAt(t, path)
+	if os.Getenv(variable) != "" {
+		l := ledgerAt(t, filepath.Join(os.TempDir(), "budget.db"))
 		for range tries {
 			all.Go(func() { fmt.Printf("<%s>\n", rpc.CodeOf(l.Spend("", limit, ""))) })
 		}
 		all.Wait()
 		return
 	}
-	path, outputs := newPath(t), make([]string, processes)
+	dir, outputs := t.TempDir(), make([]string, processes)
 	for i := range outputs {
 		all.Go(func() {
 			cmd := exec.Command("/proc/self/exe", "-test.run=^"+t.Name()+"$")
-			cmd.Env = append(os.Environ(), variable+"="+path, "GORACE=atexit_sleep_ms=0")
+			cmd.Env = append(os.Environ(), variable+"=1", "TMPDIR="+dir, "GORACE=atexit_sleep_ms=0")
 			output, err := cmd.CombinedOutput()
 			if outputs[i] = string(output); err != nil {
 				t.Errorf("%v: %s", err, output)

@@ -1,12 +1,17 @@
 package config
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"reflect"
+	"regexp"
+	"runtime"
 	"strconv"
 	"strings"
 	"testing"
+
+	"github.com/BurntSushi/toml"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -15,7 +20,7 @@ import (
 func load(t *testing.T, text string) (*Config, error) {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "config.toml")
-	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil { //nolint:gosec // only the text comes from a file
 		t.Fatal(err)
 	}
 	return Load(path)
@@ -36,6 +41,35 @@ func TestAFileIsLaidOverTheDefaults(t *testing.T) {
 	}
 	if got, err := load(t, ""); err != nil || !reflect.DeepEqual(got, Default()) {
 		t.Errorf("an empty file gives %+v, %v", got, err)
+	}
+}
+
+func TestThePackagedFileAndTheManualShowTheDefaults(t *testing.T) {
+	packaged, errPackaged := os.ReadFile("../../../packaging/config.toml")
+	manual, errManual := os.ReadFile("../../../docs/configuration.md")
+	if err := errors.Join(errPackaged, errManual); err != nil {
+		t.Fatal(err)
+	}
+	for _, text := range []string{
+		regexp.MustCompile(`(?m)^#(\w)`).ReplaceAllString(string(packaged), "$1"),
+		strings.TrimPrefix(strings.Split(string(manual), "```")[1], "toml"),
+	} {
+		got, err := load(t, text)
+		if err != nil {
+			t.Fatal(err)
+		}
+		got.Queue.MaxConcurrent = max(got.Queue.MaxConcurrent, 2*runtime.NumCPU())
+		gotText, errGot := toml.Marshal(got)
+		wantText, errWant := toml.Marshal(Default())
+		emptyLists := regexp.MustCompile(`(?m)^.* = \[\]\n`) // of which a nil one is left out
+		if errors.Join(errGot, errWant) != nil || emptyLists.ReplaceAllString(string(gotText), "") != string(wantText) {
+			t.Errorf("got\n%s\nwant\n%s", gotText, wantText)
+		}
+		for field := range reflect.TypeFor[Autonomy]().Fields() {
+			if key := field.Tag.Get("toml"); !strings.Contains(text, "\n"+key+" = ") {
+				t.Errorf("autonomy.%s is not shown", key)
+			}
+		}
 	}
 }
 
