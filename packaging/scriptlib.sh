@@ -48,11 +48,12 @@ remove_profile() {
 	rm -f "$profile"
 }
 
-# All that the services leave behind, but the store and the images that its replays need.
+# All that the services leave behind, but the store, its workspaces' volumes and the images that its replays need.
 clean_up() {
 	remove_profile
 	rm -rf --one-file-system "$helper_state/scratch" "$helper_state/embedded" "$helper_state/snapshots" \
 		/run/agent-runner /run/agent-runner-helper || warn "could not remove all of the services' folders"
+	rmdir "$helper_state/volumes" 2>/dev/null || true
 	rmdir "$helper_state" 2>/dev/null || true
 	if systemd_runs; then
 		systemctl daemon-reload || true
@@ -63,6 +64,9 @@ clean_up() {
 mention_store() {
 	if [ -d /var/lib/agent-runner ]; then
 		echo "agent-runner: keeping the store /var/lib/agent-runner, and the user and group agent-runner"
+	fi
+	if [ -d "$helper_state/volumes" ]; then
+		echo "agent-runner: keeping the workspaces' files in $helper_state/volumes"
 	fi
 	if [ -d "$helper_state/assets" ]; then
 		echo "agent-runner: keeping the images and kernels in $helper_state/assets"

@@ -222,3 +222,11 @@ func TestAnImageThatOthersCouldChangeIsRefused(t *testing.T) {
 	}
 	equal(t, "once it is mended", s.run(t, on(rpc.Container, "", "true")).Status, rpc.StatusCompleted)
 }
+
+func TestAStringGoesToShOnAnImageWithoutBash(t *testing.T) {
+	s := serveWithDisks(t)
+	s.importImage(t, smallRoot(t, "mv bin/bash bin/sh"))
+	r := on(rpc.Container, "", "")
+	r.Command = rpc.Command{Shell: "echo $0"}
+	equal(t, "the shell", s.run(t, r).Stdout.Text, "sh\n")
+}

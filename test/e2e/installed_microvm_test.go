@@ -42,6 +42,11 @@ func TestFirecracker(t *testing.T) {
 		run  func(*testing.T)
 	}{
 		{"as in a jail", func(t *testing.T) { h.onImage(t, rpc.Firecracker) }},
+		{"microVMs take turns in a workspace", func(t *testing.T) {
+			b := newBench(t, rpc.NewClient(rpc.DefaultSocket), rpc.WorkspaceSettings{Backend: &rpc.Backend{Kind: rpc.Firecracker}, QuotaMB: new(int64(64))})
+			takeTurns(b, 2)
+			check(t, b.DeleteWorkspace(t.Context(), b.id))
+		}},
 		{"the VMM is confined", h.vmmIsConfined},
 		{"restored guests have their own randomness and the right time", h.restoredGuests},
 		{"a snapshot is rebuilt when what it came from changes", h.snapshotsFollow},

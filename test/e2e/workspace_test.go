@@ -184,17 +184,22 @@ func TestTheQuotaHoldsAndAFullWorkspaceCanBeTidied(t *testing.T) {
 	})
 }
 
+// takeTurns has jobs on copies append to one file at once. None may lose another's line.
+func takeTurns(b bench, jobs int) {
+	var all sync.WaitGroup
+	for range jobs {
+		all.Go(func() { b.try("echo line >>log; sleep 0.05") })
+	}
+	all.Wait()
+	equal(b.t, "the log", b.read("log"), strings.Repeat("line\n", jobs))
+}
+
 func TestJobsShareAWorkspaceAtOnce(t *testing.T) {
 	eachKindOfDaemon(t, func(t *testing.T, s *service) {
 		t.Helper()
 		b := newBench(t, s.Client, rpc.WorkspaceSettings{Policy: anyProgram})
-		if b.try("true").Isolation.Filesystem == "landlock" { // on copies they take turns, and none loses another's work
-			var all sync.WaitGroup
-			for range 4 {
-				all.Go(func() { b.try("echo line >>log; sleep 0.05") })
-			}
-			all.Wait()
-			equal(t, "the log", b.read("log"), strings.Repeat("line\n", 4))
+		if b.try("true").Isolation.Filesystem == "landlock" {
+			takeTurns(b, 4)
 			return
 		}
 		r := script("echo up; until [ -e ping ]; do sleep 0.01; done; cat ping >pong; sleep 600")
@@ -266,6 +271,9 @@ func TestWritesGitAndCommandsShareTheLevelAndTheBudget(t *testing.T) {
 	b.git("status")
 	b.write("b", "")
 	equal(t, "the fifth action", fmt.Sprint(write("c"), " ", codeOf(b.try("true"))), "policy.rate_limited policy.rate_limited")
+	v, err := s.Validate(t.Context(), script("true"))
+	check(t, err)
+	equal(t, "what validating says", v.Error.Code, rpc.CodeRateLimited)
 
 	s.configure(t, "[autonomy]\nlevel = 'readonly'")
 	check(t, s.Reload(t.Context()))

@@ -82,6 +82,8 @@ func (f format) testOffline(t *testing.T) {
 	write(t, root+storedRun, "", 0o600)
 	write(t, root+"/var/lib/agent-runner-helper/snapshots/memory", "", 0o600)
 	write(t, root+storedImage, "", 0o600)
+	const volume = "/var/lib/agent-runner-helper/volumes/some.ext4"
+	write(t, root+volume, "", 0o600)
 	write(t, root+"/etc/apparmor.d/abi/4.0", "", 0o644)
 	run(t, "chroot", root, "systemctl", "disable", "agent-runner.socket")
 	f.installPackage(t, root, f.later)
@@ -92,7 +94,7 @@ func (f format) testOffline(t *testing.T) {
 	contains(t, read(t, root+"/etc/passwd"), "agent-runner:")
 	checkPaths(t, root, "the purge", map[string]bool{
 		storedRun: true, helperLink: false, profile: false, configs[0]: false, programs[0]: false, "/usr/libexec/agent-runner": false,
-		storedImage: true, "/var/lib/agent-runner-helper/snapshots": false, "/run/agent-runner": false, "/run/agent-runner-helper": false,
+		storedImage: true, volume: true, "/var/lib/agent-runner-helper/snapshots": false, "/run/agent-runner": false, "/run/agent-runner-helper": false,
 	})
 }
 

@@ -5,6 +5,8 @@ import (
 	"context"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -37,5 +39,13 @@ func (e *Engine) Validate(ctx context.Context, caller Caller, r *rpc.RunJobReque
 	if err := e.applyDefaults(ctx, caller, r); err != nil {
 		return nil, err
 	}
-	return Validate(UnderProfile(ctx, e.Sandboxes, e.Config(), r), r)
+	v, err := Validate(UnderProfile(ctx, e.Sandboxes, e.Config(), r), r)
+	if err != nil || v.Error != nil && v.Error.Code == rpc.CodeReadOnly { // only the level comes before the rate limit
+		return v, err
+	}
+	if err = e.budget.Check(caller.Name, e.hourlyLimit()); rpc.CodeOf(err) == rpc.CodeRateLimited {
+		v.Error = fault.From(err, rpc.CodeRateLimited, "")
+		v.PolicyDecision, err = policy.Refuse(v.PolicyDecision, v.Error), nil
+	}
+	return v, err
 }
