@@ -53,14 +53,17 @@ func Scan(root *tree.Folder) (*Listing, error) {
 	if err != nil {
 		return nil, err
 	}
-	// An edit in the same tick as a file's last leaves its stamp as it was, so the content must tell.
+	// The content must tell where an edit may leave the stamp as it was: in the same
+	// tick as the file's last, and on tmpfs through a mapping.
+	var volume unix.Statfs_t
+	unstamped := unix.Fstatfs(root.FD(), &volume) == nil && volume.Type == unix.TMPFS_MAGIC
 	reader := NewReader(root)
 	hashes := map[string]tree.Hash{}
 	for i := range entries {
 		e := &entries[i]
 		if e.Link != "" {
 			e.Hash = hashes[e.Link]
-		} else if e.Kind == tree.File && !settled(e.Stamp.CTime, clock.Nano()) {
+		} else if e.Kind == tree.File && (unstamped || !settled(e.Stamp.CTime, clock.Nano())) {
 			if e.Hash, err = reader.fingerprint(e.Path); err != nil && !Gone(err) {
 				return nil, errors.Join(err, reader.Close())
 			}

@@ -196,7 +196,8 @@ func (w *Writer) putSymlink(s *Step) error {
 }
 
 func (w *Writer) putFile(s *Step, content Content) error {
-	room, fd := w.room+w.replaced(s), -1
+	credit, links := w.replaced(s)
+	room, fd := w.room+credit, -1
 	err := w.replace(s.Path, func(dir int, temp string) (err error) {
 		if fd, err = open(dir, temp, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, 0o600); err != nil {
 			return err
@@ -208,7 +209,7 @@ func (w *Writer) putFile(s *Step, content Content) error {
 		return err
 	})
 	if err == nil {
-		err = w.link(fd, s.Links)
+		err = w.link(fd, links)
 	}
 	if fd >= 0 {
 		err = cmp.Or(err, unix.Close(fd))
@@ -216,21 +217,36 @@ func (w *Writer) putFile(s *Step, content Content) error {
 	return err
 }
 
-// replaced returns the space of the files that have no names but the step's.
-func (w *Writer) replaced(s *Step) (space int64) {
+// replaced returns the space of the files that have no names but the step's. It
+// orders the links so that those which free that space are made first.
+func (w *Writer) replaced(s *Step) (space int64, links []string) {
 	met := map[uint64]uint64{} // how many names, by inode
-	for _, path := range slices.Compact(slices.Sorted(slices.Values(append([]string{s.Path}, s.Links...)))) {
+	isFile := func(path string) bool {
 		dir, name, err := w.cursor.parent(path, nil)
 		if err != nil {
-			continue
+			return false
 		}
-		if st, err := lstat(dir.fd, name); err == nil && kindOf(&st) == tree.File {
-			if met[st.Ino]++; met[st.Ino] == uint64(st.Nlink) { //nolint:unconvert // it has 32 bits on arm64
-				space += st.Blocks * 512
-			}
+		st, err := lstat(dir.fd, name)
+		if err != nil || kindOf(&st) != tree.File {
+			return false
+		}
+		if met[st.Ino]++; met[st.Ino] == uint64(st.Nlink) { //nolint:unconvert // it has 32 bits on arm64
+			space += st.Blocks * 512
+		}
+		return true
+	}
+	isFile(s.Path)
+	var fresh []string
+	for _, path := range slices.Compact(slices.Sorted(slices.Values(s.Links))) {
+		switch {
+		case path == s.Path:
+		case isFile(path):
+			links = append(links, path)
+		default:
+			fresh = append(fresh, path)
 		}
 	}
-	return space
+	return space, append(links, fresh...)
 }
 
 func fill(fd int, s *Step, content Content, room int64) (space int64, err error) {
@@ -258,7 +274,7 @@ func fill(fd int, s *Step, content Content, room int64) (space int64, err error)
 }
 
 // link gives an open file further names.
-func (w *Writer) link(fd int, paths []string) error {
+func (w *Writer) link(fd int, paths []string) (conflict error) {
 	for _, path := range paths {
 		err := w.replace(path, func(dir int, temp string) error {
 			err := unix.Linkat(fd, "", dir, temp, unix.AT_EMPTY_PATH)
@@ -267,9 +283,10 @@ func (w *Writer) link(fd int, paths []string) error {
 			}
 			return err
 		})
-		if err != nil {
-			return failed("link", path, err)
+		if err = failed("link", path, err); err != nil && !Gone(err) {
+			return err
 		}
+		conflict = cmp.Or(conflict, err)
 	}
-	return nil
+	return conflict
 }

@@ -1,0 +1,192 @@
+package checkpoint
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/mirror"
+	"github.com/agent-runner/agent-runner/internal/mirror/mirrortest"
+	"github.com/agent-runner/agent-runner/internal/tree"
+)
+
+var check = mirrortest.Check
+
+func must[T any](v T, err error) T { return mirrortest.Must(v, err) }
+
+// newTree prefers memory: each Take and Restore syncs a file system, and the disk's is shared.
+func newTree(t *testing.T) *mirrortest.Tree {
+	t.Helper()
+	if unix.Access("/dev/shm", unix.W_OK) == nil {
+		return mirrortest.In(t, "/dev/shm")
+	}
+	return mirrortest.New(t)
+}
+
+// A shelf is a store's folder.
+type shelf struct{ *mirrortest.Tree }
+
+func (s shelf) named(name string) Options {
+	return Options{Dir: s.Path("workspaces/w/checkpoints/" + name), RunsDir: s.Path("runs"), CacheKey: "w", MaxBytes: 1 << 30}
+}
+
+func (s shelf) objects() []string { return must(filepath.Glob(s.Path("content/??/*"))) }
+
+func (s shelf) object(text string) string {
+	hash := tree.Hash(sha256.Sum256([]byte(text))).String()
+	return s.Path("content/" + hash[:2] + "/" + hash[2:])
+}
+
+func TestUnprivileged(t *testing.T) { mirrortest.RerunUnprivileged(t) }
+
+func TestRestoreAndForkEqualTheOriginalAfterRandomEdits(t *testing.T) {
+	for seed := range uint64(12) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			r := rand.New(rand.NewPCG(seed, 1))
+			s, work, fork := shelf{newTree(t)}, newTree(t), newTree(t)
+			var states [][]string
+			for i, edits := range []int{120, 3, 40, 40} {
+				work.Edit(r, edits)
+				states = append(states, work.Describe())
+				if c := must(Take(t.Context(), work.Folder, s.named(fmt.Sprint(i)))); c.Entries != len(states[i]) {
+					t.Errorf("it has %d entries of %d", c.Entries, len(states[i]))
+				}
+				work.Expect(t, states[i])
+			}
+			for _, i := range r.Perm(len(states)) {
+				for _, into := range []*mirrortest.Tree{work, fork} {
+					must(Restore(t.Context(), into.Folder, s.named(fmt.Sprint(i))))
+					into.Expect(t, states[i])
+				}
+				work.Edit(r, 10)
+			}
+		})
+	}
+}
+
+func TestAProjectSurvives(t *testing.T) {
+	s, work, fork := shelf{newTree(t)}, newTree(t), newTree(t)
+	python := work.Project()
+	want := work.Describe()
+	taken := must(Take(t.Context(), work.Folder, s.named("good")))
+	if read := must(Read(s.named("good").Dir)); read.Name != "good" || *read != *taken || read.SizeBytes == 0 {
+		t.Errorf("took %v, and read %v", taken, read)
+	}
+	kept := []string{"site", "site/pkg", ".git/HEAD", "mod/x@v1"}
+	inodes := func() (all []uint64) {
+		for _, name := range kept {
+			all = append(all, work.Status(name).Ino)
+		}
+		return all
+	}
+	before, untouched := inodes(), work.Status(".ssh/id_rsa").Ctim
+	work.Shell(`rm -rf .venv site/pkg/lib.py; cp store/lib.py site/pkg; chmod 4777 .git/HEAD
+		chmod u+w mod/x@v1; mkdir -p mod/x@v1/new/in; chmod 0 mod/x@v1/new/in mod/x@v1/new; chmod u-w mod/x@v1`)
+	check(os.MkdirAll(work.Path("site/"+strings.Repeat("deep/", 300)), 0o700))
+	for _, into := range []*mirrortest.Tree{work, fork} {
+		must(Restore(t.Context(), into.Folder, s.named("good")))
+		into.Expect(t, want)
+		if python && into.Shell(`.venv/bin/python -B -c 'import sys; print(sys.prefix)'`) != into.Path(".venv")+"\n" {
+			t.Error("the virtual environment is not its own")
+		}
+	}
+	if !slices.Equal(inodes(), before) || work.Status(".ssh/id_rsa").Ctim != untouched {
+		t.Error("what could stay did not")
+	}
+}
+
+func TestUnchangedFilesAreNeitherReadNorStoredAgain(t *testing.T) {
+	s, work := shelf{newTree(t)}, newTree(t)
+	work.Shell("echo text >f; ln f g")
+	time.Sleep(60 * time.Millisecond) // for the stat cache to trust it
+	must(Take(t.Context(), work.Folder, s.named("1")))
+	objects := s.objects()
+	watch := must(unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC))
+	defer unix.Close(watch)
+	must(unix.InotifyAddWatch(watch, work.Path("f"), unix.IN_ACCESS))
+	must(Take(t.Context(), work.Folder, s.named("2")))
+	must(Restore(t.Context(), work.Folder, s.named("1")))
+	if n, _ := unix.Read(watch, make([]byte, 4096)); n > 0 || !slices.Equal(s.objects(), objects) {
+		t.Errorf("%d bytes of events, and objects %q", n, s.objects())
+	}
+}
+
+func TestHolesStayHoles(t *testing.T) {
+	s, work, fork := shelf{newTree(t)}, newTree(t), newTree(t)
+	work.Shell("truncate -s 4M f; echo middle >>f; truncate -s 8M f")
+	must(Take(t.Context(), work.Folder, s.named("c")))
+	must(Restore(t.Context(), fork.Folder, s.named("c")))
+	fork.Expect(t, work.Describe())
+	var object unix.Stat_t
+	if check(unix.Stat(s.object(work.Text("f")), &object)); object.Blocks > 64 || fork.Status("f").Blocks > 64 {
+		t.Errorf("%d blocks stored, and %d restored", object.Blocks, fork.Status("f").Blocks)
+	}
+}
+
+func TestAFailedTakeLeavesNothing(t *testing.T) {
+	s, work := shelf{newTree(t)}, newTree(t)
+	work.Shell("printf 0123456789 >f; ln f g")
+	first, small := s.named("first"), s.named("small")
+	first.MaxBytes, small.MaxBytes = 10, 9
+	must(Take(t.Context(), work.Folder, first))
+	cancelled, cancel := context.WithCancel(t.Context())
+	cancel()
+	_, exists := Take(t.Context(), work.Folder, first)
+	_, large := Take(t.Context(), work.Folder, small)
+	_, ended := Take(cancelled, work.Folder, s.named("late"))
+	_, missing := Restore(t.Context(), work.Folder, small)
+	if !errors.Is(exists, fs.ErrExist) || !errors.Is(large, mirror.ErrTooLarge) || !errors.Is(ended, context.Canceled) || !errors.Is(missing, fs.ErrNotExist) {
+		t.Errorf("got %v; %v; %v; %v", exists, large, ended, missing)
+	}
+	if left := must(os.ReadDir(filepath.Dir(first.Dir))); len(left) != 1 {
+		t.Errorf("left %v", left)
+	}
+}
+
+func TestADamagedCheckpointChangesNothing(t *testing.T) {
+	for name, damage := range map[string]func(s shelf) error{
+		"a lost object":    func(s shelf) error { return os.Remove(s.object("last")) },
+		"a changed object": func(s shelf) error { return os.WriteFile(s.object("last"), []byte("lost"), 0o600) },
+		"changed modes":    func(s shelf) error { return os.WriteFile(s.named("c").Dir+"/modes", make([]byte, 4), 0o600) },
+		"no snapshot":      func(s shelf) error { return os.Remove(s.named("c").Dir + "/snapshot.json") },
+	} {
+		s, work := shelf{newTree(t)}, newTree(t)
+		work.Shell("printf first >a; printf last >z")
+		must(Take(t.Context(), work.Folder, s.named("c")))
+		work.Shell("echo | tee a new >z")
+		want := work.Describe()
+		check(damage(s))
+		if _, err := Restore(t.Context(), work.Folder, s.named("c")); err == nil || errors.Is(err, fs.ErrNotExist) {
+			t.Errorf("%s: %v", name, err)
+		}
+		work.Expect(t, want)
+	}
+}
+
+func TestSwappedSymlinksLeadNowhere(t *testing.T) {
+	s, work, empty := shelf{newTree(t)}, newTree(t), newTree(t)
+	work.Swappable()
+	must(Take(t.Context(), work.Folder, s.named("full")))
+	must(Take(t.Context(), empty.Folder, s.named("empty")))
+	stop := work.Swap(t)
+	for i := range 60 { // each may lose the race, but not leave the tree
+		_, _ = Take(t.Context(), work.Folder, s.named(fmt.Sprint(i)))
+		_, _ = Restore(t.Context(), work.Folder, s.named("empty"))
+		_, _ = Restore(t.Context(), work.Folder, s.named("full"))
+	}
+	stop()
+	if slices.Contains(s.objects(), s.object(mirrortest.Bait)) {
+		t.Error("a file outside the tree was stored")
+	}
+}
