@@ -82,6 +82,7 @@ const Bait = "from outside"
 // the tree, as a hostile job would. stop ends that, and fails the test if anything
 // out there has been touched.
 func (tr *Tree) Swap(t testing.TB) (stop func()) {
+	t.Helper()
 	outside := New(t)
 	outside.Write("d/x", Bait)
 	outside.Write("d/sub/x", Bait)

@@ -37,11 +37,15 @@ type Tree struct {
 }
 
 // New returns an empty tree. The test fails if it cannot be deleted in the end.
-func New(t testing.TB) *Tree { return In(t, t.TempDir()) }
+func New(t testing.TB) *Tree {
+	t.Helper()
+	return In(t, t.TempDir())
+}
 
 // In is New inside the folder parent.
 func In(t testing.TB, parent string) *Tree {
-	dir := Must(os.MkdirTemp(parent, "tree"))
+	t.Helper()
+	dir := Must(os.MkdirTemp(parent, "tree")) //nolint:usetesting // the caller chooses the file system
 	folder := Must(tree.OpenFolder(dir))
 	t.Cleanup(func() {
 		Check(folder.Close())
