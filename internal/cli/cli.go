@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"strings"
 
@@ -30,7 +31,10 @@ func Main() int {
 		return 0
 	}
 	report(err)
-	if cmd.Name() == "exec" { // where 1 could be the command's own
+	if maps.Equal(cmd.Annotations, runsAJob) { // where 1 could be the command's own
+		if strings.HasPrefix(string(rpc.CodeOf(err)), "policy.") {
+			return statusDenied
+		}
 		return statusOurFailure
 	}
 	return 1
@@ -53,7 +57,7 @@ func Root() *cobra.Command {
 	root.AddCommand(
 		execCommand(t), runCommand(t), replayCommand(t), validateCommand(t), serveCommand(t),
 		jobsCommand(t), showCommand(t), logsCommand(t), cancelCommand(t), diffCommand(t), applyCommand(t),
-		gcCommand(t), doctorCommand(t), reloadCommand(t), imageCommand(t),
+		workspaceCommand(t), gcCommand(t), doctorCommand(t), reloadCommand(t), imageCommand(t),
 	)
 	return root
 }

@@ -28,6 +28,9 @@ const (
 	statusSignal     = 128 // plus its number
 )
 
+// runsAJob marks a command that has those statuses.
+var runsAJob = map[string]string{"exits": "as its job"}
+
 func execCommand(t *target) *cobra.Command {
 	var flags execFlags
 	cmd := &cobra.Command{
@@ -36,7 +39,7 @@ func execCommand(t *target) *cobra.Command {
 			"Ctrl-C pass through; a second Ctrl-C kills the job. The exit status is the command's own, or\n" +
 			"124 for a timeout, 125 for our own failure, 126 for a denial and 127 for a program not found.",
 		Example:               "  agent-runner exec -- make test\n  agent-runner exec -it -- bash\n  agent-runner exec --toolchain \"$(go env GOROOT)\" --timeout 10m -- go test ./...",
-		DisableFlagsInUseLine: true,
+		DisableFlagsInUseLine: true, Annotations: runsAJob,
 		RunE: func(cmd *cobra.Command, argv []string) error {
 			if len(argv) == 0 {
 				return hinted("for example: agent-runner exec -- ls -l", "name the program to run")
@@ -73,6 +76,11 @@ func execCommand(t *target) *cobra.Command {
 			if result.CreatedAt.Before(began) && cmd.Flags().Changed("job-id") {
 				note("nothing ran now: this is the record of the job that already had the id %s", r.JobID)
 			}
+			defer func() {
+				if len(result.Changes) > 0 && r.Workspace.ID == "" && term.IsTerminal(syscall.Stderr) {
+					note("files changed in the copy: see `agent-runner diff`, or `agent-runner apply %s`", result.JobID)
+				}
+			}()
 			return conclude(result)
 		},
 	}
@@ -99,6 +107,16 @@ func detach(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest) error
 
 // execute runs the request or, given a job, its command in that job's sandbox.
 func execute(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest, in rpc.JobID) (*rpc.RunJobResult, error) {
+	return follow(ctx, client, r, func(ctx context.Context, events rpc.Events) (*rpc.RunJobResult, error) {
+		if in == "" {
+			return client.Stream(ctx, r, events)
+		}
+		return client.Exec(ctx, rpc.ExecParams{JobID: in, Command: r.Command, TimeoutMS: r.Limits.TimeoutMS}, events)
+	})
+}
+
+// follow connects the job that run starts to our streams and signals, as r's command asks.
+func follow(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest, run func(context.Context, rpc.Events) (*rpc.RunJobResult, error)) (*rpc.RunJobResult, error) {
 	// A closed stdout then gives an error, and we get to cancel the job.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	started := make(chan struct{})
@@ -127,13 +145,7 @@ func execute(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest, in r
 			}
 		})
 	}}
-	var result *rpc.RunJobResult
-	var err error
-	if in == "" {
-		result, err = client.Stream(ctx, r, events)
-	} else {
-		result, err = client.Exec(ctx, rpc.ExecParams{JobID: in, Command: r.Command, TimeoutMS: r.Limits.TimeoutMS}, events)
-	}
+	result, err := run(ctx, events)
 	if _, signalled := errors.AsType[exitStatus](err); signalled || errors.Is(err, syscall.EPIPE) {
 		// Hanging up has cancelled it. This waits for that, unless the daemon is away.
 		patient, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
@@ -189,16 +201,15 @@ func conclude(r *rpc.RunJobResult) error {
 		rpc.LimitMemory: "--memory-mb", rpc.LimitProcesses: "--max-processes", rpc.LimitCPUTime: "--cpu-time", rpc.LimitDisk: "--disk-mb",
 	}
 	for _, limit := range r.LimitsHit {
-		note("the job met its %s limit; see %s", limit, flags[limit])
+		if limit != rpc.LimitDisk || r.Error == nil || r.Error.Code != rpc.CodeQuotaExceeded { // which says more
+			note("the job met its %s limit; see %s", limit, flags[limit])
+		}
 	}
 	if r.Status == rpc.StatusTimedOut {
 		r.Error.Hint = "raise --timeout if the command needs longer"
 	}
 	if r.Error != nil {
 		report(r.Error)
-	}
-	if len(r.Changes) > 0 && term.IsTerminal(syscall.Stderr) {
-		note("files changed in the copy: see `agent-runner diff`, or `agent-runner apply %s`", r.JobID)
 	}
 	switch {
 	case r.Status == rpc.StatusTimedOut:

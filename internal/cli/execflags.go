@@ -1,20 +1,18 @@
 package cli
 
 import (
-	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
-	"time"
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/agent-runner/agent-runner/rpc"
-	"github.com/spf13/pflag"
 )
 
 // execFlags build a request from the command line.
@@ -25,6 +23,7 @@ type execFlags struct {
 	readOnly bool
 	env      []string
 	require  []string
+	limits   limitFlags
 	// in is the job in whose sandbox to run, or empty.
 	in                         rpc.JobID
 	shell, interactive, detach bool
@@ -38,6 +37,7 @@ func (f *execFlags) add(cmd *cobra.Command) {
 	flags.BoolVarP(&f.interactive, "interactive", "i", false, "keep stdin open, which without --detach it always is")
 	flags.BoolVarP(&f.detach, "detach", "d", false, "leave the job with the daemon, and print its id")
 	flags.StringVar((*string)(&f.in), "in", "", "run beside the running job of this `id`, in its sandbox")
+	flags.StringVarP((*string)(&r.Workspace.ID), "workspace", "w", "", "run in the persistent workspace of this `id`, under its settings")
 	flags.StringVarP(&f.dir, "dir", "C", ".", "the `folder` to copy")
 	flags.BoolVar(&f.empty, "no-workspace", false, "start in an empty folder")
 	flags.StringArrayVar(&r.Workspace.Include, "include", nil, "copy only what matches a `glob` (repeatable)")
@@ -49,13 +49,7 @@ func (f *execFlags) add(cmd *cobra.Command) {
 	flags.StringArrayVar(&r.Policy.ArtifactGlobs, "artifact", nil, "keep the files that match a `glob` in the record (repeatable)")
 	flags.StringSliceVar(&f.require, "require", nil, "do not run unless these `keys` of isolation are enforced in full")
 	flags.StringVar((*string)(&r.JobID), "job-id", "", "name the job")
-	flags.Var(milliseconds{&r.Limits.TimeoutMS}, "timeout", "kill the command after this long, such as 90s or 10m (default 2m)")
-	flags.Var(milliseconds{&r.Limits.CPUTimeMS}, "cpu-time", "kill the command after this much CPU time")
-	flags.Var(number{&r.Limits.MemoryMB}, "memory-mb", "the memory limit (default 1024)")
-	flags.Var(number{&r.Limits.CPUCount}, "cpu-count", "the CPUs' worth of time (default 2)")
-	flags.Var(number{&r.Limits.MaxProcesses}, "max-processes", "the most processes and threads (default 1024)")
-	flags.Var(number{&r.Limits.MaxOpenFiles}, "max-open-files", "the most open files of a process (default 4096)")
-	flags.Var(number{&r.Limits.DiskMB}, "disk-mb", "the disk limit (default 5120)")
+	f.limits.add(flags)
 	addBackendFlags(cmd, &r.Backend)
 	addOutFlag(cmd, &f.out)
 	must(cmd.MarkFlagDirname("dir"))
@@ -74,8 +68,11 @@ func (f *execFlags) build(argv []string) (_ *rpc.RunJobRequest, err error) {
 		r.Command.Interactive = true
 		r.Command.Rows, r.Command.Cols = terminalSize()
 	}
-	r.Policy.AllowedCommands, r.Policy.AllowShell = []string{rpc.AnyCommand}, true
-	if !f.empty && f.in == "" {
+	f.limits.layOver(&r.Limits)
+	if r.Workspace.ID == "" {
+		r.Policy.AllowedCommands, r.Policy.AllowShell = []string{rpc.AnyCommand}, true
+	}
+	if !f.empty && f.in == "" && r.Workspace.ID == "" {
 		if info, err := os.Stat(f.dir); err != nil || !info.IsDir() {
 			return nil, fmt.Errorf("--dir %s: there is no such folder", f.dir)
 		}
@@ -90,34 +87,24 @@ func (f *execFlags) build(argv []string) (_ *rpc.RunJobRequest, err error) {
 	for _, key := range f.require {
 		r.Policy.Require = append(r.Policy.Require, rpc.IsolationKey(key))
 	}
-	texts := append([]string{r.Workspace.Path, r.Command.Cwd}, argv...)
-	r.Command.Env = map[string]string{}
-	for _, setting := range f.env {
-		key, value, given := strings.Cut(setting, "=")
-		if !given {
-			if value, given = os.LookupEnv(key); !given {
-				return nil, fmt.Errorf("--env %s: there is no such variable here", key)
-			}
-		}
-		r.Command.Env[key], r.Policy.AllowedEnv = value, append(r.Policy.AllowedEnv, key)
-		texts = append(texts, key, value)
+	if r.Command.Env, err = parseEnv(f.env); err != nil {
+		return nil, err
 	}
-	for _, text := range texts {
-		if !utf8.ValidString(text) { // JSON would change it
-			return nil, hinted("pass such bytes on stdin or in a file", "%q is not UTF-8", text)
-		}
-	}
+	r.Policy.AllowedEnv = slices.Sorted(maps.Keys(r.Command.Env))
 	ensureID(r)
-	return r, nil
+	return r, checkText(append([]string{r.Workspace.Path, r.Command.Cwd}, argv...)...)
 }
 
 // checkCombination refuses the flags that would have no effect.
 func (f *execFlags) checkCombination(cmd *cobra.Command) (err error) {
 	ofCommand := []string{"in", "shell", "tty", "interactive", "cwd", "env", "timeout", "out", "socket"}
+	ofCopy := []string{"dir", "no-workspace", "include", "exclude", "allow-secret"}
 	cmd.Flags().Visit(func(flag *pflag.Flag) {
 		switch {
 		case f.in != "" && !slices.Contains(ofCommand, flag.Name):
 			err = hinted("the running job has settled that", "--%s does not go with --in", flag.Name)
+		case f.request.Workspace.ID != "" && slices.Contains(ofCopy, flag.Name):
+			err = hinted("a persistent workspace is not copied", "--%s does not go with --workspace", flag.Name)
 		case f.detach && flag.Name == "out":
 			err = hinted("`agent-runner show` prints the result later", "--out does not go with --detach")
 		}
@@ -131,38 +118,30 @@ func stdinIsNull() bool {
 	return errStdin != nil || errNull == nil && os.SameFile(stdin, null)
 }
 
-// number is a flag for a limit, which stays nil unless given.
-type number struct{ limit **int64 }
-
-func (number) Type() string   { return "N" }
-func (number) String() string { return "" }
-
-func (n number) Set(text string) error {
-	value, err := strconv.ParseInt(text, 10, 64)
-	if err != nil {
-		return errors.New("want a whole number")
+// parseEnv reads the values of --env.
+func parseEnv(settings []string) (map[string]string, error) {
+	env := map[string]string{}
+	for _, setting := range settings {
+		key, value, given := strings.Cut(setting, "=")
+		if !given {
+			if value, given = os.LookupEnv(key); !given {
+				return nil, fmt.Errorf("--env %s: there is no such variable here", key)
+			}
+		}
+		if err := checkText(key, value); err != nil {
+			return nil, err
+		}
+		env[key] = value
 	}
-	*n.limit = &value
-	return nil
+	return env, nil
 }
 
-// milliseconds is the same for a duration. As for timeout(1), a bare number is seconds, and d is days.
-type milliseconds struct{ limit **int64 }
-
-func (milliseconds) Type() string   { return "duration" }
-func (milliseconds) String() string { return "" }
-
-func (m milliseconds) Set(text string) error {
-	d, err := time.ParseDuration(text)
-	if days, ok := strings.CutSuffix(text, "d"); ok {
-		d, err = time.ParseDuration(days + "h")
-		d *= 24
-	}
-	if err != nil {
-		if d, err = time.ParseDuration(text + "s"); err != nil {
-			return errors.New("want a duration such as 90s or 10m")
+// checkText refuses what JSON would change.
+func checkText(texts ...string) error {
+	for _, text := range texts {
+		if !utf8.ValidString(text) {
+			return hinted("pass such bytes on stdin or in a file", "%q is not UTF-8", text)
 		}
 	}
-	*m.limit = new(d.Milliseconds())
 	return nil
 }

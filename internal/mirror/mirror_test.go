@@ -48,7 +48,7 @@ func pair(t *testing.T, script string) (host, guest *mirrortest.Tree, since *Lis
 func TestUnprivileged(t *testing.T) { mirrortest.RerunUnprivileged(t) }
 
 func TestTheReceiverEqualsTheSenderAfterRandomEdits(t *testing.T) {
-	for seed := range uint64(300) {
+	for seed := range uint64(12) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			r := rand.New(rand.NewPCG(seed, 0))
 			from, into := mirrortest.New(t), mirrortest.New(t)

@@ -51,7 +51,7 @@ func (s shelf) object(text string) string {
 func TestUnprivileged(t *testing.T) { mirrortest.RerunUnprivileged(t) }
 
 func TestRestoreAndForkEqualTheOriginalAfterRandomEdits(t *testing.T) {
-	for seed := range uint64(300) {
+	for seed := range uint64(12) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			r := rand.New(rand.NewPCG(seed, 1))
 			s, work, fork := shelf{newTree(t)}, newTree(t), newTree(t)

@@ -1,0 +1,204 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+func workspaceCommand(t *target) *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "workspace", Short: "Work in folders that persist from one command to the next",
+		Example: "  agent-runner workspace create demo\n  agent-runner workspace write demo hello.py <hello.py\n  agent-runner workspace exec demo 'python3 hello.py'",
+		Args:    cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	cmd.AddCommand(
+		createWorkspaceCommand(t), updateWorkspaceCommand(t), listWorkspacesCommand(t), workspaceInfoCommand(t),
+		onWorkspace(t, "delete ID", "Remove a workspace, with its checkpoints", func(c workspaceCall) error { return c.DeleteWorkspace(c.ctx, c.id) }),
+		workspaceExecCommand(t), workspaceGitCommand(t),
+		lsCommand(t), catCommand(t), writeCommand(t), rmCommand(t), grepCommand(t),
+		checkpointCommand(t), restoreCommand(t), deleteCheckpointCommand(t), forkCommand(t),
+	)
+	return cmd
+}
+
+// A workspaceCall is one use of a command whose first argument is a workspace.
+type workspaceCall struct {
+	*rpc.Client
+	ctx  context.Context //nolint:containedctx // it lasts as long as the call
+	id   rpc.WorkspaceID
+	rest []string
+}
+
+// arg returns an argument after the id, or "" for one that was left out.
+func (c workspaceCall) arg(i int) string {
+	if i < len(c.rest) {
+		return c.rest[i]
+	}
+	return ""
+}
+
+// onWorkspace makes such a command. Its arguments are as use has them: NEEDED, [OPTIONAL], MANY...
+func onWorkspace(t *target, use, short string, act func(workspaceCall) error) *cobra.Command {
+	most := strings.Count(use, " ")
+	least := most - strings.Count(use, "[")
+	return &cobra.Command{
+		Use: use, Short: short,
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(args) < least || len(args) > most && !strings.Contains(use, "...") {
+				return hinted("usage: "+cmd.UseLine(), "wrong number of arguments")
+			}
+			return checkText(args...)
+		},
+		RunE: func(cmd *cobra.Command, args []string) error {
+			open := t.openExisting
+			if cmd.Name() == "create" {
+				open = t.open
+			}
+			c, err := open()
+			if err != nil {
+				return err
+			}
+			defer c.close()
+			call := workspaceCall{Client: c.Client, ctx: cmd.Context()}
+			if len(args) > 0 {
+				call.id, call.rest = rpc.WorkspaceID(args[0]), args[1:]
+			}
+			return act(call)
+		},
+		ValidArgsFunction: func(cmd *cobra.Command, args []string, _ string) (ids []cobra.Completion, _ cobra.ShellCompDirective) {
+			if c, err := t.openExisting(); err == nil {
+				defer c.close()
+				if page, err := c.Workspaces(cmd.Context(), rpc.PageParams{Limit: maxPage}); err == nil && len(args) == 0 {
+					for _, w := range page.Workspaces {
+						ids = append(ids, string(w.ID))
+					}
+				}
+			}
+			return ids, cobra.ShellCompDirectiveNoFileComp
+		},
+	}
+}
+
+func printLine[T ~string](text T) error {
+	_, err := fmt.Println(text)
+	return err
+}
+
+func createWorkspaceCommand(t *target) *cobra.Command {
+	var flags settingsFlags
+	cmd := onWorkspace(t, "create [ID]", "Make an empty workspace, and print its id", func(c workspaceCall) error {
+		settings, err := flags.over(rpc.WorkspaceSettings{})
+		if err != nil {
+			return err
+		}
+		info, err := c.CreateWorkspace(c.ctx, rpc.WorkspaceParams{ID: c.id, WorkspaceSettings: settings})
+		if err != nil {
+			return err
+		}
+		return printLine(info.ID)
+	})
+	flags.add(cmd)
+	return cmd
+}
+
+func updateWorkspaceCommand(t *target) *cobra.Command {
+	var flags settingsFlags
+	cmd := onWorkspace(t, "update ID", "Change the settings that are given", func(c workspaceCall) error {
+		info, err := c.WorkspaceInfo(c.ctx, c.id)
+		if err != nil {
+			return err
+		}
+		settings, err := flags.over(info.WorkspaceSettings)
+		if err == nil {
+			_, err = c.UpdateWorkspace(c.ctx, rpc.WorkspaceParams{ID: c.id, WorkspaceSettings: settings})
+		}
+		return err
+	})
+	flags.add(cmd)
+	return cmd
+}
+
+func listWorkspacesCommand(t *target) *cobra.Command {
+	var asJSON bool
+	cmd := onWorkspace(t, "list", "List your workspaces", func(c workspaceCall) error {
+		all := rpc.WorkspaceList{Workspaces: []rpc.WorkspaceSummary{}}
+		for more := true; more; more = all.NextCursor != "" {
+			page, err := c.Workspaces(c.ctx, rpc.PageParams{Limit: maxPage, Cursor: all.NextCursor})
+			if err != nil {
+				return err
+			}
+			all.Workspaces, all.NextCursor = append(all.Workspaces, page.Workspaces...), page.NextCursor
+		}
+		if asJSON {
+			return writeJSON(os.Stdout, all)
+		}
+		rows := [][]string{{"WORKSPACE", "CREATED", "QUOTA", "BACKEND"}}
+		for _, w := range all.Workspaces {
+			row := []string{string(w.ID), "damaged", "-", "-"}
+			if w.QuotaMB != nil {
+				row = []string{string(w.ID), w.CreatedAt.Local().Format(time.DateTime), fmt.Sprint(*w.QuotaMB, " MiB"), describeBackend(w.Backend)}
+			}
+			rows = append(rows, row)
+		}
+		return printTable(rows)
+	})
+	addJSONFlag(cmd, &asJSON)
+	return cmd
+}
+
+func describeBackend(b *rpc.Backend) string {
+	b = cmp.Or(b, &rpc.Backend{})
+	return strings.TrimSpace(string(cmp.Or(b.Kind, rpc.LocalProcess)) + " " + b.Profile)
+}
+
+func workspaceInfoCommand(t *target) *cobra.Command {
+	var asJSON bool
+	cmd := onWorkspace(t, "info ID", "Show a workspace's settings, size and checkpoints", func(c workspaceCall) error {
+		info, err := c.WorkspaceInfo(c.ctx, c.id)
+		switch {
+		case err != nil:
+			return err
+		case asJSON:
+			return writeJSON(os.Stdout, info)
+		}
+		return printTable(describeWorkspace(info))
+	})
+	addJSONFlag(cmd, &asJSON)
+	return cmd
+}
+
+func describeWorkspace(w *rpc.WorkspaceInfo) [][]string {
+	rows := [][]string{
+		{"workspace", string(w.ID)},
+		{"created", w.CreatedAt.Local().Format(time.DateTime)},
+		{"size", fmt.Sprintf("%.1f of %d MiB (%s)", float64(w.UsedBytes)/(1<<20), *w.QuotaMB, w.Quota)},
+		{"backend", describeBackend(w.Backend)},
+	}
+	if w.Policy != nil && w.Policy.AllowedCommands != nil {
+		rows = append(rows, []string{"commands", cmp.Or(strings.Join(w.Policy.AllowedCommands, " "), "none")})
+	}
+	if name := cmp.Or(w.GitName, new("")); *name != "" {
+		rows = append(rows, []string{"git name", *name})
+	}
+	if email := cmp.Or(w.GitEmail, new("")); *email != "" {
+		rows = append(rows, []string{"git email", *email})
+	}
+	for _, key := range slices.Sorted(maps.Keys(w.Env)) {
+		rows = append(rows, []string{"env", key + "=" + w.Env[key]})
+	}
+	for _, c := range w.Checkpoints {
+		rows = append(rows, []string{"checkpoint", c.Name + " (" + c.CreatedAt.Local().Format(time.DateTime) + ", " + strconv.Itoa(c.Entries) + " entries)"})
+	}
+	return rows
+}

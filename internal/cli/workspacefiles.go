@@ -1,0 +1,126 @@
+package cli
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// maxWrite is what fits into one message as base64.
+const maxWrite = 23 << 20
+
+func lsCommand(t *target) *cobra.Command {
+	var recursive, asJSON bool
+	cmd := onWorkspace(t, "ls ID [PATH]", "List a workspace's files", func(c workspaceCall) error {
+		all := rpc.FileList{Entries: []rpc.FileInfo{}}
+		for more := true; more; more = all.NextCursor != "" {
+			page, err := c.Files(c.ctx, rpc.FilesParams{ID: c.id, Path: c.arg(0), Recursive: recursive, Cursor: all.NextCursor})
+			if err != nil {
+				return err
+			}
+			all.Entries, all.NextCursor = append(all.Entries, page.Entries...), page.NextCursor
+		}
+		if asJSON {
+			return writeJSON(os.Stdout, all)
+		}
+		rows := [][]string{{"KIND", "BYTES", "MODIFIED", "PATH"}}
+		for _, e := range all.Entries {
+			if e.Kind == rpc.KindSymlink {
+				e.Path += " -> " + e.Target
+			}
+			rows = append(rows, []string{string(e.Kind), strconv.FormatInt(e.SizeBytes, 10), e.ModifiedAt.Local().Format(time.DateTime), e.Path})
+		}
+		return printTable(rows)
+	})
+	cmd.Flags().BoolVarP(&recursive, "recursive", "r", false, "list the folders in it too")
+	addJSONFlag(cmd, &asJSON)
+	return cmd
+}
+
+func catCommand(t *target) *cobra.Command {
+	return onWorkspace(t, "cat ID PATH", "Print a workspace's file", func(c workspaceCall) error {
+		for part := (&rpc.FileContent{}); !part.EOF; {
+			var err error
+			if part, err = c.ReadFile(c.ctx, rpc.ReadParams{ID: c.id, Path: c.arg(0), Offset: part.NextOffset}); err != nil {
+				return err
+			}
+			if part.Content != nil {
+				part.Data = []byte(*part.Content)
+			}
+			if _, err := os.Stdout.Write(part.Data); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+func writeCommand(t *target) *cobra.Command {
+	var executable bool
+	var cmd *cobra.Command
+	cmd = onWorkspace(t, "write ID PATH", "Replace a workspace's file with stdin", func(c workspaceCall) error {
+		data, err := io.ReadAll(io.LimitReader(os.Stdin, maxWrite+1))
+		if err != nil {
+			return err
+		}
+		if len(data) > maxWrite {
+			return hinted("for more, use: agent-runner exec --workspace ID -c 'cat >PATH'", "a write holds at most %d MiB", maxWrite>>20)
+		}
+		params := rpc.WriteParams{ID: c.id, Path: c.arg(0), Data: data}
+		if cmd.Flags().Changed("executable") {
+			params.Executable = &executable
+		}
+		_, err = c.WriteFile(c.ctx, params)
+		return err
+	})
+	cmd.Flags().BoolVarP(&executable, "executable", "x", false, "make it executable (default: as it is)")
+	return cmd
+}
+
+func rmCommand(t *target) *cobra.Command {
+	var recursive bool
+	cmd := onWorkspace(t, "rm ID PATH", "Delete a file or folder of a workspace", func(c workspaceCall) error {
+		return c.RemoveFile(c.ctx, rpc.RemoveParams{ID: c.id, Path: c.arg(0), Recursive: recursive})
+	})
+	cmd.Flags().BoolVarP(&recursive, "recursive", "r", false, "also a folder that is not empty")
+	return cmd
+}
+
+func grepCommand(t *target) *cobra.Command {
+	var params rpc.GrepParams
+	var asJSON bool
+	cmd := onWorkspace(t, "grep ID PATTERN [PATH]", "Search a workspace's text files; exit 1 if nothing matches", func(c workspaceCall) error {
+		params.ID, params.Pattern, params.Path = c.id, c.arg(0), c.arg(1)
+		found, err := c.Grep(c.ctx, params)
+		switch {
+		case err != nil:
+			return err
+		case asJSON:
+			return writeJSON(os.Stdout, found)
+		case found.Truncated:
+			defer note("the search was cut short: narrow it, or raise --limit")
+		}
+		for _, m := range found.Matches {
+			if _, err := fmt.Printf("%s:%d:%s\n", inert(m.Path), m.Line, inert(strings.ReplaceAll(m.Text, "\t", "    "))); err != nil {
+				return err
+			}
+		}
+		if len(found.Matches) == 0 {
+			return exitStatus(1)
+		}
+		return nil
+	})
+	cmd.Flags().BoolVarP(&params.Fixed, "fixed", "F", false, "the pattern is plain text, not a regular expression")
+	cmd.Flags().BoolVarP(&params.IgnoreCase, "ignore-case", "i", false, "match either case")
+	cmd.Flags().StringArrayVar(&params.Include, "include", nil, "search only the files that match a `glob` (repeatable)")
+	cmd.Flags().IntVarP(&params.Limit, "limit", "n", 100, "the most matches, up to 1000")
+	addJSONFlag(cmd, &asJSON)
+	return cmd
+}
