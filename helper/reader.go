@@ -35,7 +35,8 @@ func startReader(caller *syscall.Credential, path string, roots []string) (*os.P
 	}
 	defer theirs.Close()
 	reader, err := os.StartProcess("/proc/self/exe", append([]string{ReaderName, path}, roots...), &os.ProcAttr{
-		Dir: "/", Env: []string{}, Files: []*os.File{null, null, null, theirs},
+		Dir: "/", Files: []*os.File{null, null, null, theirs},
+		Env: []string{"GOGC=400"}, // little of a listing is garbage
 		Sys: &syscall.SysProcAttr{Credential: caller, Setsid: true},
 	})
 	if err != nil {
