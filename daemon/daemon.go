@@ -146,8 +146,8 @@ func (r *Runner) Client() *rpc.Client {
 
 // ReplayFolder runs the job that a run's folder records, which need not be in
 // this Runner's store, and compares the results.
-func (r *Runner) ReplayFolder(ctx context.Context, dir string) (*rpc.RunJobResult, error) {
-	return r.engine.ReplayFolder(ctx, engine.Caller{}, store.Folder(dir))
+func (r *Runner) ReplayFolder(ctx context.Context, dir string, secrets ...rpc.Secret) (*rpc.RunJobResult, error) {
+	return r.engine.ReplayFolder(ctx, engine.Caller{}, store.Folder(dir), secrets)
 }
 
 // Close interrupts the jobs that have not ended, and waits until their sandboxes

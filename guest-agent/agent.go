@@ -55,6 +55,7 @@ type agent struct {
 	workspace *workspace
 	job       *job
 	started   bool
+	fetching  bool // the daemon has begun to ask for files
 	channels  channels
 	loans     [2]loan // by guestproto.Part
 }
@@ -109,10 +110,17 @@ func (a *agent) serve() error {
 		if err != nil {
 			return err
 		}
-		if !a.started {
+		switch {
+		case !a.started:
 			err = a.beforeStart(f)
-		} else if err = a.afterStart(f); err == nil {
-			err = a.conn.FlushIfIdle() // an answer may have waited for this frame, such as a late StdinEOF
+		case f.Type == guestproto.TypeTunnel && a.job.network != nil:
+			if err = a.job.network.Receive(f); err == nil && a.fetching {
+				err = a.conn.FlushIfIdle() // not before: it would wait for whoever is sending
+			}
+		default:
+			if err = a.afterStart(f); err == nil {
+				err = a.conn.FlushIfIdle() // an answer may have waited for this frame, such as a late StdinEOF
+			}
 		}
 		if err != nil {
 			return err
@@ -157,12 +165,15 @@ func (a *agent) start(start *guestproto.Start) (err error) {
 			return err
 		}
 	}
-	if err := a.job.startMain(start); err != nil {
+	if err := a.job.startMain(a.conn, start); err != nil {
 		return err
 	}
 	a.started = true
 	if err = a.conn.Queue(guestproto.TypeStarted, nil); err == nil && start.Stdin {
 		err = a.conn.Flush()
+	}
+	if a.job.network != nil {
+		a.job.network.Serve()
 	}
 	go func() {
 		a.job.main.supervise(a.conn, start, func() {
@@ -170,7 +181,9 @@ func (a *agent) start(start *guestproto.Start) (err error) {
 				_ = a.conn.Flush() // for Started
 			}
 			a.job.reap()
-			a.channels.close()
+			if a.channels.close(); a.job.network != nil {
+				a.job.network.Close()
+			}
 		})
 		_ = a.workspace.scan(a.conn, start) // if the daemon is gone, serve notices
 	}()
@@ -184,6 +197,7 @@ func (a *agent) afterStart(f wire.Frame) error {
 	case guestproto.TypeTakeBack:
 		return a.giveBack(f)
 	case tree.TypeFetch:
+		a.fetching = true
 		return a.workspace.folder.AnswerFetch(a.conn, f)
 	}
 	return a.job.main.control(f)

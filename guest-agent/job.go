@@ -9,8 +9,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/guest-agent/internal/network"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/jail"
 )
 
@@ -19,6 +21,7 @@ type job struct {
 	cell      *jail.Cell
 	workspace *tree.Folder
 	main      *command
+	network   *network.Network // nil if it has none
 
 	mu      sync.Mutex // held while starting and reaping, so that no signal goes to a reused pid
 	running map[int]*command
@@ -33,13 +36,22 @@ func newJob(cell *jail.Cell, workspace *tree.Folder) (_ *job, err error) {
 		return nil, err
 	}
 	defer theirs.close()
-	return j, j.main.script.Fork() // which closes our descriptors, as startFurther does
+	return j, j.main.script.Fork() // which closes our descriptors, as startAfresh does
 }
 
-func (j *job) startMain(start *guestproto.Start) error {
+func (j *job) startMain(conn *wire.Conn, start *guestproto.Start) (err error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	return j.main.start(start)
+	if !start.Network.On {
+		return j.main.start(start)
+	}
+	j.main.script.Abandon() // it was forked without the trap
+	j.main.closeStreams()
+	if j.network, err = network.Open(conn, &start.Network, j.cell.Env); err != nil {
+		return failure(guestproto.CauseNetwork, err)
+	}
+	j.main, err = j.startAfresh(start)
+	return err
 }
 
 // startFurther does not fork ahead: the child would share our memory while the job runs beside it.
@@ -49,6 +61,10 @@ func (j *job) startFurther(start *guestproto.Start) (*command, error) {
 	if j.main.ended {
 		return nil, errors.New("the job has ended")
 	}
+	return j.startAfresh(start)
+}
+
+func (j *job) startAfresh(start *guestproto.Start) (*command, error) {
 	c, theirs, err := j.newCommand()
 	if err != nil {
 		return nil, failure(guestproto.CauseSpawn, err)
@@ -56,7 +72,12 @@ func (j *job) startFurther(start *guestproto.Start) (*command, error) {
 	defer theirs.close()
 	// On exec would be too late: a path such as /proc/self/fd/4 would still resolve.
 	c.script.Call("close our descriptors", unix.SYS_CLOSE_RANGE, 3, math.MaxUint32, 0)
-	if err := c.start(start); err != nil {
+	if j.network == nil {
+		err = c.start(start)
+	} else {
+		j.network.Within(func() { err = c.start(start) })
+	}
+	if err != nil {
 		c.closeStreams()
 		return nil, err
 	}

@@ -78,7 +78,7 @@ func (c *command) vet(start *guestproto.Start) (program string, err error) {
 	if program, err = findProgram(start.Argv[0], cell); err != nil {
 		return "", err
 	}
-	if start.SHA256 != "" && c != c.job.main && strings.Contains(start.Argv[0], "/") {
+	if start.SHA256 != "" && len(c.job.running) > 0 && strings.Contains(start.Argv[0], "/") {
 		return "", failure(guestproto.CauseDigest, fmt.Errorf("%q is pinned, and the running job could swap it after the check", program))
 	}
 	return program, checkDigest(program, start.SHA256)

@@ -88,8 +88,12 @@ func enterNamespaces(p *plan) error {
 	if err := loopbackUp(); err != nil {
 		return fmt.Errorf("bring up the loopback: %w", err)
 	}
+	_ = os.WriteFile(lowPortsPath, []byte("0"), 0) // most jobs do without, and a network's set-up would say so
 	return nil
 }
+
+// lowPortsPath is set so that any port can be bound in the jail's network: 53 by the agent, and the rest by the job.
+const lowPortsPath = "/proc/sys/net/ipv4/ip_unprivileged_port_start"
 
 func enterReduced() error {
 	if _, err := landlockABI(); err != nil {
@@ -151,11 +155,14 @@ func only(mask uint32) *capabilities {
 	}
 }
 
-// shedCapabilities leaves the agent two, both good in its namespace only: one
-// to read what the job made unreadable, and one to empty the job's bounding set.
+// agentCapabilities are good in the jail's user namespace only. They let the agent
+// read what the job made unreadable, and see where an undumpable process connects to.
 // Having any also stops the job from changing the agent's priority or affinity.
+const agentCapabilities = 1<<unix.CAP_DAC_READ_SEARCH | 1<<unix.CAP_SYS_PTRACE
+
+// shedCapabilities leaves the agent those, and one to empty the job's bounding set.
 func shedCapabilities() error {
-	caps := only(1<<unix.CAP_DAC_READ_SEARCH | 1<<unix.CAP_SETPCAP)
+	caps := only(agentCapabilities | 1<<unix.CAP_SETPCAP)
 	_, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(&caps.header)), uintptr(unsafe.Pointer(&caps.data)), 0)
 	// A program built with cgo cannot reach all its threads. Its agent keeps the
 	// others too, with the filter barring their use. The job has none either way.

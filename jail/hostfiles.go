@@ -69,7 +69,7 @@ var generatedFiles = map[string]string{
 	"etc/hostname":      hostName + "\n",
 	"etc/hosts":         "127.0.0.1 localhost " + hostName + "\n::1 localhost ip6-localhost ip6-loopback\n",
 	"etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
-	"etc/resolv.conf":   "",
+	"etc/resolv.conf":   "nameserver 127.0.0.1\n", // where a job with a network has one
 }
 
 var generatedLinks = map[string]string{"etc/mtab": "/proc/self/mounts", "var/tmp": tmpPath}

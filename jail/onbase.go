@@ -29,6 +29,9 @@ func (l *launcher) startOnBase(p *plan, program string) (*os.Process, error) {
 	usersFD, spareFD := inherit(s, l.files, users)
 	scriptMounts(s, p, l.Base.masked)
 	s.Call("set the host name", unix.SYS_SETHOSTNAME, s.Text(hostName), uintptr(len(hostName)))
+	s.Call("free the low ports", unix.SYS_OPENAT, 0, s.Text(lowPortsPath), unix.O_WRONLY)
+	s.Call("free the low ports", unix.SYS_WRITE, spareFD, s.Text("0"), 1)
+	s.Call("free the low ports", unix.SYS_CLOSE, spareFD)
 	s.Call("open a socket", unix.SYS_SOCKET, unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC)
 	s.Call("bring up the loopback", unix.SYS_IOCTL, spareFD, unix.SIOCSIFFLAGS, spawn.Ref(s, loopbackFlags()))
 	for _, mount := range []int{p.Scratch.FD, p.Workspace.FD, p.Home.FD} {
@@ -98,19 +101,20 @@ func scriptMounts(s *spawn.Script, p *plan, masked []string) {
 	}
 }
 
-// scriptSeal is Cell.Seal. It leaves the agent the one capability to read what
-// the job made unreadable.
+// scriptSeal is Cell.Seal. It leaves the agent the agentCapabilities.
 func scriptSeal(s *spawn.Script, userNamespace uintptr) {
 	s.Call("start a session", unix.SYS_SETSID)
 	s.Call("drop root's groups", unix.SYS_SETGROUPS, 0, 0)
 	s.Call("enter the user namespace", unix.SYS_SETNS, userNamespace, unix.CLONE_NEWUSER)
 	s.Call("take the job's gid", unix.SYS_SETRESGID, insideID, insideID, insideID)
 	s.Call("take the job's uid", unix.SYS_SETRESUID, insideID, insideID, insideID)
-	// Of these, only the ambient one survives the exec.
-	caps := only(1<<unix.CAP_DAC_READ_SEARCH | 1<<unix.CAP_SETPCAP)
-	caps.data[0].Inheritable = 1 << unix.CAP_DAC_READ_SEARCH
+	// Of these, only the ambient ones survive the exec.
+	caps := only(agentCapabilities | 1<<unix.CAP_SETPCAP)
+	caps.data[0].Inheritable = agentCapabilities
 	s.Call("drop capabilities", unix.SYS_CAPSET, spawn.Ref(s, &caps.header), spawn.Ref(s, &caps.data))
-	s.Call("keep a capability", unix.SYS_PRCTL, unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_RAISE, unix.CAP_DAC_READ_SEARCH)
+	for _, capability := range []uintptr{unix.CAP_DAC_READ_SEARCH, unix.CAP_SYS_PTRACE} {
+		s.Call("keep a capability", unix.SYS_PRCTL, unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_RAISE, capability)
+	}
 	emptyBoundingSet(s)
 	s.Call("set no_new_privs", unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1)
 	s.Call("install the seccomp filter", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, spawn.Ref(s, fullFilter()))

@@ -42,9 +42,10 @@ func (c *Client) Cancel(ctx context.Context, id JobID) (*RunJobResult, error) {
 	return call[RunJobResult](ctx, c, "job.cancel", JobParams{id}, Events{})
 }
 
-// Replay runs a job again, on its recorded input, and compares the results.
-func (c *Client) Replay(ctx context.Context, id JobID) (*RunJobResult, error) {
-	return call[RunJobResult](ctx, c, "job.replay", JobParams{id}, Events{})
+// Replay runs a job again, on its recorded input, and compares the results. If
+// the job had secrets, each needs its Env and Value again.
+func (c *Client) Replay(ctx context.Context, id JobID, secrets ...Secret) (*RunJobResult, error) {
+	return call[RunJobResult](ctx, c, "job.replay", ReplayParams{id, secrets}, Events{})
 }
 
 // List returns a page of the caller's jobs.

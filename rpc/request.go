@@ -20,6 +20,7 @@ type RunJobRequest struct {
 	Workspace Workspace       `json:"workspace,omitzero"`
 	Command   Command         `json:"command"`
 	Policy    Policy          `json:"policy,omitzero"`
+	Secrets   []Secret        `json:"secrets,omitzero"`
 	Limits    Limits          `json:"limits,omitzero"`
 	Backend   Backend         `json:"backend,omitzero"`
 }
@@ -132,11 +133,11 @@ type Command struct {
 // A Network says what a job may reach.
 type Network string
 
-// The network modes. This version denies all but NetworkDisabled.
+// The network modes.
 const (
 	NetworkDisabled  Network = "disabled"
-	NetworkAllowlist Network = "allowlist"
-	NetworkEnabled   Network = "enabled"
+	NetworkAllowlist Network = "allowlist" // Policy.AllowedHosts
+	NetworkEnabled   Network = "enabled"   // those, and any public host
 )
 
 // A WritePolicy says whether a job may change its workspace.
@@ -158,16 +159,17 @@ const (
 // with no shell, environment, network or artifacts.
 type Policy struct {
 	// AllowedCommands, if empty but not nil, allows none.
-	AllowedCommands   []string              `json:"allowed_commands,omitzero"`
-	Executables       map[string]Executable `json:"executables,omitzero"`
-	AllowShell        bool                  `json:"allow_shell,omitzero"`
-	AllowedEnv        []string              `json:"allowed_env,omitzero"`
-	Network           Network               `json:"network,omitzero"`
-	AllowedHosts      []string              `json:"allowed_hosts,omitzero"`
-	Require           []IsolationKey        `json:"require,omitzero"`
-	WritePolicy       WritePolicy           `json:"write_policy,omitzero"`
-	ArtifactGlobs     []string              `json:"artifact_globs,omitzero"`
-	ArtifactDenyGlobs []string              `json:"artifact_deny_globs,omitzero"`
+	AllowedCommands []string              `json:"allowed_commands,omitzero"`
+	Executables     map[string]Executable `json:"executables,omitzero"`
+	AllowShell      bool                  `json:"allow_shell,omitzero"`
+	AllowedEnv      []string              `json:"allowed_env,omitzero"`
+	Network         Network               `json:"network,omitzero"`
+	// AllowedHosts are such as "example.org", "*.example.org" and "127.0.0.1:5432". They imply NetworkAllowlist.
+	AllowedHosts      []string       `json:"allowed_hosts,omitzero"`
+	Require           []IsolationKey `json:"require,omitzero"`
+	WritePolicy       WritePolicy    `json:"write_policy,omitzero"`
+	ArtifactGlobs     []string       `json:"artifact_globs,omitzero"`
+	ArtifactDenyGlobs []string       `json:"artifact_deny_globs,omitzero"`
 }
 
 // Executable holds further rules for one program.

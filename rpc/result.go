@@ -57,6 +57,7 @@ type RunJobResult struct {
 	// Excluded lists, bounded, what the default rules kept out of the snapshot.
 	Excluded []string `json:"excluded"`
 
+	Network        NetworkReport  `json:"network"`
 	Usage          Usage          `json:"usage"`
 	LimitsHit      []LimitName    `json:"limits_hit"`
 	Isolation      Isolation      `json:"isolation"`

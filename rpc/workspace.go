@@ -18,12 +18,16 @@ type WorkspaceSettings struct {
 	// GitName and GitEmail, unless empty, are who commits in it.
 	GitName  *string `json:"git_name,omitzero"`
 	GitEmail *string `json:"git_email,omitzero"`
+	// SSHKnownHosts are the servers that its SSH key is used with, as ssh-keyscan prints them.
+	SSHKnownHosts *string `json:"ssh_known_hosts,omitzero"`
 }
 
 // WorkspaceParams are those of workspace.create and workspace.update. A new one's ID is assigned if empty.
 type WorkspaceParams struct {
 	ID WorkspaceID `json:"id,omitzero"`
 	WorkspaceSettings
+	// SSHKey is a private key for workspace.git, or empty to remove it. It is never returned, and no job can read it.
+	SSHKey *string `json:"ssh_key,omitzero"`
 }
 
 // WorkspaceIDParams are those of workspace.info and workspace.delete.
@@ -43,7 +47,8 @@ type WorkspaceInfo struct {
 	WorkspaceSummary
 	UsedBytes int64 `json:"used_bytes"`
 	// Quota is how that is enforced during a command: "loop_ext4", or "watched".
-	Quota Mechanism `json:"quota"`
+	Quota        Mechanism `json:"quota"`
+	SSHPublicKey string    `json:"ssh_public_key,omitzero"`
 	// Checkpoints has the oldest first.
 	Checkpoints []Checkpoint `json:"checkpoints"`
 }
@@ -69,9 +74,10 @@ type WorkspaceExecParams struct {
 	// Timeout is in seconds: by default 120, and at most 300.
 	Timeout float64 `json:"timeout,omitzero"`
 	// These are laid over the workspace's.
-	Policy  Policy  `json:"policy,omitzero"`
-	Limits  Limits  `json:"limits,omitzero"`
-	Backend Backend `json:"backend,omitzero"`
+	Policy  Policy   `json:"policy,omitzero"`
+	Limits  Limits   `json:"limits,omitzero"`
+	Backend Backend  `json:"backend,omitzero"`
+	Secrets []Secret `json:"secrets,omitzero"`
 	// Stream asks for notifications, as in job.run.
 	Stream bool `json:"stream,omitzero"`
 }
@@ -83,6 +89,19 @@ type WorkspaceGitParams struct {
 	Operation string   `json:"operation"`
 	Args      []string `json:"args,omitzero"`
 	Cwd       string   `json:"cwd,omitzero"`
+	// Token, unless empty, authenticates a push, pull or fetch over HTTPS to TokenHost, such as "github.com".
+	Token     string `json:"token,omitzero"`
+	TokenHost string `json:"token_host,omitzero"`
+}
+
+// WorkspaceCloneParams are those of workspace.clone.
+type WorkspaceCloneParams struct {
+	ID WorkspaceID `json:"id"`
+	// URL is HTTPS, with no credentials.
+	URL    string `json:"url"`
+	Branch string `json:"branch,omitzero"`
+	// Token, unless empty, is a Secret for the URL's host: a token, or USER:PASSWORD.
+	Token string `json:"token,omitzero"`
 }
 
 // CheckpointParams are those of workspace.checkpoint, workspace.restore and workspace.delete_checkpoint.

@@ -33,6 +33,11 @@ func (c *Client) WorkspaceGit(ctx context.Context, params WorkspaceGitParams) (*
 	return call[RunJobResult](ctx, c, "workspace.git", params, Events{})
 }
 
+// Clone brings a repository into a workspace's repos/NAME or, if it is there, pulls. It runs as a job.
+func (c *Client) Clone(ctx context.Context, params WorkspaceCloneParams) (*RunJobResult, error) {
+	return call[RunJobResult](ctx, c, "workspace.clone", params, Events{})
+}
+
 // Files returns a page of a workspace's entries.
 func (c *Client) Files(ctx context.Context, params FilesParams) (*FileList, error) {
 	return call[FileList](ctx, c, "workspace.files", params, Events{})

@@ -18,6 +18,7 @@ func (s *Start) Fields(c *wire.Codec) {
 	wire.Texts(c, &s.InHome)
 	wire.Text(c, &s.Cwd, &s.SHA256, &s.Fallback)
 	s.Terminal.Fields(c)
+	s.Network.Fields(c)
 	c.Bools(&s.Stdin, &s.GlobsOnly)
 	l := &s.Rlimits
 	wire.Numbers(c, &l.CPUSeconds, &l.AddressSpace, &l.OpenFiles, &l.Data, &l.Processes)

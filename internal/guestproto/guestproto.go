@@ -8,7 +8,7 @@
 //	Start                        ->
 //	                             <-  Started
 //	Stdin, StdinEOF, Signal, Kill -> <- StdinAck, Stdout, Stderr
-//	Resize, Further              -> <- Further
+//	Resize, Further, Tunnel      -> <- Further, Tunnel
 //	                             <-  Exit                   nothing of the job runs any more
 //	                             <-  Found ..., Scanned
 //	tree.TypeFetch ...           ->
@@ -31,7 +31,7 @@ import (
 )
 
 // Version changes whenever a frame does.
-const Version = 2
+const Version = 3
 
 // The frames. One that has a struct of the same name holds it as a wire.Message.
 const (
@@ -52,6 +52,7 @@ const (
 	TypeStderr   // bytes
 	TypeResize   // a Size
 	TypeFurther
+	TypeTunnel        // of package tunnel, with a Call as each request
 	TypeLend          // one byte, a Part; package mirror's frames follow
 	TypeTakeBack      // the same, and they come in answer
 	TypeStdoutSkipped // a Skipped
@@ -74,6 +75,7 @@ const (
 	CauseNotFound Cause = "not_found" // no such program
 	CauseCwd      Cause = "cwd"       // no such working directory
 	CauseDigest   Cause = "digest"    // the program has another hash than Start.SHA256
+	CauseNetwork  Cause = "network"   // the way out could not be set up
 	CauseSpawn    Cause = "spawn"     // the kernel refused a limit or the exec
 )
 
@@ -119,6 +121,7 @@ type Start struct {
 	// GlobsOnly spares that scan the search for changes.
 	GlobsOnly      bool
 	Stdout, Stderr Keep
+	Network        Network
 }
 
 // Size is a terminal's.

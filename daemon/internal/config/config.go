@@ -50,6 +50,7 @@ const maxArgumentBytes = 128<<10 - 1
 type Config struct {
 	Autonomy Autonomy `toml:"autonomy"`
 	Policy   Policy   `toml:"policy"`
+	Network  Network  `toml:"network"`
 	Limits   ceilings `toml:"limits"`
 	Queue    struct {
 		Capacity      int `toml:"capacity"`
@@ -98,6 +99,13 @@ type Policy struct {
 	DeniedEnv  []string `toml:"denied_env" json:"denied_env"`
 }
 
+// Network says what requests may ask to reach.
+type Network struct {
+	AllowedHosts []string `toml:"allowed_hosts" json:"allowed_hosts"`
+	// GitHosts are those of workspace.clone and workspace.git.
+	GitHosts []string `toml:"git_hosts" json:"git_hosts"`
+}
+
 // ceilings is rpc.Limits under other tags; the conversion keeps the two alike.
 type ceilings struct {
 	TimeoutMS            *int64 `toml:"timeout_ms"`
@@ -123,6 +131,7 @@ func (c *Config) Ceilings() *rpc.Limits { return (*rpc.Limits)(&c.Limits) }
 func Default() *Config {
 	c := &Config{
 		Autonomy: Autonomy{Level: Supervised, AllowedCommands: []string{rpc.AnyCommand}, WorkspaceOnly: true, MaxShellBytes: 4096},
+		Network:  Network{AllowedHosts: []string{"*"}, GitHosts: []string{"github.com", "gitlab.com", "bitbucket.org"}},
 		Limits:   ceilings(request.DefaultCeilings()),
 	}
 	c.Queue.Capacity, c.Queue.MaxConcurrent = 256, max(8, 2*runtime.NumCPU())
@@ -160,6 +169,8 @@ func (c *Config) Check() error {
 		request.Enum("jail.isolation", &c.Jail.Isolation, IsolationFull, IsolationReduced),
 		request.Enum("store.sync", &c.Store.Sync, SyncSoon, SyncAlways),
 		request.CheckCommands("autonomy.allowed_commands", c.Autonomy.AllowedCommands),
+		request.NormalizeHosts("network.allowed_hosts", c.Network.AllowedHosts),
+		request.NormalizeHosts("network.git_hosts", c.Network.GitHosts),
 	} {
 		if err != nil {
 			return err

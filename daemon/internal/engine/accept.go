@@ -12,15 +12,18 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/record"
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/secret"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// Validate normalises a request, and says what policy makes of it.
+// Validate normalises a request, takes its secrets' values out, and says what policy makes of it.
 func Validate(c *config.Config, r *rpc.RunJobRequest) (*rpc.Validation, error) {
 	if err := request.Normalize(r, c.Ceilings()); err != nil {
 		return nil, err
 	}
+	secret.Take(r)
 	limits := request.Effective(r.Limits, c.Ceilings())
 	if _, err := record.Room(r, *limits.MaxRunRecordBytes); err != nil {
 		return nil, err
@@ -109,6 +112,7 @@ type acceptance struct {
 	detached bool
 	replay   *replay
 	host     *job
+	ssh      *workspace.SSH
 }
 
 // accept puts a job into the store, with its snapshot. The caller must launch
@@ -121,7 +125,14 @@ func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest
 	}
 	c := e.Config()
 	ceilings := UnderProfile(ctx, e.Sandboxes, c, r)
+	var secrets secret.Set
+	if r != nil {
+		secrets = r.Secrets // which Validate normalises, and leaves to us alone
+	}
 	v, err := Validate(ceilings, r)
+	if err == nil {
+		err = request.CheckValues(secrets)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -139,7 +150,7 @@ func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest
 	if err != nil {
 		return nil, err
 	}
-	j.replay, j.host, j.judged = how.replay, how.host, c
+	j.replay, j.host, j.ssh, j.secrets, j.judged = how.replay, how.host, how.ssh, secrets, c
 	if err := e.prepare(ctx, caller, j, v.Error); err != nil {
 		if j.ticket != nil {
 			j.ticket.Release()

@@ -7,6 +7,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/output"
+	"github.com/agent-runner/agent-runner/daemon/internal/secret"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/internal/wire"
@@ -32,9 +33,9 @@ func (j *job) openCaptures() error {
 // maxGuestTail bounds what a guest agent holds of a stream.
 const maxGuestTail = 4 << 20
 
-// keep says what the guest must send of a stream with that cap.
+// keep says what the guest must send of a stream with that cap. Its cuts could split a secret.
 func (j *job) keep(capBytes int64) guestproto.Keep {
-	if tail := output.TailSize(capBytes); j.watch == nil && tail <= maxGuestTail {
+	if tail := output.TailSize(capBytes); j.watch == nil && len(j.secrets) == 0 && tail <= maxGuestTail {
 		return guestproto.Keep{Head: capBytes, Tail: max(tail, wire.Chunk)}
 	}
 	return guestproto.Keep{}
@@ -44,6 +45,28 @@ func (j *job) capture(stream rpc.Stream) *output.Capture {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	return j.captures[stream]
+}
+
+// maskedOutput is output, without the job's secrets.
+func (j *job) maskedOutput(stream rpc.Stream, skipped int64, data []byte) {
+	if len(j.secrets) > 0 {
+		if j.maskers == nil {
+			j.maskers = map[rpc.Stream]*secret.Masker{rpc.Stdout: j.secrets.Masker(), rpc.Stderr: j.secrets.Masker()}
+		}
+		if data = j.maskers[stream].Next(data); len(data) == 0 {
+			return
+		}
+	}
+	j.output(stream, skipped, data)
+}
+
+// endOutput passes on what looked like the start of a secret.
+func (j *job) endOutput() {
+	for stream, masker := range j.maskers {
+		if data := masker.End(); len(data) > 0 {
+			j.output(stream, 0, data)
+		}
+	}
 }
 
 // output takes a piece of the command's output. The caller that streams the job

@@ -120,6 +120,7 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 		j.fail(rpc.StatusSetupFailed, storeFault(err))
 		return sandbox
 	}
+	defer j.closeNetwork()
 	if !e.start(j, sandbox, fill) {
 		e.destroy(sandbox) // before the reply, since the command may have begun
 		return nil

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"slices"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -15,7 +16,7 @@ import (
 )
 
 // Exec runs a further command in a job's sandbox, waiting for the job to start. The
-// command is a job of its own, with the other's policy, limits and environment, and no files.
+// command is a job of its own, with the other's policy, limits, environment and secrets, and no files.
 func (e *Engine) Exec(ctx context.Context, caller Caller, p rpc.ExecParams, events rpc.Events) (*rpc.RunJobResult, error) {
 	host, err := e.running(ctx, caller, p.JobID)
 	if err != nil {
@@ -32,6 +33,11 @@ func (e *Engine) Exec(ctx context.Context, caller Caller, p rpc.ExecParams, even
 	maps.Copy(env, p.Command.Env)
 	r.JobID, r.Workspace, r.Command = "", rpc.Workspace{}, p.Command
 	r.Command.Env, r.Policy.ArtifactGlobs, r.Policy.ArtifactDenyGlobs = env, nil, nil
+	r.Secrets = nil
+	for _, s := range host.secrets {
+		s.Hosts = slices.Clone(s.Hosts)
+		r.Secrets = append(r.Secrets, s)
+	}
 	r.Limits.TimeoutMS = cmp.Or(p.TimeoutMS, r.Limits.TimeoutMS)
 	return e.runAs(ctx, caller, r, acceptance{host: host}, events)
 }
@@ -69,6 +75,7 @@ func (e *Engine) executeFurther(j *job) {
 	close(j.started)
 
 	exit, err := j.follow(hangUp, func(context.Context, *watchers) {})
+	j.result.Network = host.networkSoFar()
 	switch cause := context.Cause(j.ctx); {
 	case err == nil && exit.Killed, err != nil && cause != nil:
 		j.stopped(cmp.Or(cause, errTimedOut))

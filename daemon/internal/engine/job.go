@@ -7,12 +7,15 @@ import (
 	"sync"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
+	"github.com/agent-runner/agent-runner/daemon/internal/egress"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/guest"
 	"github.com/agent-runner/agent-runner/daemon/internal/output"
 	"github.com/agent-runner/agent-runner/daemon/internal/queue"
+	"github.com/agent-runner/agent-runner/daemon/internal/secret"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -23,6 +26,7 @@ var (
 	errInterrupted = errors.New("the runner stopped while the job was under way")
 	errTimedOut    = errors.New("timed out")
 	errOverLimit   = errors.New("out of CPU time or disk")
+	errSecretsLost = errors.New("the runner stopped while the job was queued, and its secrets are never stored")
 	errParked      = errors.New("the runner stopped before the job could start")
 )
 
@@ -41,9 +45,13 @@ type job struct {
 	ticket  *queue.Ticket[store.Caller]
 	replay  *replay
 	bell    *os.File
-	stay    *stay    // nil unless it is in a persistent workspace
-	env     []string // what that adds beneath the request's
-	host    *job     // in whose sandbox it runs, if it is a further command
+	stay    *stay          // nil unless it is in a persistent workspace
+	env     []string       // what that adds beneath the request's
+	secrets secret.Set     // with the values that the request lacks
+	ssh     *workspace.SSH // nil but for workspace.git
+	proxy   *egress.Proxy  // nil without a network; anyone's once started is closed
+	maskers map[rpc.Stream]*secret.Masker
+	host    *job // in whose sandbox it runs, if it is a further command
 
 	ctx  context.Context // ends with the reason to stop
 	stop context.CancelCauseFunc

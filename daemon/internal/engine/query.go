@@ -77,7 +77,7 @@ func (e *Engine) resultOf(run *store.Run, j *job) (*rpc.RunJobResult, error) {
 	if state.Status.Terminal() { // it ended while we looked, or has lost its result
 		return run.Result()
 	}
-	result.Stdout, result.Stderr = stdout.Summary(), stderr.Summary()
+	result.Stdout, result.Stderr, result.Network = stdout.Summary(), stderr.Summary(), j.networkSoFar()
 	for i, o := range [...]*rpc.Output{&result.Stdout, &result.Stderr} {
 		if j != nil && j.capture(streams[i]) != nil {
 			total := j.capture(streams[i]).Total()

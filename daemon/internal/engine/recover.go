@@ -45,6 +45,9 @@ func (e *Engine) settle(run *store.Run, cause error) error {
 		return err
 	}
 	resumable := state.Status == rpc.StatusQueued && state.Detached && !errors.Is(cause, errCancelled)
+	if resumable && len(j.request.Secrets) > 0 {
+		resumable, cause = false, errSecretsLost
+	}
 	if resumable && !e.isDaemon() {
 		run.Unlock()
 		return nil

@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
+	"slices"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
@@ -33,17 +35,17 @@ func (r *replay) input() (tree.Source, error) {
 }
 
 // Replay runs one of the caller's jobs again.
-func (e *Engine) Replay(ctx context.Context, caller Caller, id rpc.JobID) (*rpc.RunJobResult, error) {
-	run, _, err := e.ended(ctx, caller, id)
+func (e *Engine) Replay(ctx context.Context, caller Caller, p *rpc.ReplayParams) (*rpc.RunJobResult, error) {
+	run, _, err := e.ended(ctx, caller, p.JobID)
 	if err != nil {
 		return nil, err
 	}
-	return e.ReplayFolder(ctx, caller, run.Folder)
+	return e.ReplayFolder(ctx, caller, run.Folder, p.Secrets)
 }
 
 // ReplayFolder runs the job that a folder records, as a new job under today's
 // policy. It reads the folder with this process's rights.
-func (e *Engine) ReplayFolder(ctx context.Context, caller Caller, folder store.Folder) (*rpc.RunJobResult, error) {
+func (e *Engine) ReplayFolder(ctx context.Context, caller Caller, folder store.Folder, secrets []rpc.Secret) (*rpc.RunJobResult, error) {
 	state, errState := folder.State()
 	r, errRequest := folder.Request()
 	if err := cmp.Or(errState, errRequest); errors.Is(err, fs.ErrNotExist) {
@@ -69,6 +71,21 @@ func (e *Engine) ReplayFolder(ctx context.Context, caller Caller, folder store.F
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
+	if err := refill(r.Secrets, secrets); err != nil {
+		return nil, err
+	}
 	r.JobID = ""
 	return e.runAs(ctx, caller, r, acceptance{replay: &replay{folder, result, stdin}}, rpc.Events{})
+}
+
+// refill gives the recorded secrets their values. accept refuses any that is left without.
+func refill(recorded, given []rpc.Secret) error {
+	for n, s := range given {
+		i := slices.IndexFunc(recorded, func(r rpc.Secret) bool { return r.Env == s.Env })
+		if i < 0 {
+			return fault.Invalid(fmt.Sprintf("secrets[%d].env", n), "names none of the job's secrets")
+		}
+		recorded[i].Value = s.Value
+	}
+	return nil
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace/git"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -30,11 +31,15 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox, fill func(*guest.Session
 	if err == nil {
 		err = checkRequired(j.request.Policy.Require, sandbox.Features)
 	}
+	command := j.command(sandbox.Features)
+	if err == nil {
+		command.Network, err = e.openNetwork(j, session, sandbox.Features)
+	}
 	if err == nil {
 		err = fill(session)
 	}
 	if err == nil {
-		err = session.Start(j.command(sandbox.Features))
+		err = session.Start(command)
 	}
 	if err == nil {
 		setup = time.Since(*j.result.StartedAt)
@@ -63,11 +68,14 @@ func (e *Engine) logStart(j *job) {
 func (j *job) command(features helper.Features) *guestproto.Start {
 	c := &j.request.Command
 	env := slices.Clone(j.env)
+	if j.ssh != nil {
+		env = append(env, git.SSHEnv...)
+	}
 	for key, value := range c.Env {
 		env = append(env, key+"="+value)
 	}
 	start := &guestproto.Start{
-		Argv: request.Argv(c), Env: env, Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
+		Argv: request.Argv(c), Env: append(env, j.secrets.Env()...), Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
 		Stdin: c.Stdin != nil || c.Interactive, Globs: j.request.Policy.ArtifactGlobs,
 		Terminal: guestproto.Size{Rows: c.Rows, Cols: c.Cols},
 		Stdout:   j.keep(*j.limits.MaxStdoutBytes), Stderr: j.keep(*j.limits.MaxStderrBytes),
@@ -116,6 +124,8 @@ func (e *Engine) commandRefused(j *job, err error) bool {
 		j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeCwdNotFound, "it must be a folder that the snapshot took: see excluded"))
 	case guestproto.CauseSpawn:
 		j.fail(rpc.StatusSetupFailed, fault.With(fault.From(err, rpc.CodeSpawnFailed, failure.Hint), "argv0", program))
+	case guestproto.CauseNetwork:
+		j.fail(rpc.StatusBackendUnavailable, fault.New(rpc.CodeBackendUnavailable, `set policy.network to "disabled", or use the backend firecracker`, "cannot give the job a network: %v", err))
 	case guestproto.CauseDigest:
 		denial := fault.With(fault.From(err, rpc.CodeCommandDenied, "if the program was updated, change its sha256 in policy.executables"), "argv0", program)
 		j.result.PolicyDecision = policy.Refuse(j.result.PolicyDecision, denial)

@@ -79,7 +79,8 @@ func (j *job) follow(hangUp func(), watch func(running context.Context, beside *
 		beside.Go(func() { j.feedGivenInput(running) })
 	}
 	watch(running, &beside)
-	exit, err := j.session.Wait(j.output)
+	exit, err := j.session.Wait(j.maskedOutput)
+	j.endOutput()
 	if ended(); err != nil {
 		hangUp()
 	}

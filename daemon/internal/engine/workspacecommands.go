@@ -10,7 +10,6 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
-	"github.com/agent-runner/agent-runner/daemon/internal/workspace/git"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -46,7 +45,7 @@ func (e *Engine) applyDefaults(ctx context.Context, caller Caller, r *rpc.RunJob
 
 // WorkspaceExec runs a command string in a workspace.
 func (e *Engine) WorkspaceExec(ctx context.Context, caller Caller, p *rpc.WorkspaceExecParams, events rpc.Events) (*rpc.RunJobResult, error) {
-	r := &rpc.RunJobRequest{Command: rpc.Command{Shell: p.Command, Cwd: p.Cwd}, Policy: p.Policy, Limits: p.Limits, Backend: p.Backend}
+	r := &rpc.RunJobRequest{Command: rpc.Command{Shell: p.Command, Cwd: p.Cwd}, Policy: p.Policy, Secrets: p.Secrets, Limits: p.Limits, Backend: p.Backend}
 	switch {
 	case p.Command == "":
 		return nil, fault.Invalid("command", `is required: a string such as "ls -l"`)
@@ -59,20 +58,11 @@ func (e *Engine) WorkspaceExec(ctx context.Context, caller Caller, p *rpc.Worksp
 		err := fault.New(rpc.CodeLimitExceeded, `for a longer command, send job.submit with workspace.id`, "the timeout is above workspace.exec's %v seconds", maxExecTime.Seconds())
 		return nil, fault.With(fault.With(err, "field", "timeout"), "ceiling", strconv.Itoa(int(maxExecTime.Seconds())))
 	}
-	return e.runBriefly(ctx, caller, p.ID, r, events)
-}
-
-// WorkspaceGit runs one of git's operations in a workspace.
-func (e *Engine) WorkspaceGit(ctx context.Context, caller Caller, p *rpc.WorkspaceGitParams) (*rpc.RunJobResult, error) {
-	argv, err := git.Argv(p.Operation, p.Args)
-	if err != nil {
-		return nil, err
-	}
-	return e.runBriefly(ctx, caller, p.ID, &rpc.RunJobRequest{Command: rpc.Command{Argv: argv, Cwd: p.Cwd}}, rpc.Events{})
+	return e.runBriefly(ctx, caller, p.ID, r, acceptance{}, events)
 }
 
 // runBriefly puts exec's defaults beneath the workspace's.
-func (e *Engine) runBriefly(ctx context.Context, caller Caller, id rpc.WorkspaceID, r *rpc.RunJobRequest, events rpc.Events) (*rpc.RunJobResult, error) {
+func (e *Engine) runBriefly(ctx context.Context, caller Caller, id rpc.WorkspaceID, r *rpc.RunJobRequest, how acceptance, events rpc.Events) (*rpc.RunJobResult, error) {
 	record, err := e.workspaces.Record(caller.Name, id)
 	if err != nil {
 		return nil, err
@@ -84,5 +74,5 @@ func (e *Engine) runBriefly(ctx context.Context, caller Caller, id rpc.Workspace
 		l.TimeoutMS = new(min(*own.TimeoutMS, maxExecTime.Milliseconds()))
 	}
 	r.Workspace.ID = id
-	return e.Run(ctx, caller, r, events)
+	return e.runAs(ctx, caller, r, how, events)
 }

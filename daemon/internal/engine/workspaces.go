@@ -23,9 +23,9 @@ func inWorkspace[R any](ctx context.Context, e *Engine, caller Caller, id rpc.Wo
 }
 
 // checkSettings refuses those that no job could run under.
-func (e *Engine) checkSettings(s *rpc.WorkspaceSettings) error {
-	c := e.Config()
-	if err := cmp.Or(policy.MayWrite(c), workspace.CheckOwn(s, c.Workspaces.MaxQuotaMB)); err != nil {
+func (e *Engine) checkSettings(p *rpc.WorkspaceParams) error {
+	c, s := e.Config(), &p.WorkspaceSettings
+	if err := cmp.Or(policy.MayWrite(c), workspace.CheckOwn(s, c.Workspaces.MaxQuotaMB), workspace.CheckSSH(p.SSHKey, s.SSHKnownHosts)); err != nil {
 		return err
 	}
 	// On a copy, since normalising fills in today's defaults.
@@ -48,10 +48,10 @@ func (e *Engine) checkSettings(s *rpc.WorkspaceSettings) error {
 // CreateWorkspace makes an empty one.
 func (e *Engine) CreateWorkspace(ctx context.Context, caller Caller, p *rpc.WorkspaceParams) (*rpc.WorkspaceInfo, error) {
 	p.QuotaMB = cmp.Or(p.QuotaMB, new(min(workspace.DefaultQuotaMB, e.Config().Workspaces.MaxQuotaMB)))
-	if err := e.checkSettings(&p.WorkspaceSettings); err != nil {
+	if err := e.checkSettings(p); err != nil {
 		return nil, err
 	}
-	return e.create(ctx, caller, p.ID, p.WorkspaceSettings, nil)
+	return e.create(ctx, caller, p.ID, p.WorkspaceSettings, func(w *workspace.Workspace) error { return w.SetKey(p.SSHKey) })
 }
 
 func (e *Engine) create(ctx context.Context, caller Caller, id rpc.WorkspaceID, s rpc.WorkspaceSettings, fill func(*workspace.Workspace) error) (*rpc.WorkspaceInfo, error) {
@@ -70,14 +70,19 @@ func (e *Engine) create(ctx context.Context, caller Caller, id rpc.WorkspaceID, 
 
 // UpdateWorkspace replaces the settings that are given.
 func (e *Engine) UpdateWorkspace(ctx context.Context, caller Caller, p *rpc.WorkspaceParams) (*rpc.WorkspaceInfo, error) {
-	err := e.checkSettings(&p.WorkspaceSettings)
+	err := e.checkSettings(p)
 	if err == nil {
 		err = e.workspaces.Update(ctx, caller.Name, p.ID, p.WorkspaceSettings)
 	}
 	if err != nil {
 		return nil, err
 	}
-	return e.WorkspaceInfo(ctx, caller, &rpc.WorkspaceIDParams{ID: p.ID})
+	return inWorkspace(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.WorkspaceInfo, error) {
+		if err := w.SetKey(p.SSHKey); err != nil {
+			return nil, err
+		}
+		return w.Info()
+	})
 }
 
 // WorkspaceInfo describes one.
@@ -135,6 +140,9 @@ func (e *Engine) Fork(ctx context.Context, caller Caller, p *rpc.ForkParams) (*r
 	}
 	return changing(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.WorkspaceInfo, error) {
 		return e.create(ctx, caller, p.NewID, w.Settings, func(fork *workspace.Workspace) (err error) {
+			if err := w.CopyKeyTo(fork); err != nil {
+				return err
+			}
 			if p.Checkpoint == "" {
 				return w.CopyTo(ctx, fork)
 			}

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/tunnel"
 	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -27,6 +28,7 @@ type Session struct {
 	conn           *wire.Conn
 	stdout, stderr stream
 	channels       channels
+	tunnel         *tunnel.Tunnel // nil if the job has no network
 
 	inputMu sync.Mutex
 	// window holds a token while the guest can take a piece of input.
@@ -72,6 +74,11 @@ func (s *Session) expect(wanted ...wire.Type) (wire.Frame, error) {
 	return f, f.Unexpected()
 }
 
+// OpenTunnel has Wait pass the streams that the guest opens to serve, which must not wait.
+func (s *Session) OpenTunnel(serve func(_ *tunnel.Stream, request []byte)) {
+	s.tunnel = tunnel.Daemon(s.conn, guestproto.TypeTunnel, serve)
+}
+
 // Start sends the command. Started says what came of it.
 func (s *Session) Start(start *guestproto.Start) error {
 	s.stdout.Keep, s.stderr.Keep = start.Stdout, start.Stderr
@@ -92,9 +99,12 @@ func (s *Session) Started() error {
 func (s *Session) Wait(output func(_ rpc.Stream, skipped int64, data []byte)) (guestproto.Exit, error) {
 	defer close(s.ended)
 	defer s.channels.close()
+	if s.tunnel != nil {
+		defer s.tunnel.Close()
+	}
 	for {
 		f, err := s.expect(guestproto.TypeStdout, guestproto.TypeStderr, guestproto.TypeStdoutSkipped, guestproto.TypeStderrSkipped,
-			guestproto.TypeFurther, guestproto.TypeStdinAck, guestproto.TypeExit)
+			guestproto.TypeFurther, guestproto.TypeTunnel, guestproto.TypeStdinAck, guestproto.TypeExit)
 		if err != nil {
 			return guestproto.Exit{}, err
 		}
@@ -109,6 +119,11 @@ func (s *Session) Wait(output func(_ rpc.Stream, skipped int64, data []byte)) (g
 			err = s.stderr.skip(f)
 		case guestproto.TypeFurther:
 			err = s.channels.route(f)
+		case guestproto.TypeTunnel:
+			if s.tunnel == nil {
+				return guestproto.Exit{}, f.Unexpected()
+			}
+			err = s.tunnel.Receive(f)
 		case guestproto.TypeStdinAck:
 			select {
 			case s.window <- struct{}{}:

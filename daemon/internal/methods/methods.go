@@ -54,7 +54,7 @@ var Table = map[string]Method{
 	"job.get":       onJob("Return a job's result so far.", (*engine.Engine).Get),
 	"job.wait":      onJob("Return a job's terminal result.", (*engine.Engine).Wait),
 	"job.cancel":    onJob("End a job and return its terminal result.", (*engine.Engine).Cancel),
-	"job.replay":    onJob("Run a job again on its recorded input, and compare the results.", (*engine.Engine).Replay),
+	"job.replay":    plain("Run a job again on its recorded input, and compare the results.", (*engine.Engine).Replay),
 	"job.artifacts": onJob("List a job's artifacts.", (*engine.Engine).Artifacts),
 	"job.diff":      onJob("Return a job's changes as a patch for git apply.", (*engine.Engine).Diff),
 	"job.changes":   onJob("Return a job's changes with the hashes before and after.", (*engine.Engine).Changes),

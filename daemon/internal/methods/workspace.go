@@ -23,6 +23,7 @@ var workspaceMethods = map[string]Method{
 			return c.Engine.WorkspaceExec(ctx, c.Caller, p, c.Events)
 		}),
 	"workspace.git":               plain("Run a git operation in a workspace, and return the job's result.", (*engine.Engine).WorkspaceGit),
+	"workspace.clone":             plain("Clone a repository into a workspace's repos/NAME, or pull it, and return the job's result.", (*engine.Engine).WorkspaceClone),
 	"workspace.files":             plain("List a workspace's files.", (*engine.Engine).Files),
 	"workspace.read":              plain("Read a part of a workspace's file.", (*engine.Engine).ReadFile),
 	"workspace.grep":              plain("Search a workspace's text files.", (*engine.Engine).Grep),

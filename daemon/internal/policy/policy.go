@@ -45,6 +45,7 @@ func Decide(c *config.Config, r *rpc.RunJobRequest) (decision rpc.PolicyDecision
 	if r.Command.Shell == "" {
 		decision.Messages[0] = fault.Clip(fmt.Sprintf("%q is allowed", r.Command.Argv[0]))
 	}
+	decision.Messages = append(decision.Messages, unusedSecrets(r)...)
 	return decision, nil
 }
 
@@ -64,9 +65,10 @@ func version(c *config.Config, r *rpc.RunJobRequest) string {
 	encoded, _ := codec.Marshal(&struct { // plain data, which always encodes
 		Autonomy config.Autonomy `json:"autonomy"`
 		Policy   config.Policy   `json:"policy"`
+		Network  config.Network  `json:"network"`
 		Ceilings *rpc.Limits     `json:"limits"`
 		Request  rpc.Policy      `json:"request"`
-	}{c.Autonomy, c.Policy, c.Ceilings(), r.Policy})
+	}{c.Autonomy, c.Policy, c.Network, c.Ceilings(), r.Policy})
 	v := latest.Load()
 	if v == nil || v.encoded != string(encoded) {
 		v = &versioned{encoded: string(encoded)}
@@ -166,25 +168,21 @@ func checkArguments(r *rpc.RunJobRequest) *rpc.Error {
 }
 
 func checkEnv(c *config.Config, r *rpc.RunJobRequest) *rpc.Error {
-	for _, key := range slices.Sorted(maps.Keys(r.Command.Env)) {
+	keys := slices.Sorted(maps.Keys(r.Command.Env))
+	for _, s := range r.Secrets { // which the request allows by naming them
+		keys = append(keys, s.Env)
+	}
+	for i, key := range keys {
 		names := func(pattern string) bool {
 			prefix, open := strings.CutSuffix(pattern, "*")
 			return key == pattern || open && strings.HasPrefix(key, prefix)
 		}
 		switch {
 		case slices.ContainsFunc(c.Policy.DeniedEnv, names):
-			return fault.With(fault.New(rpc.CodeEnvDenied, "leave it out of command.env", "the operator denies the variable %q", key), "key", key)
-		case !slices.ContainsFunc(c.Policy.AllowedEnv, names) && !slices.ContainsFunc(r.Policy.AllowedEnv, names):
+			return fault.With(fault.New(rpc.CodeEnvDenied, "leave it out of command.env and secrets", "the operator denies the variable %q", key), "key", key)
+		case i < len(r.Command.Env) && !slices.ContainsFunc(c.Policy.AllowedEnv, names) && !slices.ContainsFunc(r.Policy.AllowedEnv, names):
 			return fault.With(fault.New(rpc.CodeEnvDenied, "add it to policy.allowed_env", "the variable %q is not allowed", key), "key", key)
 		}
-	}
-	return nil
-}
-
-func checkNetwork(_ *config.Config, r *rpc.RunJobRequest) *rpc.Error {
-	if r.Policy.Network != rpc.NetworkDisabled {
-		return fault.New(rpc.CodeNetworkDenied, `set policy.network to "disabled", and bring what the job needs in its workspace`,
-			"policy.network is %q, and this version gives jobs no network", r.Policy.Network)
 	}
 	return nil
 }

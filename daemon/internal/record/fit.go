@@ -47,7 +47,7 @@ const (
 
 // mostBytes bounds the size of a usual result from above, for far less than encoding it.
 func mostBytes(r *rpc.RunJobResult) int64 {
-	if r.Error != nil || r.Trace != nil || len(r.Artifacts)+len(r.SkippedArtifacts)+len(r.Changes) > 0 {
+	if r.Error != nil || r.Trace != nil || len(r.Artifacts)+len(r.SkippedArtifacts)+len(r.Changes)+len(r.Network.Allowed)+len(r.Network.Denied) > 0 {
 		return math.MaxInt64
 	}
 	size := fixedBytes + escaped*len(r.Command.Cwd)
@@ -70,6 +70,9 @@ func shrinkLists(r *rpc.RunJobResult, maxBytes int64) (room int64, err error) {
 			r.Excluded = r.Excluded[:len(r.Excluded)/2]
 		case len(r.Changes) > 0:
 			r.Changes, r.ChangesTruncated = r.Changes[:len(r.Changes)/2], true
+		case len(r.Network.Allowed)+len(r.Network.Denied) > 0:
+			n := &r.Network
+			n.Allowed, n.Denied, n.Truncated = n.Allowed[:len(n.Allowed)/2], n.Denied[:len(n.Denied)/2], true
 		case len(r.SkippedArtifacts) > 0:
 			r.SkippedArtifacts = r.SkippedArtifacts[:len(r.SkippedArtifacts)/2]
 		case len(r.PolicyDecision.Messages) > 0:

@@ -20,8 +20,8 @@ func normalizePolicy(p *rpc.Policy) error {
 		CheckCommands("policy.allowed_commands", p.AllowedCommands),
 		normalizeExecutables(p),
 		names("policy.allowed_env", &p.AllowedEnv, nil),
-		Enum("policy.network", &p.Network, rpc.NetworkDisabled, rpc.NetworkAllowlist, rpc.NetworkEnabled),
-		names("policy.allowed_hosts", &p.AllowedHosts, nil),
+		NormalizeNetwork(&p.Network),
+		names("policy.allowed_hosts", &p.AllowedHosts, allowedHost),
 		names("policy.require", &p.Require, func(field string, key *rpc.IsolationKey) error {
 			return Enum(field, key, rpc.IsolateFilesystem, rpc.IsolateNetwork, rpc.IsolateMemory, rpc.IsolateCPU,
 				rpc.IsolateProcesses, rpc.IsolateDisk, rpc.IsolateSyscalls)

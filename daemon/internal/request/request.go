@@ -60,6 +60,7 @@ func Normalize(r *rpc.RunJobRequest, ceilings *rpc.Limits) error {
 		normalizeTerminal(&r.Command),
 		normalizeWorkspace(&r.Workspace),
 		normalizePolicy(&r.Policy),
+		normalizeSecrets(r),
 		normalizeLimits(&r.Limits, ceilings),
 		NormalizeBackend(&r.Backend),
 	)

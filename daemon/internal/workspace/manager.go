@@ -32,6 +32,7 @@ const (
 	recordName      = "workspace.json"
 	filesName       = "files"
 	checkpointsName = "checkpoints"
+	keyName         = "ssh_key"
 	turnName        = "turn"
 )
 

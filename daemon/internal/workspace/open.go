@@ -128,7 +128,7 @@ func (w *Workspace) Info() (*rpc.WorkspaceInfo, error) {
 		WorkspaceSummary: rpc.WorkspaceSummary{ID: w.ID, CreatedAt: w.CreatedAt, WorkspaceSettings: w.Settings},
 		UsedBytes:        usage.Used, Quota: "watched", Checkpoints: checkpoints,
 	}
-	if w.Volume != "" {
+	if w.describeKey(info); w.Volume != "" {
 		info.Quota = "loop_ext4"
 	}
 	return info, errors.Join(errUsage, err)

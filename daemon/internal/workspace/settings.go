@@ -20,7 +20,7 @@ const DefaultQuotaMB = 5120
 func overlaid(s, given rpc.WorkspaceSettings) rpc.WorkspaceSettings {
 	s.Policy, s.Limits, s.Backend = cmp.Or(given.Policy, s.Policy), cmp.Or(given.Limits, s.Limits), cmp.Or(given.Backend, s.Backend)
 	s.QuotaMB, s.GitName, s.GitEmail = cmp.Or(given.QuotaMB, s.QuotaMB), cmp.Or(given.GitName, s.GitName), cmp.Or(given.GitEmail, s.GitEmail)
-	if given.Env != nil {
+	if s.SSHKnownHosts = cmp.Or(given.SSHKnownHosts, s.SSHKnownHosts); given.Env != nil {
 		s.Env = given.Env
 	}
 	return s

@@ -1,0 +1,126 @@
+package egress
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/tunnel"
+)
+
+// nearPatience is how long a connect that should not block is held up, to learn whether a near server is there.
+const nearPatience = time.Second
+
+// connect serves one connection of the job's, to its end.
+func (p *Proxy) connect(s *tunnel.Stream, to netip.AddrPort, blocking bool) {
+	e, n := p.endpointOf(to)
+	r, err := p.routeTo(e, n)
+	if d, denied := errors.AsType[*denial](err); denied {
+		errno := unix.EACCES
+		if p.ledger.deny(e, *d); to.Addr().IsLoopback() || to.Addr().IsUnspecified() {
+			errno = unix.ECONNREFUSED // as without a network
+		}
+		refuse(s, errno)
+		return
+	}
+	account := p.ledger.allow(e)
+	if err != nil {
+		account.fail(plain(err))
+		refuse(s, err)
+		return
+	}
+	// An event loop must not wait for a far server. It is told yes, and sees a failure as a reset.
+	var answered sync.Once
+	agree := func() { answered.Do(func() { answer(s, guestproto.Reply{}) }) }
+	if !blocking && r.isNear() {
+		defer time.AfterFunc(nearPatience, agree).Stop()
+	} else if !blocking {
+		agree()
+	}
+	server, err := p.dialFor(s, r)
+	if err != nil {
+		account.fail(plain(err))
+		answered.Do(func() { refuse(s, err) })
+		return
+	}
+	defer context.AfterFunc(p.ctx, func() { server.Close() })()
+	agree()
+	if secrets := p.secretsFor(e); len(secrets) > 0 {
+		var isTLS bool
+		if server, isTLS = sniff(s, server); isTLS {
+			(&injector{Proxy: p, route: r, secrets: secrets, account: account}).serve(s, server)
+			return
+		}
+	}
+	s.Bridge(counted{server, account})
+}
+
+// dialFor gives up when the job does, unless that has left something to send.
+func (p *Proxy) dialFor(s *tunnel.Stream, r *route) (net.Conn, error) {
+	ctx, cancel := context.WithCancel(p.ctx)
+	defer cancel()
+	go func() {
+		select {
+		case <-s.Gone():
+			if !s.HasUnread() {
+				cancel()
+			}
+		case <-ctx.Done():
+		}
+	}()
+	return p.dial(ctx, r)
+}
+
+// counted makes a tunnel.Socket of a connection to a server.
+type counted struct {
+	net.Conn
+	account *account
+}
+
+func (c counted) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	c.account.received.Add(int64(n))
+	return n, err
+}
+
+func (c counted) Write(p []byte) (int, error) {
+	n, err := c.Conn.Write(p)
+	c.account.sent.Add(int64(n))
+	return n, err
+}
+
+func (c counted) CloseWrite() error { return closeWrite(c.Conn) }
+
+func (c counted) Abort() {
+	if tcp, ok := c.Conn.(*net.TCPConn); ok {
+		_ = tcp.SetLinger(0) // it may be closed already
+	}
+	c.Close()
+}
+
+func closeWrite(conn net.Conn) error {
+	if half, ok := conn.(interface{ CloseWrite() error }); ok {
+		return half.CloseWrite()
+	}
+	return conn.Close()
+}
+
+// plain is an error without the host's own addresses and name servers, which are not the caller's business.
+func plain(err error) string {
+	if dns, ok := errors.AsType[*net.DNSError](err); ok {
+		if dns.IsNotFound {
+			return "there is no such host"
+		}
+		return "the host could not resolve the name"
+	}
+	if op, ok := errors.AsType[*net.OpError](err); ok && op.Addr != nil {
+		return op.Err.Error()
+	}
+	return err.Error()
+}

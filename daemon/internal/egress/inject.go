@@ -1,0 +1,166 @@
+package egress
+
+import (
+	"context"
+	"crypto/tls"
+	"encoding/base64"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/hosts"
+	"github.com/agent-runner/agent-runner/daemon/internal/secret"
+	"github.com/agent-runner/agent-runner/internal/tunnel"
+)
+
+// These bound what one connection of a job's costs the daemon.
+const (
+	maxHeaderBytes = 64 << 10
+	maxRequests    = 32
+	receiveBuffer  = 256 << 10
+)
+
+// secretsFor returns those that an endpoint is to get.
+func (p *Proxy) secretsFor(e hosts.Endpoint) (set secret.Set) {
+	for _, s := range p.Secrets {
+		list := hosts.ParseList(s.Hosts)
+		if slices.ContainsFunc(e.Host.Aliases(), func(h hosts.Host) bool { return list.Allows(hosts.Endpoint{Host: h, Port: e.Port}) }) {
+			set = append(set, s)
+		}
+	}
+	return set
+}
+
+// An injector ends one TLS connection of the job's, and passes its requests on with the real values.
+type injector struct {
+	*Proxy
+	route   *route
+	secrets secret.Set
+	account *account
+}
+
+var quiet = log.New(io.Discard, "", 0) // package http would log what the job sends
+
+// serve takes over the connection that has been made to the server.
+func (in *injector) serve(s *tunnel.Stream, server net.Conn) {
+	defer server.Close()
+	dialled := make(chan net.Conn, 1)
+	dialled <- server
+	bounds := &http.HTTP2Config{MaxConcurrentStreams: maxRequests, MaxReceiveBufferPerConnection: receiveBuffer, MaxReceiveBufferPerStream: receiveBuffer}
+	transport := &http.Transport{
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			select {
+			case conn := <-dialled:
+				return conn, nil
+			default:
+				return in.dial(ctx, in.route)
+			}
+		},
+		TLSClientConfig:     &tls.Config{RootCAs: in.outside.Roots, MinVersion: tls.VersionTLS12},
+		TLSHandshakeTimeout: dialTimeout, ExpectContinueTimeout: time.Second, MaxResponseHeaderBytes: 16 * maxHeaderBytes,
+		ForceAttemptHTTP2: true, DisableCompression: true, MaxConnsPerHost: 4,
+	}
+	defer transport.CloseIdleConnections()
+	ctx, cancel := context.WithCancel(in.ctx)
+	defer cancel()
+	front := &http.Server{ //nolint:gosec // no timeouts: the job's own ends it
+		Handler: in.handler(transport), BaseContext: func(net.Listener) context.Context { return ctx },
+		TLSConfig:      &tls.Config{GetCertificate: in.authority.certificateFor(in.route.Host), MinVersion: tls.VersionTLS12},
+		MaxHeaderBytes: maxHeaderBytes, HTTP2: bounds, ErrorLog: quiet,
+	}
+	// Package http needs deadlines, which a pipe has and a stream does not.
+	ours, theirs := net.Pipe()
+	defer context.AfterFunc(ctx, func() { ours.Close() })()
+	var serving sync.WaitGroup
+	serving.Go(func() { _ = front.ServeTLS(listenerOf(theirs), "", "") }) // it ends with Close
+	s.Bridge(counted{ours, in.account})
+	front.Close()
+	serving.Wait()
+}
+
+func (in *injector) handler(transport http.RoundTripper) http.Handler {
+	forward := &httputil.ReverseProxy{
+		Transport: transport, Rewrite: in.rewrite, FlushInterval: -1, ErrorLog: quiet,
+		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
+			if r.Context().Err() == nil {
+				in.account.fail(plain(err))
+			}
+			http.Error(w, "agent-runner: "+in.Secrets.Mask(plain(err)), http.StatusBadGateway)
+		},
+	}
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		switch {
+		case !slices.Contains(in.route.Host.Aliases(), hostOf(r)): // a server for many sites would hand the secret to another
+			http.Error(w, "agent-runner: this connection is for "+string(in.route.Host), http.StatusMisdirectedRequest)
+		case r.Method == http.MethodConnect, strings.EqualFold(r.Method, http.MethodTrace), strings.EqualFold(r.Method, "TRACK"):
+			http.Error(w, "agent-runner: that method would show or pass on the request's secrets", http.StatusMethodNotAllowed)
+		default:
+			w.Header()["Content-Type"] = nil // or one would be guessed
+			forward.ServeHTTP(w, r)
+		}
+	})
+}
+
+func hostOf(r *http.Request) hosts.Host {
+	p, _ := hosts.Parse(r.Host) // the zero Pattern is nobody's
+	return p.Host
+}
+
+func (in *injector) rewrite(r *httputil.ProxyRequest) {
+	// The Transport dials the route whatever this says, but checks the certificate against it.
+	r.Out.URL.Scheme, r.Out.URL.Host = "https", hosts.Endpoint{Host: hostOf(r.In), Port: in.route.Port}.String()
+	r.Out.URL.RawQuery = r.In.URL.RawQuery
+	var pairs []string
+	for _, s := range in.secrets {
+		pairs = append(pairs, secret.Placeholder(s.Env), s.Value)
+	}
+	values := strings.NewReplacer(pairs...)
+	for _, header := range r.Out.Header {
+		for i := range header {
+			header[i] = substitute(header[i], values)
+		}
+	}
+}
+
+// substitute looks inside Basic credentials too.
+func substitute(header string, values *strings.Replacer) string {
+	if scheme, encoded, _ := strings.Cut(header, " "); strings.EqualFold(scheme, "Basic") {
+		if decoded, err := base64.StdEncoding.DecodeString(strings.TrimSpace(encoded)); err == nil {
+			return scheme + " " + base64.StdEncoding.EncodeToString([]byte(values.Replace(string(decoded))))
+		}
+	}
+	return values.Replace(header)
+}
+
+// oneConn is a listener that has a single connection.
+type oneConn struct {
+	conns chan net.Conn
+	addr  net.Addr
+	close sync.Once
+}
+
+func listenerOf(conn net.Conn) net.Listener {
+	l := &oneConn{conns: make(chan net.Conn, 1), addr: conn.LocalAddr()}
+	l.conns <- conn
+	return l
+}
+
+func (l *oneConn) Accept() (net.Conn, error) {
+	if conn, open := <-l.conns; open {
+		return conn, nil
+	}
+	return nil, net.ErrClosed
+}
+
+func (l *oneConn) Close() error {
+	l.close.Do(func() { close(l.conns) })
+	return nil
+}
+
+func (l *oneConn) Addr() net.Addr { return l.addr }

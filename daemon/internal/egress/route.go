@@ -1,0 +1,121 @@
+package egress
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"net/url"
+	"slices"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/hosts"
+)
+
+var loopback = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
+
+// A route is a way to an endpoint that has been checked: through the upstream proxy, or to one of addrs.
+type route struct {
+	hosts.Endpoint
+	upstream *url.URL
+	addrs    []netip.Addr
+}
+
+// isNear reports whether it stays on the host or its own network.
+func (r *route) isNear() bool { return r.upstream == nil && !hosts.IsPublic(r.addrs[0]) }
+
+// A denial is why an endpoint may not be reached.
+type denial struct {
+	// private, unless zero, is the address that an allowed name has.
+	private netip.Addr
+}
+
+func (*denial) Error() string { return "not allowed" }
+
+// endpointOf returns what the job means by an address. If that is a stand-in, it has a name.
+func (p *Proxy) endpointOf(to netip.AddrPort) (hosts.Endpoint, *name) {
+	addr := to.Addr()
+	if n := p.names.behind(addr); n != nil {
+		return hosts.Endpoint{Host: n.host, Port: to.Port()}, n
+	}
+	if addr.IsUnspecified() { // which the kernel takes for the loopback
+		addr = loopback[0]
+	}
+	e := hosts.Endpoint{Host: hosts.Host(addr.String()), Port: to.Port()}
+	if aliases := e.Host.Aliases(); len(aliases) > 1 {
+		// Whichever of the two a program tries for "localhost", it gets what the request names.
+		for _, alias := range slices.Concat([]hosts.Host{hosts.Localhost}, aliases) {
+			if named := (hosts.Endpoint{Host: alias, Port: e.Port}); p.Allowed.Names(named) {
+				return named, nil
+			}
+		}
+	}
+	return e, nil
+}
+
+func (p *Proxy) upstreamFor(e hosts.Endpoint) (*url.URL, error) {
+	upstream, err := p.outside.Upstream(&url.URL{Scheme: "https", Host: e.String()})
+	if err != nil {
+		return nil, errors.New("the runner's HTTPS_PROXY is no URL") // err would show its password
+	}
+	return upstream, nil
+}
+
+// routeTo is the one place that decides. Its error may be a *denial.
+func (p *Proxy) routeTo(e hosts.Endpoint, n *name) (*route, error) {
+	if !p.Allowed.Allows(e) {
+		return nil, &denial{}
+	}
+	own, errOwn := p.own()
+	upstream, err := p.upstreamFor(e)
+	if err = errors.Join(err, errOwn); err != nil {
+		return nil, err
+	}
+	addrs := loopback
+	if addr, isAddr := e.Host.Addr(); isAddr {
+		addrs = []netip.Addr{addr}
+	} else if n != nil && upstream != nil {
+		addrs, _ = p.resolve(n, resolveTimeoutUpstream) // what we cannot resolve is for that proxy to judge
+	} else if n != nil {
+		if addrs, err = p.resolve(n, resolveTimeout); err != nil {
+			return nil, err
+		}
+	}
+	r, refused := &route{Endpoint: e, upstream: upstream}, &denial{}
+	for _, addr := range addrs {
+		if hosts.IsPublic(addr) && !slices.Contains(own, addr) || p.isNamed(e, addr) {
+			r.addrs = append(r.addrs, addr)
+		} else if !refused.private.IsValid() {
+			refused.private = addr
+		}
+	}
+	// An upstream proxy would choose among all of them.
+	if upstream == nil && len(r.addrs) == 0 || upstream != nil && refused.private.IsValid() {
+		return nil, refused
+	}
+	return r, nil
+}
+
+// isNamed judges an address that is not public. The operator must have named it,
+// and the request it or the host: under a wildcard, anyone's name could lead there.
+func (p *Proxy) isNamed(e hosts.Endpoint, addr netip.Addr) bool {
+	literal := hosts.Endpoint{Host: hosts.Host(addr.String()), Port: e.Port}
+	return p.Ceiling.Names(literal) && (p.Allowed.Names(e) || p.Allowed.Names(literal))
+}
+
+// hintFor says what to allow.
+func (p *Proxy) hintFor(e hosts.Endpoint, d denial) string {
+	const request, operator = "policy.allowed_hosts", "the operator's [network] allowed_hosts"
+	literal := hosts.Endpoint{Host: hosts.Host(d.private.String()), Port: e.Port}
+	where := request
+	if !p.Ceiling.Covers(hosts.Pattern(e)) {
+		where += ", and to " + operator
+	}
+	switch addr, _ := e.Host.Addr(); {
+	case d.private.IsValid() && !p.Ceiling.Names(literal):
+		return fmt.Sprintf("its address is private or the host's own: add %q to %s", literal, operator)
+	case d.private.IsValid():
+		return fmt.Sprintf("its address is private, which no wildcard allows: add %q to %s", e, request)
+	case addr.IsLoopback():
+		return fmt.Sprintf("nothing in the sandbox listens there; for the host's port, add %q to %s", e, where)
+	}
+	return fmt.Sprintf("add %q to %s", e, where)
+}

@@ -1,0 +1,52 @@
+package egress
+
+import (
+	"net"
+
+	"github.com/agent-runner/agent-runner/internal/tunnel"
+)
+
+// tlsHandshake is the first byte of a ClientHello's record.
+const tlsHandshake = 0x16
+
+// sniff waits for either side to speak, and reports whether that was the job,
+// with TLS. Neither side loses a byte.
+func sniff(s *tunnel.Stream, server net.Conn) (_ net.Conn, isTLS bool) {
+	early := &readAhead{Conn: server, done: make(chan struct{}), first: make([]byte, 1)}
+	go func() {
+		defer close(early.done)
+		var n int
+		n, early.err = server.Read(early.first)
+		early.first = early.first[:n]
+	}()
+	select {
+	case <-early.done:
+		return early, false
+	case <-s.Readable():
+		data, _ := s.Peek() // an error stays for the next reader
+		return early, len(data) > 0 && data[0] == tlsHandshake
+	}
+}
+
+// A readAhead is a connection whose first read is under way.
+type readAhead struct {
+	net.Conn
+	done  chan struct{}
+	first []byte
+	err   error
+}
+
+func (r *readAhead) Read(p []byte) (int, error) {
+	<-r.done
+	if len(r.first) > 0 {
+		n := copy(p, r.first)
+		r.first = r.first[n:]
+		return n, nil
+	}
+	if r.err != nil {
+		return 0, r.err
+	}
+	return r.Conn.Read(p)
+}
+
+func (r *readAhead) CloseWrite() error { return closeWrite(r.Conn) }

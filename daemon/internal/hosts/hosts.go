@@ -1,0 +1,177 @@
+// Package hosts reads lists of allowed hosts, and says what they allow.
+package hosts
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/net/idna"
+)
+
+// A Host is a name in lower-case ASCII with no final dot, or an address as netip writes it.
+type Host string
+
+// Localhost stands for both loopback addresses, whatever any resolver says.
+const Localhost Host = "localhost"
+
+// Loopback are the ways to say "this machine" that programs use in each other's place.
+var Loopback = []Host{Localhost, "127.0.0.1", "::1"}
+
+// Addr reports false for a name.
+func (h Host) Addr() (netip.Addr, bool) {
+	addr, err := netip.ParseAddr(string(h))
+	return addr, err == nil
+}
+
+// Aliases returns the host, and then its other spellings.
+func (h Host) Aliases() []Host {
+	if !slices.Contains(Loopback, h) {
+		return []Host{h}
+	}
+	return append([]Host{h}, slices.DeleteFunc(slices.Clone(Loopback), func(other Host) bool { return other == h })...)
+}
+
+// An Endpoint is where a job connects to.
+type Endpoint struct {
+	Host Host
+	Port uint16
+}
+
+// String leaves out a port of zero.
+func (e Endpoint) String() string {
+	if e.Port == 0 {
+		return string(e.Host)
+	}
+	return net.JoinHostPort(string(e.Host), strconv.Itoa(int(e.Port)))
+}
+
+// A Pattern is an entry of a list. Its Host may also be "*", "*." and a name, or
+// a range of addresses. A Port of zero is any.
+type Pattern Endpoint
+
+// AnyPublic is the Host of the patterns for every public one.
+const AnyPublic Host = "*"
+
+func (p Pattern) String() string { return Endpoint(p).String() }
+
+// IsRange reports whether the Host is such as 10.0.0.0/8.
+func (p Pattern) IsRange() bool { return strings.Contains(string(p.Host), "/") }
+
+var errForm = errors.New(`is not such as "example.org", "*.example.org", "example.org:8443" or "127.0.0.1:5432"`)
+
+// Parse brings an entry into normal form. Its error continues a sentence that starts with the entry.
+func Parse(text string) (Pattern, error) {
+	text = strings.TrimSpace(text)
+	if strings.Contains(text, "://") {
+		return Pattern{}, errors.New("is a URL: give its host alone")
+	}
+	var p Pattern
+	host, port, err := net.SplitHostPort(text)
+	if err == nil {
+		number, err := strconv.ParseUint(port, 10, 16)
+		if p.Port = uint16(number); port != "*" && (err != nil || number == 0) {
+			return Pattern{}, errors.New("has no port from 1 to 65535 after its colon")
+		}
+	} else if host = text; strings.HasPrefix(text, "[") && strings.HasSuffix(text, "]") {
+		host = text[1 : len(text)-1]
+	}
+	if prefix, err := netip.ParsePrefix(host); err == nil {
+		p.Host = Host(prefix.Masked().String())
+	} else if addr, err := netip.ParseAddr(host); err == nil && addr.Zone() == "" {
+		p.Host = Host(addr.Unmap().String())
+	} else if p.Host = AnyPublic; host != string(AnyPublic) {
+		below, wild := strings.CutPrefix(host, "*.")
+		ascii, err := names.ToASCII(below)
+		name, ok := Name(ascii)
+		if p.Host = name; err != nil || !ok {
+			return Pattern{}, errForm
+		} else if wild {
+			p.Host = "*." + name
+		}
+	}
+	return p, nil
+}
+
+// names lets underscores and double hyphens through, which real hosts have.
+var names = idna.New(idna.MapForLookup(), idna.StrictDomainName(false), idna.CheckHyphens(false), idna.Transitional(false))
+
+// Name reports false for what is no host's name, or could be taken for an address.
+func Name(text string) (Host, bool) {
+	text = strings.TrimSuffix(text, ".")
+	if len(text) > 253 || strings.ContainsFunc(text, func(r rune) bool { return r >= 0x80 }) {
+		return "", false
+	}
+	text = strings.ToLower(text)
+	labels := strings.Split(text, ".")
+	for _, label := range labels {
+		if label == "" || len(label) > 63 || strings.Trim(label, "abcdefghijklmnopqrstuvwxyz0123456789-_") != "" {
+			return "", false
+		}
+	}
+	last := labels[len(labels)-1]
+	return Host(text), strings.Trim(last, "0123456789") != "" && !strings.HasPrefix(last, "0x")
+}
+
+// covers reports whether all that other stands for, p does too. Both are Hosts of patterns.
+func covers(p, other Host) bool {
+	addr, isAddr := other.Addr()
+	if prefix, err := netip.ParsePrefix(string(p)); err == nil {
+		return isAddr && prefix.Contains(addr)
+	}
+	switch below, wild := strings.CutPrefix(string(p), "*"); {
+	case isAddr && p == AnyPublic:
+		return IsPublic(addr)
+	case isAddr:
+		return p == other || p == Localhost && slices.Contains(Loopback, other)
+	case wild:
+		return other != Localhost && strings.HasSuffix(string(other), below)
+	}
+	return p == other
+}
+
+// A List allows what any of its patterns does.
+type List []Pattern
+
+// ParseList is for entries that have been checked. It passes over any other.
+func ParseList(texts []string) (list List) {
+	for _, text := range texts {
+		if p, err := Parse(text); err == nil {
+			list = append(list, p)
+		}
+	}
+	return list
+}
+
+// Allows reports whether a pattern stands for the endpoint.
+func (l List) Allows(e Endpoint) bool {
+	return slices.ContainsFunc(l, func(p Pattern) bool { return (p.Port == 0 || p.Port == e.Port) && covers(p.Host, e.Host) })
+}
+
+// AllowsHost is Allows for some port.
+func (l List) AllowsHost(h Host) bool {
+	return slices.ContainsFunc(l, func(p Pattern) bool { return covers(p.Host, h) })
+}
+
+// Names is Allows without the wildcards.
+func (l List) Names(e Endpoint) bool {
+	return slices.ContainsFunc(l, func(p Pattern) bool { return p.Host[0] != '*' && List{p}.Allows(e) })
+}
+
+// Covers reports whether a request may ask for the pattern, under this ceiling.
+func (l List) Covers(p Pattern) bool {
+	if p.Host == Localhost { // it then gets those of the addresses that the ceiling has
+		return slices.ContainsFunc(Loopback, func(h Host) bool { return l.Allows(Endpoint{h, p.Port}) })
+	}
+	return l.Allows(Endpoint(p))
+}
+
+// Overlaps reports whether the list allows anything that the pattern stands for.
+func (l List) Overlaps(p Pattern) bool {
+	return slices.ContainsFunc(l, func(own Pattern) bool {
+		return (own.Port == 0 || p.Port == 0 || own.Port == p.Port) && (covers(own.Host, p.Host) || covers(p.Host, own.Host))
+	})
+}

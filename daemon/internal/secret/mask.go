@@ -1,0 +1,139 @@
+package secret
+
+import (
+	"bytes"
+	"cmp"
+	"slices"
+	"strings"
+)
+
+// Mask takes the place of a value, or of several that overlap.
+const Mask = "***"
+
+// A Masker takes a Set's values out of one stream, however that is cut into pieces.
+// It holds back only what could be the start of a value, and takes linear time.
+type Masker struct {
+	matchers []matcher
+	held     []byte // the stream, from start on
+	start    int
+	done     int // up to here it has been passed on, or masked
+	found    []span
+	out      []byte
+}
+
+type span struct{ from, to int }
+
+// A matcher looks for one text, after Knuth, Morris and Pratt.
+type matcher struct {
+	text     string
+	fallback []int32 // for each length matched, the longest end of it that is also a start
+	matched  int32
+}
+
+func newMatcher(text string) matcher {
+	m := matcher{text: text, fallback: make([]int32, len(text)+1)}
+	for i := 1; i < len(text); i++ {
+		m.step(text[i])
+		m.fallback[i+1] = m.matched
+	}
+	m.matched = 0
+	return m
+}
+
+func (m *matcher) step(b byte) {
+	for m.matched > 0 && m.text[m.matched] != b {
+		m.matched = m.fallback[m.matched]
+	}
+	if m.text[m.matched] == b {
+		m.matched++
+	}
+}
+
+// scan adds the matches that end in data, which lies at offset.
+func (m *matcher) scan(found []span, data []byte, offset int) []span {
+	first := len(found)
+	for i := 0; i < len(data); i++ {
+		if m.matched == 0 {
+			skip := bytes.IndexByte(data[i:], m.text[0])
+			if skip < 0 {
+				break
+			}
+			i += skip
+		}
+		if m.step(data[i]); int(m.matched) < len(m.text) {
+			continue
+		}
+		m.matched = m.fallback[m.matched]
+		if to, last := offset+i+1, len(found)-1; last >= first && to-len(m.text) < found[last].to {
+			found[last].to = to
+		} else {
+			found = append(found, span{to - len(m.text), to})
+		}
+	}
+	return found
+}
+
+// Masker also looks for each value without the white space around it, which a
+// shell drops, and as a terminal shows its lines.
+func (set Set) Masker() *Masker {
+	var texts []string
+	for _, s := range set {
+		text := cmp.Or(strings.TrimSpace(s.Value), s.Value)
+		texts = append(texts, text, strings.ReplaceAll(text, "\n", "\r\n"))
+	}
+	m := &Masker{}
+	for _, text := range slices.Compact(texts) {
+		if text != "" {
+			m.matchers = append(m.matchers, newMatcher(text))
+		}
+	}
+	return m
+}
+
+// Next takes a piece, and returns what can be passed on. That is valid until the next call.
+func (m *Masker) Next(data []byte) []byte {
+	offset, open := m.start+len(m.held), 0
+	for i := range m.matchers {
+		m.found = m.matchers[i].scan(m.found, data, offset)
+		open = max(open, int(m.matchers[i].matched))
+	}
+	m.held = append(m.held, data...)
+	return m.release(offset + len(data) - open)
+}
+
+// End returns what was held back.
+func (m *Masker) End() []byte { return m.release(m.start + len(m.held)) }
+
+// release passes on the stream up to safe, before which no further match can start.
+func (m *Masker) release(safe int) []byte {
+	m.out = m.out[:0]
+	slices.SortFunc(m.found, func(a, b span) int { return cmp.Compare(a.from, b.from) })
+	settled := 0
+	for ; settled < len(m.found) && m.found[settled].from < safe; settled++ {
+		s := m.found[settled]
+		if s.from >= m.done {
+			m.out = append(append(m.out, m.held[m.done-m.start:s.from-m.start]...), Mask...)
+		}
+		m.done = max(m.done, s.to)
+	}
+	if m.done < safe {
+		m.out, m.done = append(m.out, m.held[m.done-m.start:safe-m.start]...), safe
+	}
+	m.found, m.held, m.start = slices.Delete(m.found, 0, settled), slices.Delete(m.held, 0, safe-m.start), safe
+	return m.out
+}
+
+// Mask is for a whole text of ours that may quote the job. As a host's name is in
+// lower case, it finds the values in that too.
+func (set Set) Mask(text string) string {
+	if len(set) == 0 {
+		return text
+	}
+	both := slices.Clone(set)
+	for _, s := range set {
+		s.Value = strings.ToLower(s.Value)
+		both = append(both, s)
+	}
+	m := both.Masker()
+	return string(m.Next([]byte(text))) + string(m.End())
+}

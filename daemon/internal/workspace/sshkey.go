@@ -1,0 +1,107 @@
+package workspace
+
+import (
+	"cmp"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/crypto/ssh"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const maxKeyBytes, maxKnownHostsBytes = 32 << 10, 256 << 10
+
+// SSH is what workspace.git reaches a remote with.
+type SSH struct {
+	Key        ssh.Signer
+	KnownHosts string
+}
+
+// CheckSSH checks a key and known hosts, either of which may be nil or empty. No error quotes the key.
+func CheckSSH(key, knownHosts *string) error {
+	if text := *cmp.Or(key, new("")); len(text) > maxKeyBytes {
+		return fault.TooLarge("ssh_key", maxKeyBytes, "bytes")
+	} else if text != "" {
+		if _, err := parseKey([]byte(text)); err != nil {
+			return err
+		}
+	}
+	rest := []byte(*cmp.Or(knownHosts, new("")))
+	if len(rest) > maxKnownHostsBytes {
+		return fault.TooLarge("ssh_known_hosts", maxKnownHostsBytes, "bytes")
+	}
+	for err := error(nil); !errors.Is(err, io.EOF); {
+		if _, _, _, _, rest, err = ssh.ParseKnownHosts(rest); err != nil && !errors.Is(err, io.EOF) {
+			return fault.Invalid("ssh_known_hosts", "want lines of a host, a key's type and the key, as ssh-keyscan prints them")
+		}
+	}
+	return nil
+}
+
+func parseKey(text []byte) (ssh.Signer, error) {
+	key, err := ssh.ParsePrivateKey([]byte(strings.TrimSpace(strings.TrimPrefix(string(text), "\ufeff"))))
+	if _, locked := errors.AsType[*ssh.PassphraseMissingError](err); locked {
+		return nil, fault.Invalid("ssh_key", "has a passphrase; `ssh-keygen -p` removes it from a copy")
+	}
+	if err != nil {
+		return nil, fault.Invalid("ssh_key", "want the text of a private key, as ssh-keygen writes it")
+	}
+	return key, nil
+}
+
+// SetKey replaces the workspace's, or with "" removes it. With nil it does nothing.
+func (w *Workspace) SetKey(key *string) error {
+	path := filepath.Join(w.dir, keyName)
+	switch {
+	case key == nil:
+		return nil
+	case *key != "":
+		return atomicfile.Replace(path, []byte(*key), atomicfile.Synced)
+	}
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+		return cmp.Or(err, w.lock.Sync())
+	}
+	return nil
+}
+
+// keyText is empty if there is none.
+func (w *Workspace) keyText() (string, error) {
+	text, err := os.ReadFile(filepath.Join(w.dir, keyName))
+	if errors.Is(err, fs.ErrNotExist) {
+		err = nil
+	}
+	return string(text), err
+}
+
+// CopyKeyTo is for a fork.
+func (w *Workspace) CopyKeyTo(other *Workspace) error {
+	text, err := w.keyText()
+	return cmp.Or(err, other.SetKey(&text))
+}
+
+// SSH returns nil for a workspace that has no key.
+func (w *Workspace) SSH() (*SSH, error) {
+	text, err := w.keyText()
+	if err != nil || text == "" {
+		return nil, err
+	}
+	key, err := parseKey([]byte(text))
+	if err != nil {
+		return nil, err
+	}
+	return &SSH{key, *cmp.Or(w.Settings.SSHKnownHosts, new("")) + "\n"}, nil
+}
+
+// describeKey leaves out one that is damaged, which an update can replace.
+func (w *Workspace) describeKey(info *rpc.WorkspaceInfo) {
+	if s, _ := w.SSH(); s != nil {
+		info.SSHPublicKey = strings.TrimSpace(string(ssh.MarshalAuthorizedKey(s.Key.PublicKey())))
+	}
+}

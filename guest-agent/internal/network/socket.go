@@ -1,0 +1,78 @@
+package network
+
+import (
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// A socket is one of ours, in the poller. Package net would add to every job's start.
+type socket struct{ *os.File }
+
+// bind returns a socket at an address, which listens if it is for streams.
+func bind(family, kind int, at unix.Sockaddr) (socket, error) {
+	fd, err := unix.Socket(family, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return socket{}, err
+	}
+	if err = unix.Bind(fd, at); err == nil && kind == unix.SOCK_STREAM {
+		err = unix.Listen(fd, 16)
+	}
+	if err != nil {
+		unix.Close(fd)
+		return socket{}, err
+	}
+	return socket{os.NewFile(uintptr(fd), "socket")}, nil
+}
+
+// await calls try whenever the file may be readable, until that says something other than EAGAIN.
+func await(f *os.File, try func(fd int) error) error {
+	raw, err := f.SyscallConn()
+	if err != nil {
+		return err
+	}
+	if waiting := raw.Read(func(fd uintptr) bool {
+		err = try(int(fd))
+		return !errors.Is(err, unix.EAGAIN)
+	}); waiting != nil {
+		return waiting
+	}
+	return err
+}
+
+func control(f *os.File, do func(fd int) error) error {
+	raw, err := f.SyscallConn()
+	if err != nil {
+		return err
+	}
+	if closed := raw.Control(func(fd uintptr) { err = do(int(fd)) }); closed != nil {
+		return closed
+	}
+	return err
+}
+
+func (s socket) accept() (accepted socket, _ error) {
+	err := await(s.File, func(listener int) error {
+		fd, _, err := unix.Accept4(listener, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+		if err == nil {
+			_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1) // it may be a Unix socket
+			accepted.File = os.NewFile(uintptr(fd), "socket")
+		}
+		return err
+	})
+	return accepted, err
+}
+
+// CloseWrite implements tunnel.Socket.
+func (s socket) CloseWrite() error {
+	return control(s.File, func(fd int) error { return unix.Shutdown(fd, unix.SHUT_WR) })
+}
+
+// Abort implements tunnel.Socket.
+func (s socket) Abort() {
+	_ = control(s.File, func(fd int) error { // it may be closed already
+		return unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+	})
+	s.Close()
+}

@@ -1,0 +1,161 @@
+// Package tunnel carries a sandbox's connections in the frames of one wire.Conn.
+// Each frame holds a stream's number, an op, and that op's data:
+//
+//	guest                daemon
+//	open(request)    ->
+//	                 <-  answer(reply)
+//	data ..., end    ->  <-  data ..., end     each within the other's window
+//	credit(count)    ->  <-  credit(count)     that many bytes have been passed on
+//	reset            ->  <-  reset             at any time; nothing more is read
+//
+// Receiving never waits, so one stalled stream holds up neither another nor the
+// job's output. Neither end can make the other hold more than a window for each stream.
+package tunnel
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+type op byte
+
+const (
+	opOpen op = iota + 1
+	opAnswer
+	opData
+	opCredit
+	opEnd
+	opReset
+)
+
+const (
+	// MaxStreams is how many a guest has at once.
+	MaxStreams = 256
+	// maxServed is above that, as the daemon may still be finishing with some that the guest has left.
+	maxServed  = 8 * MaxStreams
+	maxRequest = 4 << 10
+	// The daemon is the one to be sparing with, and most bytes flow to the guest.
+	guestWindow, daemonWindow = 1 << 20, 128 << 10
+	headerSize                = 5
+)
+
+var (
+	// ErrReset reports a stream that the other end has given up, or whose Tunnel is closed.
+	ErrReset = errors.New("the connection was reset")
+	// ErrTooMany reports that MaxStreams are open.
+	ErrTooMany = fmt.Errorf("%d connections are open", MaxStreams)
+)
+
+// A Tunnel is one end's streams.
+type Tunnel struct {
+	conn      *wire.Conn
+	frame     wire.Type
+	serve     func(s *Stream, request []byte) // nil in the guest
+	in, out   int                             // the windows
+	sending   sync.RWMutex                    // each sender shares it
+	closed    atomic.Bool
+	uploading atomic.Int32
+
+	mu      sync.Mutex
+	streams map[wire.Channel]*Stream
+	last    wire.Channel
+}
+
+// Guest returns the end that opens streams.
+func Guest(conn *wire.Conn, frame wire.Type) *Tunnel {
+	return &Tunnel{conn: conn, frame: frame, in: guestWindow, out: daemonWindow, streams: map[wire.Channel]*Stream{}}
+}
+
+// Daemon returns the other end. serve must not wait. It sees to it that the stream is answered and closed.
+func Daemon(conn *wire.Conn, frame wire.Type, serve func(s *Stream, request []byte)) *Tunnel {
+	return &Tunnel{conn: conn, frame: frame, serve: serve, in: daemonWindow, out: guestWindow, streams: map[wire.Channel]*Stream{}}
+}
+
+// Open returns a stream, with the daemon's answer to the request.
+func (t *Tunnel) Open(request []byte) (_ *Stream, reply []byte, err error) {
+	t.mu.Lock()
+	if len(t.streams) >= MaxStreams {
+		t.mu.Unlock()
+		return nil, nil, ErrTooMany
+	}
+	t.last++
+	s := t.add(t.last)
+	t.mu.Unlock()
+	if err = s.send(opOpen, request); err == nil {
+		reply, err = s.awaitAnswer()
+	}
+	if err != nil {
+		s.Close()
+		return nil, nil, err
+	}
+	return s, reply, nil
+}
+
+func (t *Tunnel) add(id wire.Channel) *Stream {
+	s := &Stream{tunnel: t, id: id, room: t.out, gone: make(chan struct{}), readable: make(chan struct{})}
+	s.changed.L, t.streams[id] = &s.mu, s
+	return s
+}
+
+// Receive takes a frame of the Tunnel's type. One for a stream that this end has closed is dropped.
+func (t *Tunnel) Receive(f wire.Frame) error {
+	id, data, err := wire.ParseChannel(f)
+	if err != nil || len(data) == 0 {
+		return f.Unexpected()
+	}
+	o, data := op(data[0]), data[1:]
+	t.mu.Lock()
+	s := t.streams[id]
+	opening := o == opOpen && s == nil && t.serve != nil && len(t.streams) < maxServed && len(data) <= maxRequest
+	if opening {
+		s = t.add(id)
+	}
+	t.mu.Unlock()
+	switch {
+	case opening:
+		t.serve(s, slices.Clone(data))
+	case o == opOpen, s != nil && !s.receive(o, data):
+		return f.Unexpected()
+	}
+	return nil
+}
+
+// send takes a frame whose first headerSize bytes are free.
+func (t *Tunnel) send(id wire.Channel, o op, frame []byte) error {
+	t.sending.RLock()
+	defer t.sending.RUnlock()
+	if t.closed.Load() {
+		return ErrReset
+	}
+	binary.BigEndian.PutUint32(frame, uint32(id))
+	frame[4] = byte(o)
+	return t.conn.Send(t.frame, frame)
+}
+
+// Close resets every stream. What they have received can still be read.
+func (t *Tunnel) Close() {
+	t.closed.Store(true)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, s := range t.streams {
+		s.receive(opReset, nil)
+	}
+}
+
+// Finish is Close for a guest whose job has ended. It first gives what the job
+// last wrote that long to be sent. No frame follows its return.
+func (t *Tunnel) Finish(patience time.Duration) {
+	for deadline := time.Now().Add(patience); t.uploading.Load() > 0 && time.Now().Before(deadline); {
+		time.Sleep(time.Millisecond)
+	}
+	t.sending.Lock()
+	defer t.sending.Unlock()
+	t.Close()
+}
