@@ -157,6 +157,9 @@ func (a *agent) start(start *guestproto.Start) (err error) {
 			return err
 		}
 	}
+	if err := offerGitConfig(a.cell, start.GitConfig); err != nil {
+		return failure(guestproto.CauseFiles, err)
+	}
 	if err := a.job.startMain(start); err != nil {
 		return err
 	}

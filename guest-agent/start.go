@@ -163,6 +163,17 @@ func checkDigest(program, want string) error {
 	return failure(guestproto.CauseDigest, err)
 }
 
+// offerGitConfig is for when nothing of the job runs yet, and its /tmp is as it was made.
+func offerGitConfig(cell *jail.Cell, text string) error {
+	if text == "" {
+		return nil
+	}
+	path := filepath.Join(cell.Env["TMPDIR"], ".agent-runner-gitconfig")
+	cell.Env["GIT_CONFIG_SYSTEM"] = path
+	delete(cell.Env, "GIT_CONFIG_NOSYSTEM")
+	return os.WriteFile(path, []byte(text), 0o444)
+}
+
 func environment(cell *jail.Cell, start *guestproto.Start) []string {
 	merged := maps.Clone(cell.Env)
 	merged["PWD"] = filepath.Join(cell.Workspace, start.Cwd)

@@ -120,7 +120,7 @@ func grepCommand(t *target) *cobra.Command {
 	cmd.Flags().BoolVarP(&params.Fixed, "fixed", "F", false, "the pattern is plain text, not a regular expression")
 	cmd.Flags().BoolVarP(&params.IgnoreCase, "ignore-case", "i", false, "match either case")
 	cmd.Flags().StringArrayVar(&params.Include, "include", nil, "search only the files that match a `glob` (repeatable)")
-	cmd.Flags().IntVarP(&params.Limit, "limit", "n", 100, "the most matches, up to 1000")
+	cmd.Flags().IntVar(&params.Limit, "limit", 100, "the most matches, up to 1000")
 	addJSONFlag(cmd, &asJSON)
 	return cmd
 }

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"context"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -13,9 +12,8 @@ func workspaceExecCommand(t *target) *cobra.Command {
 	var params rpc.WorkspaceExecParams
 	var out string
 	cmd := onWorkspace(t, "exec ID COMMAND...", "Run a command string in a workspace", func(c workspaceCall) error {
-		words := withoutDashes(c.rest)
-		if params.ID, params.Command = c.id, strings.Join(words, ""); len(words) > 1 {
-			params.Command = commandLine(words)
+		if params.ID, params.Command = c.id, c.arg(0); len(c.rest) > 1 {
+			params.Command = commandLine(c.rest)
 		}
 		if err := checkWritable(out); err != nil {
 			return err
@@ -34,8 +32,7 @@ func workspaceExecCommand(t *target) *cobra.Command {
 	cmd.Long = "Run a command string in a workspace. Several words are a program and its arguments. It has no stdin:\n" +
 		"for that, a terminal or more than five minutes, use `agent-runner exec --workspace ID`. The exit\n" +
 		"statuses are the same."
-	cmd.Annotations = runsAJob
-	cmd.Flags().SetInterspersed(false)
+	endFlagsAtCommand(cmd)
 	cmd.Flags().StringVar(&params.Cwd, "cwd", "", "the working `folder`, inside the workspace")
 	cmd.Flags().Var(milliseconds{&params.Limits.TimeoutMS}, "timeout", "kill the command after this long, at most 5m (default 2m)")
 	addBackendFlags(cmd, &params.Backend)
@@ -44,26 +41,36 @@ func workspaceExecCommand(t *target) *cobra.Command {
 	return cmd
 }
 
-// withoutDashes drops the "--" that people put before a command. Flags have ended at the id.
-func withoutDashes(words []string) []string {
-	if len(words) > 1 && words[0] == "--" {
-		return words[1:]
+// endFlagsAtCommand takes our flags before and after the id. What follows the next word is the command's.
+func endFlagsAtCommand(cmd *cobra.Command) {
+	cmd.Annotations = runsAJob
+	cmd.Flags().SetInterspersed(false)
+	check, run := cmd.Args, cmd.RunE
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if err := cmd.Flags().Parse(args[1:]); err != nil {
+			return cmd.FlagErrorFunc()(cmd, err)
+		}
+		if help, _ := cmd.Flags().GetBool("help"); help {
+			return cmd.Help()
+		}
+		args = append(args[:1:1], cmd.Flags().Args()...)
+		if err := check(cmd, args); err != nil {
+			return err
+		}
+		return run(cmd, args)
 	}
-	return words
 }
 
 func workspaceGitCommand(t *target) *cobra.Command {
 	var cwd string
 	cmd := onWorkspace(t, "git ID OPERATION [ARG...]", "Run a git operation in a workspace", func(c workspaceCall) error {
-		words := withoutDashes(c.rest)
-		result, err := c.WorkspaceGit(c.ctx, rpc.WorkspaceGitParams{ID: c.id, Operation: words[0], Args: words[1:], Cwd: cwd})
+		result, err := c.WorkspaceGit(c.ctx, rpc.WorkspaceGitParams{ID: c.id, Operation: c.rest[0], Args: c.rest[1:], Cwd: cwd})
 		if err != nil {
 			return err
 		}
 		return printOutput(c, result)
 	})
-	cmd.Annotations = runsAJob
-	cmd.Flags().SetInterspersed(false)
+	endFlagsAtCommand(cmd)
 	cmd.Flags().StringVar(&cwd, "cwd", "", "the repository's `folder`, inside the workspace")
 	t.addJailFlags(cmd)
 	return cmd

@@ -16,7 +16,7 @@ func (s *Start) Fields(c *wire.Codec) {
 	wire.Texts(c, &s.Argv)
 	wire.Texts(c, &s.Env)
 	wire.Texts(c, &s.InHome)
-	wire.Text(c, &s.Cwd, &s.SHA256, &s.Fallback)
+	wire.Text(c, &s.Cwd, &s.SHA256, &s.Fallback, &s.GitConfig)
 	s.Terminal.Fields(c)
 	c.Bools(&s.Stdin, &s.GlobsOnly)
 	l := &s.Rlimits

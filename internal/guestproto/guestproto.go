@@ -107,6 +107,8 @@ type Start struct {
 	Cwd    string   // relative to the workspace
 	SHA256 string   // of the program, if it is pinned
 	Stdin  bool     // a pipe, not /dev/null
+	// GitConfig, unless empty, is the text of git's system configuration from the main command on.
+	GitConfig string
 	// Fallback, unless empty, takes the place of Argv[0] where the PATH lacks that.
 	Fallback string
 	// Terminal, unless zero, puts all three streams on one of that size.

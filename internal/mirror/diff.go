@@ -47,7 +47,12 @@ func Diff(from, to []Entry, same func(was, is *Entry) bool) Plan {
 		}
 	}
 	files := fileMatcher{to: to, was: was, same: same, kept: map[string]bool{}}
-	var shrinking []Step // these go first, to make room for the rest
+	// What shrinks goes first, to make room. Then comes what was only moved, and is gone from its old place.
+	var shrinking, moved []Step
+	removed := map[tree.Stamp]bool{}
+	for i := range plan.Removals {
+		removed[plan.Removals[i].inode()] = plan.Removals[i].Kind == tree.File
+	}
 	for i := range to {
 		is, old := &to[i], was[i]
 		step := Step{Entry: *is}
@@ -63,11 +68,13 @@ func Diff(from, to []Entry, same func(was, is *Entry) bool) Plan {
 		case step.SameContent && step.SameMode && step.SameTime && len(step.Links) == 0:
 		case old != nil && is.Size < old.Size:
 			shrinking = append(shrinking, step)
+		case removed[is.inode()]:
+			moved = append(moved, step)
 		default:
 			plan.Steps = append(plan.Steps, step)
 		}
 	}
-	plan.Steps = append(shrinking, plan.Steps...)
+	plan.Steps = slices.Concat(shrinking, moved, plan.Steps)
 	return plan
 }
 
@@ -78,6 +85,8 @@ type fileMatcher struct {
 	same func(was, is *Entry) bool
 	kept map[string]bool // by first name: a file that stays can be only one of those wanted
 }
+
+func (e *Entry) inode() tree.Stamp { return tree.Stamp{Dev: e.Stamp.Dev, Ino: e.Stamp.Ino} }
 
 func (e *Entry) firstName() string { return cmp.Or(e.Link, e.Path) }
 

@@ -7,21 +7,43 @@ import (
 	"fmt"
 	"io"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
 // Receive applies what Send sends, and leaves the rest of the tree alone. It trusts
-// the sender with nothing. If the tree would grow by more than maxBytes of blocks,
-// the error is ErrTooLarge.
+// the sender with nothing. What would make the tree grow by more than maxBytes of
+// blocks, or fill its file system, is passed over: the error is then a *LeftOut.
 //
-// After an error the connection is of no further use, and each file is either as
+// After any other error the connection is of no further use, and each file is either as
 // it was or as it was sent. A step that someone else's change has made impossible
 // does not stop the others, but is an error in the end.
 func Receive(conn *wire.Conn, into *tree.Folder, maxBytes int64) error {
 	r := receiver{conn: conn, writer: NewWriter(into, maxBytes)}
-	return cmp.Or(r.run(), r.writer.Close(), r.conflict)
+	if err := cmp.Or(r.run(), r.writer.Close(), r.conflict); err != nil || r.leftOut.Count == 0 {
+		return err
+	}
+	return &r.leftOut
 }
+
+// LeftOut reports the entries that did not fit. It is an ErrTooLarge.
+type LeftOut struct {
+	Count int
+	First string
+}
+
+func (e *LeftOut) Error() string {
+	return fmt.Sprintf("%d entries did not fit, first %q", e.Count, e.First)
+}
+
+func (e *LeftOut) Unwrap() error { return ErrTooLarge }
+
+func lacksRoom(err error) bool { return errors.Is(err, ErrTooLarge) || errors.Is(err, unix.ENOSPC) }
+
+// maxPassedOver bounds the content that is read in vain, so that a stream must end.
+const maxPassedOver = 64 << 30
 
 type receiver struct {
 	conn   *wire.Conn
@@ -30,6 +52,8 @@ type receiver struct {
 	removals, names, pathBytes int
 	links                      []string // of the next step
 	conflict                   error
+	leftOut                    LeftOut
+	passedOver                 int64
 }
 
 func (r *receiver) run() error {
@@ -103,18 +127,41 @@ func (r *receiver) step(f wire.Frame) error {
 		return err
 	}
 	unread := s.hasData()
-	err = r.writer.Apply(s, func(write func(int64, []byte) error) error {
-		unread = false
-		return r.content(s.Size, write)
+	var broken error // the stream
+	err = r.writer.Apply(s, func(write func(int64, []byte) error) (full error) {
+		unread, broken = false, r.content(s.Size, func(offset int64, data []byte) error {
+			if full != nil {
+				return r.passOver(offset, data)
+			}
+			err := write(offset, data)
+			if lacksRoom(err) {
+				full, err = err, nil
+			}
+			return err
+		})
+		return cmp.Or(broken, full)
 	})
-	if !Gone(err) {
+	switch {
+	case broken != nil:
+		return err
+	case lacksRoom(err):
+		r.leftOut = LeftOut{r.leftOut.Count + 1, cmp.Or(r.leftOut.First, s.Path)}
+	case Gone(err):
+		r.conflict = cmp.Or(r.conflict, err)
+	default:
 		return err
 	}
-	if r.conflict = cmp.Or(r.conflict, err); !unread {
-		return nil
+	if unread {
+		return r.content(s.Size, r.passOver)
 	}
-	// Charged all the same, or the stream need never end.
-	return r.content(s.Size, func(_ int64, data []byte) error { return r.writer.spend(int64(max(len(data), tree.BlockSize))) })
+	return nil
+}
+
+func (r *receiver) passOver(_ int64, data []byte) error {
+	if r.passedOver += int64(max(len(data), tree.BlockSize)); r.passedOver > maxPassedOver {
+		return ErrTooLarge
+	}
+	return nil
 }
 
 func (r *receiver) content(size int64, write func(offset int64, data []byte) error) error {

@@ -36,6 +36,8 @@ type Entry struct {
 	Mode Mode // zero for a symlink
 	// Link is the first path of a file that has several, and empty at that first.
 	Link string
+	// Space is what it takes of the disk, where that was listed.
+	Space int64
 }
 
 // A Listing is a tree at one time.
@@ -157,7 +159,7 @@ func (l *lister) describe(parent int, name, path string) (Entry, error) {
 	if err != nil {
 		return e, err
 	}
-	e.Kind, e.MTime, e.Mode = kindOf(&st), st.Mtim.Nano(), modeOf(&st)
+	e.Kind, e.MTime, e.Mode, e.Space = kindOf(&st), st.Mtim.Nano(), modeOf(&st), st.Blocks*512
 	switch e.Kind {
 	case tree.File:
 		e.Size, e.Stamp = st.Size, tree.Stamp{Dev: st.Dev, Ino: st.Ino, CTime: st.Ctim.Nano()}

@@ -157,7 +157,7 @@ func TestTheQuotaHoldsAndAFullWorkspaceCanBeTidied(t *testing.T) {
 		equal(t, "a write that is too large", rpc.CodeOf(err), rpc.CodeQuotaExceeded)
 
 		// Without a volume or a copy, it is the watch that ends this.
-		filling := b.try("for i in $(seq 40); do head -c 256K /dev/zero >~/part$i; head -c 256K /dev/zero >part$i || exit; done; [ $HOME != /home/job ] || sleep 100")
+		filling := b.try("for i in $(seq 40); do head -c 256K /dev/urandom >~/part$i; head -c 256K /dev/urandom >part$i || exit; done; [ $HOME != /home/job ] || sleep 100")
 		equal(t, "the command that fills it", fmt.Sprint(codeOf(filling), filling.LimitsHit, filling.Status), "workspace.quota_exceeded[disk]completed")
 		info, err := b.WorkspaceInfo(t.Context(), b.id)
 		check(t, err)
@@ -294,4 +294,69 @@ func TestWhatACrashLeftOfAWorkspaceIsClearedAway(t *testing.T) {
 	check(t, os.Rename(folder+string(b.id), folder+".gone-crashed"))
 	newBench(t, s.Client, rpc.WorkspaceSettings{QuotaMB: new(int64(1))})
 	equal(t, "folders and volumes", user{}.sh(t, "/", "ls -A "+folder+" | wc -l; ls "+s.helperHome+"/state/volumes | wc -l"), "1\n1\n")
+}
+
+func TestARestoreThatWouldNotFitChangesNothing(t *testing.T) {
+	b := newBench(t, serveWithDisks(t).Client, rpc.WorkspaceSettings{QuotaMB: new(int64(64))})
+	resize := func(quotaMB int64) {
+		_, err := b.UpdateWorkspace(t.Context(), rpc.WorkspaceParams{ID: b.id, WorkspaceSettings: rpc.WorkspaceSettings{QuotaMB: &quotaMB}})
+		check(t, err)
+	}
+	b.sh("head -c 15M /dev/urandom >large; echo old >text")
+	_, err := b.Checkpoint(t.Context(), rpc.CheckpointParams{ID: b.id})
+	check(t, err)
+	b.sh("rm large; echo new >text; echo added >added")
+	resize(8)
+	_, err = b.Restore(t.Context(), rpc.CheckpointParams{ID: b.id})
+	equal(t, "the restore", fmt.Sprint(rpc.CodeOf(err), " ", b.sh("cat *")), "workspace.quota_exceeded added\nnew\n")
+
+	resize(16)
+	b.try("cat /dev/urandom >junk")
+	_, err = b.Restore(t.Context(), rpc.CheckpointParams{ID: b.id})
+	check(t, err)
+	equal(t, "one that just fits, over a full workspace", b.sh("ls; cat text"), "large\ntext\nold\n")
+}
+
+func serveByCopy(t *testing.T, config string) *service {
+	t.Helper()
+	s := serve(t, "jail.isolation = 'reduced'\n"+config)
+	if r := s.run(t, script("true")); r.Status == rpc.StatusBackendUnavailable {
+		t.Skip(r.Error)
+	}
+	return s
+}
+
+func TestACopyPastTheQuotaLosesOnlyWhatIsNewAndDoesNotFit(t *testing.T) {
+	b := newBench(t, serveByCopy(t, "").Client, rpc.WorkspaceSettings{Policy: anyProgram, QuotaMB: new(int64(8))})
+	b.sh("head -c 5M /dev/urandom >~/data; echo old >text")
+	b.sh("mv ~/data .")
+	r := b.try("head -c 4M /dev/urandom >a-new; mv data z-moved; echo new >text; echo note >~/note")
+	contains(t, "the job's error", fmt.Sprint(codeOf(r), r.Error), `first "a-new"`)
+	equal(t, "what is kept", b.sh("ls; wc -c <z-moved; cat text ~/note"), "text\nz-moved\n5242880\nnew\nnote\n")
+}
+
+func TestAJobThatWaitsForItsTurnHoldsNoSlotAndKeepsItsPlace(t *testing.T) {
+	s := serveByCopy(t, "[queue]\nmax_concurrent = 2")
+	b := newBench(t, s.Client, rpc.WorkspaceSettings{Policy: anyProgram})
+	var ids []rpc.JobID
+	for _, text := range []string{"echo up; sleep 600", "echo 1 >>log", "echo 2 >>log", "echo 3 >>log"} {
+		r := script(text)
+		r.Workspace.ID = b.id
+		ids = append(ids, s.submit(t, r))
+	}
+	eventually(t, "the first has begun", func() bool { return s.get(t, ids[0]).Stdout.Text != "" })
+	equal(t, "a job elsewhere", s.run(t, script("true")).Status, rpc.StatusCompleted)
+	impatient, err := b.WorkspaceExec(t.Context(), rpc.WorkspaceExecParams{ID: b.id, Command: "true", Timeout: 0.1}, rpc.Events{})
+	check(t, err)
+	contains(t, "a command's error", fmt.Sprint(impatient.Error), "still with job "+string(ids[0]))
+	_, err = s.Cancel(t.Context(), ids[0])
+	check(t, err)
+	equal(t, "the others' order", b.sh("cat log"), "1\n2\n3\n")
+}
+
+func TestAWatchedQuotaCountsClosedFoldersAndNoHoles(t *testing.T) {
+	needRoot(t)
+	b := newBench(t, newService(t, alice, "").startDaemon(t).Client, rpc.WorkspaceSettings{Policy: anyProgram, QuotaMB: new(int64(8))})
+	b.sh("truncate -s 100M holes")
+	equal(t, "filling a closed folder", codeOf(b.try("mkdir -m 300 drop; head -c 9M /dev/zero >drop/x")), rpc.CodeQuotaExceeded)
 }

@@ -41,6 +41,8 @@ type Options struct {
 	// MaxBytes, unless zero, bounds the sum of the files' sizes, holes included.
 	// Past it, the error is mirror.ErrTooLarge.
 	MaxBytes int64
+	// Room is for Restore, with the same error.
+	Room Room
 }
 
 func (o *Options) maxBytes() int64 {

@@ -19,7 +19,7 @@ import (
 
 // Restore makes a folder equal to the checkpoint o.Dir, and syncs its file system.
 // It touches only what differs, and nothing until it has checked each object that
-// it needs. From then on it goes to the end whatever ctx says. The error is
+// it needs, and that all will fit. From then on it goes to the end whatever ctx says. The error is
 // fs.ErrNotExist only if there is no such checkpoint.
 func Restore(ctx context.Context, into *tree.Folder, o Options) (*rpc.Checkpoint, error) {
 	release, err := snapshot.Hold(o.RunsDir) // the checkpoint may be deleted meanwhile
@@ -47,7 +47,11 @@ func Restore(ctx context.Context, into *tree.Folder, o Options) (*rpc.Checkpoint
 	if err := restore.plan(ctx, &o, wanted); err != nil {
 		return nil, err
 	}
-	if err := restore.verify(ctx); err != nil {
+	written, err := restore.verify(ctx)
+	if err == nil {
+		err = o.Room.check(restore.found, wanted, &restore.Plan, written)
+	}
+	if err != nil {
 		return nil, err
 	}
 	if err := cmp.Or(restore.apply(), os.NewSyscallError("syncfs", unix.Syncfs(into.FD()))); err != nil {
@@ -60,6 +64,7 @@ type restoration struct {
 	mirror.Plan
 	into   *tree.Folder
 	files  *snapshot.Snapshot
+	found  []mirror.Entry
 	buffer []byte
 }
 
@@ -82,6 +87,7 @@ func (r *restoration) plan(ctx context.Context, o *Options, wanted []mirror.Entr
 		return err
 	}
 	reader := mirror.NewReader(r.into)
+	r.found = found
 	r.Plan = mirror.Diff(found, wanted, func(was, is *mirror.Entry) bool {
 		if was.Hash != (tree.Hash{}) {
 			return was.Hash == is.Hash
@@ -99,19 +105,26 @@ func (r *restoration) plan(ctx context.Context, o *Options, wanted []mirror.Entr
 
 func rewrites(s *mirror.Step) bool { return s.Kind == tree.File && !s.SameContent }
 
-func (r *restoration) verify(ctx context.Context) error {
-	sound := map[tree.Hash]bool{}
+// verify returns the space of the files that are to be written.
+func (r *restoration) verify(ctx context.Context) (written int64, _ error) {
+	sound := map[tree.Hash]int64{}
 	for i := range r.Steps {
 		s := &r.Steps[i]
-		if !rewrites(s) || sound[s.Hash] {
+		if !rewrites(s) {
 			continue
 		}
-		if err := r.read(&s.Entry.Entry, func(int64, []byte) error { return context.Cause(ctx) }); err != nil {
-			return err
+		space, known := sound[s.Hash]
+		if !known {
+			if err := r.read(&s.Entry.Entry, func(_ int64, data []byte) error {
+				space += (int64(len(data)) + tree.BlockSize - 1) &^ (tree.BlockSize - 1)
+				return context.Cause(ctx)
+			}); err != nil {
+				return 0, err
+			}
 		}
-		sound[s.Hash] = true
+		sound[s.Hash], written = space, written+space
 	}
-	return context.Cause(ctx)
+	return written, context.Cause(ctx)
 }
 
 // read passes on a stored file, and fails at the end if that is not what was stored.
@@ -152,19 +165,22 @@ func (r *restoration) apply() error {
 	return cmp.Or(w.Close(), conflict)
 }
 
-// clear removes the files that will be written anew too, so that a full file system has room for them.
-func (r *restoration) clear(w *mirror.Writer) error {
-	var paths []string
-	for i := range r.Removals {
-		paths = append(paths, r.Removals[i].Path)
+// cleared has the files that will be written anew too, so that a full file system has room for them.
+func cleared(plan *mirror.Plan) (paths []string) {
+	for i := range plan.Removals {
+		paths = append(paths, plan.Removals[i].Path)
 	}
-	for i := range r.Steps {
-		s := &r.Steps[i]
+	for i := range plan.Steps {
+		s := &plan.Steps[i]
 		if paths = append(paths, s.Links...); rewrites(s) {
 			paths = append(paths, s.Path)
 		}
 	}
-	for _, path := range paths {
+	return paths
+}
+
+func (r *restoration) clear(w *mirror.Writer) error {
+	for _, path := range cleared(&r.Plan) {
 		if err := w.RemoveAll(path); err != nil {
 			return err
 		}

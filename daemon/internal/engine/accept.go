@@ -107,6 +107,7 @@ func (e *Engine) runAs(ctx context.Context, caller Caller, r *rpc.RunJobRequest,
 
 type acceptance struct {
 	detached bool
+	brief    bool
 	replay   *replay
 	host     *job
 }
@@ -140,6 +141,7 @@ func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest
 		return nil, err
 	}
 	j.replay, j.host, j.judged = how.replay, how.host, c
+	j.brief = how.brief
 	if err := e.prepare(ctx, caller, j, v.Error); err != nil {
 		if j.ticket != nil {
 			j.ticket.Release()

@@ -36,7 +36,8 @@ func (e *Engine) launch(j *job) {
 		})
 		return
 	}
-	granted := j.ticket.Ready()
+	e.lineUp(j)
+	granted := j.turn == nil && j.ticket.Ready()
 	if !granted && j.files != nil && len(j.files.Entries) > 0 {
 		j.files.Close() // a long queue must not hold every listing in memory
 		j.files = nil
@@ -47,9 +48,14 @@ func (e *Engine) launch(j *job) {
 	}
 	e.busy.Go(func() {
 		defer j.ticket.Release()
-		switch err := j.ticket.Wait(waiting); {
+		defer j.turn.Release()
+		switch err := j.awaitSlot(waiting); {
 		case errors.Is(err, errParked) && e.isDaemon():
 			e.setAside(j)
+		case rpc.CodeOf(err) == rpc.CodeConflict, rpc.CodeOf(err) == rpc.CodeNotFound: // of its turn
+			j.ticket.Release()
+			j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeConflict, ""))
+			e.finish(j)
 		case err != nil:
 			j.ticket.Release()
 			j.stopped(err)
@@ -140,7 +146,7 @@ func (e *Engine) provide(j *job) (_ *helper.Sandbox, fill func(*guest.Session) e
 	}
 	if id := j.request.Workspace.ID; id != "" { // for a replay
 		record, _ := e.workspaces.Record(j.run.Caller, id) // which may be gone
-		j.env = workspace.Env(id, &cmp.Or(record, &workspace.Record{}).Settings, j.request.Command.TTY)
+		j.env, j.gitConfig = workspace.Env(id, j.request.Command.TTY), workspace.GitConfig(&cmp.Or(record, &workspace.Record{}).Settings)
 	}
 	if err := j.loadFiles(); err != nil {
 		j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeSnapshotFailed, ""))

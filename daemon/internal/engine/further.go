@@ -47,7 +47,7 @@ func (e *Engine) executeFurther(j *job) {
 	defer hangUp()
 	j.state.Status, j.state.StartedAt, j.state.Isolation, j.state.Image = rpc.StatusRunning, &began, isolation(host.features), rpc.Digest(host.features.Image)
 	if s := host.stay; s != nil {
-		j.env = workspace.Env(s.ID, &s.Settings, j.request.Command.TTY)
+		j.env = workspace.Env(s.ID, j.request.Command.TTY)
 	}
 	j.result.StartedAt, j.result.Image = &began, j.state.Image
 	if err := errors.Join(j.run.Update(&j.state), j.openCaptures(), j.makeArtifactFolder()); err != nil {

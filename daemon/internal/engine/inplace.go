@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/changes"
+	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/guest"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
@@ -17,6 +18,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/mirror"
 	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -25,7 +27,7 @@ import (
 const maxRecorded = 1 << 30
 
 // tidying are the programs that may run in a full workspace.
-var tidying = strings.Fields("rm rmdir unlink truncate chmod find xargs ls du df stat sort head tail wc cd pwd echo true")
+var tidying = strings.Fields("rm rmdir unlink truncate chmod find xargs ls du df stat sort cat grep head tail wc cd pwd echo true")
 
 // A stay is a job's time in a persistent workspace.
 type stay struct {
@@ -45,6 +47,32 @@ func (j *job) leave() {
 	if j.stay != nil {
 		j.stay.Close()
 	}
+	j.turn.Release()
+}
+
+// lineUp is for a job that will work on a copy, so that it holds no slot while it waits for its turn.
+func (e *Engine) lineUp(j *job) {
+	if j.inPlace() && j.writes() && (j.request.Backend.Kind == rpc.Firecracker || e.Config().Jail.Isolation == config.IsolationReduced) {
+		j.turn = e.workspaces.LineUp(j.run.Caller, j.request.Workspace.ID)
+	}
+}
+
+func (j *job) awaitTurn(ctx context.Context) error {
+	var patience time.Duration
+	if j.brief {
+		patience = milliseconds(*j.limits.TimeoutMS)
+	}
+	return j.turn.Wait(ctx, "job "+string(j.run.ID), patience)
+}
+
+func (j *job) awaitSlot(ctx context.Context) error {
+	if j.turn != nil {
+		if err := j.awaitTurn(ctx); err != nil {
+			return err
+		}
+		j.ticket.Ready()
+	}
+	return j.ticket.Wait(ctx)
 }
 
 func (j *job) writes() bool { return j.request.Policy.WritePolicy != rpc.WriteReadOnly }
@@ -57,7 +85,8 @@ func (e *Engine) enter(j *job) *helper.Sandbox {
 		j.setupFailed(rpc.StatusSetupFailed, fault.From(err, rpc.CodeSnapshotFailed, ""))
 		return nil
 	}
-	j.stay, j.env = &stay{Workspace: w}, workspace.Env(w.ID, &w.Settings, j.request.Command.TTY)
+	j.stay, j.env = &stay{Workspace: w}, workspace.Env(w.ID, j.request.Command.TTY)
+	j.gitConfig = workspace.GitConfig(&w.Settings)
 	sandbox, err := e.sandboxOn(j)
 	if err != nil {
 		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
@@ -93,8 +122,9 @@ func (e *Engine) sandboxOn(j *job) (*helper.Sandbox, error) {
 			return sandbox, err
 		}
 	}
-	if w.copied = true; j.writes() {
-		if err := w.TakeTurn(j.ctx); err != nil {
+	if w.copied = true; j.writes() && j.turn == nil { // the host has turned out unable to mount it
+		j.turn = e.workspaces.LineUp(j.run.Caller, w.ID)
+		if err := j.awaitTurn(j.ctx); err != nil {
 			return nil, err
 		}
 	}
@@ -164,16 +194,26 @@ func (j *job) takeBack() error {
 	if !s.copied || !j.writes() {
 		return nil
 	}
-	for part, folder := range [...]*tree.Folder{guestproto.PartWorkspace: s.Top, guestproto.PartHome: s.Home} {
-		usage, err := s.Usage()
-		if err == nil {
-			err = j.session.TakeBack(guestproto.Part(part), folder, max(usage.Room, 0))
+	var left [2]error
+	var room [3]int64 // before each part
+	// The workspace comes again if the job has moved files there from its $HOME, which now has given up their room.
+	for i, part := range [...]guestproto.Part{guestproto.PartWorkspace, guestproto.PartHome, guestproto.PartWorkspace} {
+		if i == 2 && left[part] == nil {
+			break
 		}
-		if err != nil {
+		usage, err := s.Usage()
+		if room[i] = usage.Room; i == 2 && room[2] <= room[1] {
+			break
+		}
+		if err == nil {
+			err = j.session.TakeBack(part, [...]*tree.Folder{guestproto.PartWorkspace: s.Top, guestproto.PartHome: s.Home}[part], max(usage.Room, 0))
+		}
+		if _, goesOn := errors.AsType[*mirror.LeftOut](err); err != nil && !goesOn {
 			return s.Explain(err, "not all of the job's work was kept")
 		}
+		left[part] = err
 	}
-	return nil
+	return s.Explain(cmp.Or(left[:]...), "not all of the job's work was kept")
 }
 
 func (j *job) hitDisk() {

@@ -13,6 +13,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/queue"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -31,19 +32,23 @@ const interruptedHint = "replay the job, or send it again"
 // A job is a run that this process is responsible for. One goroutine at a time
 // drives it, and owns the fields that have no other note.
 type job struct {
-	run     *store.Run
-	request *rpc.RunJobRequest
-	limits  rpc.Limits // as they apply here
-	state   store.State
-	judged  *config.Config    // under which it was allowed; nil after a restart
-	result  *rpc.RunJobResult // anyone's once done is closed; nil if the job was not accepted, or is parked
-	files   *snapshot.Snapshot
-	ticket  *queue.Ticket[store.Caller]
-	replay  *replay
-	bell    *os.File
-	stay    *stay    // nil unless it is in a persistent workspace
-	env     []string // what that adds beneath the request's
-	host    *job     // in whose sandbox it runs, if it is a further command
+	run       *store.Run
+	request   *rpc.RunJobRequest
+	limits    rpc.Limits // as they apply here
+	state     store.State
+	judged    *config.Config    // under which it was allowed; nil after a restart
+	result    *rpc.RunJobResult // anyone's once done is closed; nil if the job was not accepted, or is parked
+	files     *snapshot.Snapshot
+	ticket    *queue.Ticket[store.Caller]
+	replay    *replay
+	bell      *os.File
+	stay      *stay           // nil unless it is in a persistent workspace
+	env       []string        // what that adds beneath the request's
+	gitConfig string          // likewise
+	turn      *workspace.Turn // nil unless it rewrites that workspace from a copy
+	// brief is set if its caller waits for it, as for a command, and so for no turn beyond its timeout.
+	brief bool
+	host  *job // in whose sandbox it runs, if it is a further command
 
 	ctx  context.Context // ends with the reason to stop
 	stop context.CancelCauseFunc

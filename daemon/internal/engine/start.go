@@ -76,6 +76,12 @@ func (j *job) command(features helper.Features) *guestproto.Start {
 	if c.Shell != "" {
 		start.Fallback = "sh"
 	}
+	if j.gitConfig != "" {
+		if !features.Reduced { // where the host's cannot be read
+			start.GitConfig = "[include]\npath = /etc/gitconfig\n"
+		}
+		start.GitConfig += j.gitConfig
+	}
 	if j.env != nil {
 		start.InHome = workspace.InHome
 	}
@@ -113,7 +119,11 @@ func (e *Engine) commandRefused(j *job, err error) bool {
 	case guestproto.CauseNotFound:
 		j.fail(rpc.StatusSetupFailed, fault.With(fault.From(err, rpc.CodeCommandNotFound, e.missingProgramHint(j.request.Backend.Kind, program, failure.Hint)), "argv0", program))
 	case guestproto.CauseCwd:
-		j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeCwdNotFound, "it must be a folder that the snapshot took: see excluded"))
+		hint := "it must be a folder that the snapshot took: see excluded"
+		if j.stay != nil || j.host != nil {
+			hint = "give a folder that is there, from the workspace's top"
+		}
+		j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeCwdNotFound, hint))
 	case guestproto.CauseSpawn:
 		j.fail(rpc.StatusSetupFailed, fault.With(fault.From(err, rpc.CodeSpawnFailed, failure.Hint), "argv0", program))
 	case guestproto.CauseDigest:

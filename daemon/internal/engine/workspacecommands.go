@@ -56,7 +56,7 @@ func (e *Engine) WorkspaceExec(ctx context.Context, caller Caller, p *rpc.Worksp
 		r.Limits.TimeoutMS = new(int64(math.Ceil(min(p.Timeout*1000, request.MaxLimit))))
 	}
 	if asked := r.Limits.TimeoutMS; asked != nil && *asked > maxExecTime.Milliseconds() {
-		err := fault.New(rpc.CodeLimitExceeded, `for a longer command, send job.submit with workspace.id`, "the timeout is above workspace.exec's %v seconds", maxExecTime.Seconds())
+		err := fault.New(rpc.CodeLimitExceeded, "for a longer command, run a job with workspace.id (`agent-runner exec --workspace`)", "the timeout is above workspace.exec's %v seconds", maxExecTime.Seconds())
 		return nil, fault.With(fault.With(err, "field", "timeout"), "ceiling", strconv.Itoa(int(maxExecTime.Seconds())))
 	}
 	return e.runBriefly(ctx, caller, p.ID, r, events)
@@ -84,5 +84,5 @@ func (e *Engine) runBriefly(ctx context.Context, caller Caller, id rpc.Workspace
 		l.TimeoutMS = new(min(*own.TimeoutMS, maxExecTime.Milliseconds()))
 	}
 	r.Workspace.ID = id
-	return e.Run(ctx, caller, r, events)
+	return e.runAs(ctx, caller, r, acceptance{brief: true}, events)
 }

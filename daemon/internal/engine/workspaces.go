@@ -3,6 +3,7 @@ package engine
 import (
 	"cmp"
 	"context"
+	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -116,7 +117,15 @@ func (e *Engine) Checkpoint(ctx context.Context, caller Caller, p *rpc.Checkpoin
 
 // Restore puts a workspace back.
 func (e *Engine) Restore(ctx context.Context, caller Caller, p *rpc.CheckpointParams) (*rpc.Checkpoint, error) {
-	return changing(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.Checkpoint, error) { return w.RestoreTo(ctx, p.Checkpoint, w) })
+	return changing(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.Checkpoint, error) {
+		const patience = 30 * time.Second
+		turn := e.workspaces.LineUp(caller.Name, p.ID)
+		defer turn.Release()
+		if err := turn.Wait(ctx, "a restore", patience); err != nil {
+			return nil, err
+		}
+		return w.RestoreTo(ctx, p.Checkpoint, w)
+	})
 }
 
 // DeleteCheckpoint removes one.
@@ -135,10 +144,11 @@ func (e *Engine) Fork(ctx context.Context, caller Caller, p *rpc.ForkParams) (*r
 	}
 	return changing(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.WorkspaceInfo, error) {
 		return e.create(ctx, caller, p.NewID, w.Settings, func(fork *workspace.Workspace) (err error) {
-			if p.Checkpoint == "" {
-				return w.CopyTo(ctx, fork)
+			if p.Checkpoint != "" {
+				_, err = w.RestoreTo(ctx, p.Checkpoint, fork)
+			} else if err = w.CopyTo(ctx, fork); rpc.CodeOf(err) == rpc.CodeQuotaExceeded {
+				err = w.OverQuota("it is too full to be copied")
 			}
-			_, err = w.RestoreTo(ctx, p.Checkpoint, fork)
 			return err
 		})
 	})

@@ -10,9 +10,10 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/internal/tree"
-	"golang.org/x/sys/unix"
 )
 
 // addFiles gives a source count more files, of different contents, in four folders.

@@ -61,7 +61,7 @@ func (w *Workspace) Checkpoint(ctx context.Context, name string, most int) (*rpc
 	if errors.Is(err, fs.ErrExist) {
 		return nil, fault.With(fault.New(rpc.CodeConflict, "choose another name, or leave it out", "the workspace %s has a checkpoint %s already", w.ID, name), "field", "checkpoint")
 	}
-	return c, w.Explain(err, "there is too much to record")
+	return c, w.Explain(err, "its files, with their holes, are too long to record")
 }
 
 // find takes the latest for an empty name.
@@ -77,20 +77,20 @@ func (w *Workspace) find(name string) (checkpoint.Options, error) {
 	return o, err
 }
 
-// RestoreTo makes a workspace, this one or a new one, as a checkpoint has it.
+// RestoreTo makes a workspace, this one or a new one, as a checkpoint has it. This one's Turn must be held.
 func (w *Workspace) RestoreTo(ctx context.Context, name string, into *Workspace) (*rpc.Checkpoint, error) {
 	o, err := w.find(name)
 	if err != nil {
 		return nil, err
 	}
-	if err := into.TakeTurn(ctx); err != nil {
+	if o.Room, err = into.room(); err != nil {
 		return nil, err
 	}
 	if into != w {
 		o.CacheKey = ""
 	}
 	c, err := checkpoint.Restore(ctx, into.Root, o)
-	return c, into.Explain(err, "the checkpoint does not fit")
+	return c, w.Explain(err, "the checkpoint does not fit")
 }
 
 // DeleteCheckpoint leaves its contents for the next collection.

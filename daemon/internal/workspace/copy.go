@@ -32,6 +32,9 @@ func (w *Workspace) CopyTo(ctx context.Context, other *Workspace) error {
 
 // Explain turns a lack of room into the quota's error.
 func (w *Workspace) Explain(err error, what string) error {
+	if left, ok := errors.AsType[*mirror.LeftOut](err); ok {
+		return w.OverQuota(what + " (" + left.Error() + ")")
+	}
 	if errors.Is(err, mirror.ErrTooLarge) || w.Volume != "" && errors.Is(err, unix.ENOSPC) {
 		return w.OverQuota(what)
 	}

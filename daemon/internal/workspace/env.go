@@ -1,7 +1,6 @@
 package workspace
 
 import (
-	"strconv"
 	"strings"
 
 	"github.com/agent-runner/agent-runner/rpc"
@@ -16,7 +15,7 @@ var unattended = strings.Fields(`EDITOR=true VISUAL=true GIT_EDITOR=true GIT_SEQ
 	GIT_TERMINAL_PROMPT=0 PIP_NO_INPUT=1 DEBIAN_FRONTEND=noninteractive`)
 
 // Env returns the others, which lie beneath the request's. On a terminal somebody can answer.
-func Env(id rpc.WorkspaceID, s *rpc.WorkspaceSettings, terminal bool) []string {
+func Env(id rpc.WorkspaceID, terminal bool) []string {
 	env := []string{
 		"WORKSPACE_ID=" + string(id), "PYTHONDONTWRITEBYTECODE=1", "PYTHONUNBUFFERED=1", "NODE_ENV=test",
 		"EMAIL=" + string(id) + "@workspace.invalid", // git's last resort, so that a commit always has an author
@@ -24,12 +23,16 @@ func Env(id rpc.WorkspaceID, s *rpc.WorkspaceSettings, terminal bool) []string {
 	if !terminal {
 		env = append(env, unattended...)
 	}
-	count := 0
+	return env
+}
+
+// GitConfig returns the text of git's system configuration, above which a job can set its own, or "".
+func GitConfig(s *rpc.WorkspaceSettings) (text string) {
+	escape := strings.NewReplacer(`\`, `\\`, `"`, `\"`)
 	for i, value := range []*string{s.GitName, s.GitEmail} {
-		if key := []string{"user.name", "user.email"}[i]; value != nil && *value != "" {
-			n := strconv.Itoa(count)
-			env, count = append(env, "GIT_CONFIG_KEY_"+n+"="+key, "GIT_CONFIG_VALUE_"+n+"="+*value), count+1
+		if value != nil && *value != "" {
+			text += "[user]\n" + []string{"name", "email"}[i] + ` = "` + escape.Replace(*value) + "\"\n"
 		}
 	}
-	return append(env, "GIT_CONFIG_COUNT="+strconv.Itoa(count))
+	return text
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -69,13 +68,4 @@ func isAt(f *os.File, path string) bool {
 	held, errHeld := f.Stat()
 	named, errNamed := os.Stat(path)
 	return errHeld == nil && errNamed == nil && os.SameFile(held, named)
-}
-
-// TakeTurn waits until nobody else rewrites the workspace from a copy: a microVM's
-// job, or a restore. The turn lasts until Close.
-func (w *Workspace) TakeTurn(ctx context.Context) (err error) {
-	if w.turn, err = os.OpenFile(filepath.Join(w.dir, turnName), os.O_RDONLY|os.O_CREATE, 0o600); err != nil {
-		return err
-	}
-	return flock(ctx, w.turn, unix.LOCK_EX)
 }

@@ -42,6 +42,7 @@ type Manager struct {
 	Helper *helper.Client
 
 	changing sync.Mutex // a record
+	lines    lines
 }
 
 // A Record is workspace.json.

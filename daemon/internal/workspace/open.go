@@ -24,7 +24,7 @@ type Workspace struct {
 	Root, Top, Home *tree.Folder
 
 	dir, runsDir string
-	lock, turn   *os.File
+	lock         *os.File
 	release      func() // the volume
 }
 
@@ -112,12 +112,10 @@ func (w *Workspace) closeFiles() {
 // Close releases the workspace.
 func (w *Workspace) Close() {
 	w.closeFiles()
-	for _, lock := range []*os.File{w.turn, w.lock} {
-		if lock != nil {
-			unlock(lock)
-		}
+	if w.lock != nil {
+		unlock(w.lock)
 	}
-	w.turn, w.lock = nil, nil
+	w.lock = nil
 }
 
 // Info describes the workspace.

@@ -5,12 +5,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/checkpoint"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/internal/mirror"
 	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
-
-const blockSize = 4096
 
 // Usage is a workspace's bytes, and how many more its quota has room for.
 type Usage struct{ Used, Room int64 }
@@ -24,7 +24,10 @@ func (w *Workspace) quota() int64 { return *w.Settings.QuotaMB << 20 }
 func (w *Workspace) Usage() (Usage, error) {
 	if w.Volume == "" {
 		used, err := sizeOf(w.Root)
-		return Usage{used, w.quota() - used}, err
+		if err != nil { // it may have too many files to list, and then needs tidying
+			used = w.quota() + 1
+		}
+		return Usage{used, w.quota() - used}, nil
 	}
 	var fs unix.Statfs_t
 	if err := unix.Fstatfs(w.Root.FD(), &fs); err != nil {
@@ -39,25 +42,35 @@ func (w *Workspace) Usage() (Usage, error) {
 	return Usage{used, room}, nil
 }
 
-// sizeOf counts a file's length in whole blocks, and once however many names it has.
-func sizeOf(root *tree.Folder) (bytes int64, err error) {
-	seen := map[uint64]bool{}
-	err = root.Walk(tree.Visitor{
-		Visit: func(n *tree.Node) (bool, error) {
-			if !seen[n.Stamp.Ino] {
-				seen[n.Stamp.Ino] = true
-				bytes += max((min(n.Size, 1<<50)+blockSize-1)&^(blockSize-1), blockSize)
-			}
-			return bytes < 1<<60, nil
-		},
-		Unreadable: func(string, error) error { return nil },
-	})
+// sizeOf counts a file's blocks, at least one, and once however many names it has.
+func sizeOf(root *tree.Folder) (bytes int64, _ error) {
+	entries, err := mirror.List(root, tree.ValidPath)
+	for i := range entries {
+		if entries[i].Link == "" {
+			bytes += max(entries[i].Space, tree.BlockSize)
+		}
+	}
 	return bytes, err
+}
+
+// room returns what a restore may fill.
+func (w *Workspace) room() (checkpoint.Room, error) {
+	if w.Volume == "" {
+		return checkpoint.Room{Bytes: w.quota() + slack}, nil
+	}
+	const reserved = 12 // inodes that are ext4's own
+	var fs unix.Statfs_t
+	err := unix.Fstatfs(w.Root.FD(), &fs)
+	return checkpoint.Room{Bytes: w.quota(), Entries: int(fs.Files) - reserved}, err
 }
 
 // OverQuota is the error for what does not fit.
 func (w *Workspace) OverQuota(what string) *rpc.Error {
-	err := fault.New(rpc.CodeQuotaExceeded, "free some room with rm or workspace.remove, or raise quota_mb with workspace.update",
+	var fs unix.Statfs_t
+	if w.Volume != "" && unix.Fstatfs(w.Root.FD(), &fs) == nil && fs.Ffree == 0 {
+		what += " (it has all of the " + strconv.FormatUint(fs.Files, 10) + " files that it may)"
+	}
+	err := fault.New(rpc.CodeQuotaExceeded, "remove files, or update the workspace with a larger quota_mb",
 		"%s: the workspace %s has a quota of %d MiB", what, w.ID, *w.Settings.QuotaMB)
 	return fault.With(err, "quota_mb", strconv.FormatInt(*w.Settings.QuotaMB, 10))
 }

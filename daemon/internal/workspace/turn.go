@@ -1,0 +1,105 @@
+package workspace
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// A Turn is the right to rewrite a workspace from a copy, which a microVM's job
+// or a restore needs. In one process, turns come in the order of LineUp.
+type Turn struct {
+	lines   *lines
+	id      rpc.WorkspaceID
+	path    string
+	before  <-chan struct{} // nil for the first in line
+	done    chan struct{}
+	file    *os.File
+	release sync.Once
+}
+
+// lines have the last Turn of each workspace that has any.
+type lines struct {
+	mu   sync.Mutex
+	last map[string]*Turn
+}
+
+// LineUp returns a Turn that has yet to come, and must be released. The id must have been checked.
+func (m *Manager) LineUp(caller store.Caller, id rpc.WorkspaceID) *Turn {
+	t := &Turn{lines: &m.lines, id: id, path: filepath.Join(m.folder(caller), string(id), turnName), done: make(chan struct{})}
+	m.lines.mu.Lock()
+	defer m.lines.mu.Unlock()
+	if last := m.lines.last[t.path]; last != nil {
+		t.before = last.done
+	} else if m.lines.last == nil {
+		m.lines.last = map[string]*Turn{}
+	}
+	m.lines.last[t.path] = t
+	return t
+}
+
+var errNoTurn = errors.New("no turn")
+
+// Wait returns once the turn has come to holder, which says who that is. With a
+// patience other than zero, it gives up after that with request.conflict.
+func (t *Turn) Wait(ctx context.Context, holder string, patience time.Duration) (err error) {
+	if patience > 0 {
+		var cancel func()
+		ctx, cancel = context.WithTimeoutCause(ctx, patience, errNoTurn)
+		defer cancel()
+	}
+	if t.file, err = os.OpenFile(t.path, os.O_RDWR|os.O_CREATE, 0o600); errors.Is(err, fs.ErrNotExist) {
+		return notFound(t.id)
+	}
+	if err == nil && t.before != nil {
+		select {
+		case <-t.before:
+		case <-ctx.Done():
+			err = context.Cause(ctx)
+		}
+	}
+	if err == nil {
+		err = flock(ctx, t.file, unix.LOCK_EX)
+	}
+	if errors.Is(err, errNoTurn) {
+		other, _ := os.ReadFile(t.path) // only for the message
+		return fault.New(rpc.CodeConflict, "wait for that to end, or cancel it; job.exec runs a command beside a job",
+			"the workspace %s is still with %s after %v", t.id, other, patience)
+	}
+	if err == nil && t.file.Truncate(0) == nil {
+		_, _ = t.file.WriteString(holder) // as above
+	}
+	return err
+}
+
+// Release ends the turn, or the wait for it. It takes nil too.
+func (t *Turn) Release() {
+	if t == nil {
+		return
+	}
+	t.release.Do(func() {
+		if t.file != nil {
+			unlock(t.file)
+		}
+		go func() {
+			if t.before != nil {
+				<-t.before // or the next would overtake that one
+			}
+			t.lines.mu.Lock()
+			defer t.lines.mu.Unlock()
+			if close(t.done); t.lines.last[t.path] == t {
+				delete(t.lines.last, t.path)
+			}
+		}()
+	})
+}
