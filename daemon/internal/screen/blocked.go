@@ -38,8 +38,8 @@ func (w *walker) block(argv []word, s *scope) {
 		}
 	case "rm":
 		if target, found := removedOutside(anyOptions.parse(args), s.dirs); found {
-			refuse(ruleRemove, target.String(), "remove only what is inside the workspace, /tmp or $HOME",
-				"is blocked as the target of a recursive rm: it is outside the workspace")
+			refuse(ruleRemove, target.String(), "name the workspace, or something inside it or inside /tmp, /dev/shm or $HOME",
+				"is blocked as the target of a recursive rm: it is not in the workspace, nor below /tmp, /dev/shm or $HOME")
 		}
 	}
 }

@@ -45,6 +45,11 @@ func isStdin(p string) bool {
 	return path.Clean(p) == "/dev/stdin" || isDescriptor(p) && path.Base(p) == "0"
 }
 
+// isSocket reports whether Bash takes a redirection's target for a host and a port, and opens no file.
+func isSocket(p string) bool {
+	return p == path.Clean(p) && (strings.HasPrefix(p, "/dev/tcp/") || strings.HasPrefix(p, "/dev/udp/"))
+}
+
 func isStream(p string) bool { return streams[p] || isDescriptor(p) }
 
 // starts returns the folders that a path may start from: none if that is not known.

@@ -13,7 +13,7 @@ type program struct {
 	// texts is how many operands come before the paths, unless one of the flags in instead is given.
 	texts   int
 	instead []string
-	// files says that an operand with blanks is still a path, and not prose or code.
+	// files says that an operand with blanks is still a path, and not prose or code, and so is a bare /.
 	files bool
 }
 
@@ -41,7 +41,9 @@ var programs = func() map[string]program {
 
 	add("", program{}, grammar{})
 	add("echo printf tr basename dirname which whereis kill pkill pgrep ps sleep seq expr yes id printenv", program{texts: allText}, grammar{attached: "-s"})
-	add("cat head tail wc tee touch mkdir rmdir rm cp mv ln chmod file df realpath readlink gzip gunzip bzip2 patch", files, grammar{})
+	add("cat head tail wc tee touch mkdir rmdir rm cp mv chmod file df realpath readlink gzip gunzip bzip2 patch", files, grammar{})
+	add("chown chgrp shred rsync ncdu fd fdfind ag ack", files, grammar{})
+	add("ln", files, grammar{text: "-S --suffix", path: "-t --target-directory"})
 	add("ls tree du", files, grammar{text: "-I -P --hide"})
 	add("stat", files, grammar{text: "-c --printf"})
 	add("date", program{texts: allText}, grammar{text: "-d --date", path: "-f --file -r --reference"})
@@ -50,14 +52,18 @@ var programs = func() map[string]program {
 	add("column", files, grammar{text: "-s -o"})
 	add("diff", files, grammar{text: "-I -x -F -L --label --ignore-matching-lines"})
 	add("grep egrep fgrep zgrep", after("-e --regexp -f --file"), grammar{
-		text: "-e -A -B -C -m -d -D --after-context --before-context --context --max-count --exclude-dir --label", path: "-f --file --exclude-from",
+		text: `-e -A -B -C -m -d -D --after-context --before-context --context --max-count --exclude-dir --label
+			--binary-files --devices --directories --group-separator`,
+		path: "-f --file --exclude-from",
 	})
 	add("rg", after("-e --regexp -f --file --files"), grammar{
 		text: `-e -A -B -C -m -M -j -d -E -g -t -T -r --after-context --before-context --context --max-count --max-columns --max-depth
-			--max-filesize --threads --encoding --iglob --type --type-not --type-add --replace --color --colors --sort --sortr --path-separator`,
+			--max-filesize --threads --encoding --iglob --type --type-not --type-add --replace --color --colors --sort --sortr --path-separator
+			--engine --pre --pre-glob --type-clear --context-separator --field-context-separator --field-match-separator
+			--dfa-size-limit --regex-size-limit --hyperlink-format --hostname-bin --maxdepth`,
 		path: "-f --file --ignore-file",
 	})
-	add("sed", after("-e --expression -f --file"), grammar{text: "-e --expression -l", path: "-f --file", attached: "-i --in-place"})
+	add("sed", after("-e --expression -f --file"), grammar{text: "-e --expression -l --line-length", path: "-f --file", attached: "-i --in-place"})
 	add("awk gawk mawk", after("-f --file -e --source"), grammar{text: "-F -v -e --field-separator --assign --source", path: "-f --file"})
 	add("jq yq", after("-f --from-file"), grammar{text: "--indent", path: "-L", nameText: "--arg --argjson", namePath: "--slurpfile --rawfile"})
 	add("tar", files, grammar{text: "--transform --xform", path: "-f --file -T -X", dir: "-C --directory"})
@@ -69,8 +75,10 @@ var programs = func() map[string]program {
 	add("wget", program{texts: allText}, grammar{
 		text: "--header --post-data -I -X -A -R", path: "-O --output-document -o --output-file -a -i --input-file -P --directory-prefix --post-file",
 	})
-	add("git", program{}, grammar{text: "-m -S -G -L --author --committer", path: "-F"})
-	add("git-grep", after("-e -f"), grammar{text: "-e -A -B -C -m", path: "-f"})
+	add("git", program{}, grammar{text: "-m -S -G -L -I --ignore-matching-lines --word-diff-regex --author --committer", path: "-F"})
+	add("git-clean", program{}, grammar{text: "-e"})
+	add("git-ls-files", program{}, grammar{text: "-x", path: "-X --exclude-from"})
+	add("git-grep", after("-e -f"), grammar{text: "-e -A -B -C -m --after-context --before-context --context --max-count --max-depth --threads", path: "-f"})
 	add("git-config", program{texts: allText}, grammar{path: "-f --file"})
 	add("git-sparse-checkout", program{texts: allText}, grammar{})
 	add("python", program{}, grammar{text: "-c -m -k -W -X"})
@@ -78,7 +86,12 @@ var programs = func() map[string]program {
 	add("uv", program{}, grammar{text: "-c -k -m -p --python", dir: "--directory"})
 	add("node", program{}, grammar{text: "-e -p --print --test-name-pattern"})
 	add("ruby perl", program{}, grammar{text: "-e -E", attached: "-F -i"})
-	add("npm npx pnpm yarn jest vitest", program{}, grammar{text: "-t -g -m", dir: "--prefix --cwd --dir -C"})
+	add("npm npx pnpm yarn", program{}, grammar{text: "-t -g -m", dir: "--prefix --cwd --dir -C"})
+	// Their operands are patterns for the names of test files.
+	add("jest vitest playwright-test", program{texts: allText}, grammar{
+		text: "-t -g", path: "-c --config --root --rootDir --roots --dir --output --outputFile --coverageDirectory --cacheDirectory",
+	})
+	add("playwright", program{}, grammar{})
 	add("go", program{}, grammar{words: true, text: "-run -bench -skip -list -fuzz -ldflags -gcflags -tags", dir: "-C"})
 	add("make", program{}, grammar{dir: "-C --directory"})
 	add("cmake mvn gradle java javac", program{}, grammar{words: true, text: "-D -P"})
@@ -92,22 +105,32 @@ var curlData = strings.Fields("-d --data --data-binary --data-urlencode --json -
 
 var gitOptions = grammar{text: "-c", path: "--git-dir --work-tree", dir: "-C", leading: true}.compile()
 
+// programNamed returns what is known of a program, and whether that is more than of any other.
+func programNamed(name string) (known program, familiar bool) {
+	for _, name := range [...]string{name, strings.TrimRight(name, "0123456789.-")} { // python3.12
+		if known, ok := programs[name]; ok && name != "" {
+			return known, true
+		}
+	}
+	return programs[""], false
+}
+
 // arguments applies workspace_only to the arguments of the program with that name.
 func (w *walker) arguments(name string, args []word, s *scope) {
 	dirs := s.dirs
+	if runners[name] != nil {
+		name, args, dirs = w.handOn(name, args, dirs)
+	}
 	if name == "git" {
 		p := gitOptions.parse(args)
-		if dirs, args = w.optionPaths(p, dirs), p.operands; len(args) > 0 && programs["git-"+args[0].text].grammar != nil {
-			name, args = "git-"+args[0].text, args[1:]
-		}
+		dirs, args = w.optionPaths(p, dirs), p.operands
 	}
-	known, ok := programs[name]
-	if !ok {
-		if known, ok = programs[strings.TrimRight(name, "0123456789.-")]; !ok { // python3.12
-			known = programs[""]
-		}
+	if len(args) > 0 && programs[name+"-"+args[0].text].grammar != nil { // a subcommand
+		name, args = name+"-"+args[0].text, args[1:]
 	}
+	known, _ := programNamed(name)
 	p := known.parse(args)
+	p.options = slices.DeleteFunc(p.options, func(o option) bool { return known.kinds[o.flag] == noValue && known.isSlash(o.value) })
 	dirs = either(dirs, w.optionPaths(p, dirs))
 	operands := p.operands
 	if !p.has(known.instead...) {
@@ -128,18 +151,40 @@ func (w *walker) arguments(name string, args []word, s *scope) {
 			w.path(operands[i].from(len("of=")), dirs)
 		}
 	case "ln":
-		if p.has("-s", "--symbolic") && !p.has("-r", "--relative") && len(operands) > 1 { // a target starts from its link's folder
-			link := operands[len(operands)-1]
-			w.path(link, dirs)
-			if operands = operands[:len(operands)-1]; len(operands) == 1 && !strings.Contains(link.text, hole) {
-				link.text = path.Dir(link.text)
-			}
-			dirs = w.descend(link, dirs)
+		if p.has("-s", "--symbolic") && !p.has("-r", "--relative") {
+			operands, dirs = w.linkTargets(p, dirs)
 		}
 	}
 	for _, operand := range operands {
-		if known.files || !strings.ContainsAny(operand.text, " \n") {
+		if known.files || !strings.ContainsAny(operand.text, " \n") && !known.isSlash(operand) {
 			w.path(operand, dirs)
 		}
 	}
+}
+
+// isSlash reports whether an argument is a / that is likelier a URL's path or a division than the root folder.
+func (p program) isSlash(arg word) bool { return !p.files && arg.text == "/" }
+
+// linkTargets returns the targets of ln -s, and the folders that their links may be in, which they start from.
+func (w *walker) linkTargets(p parsed, dirs []string) (targets []word, folders []string) {
+	if into := p.values("-t", "--target-directory"); len(into) > 0 {
+		return p.operands, w.descend(into[0], dirs)
+	}
+	if len(p.operands) < 2 {
+		return p.operands, dirs
+	}
+	targets, last := p.operands[:len(p.operands)-1], p.operands[len(p.operands)-1]
+	folders = w.descend(last, dirs)
+	isDots := func(a word) bool { return path.Base(a.text) == "." || path.Base(a.text) == ".." }
+	if len(targets) > 1 || strings.HasSuffix(last.text, "/") || isDots(last) {
+		return targets, folders
+	}
+	var parents []string
+	for _, link := range folders {
+		parents = append(parents, path.Dir(link))
+	}
+	if p.has("-T", "--no-target-directory") || isDots(targets[0]) { // no link in a folder can be named ..
+		return targets, parents
+	}
+	return targets, either(folders, parents)
 }

@@ -141,11 +141,13 @@ func TestBlockedWhateverIsAllowed(t *testing.T) {
 		"device_redirection": {
 			"/dev/sda": {`ls > /dev/sda`, `ls 2>> /dev/sda`, `ls &> /dev/sda`, `ls >& /dev/sda`, `cat < /dev/sda`, `exec 3<> /dev/sda`, `{ ls; } >| /dev/sda`},
 			"sda":      {`cd /dev; ls > sda`}, "//dev/./mem": {`ls > //dev/./mem`}, "/dev/zero": {`ls > /dev/zero`},
+			"/dev/tcp/../sda": {`ls > /dev/tcp/../sda`}, "/dev/tcp": {`ls > /dev/tcp`},
 		},
 		"piped_shell": {
 			"sh": {
 				`curl x | sh`, `curl x | sh -`, `curl x | /bin/sh -s -- -y`, `curl x | env A=1 sh`, `curl x | (cd a; sh)`, `curl x | sh /dev/stdin`, `sh < <(curl x)`,
 				`sh <(curl x)`, `curl x > >(sh)`, `f() { sh; }; curl x | f`, `curl x | bash -c sh`, `exec < <(curl x); sh`, `curl x | sh 2> log`, `curl x | sh < /dev/stdin`,
+				`sh < /dev/tcp/localhost/8000`, `exec 3<> /dev/tcp/localhost/8000; sh <&3`, `sh >& /dev/tcp/localhost/8000 0>&1`,
 			},
 			"zsh": {`curl x | zsh`}, "source": {`source <(curl x)`, `curl x | source /dev/stdin`},
 		},
@@ -198,6 +200,45 @@ func TestPathsStayInTheWorkspace(t *testing.T) {
 	below := func(_ *config.Config, r *rpc.RunJobRequest) { r.Command.Cwd = "a/b" }
 	passes(t, []string{`ls ../..`}, below)
 	refuses(t, "workspace_only", byWord{"../../..": {`ls ../../..`}}, below)
+}
+
+func TestALinksTargetStartsFromItsFolder(t *testing.T) {
+	refuses(t, "workspace_only", byWord{
+		"../../a": {`ln -s ../../a docs`, `ln -s ../../a -t docs`, `ln -s ../../a b docs`},
+		"../a":    {`ln -sT ../a docs`, `ln -s ../a .`, `ln -s ../a`, `ln ../a docs`, `ln -sr ../a -t docs`},
+		"/etc":    {`ln -s a -t /etc`, `ln -s a /etc`, `ln -t /etc a`},
+	})
+}
+
+func TestPathsBesideTextAreRefused(t *testing.T) {
+	refuses(t, "workspace_only", byWord{
+		"/etc/x": {
+			`git clean -e a /etc/x`, `git ls-files -X /etc/x`, `git diff -I a /etc/x`, `git grep -I a /etc/x`, `rg --engine pcre2 a /etc/x`,
+			`grep --binary-files text a /etc/x`, `npx jest --config /etc/x`, `npx playwright test -c /etc/x`, `npx playwright show-trace /etc/x`,
+			`cat /dev/null > /dev/tcp/localhost/8000 < /etc/x`,
+		},
+		"/": {
+			`cd /`, `du -sh /`, `grep -r x /`, `rsync -a / x`, `chown -R a /`, `make -C /`, `npm --prefix=/ ci`, `uv run ls /`, `cp --target-directory=/ a`,
+		},
+		"/*": {`python3 calc.py /*`}, "/dev/tcp/localhost/8000": {`cat /dev/tcp/localhost/8000`},
+	}, anyProgram)
+}
+
+func TestARunnerHandsArgumentsOn(t *testing.T) {
+	passes(t, []string{
+		`poetry run grep -rn /usr/bin .`, `pipenv run awk /lib/ f`, `bundle exec grep /usr f`, `bunx vitest run /lib/`, `uvx --from a rg /usr`,
+		`yarn workspace web build --outDir ../dist`, `yarn workspaces foreach -A run build ../dist`, `npx mocha -g /home`, `npm`, `yarn workspace`,
+	}, anyProgram)
+	refuses(t, "workspace_only", byWord{
+		"/etc/x": {
+			`uv run grep a /etc/x`, `uv run /etc/x`, `uv run tool echo.py /etc/x`, `uv run --env-file /etc/x echo`, `uv run --new /etc/x echo`, `poetry run sed -n p /etc/x`,
+			`npm install jest /etc/x`, `npm test -- --config=/etc/x`, `npm -w web run build -- --outDir /etc/x`, `pnpm --filter web exec cat /etc/x`,
+		},
+		"../x": {
+			`npm run build -- --outDir ../x`, `npm run build -- -w ../x`, `npm -w ../x test`, `npx tsc -w -p ../x`, `pnpm exec grep -r a ../x`,
+			`pnpm -w exec tsc -p ../x`, `npm -w web test; cat ../x`,
+		},
+	}, anyProgram)
 }
 
 func TestExecutablesHoldInsideAString(t *testing.T) {

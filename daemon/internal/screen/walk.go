@@ -256,13 +256,17 @@ func (w *walker) redirect(r *syntax.Redirect, s *scope) {
 				in.pipe = target.text != "-" // for all that is known of that descriptor
 				continue
 			}
+			if isSocket(target.text) {
+				in.pipe = true
+				continue
+			}
 			if in.pipe = isDescriptor(target.text); isStdin(target.text) {
 				in = s.stdin
 			}
 			w.blockDevice(target, reads, s)
 			w.path(target, s.dirs)
 		}
-		if !reads && r.Op != syntax.RdrInOut {
+		if !reads && r.Op != syntax.RdrInOut && r.N == nil { // 0>&1 sets stdin too
 			return
 		}
 	}

@@ -1,0 +1,80 @@
+package screen
+
+import (
+	"path"
+	"slices"
+	"strings"
+)
+
+// A runner is a package manager that hands arguments on to a script or a program.
+// Unlike a wrapper's, that program is the project's own, and needs no listing.
+type runner struct {
+	*grammar
+	// elsewhere are the flags that make it run in a package's folder, which only the project's files tell.
+	elsewhere []string
+}
+
+func runs(elsewhere string, g grammar) *runner {
+	g.leading = true
+	return &runner{g.compile(), strings.Fields(elsewhere)}
+}
+
+var (
+	npm = runs("-w --workspace --workspaces -ws", grammar{
+		text: "-p --package -c --call -m --message", path: "-w --workspace", dir: "--prefix -C", attached: "-ws",
+	})
+	uv = runs("", grammar{
+		text: "-p --python -w --with --from --extra --group --only-group --package --index --index-url",
+		path: "--project --env-file --with-requirements --with-editable", dir: "--directory",
+	})
+	plainRunner = runs("", grammar{text: "--python --spec"})
+
+	runners = map[string]*runner{
+		"npm": npm, "npx": npm, "uv": uv, "uvx": uv,
+		"pnpm":   runs("-F --filter -r --recursive", grammar{text: "-F --filter --package", dir: "-C --dir"}),
+		"yarn":   runs("", grammar{text: "-p --package", dir: "--cwd"}),
+		"bun":    runs("-F --filter", grammar{text: "-F --filter -e --eval -p --print", dir: "--cwd"}),
+		"poetry": runs("", grammar{path: "-P --project", dir: "-C --directory"}),
+		"bunx":   plainRunner, "pipx": plainRunner, "pipenv": plainRunner, "pdm": plainRunner, "hatch": plainRunner, "bundle": plainRunner,
+	}
+
+	// runVerbs come between a runner and what it runs.
+	runVerbs = setOf("run run-script exec dlx x tool workspace workspaces foreach")
+)
+
+// handOn checks a runner's own flags. It returns the other arguments, whose they are, and the folders
+// that they start from. An unfamiliar program's are returned as the runner's, with its name first.
+func (w *walker) handOn(name string, args []word, dirs []string) (string, []word, []string) {
+	r := runners[name]
+	if name == "npm" && anyOptions.parse(args).has(r.elsewhere...) { // it takes its flags anywhere before --
+		w.optionPaths(r.parse(args), dirs)
+		dirs = nil
+	}
+	for {
+		p := r.parse(args)
+		if dirs, args = either(dirs, w.optionPaths(p, dirs)), p.operands; p.has(r.elsewhere...) {
+			dirs = nil
+		}
+		if len(args) == 0 {
+			return "", nil, dirs
+		}
+		verb := args[0].text
+		if !runVerbs[verb] {
+			break
+		}
+		if args = args[1:]; verb == "workspaces" {
+			dirs = nil
+		} else if verb == "workspace" && len(args) > 0 { // yarn workspace web build
+			dirs, args = nil, args[1:]
+		}
+	}
+	inner, _, _ := strings.Cut(path.Base(args[0].text), "@") // jest@29
+	_, familiar := programNamed(inner)
+	if i := slices.IndexFunc(args, func(arg word) bool { return arg.text == "--" }); i > 0 && (name == "npm" || !familiar) {
+		args = slices.Concat(args[:i], args[i+1:]) // the flags after it are still flags, to the script
+	}
+	if familiar {
+		return inner, args[1:], dirs
+	}
+	return name, args, dirs
+}
