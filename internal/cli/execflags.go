@@ -24,6 +24,7 @@ type execFlags struct {
 	env      []string
 	require  []string
 	limits   limitFlags
+	secrets  secretFlags
 	// in is the job in whose sandbox to run, or empty.
 	in                         rpc.JobID
 	shell, interactive, detach bool
@@ -50,6 +51,8 @@ func (f *execFlags) add(cmd *cobra.Command) {
 	flags.StringSliceVar(&f.require, "require", nil, "do not run unless these `keys` of isolation are enforced in full")
 	flags.StringVar((*string)(&r.JobID), "job-id", "", "name the job")
 	f.limits.add(flags)
+	f.secrets.add(cmd)
+	addNetworkFlags(cmd, &r.Policy)
 	addBackendFlags(cmd, &r.Backend)
 	addOutFlag(cmd, &f.out)
 	must(cmd.MarkFlagDirname("dir"))
@@ -91,6 +94,9 @@ func (f *execFlags) build(argv []string) (_ *rpc.RunJobRequest, err error) {
 		return nil, err
 	}
 	r.Policy.AllowedEnv = slices.Sorted(maps.Keys(r.Command.Env))
+	if r.Secrets, err = f.secrets.read(); err != nil {
+		return nil, err
+	}
 	ensureID(r)
 	return r, checkText(append([]string{r.Workspace.Path, r.Command.Cwd}, argv...)...)
 }

@@ -171,6 +171,7 @@ func describe(r *rpc.RunJobResult) [][]string {
 	if r.Replay.Of != "" {
 		rows = append(rows, []string{"replay of", string(r.Replay.Of)}, []string{"differences", cmp.Or(strings.Join(r.Replay.Differences, ", "), "none")})
 	}
+	rows = append(rows, describeNetwork(&r.Network)...)
 	for _, a := range r.Artifacts {
 		rows = append(rows, []string{"artifact", fmt.Sprintf("%s (%d bytes)", a.Path, a.SizeBytes)})
 	}

@@ -97,6 +97,7 @@ func validate(ctx context.Context, t *target, r *rpc.RunJobRequest) (*rpc.Valida
 func runCommand(t *target) *cobra.Command {
 	var path, out string
 	var backend rpc.Backend
+	var secrets secretFlags
 	cmd := &cobra.Command{
 		Use: "run --request FILE", Short: "Run a request, and print its result", Args: cobra.NoArgs,
 		Long: "Run a request, and print its result as JSON. The exit status is 0 whenever there is a\n" +
@@ -106,7 +107,7 @@ func runCommand(t *target) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if err := checkWritable(out); err != nil {
+			if err := cmp.Or(checkWritable(out), secrets.layOver(r)); err != nil {
 				return err
 			}
 			r.Backend = rpc.Backend{Kind: cmp.Or(backend.Kind, r.Backend.Kind), Profile: cmp.Or(backend.Profile, r.Backend.Profile)}
@@ -127,6 +128,7 @@ func runCommand(t *target) *cobra.Command {
 	}
 	addRequestFlag(cmd, &path)
 	addBackendFlags(cmd, &backend)
+	secrets.addForValues(cmd)
 	addOutFlag(cmd, &out)
 	t.addJailFlags(cmd)
 	return cmd
@@ -173,36 +175,39 @@ func onSignals(parent context.Context, handle func(context.Context, syscall.Sign
 
 func replayCommand(t *target) *cobra.Command {
 	var run, out string
+	var flags secretFlags
 	cmd := &cobra.Command{
 		Use: "replay --run DIR/runs/JOB_ID", Short: "Run a recorded job again, and compare the results", Args: cobra.NoArgs,
 		Long: "Run a recorded job again on the input that it had, and print the new result. Its\n" +
 			"replay.matches and replay.differences compare it with the first. --run also takes a job's id.",
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := checkWritable(out); err != nil {
+			secrets, err := flags.read()
+			if err = cmp.Or(err, checkWritable(out)); err != nil {
 				return err
 			}
 			ctx, stop := onSignals(cmd.Context(), func(context.Context, syscall.Signal) error { return context.Canceled })
 			defer stop()
-			result, err := replay(ctx, t, run)
+			result, err := replay(ctx, t, run, secrets)
 			return printResult(result, err, out)
 		},
 	}
 	cmd.Flags().StringVar(&run, "run", "", "the run's `folder`, or the job's id")
 	must(cmd.MarkFlagRequired("run"))
 	must(cmd.MarkFlagDirname("run"))
+	flags.addForValues(cmd)
 	addOutFlag(cmd, &out)
 	t.addJailFlags(cmd)
 	return cmd
 }
 
-func replay(ctx context.Context, t *target, run string) (*rpc.RunJobResult, error) {
+func replay(ctx context.Context, t *target, run string, secrets []rpc.Secret) (*rpc.RunJobResult, error) {
 	if filepath.Base(run) == run && !exists(run) {
 		c, id, err := t.openJob(ctx, []string{run})
 		if err != nil {
 			return nil, err
 		}
 		defer c.close()
-		return c.Replay(ctx, id)
+		return c.Replay(ctx, id, secrets...)
 	}
 	run, err := filepath.Abs(run)
 	if err != nil {
@@ -218,9 +223,9 @@ func replay(ctx context.Context, t *target, run string) (*rpc.RunJobResult, erro
 	}
 	defer c.close()
 	if c.runner == nil {
-		return c.Replay(ctx, rpc.JobID(filepath.Base(run)))
+		return c.Replay(ctx, rpc.JobID(filepath.Base(run)), secrets...)
 	}
-	return c.runner.ReplayFolder(ctx, run)
+	return c.runner.ReplayFolder(ctx, run, secrets...)
 }
 
 func printResult(result *rpc.RunJobResult, err error, out string) error {

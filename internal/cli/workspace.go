@@ -25,7 +25,7 @@ func workspaceCommand(t *target) *cobra.Command {
 	cmd.AddCommand(
 		createWorkspaceCommand(t), updateWorkspaceCommand(t), listWorkspacesCommand(t), workspaceInfoCommand(t),
 		onWorkspace(t, "delete ID", "Remove a workspace, with its checkpoints", func(c workspaceCall) error { return c.DeleteWorkspace(c.ctx, c.id) }),
-		workspaceExecCommand(t), workspaceGitCommand(t),
+		workspaceExecCommand(t), workspaceGitCommand(t), cloneCommand(t),
 		lsCommand(t), catCommand(t), writeCommand(t), rmCommand(t), grepCommand(t),
 		checkpointCommand(t), restoreCommand(t), deleteCheckpointCommand(t), forkCommand(t),
 	)
@@ -98,11 +98,11 @@ func printLine[T ~string](text T) error {
 func createWorkspaceCommand(t *target) *cobra.Command {
 	var flags settingsFlags
 	cmd := onWorkspace(t, "create [ID]", "Make an empty workspace, and print its id", func(c workspaceCall) error {
-		settings, err := flags.over(rpc.WorkspaceSettings{})
+		params, err := flags.over(c.id, rpc.WorkspaceSettings{})
 		if err != nil {
 			return err
 		}
-		info, err := c.CreateWorkspace(c.ctx, rpc.WorkspaceParams{ID: c.id, WorkspaceSettings: settings})
+		info, err := c.CreateWorkspace(c.ctx, params)
 		if err != nil {
 			return err
 		}
@@ -119,9 +119,9 @@ func updateWorkspaceCommand(t *target) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		settings, err := flags.over(info.WorkspaceSettings)
+		params, err := flags.over(c.id, info.WorkspaceSettings)
 		if err == nil {
-			_, err = c.UpdateWorkspace(c.ctx, rpc.WorkspaceParams{ID: c.id, WorkspaceSettings: settings})
+			_, err = c.UpdateWorkspace(c.ctx, params)
 		}
 		return err
 	})
@@ -187,6 +187,12 @@ func describeWorkspace(w *rpc.WorkspaceInfo) [][]string {
 	}
 	if w.Policy != nil && w.Policy.AllowedCommands != nil {
 		rows = append(rows, []string{"commands", cmp.Or(strings.Join(w.Policy.AllowedCommands, " "), "none")})
+	}
+	if p := cmp.Or(w.Policy, &rpc.Policy{}); p.Network != "" || p.AllowedHosts != nil {
+		rows = append(rows, []string{"network", strings.TrimSpace(string(p.Network) + " " + strings.Join(p.AllowedHosts, " "))})
+	}
+	if w.SSHPublicKey != "" {
+		rows = append(rows, []string{"ssh key", w.SSHPublicKey})
 	}
 	if name := cmp.Or(w.GitName, new("")); *name != "" {
 		rows = append(rows, []string{"git name", *name})

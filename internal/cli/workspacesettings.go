@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"maps"
+	"os"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -12,13 +13,14 @@ import (
 
 // settingsFlags are those of workspace create and update.
 type settingsFlags struct {
-	set               *pflag.FlagSet
-	quotaMB           *int64
-	gitName, gitEmail string
-	commands          []string
-	env, unset        []string
-	limits            limitFlags
-	backend           rpc.Backend
+	set                *pflag.FlagSet
+	quotaMB            *int64
+	gitName, gitEmail  string
+	sshKey, knownHosts string
+	policy             rpc.Policy
+	env, unset         []string
+	limits             limitFlags
+	backend            rpc.Backend
 }
 
 func (f *settingsFlags) add(cmd *cobra.Command) {
@@ -26,18 +28,21 @@ func (f *settingsFlags) add(cmd *cobra.Command) {
 	f.set.Var(number{&f.quotaMB}, "quota-mb", "the room for its files and $HOME (default 5120)")
 	f.set.StringVar(&f.gitName, "git-name", "", "the `name` that commits")
 	f.set.StringVar(&f.gitEmail, "git-email", "", "the `address` that commits")
-	f.set.StringSliceVar(&f.commands, "allow-command", nil, "the `programs` that may run; * is any (default @dev)")
+	f.set.StringSliceVar(&f.policy.AllowedCommands, "allow-command", nil, "the `programs` that may run; * is any (default @dev)")
 	f.set.StringArrayVarP(&f.env, "env", "e", nil, "set a variable as `KEY=VALUE`, or pass on KEY from here (repeatable)")
 	if cmd.Name() == "update" {
 		f.set.StringArrayVar(&f.unset, "unset", nil, "remove the variable `KEY` (repeatable)")
 	}
+	f.set.StringVar(&f.sshKey, "ssh-key", "", "the `file` of a private key for workspace git; an empty name removes it")
+	f.set.StringVar(&f.knownHosts, "ssh-known-hosts", "", "the `file` of the servers' keys, as ssh-keyscan prints them")
+	addNetworkFlags(cmd, &f.policy)
 	f.limits.add(f.set)
 	addBackendFlags(cmd, &f.backend)
 }
 
 // over returns the settings that the flags change, each with what old has beside that.
-func (f *settingsFlags) over(old rpc.WorkspaceSettings) (rpc.WorkspaceSettings, error) {
-	s := rpc.WorkspaceSettings{QuotaMB: f.quotaMB}
+func (f *settingsFlags) over(id rpc.WorkspaceID, old rpc.WorkspaceSettings) (rpc.WorkspaceParams, error) {
+	s := rpc.WorkspaceParams{ID: id, WorkspaceSettings: rpc.WorkspaceSettings{QuotaMB: f.quotaMB}}
 	if f.set.Changed("git-name") {
 		s.GitName = &f.gitName
 	}
@@ -46,7 +51,11 @@ func (f *settingsFlags) over(old rpc.WorkspaceSettings) (rpc.WorkspaceSettings, 
 	}
 	if f.set.Changed("allow-command") {
 		s.Policy = cmp.Or(old.Policy, &rpc.Policy{})
-		s.Policy.AllowedCommands = f.commands
+		s.Policy.AllowedCommands = f.policy.AllowedCommands
+	}
+	if f.set.Changed("allow-host") || f.set.Changed("network") { // the two are one choice
+		s.Policy = cmp.Or(s.Policy, old.Policy, &rpc.Policy{})
+		s.Policy.Network, s.Policy.AllowedHosts = f.policy.Network, f.policy.AllowedHosts
 	}
 	if limits := cmp.Or(old.Limits, &rpc.Limits{}); f.limits.layOver(limits) {
 		s.Limits = limits
@@ -63,5 +72,20 @@ func (f *settingsFlags) over(old rpc.WorkspaceSettings) (rpc.WorkspaceSettings, 
 			delete(s.Env, key)
 		}
 	}
-	return s, cmp.Or(err, checkText(f.gitName, f.gitEmail))
+	var errKey, errHosts error
+	s.SSHKey, errKey = f.textOf("ssh-key", f.sshKey)
+	s.SSHKnownHosts, errHosts = f.textOf("ssh-known-hosts", f.knownHosts)
+	return s, cmp.Or(err, errKey, errHosts, checkText(f.gitName, f.gitEmail))
+}
+
+// textOf reads the file that a flag names. It returns nil if that was not given.
+func (f *settingsFlags) textOf(flag, path string) (text *string, err error) {
+	if f.set.Changed(flag) {
+		var content []byte
+		if path != "" {
+			content, err = os.ReadFile(path)
+		}
+		text = new(string(content))
+	}
+	return text, err
 }

@@ -110,6 +110,7 @@ func (e *Engine) runAs(ctx context.Context, caller Caller, r *rpc.RunJobRequest,
 
 type acceptance struct {
 	detached bool
+	brief    bool
 	replay   *replay
 	host     *job
 	ssh      *workspace.SSH
@@ -150,7 +151,7 @@ func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest
 	if err != nil {
 		return nil, err
 	}
-	j.replay, j.host, j.ssh, j.secrets, j.judged = how.replay, how.host, how.ssh, secrets, c
+	j.replay, j.host, j.brief, j.ssh, j.secrets, j.judged = how.replay, how.host, how.brief, how.ssh, secrets, c
 	if err := e.prepare(ctx, caller, j, v.Error); err != nil {
 		if j.ticket != nil {
 			j.ticket.Release()

@@ -45,13 +45,18 @@ type job struct {
 	ticket  *queue.Ticket[store.Caller]
 	replay  *replay
 	bell    *os.File
-	stay    *stay          // nil unless it is in a persistent workspace
-	env     []string       // what that adds beneath the request's
-	secrets secret.Set     // with the values that the request lacks
-	ssh     *workspace.SSH // nil but for workspace.git
-	proxy   *egress.Proxy  // nil without a network; anyone's once started is closed
-	maskers map[rpc.Stream]*secret.Masker
 	host    *job // in whose sandbox it runs, if it is a further command
+
+	stay      *stay           // nil unless it is in a persistent workspace
+	env       []string        // what that adds beneath the request's
+	gitConfig string          // likewise
+	turn      *workspace.Turn // nil unless it rewrites that workspace from a copy
+	brief     bool            // its caller waits for it, and so for no turn beyond its timeout
+	ssh       *workspace.SSH  // nil but for workspace.git
+
+	proxy   *egress.Proxy // nil without a network; anyone's once started is closed
+	secrets secret.Set    // with the values that the request lacks
+	maskers map[rpc.Stream]*secret.Masker
 
 	ctx  context.Context // ends with the reason to stop
 	stop context.CancelCauseFunc
