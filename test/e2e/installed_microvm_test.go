@@ -42,6 +42,7 @@ func TestFirecracker(t *testing.T) {
 		run  func(*testing.T)
 	}{
 		{"as in a jail", func(t *testing.T) { h.onImage(t, rpc.Firecracker) }},
+		{"network", func(t *testing.T) { h.network(t, rpc.Firecracker) }},
 		{"microVMs take turns in a workspace", func(t *testing.T) {
 			b := newBench(t, rpc.NewClient(rpc.DefaultSocket), rpc.WorkspaceSettings{Backend: &rpc.Backend{Kind: rpc.Firecracker}, QuotaMB: new(int64(64))})
 			takeTurns(b, 2)

@@ -36,6 +36,7 @@ func TestInstalled(t *testing.T) {
 	h.step(t, "the watchdog is fed", h.watchdog)
 	h.step(t, "one job's message queues leave another its own", h.queues)
 	h.step(t, "a large workspace", func(t *testing.T) { h.largeWorkspace(t, rpc.LocalProcess) })
+	t.Run("network", func(t *testing.T) { h.network(t, rpc.LocalProcess) })
 	if h.step(t, "images are imported", h.addImages) {
 		t.Run("container", func(t *testing.T) { h.onImage(t, rpc.Container) })
 		h.step(t, "the images are let go", h.removeImages)

@@ -38,7 +38,7 @@ func TestHost(t *testing.T) {
 	if *withFlag != "" {
 		command(t, "cp", "--recursive", *withFlag, string(p))
 	}
-	img := cachedImage(t)
+	img := cachedImage(t, hasFirecracker)
 	assets := assetsDisk(t, img, runner)
 	run := func(t *testing.T, script string, nested bool) string {
 		t.Helper()

@@ -19,8 +19,11 @@ var imagePackages = []string{
 	// What the package depends on.
 	"e2fsprogs",
 	// What jobs run.
-	"python3", "git", "gcc", "libc6-dev", "nodejs",
+	"python3", "git", "gcc", "libc6-dev", "nodejs", "curl",
 }
+
+// clientPackages are added for a run with Firecracker. They would take any other too long.
+var clientPackages = []string{"python3-pip", "npm", "openssh-client"}
 
 const (
 	imageUnit = "testdata/test-host.service"
@@ -44,11 +47,15 @@ var notForJobs = []string{
 }
 
 // cachedImage builds the image unless the user's cache has one from the same recipe.
-func cachedImage(t *testing.T) image {
+func cachedImage(t *testing.T, withClients bool) image {
 	t.Helper()
+	packages := imagePackages
+	if withClients {
+		packages = slices.Concat(packages, clientPackages)
+	}
 	suite, sources := debianSources(t)
 	options := []string{
-		"--variant=apt", "--architectures=amd64", "--include=" + strings.Join(imagePackages, ","),
+		"--variant=apt", "--architectures=amd64", "--include=" + strings.Join(packages, ","),
 		"--dpkgopt=force-unsafe-io",
 		"--customize-hook=copy-in " + imageUnit + " /etc/systemd/system", "--customize-hook=sh " + imageHook + ` "$1"`,
 	}

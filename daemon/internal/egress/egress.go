@@ -44,9 +44,10 @@ type Outside struct {
 // Host returns the real one, with the proxy that this process's environment names.
 func Host() Outside {
 	var dialer net.Dialer
+	resolver := net.Resolver{PreferGo: true} // the C library's would not find a rooted name in /etc/hosts
 	return Outside{
 		Resolve: func(ctx context.Context, name string) ([]netip.Addr, error) {
-			return net.DefaultResolver.LookupNetIP(ctx, "ip", name)
+			return resolver.LookupNetIP(ctx, "ip", name)
 		},
 		Dial: func(ctx context.Context, address string) (net.Conn, error) {
 			return dialer.DialContext(ctx, "tcp", address)

@@ -135,5 +135,6 @@ func (set Set) Mask(text string) string {
 		both = append(both, s)
 	}
 	m := both.Masker()
-	return string(m.Next([]byte(text))) + string(m.End())
+	start := bytes.Clone(m.Next([]byte(text)))
+	return string(append(start, m.End()...))
 }
