@@ -36,6 +36,7 @@ var measurements = []struct {
 	{"runs", (*bench).moreRuns},
 	{"embedded", (*bench).embedded},
 	{"output", (*bench).output},
+	{"download", (*bench).download},
 	{"compile", (*bench).compile},
 	{"idle", (*bench).idle},
 }
@@ -61,7 +62,7 @@ func run(ctx context.Context, bin, only string) (err error) {
 	if os.Geteuid() != 0 {
 		return errors.New("it needs root, to start the helper")
 	}
-	for _, program := range []string{"bwrap", "git", "cc", "go"} {
+	for _, program := range []string{"bwrap", "git", "cc", "go", "curl"} {
 		if _, err := exec.LookPath(program); err != nil {
 			return fmt.Errorf("it needs %s on PATH", program)
 		}

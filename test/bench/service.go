@@ -98,16 +98,19 @@ var everything = []rpc.IsolationKey{
 
 // job runs a command on a copy of a folder, or with "" on none.
 func (s *service) job(ctx context.Context, folder string, argv ...string) error {
-	r, err := s.Run(ctx, &rpc.RunJobRequest{
-		Workspace: rpc.Workspace{Path: folder}, Command: rpc.Command{Argv: argv}, Policy: rpc.Policy{Require: everything},
-	})
+	return s.run(ctx, &rpc.RunJobRequest{Workspace: rpc.Workspace{Path: folder}, Command: rpc.Command{Argv: argv}})
+}
+
+func (s *service) run(ctx context.Context, request *rpc.RunJobRequest) error {
+	request.Policy.Require = everything
+	r, err := s.Run(ctx, request)
 	switch {
 	case err != nil:
 		return err
 	case r.Error != nil:
 		return r.Error
 	case r.ExitCode == nil || *r.ExitCode != 0:
-		return fmt.Errorf("%q failed: %s", argv, r.Stderr.Text)
+		return fmt.Errorf("%q failed: %s", r.Command.Argv, r.Stderr.Text)
 	}
 	return nil
 }

@@ -53,20 +53,8 @@ func (in *injector) serve(s *tunnel.Stream, server net.Conn) {
 	dialled := make(chan net.Conn, 1)
 	dialled <- server
 	bounds := &http.HTTP2Config{MaxConcurrentStreams: maxRequests, MaxReceiveBufferPerConnection: receiveBuffer, MaxReceiveBufferPerStream: receiveBuffer}
-	transport := &http.Transport{
-		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			select {
-			case conn := <-dialled:
-				return conn, nil
-			default:
-				return in.dial(ctx, in.route)
-			}
-		},
-		TLSClientConfig:     &tls.Config{RootCAs: in.outside.Roots, MinVersion: tls.VersionTLS12},
-		TLSHandshakeTimeout: dialTimeout, ExpectContinueTimeout: time.Second, MaxResponseHeaderBytes: 16 * maxHeaderBytes,
-		ForceAttemptHTTP2: true, DisableCompression: true, MaxConnsPerHost: 4,
-	}
-	defer transport.CloseIdleConnections()
+	transport := byVersion{in.transport(dialled, false), in.transport(dialled, true)}
+	defer transport.close()
 	ctx, cancel := context.WithCancel(in.ctx)
 	defer cancel()
 	front := &http.Server{ //nolint:gosec // no timeouts: the job's own ends it
@@ -82,6 +70,37 @@ func (in *injector) serve(s *tunnel.Stream, server net.Conn) {
 	s.Bridge(counted{ours, in.account})
 	front.Close()
 	serving.Wait()
+}
+
+func (in *injector) transport(dialled <-chan net.Conn, http2 bool) *http.Transport {
+	return &http.Transport{
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			select {
+			case conn := <-dialled:
+				return conn, nil
+			default:
+				return in.dial(ctx, in.route)
+			}
+		},
+		TLSClientConfig:     &tls.Config{RootCAs: in.outside.Roots, MinVersion: tls.VersionTLS12},
+		TLSHandshakeTimeout: dialTimeout, ExpectContinueTimeout: time.Second, MaxResponseHeaderBytes: 16 * maxHeaderBytes,
+		ForceAttemptHTTP2: http2, DisableCompression: true, MaxConnsPerHost: 4,
+	}
+}
+
+// byVersion offers a server HTTP/2 only if the job speaks that: an upgrade needs HTTP/1.
+type byVersion struct{ one, two *http.Transport }
+
+func (t byVersion) RoundTrip(r *http.Request) (*http.Response, error) {
+	if r.ProtoMajor == 2 {
+		return t.two.RoundTrip(r)
+	}
+	return t.one.RoundTrip(r)
+}
+
+func (t byVersion) close() {
+	t.one.CloseIdleConnections()
+	t.two.CloseIdleConnections()
 }
 
 func (in *injector) handler(transport http.RoundTripper) http.Handler {

@@ -1,0 +1,157 @@
+package egress
+
+import (
+	"bufio"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/secret"
+)
+
+// The test servers' certificate is for example.com and its subdomains.
+var (
+	secrets      = secret.Set{{Env: "A", Value: "real-a", Hosts: []string{"example.com", "wrong.test"}}, {Env: "B", Value: "real-b", Hosts: []string{"b.example.com"}}}
+	placeA       = secret.Placeholder("A")
+	placeB       = secret.Placeholder("B")
+	secretsZone  = map[string]string{"example.com": "1.0.0.1", "b.example.com": "1.0.0.1", "c.example.com": "1.0.0.1", "wrong.test": "1.0.0.1"}
+	placeholders = strings.NewReplacer(placeA, "A?", placeB, "B?")
+)
+
+func mirrorRequest(w http.ResponseWriter, r *http.Request) {
+	if r.Header.Get("Upgrade") != "" {
+		if conn, buffer, err := http.NewResponseController(w).Hijack(); err == nil {
+			defer conn.Close()
+			fmt.Fprintf(conn, "HTTP/1.1 101 Switching\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n%s\n", r.Header.Get("X-Key")) //nolint:gosec // no browser reads it
+			_, _ = io.Copy(conn, buffer)
+		}
+		return
+	}
+	user, password, _ := r.BasicAuth()
+	body, _ := io.ReadAll(r.Body)
+	fmt.Fprint(w, placeholders.Replace(fmt.Sprint(r.Header["X-Key"], " ", user, ":", password, " ", r.URL, " ", string(body)))) //nolint:gosec // as above
+}
+
+// withSecrets returns a world, and a client in it that trusts the server and, if asked, the job's authority.
+func withSecrets(t *testing.T, trusting, http2 bool) (*world, *http.Client) {
+	t.Helper()
+	server := httptest.NewUnstartedServer(http.HandlerFunc(mirrorRequest))
+	server.Config.ErrorLog, server.TLS = quiet, &tls.Config{NextProtos: []string{"h2", "http/1.1"}} //nolint:gosec // a test's
+	server.StartTLS()
+	t.Cleanup(server.Close)
+	roots := x509.NewCertPool()
+	roots.AddCert(server.Certificate())
+	w := (&world{allowed: "*", ceiling: "*", zone: secretsZone, secrets: secrets, server: server.Listener.Addr().String(), roots: roots.Clone()}).start(t)
+	if trusting {
+		roots.AppendCertsFromPEM([]byte(w.proxy.Authority()))
+	}
+	transport := &http.Transport{
+		TLSClientConfig: &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12}, ForceAttemptHTTP2: http2,
+		DialContext: func(_ context.Context, _, to string) (net.Conn, error) {
+			s, err := w.connect(to, false)
+			if err != nil {
+				return nil, err
+			}
+			ours, theirs := net.Pipe()
+			s.StartBridge(counted{theirs, &account{}})
+			return ours, nil
+		},
+	}
+	t.Cleanup(transport.CloseIdleConnections)
+	return w, &http.Client{Transport: transport}
+}
+
+func send(t *testing.T, client *http.Client, method, url string, change func(*http.Request)) string {
+	t.Helper()
+	r, err := http.NewRequestWithContext(t.Context(), method, url+"/"+placeA+"?a;b="+placeA, strings.NewReader(placeA))
+	check(t, err)
+	r.Header["X-Key"] = []string{"k " + placeA, placeB}
+	if r.SetBasicAuth("me", placeA); change != nil {
+		change(r)
+	}
+	response, err := client.Do(r)
+	if err != nil {
+		return err.Error()
+	}
+	defer response.Body.Close()
+	body, err := io.ReadAll(response.Body)
+	check(t, err)
+	return fmt.Sprint(response.StatusCode, " ", strings.TrimSpace(string(body)))
+}
+
+func TestAValueGoesIntoTheHeadersForItsOwnHosts(t *testing.T) {
+	for _, http2 := range []bool{false, true} {
+		w, client := withSecrets(t, true, http2)
+		const untouched = " /A??a;b=A? A?"
+		for range 2 {
+			equal(t, "A's host", send(t, client, "POST", "https://example.com", nil), "200 [k real-a B?] me:real-a"+untouched)
+		}
+		equal(t, "the connections for both", w.traffic(), "[example.com.] [1.0.0.1:443]")
+		equal(t, "B's", send(t, client, "POST", "https://b.example.com:8443", nil), "200 [k A? real-b] me:A?"+untouched)
+		equal(t, "another at the same address", send(t, client, "POST", "https://c.example.com", nil), "200 [k A? B?] me:A?"+untouched)
+		equal(t, "that one's name, over A's connection", send(t, client, "POST", "https://example.com", func(r *http.Request) { r.Host = "c.example.com" }),
+			"421 agent-runner: this connection is for example.com")
+		equal(t, "a TRACE", send(t, client, "TRACE", "https://example.com", nil)[:3], "405")
+	}
+}
+
+func TestTheRealServerIsVerified(t *testing.T) {
+	w, client := withSecrets(t, true, false)
+	const why = "tls: failed to verify certificate"
+	for what, got := range map[string]string{"the answer": send(t, client, "POST", "https://wrong.test", nil), "the report": w.proxy.Report().Allowed[0].Error} {
+		if !strings.Contains(got, why) {
+			t.Errorf("%s: %q", what, got)
+		}
+	}
+}
+
+func TestTLSIsEndedOnlyForASecretsHosts(t *testing.T) {
+	_, client := withSecrets(t, false, false)
+	equal(t, "another host", send(t, client, "POST", "https://c.example.com", nil)[:3], "200")
+	if got := send(t, client, "POST", "https://example.com", nil); !strings.Contains(got, "unknown authority") {
+		t.Errorf("the secret's host, without the job's authority: %q", got)
+	}
+}
+
+func TestAnUpgradedConnectionGoesOn(t *testing.T) {
+	_, client := withSecrets(t, true, false)
+	r, err := http.NewRequestWithContext(t.Context(), "GET", "https://example.com", nil)
+	check(t, err)
+	r.Header = http.Header{"Connection": {"Upgrade"}, "Upgrade": {"echo"}, "X-Key": {placeA}}
+	response, err := client.Do(r)
+	check(t, err)
+	defer response.Body.Close()
+	conn, upgraded := response.Body.(io.ReadWriter)
+	if !upgraded {
+		t.Fatal(response.Status)
+	}
+	fmt.Fprintln(conn, "ping")
+	lines := bufio.NewScanner(conn)
+	for _, want := range []string{"real-a", "ping"} {
+		lines.Scan()
+		equal(t, "a line", lines.Text(), want)
+	}
+}
+
+func TestOtherProtocolsReachASecretsHostAsTheyAre(t *testing.T) {
+	w := (&world{allowed: "*", ceiling: "*", zone: secretsZone, secrets: secrets}).start(t)
+	equal(t, "a server that speaks first", w.hear("example.com:25"), "hello")
+
+	echo := listen(t, func(conn net.Conn) { _, _ = io.Copy(conn, conn) })
+	w = (&world{allowed: "*", ceiling: "*", zone: secretsZone, secrets: secrets, server: echo}).start(t)
+	s, err := w.connect("example.com:80", true)
+	check(t, err)
+	const request = "GET / HTTP/1.0\r\nAuthorization: "
+	fmt.Fprint(s, request, placeA)
+	check(t, s.CloseWrite())
+	got, err := io.ReadAll(s)
+	check(t, err)
+	equal(t, "plain HTTP", string(got), request+placeA)
+}
