@@ -19,10 +19,11 @@ import (
 	"log"
 	"net"
 	"net/http"
-	"net/http/cgi"
+	"net/http/cgi" //nolint:gosec // for git http-backend
 	"net/http/httptest"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -36,7 +37,7 @@ const (
 	// remoteName is what a test's daemon finds in its /etc/hosts, as hostsLine has it.
 	remoteName = "remote.test"
 	hostsLine  = "127.0.0.1 " + remoteName + " other.test\n"
-	token      = "s3cret-Token-0123456789" //nolint:gosec // made up
+	token      = "s3cret-Token-0123456789"
 )
 
 // remotes are the servers, all on the loopback, that a job with a network talks to.
@@ -56,7 +57,7 @@ func startRemotes(t *testing.T) *remotes {
 	identity := r.newCertificate(t)
 	listen := func(host string, secure bool, handler http.HandlerFunc) string {
 		server := httptest.NewUnstartedServer(handler)
-		server.Config.ErrorLog, server.TLS, server.EnableHTTP2 = log.New(io.Discard, "", 0), &tls.Config{Certificates: []tls.Certificate{identity}}, true //nolint:gosec // a test's
+		server.Config.ErrorLog, server.TLS, server.EnableHTTP2 = log.New(io.Discard, "", 0), &tls.Config{Certificates: []tls.Certificate{identity}}, true
 		if t.Cleanup(server.Close); secure {
 			server.StartTLS()
 		} else {
@@ -153,9 +154,9 @@ func packages(base string) map[string]string {
 func zipOf(files ...string) string {
 	var out strings.Builder
 	archive := zip.NewWriter(&out)
-	for i := 0; i < len(files); i += 2 {
-		w, _ := archive.Create(files[i])
-		_, _ = io.WriteString(w, files[i+1])
+	for file := range slices.Chunk(files, 2) {
+		w, _ := archive.Create(file[0])
+		_, _ = io.WriteString(w, file[1])
 	}
 	archive.Close()
 	return out.String()
@@ -165,9 +166,9 @@ func tarOf(files ...string) string {
 	var out strings.Builder
 	compressed := gzip.NewWriter(&out)
 	archive := tar.NewWriter(compressed)
-	for i := 0; i < len(files); i += 2 {
-		_ = archive.WriteHeader(&tar.Header{Name: files[i], Mode: 0o644, Size: int64(len(files[i+1]))})
-		_, _ = io.WriteString(archive, files[i+1])
+	for file := range slices.Chunk(files, 2) {
+		_ = archive.WriteHeader(&tar.Header{Name: file[0], Mode: 0o644, Size: int64(len(file[1]))})
+		_, _ = io.WriteString(archive, file[1])
 	}
 	archive.Close()
 	compressed.Close()

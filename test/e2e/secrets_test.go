@@ -11,8 +11,8 @@ import (
 
 func basic(credentials string) string { return base64.StdEncoding.EncodeToString([]byte(credentials)) }
 
-func withToken(r *rpc.RunJobRequest, value string) *rpc.RunJobRequest {
-	r.Secrets = []rpc.Secret{{Env: "TOKEN", Value: value}}
+func withToken(r *rpc.RunJobRequest) *rpc.RunJobRequest {
+	r.Secrets = []rpc.Secret{{Env: "TOKEN", Value: token}}
 	return r
 }
 
@@ -24,7 +24,7 @@ func nothingHasTheToken(t *testing.T, paths ...string) {
 
 func TestASecretIsMaskedHoweverItIsCutAndNeverStored(t *testing.T) {
 	s := serve(t, "policy.denied_env = ['LD_*']")
-	r := withToken(script(`printf %s ${TOKEN:0:12}; sleep 0.1; echo ${TOKEN:12} ${#TOKEN}; yes $TOKEN | head -n 300000 >&2; printf ${TOKEN:0:3}`), token)
+	r := withToken(script(`printf %s ${TOKEN:0:12}; sleep 0.1; echo ${TOKEN:12} ${#TOKEN}; yes $TOKEN | head -n 300000 >&2; printf ${TOKEN:0:3}`))
 	r.JobID, r.Limits.MaxStderrBytes = "first", new(int64(1000))
 	var streamed strings.Builder
 	result, err := s.Stream(t.Context(), r, rpc.Events{Output: func(c rpc.OutputChunk) error {
@@ -43,11 +43,11 @@ func TestASecretIsMaskedHoweverItIsCutAndNeverStored(t *testing.T) {
 	replayed, err := s.Replay(t.Context(), r.JobID, rpc.Secret{Env: "TOKEN", Value: token[:len(token)-1] + "X"})
 	check(t, err)
 	equal(t, "one with another value, which no hash covers", *replayed.Replay.Matches, true)
-	v, err := s.Validate(t.Context(), withToken(script("true"), token))
+	v, err := s.Validate(t.Context(), withToken(script("true")))
 	check(t, err)
 	equal(t, "what validating returns", fmt.Sprint(v.Request.Secrets), "[{TOKEN  []}]")
 
-	r = withToken(script("true"), token)
+	r = withToken(script("true"))
 	r.Secrets[0].Env = "LD_PRELOAD"
 	equal(t, "a variable that the operator denies", codeOf(s.run(t, r)), rpc.CodeEnvDenied)
 	for _, wrong := range []rpc.Secret{{Env: "TOKEN=" + token}, {Env: "A", Value: token + "\x00"}, {Env: "A", Value: token + "\nB: c", Hosts: []string{"a.test"}},
@@ -63,7 +63,7 @@ func TestASecretIsMaskedHoweverItIsCutAndNeverStored(t *testing.T) {
 func TestAQueuedJobWithASecretDoesNotOutliveItsDaemon(t *testing.T) {
 	s := serve(t, "[queue]\nmax_concurrent = 1")
 	s.submitRunning(t, "sleep 600")
-	with, without := s.submit(t, withToken(script("true"), token)), s.submit(t, script("true"))
+	with, without := s.submit(t, withToken(script("true"))), s.submit(t, script("true"))
 	nothingHasTheToken(t, s.store)
 	s.daemon.stop(t)
 	s.startDaemon(t)

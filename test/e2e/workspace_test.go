@@ -47,11 +47,11 @@ func (b bench) sh(command string) string {
 	return b.succeeded(b.try(command))
 }
 
-func (b bench) git(operation string, args ...string) string {
+func (b bench) git(operation string, args ...string) {
 	b.t.Helper()
 	r, err := b.WorkspaceGit(b.t.Context(), rpc.WorkspaceGitParams{ID: b.id, Operation: operation, Args: args})
 	check(b.t, err)
-	return b.succeeded(r)
+	b.succeeded(r)
 }
 
 func (b bench) write(path, text string) {

@@ -29,21 +29,21 @@ func mirrorRequest(w http.ResponseWriter, r *http.Request) {
 	if r.Header.Get("Upgrade") != "" {
 		if conn, buffer, err := http.NewResponseController(w).Hijack(); err == nil {
 			defer conn.Close()
-			fmt.Fprintf(conn, "HTTP/1.1 101 Switching\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n%s\n", r.Header.Get("X-Key")) //nolint:gosec // no browser reads it
+			fmt.Fprintf(conn, "HTTP/1.1 101 Switching\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n%s\n", r.Header.Get("X-Key"))
 			_, _ = io.Copy(conn, buffer)
 		}
 		return
 	}
 	user, password, _ := r.BasicAuth()
 	body, _ := io.ReadAll(r.Body)
-	fmt.Fprint(w, placeholders.Replace(fmt.Sprint(r.Header["X-Key"], " ", user, ":", password, " ", r.URL, " ", string(body)))) //nolint:gosec // as above
+	fmt.Fprint(w, placeholders.Replace(fmt.Sprint(r.Header["X-Key"], " ", user, ":", password, " ", r.URL, " ", string(body)))) //nolint:gosec // no browser reads it
 }
 
 // withSecrets returns a world, and a client in it that trusts the server and, if asked, the job's authority.
 func withSecrets(t *testing.T, trusting, http2 bool) (*world, *http.Client) {
 	t.Helper()
 	server := httptest.NewUnstartedServer(http.HandlerFunc(mirrorRequest))
-	server.Config.ErrorLog, server.TLS = quiet, &tls.Config{NextProtos: []string{"h2", "http/1.1"}} //nolint:gosec // a test's
+	server.Config.ErrorLog, server.TLS = quiet, &tls.Config{NextProtos: []string{"h2", "http/1.1"}}
 	server.StartTLS()
 	t.Cleanup(server.Close)
 	roots := x509.NewCertPool()

@@ -139,7 +139,7 @@ func TestAnUpstreamProxy(t *testing.T) {
 		}
 	})
 	w := (&world{
-		allowed: "*", ceiling: "*", zone: zone, server: upstream, upstream: httpproxy.Config{HTTPSProxy: "http://me:pw@proxy.test:3128", NoProxy: "b.a.test"},
+		allowed: "*", ceiling: "*", zone: zone, server: upstream, upstream: httpproxy.Config{HTTPSProxy: "me:pw@proxy.test:3128", NoProxy: "b.a.test"},
 	}).start(t)
 	equal(t, "a host, with what it says first", w.hear("a.test:22"), "CONNECT a.test:22 Basic bWU6cHc=")
 	equal(t, "one that only the proxy can resolve", w.hear("far.test:443"), "CONNECT far.test:443 Basic bWU6cHc=")

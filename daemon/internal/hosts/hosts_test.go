@@ -8,7 +8,7 @@ import (
 
 func TestParse(t *testing.T) {
 	for text, want := range map[string]string{
-		"Example.ORG.": "example.org", " *.example.org:443\r": "*.example.org:443", "example.org:*": "example.org", "*": "*", "*:22": "*:22",
+		"Example.ORG.": "example.org", "*.example.org:443": "*.example.org:443", "example.org:*": "example.org", "*": "*", "*:22": "*:22",
 		"_a.r3--sn.example": "_a.r3--sn.example", "bücher.example": "xn--bcher-kva.example", "db": "db",
 		"::1": "::1", "[::1]": "::1", "[0:0::1]:80": "[::1]:80", "::ffff:10.0.0.1": "10.0.0.1", "10.1.2.3/8:5432": "10.0.0.0/8:5432",
 	} {

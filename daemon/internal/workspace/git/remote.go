@@ -27,7 +27,7 @@ func IsRemote(operation string) bool {
 	return slices.ContainsFunc(grammars, func(g grammar) bool { return g.name == operation && g.remote })
 }
 
-const tokenEnv = "GIT_TOKEN" //nolint:gosec // a variable's name
+const tokenEnv = "GIT_TOKEN"
 
 // tokenUsers are the names that some hosts want beside a token.
 var tokenUsers = map[hosts.Host]string{"gitlab.com": "oauth2", "bitbucket.org": "x-token-auth"}
