@@ -228,7 +228,7 @@ func TestFittings(t *testing.T) {
 	got.mustHave(t, view{
 		"conf/users": plainFile + "app:x:5:5::/:/bin/sh", "shared": plainFile + "theirs",
 		"etc/passwd":      plainFile + "app:x:5:5::/:/bin/sh\njob:x:1000:1000:job:/home/job:/bin/sh",
-		"etc/resolv.conf": "file 644 0:0", "etc/hostname/f": "", "tmp": "dir 1777 0:0", "tmp/f": plainFile + "x",
+		"etc/resolv.conf": "file 644 0:0 nameserver 127.0.0.1", "etc/hostname/f": "", "tmp": "dir 1777 0:0", "tmp/f": plainFile + "x",
 		"var/tmp": plainLink + "/tmp", "run": plainDir, "home": plainLink + "/var/home", "var/home/job": plainDir,
 	})
 	if !strings.HasPrefix(got["etc/group"], plainFile+"root:x:0:") {
