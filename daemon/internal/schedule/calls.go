@@ -1,0 +1,204 @@
+package schedule
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"math"
+	"strconv"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const maxPromptBytes = 64 << 10
+
+// Normalize checks all of a new schedule that needs no policy.
+func (s *Scheduler) Normalize(p *rpc.ScheduleParams) error {
+	p.ID, p.CatchUp = cmp.Or(p.ID, rpc.ScheduleID("sch_"+strings.ToLower(rand.Text()[:12]))), cmp.Or(p.CatchUp, new(true))
+	switch {
+	case (p.Command == "") == (p.Agent == ""):
+		return fault.Invalid("command", "give either a command, or an agent with its prompt")
+	case (p.Agent == "") != (p.Prompt == ""):
+		return fault.Invalid("prompt", "goes with an agent, which needs one")
+	case p.Agent != "" && p.Cwd != "":
+		return fault.Invalid("cwd", "is for a command")
+	case len(p.Prompt) > maxPromptBytes:
+		return fault.TooLarge("prompt", maxPromptBytes, "bytes")
+	}
+	return cmp.Or(request.CheckName("id", string(p.ID)), request.CheckName("workspace", string(p.Workspace)), normalizeTiming(&p.Timing, s.now()))
+}
+
+// Add takes parameters that Normalize has passed.
+func (s *Scheduler) Add(owner store.Caller, p *rpc.ScheduleParams) (*rpc.Schedule, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	e := &entry{owner: owner, Schedule: rpc.Schedule{ScheduleParams: *p, CreatedAt: s.now()}}
+	return &e.Schedule, s.change(func(t tables) error {
+		var count, same int
+		err := t.tx.QueryRow(`SELECT count(*), count(*) FILTER (WHERE id = ?) FROM schedules WHERE owner = ?`, p.ID, owner).Scan(&count, &same)
+		switch {
+		case err != nil:
+			return err
+		case same > 0:
+			return fault.With(fault.New(rpc.CodeConflict, "choose another id, or remove that one first", "there is a schedule %s already", p.ID), "field", "id")
+		case count >= s.Settings().MaxPerCaller:
+			return fault.New(rpc.CodeLimitExceeded, "remove one, or have the operator raise scheduler.max_per_caller", "you have %d schedules", count)
+		}
+		return cmp.Or(e.start(e.CreatedAt), t.save(e))
+	})
+}
+
+// edit changes a schedule that exists. The mutex must be held.
+func (s *Scheduler) edit(n name, do func(tables, *entry) error) (described *rpc.Schedule, _ error) {
+	if !s.file.Exists() {
+		return nil, notFound(n.id)
+	}
+	err := s.change(func(t tables) error {
+		e, err := t.find(n)
+		if err == nil {
+			err = do(t, e)
+		}
+		if err == nil {
+			described, err = t.describe(e)
+		}
+		return err
+	})
+	return described, err
+}
+
+// halt is edit, after which a run of the schedule makes no further attempt.
+func (s *Scheduler) halt(n name, do func(tables, *entry) error) (*rpc.Schedule, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	described, err := s.edit(n, do)
+	if r := s.active[n]; r != nil && err == nil {
+		r.withdraw(errWithdrawn)
+	}
+	return described, err
+}
+
+// Remove deletes a schedule and its history.
+func (s *Scheduler) Remove(owner store.Caller, id rpc.ScheduleID) error {
+	_, err := s.halt(name{owner, id}, func(t tables, e *entry) error {
+		_, err := t.tx.Exec(`DELETE FROM schedules WHERE key = ?`, e.key)
+		return err
+	})
+	return err
+}
+
+// Pause keeps one from firing.
+func (s *Scheduler) Pause(owner store.Caller, id rpc.ScheduleID) (*rpc.Schedule, error) {
+	return s.halt(name{owner, id}, func(t tables, e *entry) error {
+		if e.State == rpc.ScheduleActive {
+			e.State, e.NextRunAt = rpc.SchedulePaused, nil
+		}
+		return t.save(e)
+	})
+}
+
+// Resume lets one fire again. The slots of its pause are not missed, but for the single one of the kind at.
+func (s *Scheduler) Resume(owner store.Caller, id rpc.ScheduleID) (*rpc.Schedule, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.edit(name{owner, id}, func(t tables, e *entry) error {
+		switch e.State {
+		case rpc.ScheduleDisabled:
+			return fault.New(rpc.CodeConflict, "run it by hand, or add another", "the schedule %s was for one time, which has come", id)
+		case rpc.SchedulePaused:
+			return cmp.Or(e.start(s.now()), t.save(e))
+		default:
+			return nil
+		}
+	})
+}
+
+// Run runs one now, whatever its state, and waits for the end. The run goes on if ctx ends first.
+func (s *Scheduler) Run(ctx context.Context, owner store.Caller, id rpc.ScheduleID) (*rpc.ScheduleRun, error) {
+	r, err := s.claimByHand(name{owner, id})
+	if err != nil {
+		return nil, err
+	}
+	select {
+	case <-r.done:
+		return &r.line.ScheduleRun, nil
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+}
+
+func (s *Scheduler) claimByHand(n name) (r *run, _ error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.active[n] != nil {
+		return nil, fault.New(rpc.CodeConflict, "wait for it: a schedule never overlaps itself", "a run of the schedule %s is under way", n.id)
+	}
+	if _, err := s.edit(n, func(t tables, e *entry) error {
+		r = newRun(e, &line{schedule: e.key, ScheduleRun: rpc.ScheduleRun{Status: rpc.RunQueued, Slot: s.now(), Slots: 1, Manual: true}})
+		return t.write(r.line)
+	}); err != nil {
+		return nil, err
+	}
+	s.begin(r)
+	return r, nil
+}
+
+func pageSize(p rpc.PageParams) (int, error) {
+	const usual, most = 50, 1000
+	if p.Limit < 0 || p.Limit > most {
+		return 0, fault.Invalid("limit", "must be from 1 to %d, not %d", most, p.Limit)
+	}
+	return cmp.Or(p.Limit, usual), nil
+}
+
+// List returns a page of a caller's, by id.
+func (s *Scheduler) List(owner store.Caller, p rpc.PageParams) (*rpc.ScheduleList, error) {
+	page := &rpc.ScheduleList{}
+	size, err := pageSize(p)
+	if err != nil || !s.file.Exists() {
+		return page, err
+	}
+	return page, s.transact(func(t tables) error {
+		entries, err := t.entries(`owner = ? AND id > ? ORDER BY id LIMIT ?`, owner, p.Cursor, size+1)
+		if len(entries) > size {
+			entries, page.NextCursor = entries[:size], string(entries[size-1].ID)
+		}
+		for _, e := range entries {
+			described, errLast := t.describe(e)
+			page.Schedules, err = append(page.Schedules, *described), cmp.Or(err, errLast)
+		}
+		return err
+	})
+}
+
+// Runs returns a page of one's history, newest first.
+func (s *Scheduler) Runs(owner store.Caller, p rpc.ScheduleRunsParams) (*rpc.ScheduleRuns, error) {
+	size, err := pageSize(p.PageParams)
+	before, errCursor := strconv.ParseInt(cmp.Or(p.Cursor, strconv.FormatInt(math.MaxInt64, 10)), 10, 64)
+	switch {
+	case err != nil:
+		return nil, err
+	case errCursor != nil:
+		return nil, fault.Invalid("cursor", "is not a next_cursor")
+	case !s.file.Exists():
+		return nil, notFound(p.ID)
+	}
+	page := &rpc.ScheduleRuns{}
+	return page, s.transact(func(t tables) error {
+		e, err := t.find(name{owner, p.ID})
+		if err != nil {
+			return err
+		}
+		lines, err := t.lines(`schedule = ? AND key < ? ORDER BY key DESC LIMIT ?`, e.key, before, size+1)
+		if len(lines) > size {
+			lines, page.NextCursor = lines[:size], strconv.FormatInt(lines[size-1].key, 10)
+		}
+		for _, l := range lines {
+			page.Runs = append(page.Runs, l.ScheduleRun)
+		}
+		return err
+	})
+}

@@ -1,0 +1,139 @@
+package schedule
+
+import (
+	"cmp"
+	"database/sql"
+	"errors"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const (
+	// grace is how late a slot may be seen and not count as missed, as after a suspend or a step of the clock.
+	grace = time.Minute
+	// How long the loop waits after a fault, and for a process that is not the daemon to let go.
+	faultPause, lockPause = 30 * time.Second, 200 * time.Millisecond
+)
+
+// Serve fires the schedules until Stop. Between slots it sleeps.
+func (s *Scheduler) Serve() {
+	began := s.now()
+	for s.stopping.Err() == nil {
+		next, err := s.tick(began)
+		switch {
+		case errors.Is(err, errElsewhere):
+			next = s.now().Add(lockPause)
+		case err != nil && s.stopping.Err() == nil:
+			s.Log.Error("cannot fire the schedules", "cause", err)
+			next = s.now().Add(faultPause)
+		}
+		rang, cancel := s.Clock.Alarm(next)
+		select {
+		case <-rang:
+		case <-s.changed:
+		case <-s.stopping.Done():
+		}
+		cancel()
+	}
+}
+
+// tick claims what is due, and returns the time of the next slot, which is zero if there is none.
+func (s *Scheduler) tick(began time.Time) (next time.Time, _ error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err := s.own(); err != nil || !s.file.Exists() {
+		return next, err
+	}
+	var claimed []*run
+	err := s.transactArmed(func(t tables) (err error) {
+		now := s.now()
+		if claimed, err = s.leftQueued(t); err != nil {
+			return err
+		}
+		// Both kinds are few: those that are due, and those for which the clock has gone back.
+		entries, err := t.entries(`next_at <= ?1 OR next_at IS NOT NULL AND since > ?1 ORDER BY next_at`, now.UnixMicro())
+		for _, e := range entries {
+			busy := s.active[e.name()] != nil || hasRunOf(claimed, e)
+			l, errClaim := claim(t, e, now, began, busy)
+			if err = cmp.Or(err, errClaim); l != nil {
+				claimed = append(claimed, newRun(e, l))
+			}
+		}
+		var soonest sql.Null[int64]
+		if err = cmp.Or(err, t.tx.QueryRow(`SELECT min(next_at) FROM schedules`).Scan(&soonest)); soonest.Valid {
+			next = time.UnixMicro(soonest.V)
+		}
+		return err
+	})
+	for _, r := range claimed {
+		if err == nil {
+			s.begin(r)
+		}
+	}
+	return next, err
+}
+
+func hasRunOf(runs []*run, e *entry) bool {
+	for _, r := range runs {
+		if r.entry.key == e.key {
+			return true
+		}
+	}
+	return false
+}
+
+// leftQueued returns the runs that an earlier process claimed, and never launched.
+func (s *Scheduler) leftQueued(t tables) (runs []*run, _ error) {
+	lines, err := t.lines(`status = ? ORDER BY key`, rpc.RunQueued)
+	for _, l := range lines {
+		found, errFind := t.entries(`key = ?`, l.schedule)
+		if err = cmp.Or(err, errFind); len(found) == 1 && s.active[found[0].name()] == nil && !hasRunOf(runs, found[0]) {
+			runs = append(runs, newRun(found[0], l))
+		}
+	}
+	return runs, err
+}
+
+// claim settles the slots that have passed, and returns the run that they call for, if any.
+func claim(t tables, e *entry, now, began time.Time, busy bool) (*line, error) {
+	if e.NextRunAt.After(now) {
+		if changed, err := e.rewind(now); !changed || err != nil {
+			return nil, nil //nolint:nilerr,nilnil // a timing that no longer parses is reported when it is due
+		}
+		return nil, t.save(e)
+	}
+	slot := *e.NextRunAt
+	p, err := e.advance(now)
+	if err != nil { // its zone has gone from the host, say; that must not stop the others
+		e.State, e.NextRunAt = rpc.SchedulePaused, nil
+		failed := rpc.ScheduleRun{Status: rpc.RunFailed, Slot: slot, Slots: 1, Error: fault.From(err, rpc.CodeInvalid, "")}
+		return nil, cmp.Or(t.save(e), t.write(&line{schedule: e.key, ScheduleRun: failed}))
+	}
+	if err := t.save(e); err != nil {
+		return nil, err
+	}
+	note := func(status rpc.RunStatus, slot time.Time, count int64) *line {
+		return &line{schedule: e.key, ScheduleRun: rpc.ScheduleRun{Status: status, Slot: slot, Slots: count}}
+	}
+	switch catchUp := *e.CatchUp; {
+	case busy:
+		return nil, skip(t, note(rpc.RunSkipped, p.latest, p.count))
+	case !catchUp && (p.latest.Before(began) || now.Sub(p.latest) > grace):
+		return nil, t.write(note(rpc.RunMissed, p.latest, p.count))
+	case !catchUp && p.count > 1:
+		err, p.count = t.write(note(rpc.RunMissed, p.previous, p.count-1)), 1
+	}
+	queued := note(rpc.RunQueued, p.latest, p.count)
+	return queued, cmp.Or(err, t.write(queued))
+}
+
+// skip adds to the last line if that is a skip too, so that one slow run does not fill the history.
+func skip(t tables, l *line) error {
+	last, err := t.lines(`schedule = ? ORDER BY key DESC LIMIT 1`, l.schedule)
+	if len(last) > 0 && last[0].Status == rpc.RunSkipped {
+		l.key, l.Slots = last[0].key, l.Slots+last[0].Slots
+	}
+	return cmp.Or(err, t.write(l))
+}
