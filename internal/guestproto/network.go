@@ -26,7 +26,8 @@ const (
 	PurposeConnect Purpose = iota + 1
 	PurposeSSHAgent
 	PurposeLookup
-	// PurposeOwnPort says that the job itself listens on a loopback port for which it had asked.
+	// PurposeOwnPort says that the job itself listens on a loopback port, and so has
+	// been denied nothing there. The Reply has EADDRINUSE if the host's is allowed too.
 	PurposeOwnPort
 )
 

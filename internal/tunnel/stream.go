@@ -5,6 +5,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
@@ -15,6 +16,9 @@ type Stream struct {
 	id       wire.Channel
 	gone     chan struct{}
 	readable chan struct{}
+	spent    atomic.Bool // this end has ended it
+	asks     bool        // under the Tunnel's mutex
+	grown    int         // likewise
 	// The reader's: what it has taken out of inbox, the rest of that, and the credit that it has yet to send.
 	taken, unread []byte
 	owed          int
@@ -22,12 +26,14 @@ type Stream struct {
 	mu       sync.Mutex
 	changed  sync.Cond
 	inbox    []byte
+	window   int
 	held     int // bytes that have come, and have not been credited
 	room     int // bytes that may be sent
 	reply    []byte
 	answered bool
 	ended    bool // by the other end
 	reset    bool
+	cut      bool
 	stirred  bool // readable is closed
 }
 
@@ -40,7 +46,7 @@ func (s *Stream) receive(o op, data []byte) bool {
 	case s.reset:
 	case o == opAnswer && s.tunnel.serve == nil && !s.answered:
 		s.answered, s.reply = true, slices.Clone(data)
-	case o == opData && !s.ended && s.held+len(data) <= s.tunnel.in:
+	case o == opData && !s.ended && s.held+len(data) <= s.window:
 		s.inbox, s.held = append(s.inbox, data...), s.held+len(data)
 	case o == opCredit && len(data) == 4:
 		s.room += int(binary.BigEndian.Uint32(data))
@@ -60,6 +66,20 @@ func (s *Stream) receive(o op, data []byte) bool {
 	return true
 }
 
+func (s *Stream) cutOff() {
+	s.mu.Lock()
+	s.cut = s.cut || !s.reset && !s.ended
+	s.mu.Unlock()
+	s.receive(opReset, nil)
+}
+
+// WasCut reports whether the Tunnel was closed while the other end was still writing.
+func (s *Stream) WasCut() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.cut
+}
+
 func (s *Stream) send(o op, data []byte) error {
 	return s.tunnel.send(s.id, o, append(make([]byte, headerSize, headerSize+len(data)), data...))
 }
@@ -67,7 +87,10 @@ func (s *Stream) send(o op, data []byte) error {
 // Answer replies to the request that opened the stream.
 func (s *Stream) Answer(reply []byte) error { return s.send(opAnswer, reply) }
 
-func (s *Stream) awaitAnswer() ([]byte, error) {
+func (s *Stream) open(request []byte) (reply []byte, _ error) {
+	if err := s.send(opOpen, request); err != nil {
+		return nil, err
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for !s.answered && !s.reset {
@@ -113,15 +136,16 @@ func (s *Stream) Peek() ([]byte, error) {
 	return s.unread, nil
 }
 
-// consume lets the other end send as much again.
+// consume lets the other end send as much again, or more.
 func (s *Stream) consume(n int) {
-	if s.unread, s.owed = s.unread[n:], s.owed+n; s.owed < s.tunnel.in/4 {
+	if s.unread, s.owed = s.unread[n:], s.owed+n; s.owed < s.window/4 { // only the reader changes window
 		return
 	}
+	more := s.tunnel.grow(s)
 	s.mu.Lock()
-	s.held -= s.owed
+	s.held, s.window = s.held-s.owed, s.window+more
 	s.mu.Unlock()
-	_ = s.send(opCredit, binary.BigEndian.AppendUint32(nil, uint32(s.owed))) // if the other end is gone, Peek says so
+	_ = s.send(opCredit, binary.BigEndian.AppendUint32(nil, uint32(s.owed+more))) // if the other end is gone, Peek says so
 	s.owed = 0
 }
 
@@ -150,6 +174,7 @@ func (s *Stream) sendData(frame []byte) error {
 	s.mu.Lock()
 	s.room -= len(frame) - headerSize
 	s.mu.Unlock()
+	s.tunnel.sent.Add(1)
 	return s.tunnel.send(s.id, opData, frame)
 }
 
@@ -169,17 +194,14 @@ func (s *Stream) Write(p []byte) (written int, _ error) {
 }
 
 // CloseWrite ends what the other end reads.
-func (s *Stream) CloseWrite() error { return s.send(opEnd, nil) }
+func (s *Stream) CloseWrite() error {
+	defer s.spent.Store(true)
+	return s.send(opEnd, nil)
+}
 
 // Close gives the stream up. The other end can still read what was sent.
 func (s *Stream) Close() {
-	t := s.tunnel
-	t.mu.Lock()
-	first := t.streams[s.id] == s
-	if first {
-		delete(t.streams, s.id)
-	}
-	t.mu.Unlock()
+	first := s.tunnel.remove(s)
 	if s.receive(opReset, nil); first {
 		_ = s.send(opReset, nil) // if the other end is gone, so is its stream
 	}

@@ -5,11 +5,12 @@
 //	open(request)    ->
 //	                 <-  answer(reply)
 //	data ..., end    ->  <-  data ..., end     each within the other's window
-//	credit(count)    ->  <-  credit(count)     that many bytes have been passed on
+//	credit(count)    ->  <-  credit(count)     that many more bytes may be sent
 //	reset            ->  <-  reset             at any time; nothing more is read
 //
 // Receiving never waits, so one stalled stream holds up neither another nor the
-// job's output. Neither end can make the other hold more than a window for each stream.
+// job's output. Neither end can make the other hold more than a window for each
+// stream. A window starts small, and grows with use while the tunnel has some to spare.
 package tunnel
 
 import (
@@ -36,14 +37,17 @@ const (
 )
 
 const (
-	// MaxStreams is how many a guest has at once.
+	// MaxStreams is how many a guest has at once, beside those of Ask.
 	MaxStreams = 256
 	// maxServed is above that, as the daemon may still be finishing with some that the guest has left.
 	maxServed  = 8 * MaxStreams
 	maxRequest = 4 << 10
 	// The daemon is the one to be sparing with, and most bytes flow to the guest.
 	guestWindow, daemonWindow = 1 << 20, 128 << 10
-	headerSize                = 5
+	firstWindow               = 64 << 10
+	// maxGrowth is what the windows of one end may have beyond their first size, in all.
+	maxGrowth  = 8 << 20
+	headerSize = 5
 )
 
 var (
@@ -58,14 +62,17 @@ type Tunnel struct {
 	conn      *wire.Conn
 	frame     wire.Type
 	serve     func(s *Stream, request []byte) // nil in the guest
-	in, out   int                             // the windows
+	in, out   int                             // the largest windows
 	sending   sync.RWMutex                    // each sender shares it
 	closed    atomic.Bool
 	uploading atomic.Int32
+	sent      atomic.Int64 // frames of data
 
 	mu      sync.Mutex
 	streams map[wire.Channel]*Stream
 	last    wire.Channel
+	asking  int // how many of streams are Ask's
+	grown   int
 }
 
 // Guest returns the end that opens streams.
@@ -78,28 +85,77 @@ func Daemon(conn *wire.Conn, frame wire.Type, serve func(s *Stream, request []by
 	return &Tunnel{conn: conn, frame: frame, serve: serve, in: daemonWindow, out: guestWindow, streams: map[wire.Channel]*Stream{}}
 }
 
-// Open returns a stream, with the daemon's answer to the request.
+// Open returns a stream, with the daemon's answer to the request. If MaxStreams are
+// open, the oldest that this end has ended gives way: its server may never end it.
 func (t *Tunnel) Open(request []byte) (_ *Stream, reply []byte, err error) {
 	t.mu.Lock()
-	if len(t.streams) >= MaxStreams {
-		t.mu.Unlock()
-		return nil, nil, ErrTooMany
+	for len(t.streams)-t.asking >= MaxStreams {
+		spent := t.oldestSpent()
+		if t.mu.Unlock(); spent == nil {
+			return nil, nil, ErrTooMany
+		}
+		spent.Close()
+		t.mu.Lock()
 	}
 	t.last++
 	s := t.add(t.last)
 	t.mu.Unlock()
-	if err = s.send(opOpen, request); err == nil {
-		reply, err = s.awaitAnswer()
-	}
-	if err != nil {
+	if reply, err = s.open(request); err != nil {
 		s.Close()
 		return nil, nil, err
 	}
 	return s, reply, nil
 }
 
+func (t *Tunnel) oldestSpent() (oldest *Stream) {
+	for id, s := range t.streams {
+		if s.spent.Load() && (oldest == nil || id < oldest.id) {
+			oldest = s
+		}
+	}
+	return oldest
+}
+
+// Ask is Open for a request that needs only its answer. There is always room
+// for it, so it is for the caller to make only a few at once.
+func (t *Tunnel) Ask(request []byte) (reply []byte, _ error) {
+	t.mu.Lock()
+	t.last, t.asking = t.last+1, t.asking+1
+	s := t.add(t.last)
+	s.asks = true
+	t.mu.Unlock()
+	defer s.Close()
+	return s.open(request)
+}
+
+// grow returns how much a stream's window is now larger.
+func (t *Tunnel) grow(s *Stream) int {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	size := firstWindow + s.grown
+	if size == t.in || t.grown+size > maxGrowth || t.streams[s.id] != s {
+		return 0
+	}
+	t.grown, s.grown = t.grown+size, s.grown+size
+	return size
+}
+
+// remove reports whether the stream was still there.
+func (t *Tunnel) remove(s *Stream) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.streams[s.id] != s {
+		return false
+	}
+	delete(t.streams, s.id)
+	if t.grown -= s.grown; s.asks {
+		t.asking--
+	}
+	return true
+}
+
 func (t *Tunnel) add(id wire.Channel) *Stream {
-	s := &Stream{tunnel: t, id: id, room: t.out, gone: make(chan struct{}), readable: make(chan struct{})}
+	s := &Stream{tunnel: t, id: id, window: firstWindow, room: firstWindow, gone: make(chan struct{}), readable: make(chan struct{})}
 	s.changed.L, t.streams[id] = &s.mu, s
 	return s
 }
@@ -145,15 +201,18 @@ func (t *Tunnel) Close() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, s := range t.streams {
-		s.receive(opReset, nil)
+		s.cutOff()
 	}
 }
 
-// Finish is Close for a guest whose job has ended. It first gives what the job
-// last wrote that long to be sent. No frame follows its return.
-func (t *Tunnel) Finish(patience time.Duration) {
-	for deadline := time.Now().Add(patience); t.uploading.Load() > 0 && time.Now().Before(deadline); {
-		time.Sleep(time.Millisecond)
+// Finish is Close for a guest whose job has ended. It first lets what the job last
+// wrote be sent, for as long as that moves, up to a limit. No frame follows its return.
+func (t *Tunnel) Finish(stall, limit time.Duration) {
+	began := time.Now()
+	for moved, sent := began, t.sent.Load(); t.uploading.Load() > 0 && time.Since(moved) < stall && time.Since(began) < limit; {
+		if time.Sleep(time.Millisecond); t.sent.Load() != sent {
+			moved, sent = time.Now(), t.sent.Load()
+		}
 	}
 	t.sending.Lock()
 	defer t.sending.Unlock()

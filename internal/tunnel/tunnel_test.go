@@ -7,6 +7,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -82,8 +83,49 @@ func TestAGuestKeepsToItsStreams(t *testing.T) {
 	if _, _, err := guest.Open(nil); !errors.Is(err, tunnel.ErrTooMany) {
 		t.Errorf("one more: %v", err)
 	}
+	if reply, err := guest.Ask([]byte("stall")); err != nil || string(reply) != "stall" {
+		t.Errorf("a question beside them: %q, %v", reply, err)
+	}
 	last.Close()
+	last = open(t, guest, "stall")
+	if err := last.CloseWrite(); err != nil {
+		t.Fatal(err)
+	}
 	open(t, guest, "stall")
+	if _, err := last.Peek(); !errors.Is(err, tunnel.ErrReset) {
+		t.Errorf("the stream that was to give way: %v", err)
+	}
+}
+
+func TestWindowsGrowOnlySoFar(t *testing.T) {
+	var written atomic.Int64
+	var writers sync.WaitGroup
+	guest := tunneltest.Pair(t, func(s *tunnel.Stream, request []byte) {
+		writers.Go(func() {
+			defer s.Close()
+			for err := s.Answer(request); err == nil && len(request) > 0; {
+				var n int
+				n, err = s.Write(make([]byte, 8<<20))
+				written.Add(int64(n))
+			}
+		})
+	})
+	const count, read = 40, 2 << 20
+	var all []*tunnel.Stream
+	for range count {
+		all = append(all, open(t, guest, "flood"))
+		if _, err := io.CopyN(io.Discard, all[len(all)-1], read); err != nil {
+			t.Fatal(err)
+		}
+	}
+	_, _ = guest.Ask(nil) // so that the credit has arrived
+	for _, s := range all {
+		s.Close()
+	}
+	writers.Wait()
+	if held, most := written.Load()-count*read, int64(count*64<<10+8<<20); held > most {
+		t.Errorf("%d bytes were sent to streams that nobody reads, want at most %d", held, most)
+	}
 }
 
 func TestAGuestThatBreaksTheRulesIsRefused(t *testing.T) {
@@ -98,8 +140,8 @@ func TestAGuestThatBreaksTheRulesIsRefused(t *testing.T) {
 	for name, frames := range map[string][][]byte{
 		"no op": {{0, 0, 0, 1}}, "an unknown one": {frame(1, 99)}, "an answer": {frame(1, answer)}, "opening twice": {frame(1, open)},
 		"a long request": {frame(2, open, make([]byte, 5000)...)}, "too many streams": flood,
-		"data past the window": {frame(1, data, make([]byte, 128<<10)...), frame(1, data, 0)}, "data after the end": {frame(1, end), frame(1, data, 0)},
-		"credit that it does not owe": {frame(1, credit, 0, 0, 0, 1)}, "short credit": {frame(1, credit, 1)},
+		"data past the window": {frame(1, data, make([]byte, 64<<10)...), frame(1, data, 0)}, "data after the end": {frame(1, end), frame(1, data, 0)},
+		"credit past the largest window": {frame(1, credit, 0, 16, 0, 0)}, "short credit": {frame(1, credit, 1)},
 	} {
 		daemon := tunnel.Daemon(nil, wire.FirstFree, func(*tunnel.Stream, []byte) {})
 		for i, payload := range append([][]byte{frame(1, open)}, frames...) {

@@ -211,6 +211,8 @@ ctypes.CDLL(None).prctl(4, 0); echo()  # undumpable
 own = socket.socket(); own.bind(("127.0.0.1", 80))
 assert socket.socket().connect_ex(("127.0.0.1", 80)) == 111
 own.listen(); assert socket.create_connection(("127.0.0.1", 80)).getpeername() == ("127.0.0.1", 80)
+with socket.create_server(("127.0.0.1", port)): assert socket.create_connection(("127.0.0.1", port)).getpeername()[1] == port
+echo()  # the host's again
 unix = socket.socket(socket.AF_UNIX); unix.bind("/tmp/s"); unix.listen(); socket.socket(socket.AF_UNIX).connect("/tmp/s")
 assert socket.socket(type=socket.SOCK_DGRAM).connect_ex(("192.0.2.1", 53)) == 101
 print("done", [name for _, name in socket.if_nameindex() if name.startswith(("e", "l"))], flush=True)
@@ -239,6 +241,33 @@ func TestAPortOfTheHostAppearsInside(t *testing.T) {
 		equal(t, "the job", result.Stdout.Text+result.Stderr.Text+endpoints(result.Network.Denied), "done ['lo']\n")
 		eventually(t, "its last words have come", func() bool { return len(got) > 0 && <-got == "last words" })
 	})
+}
+
+// uploading writes until nothing more is taken, and exits.
+const uploading = `
+import socket, sys
+s = socket.create_connection(("127.0.0.1", int(sys.argv[1]))); s.settimeout(0.5)
+try:
+    while True: s.send(bytes(1 << 16))
+except TimeoutError: pass
+`
+
+func TestAnUploadThatIsCutShortIsNoCleanEnd(t *testing.T) {
+	t.Parallel()
+	needPrograms(t, "python3")
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	check(t, err)
+	defer listener.Close()
+	_, port, _ := net.SplitHostPort(listener.Addr().String())
+	s := serve(t, "network.allowed_hosts = ['localhost:"+port+"']")
+	r := script(`python3 -c "$0" ` + port)
+	r.Command.Argv, r.Policy.AllowedHosts = append(r.Command.Argv, uploading), []string{"127.0.0.1:" + port}
+	contains(t, "the report", fmt.Sprint(s.run(t, r).Network.Allowed), "the job ended before the server had taken all")
+	conn, err := listener.Accept()
+	check(t, err)
+	defer conn.Close()
+	_, err = io.Copy(io.Discard, conn)
+	contains(t, "what the server sees", fmt.Sprint(err), "connection reset")
 }
 
 func TestAFurtherCommandHasItsJobsNetworkAndSecrets(t *testing.T) {

@@ -49,7 +49,14 @@ func (p *Proxy) connect(s *tunnel.Stream, to netip.AddrPort, blocking bool) {
 		answered.Do(func() { refuse(s, err) })
 		return
 	}
-	defer context.AfterFunc(p.ctx, func() { server.Close() })()
+	// A server must not take what was cut short for the whole.
+	abort := counted{server, account}.Abort
+	inTime := context.AfterFunc(p.ctx, abort)
+	defer func() {
+		if !inTime() || s.WasCut() {
+			account.fail("the job ended before the server had taken all that it had written")
+		}
+	}()
 	agree()
 	if secrets := p.secretsFor(e); len(secrets) > 0 {
 		var isTLS bool
@@ -98,7 +105,11 @@ func (c counted) Write(p []byte) (int, error) {
 func (c counted) CloseWrite() error { return closeWrite(c.Conn) }
 
 func (c counted) Abort() {
-	if tcp, ok := c.Conn.(*net.TCPConn); ok {
+	conn := c.Conn
+	if early, ok := conn.(*readAhead); ok {
+		conn = early.Conn
+	}
+	if tcp, ok := conn.(*net.TCPConn); ok {
 		_ = tcp.SetLinger(0) // it may be closed already
 	}
 	c.Close()
@@ -118,6 +129,9 @@ func plain(err error) string {
 			return "there is no such host"
 		}
 		return "the host could not resolve the name"
+	}
+	if errors.Is(err, context.Canceled) {
+		return "the server had not answered when the job gave up"
 	}
 	if op, ok := errors.AsType[*net.OpError](err); ok && op.Addr != nil {
 		return op.Err.Error()

@@ -137,8 +137,11 @@ func (p *Proxy) Serve(s *tunnel.Stream, request []byte) {
 			answer(s, guestproto.Reply{})
 			serveSSHAgent(s, p.SSHKey)
 		case call.Purpose == guestproto.PurposeOwnPort:
-			p.ledger.forgetLoopback(uint16(call.Port))
-			answer(s, guestproto.Reply{})
+			if p.ledger.forgetLoopback(uint16(call.Port)); p.allowsLoopback(uint16(call.Port)) {
+				refuse(s, unix.EADDRINUSE)
+			} else {
+				answer(s, guestproto.Reply{})
+			}
 		default:
 			refuse(s, unix.ECONNREFUSED)
 		}

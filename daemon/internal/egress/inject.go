@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"encoding/base64"
@@ -25,6 +26,8 @@ const (
 	maxRequests    = 32
 	receiveBuffer  = 256 << 10
 )
+
+var bounds = &http.HTTP2Config{MaxConcurrentStreams: maxRequests, MaxReceiveBufferPerConnection: 4 * receiveBuffer, MaxReceiveBufferPerStream: receiveBuffer}
 
 // secretsFor returns those that an endpoint is to get.
 func (p *Proxy) secretsFor(e hosts.Endpoint) (set secret.Set) {
@@ -52,7 +55,6 @@ func (in *injector) serve(s *tunnel.Stream, server net.Conn) {
 	defer server.Close()
 	dialled := make(chan net.Conn, 1)
 	dialled <- server
-	bounds := &http.HTTP2Config{MaxConcurrentStreams: maxRequests, MaxReceiveBufferPerConnection: receiveBuffer, MaxReceiveBufferPerStream: receiveBuffer}
 	transport := byVersion{in.transport(dialled, false), in.transport(dialled, true)}
 	defer transport.close()
 	ctx, cancel := context.WithCancel(in.ctx)
@@ -79,13 +81,39 @@ func (in *injector) transport(dialled <-chan net.Conn, http2 bool) *http.Transpo
 			case conn := <-dialled:
 				return conn, nil
 			default:
-				return in.dial(ctx, in.route)
+				return in.dialAnother(ctx)
 			}
 		},
 		TLSClientConfig:     &tls.Config{RootCAs: in.outside.Roots, MinVersion: tls.VersionTLS12},
 		TLSHandshakeTimeout: dialTimeout, ExpectContinueTimeout: time.Second, MaxResponseHeaderBytes: 16 * maxHeaderBytes,
-		ForceAttemptHTTP2: http2, DisableCompression: true, MaxConnsPerHost: 4,
+		ForceAttemptHTTP2: http2, DisableCompression: true, MaxConnsPerHost: maxRequests, HTTP2: bounds,
 	}
+}
+
+// dialAnother is for requests side by side to a server of HTTP/1. It counts as a connection of the job's.
+func (in *injector) dialAnother(ctx context.Context) (net.Conn, error) {
+	select {
+	case in.slots <- struct{}{}:
+	default:
+		return nil, tunnel.ErrTooMany
+	}
+	free := sync.OnceFunc(func() { <-in.slots })
+	conn, err := in.dial(ctx, in.route)
+	if err != nil {
+		free()
+		return nil, err
+	}
+	return slotted{conn, free}, nil
+}
+
+type slotted struct {
+	net.Conn
+	free func()
+}
+
+func (c slotted) Close() error {
+	defer c.free()
+	return c.Conn.Close()
 }
 
 // byVersion offers a server HTTP/2 only if the job speaks that: an upgrade needs HTTP/1.
@@ -114,13 +142,15 @@ func (in *injector) handler(transport http.RoundTripper) http.Handler {
 		},
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		r.Host = cmp.Or(r.Host, in.route.String()) // HTTP/1.0 need not have one
 		switch {
 		case !slices.Contains(in.route.Host.Aliases(), hostOf(r)): // a server for many sites would hand the secret to another
 			http.Error(w, "agent-runner: this connection is for "+string(in.route.Host), http.StatusMisdirectedRequest)
 		case r.Method == http.MethodConnect, strings.EqualFold(r.Method, http.MethodTrace), strings.EqualFold(r.Method, "TRACK"):
 			http.Error(w, "agent-runner: that method would show or pass on the request's secrets", http.StatusMethodNotAllowed)
 		default:
-			w.Header()["Content-Type"] = nil // or one would be guessed
+			w.Header()["Content-Type"] = nil                     // or one would be guessed
+			_ = http.NewResponseController(w).EnableFullDuplex() // both versions can
 			forward.ServeHTTP(w, r)
 		}
 	})
@@ -135,6 +165,11 @@ func (in *injector) rewrite(r *httputil.ProxyRequest) {
 	// The Transport dials the route whatever this says, but checks the certificate against it.
 	r.Out.URL.Scheme, r.Out.URL.Host = "https", hosts.Endpoint{Host: hostOf(r.In), Port: in.route.Port}.String()
 	r.Out.URL.RawQuery = r.In.URL.RawQuery
+	for _, name := range []string{"Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto"} { // which the ReverseProxy has dropped
+		if values := r.In.Header[name]; values != nil {
+			r.Out.Header[name] = slices.Clone(values)
+		}
+	}
 	var pairs []string
 	for _, s := range in.secrets {
 		pairs = append(pairs, secret.Placeholder(s.Env), s.Value)

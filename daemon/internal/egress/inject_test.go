@@ -12,6 +12,7 @@ import (
 	"net/http/httptest"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/secret"
 )
@@ -42,8 +43,13 @@ func mirrorRequest(w http.ResponseWriter, r *http.Request) {
 // withSecrets returns a world, and a client in it that trusts the server and, if asked, the job's authority.
 func withSecrets(t *testing.T, trusting, http2 bool) (*world, *http.Client) {
 	t.Helper()
-	server := httptest.NewUnstartedServer(http.HandlerFunc(mirrorRequest))
-	server.Config.ErrorLog, server.TLS = quiet, &tls.Config{NextProtos: []string{"h2", "http/1.1"}}
+	return withServer(t, mirrorRequest, []string{"h2", "http/1.1"}, trusting, http2)
+}
+
+func withServer(t *testing.T, handler http.HandlerFunc, protocols []string, trusting, http2 bool) (*world, *http.Client) {
+	t.Helper()
+	server := httptest.NewUnstartedServer(handler)
+	server.Config.ErrorLog, server.TLS = quiet, &tls.Config{NextProtos: protocols}
 	server.StartTLS()
 	t.Cleanup(server.Close)
 	roots := x509.NewCertPool()
@@ -54,6 +60,7 @@ func withSecrets(t *testing.T, trusting, http2 bool) (*world, *http.Client) {
 	}
 	transport := &http.Transport{
 		TLSClientConfig: &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12}, ForceAttemptHTTP2: http2,
+		HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: 64 << 10},
 		DialContext: func(_ context.Context, _, to string) (net.Conn, error) {
 			s, err := w.connect(to, false)
 			if err != nil {
@@ -154,4 +161,42 @@ func TestOtherProtocolsReachASecretsHostAsTheyAre(t *testing.T) {
 	got, err := io.ReadAll(s)
 	check(t, err)
 	equal(t, "plain HTTP", string(got), request+placeA)
+}
+
+// get returns a response whose body is left unread until the test's end.
+func get(t *testing.T, client *http.Client) *http.Response {
+	t.Helper()
+	r, err := http.NewRequestWithContext(t.Context(), "GET", "https://example.com", nil)
+	check(t, err)
+	r.Header.Set("X-Forwarded-For", "192.0.2.1")
+	response, err := client.Do(r)
+	check(t, err)
+	t.Cleanup(func() { response.Body.Close() })
+	return response
+}
+
+func TestAResponseThatIsNotReadStaysWithItsServer(t *testing.T) {
+	taken := make(chan int, 1)
+	_, client := withServer(t, func(w http.ResponseWriter, _ *http.Request) {
+		total := 0
+		for err := http.NewResponseController(w).SetWriteDeadline(time.Now().Add(time.Second)); err == nil; total += 16 << 10 {
+			_, err = w.Write(make([]byte, 16<<10))
+		}
+		taken <- total
+	}, []string{"h2"}, true, true)
+	get(t, client) //nolint:bodyclose // get sees to it
+	if total := <-taken; total > 2*receiveBuffer {
+		t.Errorf("the daemon took %d bytes", total)
+	}
+}
+
+func TestRequestsRunSideBySideOnAServerOfHTTP1(t *testing.T) {
+	_, client := withServer(t, func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Seen", r.Header.Get("X-Forwarded-For"))
+		_ = http.NewResponseController(w).Flush()
+		<-r.Context().Done()
+	}, []string{"http/1.1"}, true, true)
+	for range maxRequests {
+		equal(t, "the job's own header", get(t, client).Header.Get("Seen"), "192.0.2.1") //nolint:bodyclose // get sees to it
+	}
 }

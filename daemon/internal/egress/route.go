@@ -51,6 +51,14 @@ func (p *Proxy) endpointOf(to netip.AddrPort) (hosts.Endpoint, *name) {
 	return e, nil
 }
 
+// allowsLoopback reports whether the request names that port of the host's.
+func (p *Proxy) allowsLoopback(port uint16) bool {
+	return slices.ContainsFunc(p.Allowed, func(allowed hosts.Pattern) bool {
+		addr, _ := allowed.Host.Addr()
+		return (addr.IsLoopback() || allowed.Host == hosts.Localhost) && (allowed.Port == 0 || allowed.Port == port)
+	})
+}
+
 func (p *Proxy) upstreamFor(e hosts.Endpoint) (*url.URL, error) {
 	upstream, err := p.outside.Upstream(&url.URL{Scheme: "https", Host: e.String()})
 	if err != nil {

@@ -12,7 +12,7 @@ const tlsHandshake = 0x16
 // sniff waits for either side to speak, and reports whether that was the job,
 // with TLS. Neither side loses a byte.
 func sniff(s *tunnel.Stream, server net.Conn) (_ net.Conn, isTLS bool) {
-	early := &readAhead{Conn: server, done: make(chan struct{}), first: make([]byte, 1)}
+	early := &readAhead{Conn: server, done: make(chan struct{}), first: make([]byte, 4<<10)}
 	go func() {
 		defer close(early.done)
 		var n int

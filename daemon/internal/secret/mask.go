@@ -3,6 +3,7 @@ package secret
 import (
 	"bytes"
 	"cmp"
+	"encoding/base64"
 	"slices"
 	"strings"
 )
@@ -74,12 +75,15 @@ func (m *matcher) scan(found []span, data []byte, offset int) []span {
 }
 
 // Masker also looks for each value without the white space around it, which a
-// shell drops, and as a terminal shows its lines.
+// shell drops, as a terminal shows its lines, and as we put it into Basic credentials.
 func (set Set) Masker() *Masker {
 	var texts []string
 	for _, s := range set {
 		text := cmp.Or(strings.TrimSpace(s.Value), s.Value)
 		texts = append(texts, text, strings.ReplaceAll(text, "\n", "\r\n"))
+		if len(s.Hosts) > 0 {
+			texts = append(texts, inBase64(s.Value)...)
+		}
 	}
 	m := &Masker{}
 	for _, text := range slices.Compact(texts) {
@@ -88,6 +92,18 @@ func (set Set) Masker() *Masker {
 		}
 	}
 	return m
+}
+
+// inBase64 returns the characters that a value alone decides, at each place in a
+// group of three bytes. Fewer than eight would be found in any text.
+func inBase64(value string) (texts []string) {
+	for before := range 3 {
+		encoded := base64.RawStdEncoding.EncodeToString(append(make([]byte, before), value...))
+		if from, to := (8*before+5)/6, 8*(before+len(value))/6; to-from >= 8 {
+			texts = append(texts, encoded[from:to])
+		}
+	}
+	return texts
 }
 
 // Next takes a piece, and returns what can be passed on. That is valid until the next call.

@@ -1,6 +1,7 @@
 package secret
 
 import (
+	"encoding/base64"
 	"math/rand/v2"
 	"strings"
 	"testing"
@@ -67,5 +68,14 @@ func TestOtherSpellings(t *testing.T) {
 	set := Set{{Value: "Line\nTwo\n"}, {Value: "ToKeN"}}
 	if got, want := set.Mask("Line\nTwo, Line\r\nTwo\r\n, token.test, tok"), "***, ***\r\n, ***.test, tok"; got != want {
 		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestEchoedBasicCredentialsAreMasked(t *testing.T) {
+	set := Set{{Value: "a-long-token", Hosts: []string{"example.org"}}}
+	for user, want := range map[string]string{"u:": "dTp***4=", "me:": "bWU6***", "you:": "eW91Om***g=="} {
+		if got := set.Mask(base64.StdEncoding.EncodeToString([]byte(user + set[0].Value))); got != want {
+			t.Errorf("after %s: got %q, want %q", user, got, want)
+		}
 	}
 }

@@ -10,9 +10,14 @@ import (
 	"github.com/agent-runner/agent-runner/internal/tunnel"
 )
 
-// handshake bounds one on the loopback, which only the program itself can stall.
-const handshake = 5 * time.Second
+const (
+	// handshake bounds one on the loopback, which only the program itself can stall.
+	handshake = 5 * time.Second
+	// socketBuffer is small, so that a program that has finished its writes has little left to be sent.
+	socketBuffer = 128 << 10
+)
 
+// answerConnects does nothing but take them: until then, a signal can interrupt one.
 func (n *Network) answerConnects() {
 	for {
 		t, err := n.nextTrapped()
@@ -23,21 +28,21 @@ func (n *Network) answerConnects() {
 			n.listener.Close() // so that connects fail, and do not hang
 			return
 		}
-		to, isIP := t.destination()
-		if !isIP || to.isLocal() && n.ports[to.port] == portOwn {
-			n.letThrough(t)
-			continue
-		}
-		fd, err := t.socket()
-		if err == nil && isFreshTCP(fd, to.family) && (!to.isLocal() || !n.jobListens(to.port)) {
-			go n.connect(t, fd, to)
-			continue
-		}
-		if err == nil {
+		go n.sort(t)
+	}
+}
+
+// sort leaves to the kernel what stays inside the sandbox.
+func (n *Network) sort(t *trapped) {
+	if to, isIP := t.destination(); isIP && (!to.isLocal() || !n.jobListens(to.port)) {
+		if fd, err := t.socket(); err == nil && isFreshTCP(fd, to.family) {
+			n.connect(t, fd, to)
+			return
+		} else if err == nil {
 			unix.Close(fd)
 		}
-		n.letThrough(t)
 	}
+	n.letThrough(t)
 }
 
 // connect answers a trapped call, and closes fd, which is a copy of its socket.
@@ -58,7 +63,7 @@ func (n *Network) connect(t *trapped, fd int, to destination) {
 	defer n.handovers.RUnlock()
 	var ours socket
 	if err = unix.Errno(reply.Errno); reply.Errno == 0 && n.stillWaits(t) {
-		ours, err = pairWith(fd, to)
+		ours, err = n.pairWith(fd, to)
 	}
 	unix.Close(fd)
 	if ours.File != nil {
@@ -71,25 +76,22 @@ func (n *Network) connect(t *trapped, fd int, to destination) {
 
 // pairWith connects the program's socket to a new one of ours. The error is the
 // connect's own, so with EINPROGRESS there is a socket too.
-func pairWith(fd int, to destination) (socket, error) {
-	family, at := unix.AF_INET, unix.Sockaddr(&unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}})
+func (n *Network) pairWith(fd int, to destination) (socket, error) {
+	v4, v6 := &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}, &unix.SockaddrInet6{Addr: [16]byte{15: 1}}
+	family, at := unix.AF_INET, unix.Sockaddr(v4)
 	if len(to.address) == 16 {
-		family, at = unix.AF_INET6, &unix.SockaddrInet6{Addr: [16]byte{15: 1}}
+		family, at = unix.AF_INET6, v6
 	}
-	listener, err := bind(family, unix.SOCK_STREAM, at)
+	listener, port, done, err := n.ports.listen(family, at)
 	if err != nil {
 		return socket{}, err
 	}
-	defer listener.Close()
-	if err := control(listener.File, func(fd int) (err error) {
-		at, err = unix.Getsockname(fd)
-		return err
-	}); err != nil {
-		return socket{}, err
+	defer done()
+	if v4.Port, v6.Port = port, port; family != to.family {
+		v6.Addr, at = [16]byte(append(mappedPrefix[:12:12], v4.Addr[:]...)), v6
 	}
-	if v4, ok := at.(*unix.SockaddrInet4); ok && to.family == unix.AF_INET6 {
-		at = &unix.SockaddrInet6{Addr: [16]byte(append(mappedPrefix[:12:12], v4.Addr[:]...)), Port: v4.Port}
-	}
+	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer) // neither can fail
+	_ = control(listener.File, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer) })
 	outcome := unix.Connect(fd, at)
 	if outcome != nil && !errors.Is(outcome, unix.EINPROGRESS) {
 		return socket{}, outcome

@@ -20,8 +20,9 @@ import (
 	"github.com/agent-runner/agent-runner/jail"
 )
 
-// lastWords is how long what a job wrote just before its end may take to be sent.
-const lastWords = 2 * time.Second
+// What a job wrote just before its end may stall, and may take, this long to be
+// sent. The daemon waits longer than that for a killed job's exit.
+const lastWordsStall, lastWords = 2 * time.Second, 8 * time.Second
 
 // A Network is a job's. It lasts as long as the agent.
 type Network struct {
@@ -31,12 +32,12 @@ type Network struct {
 	handovers sync.RWMutex
 	listener  *os.File // of trapped connects
 	dns, ssh  socket
-	ports     map[int]portState // for the goroutine of answerConnects
+	ports     ports
 }
 
 // Open sets the sandbox up, and adds to env what leads programs to the Authority.
 func Open(conn *wire.Conn, wanted *guestproto.Network, env map[string]string) (*Network, error) {
-	n := &Network{tunnel: tunnel.Guest(conn, guestproto.TypeTunnel), starts: make(chan func()), ports: map[int]portState{}}
+	n := &Network{tunnel: tunnel.Guest(conn, guestproto.TypeTunnel), starts: make(chan func())}
 	trapped := make(chan error)
 	go func() {
 		runtime.LockOSThread() // for good: a connect of this thread's own would wait for us
@@ -76,7 +77,7 @@ func (n *Network) Receive(f wire.Frame) error { return n.tunnel.Receive(f) }
 func (n *Network) Close() {
 	n.handovers.Lock()
 	defer n.handovers.Unlock()
-	n.tunnel.Finish(lastWords)
+	n.tunnel.Finish(lastWordsStall, lastWords)
 }
 
 func (n *Network) call(c *guestproto.Call) (*tunnel.Stream, guestproto.Reply, error) {
@@ -93,9 +94,9 @@ func (n *Network) call(c *guestproto.Call) (*tunnel.Stream, guestproto.Reply, er
 
 // ask is call for a stream that has no data.
 func (n *Network) ask(c *guestproto.Call) (guestproto.Reply, error) {
-	stream, reply, err := n.call(c)
-	if err == nil {
-		stream.Close()
+	answer, err := n.tunnel.Ask(wire.Encode(c))
+	if err != nil {
+		return guestproto.Reply{}, err
 	}
-	return reply, err
+	return wire.Parse[guestproto.Reply](wire.Frame{Payload: answer})
 }

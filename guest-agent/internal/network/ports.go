@@ -4,7 +4,11 @@ import (
 	"bufio"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 )
@@ -13,21 +17,66 @@ import (
 type portState byte
 
 const (
-	portAsked portState = iota + 1 // of the daemon
-	portOwn
+	portOwn portState = iota + 1
+	// portShared is the job's while that listens there, and else the host's.
+	portShared
 )
+
+// ports is what is known of the loopback.
+type ports struct {
+	mu      sync.Mutex
+	states  map[int]portState
+	pairing []int // where we listen ourselves
+}
 
 // jobListens looks, and remembers a yes: the job's own connections are then spared all this.
 func (n *Network) jobListens(port int) bool {
-	if !listed("/proc/net/tcp", port) && !listed("/proc/net/tcp6", port) {
-		n.ports[port] = portAsked
+	p := &n.ports
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch state := p.states[port]; {
+	case state == portOwn:
+		return true
+	case slices.Contains(p.pairing, port), !listed("/proc/net/tcp", port) && !listed("/proc/net/tcp6", port):
 		return false
+	case state == portShared:
+		return true
 	}
-	if n.ports[port] == portAsked { // the job was waiting for its own server, and has been denied nothing
-		_, _ = n.ask(&guestproto.Call{Purpose: guestproto.PurposeOwnPort, Port: port})
+	if p.states == nil {
+		p.states = map[int]portState{}
 	}
-	n.ports[port] = portOwn
+	p.states[port] = portOwn
+	if reply, _ := n.ask(&guestproto.Call{Purpose: guestproto.PurposeOwnPort, Port: port}); reply.Errno != 0 {
+		p.states[port] = portShared
+	}
 	return true
+}
+
+// listen returns a listener of ours, on a free port of that address. done closes it.
+func (p *ports) listen(family int, at unix.Sockaddr) (listener socket, port int, done func(), err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if listener, err = bind(family, unix.SOCK_STREAM, at); err != nil {
+		return socket{}, 0, nil, err
+	}
+	_ = control(listener.File, func(fd int) (err error) { // it is open
+		at, err = unix.Getsockname(fd)
+		return err
+	})
+	switch at := at.(type) {
+	case *unix.SockaddrInet4:
+		port = at.Port
+	case *unix.SockaddrInet6:
+		port = at.Port
+	}
+	p.pairing = append(p.pairing, port)
+	return listener, port, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		listener.Close()
+		i := slices.Index(p.pairing, port)
+		p.pairing = slices.Delete(p.pairing, i, i+1)
+	}, nil
 }
 
 // listed reads no further than the listeners, which come first. Trying to bind

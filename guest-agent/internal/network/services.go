@@ -13,7 +13,7 @@ import (
 const (
 	dnsPort  = 53
 	maxQuery = 1232
-	// maxLookups leaves most of the tunnel to connections. Further queries wait in the socket.
+	// maxLookups are under way at once. Further queries wait in the socket.
 	maxLookups = 32
 )
 
