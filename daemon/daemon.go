@@ -28,6 +28,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/engine"
 	"github.com/agent-runner/agent-runner/daemon/internal/jsonrpc"
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/schedule"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/jail"
@@ -83,7 +84,8 @@ func Open(o Options) (*Runner, error) {
 		return nil, err
 	}
 	r := &Runner{}
-	parts := engine.Options{LoadConfig: o.reread, Store: s, SelfContained: o.SelfContained, Log: log}
+	parts := engine.Options{LoadConfig: o.reread, Store: s, SelfContained: o.SelfContained, Clock: schedule.HostClock{}, Log: log}
+	parts.ServeAgent = func(conn net.Conn, caller engine.Caller) { jsonrpc.Serve(r.open, conn, r.engine, caller) }
 	if o.HelperSocket != "" {
 		parts.Helper = &helper.Client{Socket: o.HelperSocket}
 		parts.Sandboxes = parts.Helper

@@ -54,6 +54,7 @@ func (r *Runner) Serve(ctx context.Context, d Doors) error {
 		return err
 	}
 	doors.Go(func() { r.engine.KeepTidy(r.open) })
+	doors.Go(r.engine.KeepSchedules)
 	defer service.Ready(r.engine.Alive)()
 	<-ctx.Done()
 

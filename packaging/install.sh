@@ -34,7 +34,7 @@ install_files() {
 	install -D -t "$root/bin" "$programs/agent-runner"
 	install -D -t "$root/libexec/agent-runner" "$programs/agent-runner-helper" "$programs/agent-runner-guest"
 
-	for unit in contrib/systemd/*.service contrib/systemd/*.socket; do
+	for unit in contrib/systemd/*.service contrib/systemd/*.socket contrib/systemd/*.path; do
 		relocate "$unit" "lib/systemd/system/${unit##*/}"
 	done
 	put contrib/systemd/agent-runner.sysusers lib/sysusers.d/agent-runner.conf
@@ -57,7 +57,7 @@ install_files() {
 }
 
 uninstall_files() {
-	for unit in contrib/systemd/*.service contrib/systemd/*.socket; do
+	for unit in contrib/systemd/*.service contrib/systemd/*.socket contrib/systemd/*.path; do
 		rm -f "$root/lib/systemd/system/${unit##*/}"
 	done
 	rm -f "$root/bin/agent-runner" \

@@ -1,7 +1,8 @@
 #!/bin/sh
 set -e
 
-sockets='agent-runner.socket agent-runner-helper.socket'
+# What starts the services.
+triggers='agent-runner.socket agent-runner-helper.socket agent-runner.path'
 services='agent-runner.service agent-runner-helper.service'
 profile=/etc/apparmor.d/agent-runner
 helper_state=/var/lib/agent-runner-helper
@@ -57,7 +58,7 @@ clean_up() {
 	rmdir "$helper_state" 2>/dev/null || true
 	if systemd_runs; then
 		systemctl daemon-reload || true
-		systemctl reset-failed $sockets $services 2>/dev/null || true
+		systemctl reset-failed $triggers $services 2>/dev/null || true
 	fi
 }
 

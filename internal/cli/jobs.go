@@ -14,10 +14,7 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-const (
-	maxPage       = 1000
-	commandColumn = 60
-)
+const maxPage = 1000
 
 func addJSONFlag(cmd *cobra.Command, asJSON *bool) {
 	cmd.Flags().BoolVar(asJSON, "json", false, "print JSON")
@@ -46,13 +43,9 @@ func jobsCommand(t *target) *cobra.Command {
 			}
 			rows := [][]string{{"JOB", "STATUS", "EXIT", "CREATED", "TOOK", "COMMAND"}}
 			for _, j := range list.Jobs {
-				command := []rune(commandLine(j.Command.Argv))
-				if len(command) > commandColumn {
-					command = append(command[:commandColumn-1], '…')
-				}
 				rows = append(rows, []string{
 					string(j.JobID), string(j.Status), exitOf(j.ExitCode, j.Signal),
-					j.CreatedAt.Local().Format(time.DateTime), took(j.Status, j.DurationMS), string(command),
+					j.CreatedAt.Local().Format(time.DateTime), took(j.Status, j.DurationMS), shorten(commandLine(j.Command.Argv)),
 				})
 			}
 			if t.StoreDir == "" && isStore(localStore) {

@@ -37,6 +37,15 @@ func commandLine(argv []string) string {
 	return strings.Join(words, " ")
 }
 
+// shorten fits a command into its column.
+func shorten(text string) string {
+	const column = 60
+	if runes := []rune(text); len(runes) > column {
+		return string(runes[:column-1]) + "…"
+	}
+	return text
+}
+
 func printTable(rows [][]string) error {
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	for _, row := range rows {

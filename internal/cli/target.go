@@ -104,6 +104,7 @@ func (t *target) namedSocket() (string, error) {
 type connection struct {
 	*rpc.Client
 	runner *daemon.Runner
+	store  string // the runner's
 	where  string // for people
 }
 
@@ -144,7 +145,7 @@ func embedded(o daemon.Options) (*connection, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &connection{runner.Client(), runner, "this process, with the store " + o.StoreDir}, nil
+	return &connection{runner.Client(), runner, o.StoreDir, "this process, with the store " + o.StoreDir}, nil
 }
 
 // openLocal serves run and replay, which work on a local store unless a socket is named.

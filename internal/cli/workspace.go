@@ -48,18 +48,10 @@ func (c workspaceCall) arg(i int) string {
 	return ""
 }
 
-// onWorkspace makes such a command. Its arguments are as use has them: NEEDED, [OPTIONAL], MANY...
+// onWorkspace makes such a command.
 func onWorkspace(t *target, use, short string, act func(workspaceCall) error) *cobra.Command {
-	most := strings.Count(use, " ")
-	least := most - strings.Count(use, "[")
 	return &cobra.Command{
-		Use: use, Short: short,
-		Args: func(cmd *cobra.Command, args []string) error {
-			if len(args) < least || len(args) > most && !strings.Contains(use, "...") {
-				return hinted("usage: "+cmd.UseLine(), "wrong number of arguments")
-			}
-			return checkText(args...)
-		},
+		Use: use, Short: short, Args: argumentsOf(use),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			open := t.openExisting
 			if cmd.Name() == "create" {

@@ -9,6 +9,8 @@ type Network struct {
 	Authority string
 	// KnownHosts, unless empty, is put at KnownHostsPath, and SSHAgentPath then leads to the daemon.
 	KnownHosts string
+	// Runner has RunnerPath lead to the daemon's API.
+	Runner bool
 }
 
 // Where a job finds those.
@@ -16,15 +18,17 @@ const (
 	NetworkFolder  = "/tmp/.agent-runner"
 	KnownHostsPath = NetworkFolder + "/known_hosts"
 	SSHAgentPath   = NetworkFolder + "/ssh-agent"
+	RunnerPath     = NetworkFolder + "/socket"
 )
 
 // A Purpose says what a stream of the tunnel is for.
 type Purpose int
 
-// The purposes. Only the first two have data.
+// The purposes. Only the first three have data.
 const (
 	PurposeConnect Purpose = iota + 1
 	PurposeSSHAgent
+	PurposeRunner
 	PurposeLookup
 	// PurposeOwnPort says that the job itself listens on a loopback port, and so has
 	// been denied nothing there. The Reply has EADDRINUSE if the host's is allowed too.
@@ -53,7 +57,7 @@ type Reply struct {
 
 // Fields implements wire.Message.
 func (n *Network) Fields(c *wire.Codec) {
-	c.Bools(&n.On)
+	c.Bools(&n.On, &n.Runner)
 	wire.Text(c, &n.Authority, &n.KnownHosts)
 }
 

@@ -43,6 +43,9 @@ func Decode[T any](name string, text []byte, into *T) error {
 
 func suggest(t reflect.Type, key toml.Key) toml.Key {
 	for i, part := range key {
+		if t.Kind() == reflect.Slice { // an array of tables
+			t = t.Elem()
+		}
 		if t.Kind() == reflect.Map { // whose keys are the user's
 			t = t.Elem()
 			continue

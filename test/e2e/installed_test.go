@@ -56,7 +56,7 @@ func (h *installation) install(t *testing.T) {
 	for _, socket := range []string{daemonSocketUnit, helperSocketUnit} {
 		equal(t, socket, property(t, socket, "ActiveState")+" "+property(t, socket, "UnitFileState"), "active enabled")
 	}
-	h.nothingIsLeft(t, `\.socket$`)
+	h.nothingIsLeft(t, `\.(socket|path)$`)
 }
 
 func (h *installation) firstCall(t *testing.T) {

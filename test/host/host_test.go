@@ -44,13 +44,21 @@ func TestHost(t *testing.T) {
 		t.Helper()
 		return boot(t, img, p.disk(t, script), assets, nested)
 	}
-	// passes runs tests, of which the first must pass with no step skipped.
-	passes := func(t *testing.T, nested bool, names ...string) {
+	// passes runs a script of tests, of which those named must pass with no step skipped.
+	passes := func(t *testing.T, script string, nested bool, names ...string) {
 		t.Helper()
-		output := run(t, "./e2e.test -test.v -test.timeout 40m -test.run '^("+strings.Join(names, "|")+")$'", nested)
-		if !strings.Contains(output, "--- PASS: "+names[0]+" ") || strings.Contains(output, "--- SKIP: "+names[0]+"/") {
-			t.Errorf("%s did not run in full", names[0])
+		output := run(t, script, nested)
+		for _, name := range names {
+			if !strings.Contains(output, "--- PASS: "+name+" ") || strings.Contains(output, "--- SKIP: "+name+"/") {
+				t.Errorf("%s did not run in full", name)
+			}
 		}
+	}
+	installed := func(t *testing.T, others ...string) {
+		t.Helper()
+		first := tests(append(others, "TestInstalled", "TestBeforeAReboot")...)
+		passes(t, "if [ -e /rebooted ]; then "+tests("TestAfterAReboot")+"; else "+first+"; touch /rebooted; sync; echo '"+rebootLine+"'; sleep 1; systemctl reboot; sleep 600; fi",
+			false, "TestInstalled", "TestAfterAReboot")
 	}
 	switch {
 	case *scriptFlag != "":
@@ -60,12 +68,17 @@ func TestHost(t *testing.T) {
 			t.Error("the benchmark did not run")
 		}
 	case hasFirecracker:
-		t.Run("package", func(t *testing.T) { passes(t, false, "TestInstalled") })
-		t.Run("firecracker", func(t *testing.T) { passes(t, true, "TestFirecracker") })
+		t.Run("package", func(t *testing.T) { installed(t) })
+		t.Run("firecracker", func(t *testing.T) { passes(t, tests("TestFirecracker"), true, "TestFirecracker") })
 	default:
-		t.Run("package", func(t *testing.T) { passes(t, false, "TestInstalled", "TestFirecracker") }) // which names all that it skips
+		t.Run("package", func(t *testing.T) { installed(t, "TestFirecracker") }) // which names all that it skips
 		t.Run("firecracker", func(t *testing.T) { t.Skip("firecracker and jailer are not both on PATH") })
 	}
+}
+
+// tests is the command that runs those of test/e2e, in the order of their files.
+func tests(names ...string) string {
+	return "./e2e.test -test.v -test.timeout 40m -test.run '^(" + strings.Join(names, "|") + ")$'"
 }
 
 func check(t *testing.T, err error) {

@@ -7,6 +7,7 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -22,6 +23,8 @@ const (
 	marker = "agent_runner_test_host"
 	// exitPrefix begins the last line that test-host.service writes.
 	exitPrefix = "test-host: exit "
+	// rebootLine, from the payload, says that the machine is to be started again when it goes down.
+	rebootLine = "test-host: reboot"
 
 	// kvmPatience is several times what a kernel needs to start on hardware.
 	kvmPatience = 5 * time.Second
@@ -75,20 +78,33 @@ func boot(t *testing.T, img image, payload, assets string, nested bool) string {
 	overlay, console := filepath.Join(dir, "root.qcow2"), filepath.Join(dir, "console")
 	command(t, "qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", img.disk(), overlay)
 
-	ctx, cancel := context.WithCancel(t.Context())
-	defer cancel()
 	machine, cpus := accelerator(t, img), "2"
 	// When QEMU 7.2 emulates two CPUs that both run nested guests, one in ten or
 	// twenty of those hangs or triple-faults, or locks up the host.
 	if nested && slices.Equal(machine, emulated) {
 		cpus = "1"
 	}
-	cmd := qemu(ctx, img, machine, "-smp", cpus, "-initrd", img.initrd(),
+	args := []string{
+		"-smp", cpus, "-initrd", img.initrd(),
 		"-append", strings.Join(kernelOptions, " "),
-		"-drive", "if=virtio,format=qcow2,cache=unsafe,file="+overlay,
-		"-drive", "if=virtio,format=raw,readonly=on,file="+payload,
-		"-drive", "if=virtio,format=raw,snapshot=on,file="+assets,
-		"-device", "virtio-rng-pci", "-serial", "file:"+console, "-serial", "stdio")
+		"-drive", "if=virtio,format=qcow2,cache=unsafe,file=" + overlay,
+		"-drive", "if=virtio,format=raw,readonly=on,file=" + payload,
+		"-drive", "if=virtio,format=raw,snapshot=on,file=" + assets,
+		"-device", "virtio-rng-pci", "-serial", "file:" + console, "-serial", "stdio",
+	}
+	var output strings.Builder
+	for again := true; again; {
+		again = live(t, img, machine, args, console, &output)
+	}
+	return output.String()
+}
+
+// live follows the machine from its start to its end, and reports whether that was a reboot.
+func live(t *testing.T, img image, machine, args []string, console string, output io.Writer) (reboots bool) {
+	t.Helper()
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	cmd := qemu(ctx, img, machine, args...)
 	var complaints bytes.Buffer
 	cmd.Stderr = &complaints
 	serial, err := cmd.StdoutPipe()
@@ -98,22 +114,22 @@ func boot(t *testing.T, img image, payload, assets string, nested bool) string {
 
 	watchdog := time.AfterFunc(silence, cancel)
 	defer watchdog.Stop()
-	var output strings.Builder
 	status := "none"
 	lines := bufio.NewScanner(serial)
 	for lines.Buffer(nil, 16<<20); lines.Scan(); watchdog.Reset(silence) {
-		if code, last := strings.CutPrefix(lines.Text(), exitPrefix); last {
+		reboots = reboots || lines.Text() == rebootLine
+		if code, last := strings.CutPrefix(lines.Text(), exitPrefix); last && !reboots {
 			status = code
 			break
 		}
 		// The bar keeps `go test` from taking the guest's verdicts for ours.
 		fmt.Fprintln(os.Stdout, "|", lines.Text())
-		fmt.Fprintln(&output, lines.Text())
+		fmt.Fprintln(output, lines.Text())
 	}
 	cancel()
 	_ = cmd.Wait() // we ended it, or the missing status says that it ended early
-	if status != "0" {
+	if status != "0" && !reboots {
 		t.Fatalf("the payload's exit status: %s\nQEMU said:\n%s\nthe console said:\n%s", status, &complaints, read(t, console))
 	}
-	return output.String()
+	return reboots
 }

@@ -42,6 +42,7 @@ func wantedModes(t *testing.T) map[string]string {
 	files := append([]string{
 		"/usr/lib/systemd/system/agent-runner.service",
 		"/usr/lib/systemd/system/agent-runner.socket",
+		"/usr/lib/systemd/system/agent-runner.path",
 		"/usr/lib/systemd/system/agent-runner-helper.service",
 		"/usr/lib/systemd/system/agent-runner-helper.socket",
 		"/usr/lib/sysusers.d/agent-runner.conf",

@@ -121,7 +121,7 @@ func (f format) testOnline(t *testing.T) {
 		return read(t, root+"/calls")
 	}
 	const (
-		sockets = "agent-runner.socket agent-runner-helper.socket"
+		sockets = "agent-runner.socket agent-runner-helper.socket agent-runner.path"
 		prepare = "tmpfiles --create agent-runner.conf\ndaemon-reload\n"
 	)
 

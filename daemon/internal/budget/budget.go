@@ -9,10 +9,10 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
-	"sync"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/sqlite"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -26,15 +26,12 @@ type Limit int
 type Action string
 
 // A Ledger holds the last hour's actions.
-type Ledger struct {
-	path string
-
-	mu sync.Mutex
-	db *sql.DB // nil until it is needed
-}
+type Ledger struct{ file sqlite.File }
 
 // New returns the ledger in a file, which is made at its first use.
-func New(path string) *Ledger { return &Ledger{path: path} }
+func New(path string) *Ledger {
+	return &Ledger{sqlite.File{Path: path, Schema: schema, Durability: sqlite.Unsynced}}
+}
 
 // Check returns policy.rate_limited if the caller has nothing left. Any other error is the ledger's.
 func (l *Ledger) Check(caller store.Caller, limit Limit) error { return l.admit(caller, limit, nil) }

@@ -65,6 +65,15 @@ type Config struct {
 		MaxQuotaMB     int64 `toml:"max_quota_mb"`
 		MaxCheckpoints int   `toml:"max_checkpoints"`
 	} `toml:"workspaces"`
+	Scheduler struct {
+		MaxConcurrent int `toml:"max_concurrent"`
+		MaxPerCaller  int `toml:"max_per_caller"`
+	} `toml:"scheduler"`
+	Reliability struct {
+		SchedulerRetries  int   `toml:"scheduler_retries"`
+		ProviderBackoffMS int64 `toml:"provider_backoff_ms"`
+	} `toml:"reliability"`
+	Agents map[string]Agent `toml:"agents"`
 	Layers struct {
 		Max         int `toml:"max"`
 		KeepSeconds int `toml:"keep_seconds"`
@@ -137,6 +146,8 @@ func Default() *Config {
 	c.Queue.Capacity, c.Queue.MaxConcurrent = 256, max(8, 2*runtime.NumCPU())
 	c.Queue.DrainSeconds, c.Retention.MaxAgeDays, c.Retention.MaxTotalMB = 30, 30, 10_240
 	c.Workspaces.MaxPerCaller, c.Workspaces.MaxQuotaMB, c.Workspaces.MaxCheckpoints = 256, 65_536, 100
+	c.Scheduler.MaxConcurrent, c.Scheduler.MaxPerCaller = 5, 100
+	c.Reliability.SchedulerRetries, c.Reliability.ProviderBackoffMS = 3, 1000
 	c.Layers.Max, c.Layers.KeepSeconds = 16, 1800
 	c.Store.Sync, c.Jail.Isolation = SyncSoon, IsolationFull
 	return c
@@ -171,6 +182,7 @@ func (c *Config) Check() error {
 		request.CheckCommands("autonomy.allowed_commands", c.Autonomy.AllowedCommands),
 		request.NormalizeHosts("network.allowed_hosts", c.Network.AllowedHosts),
 		request.NormalizeHosts("network.git_hosts", c.Network.GitHosts),
+		c.checkAgents(),
 	} {
 		if err != nil {
 			return err
@@ -187,19 +199,22 @@ func (c *Config) Check() error {
 	if i := slices.IndexFunc(c.Autonomy.BlockedCommands, func(entry string) bool { return strings.TrimSpace(entry) == "" }); i >= 0 {
 		return fmt.Errorf("autonomy.blocked_commands[%d]: is empty", i)
 	}
-	if c.Queue.Capacity < 1 || c.Queue.MaxConcurrent < 1 {
-		return errors.New("queue.capacity and queue.max_concurrent must be at least 1")
+	if c.Queue.Capacity < 1 || c.Queue.MaxConcurrent < 1 || c.Scheduler.MaxConcurrent < 1 {
+		return errors.New("queue.capacity, queue.max_concurrent and scheduler.max_concurrent must be at least 1")
 	}
 	for key, n := range map[string]struct{ value, most int64 }{
-		"autonomy.max_actions_per_hour": {int64(c.Autonomy.MaxActionsPerHour), 1_000_000},
-		"queue.drain_seconds":           {int64(c.Queue.DrainSeconds), 86_400},
-		"workspaces.max_per_caller":     {int64(c.Workspaces.MaxPerCaller), 1_000_000},
-		"workspaces.max_quota_mb":       {c.Workspaces.MaxQuotaMB, 1 << 24},
-		"workspaces.max_checkpoints":    {int64(c.Workspaces.MaxCheckpoints), 100_000},
-		"layers.max":                    {int64(c.Layers.Max), 1024},
-		"layers.keep_seconds":           {int64(c.Layers.KeepSeconds), 7 * 86_400},
-		"retention.max_age_days":        {c.Retention.MaxAgeDays, 36_500},
-		"retention.max_total_mb":        {c.Retention.MaxTotalMB, request.MaxLimit},
+		"autonomy.max_actions_per_hour":   {int64(c.Autonomy.MaxActionsPerHour), 1_000_000},
+		"queue.drain_seconds":             {int64(c.Queue.DrainSeconds), 86_400},
+		"workspaces.max_per_caller":       {int64(c.Workspaces.MaxPerCaller), 1_000_000},
+		"workspaces.max_quota_mb":         {c.Workspaces.MaxQuotaMB, 1 << 24},
+		"workspaces.max_checkpoints":      {int64(c.Workspaces.MaxCheckpoints), 100_000},
+		"scheduler.max_per_caller":        {int64(c.Scheduler.MaxPerCaller), 100_000},
+		"reliability.scheduler_retries":   {int64(c.Reliability.SchedulerRetries), 100},
+		"reliability.provider_backoff_ms": {c.Reliability.ProviderBackoffMS, 3_600_000},
+		"layers.max":                      {int64(c.Layers.Max), 1024},
+		"layers.keep_seconds":             {int64(c.Layers.KeepSeconds), 7 * 86_400},
+		"retention.max_age_days":          {c.Retention.MaxAgeDays, 36_500},
+		"retention.max_total_mb":          {c.Retention.MaxTotalMB, request.MaxLimit},
 	} {
 		if n.value < 0 || n.value > n.most {
 			return fmt.Errorf("%s: must be from 0 to %d, not %d", key, n.most, n.value)

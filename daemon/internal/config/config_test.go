@@ -75,18 +75,23 @@ func TestThePackagedFileAndTheManualShowTheDefaults(t *testing.T) {
 
 func TestABadSettingNamesItsFileAndKey(t *testing.T) {
 	for text, want := range map[string]string{
-		"[limits]\n\nmemory = 1":               ":3: unknown key limits.memory; the nearest is limits.memory_mb",
-		"limits.memory_mb = '1G'":              "limits.memory_mb",
-		"limits.timeout_ms = 0":                "limits.timeout_ms: must be from 1",
-		"limits.disk_mb = 9999999999999":       "limits.disk_mb: must be from 1",
-		"autonomy.level = 'high'":              "autonomy.level",
-		"autonomy.allowed_commands = ['@all']": "autonomy.allowed_commands[0]",
-		"autonomy.max_actions_per_hour = -1":   "autonomy.max_actions_per_hour: must be from 0",
-		"autonomy.max_shell_bytes = 131072":    "autonomy.max_shell_bytes: must be from 1 to 131071",
-		"autonomy.blocked_commands = [' ']":    "autonomy.blocked_commands[0]",
-		"jail.isolation = 'none'":              "jail.isolation",
-		"jail.toolchains = ['go']":             "jail.toolchains",
-		"queue.capacity = 0":                   "queue.capacity",
+		"[limits]\n\nmemory = 1":                                    ":3: unknown key limits.memory; the nearest is limits.memory_mb",
+		"limits.memory_mb = '1G'":                                   "limits.memory_mb",
+		"limits.timeout_ms = 0":                                     "limits.timeout_ms: must be from 1",
+		"limits.disk_mb = 9999999999999":                            "limits.disk_mb: must be from 1",
+		"autonomy.level = 'high'":                                   "autonomy.level",
+		"autonomy.allowed_commands = ['@all']":                      "autonomy.allowed_commands[0]",
+		"autonomy.max_actions_per_hour = -1":                        "autonomy.max_actions_per_hour: must be from 0",
+		"autonomy.max_shell_bytes = 131072":                         "autonomy.max_shell_bytes: must be from 1 to 131071",
+		"autonomy.blocked_commands = [' ']":                         "autonomy.blocked_commands[0]",
+		"jail.isolation = 'none'":                                   "jail.isolation",
+		"jail.toolchains = ['go']":                                  "jail.toolchains",
+		"scheduler.max_concurrent = 0":                              "scheduler.max_concurrent",
+		"agents.a.env = {}":                                         "agents.a.argv: is required",
+		"[agents.a]\nargv = ['x']\nallowed_hosts = ['https://x']":   "agents.a: policy.allowed_hosts[0]",
+		"[agents.a]\nargv = ['x']\nsecrets = [{env = 'K'}]":         "agents.a.secrets[0].file",
+		"[agents.a]\nargv = ['x']\n[[agents.a.secrets]]\nfil = 'K'": "the nearest is agents.a.secrets.file",
+		"queue.capacity = 0":                                        "queue.capacity",
 	} {
 		_, err := load(t, text)
 		if err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "config.toml") || rpc.CodeOf(err) != "" {

@@ -73,6 +73,8 @@ type Rules struct {
 	Secrets          secret.Set
 	// SSHKey, unless nil, signs for the job.
 	SSHKey ssh.Signer
+	// Runner, unless nil, serves the API to the job. It closes the connection.
+	Runner func(net.Conn)
 }
 
 // lastWords is how long what a job wrote just before its end may take to be sent.
@@ -136,6 +138,8 @@ func (p *Proxy) Serve(s *tunnel.Stream, request []byte) {
 		case call.Purpose == guestproto.PurposeSSHAgent && p.SSHKey != nil:
 			answer(s, guestproto.Reply{})
 			serveSSHAgent(s, p.SSHKey)
+		case call.Purpose == guestproto.PurposeRunner && p.Runner != nil:
+			serveRunner(s, p.Runner)
 		case call.Purpose == guestproto.PurposeOwnPort:
 			if p.ledger.forgetLoopback(uint16(call.Port)); p.allowsLoopback(uint16(call.Port)) {
 				refuse(s, unix.EADDRINUSE)

@@ -114,6 +114,7 @@ type acceptance struct {
 	replay   *replay
 	host     *job
 	ssh      *workspace.SSH
+	agent    *agent
 }
 
 // accept puts a job into the store, with its snapshot. The caller must launch
@@ -125,7 +126,7 @@ func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest
 		}
 	}
 	c := e.Config()
-	ceilings := UnderProfile(ctx, e.Sandboxes, c, r)
+	ceilings := UnderProfile(ctx, e.Sandboxes, how.agent.under(c), r)
 	var secrets secret.Set
 	if r != nil {
 		secrets = r.Secrets // which Validate normalises, and leaves to us alone
@@ -152,6 +153,7 @@ func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest
 		return nil, err
 	}
 	j.replay, j.host, j.brief, j.ssh, j.secrets, j.judged = how.replay, how.host, how.brief, how.ssh, secrets, c
+	j.agent = how.agent
 	if err := e.prepare(ctx, caller, j, v.Error); err != nil {
 		if j.ticket != nil {
 			j.ticket.Release()
@@ -255,7 +257,9 @@ func (e *Engine) prepare(ctx context.Context, caller Caller, j *job, denial *rpc
 
 // admit gives an allowed job its place in the queue and its snapshot, and last has it pay.
 func (e *Engine) admit(ctx context.Context, caller Caller, j *job) (err error) {
-	if j.host == nil { // a further command has its job's
+	if j.agent != nil {
+		j.ticket = e.agents.Readmit(caller.Name)
+	} else if j.host == nil { // a further command has its job's
 		if j.ticket, err = e.queue.Reserve(caller.Name); err != nil {
 			return fault.New(rpc.CodeQueueFull, "call again when a job has ended", "the queue is full: %d jobs wait", e.Config().Queue.Capacity)
 		}

@@ -17,7 +17,7 @@ const bellName = "cancel"
 
 // Cancel ends a job, and returns its terminal result.
 func (e *Engine) Cancel(ctx context.Context, caller Caller, id rpc.JobID) (*rpc.RunJobResult, error) {
-	if j := e.liveJob(e.Store.Run(caller.Name, id)); j != nil {
+	if j := e.liveJob(e.Store.Run(caller.Name, id)); j != nil && caller.Workspace == "" {
 		j.stop(errCancelled) // before find, which would wait for its snapshot
 	}
 	run, j, err := e.find(ctx, caller, id)

@@ -6,10 +6,11 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"math"
+	"net"
 	"strconv"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/budget"
@@ -18,24 +19,12 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/layer"
 	"github.com/agent-runner/agent-runner/daemon/internal/queue"
 	"github.com/agent-runner/agent-runner/daemon/internal/retention"
+	"github.com/agent-runner/agent-runner/daemon/internal/schedule"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/rpc"
 )
-
-// A Caller is who asks, as the kernel has told a door. The zero value is the
-// user that this process runs as.
-type Caller struct {
-	Name store.Caller
-	// Root is set for uid 0, who could read whatever this process can.
-	Root bool
-	// Conn is the caller's connection, through which the helper lends its rights.
-	Conn syscall.Conn
-}
-
-// Operator reports whether the caller is root or the store's owner.
-func (c Caller) Operator() bool { return c.Name == "" || c.Root }
 
 // Sandboxes come from the helper, or are built in this process.
 type Sandboxes interface {
@@ -54,13 +43,20 @@ type Options struct {
 	Helper *helper.Client
 	// SelfContained keeps each run's snapshot in the run's own folder.
 	SelfContained bool
-	Log           *slog.Logger
+	// ServeAgent answers the API on a connection from an agent's jail, until that is closed.
+	ServeAgent func(net.Conn, Caller)
+	// Clock is for the schedules.
+	Clock schedule.Clock
+	Log   *slog.Logger
 }
 
 // An Engine runs jobs.
 type Engine struct {
 	Options
-	queue      *queue.Queue[store.Caller]
+	queue *queue.Queue[store.Caller]
+	// agents has no bound. An agent waits for its commands, so it must hold no slot that they need.
+	agents     *queue.Queue[store.Caller]
+	scheduler  *schedule.Scheduler
 	budget     *budget.Ledger
 	workspaces *workspace.Manager
 	probing    sync.Mutex
@@ -94,6 +90,8 @@ func New(c *config.Config, o Options) (*Engine, error) {
 	e.budget = budget.New(o.Store.BudgetPath())
 	e.workspaces = &workspace.Manager{Store: o.Store, Helper: o.Helper}
 	e.configure(c)
+	e.agents = queue.New[store.Caller](0, math.MaxInt)
+	e.scheduler = schedule.New(schedule.Options{Dir: o.Store.Dir(), Settings: e.scheduling, Launch: e.launchAttempt, Clock: o.Clock, Log: o.Log})
 	e.janitor = retention.NewJanitor(o.Store, e.retention, o.Log)
 	if o.Helper != nil {
 		e.layers = layer.NewCache(o.Helper, e.layerBounds, o.Log)
@@ -143,6 +141,7 @@ func (e *Engine) isDaemon() bool {
 // next daemon, and the others go back to their callers. successor says that a
 // caller which connects now will get that daemon.
 func (e *Engine) Drain(successor bool) {
+	e.scheduler.Stop()
 	e.mu.Lock()
 	e.draining = true
 	e.mu.Unlock()
@@ -161,8 +160,8 @@ func (e *Engine) Shutdown(ctx context.Context) {
 	e.mu.Unlock()
 	defer context.AfterFunc(ctx, func() { e.eachLive(func(j *job) { j.stop(errInterrupted) }) })()
 	e.busy.Wait()
-	if err := e.budget.Close(); err != nil {
-		e.Log.Error("cannot close the budget", "cause", err)
+	if err := errors.Join(e.scheduler.Close(), e.budget.Close()); err != nil {
+		e.Log.Error("cannot close a database", "cause", err)
 	}
 	if e.Helper != nil {
 		e.layers.Close()

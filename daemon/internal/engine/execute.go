@@ -103,7 +103,7 @@ func (e *Engine) destroy(sandbox *helper.Sandbox) {
 // if that is still to be destroyed.
 func (e *Engine) execute(j *job) *helper.Sandbox {
 	if c := e.Config(); c != j.judged { // a reload or a restart came while it waited
-		c = UnderProfile(j.ctx, e.Sandboxes, c, j.request)
+		c = UnderProfile(j.ctx, e.Sandboxes, j.agent.under(c), j.request)
 		decision, denial := policy.Decide(c, j.request)
 		j.state.PolicyDecision, j.result.PolicyDecision, j.limits = decision, decision, request.Effective(j.request.Limits, c.Ceilings())
 		if denial != nil {

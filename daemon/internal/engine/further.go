@@ -22,7 +22,9 @@ func (e *Engine) Exec(ctx context.Context, caller Caller, p rpc.ExecParams, even
 	if err != nil {
 		return nil, err
 	}
-	host = cmp.Or(host.host, host)
+	if host = cmp.Or(host.host, host); host.agent != nil {
+		return nil, fault.New(rpc.CodeUnauthorized, "run the command in its workspace", "job %s is an agent's, whose sandbox has the operator's secrets", p.JobID)
+	}
 	// From the store, for a copy that shares nothing with the running job's.
 	r, err := host.run.Request()
 	if err != nil {

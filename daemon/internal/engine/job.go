@@ -53,6 +53,7 @@ type job struct {
 	turn      *workspace.Turn // nil unless it rewrites that workspace from a copy
 	brief     bool            // its caller waits for it, and so for no turn beyond its timeout
 	ssh       *workspace.SSH  // nil but for workspace.git
+	agent     *agent          // nil unless it is one's
 
 	proxy   *egress.Proxy // nil without a network; anyone's once started is closed
 	secrets secret.Set    // with the values that the request lacks

@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"net"
+
 	"github.com/agent-runner/agent-runner/daemon/internal/egress"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/guest"
@@ -13,17 +15,21 @@ import (
 
 // openNetwork gives the job its proxy, if it has asked for a network, and says what its guest must set up.
 func (e *Engine) openNetwork(j *job, session *guest.Session, features helper.Features) (guestproto.Network, error) {
-	if j.request.Policy.Network == rpc.NetworkDisabled {
+	if j.request.Policy.Network == rpc.NetworkDisabled && j.agent == nil {
 		return guestproto.Network{}, nil
 	}
 	if features.Reduced {
-		return guestproto.Network{}, fault.New(rpc.CodeBackendUnavailable, `set policy.network to "disabled", or use a host with user namespaces or the package`,
+		return guestproto.Network{}, fault.New(rpc.CodeBackendUnavailable, `use a host with user namespaces or the package, or do without a network or an agent`,
 			"under reduced isolation a job has no loopback of its own, and so no network")
 	}
-	rules := egress.Rules{Allowed: policy.AllowedHosts(&j.request.Policy), Ceiling: hosts.ParseList(e.Config().Network.AllowedHosts), Secrets: j.secrets}
+	rules := egress.Rules{Allowed: policy.AllowedHosts(&j.request.Policy), Ceiling: hosts.ParseList(j.agent.under(e.Config()).Network.AllowedHosts), Secrets: j.secrets}
 	wanted := guestproto.Network{On: true}
 	if j.ssh != nil {
 		rules.SSHKey, wanted.KnownHosts = j.ssh.Key, j.ssh.KnownHosts
+	}
+	if a := j.agent; a != nil {
+		wanted.Runner = true
+		rules.Runner = func(conn net.Conn) { e.ServeAgent(conn, Caller{Name: j.run.Caller, Workspace: a.workspace}) }
 	}
 	proxy, err := egress.New(rules, egress.Host())
 	if err != nil {

@@ -28,6 +28,7 @@ func (e *Engine) Reload() error {
 	}
 	e.configure(c)
 	e.queue.Resize(c.Queue.Capacity, c.Queue.MaxConcurrent)
+	e.scheduler.Reconfigure()
 	if e.layers != nil {
 		e.layers.Trim()
 	}

@@ -25,6 +25,9 @@ func (e *Engine) find(ctx context.Context, caller Caller, id rpc.JobID) (*store.
 		return nil, nil, err
 	}
 	run := e.Store.Run(caller.Name, id)
+	if !caller.sees(run) {
+		return nil, nil, noSuchJob(id)
+	}
 	if j := e.liveJob(run); j != nil {
 		select {
 		case <-j.accepted:
@@ -36,12 +39,16 @@ func (e *Engine) find(ctx context.Context, caller Caller, id rpc.JobID) (*store.
 	}
 	state, err := run.State()
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil, fault.With(fault.New(rpc.CodeNotFound, "job.list, or `agent-runner jobs`, lists your jobs", "there is no job %s", id), "job_id", string(id))
+		return nil, nil, noSuchJob(id)
 	}
 	if err == nil && !state.Status.Terminal() {
 		err = e.settle(e.Store.Run(caller.Name, id), errInterrupted)
 	}
 	return run, nil, err
+}
+
+func noSuchJob(id rpc.JobID) error {
+	return fault.With(fault.New(rpc.CodeNotFound, "job.list, or `agent-runner jobs`, lists your jobs", "there is no job %s", id), "job_id", string(id))
 }
 
 // Get returns a job's result so far.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"math"
+	"reflect"
 	"strconv"
 	"time"
 
@@ -49,6 +50,8 @@ func (e *Engine) WorkspaceExec(ctx context.Context, caller Caller, p *rpc.Worksp
 	switch {
 	case p.Command == "":
 		return nil, fault.Invalid("command", `is required: a string such as "ls -l"`)
+	case caller.Workspace != "" && !(reflect.ValueOf(p.Policy).IsZero() && p.Limits == rpc.Limits{} && p.Backend == rpc.Backend{}):
+		return nil, caller.Confined("a policy, limit or backend of its own")
 	case p.Timeout < 0:
 		return nil, fault.Invalid("timeout", "must be a number of seconds above 0")
 	case p.Timeout > 0:
@@ -63,6 +66,9 @@ func (e *Engine) WorkspaceExec(ctx context.Context, caller Caller, p *rpc.Worksp
 
 // runBriefly puts exec's defaults beneath the workspace's.
 func (e *Engine) runBriefly(ctx context.Context, caller Caller, id rpc.WorkspaceID, r *rpc.RunJobRequest, how acceptance, events rpc.Events) (*rpc.RunJobResult, error) {
+	if err := caller.mayEnter(id); err != nil {
+		return nil, err
+	}
 	record, err := e.workspaces.Record(caller.Name, id)
 	if err != nil {
 		return nil, err

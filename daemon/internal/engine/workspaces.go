@@ -15,6 +15,9 @@ import (
 
 // inWorkspace calls use with one of the caller's, open.
 func inWorkspace[R any](ctx context.Context, e *Engine, caller Caller, id rpc.WorkspaceID, use func(*workspace.Workspace) (R, error)) (none R, _ error) {
+	if err := caller.mayEnter(id); err != nil {
+		return none, err
+	}
 	w, err := e.workspaces.Open(ctx, caller.Name, id)
 	if err != nil {
 		return none, err

@@ -76,7 +76,7 @@ func invoke[P any](d door, w http.ResponseWriter, r *http.Request, method string
 		fail(w, fault.From(err, rpc.CodeInvalid, ""))
 		return
 	}
-	result, failure := methods.Table[method].Invoke(r.Context(), methods.Call{Engine: d.engine}, encoded)
+	result, failure := methods.Call{Engine: d.engine}.Invoke(r.Context(), method, encoded)
 	if failure != nil {
 		fail(w, failure)
 		return

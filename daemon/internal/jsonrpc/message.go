@@ -138,7 +138,7 @@ func (s *session) bind(r *request) answer {
 	return func(ctx context.Context) []byte {
 		await()
 		defer pass()
-		result, err := method.Invoke(ctx, methods.Call{Engine: s.engine, Caller: s.caller, Events: s.events(r.ID)}, r.Params)
+		result, err := methods.Call{Engine: s.engine, Caller: s.caller, Events: s.events(r.ID)}.Invoke(ctx, r.Method, r.Params)
 		switch {
 		case err == nil:
 			return reply(r.ID, "result", result)

@@ -27,9 +27,15 @@ type Method struct {
 	Ordered bool
 
 	params, result reflect.Type
-	// Invoke decodes the parameters, calls the engine and encodes the result.
-	// Its error is always an *rpc.Error.
-	Invoke func(ctx context.Context, c Call, params []byte) (json.RawMessage, *rpc.Error)
+	invoke         func(ctx context.Context, c Call, params []byte) (json.RawMessage, *rpc.Error)
+}
+
+// Invoke decodes the parameters of a method in the Table, calls the engine and encodes the result.
+func (c Call) Invoke(ctx context.Context, method string, params []byte) (json.RawMessage, *rpc.Error) {
+	if !c.mayUse(method) {
+		return nil, c.Caller.Confined(method)
+	}
+	return Table[method].invoke(ctx, c, params)
 }
 
 type none struct{}
@@ -126,7 +132,7 @@ func define[P, R any](summary string, handle func(context.Context, Call, *P) (R,
 	}
 	return Method{
 		Summary: summary, params: reflect.TypeFor[P](), result: reflect.TypeFor[R](),
-		Invoke: func(ctx context.Context, c Call, raw []byte) (json.RawMessage, *rpc.Error) {
+		invoke: func(ctx context.Context, c Call, raw []byte) (json.RawMessage, *rpc.Error) {
 			result, err := invoke(ctx, c, raw)
 			if err == nil {
 				return result, nil
@@ -151,8 +157,8 @@ func ordered(m Method) Method {
 }
 
 func forOperator(m Method) Method {
-	invoke := m.Invoke
-	m.Invoke = func(ctx context.Context, c Call, params []byte) (json.RawMessage, *rpc.Error) {
+	invoke := m.invoke
+	m.invoke = func(ctx context.Context, c Call, params []byte) (json.RawMessage, *rpc.Error) {
 		if !c.Caller.Operator() {
 			return nil, fault.New(rpc.CodeUnauthorized, "call as root", "this method is for the operator")
 		}

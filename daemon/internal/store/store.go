@@ -133,7 +133,7 @@ func (s *Store) openedIndex() (*index, error) {
 
 // taken are the names under which a store deletes what it takes for its own,
 // and the sign of a project, which as a store could no longer be copied.
-var taken = []string{"runs", "callers", "content", "workspaces", "scratch", pendingName, "index.db", budgetName, ".git"}
+var taken = []string{"runs", "callers", "content", "workspaces", "scratch", pendingName, "index.db", budgetName, "schedules.db", ".git"}
 
 func (s *Store) create(dir *os.File) error {
 	for _, name := range taken {

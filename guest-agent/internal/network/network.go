@@ -31,13 +31,14 @@ type Network struct {
 	// handovers are connects that have been answered, and whose bridge has yet to start.
 	handovers sync.RWMutex
 	listener  *os.File // of trapped connects
-	dns, ssh  socket
+	dns       socket
+	services  map[guestproto.Purpose]socket
 	ports     ports
 }
 
 // Open sets the sandbox up, and adds to env what leads programs to the Authority.
 func Open(conn *wire.Conn, wanted *guestproto.Network, env map[string]string) (*Network, error) {
-	n := &Network{tunnel: tunnel.Guest(conn, guestproto.TypeTunnel), starts: make(chan func())}
+	n := &Network{tunnel: tunnel.Guest(conn, guestproto.TypeTunnel), starts: make(chan func()), services: map[guestproto.Purpose]socket{}}
 	trapped := make(chan error)
 	go func() {
 		runtime.LockOSThread() // for good: a connect of this thread's own would wait for us
@@ -48,15 +49,15 @@ func Open(conn *wire.Conn, wanted *guestproto.Network, env map[string]string) (*
 			start()
 		}
 	}()
-	return n, errors.Join(<-trapped, n.listenForNames(), trust(wanted.Authority, env), n.listenForSSH(wanted.KnownHosts))
+	return n, errors.Join(<-trapped, n.listenForNames(), trust(wanted.Authority, env), n.offer(wanted))
 }
 
 // Serve starts to answer the job. Until then no frame is sent.
 func (n *Network) Serve() {
 	go n.answerConnects()
 	go n.answerNames()
-	if n.ssh.File != nil {
-		go n.answerSSH()
+	for purpose, listener := range n.services {
+		go n.relay(purpose, listener)
 	}
 }
 

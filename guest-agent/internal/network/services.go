@@ -47,27 +47,35 @@ func (n *Network) answerNames() {
 	}
 }
 
-func (n *Network) listenForSSH(knownHosts string) (err error) {
-	if knownHosts == "" {
-		return nil
+// offer makes the Unix sockets that lead to the daemon.
+func (n *Network) offer(wanted *guestproto.Network) (err error) {
+	if wanted.KnownHosts != "" {
+		err = errors.Join(n.listenFor(guestproto.PurposeSSHAgent, guestproto.SSHAgentPath), os.WriteFile(guestproto.KnownHostsPath, []byte(wanted.KnownHosts), 0o444))
 	}
-	if err := errors.Join(os.MkdirAll(guestproto.NetworkFolder, 0o755), os.WriteFile(guestproto.KnownHostsPath, []byte(knownHosts), 0o444)); err != nil {
-		return err
+	if wanted.Runner {
+		err = errors.Join(err, n.listenFor(guestproto.PurposeRunner, guestproto.RunnerPath))
 	}
-	if n.ssh, err = bind(unix.AF_UNIX, unix.SOCK_STREAM, &unix.SockaddrUnix{Name: guestproto.SSHAgentPath}); err != nil {
-		return fmt.Errorf("listen for ssh: %w", err)
+	return err
+}
+
+func (n *Network) listenFor(purpose guestproto.Purpose, path string) (err error) {
+	if err = os.MkdirAll(guestproto.NetworkFolder, 0o755); err == nil {
+		n.services[purpose], err = bind(unix.AF_UNIX, unix.SOCK_STREAM, &unix.SockaddrUnix{Name: path})
+	}
+	if err != nil {
+		return fmt.Errorf("listen at %s: %w", path, err)
 	}
 	return nil
 }
 
-// answerSSH bridges the clients of the SSH agent to the daemon, which has the key.
-func (n *Network) answerSSH() {
+// relay bridges each client of such a socket.
+func (n *Network) relay(purpose guestproto.Purpose, listener socket) {
 	for {
-		client, err := n.ssh.accept()
+		client, err := listener.accept()
 		if err != nil {
 			return
 		}
-		if stream, _, err := n.call(&guestproto.Call{Purpose: guestproto.PurposeSSHAgent}); err == nil {
+		if stream, _, err := n.call(&guestproto.Call{Purpose: purpose}); err == nil {
 			stream.StartBridge(client)
 		} else {
 			client.Close()

@@ -5,6 +5,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/tunnel"
 )
 
 // A socket is one of ours, in the poller. Package net would add to every job's start.
@@ -17,7 +19,7 @@ func bind(family, kind int, at unix.Sockaddr) (socket, error) {
 		return socket{}, err
 	}
 	if err = unix.Bind(fd, at); err == nil && kind == unix.SOCK_STREAM {
-		err = unix.Listen(fd, 16)
+		err = unix.Listen(fd, tunnel.MaxStreams)
 	}
 	if err != nil {
 		unix.Close(fd)

@@ -1,0 +1,75 @@
+package config
+
+import (
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// An Agent is a program to which a schedule can hand a prompt.
+type Agent struct {
+	Argv         []string          `toml:"argv"`
+	Env          map[string]string `toml:"env"`
+	AllowedHosts []string          `toml:"allowed_hosts"`
+	Secrets      []AgentSecret     `toml:"secrets"`
+	// Limits are its jobs' own, and no ceilings.
+	Limits ceilings `toml:"limits"`
+}
+
+// An AgentSecret has its value in a file, since every user can read the configuration.
+type AgentSecret struct {
+	Env   string   `toml:"env"`
+	File  string   `toml:"file"`
+	Hosts []string `toml:"hosts"`
+}
+
+// Request returns the agent's job, but for its prompt and its secrets' values. It shares nothing with a.
+func (a *Agent) Request() *rpc.RunJobRequest {
+	r := &rpc.RunJobRequest{
+		Command: rpc.Command{Argv: slices.Clone(a.Argv), Env: maps.Clone(a.Env)},
+		Policy:  rpc.Policy{AllowedCommands: []string{rpc.AnyCommand}, AllowShell: true, AllowedHosts: slices.Clone(a.AllowedHosts)},
+	}
+	for _, limit := range request.Limits {
+		if own := limit.Of((*rpc.Limits)(&a.Limits)); own != nil {
+			*limit.Field(&r.Limits) = new(*own)
+		}
+	}
+	for _, s := range a.Secrets {
+		r.Secrets = append(r.Secrets, rpc.Secret{Env: s.Env, Hosts: slices.Clone(s.Hosts)})
+	}
+	return r
+}
+
+// ForAgent returns the configuration for an agent's own job. The rules for callers'
+// commands do not hold for what the operator has written. The limits do.
+func (c *Config) ForAgent(a *Agent) *Config {
+	own := *c
+	own.Autonomy.Level, own.Autonomy.AllowedCommands = Full, []string{rpc.AnyCommand}
+	own.Policy, own.Network = Policy{AllowedEnv: []string{"*"}}, Network{AllowedHosts: a.AllowedHosts}
+	return &own
+}
+
+func (c *Config) checkAgents() error {
+	for _, name := range slices.Sorted(maps.Keys(c.Agents)) {
+		a := c.Agents[name]
+		if err := request.CheckName("agents", name); err != nil {
+			return err
+		}
+		if len(a.Argv) == 0 {
+			return fmt.Errorf("agents.%s.argv: is required", name)
+		}
+		if err := request.Normalize(a.Request(), c.Ceilings()); err != nil {
+			return fmt.Errorf("agents.%s: %w", name, err)
+		}
+		for i, s := range a.Secrets {
+			if !filepath.IsAbs(s.File) {
+				return fmt.Errorf("agents.%s.secrets[%d].file: must be an absolute path", name, i)
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,45 @@
+package egress
+
+import (
+	"errors"
+	"net"
+	"sync"
+
+	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/tunnel"
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+// serveRunner puts a real socket between the two, for its half-close, hang-up and deadlines.
+func serveRunner(s *tunnel.Stream, serve func(net.Conn)) {
+	ours, theirs, err := socketPair()
+	if err != nil {
+		refuse(s, err)
+		return
+	}
+	var serving sync.WaitGroup
+	defer serving.Wait()
+	serving.Go(func() { serve(theirs) })
+	answer(s, guestproto.Reply{})
+	go func() { // for a bridge that waits to write
+		<-s.Gone()
+		ours.Close()
+	}()
+	s.Bridge(counted{ours, &account{}})
+}
+
+func socketPair() (one, other net.Conn, _ error) {
+	a, b, err := wire.Pair()
+	if err != nil {
+		return nil, nil, err
+	}
+	defer a.Close()
+	defer b.Close()
+	if one, err = net.FileConn(a); err != nil {
+		return nil, nil, err
+	}
+	if other, err = net.FileConn(b); err != nil {
+		return nil, nil, errors.Join(err, one.Close())
+	}
+	return one, other, nil
+}

@@ -1,0 +1,242 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+func cronCommand(t *target) *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "cron", Short: "Run commands and agents in a workspace at set times",
+		Example: "  agent-runner cron add nightly --workspace demo --cron '0 3 * * *' -c 'make test'\n  agent-runner cron runs nightly",
+		Args:    cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	cmd.AddCommand(
+		addScheduleCommand(t), listSchedulesCommand(t), runScheduleCommand(t), scheduleRunsCommand(t), nextCommand(),
+		onSchedule(t, "remove ID", "Delete a schedule, with its history", func(c scheduleCall) error { return c.RemoveSchedule(c.ctx, c.id) }),
+		onSchedule(t, "pause ID", "Keep a schedule from firing", func(c scheduleCall) error {
+			_, err := c.PauseSchedule(c.ctx, c.id)
+			return err
+		}),
+		onSchedule(t, "resume ID", "Let a schedule fire again", func(c scheduleCall) error {
+			s, err := c.ResumeSchedule(c.ctx, c.id)
+			if err == nil {
+				c.noteNextRun(s)
+			}
+			return err
+		}),
+	)
+	return cmd
+}
+
+// A scheduleCall is one use of a command whose argument, if it has one, is a schedule.
+type scheduleCall struct {
+	*connection
+	ctx context.Context //nolint:containedctx // it lasts as long as the call
+	id  rpc.ScheduleID
+}
+
+func onSchedule(t *target, use, short string, act func(scheduleCall) error) *cobra.Command {
+	return &cobra.Command{
+		Use: use, Short: short, Args: argumentsOf(use),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			c, err := t.openExisting()
+			if err != nil {
+				return err
+			}
+			defer c.close()
+			return act(scheduleCall{c, cmd.Context(), rpc.ScheduleID(strings.Join(args, ""))})
+		},
+		ValidArgsFunction: func(cmd *cobra.Command, args []string, _ string) (ids []cobra.Completion, _ cobra.ShellCompDirective) {
+			if c, err := t.openExisting(); err == nil {
+				defer c.close()
+				if page, err := c.Schedules(cmd.Context(), rpc.PageParams{Limit: maxPage}); err == nil && len(args) == 0 {
+					for _, s := range page.Schedules {
+						ids = append(ids, string(s.ID))
+					}
+				}
+			}
+			return ids, cobra.ShellCompDirectiveNoFileComp
+		},
+	}
+}
+
+func (c scheduleCall) noteNextRun(s *rpc.Schedule) {
+	if c.runner != nil {
+		note("it fires only while a daemon serves the store: agent-runner serve --store-dir %s", commandLine([]string{c.store}))
+	} else if s.NextRunAt != nil {
+		note("the next run is at %s", s.NextRunAt.Local().Format(time.RFC3339))
+	}
+}
+
+func addScheduleCommand(t *target) *cobra.Command {
+	var p rpc.ScheduleParams
+	var every *int64
+	var at string
+	var noCatchUp bool
+	cmd := onSchedule(t, "add [ID]", "Add a schedule, and print its id", func(c scheduleCall) error {
+		p.ID, p.CatchUp, p.Timing.EveryMS = c.id, new(!noCatchUp), *cmp.Or(every, new(int64(0)))
+		if at != "" {
+			when, err := parseTime("--at", at, p.Timing.TZ)
+			if err != nil {
+				return err
+			}
+			p.Timing.At, p.Timing.TZ = &when, ""
+		}
+		if err := checkText(p.Command, p.Prompt, p.Cwd); err != nil {
+			return err
+		}
+		s, err := c.AddSchedule(c.ctx, p)
+		if err != nil {
+			return err
+		}
+		defer c.noteNextRun(s)
+		return printLine(s.ID)
+	})
+	f := cmd.Flags()
+	f.StringVarP((*string)(&p.Workspace), "workspace", "w", "", "the `id` of the workspace that it works in")
+	f.StringVar(&p.Timing.Expr, "cron", "", "fire at the times of an `expression`, such as '0 3 * * mon-fri' or @daily")
+	f.Var(milliseconds{&every}, "every", "fire this often, such as 15m")
+	f.StringVar(&at, "at", "", "fire once, at a `time` such as 2030-01-31T09:00:00Z or '2030-01-31 09:00'")
+	f.StringVar(&p.Timing.TZ, "tz", "", "the `zone` of --cron or --at, such as Europe/Berlin (default: the host's)")
+	f.StringVarP(&p.Command, "command", "c", "", "the command `string`")
+	f.StringVar(&p.Cwd, "cwd", "", "its working `folder`, inside the workspace")
+	f.StringVar(&p.Agent, "agent", "", "in place of a command, the `name` of an agent of the operator's")
+	f.StringVar(&p.Prompt, "prompt", "", "the `text` that the agent gets")
+	f.Var(milliseconds{&p.TimeoutMS}, "timeout", "kill an attempt after this long (default 2m, or for an agent 30m)")
+	f.BoolVar(&noCatchUp, "no-catch-up", false, "record slots that pass while the daemon is away as missed, and do not run them")
+	must(cmd.MarkFlagRequired("workspace"))
+	for _, group := range [][]string{{"cron", "every", "at"}, {"command", "agent"}} {
+		cmd.MarkFlagsOneRequired(group...)
+		cmd.MarkFlagsMutuallyExclusive(group...)
+	}
+	return cmd
+}
+
+func listSchedulesCommand(t *target) *cobra.Command {
+	var asJSON bool
+	cmd := onSchedule(t, "list", "List your schedules, with their next runs and last outcomes", func(c scheduleCall) error {
+		all := rpc.ScheduleList{Schedules: []rpc.Schedule{}}
+		for more := true; more; more = all.NextCursor != "" {
+			page, err := c.Schedules(c.ctx, rpc.PageParams{Limit: maxPage, Cursor: all.NextCursor})
+			if err != nil {
+				return err
+			}
+			all.Schedules, all.NextCursor = append(all.Schedules, page.Schedules...), page.NextCursor
+		}
+		if asJSON {
+			return writeJSON(os.Stdout, all)
+		}
+		rows := [][]string{{"SCHEDULE", "WHEN", "NEXT", "LAST", "WORKSPACE", "COMMAND"}}
+		for _, s := range all.Schedules {
+			next, last, what := string(s.State), "-", s.Command
+			if s.NextRunAt != nil {
+				next = s.NextRunAt.Local().Format(time.DateTime)
+			}
+			if s.LastRun != nil {
+				last = string(s.LastRun.Status)
+			}
+			if s.Agent != "" {
+				what = "agent " + s.Agent + ": " + s.Prompt
+			}
+			rows = append(rows, []string{string(s.ID), describeTiming(s.Timing), next, last, string(s.Workspace), shorten(what)})
+		}
+		return printTable(rows)
+	})
+	addJSONFlag(cmd, &asJSON)
+	return cmd
+}
+
+func describeTiming(t rpc.Timing) string {
+	switch t.Kind {
+	case rpc.TimingEvery:
+		return "every " + (time.Duration(t.EveryMS) * time.Millisecond).String()
+	case rpc.TimingAt:
+		return "at " + t.At.Local().Format(time.DateTime)
+	default:
+		return strings.TrimSpace(t.Expr + " " + t.TZ)
+	}
+}
+
+func runScheduleCommand(t *target) *cobra.Command {
+	var asJSON bool
+	cmd := onSchedule(t, "run ID", "Run a schedule now, and wait for the end", func(c scheduleCall) error {
+		run, err := c.RunSchedule(c.ctx, c.id)
+		if err != nil {
+			return err
+		}
+		if asJSON {
+			err = writeJSON(os.Stdout, run)
+		} else {
+			err = printRuns(*run)
+		}
+		switch {
+		case err != nil || run.Status == rpc.RunSucceeded:
+			return err
+		case run.Error != nil:
+			return run.Error
+		case len(run.JobIDs) == 0:
+			return hinted("see `agent-runner cron runs "+string(c.id)+"`", "the runner is stopping, and has left the run to the next")
+		}
+		return hinted("see `agent-runner logs "+string(run.JobIDs[len(run.JobIDs)-1])+"`", "the run has failed: %s", outcomeOf(*run))
+	})
+	cmd.Long = "Run a schedule now, with its retries, and wait for the end. The exit status is 0 if it has succeeded, and else 1."
+	addJSONFlag(cmd, &asJSON)
+	t.addJailFlags(cmd)
+	return cmd
+}
+
+func scheduleRunsCommand(t *target) *cobra.Command {
+	var asJSON bool
+	cmd := onSchedule(t, "runs ID", "List a schedule's last runs, newest first", func(c scheduleCall) error {
+		history, err := c.ScheduleRuns(c.ctx, rpc.ScheduleRunsParams{ID: c.id})
+		switch {
+		case err != nil:
+			return err
+		case asJSON:
+			return writeJSON(os.Stdout, history)
+		}
+		return printRuns(history.Runs...)
+	})
+	addJSONFlag(cmd, &asJSON)
+	return cmd
+}
+
+func printRuns(runs ...rpc.ScheduleRun) error {
+	rows := [][]string{{"SLOT", "STATUS", "ATTEMPTS", "TOOK", "LAST JOB", "OUTCOME"}}
+	for _, r := range runs {
+		slot, took, job := r.Slot.Local().Format(time.DateTime), "-", "-"
+		if r.Manual {
+			slot += " (by hand)"
+		} else if r.Slots > 1 {
+			slot += fmt.Sprintf(" (and %d before)", r.Slots-1)
+		}
+		if r.Attempts > 0 && r.Status != rpc.RunRunning {
+			took = (time.Duration(r.DurationMS) * time.Millisecond).String()
+		}
+		if n := len(r.JobIDs); n > 0 {
+			job = string(r.JobIDs[n-1])
+		}
+		rows = append(rows, []string{slot, string(r.Status), strconv.Itoa(r.Attempts), took, job, outcomeOf(r)})
+	}
+	return printTable(rows)
+}
+
+func outcomeOf(r rpc.ScheduleRun) string {
+	switch {
+	case r.Error != nil:
+		return r.Error.Message
+	case r.ExitCode != nil:
+		return fmt.Sprint("exit ", *r.ExitCode)
+	}
+	return *cmp.Or(r.Signal, new("-"))
+}
