@@ -50,7 +50,7 @@ func (e *Engine) WorkspaceExec(ctx context.Context, caller Caller, p *rpc.Worksp
 	switch {
 	case p.Command == "":
 		return nil, fault.Invalid("command", `is required: a string such as "ls -l"`)
-	case caller.Workspace != "" && !(reflect.ValueOf(p.Policy).IsZero() && p.Limits == rpc.Limits{} && p.Backend == rpc.Backend{}):
+	case caller.Workspace != "" && (!reflect.ValueOf(p.Policy).IsZero() || p.Limits != rpc.Limits{} || p.Backend != rpc.Backend{}):
 		return nil, caller.Confined("a policy, limit or backend of its own")
 	case p.Timeout < 0:
 		return nil, fault.Invalid("timeout", "must be a number of seconds above 0")

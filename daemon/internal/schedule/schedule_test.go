@@ -1,3 +1,4 @@
+//nolint:thelper // what runs on the fake clock is the test itself
 package schedule
 
 import (
@@ -191,10 +192,10 @@ func TestABadTimingIsRefusedWithItsField(t *testing.T) {
 
 // The process that is killed has claimed the slot for two schedules, and is about to launch the first.
 func TestAKillBetweenClaimAndLaunchGivesNoSecondRun(t *testing.T) {
-	const variable = "SCHEDULE_TEST_STORE"
-	if dir := os.Getenv(variable); dir != "" {
+	const variable = "SCHEDULE_TEST_CHILD"
+	if os.Getenv(variable) != "" {
 		synctest.Test(t, func(t *testing.T) {
-			w := newWorld(t, dir)
+			w := newWorld(t, os.TempDir())
 			w.settings.MaxConcurrent = 1
 			w.outcome = func(Attempt) *rpc.RunJobResult { panic(syscall.Kill(os.Getpid(), syscall.SIGKILL)) }
 			w.clock.Set(utc("2030-01-01 00:00"))
@@ -205,8 +206,8 @@ func TestAKillBetweenClaimAndLaunchGivesNoSecondRun(t *testing.T) {
 		})
 	}
 	dir := t.TempDir()
-	child := exec.CommandContext(t.Context(), os.Args[0], "-test.run", t.Name())
-	child.Env = append(os.Environ(), variable+"="+dir)
+	child := exec.CommandContext(t.Context(), os.Args[0], "-test.run", t.Name()) //nolint:gosec // this very test
+	child.Env = append(os.Environ(), variable+"=1", "TMPDIR="+dir)
 	equal(t, "the first process's end", fmt.Sprint(child.Run()), "signal: killed")
 	synctest.Test(t, func(t *testing.T) {
 		w := newWorld(t, dir)
