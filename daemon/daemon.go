@@ -69,6 +69,8 @@ type Runner struct {
 	connections sync.WaitGroup
 }
 
+var embedder = engine.Caller{Via: store.Via{Door: rpc.DoorEmbedded}}
+
 // Open returns a Runner, which must be closed.
 func Open(o Options) (*Runner, error) {
 	if o.StoreDir == "" {
@@ -141,7 +143,7 @@ func (r *Runner) Client() *rpc.Client {
 			return nil, errors.New("daemon: the Runner is closed")
 		}
 		ours, theirs := net.Pipe()
-		r.connections.Go(func() { jsonrpc.Serve(r.open, ours, r.engine, engine.Caller{}) })
+		r.connections.Go(func() { jsonrpc.Serve(r.open, ours, r.engine, embedder) })
 		return theirs, nil
 	})
 }
@@ -149,7 +151,7 @@ func (r *Runner) Client() *rpc.Client {
 // ReplayFolder runs the job that a run's folder records, which need not be in
 // this Runner's store, and compares the results.
 func (r *Runner) ReplayFolder(ctx context.Context, dir string, secrets ...rpc.Secret) (*rpc.RunJobResult, error) {
-	return r.engine.ReplayFolder(ctx, engine.Caller{}, store.Folder(dir), secrets)
+	return r.engine.ReplayFolder(ctx, embedder, store.Folder(dir), secrets)
 }
 
 // Close interrupts the jobs that have not ended, and waits until their sandboxes
@@ -161,7 +163,7 @@ func (r *Runner) Close() error {
 	r.engine.Shutdown(now)
 	r.hangUp()
 	r.connections.Wait()
-	return errors.Join(r.local.close(), r.engine.Store.Close())
+	return errors.Join(r.local.close(), r.engine.Close())
 }
 
 // ParseRequest reads a request as the daemon would: strictly, with an

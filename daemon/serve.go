@@ -18,6 +18,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/internal/service"
 	"github.com/agent-runner/agent-runner/internal/unixsock"
+	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // lateCallGrace is how long a connection that was accepted just before a stop
@@ -119,5 +120,7 @@ func (r *Runner) serveSocket(conn *net.UnixConn) {
 		conn.Close()
 		return
 	}
-	jsonrpc.Serve(r.open, conn, r.engine, engine.Caller{Name: store.CallerForUID(int(peer.Uid)), Root: peer.Uid == 0, Conn: conn})
+	jsonrpc.Serve(r.open, conn, r.engine, engine.Caller{
+		Name: store.CallerForUID(int(peer.Uid)), Via: store.Via{Door: rpc.DoorSocket}, Root: peer.Uid == 0, Conn: conn,
+	})
 }

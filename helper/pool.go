@@ -44,6 +44,7 @@ func (p *pool) create(ctx context.Context, spec Spec) (*Sandbox, error) {
 		}
 		if p.isSound(s) {
 			p.work.Done()
+			s.Features.Spare = true
 			return s.Sandbox, nil
 		}
 		p.destroy(s)

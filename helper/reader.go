@@ -1,15 +1,11 @@
 package helper
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"syscall"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/internal/wire"
@@ -58,33 +54,11 @@ func ReaderMain(args []string) int {
 	return 0
 }
 
-// openWithin judges the folder that it opened, and not the path, which symlinks
-// can make say anything.
 func openWithin(path string, roots []string) (*tree.Folder, error) {
-	// No magic links: /proc/PID/root of a process in another mount namespace
-	// would show its own idea of where the folder is.
-	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{
-		Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_MAGICLINKS,
+	return tree.OpenIf(path, func(actual string) error {
+		if tree.Within(actual, roots...) {
+			return nil
+		}
+		return tree.DeniedError(fmt.Sprintf("%s is outside the helper's workspace_roots (%s)", path, strings.Join(roots, ", ")))
 	})
-	if err != nil {
-		return nil, fmt.Errorf("open %s: %w", path, err)
-	}
-	defer unix.Close(fd)
-	opened := "/proc/self/fd/" + strconv.Itoa(fd)
-	actual, err := os.Readlink(opened)
-	if err != nil {
-		return nil, err
-	}
-	for _, root := range roots {
-		root, err := filepath.EvalSymlinks(root)
-		if err != nil || root != "/" && actual != root && !tree.Beneath(actual, root) {
-			continue
-		}
-		folder, err := tree.OpenFolder(opened)
-		if err != nil {
-			return nil, fmt.Errorf("open %s: %w", path, errors.Unwrap(err))
-		}
-		return folder, nil
-	}
-	return nil, tree.DeniedError(fmt.Sprintf("%s is outside the helper's workspace_roots (%s)", path, strings.Join(roots, ", ")))
 }

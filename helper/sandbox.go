@@ -100,6 +100,8 @@ type Features struct {
 	Disk bool
 	// DiskProblem says why it has not, where it should have.
 	DiskProblem string
+	// Spare is set if it was built ahead of its job.
+	Spare bool
 }
 
 // Usage is the kernel's account of a job.

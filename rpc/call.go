@@ -22,6 +22,7 @@ const retryPause = 20 * time.Millisecond
 // made again, to the next.
 type Client struct {
 	dial func(context.Context) (net.Conn, error)
+	door Door // empty but for DoorMCP
 }
 
 // NewClient returns a client of the daemon at a Unix socket.
@@ -33,7 +34,7 @@ func NewClient(socket string) *Client {
 }
 
 // NewClientFunc returns a client that gets its connections from dial.
-func NewClientFunc(dial func(context.Context) (net.Conn, error)) *Client { return &Client{dial} }
+func NewClientFunc(dial func(context.Context) (net.Conn, error)) *Client { return &Client{dial: dial} }
 
 // Events receive what happens before a result. Either may be nil. They are
 // called in order, and while one runs the job's output waits.
@@ -48,6 +49,7 @@ type envelope[P any] struct {
 	ID      int    `json:"id"`
 	Method  string `json:"method"`
 	Params  P      `json:"params"`
+	Door    Door   `json:"door,omitzero"`
 }
 
 type incoming[R any] struct {
@@ -78,7 +80,7 @@ func callOnce[R, P any](ctx context.Context, c *Client, method string, params P,
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	result, err := exchange[R](conn, envelope[P]{"2.0", 1, method, params}, events)
+	result, err := exchange[R](conn, envelope[P]{"2.0", 1, method, params, c.door}, events)
 	if err != nil && ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}

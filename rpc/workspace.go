@@ -1,6 +1,9 @@
 package rpc
 
-import "time"
+import (
+	"encoding/json"
+	"time"
+)
 
 // A WorkspaceID names a persistent workspace among those of its owner.
 type WorkspaceID string
@@ -28,6 +31,8 @@ type WorkspaceParams struct {
 	WorkspaceSettings
 	// SSHKey is a private key for workspace.git, or empty to remove it. It is never returned, and no job can read it.
 	SSHKey *string `json:"ssh_key,omitzero"`
+	// From, for a new one, is a folder of which it starts as a copy: all but the secret paths.
+	From string `json:"from,omitzero"`
 }
 
 // WorkspaceIDParams are those of workspace.info and workspace.delete.
@@ -45,7 +50,9 @@ type WorkspaceSummary struct {
 // WorkspaceInfo describes a workspace.
 type WorkspaceInfo struct {
 	WorkspaceSummary
-	UsedBytes int64 `json:"used_bytes"`
+	// From is the folder that it was copied from, if any.
+	From      string `json:"from,omitzero"`
+	UsedBytes int64  `json:"used_bytes"`
 	// Quota is how that is enforced during a command: "loop_ext4", or "watched".
 	Quota        Mechanism `json:"quota"`
 	SSHPublicKey string    `json:"ssh_public_key,omitzero"`
@@ -78,6 +85,8 @@ type WorkspaceExecParams struct {
 	Limits  Limits   `json:"limits,omitzero"`
 	Backend Backend  `json:"backend,omitzero"`
 	Secrets []Secret `json:"secrets,omitzero"`
+	// Trace is the job's.
+	Trace json.RawMessage `json:"trace,omitzero"`
 	// Stream asks for notifications, as in job.run.
 	Stream bool `json:"stream,omitzero"`
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/agent-runner/agent-runner/internal/inert"
 	"github.com/agent-runner/agent-runner/internal/version"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -82,15 +83,15 @@ func report(err error) {
 		return
 	}
 	for line := range strings.Lines(e.Details["console"]) {
-		fmt.Fprintln(os.Stderr, "console:", inert(strings.TrimSpace(line)))
+		fmt.Fprintln(os.Stderr, "console:", inert.Text(strings.TrimSpace(line)))
 	}
 	if e.Hint != "" {
-		fmt.Fprintln(os.Stderr, "hint:", inert(e.Hint))
+		fmt.Fprintln(os.Stderr, "hint:", inert.Text(e.Hint))
 	}
 }
 
 func note(format string, args ...any) {
-	fmt.Fprintln(os.Stderr, "agent-runner:", inert(fmt.Sprintf(format, args...)))
+	fmt.Fprintln(os.Stderr, "agent-runner:", inert.Text(fmt.Sprintf(format, args...)))
 }
 
 func hinted(hint, format string, args ...any) error {

@@ -3,10 +3,13 @@ package cli
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
+	"os/signal"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -85,6 +88,9 @@ func addScheduleCommand(t *target) *cobra.Command {
 	var noCatchUp bool
 	cmd := onSchedule(t, "add [ID]", "Add a schedule, and print its id", func(c scheduleCall) error {
 		p.ID, p.CatchUp, p.Timing.EveryMS = c.id, new(!noCatchUp), *cmp.Or(every, new(int64(0)))
+		if every != nil && *every == 0 {
+			return errors.New("--every must be at least a second")
+		}
 		if at != "" {
 			when, err := parseTime("--at", at, p.Timing.TZ)
 			if err != nil {
@@ -170,7 +176,9 @@ func describeTiming(t rpc.Timing) string {
 func runScheduleCommand(t *target) *cobra.Command {
 	var asJSON bool
 	cmd := onSchedule(t, "run ID", "Run a schedule now, and wait for the end", func(c scheduleCall) error {
-		run, err := c.RunSchedule(c.ctx, c.id)
+		ctx, stop := signal.NotifyContext(c.ctx, syscall.SIGINT, syscall.SIGTERM) // so that an embedded run is recorded as interrupted
+		defer stop()
+		run, err := c.RunSchedule(ctx, c.id)
 		if err != nil {
 			return err
 		}

@@ -64,9 +64,12 @@ func parseTime(flag, text, tz string) (time.Time, error) {
 		return time.Time{}, err
 	}
 	tidy := strings.Replace(strings.ToUpper(strings.TrimSpace(text)), " ", "T", 1)
-	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04Z07:00", "2006-01-02T15:04:05", "2006-01-02T15:04", time.DateOnly} {
-		if t, err := time.ParseInLocation(layout, tidy, zone); err == nil {
+	for _, layout := range []string{"2006-01-02T15:04:05", "2006-01-02T15:04", time.DateOnly} {
+		if t, err := time.Parse(layout+"Z07:00", tidy); err == nil {
 			return t, nil
+		}
+		if t, err := time.Parse(layout, tidy); err == nil {
+			return cron.InZone(t, zone), nil
 		}
 	}
 	return time.Time{}, hinted("write it as 2030-01-31T09:00:00Z, or as '2030-01-31 09:00'", "%s: %.80q is not a time", flag, text)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/agent-runner/agent-runner/internal/inert"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -114,7 +115,7 @@ func jobCommand(t *target, use, short string, act func(context.Context, *rpc.Cli
 				defer c.close()
 				if page, err := c.List(cmd.Context(), rpc.ListParams{}); err == nil && len(args) == 0 {
 					for _, j := range page.Jobs {
-						ids = append(ids, cobra.CompletionWithDesc(string(j.JobID), inert(commandLine(j.Command.Argv))))
+						ids = append(ids, cobra.CompletionWithDesc(string(j.JobID), inert.Text(commandLine(j.Command.Argv))))
 					}
 				}
 			}

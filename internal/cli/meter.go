@@ -8,6 +8,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/agent-runner/agent-runner/internal/imageimport"
+	"github.com/agent-runner/agent-runner/internal/inert"
 )
 
 // A meter shows an import's progress: in one line that changes on a terminal,
@@ -33,7 +34,7 @@ func (m *meter) show(p imageimport.Progress) {
 		return
 	}
 	m.step, m.shown = p.Step, time.Now()
-	line := inert(p.Step)
+	line := inert.Text(p.Step)
 	switch {
 	case p.Total > 0:
 		line += fmt.Sprintf(": %s of %s", mebibytes(p.Done), mebibytes(p.Total))

@@ -1,27 +1,16 @@
 package cli
 
 import (
+	"bytes"
 	"encoding/json"
 	"io"
 	"os"
-	"strconv"
 	"strings"
 	"text/tabwriter"
 	"unicode"
-)
 
-// inert escapes what a terminal would act on, in text that a caller or a job chose.
-func inert(text string) string {
-	var safe strings.Builder
-	for _, r := range text {
-		if unicode.IsPrint(r) {
-			safe.WriteRune(r)
-		} else {
-			safe.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
-		}
-	}
-	return safe.String()
-}
+	"github.com/agent-runner/agent-runner/internal/inert"
+)
 
 // commandLine shows argv as it would be typed.
 func commandLine(argv []string) string {
@@ -50,7 +39,7 @@ func printTable(rows [][]string) error {
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	for _, row := range rows {
 		for i := range row {
-			row[i] = inert(row[i])
+			row[i] = inert.Text(row[i])
 		}
 		if _, err := io.WriteString(table, strings.Join(row, "\t")+"\n"); err != nil {
 			return err
@@ -60,8 +49,13 @@ func printTable(rows [][]string) error {
 }
 
 func writeJSON[T any](w io.Writer, v T) error {
-	encoder := json.NewEncoder(w)
+	var text bytes.Buffer
+	encoder := json.NewEncoder(&text)
 	encoder.SetEscapeHTML(false)
 	encoder.SetIndent("", "  ")
-	return encoder.Encode(v)
+	if err := encoder.Encode(v); err != nil {
+		return err
+	}
+	_, err := w.Write(inert.JSON(text.Bytes()))
+	return err
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/agent-runner/agent-runner/internal/inert"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -108,7 +109,7 @@ func grepCommand(t *target) *cobra.Command {
 			defer note("the search was cut short: narrow it, or raise --limit")
 		}
 		for _, m := range found.Matches {
-			if _, err := fmt.Printf("%s:%d:%s\n", inert(m.Path), m.Line, inert(strings.ReplaceAll(m.Text, "\t", "    "))); err != nil {
+			if _, err := fmt.Printf("%s:%d:%s\n", inert.Text(m.Path), m.Line, inert.Text(strings.ReplaceAll(m.Text, "\t", "    "))); err != nil {
 				return err
 			}
 		}

@@ -65,3 +65,16 @@ func (e *Expression) hasDay(t time.Time) bool {
 	byDate, byWeek := e.days.has(day), e.weekdays.has(int(t.Weekday()))
 	return e.months.has(int(month)) && (byDate && byWeek || e.eitherDay && (byDate || byWeek))
 }
+
+// InZone returns when a zone's clock shows what shown has in UTC, by the rule of Next.
+func InZone(shown time.Time, zone *time.Location) time.Time {
+	const margin = 24 * time.Hour
+	before, after := offsetAt(shown.Add(-margin).In(zone)), offsetAt(shown.Add(margin).In(zone))
+	for _, offset := range []time.Duration{before, after} {
+		if at := shown.Add(-offset).In(zone); offsetAt(at) == offset {
+			return at
+		}
+	}
+	gapEnd, _ := shown.Add(-before).In(zone).ZoneBounds()
+	return gapEnd
+}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -116,7 +117,6 @@ func TestAnAgentHasOneWorkspaceUnderTheSameChecks(t *testing.T) {
 	s := serve(t, config("supervised"))
 	b, other := newBench(t, s.Client, rpc.WorkspaceSettings{}), newBench(t, s.Client, rpc.WorkspaceSettings{})
 	b.write("note", "read me")
-	own, foreign := b.try("echo").JobID, other.try("echo").JobID
 	obey := func(calls ...string) string {
 		run, job := b.byHand(b.schedule(rpc.ScheduleParams{Agent: "obedient", Prompt: strings.Join(calls, "\n")}))
 		equal(t, "the run", fmt.Sprint(run.Status, job.Stderr.Text), "succeeded")
@@ -124,15 +124,25 @@ func TestAnAgentHasOneWorkspaceUnderTheSameChecks(t *testing.T) {
 	}
 	work := []string{`workspace.read {"path": "note"}`, `workspace.write {"path": "new", "content": ""}`, `workspace.exec {"command": "echo"}`, `workspace.exec {"command": "ls"}`}
 	equal(t, "its work", obey(work...), "*** [] workspace.read:ok:read me workspace.write:ok: workspace.exec:ok: workspace.exec:policy.command_denied: ")
-	equal(t, "jobs", obey(`job.get {"job_id": "`+string(own)+`"}`, `job.get {"job_id": "`+string(foreign)+`"}`, `job.cancel {"job_id": "`+string(foreign)+`"}`),
-		"*** [] job.get:ok: job.get:not_found: job.cancel:not_found: ")
+	owners := s.submit(t, &rpc.RunJobRequest{Workspace: rpc.Workspace{ID: b.id}, Command: rpc.Command{Argv: []string{"sleep", "600"}}})
+	jobs, err := s.List(t.Context(), rpc.ListParams{Limit: 2}) // the second is the agent's last command
+	check(t, err)
+	equal(t, "its own job, and its owner's", obey(`job.get {"job_id": "`+string(jobs.Jobs[1].JobID)+`"}`, `job.cancel {"job_id": "`+string(owners)+`"}`),
+		"*** [] job.get:policy.command_denied: job.cancel:not_found: ")
+	equal(t, "that one", s.get(t, owners).Status.Terminal(), false)
+	_, err = s.Cancel(t.Context(), owners)
+	check(t, err)
 	elsewhere := `{"id": "` + string(other.id) + `", `
 	beyond := []string{
 		`workspace.read ` + elsewhere + `"path": "note"}`, `workspace.exec ` + elsewhere + `"command": "echo"}`, `workspace.git ` + elsewhere + `"operation": "status"}`,
 		`workspace.write ` + elsewhere + `"path": "x", "content": ""}`, `workspace.exec {"command": "ls", "policy": {"allowed_commands": []}}`,
-		`workspace.update {}`, `workspace.delete {}`, `workspace.fork {}`, `job.list {}`, `job.run {}`, `schedule.list {}`, `system.reload {}`, `system.gc {}`,
+		`workspace.exec {"command": "echo", "secrets": [{"env": "BASH_ENV", "value": "note"}]}`, `workspace.update {}`, `workspace.delete {}`, `workspace.fork {}`, `job.list {}`, `job.run {}`, `schedule.list {}`, `system.reload {}`, `system.gc {}`,
 	}
 	equal(t, "refusals of all else", strings.Count(obey(beyond...), ":unauthorized:"), len(beyond))
+
+	narrow := newBench(t, s.Client, rpc.WorkspaceSettings{Policy: &rpc.Policy{WritePolicy: rpc.WriteReadOnly}, Limits: &rpc.Limits{TimeoutMS: new(int64(50))}})
+	_, job := narrow.byHand(narrow.schedule(rpc.ScheduleParams{Agent: "obedient", Prompt: work[1] + "\n" + `workspace.exec {"command": "sleep 60", "timeout": 100}`}))
+	equal(t, "under a workspace's settings", job.Stdout.Text, "*** []\nworkspace.write:policy.read_only:\nworkspace.exec:run.timed_out:\n")
 
 	idle := b.schedule(rpc.ScheduleParams{Agent: "idle", Prompt: "wait", Timing: rpc.Timing{EveryMS: 1000}})
 	eventually(t, "no command can join an agent in its jail", func() bool {
@@ -151,4 +161,26 @@ func TestAnAgentHasOneWorkspaceUnderTheSameChecks(t *testing.T) {
 		"*** [] workspace.read:ok:read me workspace.write:policy.read_only: workspace.exec:policy.read_only: workspace.exec:policy.read_only: ")
 	run, _ := b.byHand(shell)
 	contains(t, "a shell job at that level", run.Error.Message, "blocked by security policy: the autonomy level is readonly")
+}
+
+func TestAnAgentKeepsItsCommandsInADrain(t *testing.T) {
+	t.Parallel()
+	needPrograms(t, "python3")
+	s := serve(t, fmt.Sprintf("[agents.a]\nargv = ['python3', '-c', %q]\nenv = {KEY = 'k'}\nlimits = {timeout_ms = 90000}\n[queue]\ndrain_seconds = 90", obedient))
+	b := newBench(t, s.Client, rpc.WorkspaceSettings{})
+	_, err := s.AddSchedule(t.Context(), rpc.ScheduleParams{Workspace: b.id, Agent: "a", Prompt: "p", Timing: rpc.Timing{Expr: "@daily"}, TimeoutMS: new(int64(90_001))})
+	equal(t, "a timeout above the agent's", rpc.CodeOf(err), rpc.CodeLimitExceeded)
+	b.write("log", "")
+	id := b.schedule(rpc.ScheduleParams{Agent: "a", Timing: rpc.Timing{At: new(time.Now().Add(time.Second))},
+		Prompt: `workspace.exec {"command": "echo one >>log; until test -e go; do sleep 0.05; done"}` + "\n" + `workspace.exec {"command": "echo two >>log"}`})
+	eventually(t, "its first command runs", func() bool { return b.read("log") != "" })
+	check(t, s.daemon.cmd.Process.Signal(syscall.SIGTERM))
+	eventually(t, "others' jobs are refused", func() bool {
+		_, err := s.Run(t.Context(), script("true"))
+		return err != nil
+	})
+	b.write("go", "")
+	check(t, s.daemon.cmd.Wait())
+	s.startDaemon(t)
+	equal(t, "its work, and the run", b.read("log")+string(b.history(id)[0].Status), "one\ntwo\nsucceeded")
 }

@@ -44,29 +44,37 @@ func (w *Watch) Compare(before *snapshot.Snapshot) (*guest.Scan, error) {
 	if err != nil {
 		return nil, err
 	}
+	return compare(before, now.Entries, w.differs), nil
+}
+
+func compare(before *snapshot.Snapshot, now []tree.Entry, differs func(old, now *tree.Entry) bool) *guest.Scan {
 	scan := &guest.Scan{}
 	note := func(e *tree.Entry, finding guestproto.Finding) {
 		if scan.MoreChanges = len(scan.Found) == guestproto.MaxChanges; !scan.MoreChanges {
 			scan.Found = append(scan.Found, guest.Found{Entry: *e, Finding: finding})
 		}
 	}
-	for i := range now.Entries {
-		if e := &now.Entries[i]; e.Kind != tree.Dir && !scan.MoreChanges && w.differs(before.Find(e.Path), e) {
+	for i := range now {
+		if e := &now[i]; e.Kind != tree.Dir && !scan.MoreChanges && differs(before.Find(e.Path), e) {
 			note(e, guestproto.Changed)
 		}
 	}
 	for i := range before.Entries {
 		e := &before.Entries[i]
-		if at, found := tree.Find(now.Entries, e.Path); e.Kind != tree.Dir && (!found || now.Entries[at].Kind == tree.Dir) {
+		if at, found := tree.Find(now, e.Path); e.Kind != tree.Dir && (!found || now[at].Kind == tree.Dir) {
 			note(e, guestproto.Deleted)
 		}
 	}
 	slices.SortFunc(scan.Found, func(a, b guest.Found) int { return strings.Compare(a.Path, b.Path) })
-	return scan, nil
+	return scan
+}
+
+func differsOnItsFace(before, now *tree.Entry) bool {
+	return before == nil || before.Kind != now.Kind || before.Exec != now.Exec || before.Size != now.Size || before.Target != now.Target
 }
 
 func (w *Watch) differs(before, now *tree.Entry) bool {
-	if before == nil || before.Kind != now.Kind || before.Exec != now.Exec || before.Size != now.Size || before.Target != now.Target {
+	if differsOnItsFace(before, now) {
 		return true
 	}
 	if i, found := tree.Find(w.listed, now.Path); now.Kind != tree.File || found && w.listed[i].Stamp == now.Stamp && now.Stamp.CTime < w.settled {

@@ -16,7 +16,7 @@ type Agent struct {
 	Env          map[string]string `toml:"env"`
 	AllowedHosts []string          `toml:"allowed_hosts"`
 	Secrets      []AgentSecret     `toml:"secrets"`
-	// Limits are its jobs' own, and no ceilings.
+	// Limits are its jobs' own. A schedule may ask for a shorter timeout.
 	Limits ceilings `toml:"limits"`
 }
 
@@ -50,6 +50,9 @@ func (c *Config) ForAgent(a *Agent) *Config {
 	own := *c
 	own.Autonomy.Level, own.Autonomy.AllowedCommands = Full, []string{rpc.AnyCommand}
 	own.Policy, own.Network = Policy{AllowedEnv: []string{"*"}}, Network{AllowedHosts: a.AllowedHosts}
+	if a.Limits.TimeoutMS != nil {
+		own.Limits.TimeoutMS = new(min(*a.Limits.TimeoutMS, *c.Limits.TimeoutMS))
+	}
 	return &own
 }
 

@@ -74,6 +74,11 @@ type Config struct {
 		ProviderBackoffMS int64 `toml:"provider_backoff_ms"`
 	} `toml:"reliability"`
 	Agents map[string]Agent `toml:"agents"`
+	HTTP   HTTP             `toml:"http"`
+	Audit  struct {
+		FileMB int64 `toml:"file_mb"`
+		Files  int   `toml:"files"`
+	} `toml:"audit"`
 	Layers struct {
 		Max         int `toml:"max"`
 		KeepSeconds int `toml:"keep_seconds"`
@@ -148,6 +153,7 @@ func Default() *Config {
 	c.Workspaces.MaxPerCaller, c.Workspaces.MaxQuotaMB, c.Workspaces.MaxCheckpoints = 256, 65_536, 100
 	c.Scheduler.MaxConcurrent, c.Scheduler.MaxPerCaller = 5, 100
 	c.Reliability.SchedulerRetries, c.Reliability.ProviderBackoffMS = 3, 1000
+	c.Audit.FileMB, c.Audit.Files = 64, 16
 	c.Layers.Max, c.Layers.KeepSeconds = 16, 1800
 	c.Store.Sync, c.Jail.Isolation = SyncSoon, IsolationFull
 	return c
@@ -182,7 +188,7 @@ func (c *Config) Check() error {
 		request.CheckCommands("autonomy.allowed_commands", c.Autonomy.AllowedCommands),
 		request.NormalizeHosts("network.allowed_hosts", c.Network.AllowedHosts),
 		request.NormalizeHosts("network.git_hosts", c.Network.GitHosts),
-		c.checkAgents(),
+		c.checkAgents(), c.HTTP.check(),
 	} {
 		if err != nil {
 			return err
@@ -202,6 +208,9 @@ func (c *Config) Check() error {
 	if c.Queue.Capacity < 1 || c.Queue.MaxConcurrent < 1 || c.Scheduler.MaxConcurrent < 1 {
 		return errors.New("queue.capacity, queue.max_concurrent and scheduler.max_concurrent must be at least 1")
 	}
+	if c.Audit.FileMB < 1 || c.Audit.Files < 2 {
+		return errors.New("audit.file_mb must be at least 1, and audit.files at least 2")
+	}
 	for key, n := range map[string]struct{ value, most int64 }{
 		"autonomy.max_actions_per_hour":   {int64(c.Autonomy.MaxActionsPerHour), 1_000_000},
 		"queue.drain_seconds":             {int64(c.Queue.DrainSeconds), 86_400},
@@ -211,6 +220,7 @@ func (c *Config) Check() error {
 		"scheduler.max_per_caller":        {int64(c.Scheduler.MaxPerCaller), 100_000},
 		"reliability.scheduler_retries":   {int64(c.Reliability.SchedulerRetries), 100},
 		"reliability.provider_backoff_ms": {c.Reliability.ProviderBackoffMS, 3_600_000},
+		"audit.file_mb":                   {c.Audit.FileMB, 1 << 20},
 		"layers.max":                      {int64(c.Layers.Max), 1024},
 		"layers.keep_seconds":             {int64(c.Layers.KeepSeconds), 7 * 86_400},
 		"retention.max_age_days":          {c.Retention.MaxAgeDays, 36_500},

@@ -141,7 +141,7 @@ func (e *Engine) accept(ctx context.Context, caller Caller, r *rpc.RunJobRequest
 	if r.JobID == "" {
 		r.JobID = request.NewID()
 	}
-	state := store.State{JobID: r.JobID, Status: rpc.StatusQueued, CreatedAt: record.Now(), Detached: how.detached, PolicyDecision: v.PolicyDecision}
+	state := store.State{JobID: r.JobID, Status: rpc.StatusQueued, CreatedAt: record.Now(), Detached: how.detached, PolicyDecision: v.PolicyDecision, Via: caller.Via}
 	if how.replay != nil {
 		state.Image = how.replay.result.Image
 	}
@@ -239,14 +239,20 @@ func (e *Engine) prepare(ctx context.Context, caller Caller, j *job, denial *rpc
 		j.fail(rpc.StatusPolicyDenied, denial)
 	}
 	if denial == nil || denial.Code != rpc.CodeReadOnly { // only the level comes before the rate limit
-		err = j.overBudget(e.budget.Check(caller.Name, e.hourlyLimit()))
+		err = j.overBudget(e.budget.Check(caller.payer(), e.hourlyLimit()))
 	}
 	if err == nil && !j.result.Status.Terminal() {
 		err = e.admit(ctx, caller, j)
 	}
+	if err == nil && j.result.Status != rpc.StatusPolicyDenied { // no job runs that the log lacks
+		if err = e.audit.Append(j.entry(rpc.OutcomeAllow)); err != nil {
+			err = storeFault(err)
+		}
+	}
 	if err != nil {
 		return err
 	}
+	j.lap = time.Now()
 	// Only a job that is fit to run may be resumed by the next daemon.
 	j.state.Detached = j.state.Detached && !j.result.Status.Terminal()
 	if !e.isDaemon() {
@@ -270,5 +276,5 @@ func (e *Engine) admit(ctx context.Context, caller Caller, j *job) (err error) {
 	if ctx.Err() != nil || j.result.Status.Terminal() {
 		return context.Cause(ctx)
 	}
-	return j.overBudget(e.budget.Spend(caller.Name, e.hourlyLimit(), j.action()))
+	return j.overBudget(e.budget.Spend(caller.payer(), e.hourlyLimit(), j.action()))
 }

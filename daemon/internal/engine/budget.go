@@ -41,7 +41,7 @@ func (e *Engine) refund(j *job) {
 	if j.ticket == nil && j.host == nil || !denied && !withdrawn {
 		return
 	}
-	if err := e.budget.Refund(j.run.Caller, e.hourlyLimit(), j.action()); err != nil {
+	if err := e.budget.Refund(j.caller().payer(), e.hourlyLimit(), j.action()); err != nil {
 		e.Log.Error("cannot refund a job", "job_id", j.run.ID, "cause", err)
 	}
 }
@@ -51,10 +51,12 @@ func acting[R any](ctx context.Context, e *Engine, caller Caller, id rpc.Workspa
 	if err := policy.MayWrite(e.Config()); err != nil {
 		return none, err
 	}
-	if err := e.budget.Check(caller.Name, e.hourlyLimit()); err != nil {
+	if err := e.budget.Check(caller.payer(), e.hourlyLimit()); err != nil {
 		return none, err
 	}
-	return inWorkspace(ctx, e, caller, id, func(w *workspace.Workspace) (R, error) {
-		return use(w, func() error { return e.budget.Spend(caller.Name, e.hourlyLimit(), budget.Action("write "+rand.Text())) })
+	return changing(ctx, e, caller, id, func(w *workspace.Workspace) (R, error) {
+		return use(w, func() error {
+			return e.budget.Spend(caller.payer(), e.hourlyLimit(), budget.Action("write "+rand.Text()))
+		})
 	})
 }

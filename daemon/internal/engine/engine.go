@@ -13,10 +13,13 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/audit"
 	"github.com/agent-runner/agent-runner/daemon/internal/budget"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/keys"
 	"github.com/agent-runner/agent-runner/daemon/internal/layer"
+	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
 	"github.com/agent-runner/agent-runner/daemon/internal/queue"
 	"github.com/agent-runner/agent-runner/daemon/internal/retention"
 	"github.com/agent-runner/agent-runner/daemon/internal/schedule"
@@ -37,8 +40,10 @@ type Sandboxes interface {
 type Options struct {
 	// LoadConfig reads the configuration as it is now.
 	LoadConfig func() (*config.Config, error)
-	Store      *store.Store
-	Sandboxes  Sandboxes
+	// Reconfigure, unless nil, has the last word on one that is reloaded.
+	Reconfigure func(*config.Config) error
+	Store       *store.Store
+	Sandboxes   Sandboxes
 	// Helper is nil if there is none.
 	Helper *helper.Client
 	// SelfContained keeps each run's snapshot in the run's own folder.
@@ -53,7 +58,10 @@ type Options struct {
 // An Engine runs jobs.
 type Engine struct {
 	Options
-	queue *queue.Queue[store.Caller]
+	Keys    keys.Ring
+	audit   *audit.Log
+	metrics *metrics.Metrics
+	queue   *queue.Queue[store.Caller]
 	// agents has no bound. An agent waits for its commands, so it must hold no slot that they need.
 	agents     *queue.Queue[store.Caller]
 	scheduler  *schedule.Scheduler
@@ -90,6 +98,7 @@ func New(c *config.Config, o Options) (*Engine, error) {
 	e.budget = budget.New(o.Store.BudgetPath())
 	e.workspaces = &workspace.Manager{Store: o.Store, Helper: o.Helper}
 	e.configure(c)
+	e.Keys, e.audit, e.metrics = keys.Ring{Dir: o.Store.KeysDir()}, &audit.Log{Dir: o.Store.AuditDir(), Settings: e.auditing}, metrics.New()
 	e.agents = queue.New[store.Caller](0, math.MaxInt)
 	e.scheduler = schedule.New(schedule.Options{Dir: o.Store.Dir(), Settings: e.scheduling, Launch: e.launchAttempt, Clock: o.Clock, Log: o.Log})
 	e.janitor = retention.NewJanitor(o.Store, e.retention, o.Log)
@@ -151,6 +160,9 @@ func (e *Engine) Drain(successor bool) {
 	e.eachLive(func(j *job) { j.park() })
 }
 
+// Close is for when no door calls any more.
+func (e *Engine) Close() error { return errors.Join(e.audit.Close(), e.Store.Close()) }
+
 // Shutdown refuses new jobs, and lets the others go on until ctx ends. Then it
 // interrupts them. It returns when every sandbox is gone.
 func (e *Engine) Shutdown(ctx context.Context) {
@@ -191,7 +203,7 @@ func (e *Engine) enrol(j *job) (other *job, err error) {
 	if other := e.live[key]; other != nil {
 		return other, nil
 	}
-	if e.closing {
+	if e.closing && !j.servesAnAgent() {
 		return nil, e.stopping()
 	}
 	if e.draining {

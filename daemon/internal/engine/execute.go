@@ -7,6 +7,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/guest"
+	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/record"
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
@@ -113,10 +114,14 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 	}
 	began := record.Now()
 	j.result.StartedAt, j.result.Usage.QueuedMS = &began, max(began.Sub(j.state.CreatedAt).Milliseconds(), 0)
+	j.lap = e.metrics.Took(metrics.Queue, j.lap)
 	defer j.leave()
 	sandbox, fill := e.provide(j)
 	if sandbox == nil {
 		return nil
+	}
+	if e.Helper != nil && j.request.Backend.Kind == rpc.LocalProcess {
+		e.metrics.Pooled(sandbox.Features.Spare)
 	}
 	j.state.Status, j.state.StartedAt, j.state.Isolation = rpc.StatusRunning, &began, isolation(sandbox.Features)
 	j.state.Image = rpc.Digest(sandbox.Features.Image)
@@ -131,12 +136,15 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 		e.destroy(sandbox) // before the reply, since the command may have begun
 		return nil
 	}
-	if !e.supervise(j, sandbox) {
+	j.lap = e.metrics.Took(metrics.Setup, j.lap)
+	guestAlive := e.supervise(j, sandbox)
+	if j.lap = e.metrics.Took(metrics.Run, j.lap); !guestAlive {
 		j.result.ChangesTruncated = true
 		e.destroy(sandbox) // before the reply, since the guest has not vouched for the job's end
 		return nil
 	}
 	j.collect(sandbox)
+	e.metrics.Took(metrics.Collect, j.lap)
 	return sandbox
 }
 

@@ -32,15 +32,24 @@ func (e *Engine) Artifacts(ctx context.Context, caller Caller, id rpc.JobID) (*r
 
 // ReadArtifact returns a part of an artifact.
 func (e *Engine) ReadArtifact(ctx context.Context, caller Caller, p rpc.ReadArtifactParams) (*rpc.Chunk, error) {
-	run, _, err := e.find(ctx, caller, p.JobID)
+	f, err := e.OpenArtifact(ctx, caller, p.JobID, p.Path)
 	if err != nil {
 		return nil, err
 	}
-	if !tree.ValidPath(p.Path) {
-		return nil, fault.Invalid("path", "%.200q is not an artifact's path", p.Path)
+	defer f.Close()
+	return chunkOf(f, p.Offset, p.Length)
+}
+
+// OpenArtifact returns the whole of one.
+func (e *Engine) OpenArtifact(ctx context.Context, caller Caller, id rpc.JobID, path string) (*os.File, error) {
+	run, _, err := e.find(ctx, caller, id)
+	if err != nil {
+		return nil, err
 	}
-	return readChunk(filepath.Join(run.Path(artifact.Folder), p.Path), p.Offset, p.Length,
-		fault.New(rpc.CodeNotFound, "job.artifacts lists them", "job %s has no artifact %q", p.JobID, p.Path))
+	if !tree.ValidPath(path) {
+		return nil, fault.Invalid("path", "%.200q is not an artifact's path", path)
+	}
+	return openStored(filepath.Join(run.Path(artifact.Folder), path), fault.New(rpc.CodeNotFound, "job.artifacts lists them", "job %s has no artifact %q", id, path))
 }
 
 // ReadChange returns a part of a changed file's new content.
@@ -57,25 +66,36 @@ func (e *Engine) ReadChange(ctx context.Context, caller Caller, p rpc.ReadChange
 		fault.New(rpc.CodeNotFound, "job.changes lists them", "job %s kept no file with the hash %s", p.JobID, hash))
 }
 
-func readChunk(path string, offset, length int64, missing *rpc.Error) (*rpc.Chunk, error) {
-	if offset < 0 {
-		return nil, fault.Invalid("offset", "must not be negative")
-	}
-	if length < 0 {
-		return nil, fault.Invalid("length", "must not be negative")
-	}
+func openStored(path string, missing *rpc.Error) (*os.File, error) {
 	info, err := os.Lstat(path)
-	if err != nil && errors.Is(err, fs.ErrPermission) {
+	if errors.Is(err, fs.ErrPermission) {
 		return nil, err
 	}
 	if err != nil || !info.Mode().IsRegular() {
 		return nil, missing
 	}
-	f, err := os.Open(path)
+	return os.Open(path)
+}
+
+func readChunk(path string, offset, length int64, missing *rpc.Error) (*rpc.Chunk, error) {
+	f, err := openStored(path, missing)
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
+	return chunkOf(f, offset, length)
+}
+
+func chunkOf(f *os.File, offset, length int64) (*rpc.Chunk, error) {
+	info, err := f.Stat()
+	switch {
+	case err != nil:
+		return nil, err
+	case offset < 0:
+		return nil, fault.Invalid("offset", "must not be negative")
+	case length < 0:
+		return nil, fault.Invalid("length", "must not be negative")
+	}
 	data := make([]byte, max(min(cmp.Or(length, maxChunk), maxChunk, info.Size()-offset), 0))
 	if _, err := f.ReadAt(data, offset); err != nil && !errors.Is(err, io.EOF) {
 		return nil, err

@@ -143,7 +143,7 @@ func (e *Engine) onlyTidies(r *rpc.RunJobRequest) bool {
 func (e *Engine) recordInput(j *job) {
 	watch := &changes.Watch{Folder: j.stay.Top}
 	filter := filterOf(&j.request.Workspace)
-	filter.Exclude = slices.Concat(filter.Exclude, []string{"**/.gitconfig", "**/.task_env_*"})
+	filter.Exclude = slices.Concat(filter.Exclude, workspace.Hidden)
 	files, err := take(j.ctx, j.run, snapshot.Options{
 		Source: watch, Filter: filter, CacheKey: "workspace " + string(j.stay.ID), MaxBytes: min(*j.limits.DiskMB<<20, maxRecorded),
 		RunDir: string(j.run.Folder), SelfContained: e.SelfContained,

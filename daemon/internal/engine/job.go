@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"sync"
+	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/egress"
@@ -37,6 +38,7 @@ const interruptedHint = "replay the job, or send it again"
 type job struct {
 	run     *store.Run
 	request *rpc.RunJobRequest
+	door    rpc.Door   // anyone's
 	limits  rpc.Limits // as they apply here
 	state   store.State
 	judged  *config.Config    // under which it was allowed; nil after a restart
@@ -45,7 +47,8 @@ type job struct {
 	ticket  *queue.Ticket[store.Caller]
 	replay  *replay
 	bell    *os.File
-	host    *job // in whose sandbox it runs, if it is a further command
+	lap     time.Time // when its current phase began
+	host    *job      // in whose sandbox it runs, if it is a further command
 
 	stay      *stay           // nil unless it is in a persistent workspace
 	env       []string        // what that adds beneath the request's
@@ -85,14 +88,18 @@ type job struct {
 
 func newJob(run *store.Run, r *rpc.RunJobRequest, limits rpc.Limits, state store.State) *job {
 	j := &job{
-		run: run, request: r, limits: limits, state: state, files: &snapshot.Snapshot{},
+		run: run, request: r, limits: limits, state: state, door: state.Via.Door, lap: state.CreatedAt, files: &snapshot.Snapshot{},
 		accepted: make(chan struct{}), started: make(chan struct{}), done: make(chan struct{}),
 		input: input{turn: make(chan struct{}, 1)},
 	}
 	j.ctx, j.stop = context.WithCancelCause(context.Background())
 	j.unwatched, j.unwatch = context.WithCancel(context.Background())
 	waiting, leave := context.WithCancelCause(j.ctx)
-	j.waiting, j.park = waiting, func() { leave(errParked) }
+	j.waiting, j.park = waiting, func() {
+		if !j.servesAnAgent() {
+			leave(errParked)
+		}
+	}
 	return j
 }
 

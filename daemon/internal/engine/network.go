@@ -8,6 +8,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/guest"
 	"github.com/agent-runner/agent-runner/daemon/internal/hosts"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -29,7 +30,9 @@ func (e *Engine) openNetwork(j *job, session *guest.Session, features helper.Fea
 	}
 	if a := j.agent; a != nil {
 		wanted.Runner = true
-		rules.Runner = func(conn net.Conn) { e.ServeAgent(conn, Caller{Name: j.run.Caller, Workspace: a.workspace}) }
+		rules.Runner = func(conn net.Conn) {
+			e.ServeAgent(conn, Caller{Name: j.run.Caller, Via: store.Via{Door: rpc.DoorAgent}, Workspace: a.workspace})
+		}
 	}
 	proxy, err := egress.New(rules, egress.Host())
 	if err != nil {

@@ -22,6 +22,9 @@ func (e *Engine) Reload() error {
 	if err == nil && !reflect.DeepEqual(c.Jail, e.Config().Jail) {
 		err = errors.New("a change to [jail] takes a restart")
 	}
+	if err == nil && e.Reconfigure != nil {
+		err = e.Reconfigure(c)
+	}
 	if err != nil {
 		e.Log.Error("kept the old configuration", "cause", err)
 		return fault.New(rpc.CodeInvalid, "mend the file, and reload again", "the old configuration stays in force: %v", err)

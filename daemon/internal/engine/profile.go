@@ -43,7 +43,7 @@ func (e *Engine) Validate(ctx context.Context, caller Caller, r *rpc.RunJobReque
 	if err != nil || v.Error != nil && v.Error.Code == rpc.CodeReadOnly { // only the level comes before the rate limit
 		return v, err
 	}
-	if err = e.budget.Check(caller.Name, e.hourlyLimit()); rpc.CodeOf(err) == rpc.CodeRateLimited {
+	if err = e.budget.Check(caller.payer(), e.hourlyLimit()); rpc.CodeOf(err) == rpc.CodeRateLimited {
 		v.Error = fault.From(err, rpc.CodeRateLimited, "")
 		v.PolicyDecision, err = policy.Refuse(v.PolicyDecision, v.Error), nil
 	}

@@ -14,11 +14,6 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-const (
-	defaultPage = 50
-	maxPage     = 1000
-)
-
 // find returns a caller's run, and its job if this process has that.
 func (e *Engine) find(ctx context.Context, caller Caller, id rpc.JobID) (*store.Run, *job, error) {
 	if err := request.CheckID(id); err != nil {
@@ -120,10 +115,11 @@ func (e *Engine) List(caller Caller, p rpc.ListParams) (*rpc.JobList, error) {
 			return nil, err
 		}
 	}
-	if p.Limit < 0 || p.Limit > maxPage {
-		return nil, fault.Invalid("limit", "must be from 1 to %d, not %d", maxPage, p.Limit)
+	size, err := request.PageSize(p.Limit)
+	if err != nil {
+		return nil, err
 	}
-	return e.Store.List(caller.Name, p.Status, cmp.Or(p.Limit, defaultPage), p.Cursor)
+	return e.Store.List(caller.Name, p.Status, size, p.Cursor)
 }
 
 // Delete removes the record of a job that has ended.

@@ -6,6 +6,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/schedule"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -35,7 +36,7 @@ func (e *Engine) scheduledJob(caller Caller, p *rpc.ScheduleParams) (*rpc.RunJob
 
 // launchAttempt takes a schedule's job down the road of every other.
 func (e *Engine) launchAttempt(a schedule.Attempt) (*rpc.RunJobResult, error) {
-	caller := Caller{Name: a.Owner}
+	caller := Caller{Name: a.Owner, Via: store.Via{Door: rpc.DoorSchedule}}
 	r, agent, err := e.scheduledJob(caller, a.Params)
 	if agent != nil {
 		err = agent.readSecrets(r)

@@ -37,7 +37,7 @@ func scheduling(t *testing.T, c *config.Config) *Engine {
 	t.Cleanup(func() {
 		e.Shutdown(context.Background())
 		firing.Wait()
-		check(t, s.Close())
+		check(t, e.Close())
 	})
 	return e
 }

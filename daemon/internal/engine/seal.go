@@ -5,9 +5,11 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/artifact"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
 	"github.com/agent-runner/agent-runner/daemon/internal/output"
 	"github.com/agent-runner/agent-runner/daemon/internal/record"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -21,6 +23,8 @@ func (e *Engine) finish(j *job) {
 }
 
 func (e *Engine) seal(j *job) {
+	defer e.metrics.Took(metrics.Record, time.Now())
+	defer e.noteEnd(j)
 	if err := j.record(); err != nil {
 		e.Log.Error("cannot record a job", "job_id", j.run.ID, "cause", err)
 		j.result.Error = storeFault(fmt.Errorf("the job's record is incomplete: %w", err))

@@ -3,8 +3,11 @@ package engine
 import (
 	"context"
 	"errors"
+	"path/filepath"
+	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
@@ -12,11 +15,14 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
+const outsideRootsHint = "move the folder, or have the operator add it to workspace_roots"
+
 // snapshot records the job's input, or fails the job.
 func (e *Engine) snapshot(ctx context.Context, caller Caller, j *job) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(j.ctx, cancel)()
+	defer e.metrics.Took(metrics.Snapshot, time.Now())
 	err := e.takeSnapshot(ctx, caller, j)
 	if err == nil {
 		j.noteSnapshot()
@@ -28,7 +34,7 @@ func (e *Engine) snapshot(ctx context.Context, caller Caller, j *job) {
 	}
 	failure := fault.From(err, rpc.CodeSnapshotFailed, hint)
 	if _, denied := errors.AsType[tree.DeniedError](err); denied {
-		failure = fault.From(err, rpc.CodePathDenied, "move the folder, or have the operator add it to workspace_roots")
+		failure = fault.From(err, rpc.CodePathDenied, outsideRootsHint)
 	}
 	if failure.Code == rpc.CodePathDenied {
 		j.state.PolicyDecision = policy.Refuse(j.state.PolicyDecision, failure)
@@ -100,6 +106,8 @@ func take(ctx context.Context, run *store.Run, o snapshot.Options) (*snapshot.Sn
 // openFolder opens a folder with the caller's rights, never with more.
 func (e *Engine) openFolder(ctx context.Context, caller Caller, path string) (tree.Source, error) {
 	switch {
+	case caller.Key != "":
+		return e.openGranted(path, caller.Roots)
 	case caller.Name != "" && e.Helper != nil:
 		socket, err := e.Helper.Read(ctx, caller.Conn, path)
 		if err != nil {
@@ -112,4 +120,19 @@ func (e *Engine) openFolder(ctx context.Context, caller Caller, path string) (tr
 	}
 	return nil, fault.With(fault.New(rpc.CodePathDenied, "send workspace.files, or have the operator start the helper",
 		"without its helper, this daemon cannot read a folder with your rights"), "path", path)
+}
+
+// openGranted looks at the path first, so that no error tells what lies outside the roots.
+func (e *Engine) openGranted(path string, roots []string) (tree.Source, error) {
+	judge := func(actual string) error {
+		if tree.Within(actual, roots...) && !tree.Within(actual, e.Store.Dir()) {
+			return nil
+		}
+		return fault.With(fault.New(rpc.CodePathDenied, "send workspace.files, or have the operator make a key with that root",
+			"%s is outside the folders that this key may read", path), "path", path)
+	}
+	if err := judge(filepath.Clean(path)); err != nil {
+		return nil, err
+	}
+	return tree.OpenIf(filepath.Clean(path), judge)
 }

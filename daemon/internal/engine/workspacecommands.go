@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"math"
-	"reflect"
 	"strconv"
 	"time"
 
@@ -46,12 +45,13 @@ func (e *Engine) applyDefaults(ctx context.Context, caller Caller, r *rpc.RunJob
 
 // WorkspaceExec runs a command string in a workspace.
 func (e *Engine) WorkspaceExec(ctx context.Context, caller Caller, p *rpc.WorkspaceExecParams, events rpc.Events) (*rpc.RunJobResult, error) {
-	r := &rpc.RunJobRequest{Command: rpc.Command{Shell: p.Command, Cwd: p.Cwd}, Policy: p.Policy, Secrets: p.Secrets, Limits: p.Limits, Backend: p.Backend}
+	if err := caller.mayAsk(p); err != nil {
+		return nil, err
+	}
+	r := &rpc.RunJobRequest{Trace: p.Trace, Command: rpc.Command{Shell: p.Command, Cwd: p.Cwd}, Policy: p.Policy, Secrets: p.Secrets, Limits: p.Limits, Backend: p.Backend}
 	switch {
 	case p.Command == "":
 		return nil, fault.Invalid("command", `is required: a string such as "ls -l"`)
-	case caller.Workspace != "" && (!reflect.ValueOf(p.Policy).IsZero() || p.Limits != rpc.Limits{} || p.Backend != rpc.Backend{}):
-		return nil, caller.Confined("a policy, limit or backend of its own")
 	case p.Timeout < 0:
 		return nil, fault.Invalid("timeout", "must be a number of seconds above 0")
 	case p.Timeout > 0:
@@ -76,7 +76,7 @@ func (e *Engine) runBriefly(ctx context.Context, caller Caller, id rpc.Workspace
 	l, own, ceilings := &r.Limits, cmp.Or(record.Settings.Limits, &rpc.Limits{}), e.Config().Ceilings()
 	l.MaxStdoutBytes = cmp.Or(l.MaxStdoutBytes, own.MaxStdoutBytes, new(min(execStdout, *ceilings.MaxStdoutBytes)))
 	l.MaxStderrBytes = cmp.Or(l.MaxStderrBytes, own.MaxStderrBytes, new(min(execStderr, *ceilings.MaxStderrBytes)))
-	if l.TimeoutMS == nil && own.TimeoutMS != nil {
+	if own.TimeoutMS != nil && (l.TimeoutMS == nil || caller.Workspace != "" && *l.TimeoutMS > *own.TimeoutMS) {
 		l.TimeoutMS = new(min(*own.TimeoutMS, maxExecTime.Milliseconds()))
 	}
 	r.Workspace.ID = id

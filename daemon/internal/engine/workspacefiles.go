@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"os"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace/files"
@@ -16,6 +17,19 @@ func (e *Engine) Files(ctx context.Context, caller Caller, p *rpc.FilesParams) (
 // ReadFile reads a part of one.
 func (e *Engine) ReadFile(ctx context.Context, caller Caller, p *rpc.ReadParams) (*rpc.FileContent, error) {
 	return inWorkspace(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.FileContent, error) { return files.Read(w.Top, *p) })
+}
+
+// OpenFile lends use the whole of one.
+func (e *Engine) OpenFile(ctx context.Context, caller Caller, p *rpc.ReadParams, use func(*os.File)) error {
+	_, err := inWorkspace(ctx, e, caller, p.ID, func(w *workspace.Workspace) (none struct{}, _ error) {
+		f, err := files.Open(w.Top, p.Path)
+		if err == nil {
+			defer f.Close()
+			use(f)
+		}
+		return none, err
+	})
+	return err
 }
 
 // Grep searches them.

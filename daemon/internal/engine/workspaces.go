@@ -9,6 +9,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -49,13 +50,25 @@ func (e *Engine) checkSettings(p *rpc.WorkspaceParams) error {
 	return policy.CheckDefaults(c, r)
 }
 
-// CreateWorkspace makes an empty one.
+// CreateWorkspace makes an empty one, or a copy of a folder.
 func (e *Engine) CreateWorkspace(ctx context.Context, caller Caller, p *rpc.WorkspaceParams) (*rpc.WorkspaceInfo, error) {
 	p.QuotaMB = cmp.Or(p.QuotaMB, new(min(workspace.DefaultQuotaMB, e.Config().Workspaces.MaxQuotaMB)))
 	if err := e.checkSettings(p); err != nil {
 		return nil, err
 	}
-	return e.create(ctx, caller, p.ID, p.WorkspaceSettings, func(w *workspace.Workspace) error { return w.SetKey(p.SSHKey) })
+	if p.From != "" {
+		release, err := snapshot.Hold(e.Store.RunsDir(caller.Name)) // a sweep might miss the workspace while it is renamed
+		if err != nil {
+			return nil, err
+		}
+		defer release()
+	}
+	return e.create(ctx, caller, p.ID, p.WorkspaceSettings, func(w *workspace.Workspace) error {
+		if err := w.SetKey(p.SSHKey); err != nil || p.From == "" {
+			return err
+		}
+		return e.copyFolder(ctx, caller, p.From, w)
+	})
 }
 
 func (e *Engine) create(ctx context.Context, caller Caller, id rpc.WorkspaceID, s rpc.WorkspaceSettings, fill func(*workspace.Workspace) error) (*rpc.WorkspaceInfo, error) {
@@ -74,6 +87,9 @@ func (e *Engine) create(ctx context.Context, caller Caller, id rpc.WorkspaceID, 
 
 // UpdateWorkspace replaces the settings that are given.
 func (e *Engine) UpdateWorkspace(ctx context.Context, caller Caller, p *rpc.WorkspaceParams) (*rpc.WorkspaceInfo, error) {
+	if p.From != "" {
+		return nil, fault.Invalid("from", "is for a new workspace")
+	}
 	err := e.checkSettings(p)
 	if err == nil {
 		err = e.workspaces.Update(ctx, caller.Name, p.ID, p.WorkspaceSettings)
@@ -105,7 +121,10 @@ func (e *Engine) DeleteWorkspace(ctx context.Context, caller Caller, p *rpc.Work
 		return err
 	}
 	defer e.janitor.Wake() // for its checkpoints' contents
-	return e.workspaces.Delete(ctx, caller.Name, p.ID)
+	if err := e.workspaces.Delete(ctx, caller.Name, p.ID); err != nil {
+		return err
+	}
+	return e.revokeKeysTo(caller.Name, p.ID)
 }
 
 // changing is inWorkspace for what the level readonly forbids.
@@ -113,7 +132,12 @@ func changing[R any](ctx context.Context, e *Engine, caller Caller, id rpc.Works
 	if err := policy.MayWrite(e.Config()); err != nil {
 		return none, err
 	}
-	return inWorkspace(ctx, e, caller, id, use)
+	return inWorkspace(ctx, e, caller, id, func(w *workspace.Workspace) (R, error) {
+		if err := caller.mayChange(w); err != nil {
+			return none, err
+		}
+		return use(w)
+	})
 }
 
 // Checkpoint records a workspace as it is now.

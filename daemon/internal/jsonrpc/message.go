@@ -43,6 +43,8 @@ type request struct {
 	ID      jsontext.Value `json:"id"` // nil in a notification
 	Method  string         `json:"method"`
 	Params  jsontext.Value `json:"params"`
+	// Door is ours. It can only say that the client is an MCP server.
+	Door rpc.Door `json:"door"`
 }
 
 type errorObject struct {
@@ -131,6 +133,10 @@ func (s *session) bind(r *request) answer {
 	case kind != '{':
 		return immediately(failure(r.ID, numberInvalidParams, fault.Invalid("params", "want an object, with the parameters by name")))
 	}
+	caller := s.caller
+	if r.Door == rpc.DoorMCP && caller.Door != rpc.DoorAgent {
+		caller.Door = r.Door
+	}
 	await, pass := func() {}, func() {}
 	if method.Ordered {
 		await, pass = s.order.join(r.Params)
@@ -138,7 +144,7 @@ func (s *session) bind(r *request) answer {
 	return func(ctx context.Context) []byte {
 		await()
 		defer pass()
-		result, err := methods.Call{Engine: s.engine, Caller: s.caller, Events: s.events(r.ID)}.Invoke(ctx, r.Method, r.Params)
+		result, err := methods.Call{Engine: s.engine, Caller: caller, Events: s.events(r.ID)}.Invoke(ctx, r.Method, r.Params)
 		switch {
 		case err == nil:
 			return reply(r.ID, "result", result)

@@ -7,7 +7,7 @@ import "slices"
 var forConfined = []string{
 	"workspace.info", "workspace.exec", "workspace.git", "workspace.clone",
 	"workspace.files", "workspace.read", "workspace.grep", "workspace.write", "workspace.remove",
-	"workspace.checkpoint", "workspace.restore",
+	"workspace.checkpoint", "workspace.restore", "workspace.diff",
 	"job.get", "job.wait", "job.attach", "job.cancel", "job.artifacts", "job.read_artifact", "job.diff", "job.changes",
 	"rpc.discover",
 }

@@ -26,16 +26,38 @@ type Method struct {
 	// Ordered calls for one job, on one connection, take effect in the order that they were sent.
 	Ordered bool
 
+	forOperator    bool
 	params, result reflect.Type
-	invoke         func(ctx context.Context, c Call, params []byte) (json.RawMessage, *rpc.Error)
+	invoke         func(ctx context.Context, c Call, params []byte, entry *rpc.AuditEntry) (json.RawMessage, error)
 }
 
 // Invoke decodes the parameters of a method in the Table, calls the engine and encodes the result.
-func (c Call) Invoke(ctx context.Context, method string, params []byte) (json.RawMessage, *rpc.Error) {
-	if !c.mayUse(method) {
-		return nil, c.Caller.Confined(method)
+func (c Call) Invoke(ctx context.Context, method string, params []byte) (result json.RawMessage, failure *rpc.Error) {
+	failure = c.guarded(ctx, method, func(entry *rpc.AuditEntry) (err error) {
+		result, err = Table[method].invoke(ctx, c, params, entry)
+		return err
+	})
+	return result, failure
+}
+
+// guarded acts if the caller may use the method, and records the decision.
+func (c Call) guarded(ctx context.Context, method string, act func(*rpc.AuditEntry) error) (failure *rpc.Error) {
+	entry := c.Caller.Entry(method, rpc.OutcomeAllow)
+	defer func() { c.record(entry, failure) }()
+	switch {
+	case !c.mayUse(method):
+		return c.Caller.Confined(method)
+	case Table[method].forOperator && !c.Caller.Operator():
+		return fault.New(rpc.CodeUnauthorized, "call as root", "this method is for the operator")
 	}
-	return Table[method].invoke(ctx, c, params)
+	err := act(&entry)
+	if err == nil {
+		return nil
+	}
+	if rpc.CodeOf(err) == "" && ctx.Err() == nil {
+		c.Engine.Log.Error("a call failed", "caller", c.Caller.Name, "cause", err)
+	}
+	return fault.From(err, rpc.CodeInternal, "")
 }
 
 type none struct{}
@@ -92,10 +114,10 @@ var Table = map[string]Method{
 		func(ctx context.Context, c Call, p *rpc.SignalParams) (none, error) {
 			return none{}, c.Engine.Signal(ctx, c.Caller, *p)
 		}),
-	"job.resize": (define("Change the size of the terminal of a job with command.tty.",
+	"job.resize": define("Change the size of the terminal of a job with command.tty.",
 		func(ctx context.Context, c Call, p *rpc.ResizeParams) (none, error) {
 			return none{}, c.Engine.Resize(ctx, c.Caller, *p)
-		})),
+		}),
 	"job.exec": define("Run a further command in a running job's sandbox, and return its result. Hanging up cancels it.",
 		func(ctx context.Context, c Call, p *rpc.ExecParams) (*rpc.RunJobResult, error) {
 			if !p.Stream {
@@ -103,14 +125,6 @@ var Table = map[string]Method{
 			}
 			return c.Engine.Exec(ctx, c.Caller, *p, c.Events)
 		}),
-	"system.gc": define("Delete old runs: everyone's for the operator, and else the caller's own.",
-		func(ctx context.Context, c Call, p *rpc.GCParams) (*rpc.GCResult, error) {
-			return c.Engine.GC(ctx, c.Caller, *p)
-		}),
-	"system.reload": forOperator(define("Apply the configuration file anew, or keep the old one if it is wrong.",
-		func(_ context.Context, c Call, _ *none) (none, error) { return none{}, c.Engine.Reload() })),
-	"system.info": define("Describe the runner: its version, limits and usable backends.",
-		func(ctx context.Context, c Call, _ *none) (*rpc.SystemInfo, error) { return c.Engine.Info(ctx), nil }),
 }
 
 func init() { // apart, since it refers to the table
@@ -119,28 +133,20 @@ func init() { // apart, since it refers to the table
 }
 
 func define[P, R any](summary string, handle func(context.Context, Call, *P) (R, error)) Method {
-	invoke := func(ctx context.Context, c Call, raw []byte) (json.RawMessage, error) {
-		params, err := codec.Decode[P](raw)
-		if err != nil {
-			return nil, err
-		}
-		result, err := handle(ctx, c, params)
-		if err != nil {
-			return nil, err
-		}
-		return codec.Marshal(result)
-	}
 	return Method{
 		Summary: summary, params: reflect.TypeFor[P](), result: reflect.TypeFor[R](),
-		invoke: func(ctx context.Context, c Call, raw []byte) (json.RawMessage, *rpc.Error) {
-			result, err := invoke(ctx, c, raw)
-			if err == nil {
-				return result, nil
+		invoke: func(ctx context.Context, c Call, raw []byte, entry *rpc.AuditEntry) (json.RawMessage, error) {
+			params, err := codec.Decode[P](raw)
+			if err != nil {
+				return nil, err
 			}
-			if rpc.CodeOf(err) == "" && ctx.Err() == nil {
-				c.Engine.Log.Error("a call failed", "caller", c.Caller.Name, "cause", err)
+			describe(entry, params)
+			result, err := handle(ctx, c, params)
+			if err != nil {
+				return nil, err
 			}
-			return nil, fault.From(err, rpc.CodeInternal, "")
+			describe(entry, result)
+			return codec.Marshal(result)
 		},
 	}
 }
@@ -153,16 +159,5 @@ func onJob[R any](summary string, handle func(*engine.Engine, context.Context, e
 
 func ordered(m Method) Method {
 	m.Ordered = true
-	return m
-}
-
-func forOperator(m Method) Method {
-	invoke := m.invoke
-	m.invoke = func(ctx context.Context, c Call, params []byte) (json.RawMessage, *rpc.Error) {
-		if !c.Caller.Operator() {
-			return nil, fault.New(rpc.CodeUnauthorized, "call as root", "this method is for the operator")
-		}
-		return invoke(ctx, c, params)
-	}
 	return m
 }

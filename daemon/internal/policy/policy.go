@@ -55,6 +55,9 @@ func Refuse(decision rpc.PolicyDecision, denial *rpc.Error) rpc.PolicyDecision {
 	return decision
 }
 
+// Version is that of the operator's rules alone, for a decision about no job.
+func Version(c *config.Config) string { return version(c, &rpc.RunJobRequest{}) }
+
 // latest is the last version that was worked out. Most jobs have the policy of
 // the one before, and encoding it costs less than its canonical form.
 var latest atomic.Pointer[versioned]

@@ -36,7 +36,7 @@ func (s *Scheduler) Normalize(p *rpc.ScheduleParams) error {
 func (s *Scheduler) Add(owner store.Caller, p *rpc.ScheduleParams) (*rpc.Schedule, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	e := &entry{owner: owner, Schedule: rpc.Schedule{ScheduleParams: *p, CreatedAt: s.now()}}
+	e := &entry{owner: owner, kept: kept{Schedule: rpc.Schedule{ScheduleParams: *p, CreatedAt: s.now()}}}
 	return &e.Schedule, s.change(func(t tables) error {
 		var count, same int
 		err := t.tx.QueryRow(`SELECT count(*), count(*) FILTER (WHERE id = ?) FROM schedules WHERE owner = ?`, p.ID, owner).Scan(&count, &same)
@@ -74,8 +74,12 @@ func (s *Scheduler) edit(n name, do func(tables, *entry) error) (described *rpc.
 func (s *Scheduler) halt(n name, do func(tables, *entry) error) (*rpc.Schedule, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	described, err := s.edit(n, do)
-	if r := s.active[n]; r != nil && err == nil {
+	var r *run
+	described, err := s.edit(n, func(t tables, e *entry) error {
+		r = s.active[e.key]
+		return do(t, e)
+	})
+	if r != nil && err == nil {
 		r.withdraw(errWithdrawn)
 	}
 	return described, err
@@ -109,7 +113,7 @@ func (s *Scheduler) Resume(owner store.Caller, id rpc.ScheduleID) (*rpc.Schedule
 		case rpc.ScheduleDisabled:
 			return fault.New(rpc.CodeConflict, "run it by hand, or add another", "the schedule %s was for one time, which has come", id)
 		case rpc.SchedulePaused:
-			return cmp.Or(e.start(s.now()), t.save(e))
+			return cmp.Or(e.resume(s.now()), t.save(e))
 		default:
 			return nil
 		}
@@ -133,10 +137,10 @@ func (s *Scheduler) Run(ctx context.Context, owner store.Caller, id rpc.Schedule
 func (s *Scheduler) claimByHand(n name) (r *run, _ error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.active[n] != nil {
-		return nil, fault.New(rpc.CodeConflict, "wait for it: a schedule never overlaps itself", "a run of the schedule %s is under way", n.id)
-	}
 	if _, err := s.edit(n, func(t tables, e *entry) error {
+		if s.active[e.key] != nil {
+			return fault.New(rpc.CodeConflict, "wait for it: a schedule never overlaps itself", "a run of the schedule %s is under way", n.id)
+		}
 		r = newRun(e, &line{schedule: e.key, ScheduleRun: rpc.ScheduleRun{Status: rpc.RunQueued, Slot: s.now(), Slots: 1, Manual: true}})
 		return t.write(r.line)
 	}); err != nil {
@@ -146,18 +150,10 @@ func (s *Scheduler) claimByHand(n name) (r *run, _ error) {
 	return r, nil
 }
 
-func pageSize(p rpc.PageParams) (int, error) {
-	const usual, most = 50, 1000
-	if p.Limit < 0 || p.Limit > most {
-		return 0, fault.Invalid("limit", "must be from 1 to %d, not %d", most, p.Limit)
-	}
-	return cmp.Or(p.Limit, usual), nil
-}
-
 // List returns a page of a caller's, by id.
 func (s *Scheduler) List(owner store.Caller, p rpc.PageParams) (*rpc.ScheduleList, error) {
 	page := &rpc.ScheduleList{}
-	size, err := pageSize(p)
+	size, err := request.PageSize(p.Limit)
 	if err != nil || !s.file.Exists() {
 		return page, err
 	}
@@ -176,7 +172,7 @@ func (s *Scheduler) List(owner store.Caller, p rpc.PageParams) (*rpc.ScheduleLis
 
 // Runs returns a page of one's history, newest first.
 func (s *Scheduler) Runs(owner store.Caller, p rpc.ScheduleRunsParams) (*rpc.ScheduleRuns, error) {
-	size, err := pageSize(p.PageParams)
+	size, err := request.PageSize(p.Limit)
 	before, errCursor := strconv.ParseInt(cmp.Or(p.Cursor, strconv.FormatInt(math.MaxInt64, 10)), 10, 64)
 	switch {
 	case err != nil:

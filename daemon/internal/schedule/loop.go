@@ -49,13 +49,13 @@ func (s *Scheduler) tick(began time.Time) (next time.Time, _ error) {
 	var claimed []*run
 	err := s.transactArmed(func(t tables) (err error) {
 		now := s.now()
-		if claimed, err = s.leftQueued(t); err != nil {
+		if claimed, err = s.leftQueued(t, began); err != nil {
 			return err
 		}
 		// Both kinds are few: those that are due, and those for which the clock has gone back.
 		entries, err := t.entries(`next_at <= ?1 OR next_at IS NOT NULL AND since > ?1 ORDER BY next_at`, now.UnixMicro())
 		for _, e := range entries {
-			busy := s.active[e.name()] != nil || hasRunOf(claimed, e)
+			busy := s.active[e.key] != nil || hasRunOf(claimed, e)
 			l, errClaim := claim(t, e, now, began, busy)
 			if err = cmp.Or(err, errClaim); l != nil {
 				claimed = append(claimed, newRun(e, l))
@@ -84,12 +84,17 @@ func hasRunOf(runs []*run, e *entry) bool {
 	return false
 }
 
-// leftQueued returns the runs that an earlier process claimed, and never launched.
-func (s *Scheduler) leftQueued(t tables) (runs []*run, _ error) {
+// leftQueued returns the runs that were claimed and never launched: by an earlier process, or behind a run by hand.
+func (s *Scheduler) leftQueued(t tables, began time.Time) (runs []*run, _ error) {
 	lines, err := t.lines(`status = ? ORDER BY key`, rpc.RunQueued)
 	for _, l := range lines {
 		found, errFind := t.entries(`key = ?`, l.schedule)
-		if err = cmp.Or(err, errFind); len(found) == 1 && s.active[found[0].name()] == nil && !hasRunOf(runs, found[0]) {
+		switch err = cmp.Or(err, errFind); {
+		case len(found) == 0 || s.active[l.schedule] != nil || hasRunOf(runs, found[0]):
+		case !*found[0].CatchUp && began.Sub(l.Slot) > grace:
+			l.Status = rpc.RunMissed
+			err = cmp.Or(err, t.write(l))
+		default:
 			runs = append(runs, newRun(found[0], l))
 		}
 	}
@@ -102,6 +107,9 @@ func claim(t tables, e *entry, now, began time.Time, busy bool) (*line, error) {
 		if changed, err := e.rewind(now); !changed || err != nil {
 			return nil, nil //nolint:nilerr,nilnil // a timing that no longer parses is reported when it is due
 		}
+		return nil, t.save(e)
+	}
+	if e.unwind(now); e.NextRunAt.After(now) {
 		return nil, t.save(e)
 	}
 	slot := *e.NextRunAt
@@ -118,6 +126,8 @@ func claim(t tables, e *entry, now, began time.Time, busy bool) (*line, error) {
 		return &line{schedule: e.key, ScheduleRun: rpc.ScheduleRun{Status: status, Slot: slot, Slots: count}}
 	}
 	switch catchUp := *e.CatchUp; {
+	case busy && e.Timing.Kind == rpc.TimingAt: // it has no other
+		return nil, t.write(note(rpc.RunQueued, p.latest, 1))
 	case busy:
 		return nil, skip(t, note(rpc.RunSkipped, p.latest, p.count))
 	case !catchUp && (p.latest.Before(began) || now.Sub(p.latest) > grace):

@@ -35,7 +35,7 @@ func newRun(e *entry, l *line) *run { return &run{entry: e, line: l, done: make(
 func (s *Scheduler) begin(r *run) {
 	var waiting context.Context
 	waiting, r.withdraw = context.WithCancelCause(s.stopping)
-	s.active[r.entry.name()] = r
+	s.active[r.entry.key] = r
 	place := s.places.Readmit(r.entry.owner)
 	place.Ready()
 	s.runs.Go(func() {
@@ -49,7 +49,9 @@ func (s *Scheduler) begin(r *run) {
 		}
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		delete(s.active, r.entry.name())
+		if delete(s.active, r.entry.key); r.line.Manual { // a slot may wait behind it
+			s.wake()
+		}
 		if err := s.transactArmed(func(t tables) error { return t.write(r.line) }); err != nil {
 			s.Log.Error("cannot record a schedule's run", "schedule", r.entry.ID, "caller", r.entry.owner, "cause", err)
 		}

@@ -70,9 +70,9 @@ type Scheduler struct {
 	stop     context.CancelCauseFunc
 	runs     sync.WaitGroup
 
-	mu     sync.Mutex // for each change, with its transaction
-	lock   *os.File   // nil until this process has the schedules
-	active map[name]*run
+	mu     sync.Mutex     // for each change, with its transaction
+	lock   *os.File       // nil until this process has the schedules
+	active map[int64]*run // by their schedules' keys
 }
 
 // A name is a schedule's among all.
@@ -83,7 +83,7 @@ type name struct {
 
 // New touches no file.
 func New(o Options) *Scheduler {
-	s := &Scheduler{Options: o, changed: make(chan struct{}, 1), active: map[name]*run{}}
+	s := &Scheduler{Options: o, changed: make(chan struct{}, 1), active: map[int64]*run{}}
 	s.file.Path, s.file.Schema, s.file.Durability = filepath.Join(o.Dir, databaseName), schema, sqlite.Synced
 	s.places = queue.New[store.Caller](0, o.Settings().MaxConcurrent)
 	s.stopping, s.stop = context.WithCancelCause(context.Background())

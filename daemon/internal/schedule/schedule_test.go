@@ -2,6 +2,7 @@
 package schedule
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -66,6 +67,67 @@ func TestAClockThatJumps(t *testing.T) {
 		w.step("2029-06-01 12:30")
 		w.pass(time.Hour)
 		equal(t, "after a wrong date is mended", w.launched(clockTime), "13:00")
+	})
+}
+
+func TestAClockThatIsWrongForAMomentRepeatsNoSlot(t *testing.T) {
+	for _, wrong := range []string{"2029-12-31 23:00", "1970-01-01 00:00"} {
+		onAFakeClock(t, func(t *testing.T, w *world) {
+			w.add("daily", rpc.Timing{Expr: "0 3 * * *", TZ: "UTC"})
+			w.add("yearly", rpc.Timing{Expr: "@yearly", TZ: "UTC"})
+			w.add("every", rpc.Timing{EveryMS: (150 * time.Minute).Milliseconds()})
+			w.pass(4 * time.Hour)
+			w.step(wrong)
+			w.step("2030-01-01 04:00")
+			w.pass(90 * time.Minute)
+			equal(t, "launches", w.launched(clockTime), "02:30 03:00 05:00")
+		})
+	}
+}
+
+func TestASmallStepBackKeepsAnIntervalsPaceAndRepeatsNoTime(t *testing.T) {
+	onAFakeClock(t, func(t *testing.T, w *world) {
+		w.add("cron", hourly())
+		w.add("every", rpc.Timing{EveryMS: (62 * time.Minute).Milliseconds()})
+		w.pass(62 * time.Minute)
+		w.step("2030-01-01 00:50")
+		_, errPause := w.Pause("", "cron")
+		_, errResume := w.Resume("", "cron")
+		check(t, errors.Join(errPause, errResume))
+		w.pass(75 * time.Minute)
+		equal(t, "launches", w.launched(clockTime), "01:00 01:02 01:52 02:00")
+	})
+}
+
+func TestAOneTimeSlotWaitsForARunByHandAndNotForANamesake(t *testing.T) {
+	onAFakeClock(t, func(t *testing.T, w *world) {
+		w.outcome = lasting(time.Hour)
+		w.add("s", rpc.Timing{At: new(utc("2030-01-01 00:30"))})
+		_, err := w.Run(t.Context(), "", "s")
+		check(t, err)
+		w.pass(time.Minute)
+		check(t, w.Remove("", "s"))
+		w.add("s", rpc.Timing{At: new(utc("2030-01-01 01:10"))})
+		w.pass(time.Hour)
+		equal(t, "launches", w.launched(clockTime), "00:00 01:00 01:10")
+	})
+}
+
+func TestAStopInterruptsABackoffAndLeavesWhatIsQueued(t *testing.T) {
+	onAFakeClock(t, func(t *testing.T, w *world) {
+		w.stop()
+		w.settings.MaxConcurrent, w.outcome = 1, func(Attempt) *rpc.RunJobResult { return exit(1) }
+		w.start()
+		w.add("failing", hourly())
+		w.add("catching", hourly())
+		check(t, w.tryAdd(rpc.ScheduleParams{ID: "missing", Timing: hourly(), CatchUp: new(false)}))
+		w.pass(time.Hour)
+		w.stop()
+		w.pass(30 * time.Minute)
+		w.outcome = lasting(0)
+		w.start()
+		w.pass(0)
+		equal(t, "the three", w.history("failing")+" / "+w.history("catching")+" / "+w.history("missing"), "01:00 interrupted 1 / 01:00 succeeded 1 / 01:00 missed 1")
 	})
 }
 

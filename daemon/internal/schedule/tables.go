@@ -23,7 +23,7 @@ CREATE TABLE IF NOT EXISTS schedules (
 	id      TEXT    NOT NULL,
 	next_at INTEGER,          -- microseconds since 1970; NULL unless it is active
 	since   INTEGER NOT NULL, -- when that was worked out
-	record  TEXT    NOT NULL, -- an rpc.Schedule
+	record  TEXT    NOT NULL, -- a kept
 	UNIQUE (owner, id)
 );
 CREATE TABLE IF NOT EXISTS runs (
@@ -45,10 +45,20 @@ type entry struct {
 	key   int64 // zero until it is saved
 	owner store.Caller
 	since time.Time
-	rpc.Schedule
+	kept
 }
 
-func (e *entry) name() name { return name{e.owner, e.ID} }
+// A kept is what its record holds.
+type kept struct {
+	rpc.Schedule
+	// Rewound, unless nil, is where it stood before the clock last went back.
+	Rewound *position `json:"rewound,omitzero"`
+}
+
+type position struct {
+	Since time.Time `json:"since"`
+	Next  time.Time `json:"next"`
+}
 
 // A line is a row of runs.
 type line struct {
@@ -99,11 +109,11 @@ func (t tables) entries(where string, args ...any) (all []*entry, _ error) {
 		if err := rows.Scan(&e.key, &e.owner, &since, &record); err != nil {
 			return nil, err
 		}
-		decoded, err := codec.Unmarshal[rpc.Schedule](record)
+		decoded, err := codec.Unmarshal[kept](record)
 		if err != nil {
 			return nil, err
 		}
-		e.since, e.Schedule = time.UnixMicro(since), *decoded
+		e.since, e.kept = time.UnixMicro(since), *decoded
 		all = append(all, &e)
 	}
 	return all, rows.Err()
@@ -126,7 +136,7 @@ func (t tables) save(e *entry) error {
 	if e.NextRunAt != nil {
 		next = new(e.NextRunAt.UnixMicro())
 	}
-	record, err := codec.Marshal(&e.Schedule)
+	record, err := codec.Marshal(&e.kept)
 	if err != nil {
 		return err
 	}

@@ -42,6 +42,8 @@ func normalizeTiming(t *rpc.Timing, now time.Time) error {
 		return fault.Invalid("schedule.every_ms", "must be from a second to ten years, not %d ms", t.EveryMS)
 	case t.Kind == rpc.TimingAt && !t.At.After(now):
 		return fault.Invalid("schedule.at", "%s has passed: it is now %s", t.At.Format(time.RFC3339), now.In(t.At.Location()).Format(time.RFC3339))
+	case t.Kind == rpc.TimingAt && t.At.UTC().Year() > 9999:
+		return fault.Invalid("schedule.at", "is past the year 9999")
 	case t.Kind == rpc.TimingAt:
 		t.At = new(t.At.UTC().Truncate(time.Microsecond))
 	}
@@ -124,5 +126,24 @@ func (e *entry) rewind(now time.Time) (bool, error) {
 	if e.since.Sub(now) < correction && (e.Timing.Kind != rpc.TimingEvery || e.NextRunAt.Sub(now) <= period(&e.Timing)) {
 		return false, nil
 	}
+	e.Rewound = &position{e.since, *e.NextRunAt}
 	return true, e.start(now)
+}
+
+// unwind is for a schedule that is due. If the clock has come back from where it
+// had gone, as one does that was wrong at boot, the slots between have been settled.
+func (e *entry) unwind(now time.Time) {
+	if was := e.Rewound; was != nil && !now.Before(was.Since) {
+		if e.Rewound = nil; !e.NextRunAt.After(was.Since) {
+			e.since, e.NextRunAt = was.Since, &was.Next
+		}
+	}
+}
+
+// resume is start, but after a small step back it keeps to the slots that have not been.
+func (e *entry) resume(now time.Time) error {
+	if ahead := e.since.Sub(now); e.Timing.Kind == rpc.TimingCron && ahead > 0 && ahead < correction {
+		now = e.since
+	}
+	return e.start(now)
 }

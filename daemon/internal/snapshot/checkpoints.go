@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 	"slices"
@@ -9,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/internal/tree"
 )
 
@@ -21,6 +23,15 @@ func Hold(runsDir string) (release func(), err error) { return contentOf(runsDir
 
 // LoadCheckpoint is Load for what was taken with Options.RunsDir.
 func LoadCheckpoint(runsDir, dir string) (*Snapshot, error) { return load(contentOf(runsDir), dir) }
+
+// CopyName has the folder to name the same snapshot of the content store as from does.
+func CopyName(from, to string) error {
+	text, err := os.ReadFile(filepath.Join(from, manifestName))
+	if err = cmp.Or(err, os.MkdirAll(to, 0o700)); err != nil {
+		return err
+	}
+	return atomicfile.Replace(filepath.Join(to, manifestName), text, atomicfile.Synced)
+}
 
 // Recall gives their hashes to the files that are as the last snapshot of cacheKey
 // found them. They must come in the order of tree.Compare.
@@ -38,7 +49,7 @@ func Recall(runsDir, cacheKey string, files []*tree.Entry) error {
 	return nil
 }
 
-// AddCheckpoints is Add for each checkpoint of the caller's workspaces.
+// AddCheckpoints is Add for each checkpoint of the caller's workspaces, and for what those were copied from.
 func (c *Census) AddCheckpoints() error {
 	dirs, err := c.checkpoints()
 	for i := 0; err == nil && i < len(dirs); i++ {
@@ -54,13 +65,15 @@ func (c *Census) checkpoints() (dirs []string, _ error) {
 		return nil, err
 	}
 	for _, workspace := range workspaces {
-		dir := filepath.Join(top, workspace.Name(), "checkpoints")
-		checkpoints, err := os.ReadDir(dir)
-		if passing(err) != nil {
-			return nil, err
-		}
-		for _, checkpoint := range checkpoints {
-			dirs = append(dirs, filepath.Join(dir, checkpoint.Name()))
+		for _, holder := range []string{"checkpoints", "origin"} {
+			dir := filepath.Join(top, workspace.Name(), holder)
+			snapshots, err := os.ReadDir(dir)
+			if passing(err) != nil {
+				return nil, err
+			}
+			for _, s := range snapshots {
+				dirs = append(dirs, filepath.Join(dir, s.Name()))
+			}
 		}
 	}
 	return dirs, nil

@@ -39,6 +39,15 @@ type State struct {
 	ExecIn rpc.JobID `json:"exec_in,omitzero"`
 	// InputLost is set if stdin.txt lacks some of an interactive job's input.
 	InputLost bool `json:"input_lost,omitzero"`
+	Via       Via  `json:"via,omitzero"`
+}
+
+// Via says how a caller has come.
+type Via struct {
+	Door rpc.Door `json:"door,omitzero"`
+	// Address and Key are for HTTP.
+	Address string    `json:"address,omitzero"`
+	Key     rpc.KeyID `json:"key,omitzero"`
 }
 
 // Path returns the path of a file in the folder.

@@ -30,9 +30,15 @@ const Format = 1
 // A Caller owns jobs. The zero value is the store's owner.
 type Caller string
 
-// LogValue names the caller by its uid.
-func (c Caller) LogValue() slog.Value {
-	return slog.StringValue(cmp.Or(string(c), strconv.Itoa(os.Geteuid())))
+// String returns its uid, or its key's id.
+func (c Caller) String() string { return cmp.Or(string(c), strconv.Itoa(os.Geteuid())) }
+
+// CallerNamed is the inverse of String.
+func CallerNamed(name string) Caller {
+	if name == Caller("").String() {
+		return ""
+	}
+	return Caller(name)
 }
 
 // CallerForUID returns the caller that a user of this host is.
@@ -133,7 +139,7 @@ func (s *Store) openedIndex() (*index, error) {
 
 // taken are the names under which a store deletes what it takes for its own,
 // and the sign of a project, which as a store could no longer be copied.
-var taken = []string{"runs", "callers", "content", "workspaces", "scratch", pendingName, "index.db", budgetName, "schedules.db", ".git"}
+var taken = []string{"runs", "callers", "content", "workspaces", "scratch", pendingName, "index.db", budgetName, "schedules.db", auditName, keysName, ".git"}
 
 func (s *Store) create(dir *os.File) error {
 	for _, name := range taken {
@@ -200,7 +206,13 @@ func (s *Store) Close() error {
 // ScratchDir is where an embedded runner's sandboxes have their folders.
 func (s *Store) ScratchDir() string { return filepath.Join(s.dir, "scratch") }
 
-const budgetName = "budget.db"
+const budgetName, auditName, keysName = "budget.db", "audit", "keys"
+
+// AuditDir is the folder of the audit log.
+func (s *Store) AuditDir() string { return filepath.Join(s.dir, auditName) }
+
+// KeysDir is that of the API keys.
+func (s *Store) KeysDir() string { return filepath.Join(s.dir, keysName) }
 
 // BudgetPath is the file of the callers' hourly budgets.
 func (s *Store) BudgetPath() string { return filepath.Join(s.dir, budgetName) }

@@ -170,7 +170,7 @@ func (m *Manager) resize(ctx context.Context, caller store.Caller, id rpc.Worksp
 		return err
 	}
 	defer w.Close()
-	return m.withDraft(ctx, caller, id, Record{CreatedAt: w.CreatedAt, Settings: overlaid(w.Settings, given)}, func(draft *Workspace) error {
+	return m.withDraft(ctx, caller, id, Record{CreatedAt: w.CreatedAt, Source: w.Source, Settings: overlaid(w.Settings, given)}, func(draft *Workspace) error {
 		if draft.Volume == "" {
 			return fault.New(rpc.CodeBackendUnavailable, "", "the helper can make no volumes now")
 		}

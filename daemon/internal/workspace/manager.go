@@ -7,7 +7,6 @@
 package workspace
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -52,6 +51,8 @@ type Record struct {
 	Settings  rpc.WorkspaceSettings `json:"settings"`
 	// Volume is empty if the files are in the folder.
 	Volume helper.VolumeID `json:"volume,omitzero"`
+	// Source is the folder that it was copied from, if any.
+	Source string `json:"source,omitzero"`
 }
 
 func (m *Manager) folder(caller store.Caller) string {
@@ -99,14 +100,14 @@ func (m *Manager) IDs(caller store.Caller) (ids []rpc.WorkspaceID, _ error) {
 
 // List returns a page of them. One whose record is damaged shows with its id alone, so that it can be deleted.
 func (m *Manager) List(caller store.Caller, p rpc.PageParams) (*rpc.WorkspaceList, error) {
-	const most = 1000
-	if p.Limit < 0 || p.Limit > most {
-		return nil, fault.Invalid("limit", "must be from 1 to %d", most)
+	size, err := request.PageSize(p.Limit)
+	if err != nil {
+		return nil, err
 	}
 	ids, err := m.IDs(caller)
 	page := &rpc.WorkspaceList{}
 	for _, id := range slices.DeleteFunc(ids, func(id rpc.WorkspaceID) bool { return string(id) <= p.Cursor }) {
-		if n := len(page.Workspaces); n == cmp.Or(p.Limit, 50) {
+		if n := len(page.Workspaces); n == size {
 			page.NextCursor = string(page.Workspaces[n-1].ID)
 			break
 		}

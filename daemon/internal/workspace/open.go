@@ -124,7 +124,7 @@ func (w *Workspace) Info() (*rpc.WorkspaceInfo, error) {
 	checkpoints, err := w.checkpoints()
 	info := &rpc.WorkspaceInfo{
 		WorkspaceSummary: rpc.WorkspaceSummary{ID: w.ID, CreatedAt: w.CreatedAt, WorkspaceSettings: w.Settings},
-		UsedBytes:        usage.Used, Quota: "watched", Checkpoints: checkpoints,
+		From:             w.Source, UsedBytes: usage.Used, Quota: "watched", Checkpoints: checkpoints,
 	}
 	if w.describeKey(info); w.Volume != "" {
 		info.Quota = "loop_ext4"

@@ -31,27 +31,40 @@ func Read(root *tree.Folder, p rpc.ReadParams) (*rpc.FileContent, error) {
 	case p.Length < 0 || p.Length > maxRead:
 		return nil, invalid("length", "read on from next_offset for more", "must be from 1 to %d, not %d", maxRead, p.Length)
 	}
-	at, err := locate(root, p.Path)
+	file, err := Open(root, p.Path)
 	if err != nil {
 		return nil, err
 	}
-	content, err := readPart(root, at.actual, p.Offset, int(cmp.Or(p.Length, maxRead)))
+	defer file.Close()
+	content, err := readPart(file, p.Offset, int(cmp.Or(p.Length, maxRead)))
 	return content, explain(p.Path, err)
 }
 
-func readPart(root *tree.Folder, actual string, offset int64, length int) (*rpc.FileContent, error) {
-	// O_NONBLOCK and O_NOCTTY: it may be a pipe or a terminal.
-	fd, err := root.OpenAt(actual, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY, 0)
+// Open returns a regular file, for reading.
+func Open(root *tree.Folder, path string) (*os.File, error) {
+	at, err := locate(root, path)
 	if err != nil {
 		return nil, err
 	}
-	file := os.NewFile(uintptr(fd), actual)
-	defer file.Close()
-	var st unix.Stat_t
-	if err := unix.Fstat(fd, &st); err != nil {
-		return nil, err
+	// O_NONBLOCK and O_NOCTTY: it may be a pipe or a terminal.
+	fd, err := root.OpenAt(at.actual, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY, 0)
+	if err != nil {
+		return nil, explain(path, err)
 	}
-	if err := regular(&st); err != nil {
+	var st unix.Stat_t
+	if err = unix.Fstat(fd, &st); err == nil {
+		err = regular(&st)
+	}
+	if err != nil {
+		unix.Close(fd)
+		return nil, explain(path, err)
+	}
+	return os.NewFile(uintptr(fd), at.actual), nil
+}
+
+func readPart(file *os.File, offset int64, length int) (*rpc.FileContent, error) {
+	var st unix.Stat_t
+	if err := unix.Fstat(int(file.Fd()), &st); err != nil {
 		return nil, err
 	}
 	offset = min(offset, st.Size)

@@ -1,0 +1,155 @@
+// Package audit keeps the log of decisions: JSON lines in numbered files.
+//
+// A file is only ever appended to, and never renamed, so any number of processes
+// can share the log. When one is full the next is begun, and the oldest deleted.
+package audit
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/internal/inert"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const (
+	suffix = ".jsonl"
+	// maxCommand and maxTrace keep one request from pushing out much of the log.
+	maxCommand, maxTrace = 8 << 10, 4 << 10
+)
+
+// Settings are the operator's.
+type Settings struct {
+	FileBytes int64
+	Files     int
+	// Sync has each entry wait for the disk.
+	Sync bool
+}
+
+// A Log is the one in Dir, which its first entry makes.
+type Log struct {
+	Dir      string
+	Settings func() Settings
+
+	mu      sync.Mutex
+	file    *os.File // nil until it is needed, and after a fault
+	reading sync.Mutex
+}
+
+// Append sets the entry's time, and writes it in one piece.
+func (l *Log) Append(e rpc.AuditEntry) error {
+	bound(&e)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	e.Time = time.Now().UTC().Truncate(time.Microsecond)
+	line, err := codec.Marshal(&e)
+	if err == nil {
+		err = l.write(append(inert.JSON(line), '\n'), l.Settings())
+	}
+	if err != nil {
+		_ = l.close() // the first error is the one that matters
+		return fmt.Errorf("cannot write the audit log: %w", err)
+	}
+	return nil
+}
+
+func bound(e *rpc.AuditEntry) {
+	e.JobID, e.Workspace, e.Subject = rpc.JobID(fault.Clip(string(e.JobID))), rpc.WorkspaceID(fault.Clip(string(e.Workspace))), fault.Clip(e.Subject)
+	if len(e.Trace) > maxTrace {
+		e.Trace, e.Truncated = nil, true
+	}
+	room := maxCommand
+	for i, arg := range e.Command {
+		if len(arg) >= room {
+			e.Command, e.Truncated = append(e.Command[:i:i], strings.ToValidUTF8(arg[:room], "")), true
+			return
+		}
+		room -= len(arg) + 1
+	}
+}
+
+func (l *Log) write(line []byte, s Settings) error {
+	var st unix.Stat_t
+	if l.file == nil || unix.Fstat(int(l.file.Fd()), &st) != nil || st.Size >= s.FileBytes || st.Nlink == 0 {
+		torn, err := l.open(s)
+		if err != nil {
+			return err
+		}
+		if torn { // by a crash or a full disk
+			line = slices.Insert(line, 0, '\n')
+		}
+	}
+	if _, err := l.file.Write(line); err != nil || !s.Sync {
+		return err
+	}
+	return unix.Fdatasync(int(l.file.Fd()))
+}
+
+// open takes the newest file, or the next if that is full.
+func (l *Log) open(s Settings) (torn bool, _ error) {
+	numbers, err := l.numbers()
+	if err = errors.Join(err, l.close(), os.MkdirAll(l.Dir, 0o700)); err != nil {
+		return false, err
+	}
+	number := slices.Max(append(numbers, 1))
+	if info, err := os.Stat(l.path(number)); err == nil && info.Size() >= s.FileBytes {
+		number++
+	}
+	if l.file, err = os.OpenFile(l.path(number), os.O_RDWR|os.O_APPEND|os.O_CREATE, 0o600); err != nil {
+		return false, err
+	}
+	for _, old := range numbers {
+		if old <= number-s.Files {
+			_ = os.Remove(l.path(old)) // another process may have been first
+		}
+	}
+	last := []byte{'\n'}
+	if info, err := l.file.Stat(); err == nil && info.Size() > 0 {
+		_, _ = l.file.ReadAt(last, info.Size()-1) // if that fails, the write will
+	}
+	return last[0] != '\n', nil
+}
+
+func (l *Log) path(number int) string {
+	return filepath.Join(l.Dir, fmt.Sprintf("%08d%s", number, suffix))
+}
+
+// numbers returns those of the files, in order.
+func (l *Log) numbers() (all []int, _ error) {
+	entries, err := os.ReadDir(l.Dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, e := range entries {
+		if number, err := strconv.Atoi(strings.TrimSuffix(e.Name(), suffix)); err == nil {
+			all = append(all, number)
+		}
+	}
+	return all, err
+}
+
+// Close releases the file. A later entry opens it again.
+func (l *Log) Close() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.close()
+}
+
+func (l *Log) close() (err error) {
+	if l.file != nil {
+		err, l.file = l.file.Close(), nil
+	}
+	return err
+}

@@ -1,0 +1,34 @@
+package changes
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/guest"
+	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// Between is Keep and Load for two snapshots. It replaces what dir had.
+func Between(before, after *snapshot.Snapshot, dir string) (*rpc.ChangeSet, error) {
+	if err := tree.Remove(dir); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	scan := compare(before, after.Entries, func(old, now *tree.Entry) bool { return differsOnItsFace(old, now) || old.Hash != now.Hash })
+	if err := Keep(stored{after}, scan, before, dir); err != nil {
+		return nil, err
+	}
+	return Load(dir, &rpc.RunJobResult{})
+}
+
+type stored struct{ *snapshot.Snapshot }
+
+func (s stored) Fetch(files []*guest.Found, use func(*guest.Found, io.Reader) error) error {
+	paths := make([]string, len(files))
+	for i, f := range files {
+		paths[i] = f.Path
+	}
+	return s.ReadEach(paths, func(i int, content io.Reader) error { return use(files[i], content) })
+}

@@ -1,0 +1,70 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"path/filepath"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/changes"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// copyFolder fills a new workspace, with the caller's rights.
+func (e *Engine) copyFolder(ctx context.Context, caller Caller, path string, w *workspace.Workspace) error {
+	if !filepath.IsAbs(path) {
+		return fault.Invalid("from", "%.200q is not an absolute path", path)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer e.janitor.Wake() // for the contents that only the copying needed
+	source, err := e.openFolder(ctx, caller, filepath.Clean(path))
+	if err == nil {
+		defer source.Close()
+		err = w.CopyFrom(ctx, filepath.Clean(path), source)
+	}
+	if _, denied := errors.AsType[tree.DeniedError](err); denied {
+		return fault.From(err, rpc.CodePathDenied, outsideRootsHint)
+	} else if err != nil {
+		return fault.From(err, rpc.CodeSnapshotFailed, "check the folder, and that you can read all in it")
+	}
+	return nil
+}
+
+// WorkspaceChanges says how a workspace differs from the folder that it was copied from.
+func (e *Engine) WorkspaceChanges(ctx context.Context, caller Caller, p *rpc.WorkspaceIDParams) (*rpc.WorkspaceChanges, error) {
+	return inWorkspace(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.WorkspaceChanges, error) {
+		return workspace.Changes(ctx, w, func(set *rpc.WorkspaceChanges, _ *snapshot.Snapshot) (*rpc.WorkspaceChanges, error) { return set, nil })
+	})
+}
+
+// WorkspaceDiff returns the same as a patch.
+func (e *Engine) WorkspaceDiff(ctx context.Context, caller Caller, p *rpc.WorkspaceIDParams) (*rpc.Diff, error) {
+	return inWorkspace(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.Diff, error) {
+		return workspace.Changes(ctx, w, func(set *rpc.WorkspaceChanges, before *snapshot.Snapshot) (*rpc.Diff, error) {
+			patch, err := changes.Patch(&set.ChangeSet, w.ChangesDir(), before)
+			return &rpc.Diff{Patch: patch, Incomplete: set.Incomplete}, err
+		})
+	})
+}
+
+// ReadWorkspaceChange returns a part of a new content of the latest comparison's.
+func (e *Engine) ReadWorkspaceChange(ctx context.Context, caller Caller, p *rpc.WorkspaceChangeParams) (*rpc.Chunk, error) {
+	hash, err := tree.ParseHash(p.SHA256)
+	if err != nil {
+		return nil, fault.Invalid("sha256", "want 64 hexadecimal digits")
+	}
+	return inWorkspace(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.Chunk, error) {
+		return readChunk(filepath.Join(w.ChangesDir(), hash.String()), p.Offset, p.Length,
+			fault.New(rpc.CodeNotFound, "workspace.changes lists them anew", "the latest changes of %s have no file with the hash %s", p.ID, hash))
+	})
+}
+
+// MarkApplied hears that the folder has those changes.
+func (e *Engine) MarkApplied(ctx context.Context, caller Caller, p *rpc.MarkAppliedParams) error {
+	_, err := inWorkspace(ctx, e, caller, p.ID, func(w *workspace.Workspace) (struct{}, error) { return struct{}{}, w.MarkApplied(ctx, p.Snapshot) })
+	return err
+}

@@ -1,0 +1,95 @@
+// Package metrics counts what the engine does. No label holds anything that a caller chose.
+package metrics
+
+import (
+	"strings"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/common/expfmt"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// A Phase is a part of a job's way.
+type Phase string
+
+// The phases, in their order.
+const (
+	Snapshot Phase = "snapshot"
+	Queue    Phase = "queue"
+	Setup    Phase = "setup"
+	Run      Phase = "run"
+	Collect  Phase = "collect"
+	Record   Phase = "record"
+)
+
+const prefix = "agent_runner_"
+
+// Metrics are one engine's.
+type Metrics struct {
+	jobs, denials, pool *prometheus.CounterVec
+	phases              *prometheus.HistogramVec
+}
+
+// New has counted nothing.
+func New() *Metrics {
+	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
+		return prometheus.NewCounterVec(prometheus.CounterOpts{Name: prefix + name, Help: help}, labels)
+	}
+	m := &Metrics{
+		jobs:    counter("jobs_total", "Jobs that have ended.", "status", "backend"),
+		denials: counter("denials_total", "Jobs and calls that were refused.", "code", "door"),
+		pool:    counter("pool_requests_total", "Jails that the helper had built ahead (hit), or had to build (miss).", "result"),
+		phases: prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name: prefix + "job_phase_seconds", Help: "The time that jobs spent in each phase.", Buckets: prometheus.ExponentialBuckets(0.00025, 4, 12),
+		}, []string{"phase"}),
+	}
+	m.pool.WithLabelValues("hit")
+	m.pool.WithLabelValues("miss")
+	return m
+}
+
+// Ended counts a job.
+func (m *Metrics) Ended(status rpc.Status, backend rpc.BackendKind) {
+	m.jobs.WithLabelValues(string(status), string(backend)).Inc()
+}
+
+// Denied counts a refusal.
+func (m *Metrics) Denied(code rpc.Code, door rpc.Door) {
+	m.denials.WithLabelValues(string(code), string(door)).Inc()
+}
+
+// Pooled counts a jail from the helper.
+func (m *Metrics) Pooled(hit bool) {
+	result := "miss"
+	if hit {
+		result = "hit"
+	}
+	m.pool.WithLabelValues(result).Inc()
+}
+
+// Took counts a phase that began then and has just ended. It returns the time, for the next.
+func (m *Metrics) Took(phase Phase, began time.Time) time.Time {
+	now := time.Now()
+	m.phases.WithLabelValues(string(phase)).Observe(max(now.Sub(began), 0).Seconds())
+	return now
+}
+
+// Text returns them all, with the queue's load and the process's own.
+func (m *Metrics) Text(queued, running int) (string, error) {
+	gauge := func(name, help string, value int) prometheus.Collector {
+		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: prefix + name, Help: help}, func() float64 { return float64(value) })
+	}
+	all := prometheus.NewRegistry()
+	all.MustRegister(m.jobs, m.denials, m.pool, m.phases,
+		gauge("queue_depth", "Jobs that wait for a slot.", queued), gauge("jobs_running", "Jobs that have a slot.", running),
+		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	families, err := all.Gather()
+	var text strings.Builder
+	for i := 0; err == nil && i < len(families); i++ {
+		_, err = expfmt.MetricFamilyToText(&text, families[i])
+	}
+	return text.String(), err
+}

@@ -1,0 +1,47 @@
+package tree
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
+
+// OpenIf judges the folder that it has opened, and not the path, which symlinks can make say anything.
+func OpenIf(path string, judge func(actual string) error) (*Folder, error) {
+	// No magic links: /proc/PID/root of a process in another mount namespace
+	// would show its own idea of where the folder is.
+	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{
+		Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_MAGICLINKS,
+	})
+	if err != nil {
+		return nil, fmt.Errorf("open %s: %w", path, err)
+	}
+	defer unix.Close(fd)
+	opened := "/proc/self/fd/" + strconv.Itoa(fd)
+	actual, err := os.Readlink(opened)
+	if err == nil {
+		err = judge(actual)
+	}
+	if err != nil {
+		return nil, err
+	}
+	folder, err := OpenFolder(opened)
+	if err != nil {
+		return nil, fmt.Errorf("open %s: %w", path, errors.Unwrap(err))
+	}
+	return folder, nil
+}
+
+// Within reports whether a clean path is one of roots or beneath one, as those are written or as they resolve.
+func Within(path string, roots ...string) bool {
+	holds := func(root string) bool { return root == "/" || path == root || Beneath(path, root) }
+	return slices.ContainsFunc(roots, func(root string) bool {
+		resolved, err := filepath.EvalSymlinks(root)
+		return err == nil && (holds(root) || holds(resolved))
+	})
+}
