@@ -27,6 +27,8 @@ PER_ARCH := ./jail ./guest-agent/... ./internal/spawn
 # Vetting is lint's work, and would be done again for each set of flags.
 TEST = $(GO) test -vet=off -count=1
 TEST_HOST = $(AS_BUILT) $(TEST) -tags testhost -timeout 45m -v ./test/host
+# The official TypeScript client, for a test that is skipped without it.
+MCP_CLIENT := test/e2e/testdata/mcpclient
 TEST_TAGS := testhost,packaging
 
 # The race detector needs a C compiler.
@@ -51,7 +53,7 @@ packages: $(NFPM) ## Leave a deb and an rpm for each of ARCHES in DIST.
 			packaging/package.sh $$arch "$$tmp/$$arch" "$$tmp"; \
 	done
 
-test: ## Run the tests. Those that need root are skipped without it, and say so.
+test: $(if $(shell command -v npm),$(MCP_CLIENT)/node_modules) ## Run the tests. Those that need root are skipped without it, and say so.
 	$(TEST) $(RACE) ./...
 
 test-packages: packages ## Check the packages and `make install`, in scratch folders.
@@ -81,5 +83,8 @@ $(NFPM):
 	GOBIN=$(CURDIR)/bin/tools $(AS_BUILT) $(GO) install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
 	mv bin/tools/nfpm $@
 
+$(MCP_CLIENT)/node_modules: $(MCP_CLIENT)/package-lock.json
+	cd $(MCP_CLIENT) && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error
+
 clean:
-	rm -rf bin dist
+	rm -rf bin dist $(MCP_CLIENT)/node_modules

@@ -23,9 +23,11 @@ import (
 	"net"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/engine"
+	"github.com/agent-runner/agent-runner/daemon/internal/httpapi"
 	"github.com/agent-runner/agent-runner/daemon/internal/jsonrpc"
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/schedule"
@@ -62,6 +64,7 @@ type Options struct {
 type Runner struct {
 	engine *engine.Engine
 	local  *localSandboxes // nil with a helper
+	http   atomic.Pointer[httpapi.Door]
 
 	// open ends when the engine has stopped, and with it every connection.
 	open        context.Context
@@ -86,7 +89,7 @@ func Open(o Options) (*Runner, error) {
 		return nil, err
 	}
 	r := &Runner{}
-	parts := engine.Options{LoadConfig: o.reread, Store: s, SelfContained: o.SelfContained, Clock: schedule.HostClock{}, Log: log}
+	parts := engine.Options{LoadConfig: o.reread, Reconfigure: r.reconfigureDoors, Store: s, SelfContained: o.SelfContained, Clock: schedule.HostClock{}, Log: log}
 	parts.ServeAgent = func(conn net.Conn, caller engine.Caller) { jsonrpc.Serve(r.open, conn, r.engine, caller) }
 	if o.HelperSocket != "" {
 		parts.Helper = &helper.Client{Socket: o.HelperSocket}

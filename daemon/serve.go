@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/engine"
 	"github.com/agent-runner/agent-runner/daemon/internal/httpapi"
 	"github.com/agent-runner/agent-runner/daemon/internal/jsonrpc"
@@ -34,7 +36,7 @@ type Doors struct {
 	Socket string
 	// SocketGroup, a name or a number, may connect to that beside this user.
 	SocketGroup string
-	// Addr is HOST:PORT on the loopback, for HTTP.
+	// Addr is HOST:PORT for HTTP, by default the configuration's. Off the loopback it needs a key or a token.
 	Addr string
 }
 
@@ -42,7 +44,7 @@ type Doors struct {
 // jobs drain, after which the Runner is good only for Close. Under systemd it
 // reports its state, and feeds the watchdog.
 func (r *Runner) Serve(ctx context.Context, d Doors) error {
-	if d.Listener == nil && d.Socket == "" && d.Addr == "" {
+	if d.Addr = cmp.Or(d.Addr, r.engine.Config().HTTP.Addr); d.Listener == nil && d.Socket == "" && d.Addr == "" {
 		return errors.New("there is neither a socket nor an address to listen on")
 	}
 	if err := r.engine.BecomeDaemon(); err != nil {
@@ -86,14 +88,23 @@ func (r *Runner) openDoors(ctx context.Context, d Doors, doors *sync.WaitGroup) 
 	if d.Addr == "" {
 		return nil
 	}
-	listener, err := httpapi.Listen(ctx, d.Addr)
+	door, err := httpapi.Open(ctx, r.engine, d.Addr)
 	if err != nil {
 		return err
 	}
-	r.engine.Log.Info("listening", "url", "http://"+listener.Addr().String())
-	server := httpapi.NewServer(r.engine)
-	context.AfterFunc(r.open, func() { server.Close() })
-	doors.Go(func() { _ = server.Serve(listener) }) // it ends only when closed
+	r.http.Store(door)
+	r.engine.Log.Info("listening", "url", door.URL())
+	doors.Go(func() { door.Serve(r.open) })
+	return nil
+}
+
+func (r *Runner) reconfigureDoors(c *config.Config) error {
+	if door := r.http.Load(); door != nil {
+		return door.Reconfigure(c)
+	}
+	if c.HTTP.Addr != r.engine.Config().HTTP.Addr {
+		return errors.New("a change to http.addr takes a restart")
+	}
 	return nil
 }
 

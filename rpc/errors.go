@@ -1,6 +1,9 @@
 package rpc
 
-import "errors"
+import (
+	"errors"
+	"strings"
+)
 
 // A Code classifies an Error. Decide by it, never by the message.
 type Code string
@@ -39,6 +42,9 @@ const (
 	// CodeInternal is a fault of the runner or its host, such as a full disk.
 	CodeInternal Code = "internal"
 )
+
+// IsPolicy reports whether it is a refusal by policy.
+func (c Code) IsPolicy() bool { return strings.HasPrefix(string(c), "policy.") }
 
 // An Error is the runner's account of what went wrong, in a result or in place of one.
 type Error struct {

@@ -26,19 +26,28 @@ func noteLeftOut(count int, first []string) {
 
 func diffCommand(t *target) *cobra.Command {
 	return jobCommand(t, "diff [JOB_ID]", "Print a job's changes as a patch for git apply", func(ctx context.Context, c *rpc.Client, id rpc.JobID) error {
-		diff, err := c.Diff(ctx, id)
-		if err != nil {
-			return err
-		}
-		if _, err := io.WriteString(os.Stdout, diff.Patch); err != nil {
-			return err
-		}
-		noteLeftOut(diff.LeftOut, diff.LeftOutPaths)
-		if diff.Incomplete != "" {
-			return hinted(incompleteHint, "the patch is incomplete: %s", diff.Incomplete)
-		}
-		return nil
+		return printDiff(c.Diff(ctx, id))
 	})
+}
+
+func workspaceDiffCommand(t *target) *cobra.Command {
+	return onWorkspace(t, "diff ID", "Print the work that the folder of --from does not have, as a patch", func(c workspaceCall) error {
+		return printDiff(c.WorkspaceDiff(c.ctx, c.id))
+	})
+}
+
+func printDiff(diff *rpc.Diff, err error) error {
+	if err != nil {
+		return err
+	}
+	if _, err := io.WriteString(os.Stdout, diff.Patch); err != nil {
+		return err
+	}
+	noteLeftOut(diff.LeftOut, diff.LeftOutPaths)
+	if diff.Incomplete != "" {
+		return hinted(incompleteHint, "the patch is incomplete: %s", diff.Incomplete)
+	}
+	return nil
 }
 
 func applyCommand(t *target) *cobra.Command {
@@ -59,14 +68,8 @@ func applyCommand(t *target) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		rows := make([][]string, len(applied))
-		for i, change := range applied {
-			rows[i] = []string{string(change.Kind), change.Path}
-		}
-		if noteLeftOut(set.LeftOut, set.LeftOutPaths); len(rows) == 0 {
-			note("nothing to change")
-		}
-		return printTable(rows)
+		noteLeftOut(set.LeftOut, set.LeftOutPaths)
+		return printApplied(applied)
 	})
 	cmd.Long = "Write a job's changes into the folder that it was copied from, with your own rights. If a file\n" +
 		"that the job changed has also changed there, nothing is written. Nothing is ever written into\n" +
@@ -74,4 +77,29 @@ func applyCommand(t *target) *cobra.Command {
 	cmd.Flags().StringVarP(&dir, "dir", "C", "", "write into this `folder` instead")
 	must(cmd.MarkFlagDirname("dir"))
 	return cmd
+}
+
+func workspaceApplyCommand(t *target) *cobra.Command {
+	var dir string
+	cmd := onWorkspace(t, "apply ID", "Write that work into the folder, as apply does", func(c workspaceCall) error {
+		_, applied, err := apply.Workspace(c.ctx, c.Client, c.id, dir)
+		if err != nil {
+			return err
+		}
+		return printApplied(applied)
+	})
+	cmd.Flags().StringVarP(&dir, "dir", "C", "", "write into this `folder` instead")
+	must(cmd.MarkFlagDirname("dir"))
+	return cmd
+}
+
+func printApplied(applied []rpc.Change) error {
+	rows := make([][]string, len(applied))
+	for i, change := range applied {
+		rows[i] = []string{string(change.Kind), change.Path}
+	}
+	if len(rows) == 0 {
+		note("nothing to change")
+	}
+	return printTable(rows)
 }

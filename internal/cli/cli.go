@@ -33,7 +33,7 @@ func Main() int {
 	}
 	report(err)
 	if maps.Equal(cmd.Annotations, runsAJob) { // where 1 could be the command's own
-		if strings.HasPrefix(string(rpc.CodeOf(err)), "policy.") {
+		if rpc.CodeOf(err).IsPolicy() {
 			return statusDenied
 		}
 		return statusOurFailure
@@ -58,21 +58,10 @@ func Root() *cobra.Command {
 	root.AddCommand(
 		execCommand(t), runCommand(t), replayCommand(t), validateCommand(t), serveCommand(t),
 		jobsCommand(t), showCommand(t), logsCommand(t), cancelCommand(t), diffCommand(t), applyCommand(t),
-		workspaceCommand(t), cronCommand(t), gcCommand(t), doctorCommand(t), reloadCommand(t), imageCommand(t),
+		workspaceCommand(t), cronCommand(t), mcpCommand(t), keyCommand(t), auditCommand(t), metricsCommand(t),
+		gcCommand(t), doctorCommand(t), reloadCommand(t), imageCommand(t),
 	)
 	return root
-}
-
-// argumentsOf checks them against a usage line: NEEDED, [OPTIONAL], MANY...
-func argumentsOf(use string) cobra.PositionalArgs {
-	most := strings.Count(use, " ")
-	least := most - strings.Count(use, "[")
-	return func(cmd *cobra.Command, args []string) error {
-		if len(args) < least || len(args) > most && !strings.Contains(use, "...") {
-			return hinted("usage: "+cmd.UseLine(), "wrong number of arguments")
-		}
-		return checkText(args...)
-	}
 }
 
 // report prints an error as one line, then any microVM's console, and its hint.

@@ -49,28 +49,21 @@ type scheduleCall struct {
 }
 
 func onSchedule(t *target, use, short string, act func(scheduleCall) error) *cobra.Command {
-	return &cobra.Command{
-		Use: use, Short: short, Args: argumentsOf(use),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			c, err := t.openExisting()
-			if err != nil {
-				return err
-			}
+	cmd := withClient(t.openExisting, use, short, func(ctx context.Context, c *connection, id string) error {
+		return act(scheduleCall{c, ctx, rpc.ScheduleID(id)})
+	})
+	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, _ string) (ids []cobra.Completion, _ cobra.ShellCompDirective) {
+		if c, err := t.openExisting(); err == nil {
 			defer c.close()
-			return act(scheduleCall{c, cmd.Context(), rpc.ScheduleID(strings.Join(args, ""))})
-		},
-		ValidArgsFunction: func(cmd *cobra.Command, args []string, _ string) (ids []cobra.Completion, _ cobra.ShellCompDirective) {
-			if c, err := t.openExisting(); err == nil {
-				defer c.close()
-				if page, err := c.Schedules(cmd.Context(), rpc.PageParams{Limit: maxPage}); err == nil && len(args) == 0 {
-					for _, s := range page.Schedules {
-						ids = append(ids, string(s.ID))
-					}
+			if page, err := c.Schedules(cmd.Context(), rpc.PageParams{Limit: maxPage}); err == nil && len(args) == 0 {
+				for _, s := range page.Schedules {
+					ids = append(ids, string(s.ID))
 				}
 			}
-			return ids, cobra.ShellCompDirectiveNoFileComp
-		},
+		}
+		return ids, cobra.ShellCompDirectiveNoFileComp
 	}
+	return cmd
 }
 
 func (c scheduleCall) noteNextRun(s *rpc.Schedule) {
@@ -131,19 +124,18 @@ func addScheduleCommand(t *target) *cobra.Command {
 func listSchedulesCommand(t *target) *cobra.Command {
 	var asJSON bool
 	cmd := onSchedule(t, "list", "List your schedules, with their next runs and last outcomes", func(c scheduleCall) error {
-		all := rpc.ScheduleList{Schedules: []rpc.Schedule{}}
-		for more := true; more; more = all.NextCursor != "" {
-			page, err := c.Schedules(c.ctx, rpc.PageParams{Limit: maxPage, Cursor: all.NextCursor})
-			if err != nil {
-				return err
-			}
-			all.Schedules, all.NextCursor = append(all.Schedules, page.Schedules...), page.NextCursor
-		}
-		if asJSON {
-			return writeJSON(os.Stdout, all)
+		all, err := allPages(func(p rpc.PageParams) ([]rpc.Schedule, string, error) {
+			page, err := c.Schedules(c.ctx, p)
+			page = cmp.Or(page, &rpc.ScheduleList{})
+			return page.Schedules, page.NextCursor, err
+		})
+		if err != nil {
+			return err
+		} else if asJSON {
+			return writeJSON(os.Stdout, rpc.ScheduleList{Schedules: all})
 		}
 		rows := [][]string{{"SCHEDULE", "WHEN", "NEXT", "LAST", "WORKSPACE", "COMMAND"}}
-		for _, s := range all.Schedules {
+		for _, s := range all {
 			next, last, what := string(s.State), "-", s.Command
 			if s.NextRunAt != nil {
 				next = s.NextRunAt.Local().Format(time.DateTime)

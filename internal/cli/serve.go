@@ -31,7 +31,7 @@ func serveCommand(t *target) *cobra.Command {
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&doors.Addr, "addr", "", "serve HTTP on this loopback `HOST:PORT`, to this user only")
+	flags.StringVar(&doors.Addr, "addr", "", "serve HTTP on this `HOST:PORT`; until there is a key or a token, on the loopback and to this user only")
 	flags.StringVar(&doors.SocketGroup, "socket-group", "", "let this `group` connect to the socket too")
 	flags.StringVar(&t.HelperSocket, "helper-socket", "", "have the root helper at this `path` build the sandboxes")
 	flags.IntVar(&t.QueueCapacity, "queue-capacity", 0, "how many jobs may wait (default 256)")

@@ -28,6 +28,7 @@ func workspaceCommand(t *target) *cobra.Command {
 		workspaceExecCommand(t), workspaceGitCommand(t), cloneCommand(t),
 		lsCommand(t), catCommand(t), writeCommand(t), rmCommand(t), grepCommand(t),
 		checkpointCommand(t), restoreCommand(t), deleteCheckpointCommand(t), forkCommand(t),
+		workspaceDiffCommand(t), workspaceApplyCommand(t),
 	)
 	return cmd
 }
@@ -89,7 +90,7 @@ func printLine[T ~string](text T) error {
 
 func createWorkspaceCommand(t *target) *cobra.Command {
 	var flags settingsFlags
-	cmd := onWorkspace(t, "create [ID]", "Make an empty workspace, and print its id", func(c workspaceCall) error {
+	cmd := onWorkspace(t, "create [ID]", "Make a workspace, and print its id", func(c workspaceCall) error {
 		params, err := flags.over(c.id, rpc.WorkspaceSettings{})
 		if err != nil {
 			return err
@@ -124,19 +125,18 @@ func updateWorkspaceCommand(t *target) *cobra.Command {
 func listWorkspacesCommand(t *target) *cobra.Command {
 	var asJSON bool
 	cmd := onWorkspace(t, "list", "List your workspaces", func(c workspaceCall) error {
-		all := rpc.WorkspaceList{Workspaces: []rpc.WorkspaceSummary{}}
-		for more := true; more; more = all.NextCursor != "" {
-			page, err := c.Workspaces(c.ctx, rpc.PageParams{Limit: maxPage, Cursor: all.NextCursor})
-			if err != nil {
-				return err
-			}
-			all.Workspaces, all.NextCursor = append(all.Workspaces, page.Workspaces...), page.NextCursor
-		}
-		if asJSON {
-			return writeJSON(os.Stdout, all)
+		all, err := allPages(func(p rpc.PageParams) ([]rpc.WorkspaceSummary, string, error) {
+			page, err := c.Workspaces(c.ctx, p)
+			page = cmp.Or(page, &rpc.WorkspaceList{})
+			return page.Workspaces, page.NextCursor, err
+		})
+		if err != nil {
+			return err
+		} else if asJSON {
+			return writeJSON(os.Stdout, rpc.WorkspaceList{Workspaces: all})
 		}
 		rows := [][]string{{"WORKSPACE", "CREATED", "QUOTA", "BACKEND"}}
-		for _, w := range all.Workspaces {
+		for _, w := range all {
 			row := []string{string(w.ID), "damaged", "-", "-"}
 			if w.QuotaMB != nil {
 				row = []string{string(w.ID), w.CreatedAt.Local().Format(time.DateTime), fmt.Sprint(*w.QuotaMB, " MiB"), describeBackend(w.Backend)}
@@ -176,6 +176,9 @@ func describeWorkspace(w *rpc.WorkspaceInfo) [][]string {
 		{"created", w.CreatedAt.Local().Format(time.DateTime)},
 		{"size", fmt.Sprintf("%.1f of %d MiB (%s)", float64(w.UsedBytes)/(1<<20), *w.QuotaMB, w.Quota)},
 		{"backend", describeBackend(w.Backend)},
+	}
+	if w.From != "" {
+		rows = append(rows, []string{"from", w.From})
 	}
 	if w.Policy != nil && w.Policy.AllowedCommands != nil {
 		rows = append(rows, []string{"commands", cmp.Or(strings.Join(w.Policy.AllowedCommands, " "), "none")})

@@ -11,12 +11,13 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// settingsFlags are those of workspace create and update.
+// settingsFlags are those of workspace create and update, and of mcp.
 type settingsFlags struct {
 	set                *pflag.FlagSet
 	quotaMB            *int64
 	gitName, gitEmail  string
 	sshKey, knownHosts string
+	from               string
 	policy             rpc.Policy
 	env, unset         []string
 	limits             limitFlags
@@ -32,6 +33,9 @@ func (f *settingsFlags) add(cmd *cobra.Command) {
 	f.set.StringArrayVarP(&f.env, "env", "e", nil, "set a variable as `KEY=VALUE`, or pass on KEY from here (repeatable)")
 	if cmd.Name() == "update" {
 		f.set.StringArrayVar(&f.unset, "unset", nil, "remove the variable `KEY` (repeatable)")
+	} else {
+		f.set.StringVar(&f.from, "from", "", "start as a copy of this `folder`, without its secrets")
+		must(cmd.MarkFlagDirname("from"))
 	}
 	f.set.StringVar(&f.sshKey, "ssh-key", "", "the `file` of a private key for workspace git; an empty name removes it")
 	f.set.StringVar(&f.knownHosts, "ssh-known-hosts", "", "the `file` of the servers' keys, as ssh-keyscan prints them")
@@ -43,6 +47,13 @@ func (f *settingsFlags) add(cmd *cobra.Command) {
 // over returns the settings that the flags change, each with what old has beside that.
 func (f *settingsFlags) over(id rpc.WorkspaceID, old rpc.WorkspaceSettings) (rpc.WorkspaceParams, error) {
 	s := rpc.WorkspaceParams{ID: id, WorkspaceSettings: rpc.WorkspaceSettings{QuotaMB: f.quotaMB}}
+	if f.from != "" {
+		folders, err := absolute([]string{f.from})
+		if err != nil {
+			return s, err
+		}
+		s.From = folders[0]
+	}
 	if f.set.Changed("git-name") {
 		s.GitName = &f.gitName
 	}

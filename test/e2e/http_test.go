@@ -19,10 +19,14 @@ type response struct {
 // fetch sends a GET, or a POST of JSON if there is a body. headers are names and values in turn.
 func fetch(t *testing.T, url, body string, headers ...string) response {
 	t.Helper()
-	method := http.MethodGet
-	if body != "" {
-		method, headers = http.MethodPost, append([]string{"Content-Type", "application/json; charset=utf-8"}, headers...)
+	if body == "" {
+		return send(t, http.MethodGet, url, body, headers...)
 	}
+	return send(t, http.MethodPost, url, body, append([]string{"Content-Type", "application/json; charset=utf-8"}, headers...)...)
+}
+
+func send(t *testing.T, method, url, body string, headers ...string) response {
+	t.Helper()
 	request, err := http.NewRequestWithContext(t.Context(), method, url, strings.NewReader(body))
 	check(t, err)
 	for i := 0; i < len(headers); i += 2 {

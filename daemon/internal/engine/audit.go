@@ -26,6 +26,9 @@ func (e *Engine) Decided(entry rpc.AuditEntry) {
 	e.note(entry)
 }
 
+// CountDenial is for one that is like another which has just been recorded.
+func (e *Engine) CountDenial(code rpc.Code, door rpc.Door) { e.metrics.Denied(code, door) }
+
 func (e *Engine) note(entry rpc.AuditEntry) {
 	if entry.Outcome == rpc.OutcomeDeny {
 		e.metrics.Denied(entry.Code, entry.Door)

@@ -1,114 +1,134 @@
-// Package httpapi is the door for HTTP. It has no keys, so it serves only the
+// Package httpapi is the door for HTTP. Each route calls a method of the table.
+//
+// Until the store has a key, or the configuration a token, it serves only the
 // loopback, and there only the user that the daemon runs as.
 package httpapi
 
 import (
 	"cmp"
-	"encoding/json"
-
-	"io"
-	"log/slog"
-	"mime"
+	"errors"
 	"net/http"
-	"path/filepath"
-	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
-	"github.com/agent-runner/agent-runner/daemon/internal/engine"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/methods"
-	"github.com/agent-runner/agent-runner/daemon/internal/request"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// NewServer returns a server for a listener from Listen.
-func NewServer(e *engine.Engine) *http.Server {
-	d := door{e}
-	mux := http.NewServeMux()
-	mux.HandleFunc("GET /health", func(w http.ResponseWriter, _ *http.Request) { respond(w, http.StatusOK, []byte(`{"status":"ok"}`)) })
-	mux.HandleFunc("POST /v1/jobs", d.submit)
-	mux.HandleFunc("GET /v1/jobs/{id}", d.onJob("job.get"))
-	mux.HandleFunc("GET /v1/jobs/{id}/artifacts", d.onJob("job.artifacts"))
-	return &http.Server{
-		Handler: guard(mux), ConnContext: identify,
-		ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute,
-		ErrorLog: slog.NewLogLogger(e.Log.Handler(), slog.LevelWarn),
-	}
+// An exchange is a request whose caller is known.
+type exchange struct {
+	methods.Call
+	w http.ResponseWriter
+	r *http.Request
 }
 
-type door struct{ engine *engine.Engine }
+// routes answer, or return an error for which nothing has been written.
+var routes = map[string]func(exchange) error{
+	"GET /metrics": exchange.metrics,
 
-func (d door) submit(w http.ResponseWriter, r *http.Request) {
-	// A web page can send other types without asking first.
-	if kind, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); kind != "application/json" {
-		refuse(w, http.StatusUnsupportedMediaType, fault.Invalid("Content-Type", "must be application/json"))
-		return
-	}
-	body, err := io.ReadAll(io.LimitReader(r.Body, codec.MaxMessage+1))
-	var job *rpc.RunJobRequest
-	if err == nil {
-		job, err = request.Parse(body)
-	}
-	if err == nil && job.Workspace.Path != "" {
-		job.Workspace.Path, err = filepath.Abs(job.Workspace.Path)
-	}
-	if err != nil {
-		fail(w, fault.From(err, rpc.CodeInvalid, ""))
-		return
-	}
-	invoke(d, w, r, "job.submit", rpc.RequestParams{Request: job}, http.StatusAccepted)
+	"POST /v1/jobs":                          exchange.submit,
+	"GET /v1/jobs":                           queried("job.list", func(*rpc.ListParams, rpc.WorkspaceID) {}),
+	"GET /v1/jobs/{job}":                     onJob("job.get"),
+	"POST /v1/jobs/{job}/cancel":             onJob("job.cancel"),
+	"GET /v1/jobs/{job}/output":              exchange.output,
+	"GET /v1/jobs/{job}/artifacts":           onJob("job.artifacts"),
+	"GET /v1/jobs/{job}/artifacts/{path...}": exchange.artifact,
+
+	"POST /workspaces":                    posted("workspace.create", http.StatusCreated, func(*rpc.WorkspaceParams, rpc.WorkspaceID) {}),
+	"GET /workspaces":                     queried("workspace.list", func(*rpc.PageParams, rpc.WorkspaceID) {}),
+	"GET /workspaces/{id}":                queried("workspace.info", func(p *rpc.WorkspaceIDParams, id rpc.WorkspaceID) { p.ID = id }),
+	"DELETE /workspaces/{id}":             queried("workspace.delete", func(p *rpc.WorkspaceIDParams, id rpc.WorkspaceID) { p.ID = id }),
+	"POST /workspaces/{id}/exec":          exchange.exec,
+	"POST /workspaces/{id}/git":           exchange.git,
+	"GET /workspaces/{id}/files":          queried("workspace.files", func(p *rpc.FilesParams, id rpc.WorkspaceID) { p.ID = id }),
+	"GET /workspaces/{id}/files/content":  queried("workspace.read", func(p *rpc.ReadParams, id rpc.WorkspaceID) { p.ID = id }),
+	"GET /workspaces/{id}/files/grep":     queried("workspace.grep", func(p *rpc.GrepParams, id rpc.WorkspaceID) { p.ID = id }),
+	"GET /workspaces/{id}/files/download": exchange.download,
+	"POST /workspaces/{id}/files/write":   posted("workspace.write", http.StatusOK, func(p *rpc.WriteParams, id rpc.WorkspaceID) { p.ID = id }),
 }
 
-func (d door) onJob(method string) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		id := rpc.JobID(r.PathValue("id"))
-		if request.CheckID(id) != nil {
-			fail(w, fault.New(rpc.CodeNotFound, "", "there is no job %.80q", id))
-			return
-		}
-		invoke(d, w, r, method, rpc.JobParams{JobID: id}, http.StatusOK)
-	}
-}
-
-func invoke[P any](d door, w http.ResponseWriter, r *http.Request, method string, params P, status int) {
+// invoke returns a method's result in JSON.
+func invoke[P any](x exchange, method string, params P) ([]byte, error) {
 	encoded, err := codec.Marshal(params)
 	if err != nil {
-		fail(w, fault.From(err, rpc.CodeInvalid, ""))
-		return
+		return nil, fault.From(err, rpc.CodeInvalid, "")
 	}
-	result, failure := methods.Call{Engine: d.engine}.Invoke(r.Context(), method, encoded)
-	if failure != nil {
-		fail(w, failure)
-		return
+	result, failure := x.Invoke(x.r.Context(), method, encoded)
+	return result, asError(failure)
+}
+
+func asError(e *rpc.Error) error {
+	if e == nil {
+		return nil
 	}
-	respond(w, status, result)
+	return e
+}
+
+// call is invoke, decoded.
+func call[R, P any](x exchange, method string, params P) (*R, error) {
+	result, err := invoke(x, method, params)
+	if err != nil {
+		return nil, err
+	}
+	return codec.Unmarshal[R](result)
+}
+
+// relay answers with a method's result as it is.
+func relay[P any](x exchange, method string, params P, status int) error {
+	result, err := invoke(x, method, params)
+	if err == nil {
+		respond(x.w, status, result)
+	}
+	return err
+}
+
+func (x exchange) metrics() error {
+	m, err := call[rpc.Metrics](x, "system.metrics", struct{}{})
+	if err == nil {
+		x.w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+		_, _ = x.w.Write([]byte(m.Text)) // a client that has gone needs no answer
+	}
+	return err
 }
 
 var statuses = map[rpc.Code]int{
 	rpc.CodeInvalid:            http.StatusUnprocessableEntity,
+	rpc.CodeSnapshotFailed:     http.StatusUnprocessableEntity,
 	rpc.CodeTooLarge:           http.StatusRequestEntityTooLarge,
 	rpc.CodeConflict:           http.StatusConflict,
 	rpc.CodeNotFound:           http.StatusNotFound,
 	rpc.CodeUnauthorized:       http.StatusForbidden,
+	rpc.CodeRateLimited:        http.StatusTooManyRequests,
+	rpc.CodeQuotaExceeded:      http.StatusInsufficientStorage,
 	rpc.CodeQueueFull:          http.StatusServiceUnavailable,
 	rpc.CodeBackendUnavailable: http.StatusServiceUnavailable,
 }
 
-func fail(w http.ResponseWriter, e *rpc.Error) {
-	refuse(w, cmp.Or(statuses[e.Code], http.StatusInternalServerError), e)
+// A withStatus is an error whose code does not tell its status.
+type withStatus struct {
+	status int
+	error
 }
 
-func refuse(w http.ResponseWriter, status int, e *rpc.Error) {
-	if status == http.StatusServiceUnavailable {
-		w.Header().Set("Retry-After", "1")
+func (e withStatus) Unwrap() error { return e.error }
+
+func fail(w http.ResponseWriter, err error) {
+	e := fault.From(err, rpc.CodeInternal, "")
+	status := statuses[e.Code]
+	if own, has := errors.AsType[withStatus](err); has {
+		status = own.status
+	} else if status == 0 && e.Code.IsPolicy() {
+		status = http.StatusForbidden
+	}
+	if status == http.StatusServiceUnavailable || status == http.StatusTooManyRequests {
+		w.Header().Set("Retry-After", cmp.Or(e.Details["retry_after_seconds"], "1"))
 	}
 	body, _ := codec.Marshal(map[string]*rpc.Error{"error": e}) // plain data, which always encodes
-	respond(w, status, body)
+	respond(w, cmp.Or(status, http.StatusInternalServerError), body)
 }
 
-func respond(w http.ResponseWriter, status int, body json.RawMessage) {
+func respond(w http.ResponseWriter, status int, body []byte) {
 	w.Header().Set("Content-Type", "application/json")
-	w.Header().Set("X-Content-Type-Options", "nosniff")
 	w.WriteHeader(status)
 	_, _ = w.Write(append(body, '\n')) // a client that has gone needs no answer
 }

@@ -21,7 +21,7 @@ func (c Call) record(entry rpc.AuditEntry, err *rpc.Error) {
 		entry.Code, entry.Message = err.Code, err.Message
 	}
 	switch code := entry.Code; {
-	case strings.HasPrefix(string(code), "policy."), code == rpc.CodeUnauthorized, code == rpc.CodeQuotaExceeded, code == rpc.CodeQueueFull:
+	case code.IsPolicy(), code == rpc.CodeUnauthorized, code == rpc.CodeQuotaExceeded, code == rpc.CodeQueueFull:
 		entry.Outcome = rpc.OutcomeDeny
 	case slices.Contains(unrecorded, entry.Action), code == rpc.CodeInvalid, code == rpc.CodeTooLarge:
 		return

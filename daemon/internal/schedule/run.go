@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
-	"strings"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -125,7 +124,7 @@ func judge(r *rpc.RunJobResult) (_ rpc.RunStatus, again bool) {
 		return rpc.RunFailed, false // it has done its work, but not all of that was kept
 	case r.Status == rpc.StatusCompleted:
 		return rpc.RunFailed, true
-	case r.Status == rpc.StatusPolicyDenied, strings.HasPrefix(string(code), "policy."):
+	case r.Status == rpc.StatusPolicyDenied, code.IsPolicy():
 		return rpc.RunDenied, false
 	}
 	switch code {

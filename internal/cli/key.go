@@ -1,0 +1,84 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+func keyCommand(t *target) *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "key", Short: "Manage the API keys for HTTP, as the operator",
+		Example: "  agent-runner key create ci --root /srv/projects\n  agent-runner key create playground --workspace demo",
+		Args:    cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	cmd.AddCommand(createKeyCommand(t), listKeysCommand(t),
+		withClient(t.openExisting, "revoke ID", "Have a key refused from its next request on", func(ctx context.Context, c *connection, id string) error {
+			_, err := c.RevokeKey(ctx, rpc.KeyID(id))
+			return err
+		}))
+	return cmd
+}
+
+func createKeyCommand(t *target) *cobra.Command {
+	var p rpc.KeyParams
+	var asJSON bool
+	cmd := withClient(t.open, "create [NAME]", "Make a key, and print it: this once", func(ctx context.Context, c *connection, name string) (err error) {
+		if p.Roots, err = absolute(p.Roots); err != nil {
+			return err
+		}
+		p.Name, p.Owner = name, callerNamed(p.Owner)
+		key, err := c.CreateKey(ctx, p)
+		switch {
+		case err != nil:
+			return err
+		case asJSON:
+			return writeJSON(os.Stdout, key)
+		case c.runner != nil:
+			note("it is for a daemon on the store %s", c.store)
+		}
+		return printLine(key.Secret)
+	})
+	cmd.Flags().StringArrayVar(&p.Roots, "root", nil, "let a server key's jobs copy what is in this `folder` (repeatable)")
+	cmd.Flags().StringVarP((*string)(&p.Workspace), "workspace", "w", "", "make a public key, for the workspace with this `id` alone")
+	cmd.Flags().StringVar(&p.Owner, "owner", "", "the `user` or server key that has that workspace (default: you)")
+	addJSONFlag(cmd, &asJSON)
+	return cmd
+}
+
+func listKeysCommand(t *target) *cobra.Command {
+	var asJSON bool
+	cmd := withClient(t.openExisting, "list", "List the keys", func(ctx context.Context, c *connection, _ string) error {
+		keys, err := allPages(func(p rpc.PageParams) ([]rpc.Key, string, error) {
+			page, err := c.Keys(ctx, p)
+			page = cmp.Or(page, &rpc.KeyList{})
+			return page.Keys, page.NextCursor, err
+		})
+		if err != nil {
+			return err
+		} else if asJSON {
+			return writeJSON(os.Stdout, rpc.KeyList{Keys: keys})
+		}
+		rows := [][]string{{"KEY", "NAME", "CREATED", "STATE", "REACHES"}}
+		for _, k := range keys {
+			state, reach := "active", commandLine(k.Roots)
+			if k.RevokedAt != nil {
+				state = "revoked"
+			} else if k.Kind == "" {
+				state = "damaged"
+			}
+			if k.Workspace != "" {
+				reach = "the workspace " + string(k.Workspace) + " of " + k.Owner
+			}
+			rows = append(rows, []string{string(k.ID), cmp.Or(k.Name, "-"), k.CreatedAt.Local().Format(time.DateTime), state, cmp.Or(reach, "-")})
+		}
+		return printTable(rows)
+	})
+	addJSONFlag(cmd, &asJSON)
+	return cmd
+}

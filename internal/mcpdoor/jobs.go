@@ -1,0 +1,142 @@
+package mcpdoor
+
+import (
+	"cmp"
+	_ "embed"
+	"encoding/json"
+	"errors"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/daemon"
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const sandboxRun = "sandbox_run"
+
+// runSchema describes the common fields of a request. ParseRequest judges all of them.
+//
+//go:embed sandbox_run.json
+var runSchema []byte
+
+type runInput struct {
+	Request    json.RawMessage `json:"request"`
+	Background bool            `json:"background,omitempty"`
+}
+
+type cancelInput struct {
+	JobID rpc.JobID `json:"job_id"`
+}
+
+type getInput struct {
+	JobID  rpc.JobID  `json:"job_id"`
+	Wait   bool       `json:"wait,omitempty" jsonschema:"wait for the job to end"`
+	Stream rpc.Stream `json:"stream,omitempty" jsonschema:"stdout or stderr: return only that one, uncut, from offset on"`
+	Offset int64      `json:"offset,omitempty" jsonschema:"in bytes; next_offset is where to go on"`
+}
+
+func (d *door) addJobTools() {
+	run := tool(sandboxRun, writes, "Run one command in a fresh sandbox, on a throw-away copy of a folder or on files given inline. "+
+		"The source is never changed. For work in several steps, use workspace_exec.")
+	run.InputSchema = json.RawMessage(runSchema)
+	add(d, run, d.run)
+	add(d, tool("job_get", reads, "Fetch a job's result so far, or read more of its output."), d.get)
+	add(d, tool("job_cancel", writes, "Kill a job that runs in the background, and return its result."), func(c call, in *cancelInput) (*jobResult, error) {
+		result, err := shorten(d.Client.Cancel(c.ctx, in.JobID))
+		if err == nil && result.Status == rpc.StatusCancelled { // as was asked
+			result.Error = nil
+		}
+		return result, err
+	})
+}
+
+func (d *door) run(c call, in *runInput) (*jobResult, error) {
+	r, err := daemon.ParseRequest(in.Request)
+	if err == nil {
+		err = errors.Join(d.bindPolicy(&r.Policy), d.bindSource(&r.Workspace))
+	}
+	if err != nil {
+		return nil, err
+	}
+	if r.Backend = *cmp.Or(d.Workspace.Backend, &r.Backend); !in.Background && c.progress == nil {
+		return shorten(d.Client.Run(c.ctx, r))
+	} else if !in.Background {
+		return shorten(d.Client.Stream(c.ctx, r, c.progress.events()))
+	}
+	submission, err := d.Client.Submit(c.ctx, r)
+	if err != nil {
+		return nil, err
+	}
+	return shorten(d.Client.Get(c.ctx, submission.JobID))
+}
+
+// bindPolicy lets a request narrow what the user has chosen, and never widen it.
+func (d *door) bindPolicy(p *rpc.Policy) error {
+	beyond := func(asked, chosen []string) bool {
+		return !slices.Contains(chosen, "*") && slices.ContainsFunc(asked, func(name string) bool { return !slices.Contains(chosen, name) })
+	}
+	isOpen := func(p *rpc.Policy) bool { return strings.EqualFold(string(p.Network), string(rpc.NetworkEnabled)) }
+	switch own := &d.Policy; {
+	case !isOpen(own) && (isOpen(p) && !slices.Contains(own.AllowedHosts, "*") || beyond(p.AllowedHosts, own.AllowedHosts)):
+		return refusal(rpc.CodeNetworkDenied, hostHint, "policy.allowed_hosts may name only these: %q", own.AllowedHosts)
+	case own.AllowedCommands == nil:
+	case beyond(p.AllowedCommands, own.AllowedCommands):
+		return refusal(rpc.CodeCommandDenied, "leave it out", "policy.allowed_commands may name only these: %q", own.AllowedCommands)
+	case p.AllowedCommands == nil:
+		p.AllowedCommands = own.AllowedCommands
+	}
+	return nil
+}
+
+func (d *door) bindSource(w *rpc.Workspace) (err error) {
+	if w.ID != "" {
+		return refusal(rpc.CodeUnauthorized, "use workspace_exec", "workspace.id: sandbox_run has no persistent workspace")
+	}
+	if w.Path == "" {
+		return nil
+	}
+	if w.Path, err = filepath.Abs(w.Path); err != nil || len(d.Roots) == 0 {
+		return err
+	}
+	if w.Path, err = filepath.EvalSymlinks(w.Path); err != nil || !tree.Within(w.Path, d.Roots...) {
+		return refusal(rpc.CodePathDenied, "the user can add a folder with --root", "workspace.path must be a folder within %q", d.Roots)
+	}
+	return nil
+}
+
+var errEnough = errors.New("enough output")
+
+func (d *door) get(c call, in *getInput) (*jobResult, error) {
+	if in.Stream != "" && in.Stream != rpc.Stdout && in.Stream != rpc.Stderr {
+		return nil, refusal(rpc.CodeInvalid, "", "stream: must be stdout or stderr")
+	}
+	result, err := shorten(d.Client.Attach(c.ctx, rpc.AttachParams{JobID: in.JobID, NoWait: !in.Wait}, nil))
+	if err != nil || in.Stream == "" {
+		return result, err
+	}
+	var text []byte
+	end := in.Offset
+	_, err = d.Client.Attach(c.ctx, rpc.AttachParams{JobID: in.JobID, StdoutOffset: in.Offset, StderrOffset: in.Offset, NoWait: true}, func(chunk rpc.OutputChunk) error {
+		if chunk.Stream != in.Stream {
+			return nil
+		}
+		if len(text) == maxStdout || len(text) > 0 && chunk.Offset != end { // the record has a gap there
+			return errEnough
+		}
+		part := chunk.Data[:min(len(chunk.Data), maxStdout-len(text))]
+		if text, end = append(text, part...), chunk.Offset+int64(len(part)); len(part) < len(chunk.Data) {
+			return errEnough
+		}
+		return nil
+	})
+	if result.Truncated = errors.Is(err, errEnough); err != nil && !result.Truncated {
+		return nil, err
+	}
+	result.Stdout, result.Stderr, result.NextOffset = strings.ToValidUTF8(string(text), "\uFFFD"), "", end
+	if in.Stream == rpc.Stderr {
+		result.Stdout, result.Stderr = "", result.Stdout
+	}
+	return result, nil
+}

@@ -1,0 +1,106 @@
+// Package mcpdoor offers the API to a model, as tools of the Model Context Protocol.
+// It is a client of the runner like any other, and starts no process itself.
+package mcpdoor
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	"github.com/modelcontextprotocol/go-sdk/mcp"
+
+	"github.com/agent-runner/agent-runner/internal/version"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// Options are what the user has chosen for the model.
+type Options struct {
+	Client *rpc.Client
+	// Workspace is made at its first use, unless it is there. With no ID it is a new one.
+	// Its backend, if it has one, is sandbox_run's too.
+	Workspace rpc.WorkspaceParams
+	// Policy has the commands and the network that bind sandbox_run too.
+	Policy rpc.Policy
+	// Roots, unless empty, are the only folders that sandbox_run may copy.
+	Roots []string
+	// MayApply offers workspace_apply, if there is a folder to write to.
+	MayApply bool
+}
+
+type door struct {
+	Options
+	server *mcp.Server
+
+	mu           sync.Mutex
+	id           rpc.WorkspaceID // empty until it is needed
+	made, worked bool
+	editing      sync.Mutex
+}
+
+const instructions = "These tools run commands in a Linux sandbox. The workspace_ tools share one folder, which keeps its files and $HOME from call to call; " +
+	"paths are relative to it. No process outlives its call. An error has a hint that says what to change."
+
+// Serve answers one client on stdin and stdout. It returns the workspace that it has made and left, if any.
+func Serve(ctx context.Context, o Options) (left rpc.WorkspaceID, _ error) {
+	d := &door{Options: o, server: mcp.NewServer(&mcp.Implementation{Name: "agent-runner", Version: version.Number}, &mcp.ServerOptions{Instructions: instructions})}
+	d.Client = o.Client.ForMCP()
+	d.addJobTools()
+	d.addWorkspaceTools()
+	d.addFileTools()
+	if d.hasFolder(ctx) {
+		d.addFolderTools()
+	}
+	d.server.AddReceivingMiddleware(func(next mcp.MethodHandler) mcp.MethodHandler {
+		return func(callCtx context.Context, method string, r mcp.Request) (mcp.Result, error) {
+			if call, ok := r.(*mcp.CallToolRequest); ok && call.Params.Name == "sandbox/run" {
+				call.Params.Name = sandboxRun
+			}
+			callCtx, cancel := context.WithCancel(callCtx)
+			defer cancel()
+			defer context.AfterFunc(ctx, cancel)()
+			return next(callCtx, method, r)
+		}
+	})
+	err := d.server.Run(ctx, patientStdio{})
+	if ctx.Err() != nil {
+		err = nil
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.made && !d.worked && o.Workspace.ID == "" { // nothing is lost with it
+		return "", errors.Join(err, d.Client.DeleteWorkspace(context.WithoutCancel(ctx), d.id))
+	} else if d.made {
+		left = d.id
+	}
+	return left, err
+}
+
+func (d *door) hasFolder(ctx context.Context) bool {
+	if d.Workspace.From != "" || d.Workspace.ID == "" {
+		return d.Workspace.From != ""
+	}
+	info, err := d.Client.WorkspaceInfo(ctx, d.Workspace.ID)
+	return err == nil && info.From != ""
+}
+
+// workspace returns the one that the tools work in.
+func (d *door) workspace(ctx context.Context, e effect) (rpc.WorkspaceID, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.worked = d.worked || e != reads; d.id != "" {
+		return d.id, nil
+	}
+	var info *rpc.WorkspaceInfo
+	var err error
+	if d.Workspace.ID != "" {
+		info, err = d.Client.WorkspaceInfo(ctx, d.Workspace.ID)
+	}
+	if d.Workspace.ID == "" || rpc.CodeOf(err) == rpc.CodeNotFound {
+		info, err = d.Client.CreateWorkspace(ctx, d.Workspace)
+		d.made = err == nil
+	}
+	if err == nil {
+		d.id = info.ID
+	}
+	return d.id, err
+}

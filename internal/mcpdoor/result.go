@@ -1,0 +1,76 @@
+package mcpdoor
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// A result is for a context window: it has this much of each stream and list.
+const (
+	maxStdout, maxStderr = 16_000, 8_000
+	maxListed            = 20
+)
+
+type jobResult struct {
+	JobID      rpc.JobID  `json:"job_id"`
+	Status     rpc.Status `json:"status"`
+	ExitCode   *int       `json:"exit_code,omitempty"`
+	Signal     *string    `json:"signal,omitempty"`
+	Stdout     string     `json:"stdout"`
+	Stderr     string     `json:"stderr"`
+	Truncated  bool       `json:"truncated,omitempty" jsonschema:"output was cut in the middle; job_get with stream and offset reads the rest"`
+	NextOffset int64      `json:"next_offset,omitempty"`
+	DurationMS int64      `json:"duration_ms"`
+	Changes    []string   `json:"changes,omitempty"`
+	Artifacts  []string   `json:"artifacts,omitempty"`
+	// Notes have what the command's own output will not explain.
+	Notes []string `json:"notes,omitempty"`
+	Error *problem `json:"error,omitempty"`
+}
+
+// failed is false of a command that has run to its end, whatever its exit code.
+func (r *jobResult) failed() bool { return r.Error != nil && r.Status != rpc.StatusCompleted }
+
+func shorten(r *rpc.RunJobResult, err error) (*jobResult, error) {
+	if err != nil {
+		return nil, err
+	}
+	short := &jobResult{
+		JobID: r.JobID, Status: r.Status, ExitCode: r.ExitCode, Signal: r.Signal, DurationMS: r.DurationMS, Error: problemOf(r.Error),
+		Stdout: cut(r.Stdout.Text, maxStdout), Stderr: cut(r.Stderr.Text, maxStderr),
+		Truncated: r.Stdout.Truncated || r.Stderr.Truncated || len(r.Stdout.Text) > maxStdout || len(r.Stderr.Text) > maxStderr,
+		Changes:   listed(r.Changes, describeChange),
+		Artifacts: listed(r.Artifacts, func(a rpc.Artifact) string { return a.Path }),
+		Notes: append(listed(r.LimitsHit, func(l rpc.LimitName) string { return fmt.Sprintf("the job met its %s limit", l) }),
+			listed(r.Network.Denied, func(c rpc.Connections) string { return "the network policy denied " + c.Host + ": " + hostHint })...),
+	}
+	if r.Status == rpc.StatusTimedOut && short.Error != nil {
+		short.Error.Hint = "give it a longer timeout, or less to do; it must not wait for input, or stay up as a server"
+	}
+	return short, nil
+}
+
+const hostHint = "the user can allow a host by starting this server with --allow-host"
+
+func describeChange(c rpc.Change) string { return string(c.Kind) + " " + c.Path }
+
+func listed[T any](all []T, describe func(T) string) (texts []string) {
+	for _, item := range all[:min(len(all), maxListed)] {
+		texts = append(texts, describe(item))
+	}
+	if more := len(all) - maxListed; more > 0 {
+		texts = append(texts, fmt.Sprint("and ", more, " more"))
+	}
+	return texts
+}
+
+// cut keeps more of the end, where a command says what went wrong.
+func cut(text string, most int) string {
+	if len(text) <= most {
+		return text
+	}
+	head, tail := text[:most/3], text[len(text)-2*most/3:]
+	return strings.ToValidUTF8(fmt.Sprintf("%s\n[... cut from byte %d on ...]\n%s", head, len(head), tail), "")
+}

@@ -1,0 +1,88 @@
+package mcpdoor
+
+import (
+	"cmp"
+
+	"github.com/agent-runner/agent-runner/internal/apply"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const maxPatch = 40_000
+
+type execInput struct {
+	Command string  `json:"command" jsonschema:"a Bash command line"`
+	Cwd     string  `json:"cwd,omitempty" jsonschema:"the folder to run in, relative to the workspace"`
+	Timeout float64 `json:"timeout,omitempty" jsonschema:"in seconds: by default 120, at most 300"`
+}
+
+type gitInput struct {
+	Operation string   `json:"operation" jsonschema:"one of status, diff, add, commit, push, pull, log, branch, checkout, stash, show, blame, fetch"`
+	Args      []string `json:"args,omitempty" jsonschema:"its arguments, each as one string and with no shell quoting"`
+	Cwd       string   `json:"cwd,omitempty" jsonschema:"the repository's folder, relative to the workspace"`
+}
+
+type checkpointInput struct {
+	Checkpoint string `json:"checkpoint,omitempty" jsonschema:"a name of letters, digits, - and _"`
+}
+
+type checkpointResult struct {
+	Checkpoint string `json:"checkpoint"`
+}
+
+func nameOf(c *rpc.Checkpoint, err error) (*checkpointResult, error) {
+	return &checkpointResult{cmp.Or(c, &rpc.Checkpoint{}).Name}, err
+}
+
+func (d *door) addWorkspaceTools() {
+	addInWorkspace(d, "workspace_exec", writes, "Run a Bash command line in the workspace, and return its exit code, its output and the files that it changed. "+
+		"Files last; processes, variables and the current folder do not. There is no stdin, and no network but to hosts that the user has allowed.",
+		func(c call, in *execInput) (*jobResult, error) {
+			return shorten(d.Client.WorkspaceExec(c.ctx, rpc.WorkspaceExecParams{ID: c.id, Command: in.Command, Cwd: in.Cwd, Timeout: in.Timeout}, c.progress.events()))
+		})
+	addInWorkspace(d, "workspace_git", writes, "Run a git operation in the workspace. Only this tool has the workspace's credentials for push, pull and fetch.",
+		func(c call, in *gitInput) (*jobResult, error) {
+			return shorten(d.Client.WorkspaceGit(c.ctx, rpc.WorkspaceGitParams{ID: c.id, Operation: in.Operation, Args: in.Args, Cwd: in.Cwd}))
+		})
+	addInWorkspace(d, "workspace_checkpoint", writes, "Save the workspace as it is now, before a step that you may want to undo. It gets a name if you give none.",
+		func(c call, in *checkpointInput) (*checkpointResult, error) {
+			return nameOf(d.Client.Checkpoint(c.ctx, rpc.CheckpointParams{ID: c.id, Checkpoint: in.Checkpoint}))
+		})
+	addInWorkspace(d, "workspace_restore", destroys, "Put the workspace back as a checkpoint has it, by default the latest. All that was done since is lost.",
+		func(c call, in *checkpointInput) (*checkpointResult, error) {
+			return nameOf(d.Client.Restore(c.ctx, rpc.CheckpointParams{ID: c.id, Checkpoint: in.Checkpoint}))
+		})
+}
+
+type diffResult struct {
+	Patch      string `json:"patch"`
+	Truncated  bool   `json:"truncated,omitempty"`
+	Incomplete string `json:"incomplete,omitempty" jsonschema:"why the changes cannot be applied"`
+}
+
+type applyResult struct {
+	Folder  string   `json:"folder"`
+	Applied []string `json:"applied"`
+}
+
+func (d *door) addFolderTools() {
+	addInWorkspace(d, "workspace_diff", reads, "The workspace is a copy of the user's folder. Show, as a patch, the work that the folder does not have yet. "+
+		"Commits, caches and secret files are not part of it.",
+		func(c call, _ *struct{}) (*diffResult, error) {
+			diff, err := d.Client.WorkspaceDiff(c.ctx, c.id)
+			if err != nil {
+				return nil, err
+			}
+			return &diffResult{cut(diff.Patch, maxPatch), len(diff.Patch) > maxPatch, diff.Incomplete}, nil
+		})
+	if !d.MayApply {
+		return
+	}
+	addInWorkspace(d, "workspace_apply", destroys, "Write what workspace_diff shows into the user's real folder, outside the sandbox. Use it when the work is done. "+
+		"If the user has changed one of the same files, nothing is written.",
+		func(c call, _ *struct{}) (*applyResult, error) {
+			d.editing.Lock()
+			defer d.editing.Unlock()
+			folder, applied, err := apply.Workspace(c.ctx, d.Client, c.id, d.Workspace.From)
+			return &applyResult{folder, append([]string{}, listed(applied, describeChange)...)}, err
+		})
+}
