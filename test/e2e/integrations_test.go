@@ -21,7 +21,7 @@ func TestTheExamplesOfIntegrationsPrintWhatTheySay(t *testing.T) {
 	}
 	for language, argv := range map[string][]string{"sh": {"sh"}, "python": {"python3"}, "go": {"go", "run", "-trimpath"}} {
 		file := t.TempDir() + "/example." + language
-		check(t, os.WriteFile(file, []byte(code[language]), 0o600)) //nolint:gosec // only the text comes from a file
+		check(t, os.WriteFile(file, []byte(code[language]), 0o600))
 		cmd := exec.CommandContext(t.Context(), argv[0], append(argv[1:], file)...)
 		cmd.Env = append(os.Environ(), "AGENT_RUNNER_SOCKET="+s.socket, "CGO_ENABLED=0")
 		equal(t, language, succeed(t, cmd), prints[language])

@@ -3,6 +3,7 @@ package httpapi
 import (
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -73,7 +74,7 @@ func (s *eventStream) keepAlive() (stop func()) {
 }
 
 func (s *eventStream) output(chunk rpc.OutputChunk) error {
-	text := append(s.partial[chunk.Stream], chunk.Data...)
+	text := slices.Concat(s.partial[chunk.Stream], chunk.Data)
 	whole := len(text)
 	for i := whole - 1; i >= max(len(text)-utf8.UTFMax, 0); i-- {
 		if utf8.RuneStart(text[i]) && !utf8.FullRune(text[i:]) {

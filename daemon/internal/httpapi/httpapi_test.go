@@ -37,7 +37,7 @@ func TestTheWindowHoldsAtItsEdge(t *testing.T) {
 		time.Sleep(time.Hour + time.Second/2)
 		h, s := http.Header{}, all.take("a", 1)
 		s.announce(h)
-		if got, want := fmt.Sprint(h["X-RateLimit-Reset"], s.refusal("").Details, len(all.by)), fmt.Sprintf("[%d] map[retry_after_seconds:60] 1", time.Now().Unix()+61); got != want {
+		if got, want := fmt.Sprint(map[string][]string(h)["X-RateLimit-Reset"], s.refusal("").Details, len(all.by)), fmt.Sprintf("[%d] map[retry_after_seconds:60] 1", time.Now().Unix()+61); got != want {
 			t.Errorf("got %s, want %s", got, want)
 		}
 	})

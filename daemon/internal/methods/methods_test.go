@@ -25,9 +25,9 @@ func TestTheReferenceHasEachMethodWithItsParameters(t *testing.T) {
 	quoted, link := regexp.MustCompile("`([a-z_.0-9]+)`"), regexp.MustCompile(`\]\((\w+\.md)`)
 	var documented []string
 	for _, row := range regexp.MustCompile("(?m)^\\| (`\\w+\\.\\w+`.*?) \\|(.*?)\\|").FindAllStringSubmatch(manual(t, "api.md"), -1) {
-		text := row[2]
+		texts := []string{row[2]}
 		for _, page := range link.FindAllStringSubmatch(row[2], -1) {
-			text += manual(t, page[1])
+			texts = append(texts, manual(t, page[1]))
 		}
 		for _, name := range quoted.FindAllStringSubmatch(row[1], -1) {
 			documented = append(documented, name[1])
@@ -39,7 +39,7 @@ func TestTheReferenceHasEachMethodWithItsParameters(t *testing.T) {
 				t.Fatal(err)
 			}
 			for field := range params.Properties {
-				if !strings.Contains(text, "`"+field+"`") {
+				if !strings.Contains(strings.Join(texts, " "), "`"+field+"`") {
 					t.Errorf("%s: %s is not documented", name[1], field)
 				}
 			}
