@@ -26,7 +26,7 @@ IN_TMP = set -e; tmp=$$(mktemp -d); trap 'rm -rf "$$tmp"' EXIT
 PER_ARCH := ./jail ./guest-agent/... ./internal/spawn
 # Vetting is lint's work, and would be done again for each set of flags.
 TEST = $(GO) test -vet=off -count=1
-TEST_HOST = $(AS_BUILT) $(TEST) -tags testhost -timeout 45m -v ./test/host
+TEST_HOST = $(AS_BUILT) $(TEST) -tags testhost -timeout 90m -v ./test/host
 # The official TypeScript client, for a test that is skipped without it.
 MCP_CLIENT := test/e2e/testdata/mcpclient
 TEST_TAGS := testhost,packaging

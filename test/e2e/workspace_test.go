@@ -36,6 +36,9 @@ func (b bench) try(command string) *rpc.RunJobResult {
 
 func (b bench) succeeded(r *rpc.RunJobResult) string {
 	b.t.Helper()
+	if r.Backend == rpc.Firecracker { // several of these in silence would pass for a hung test host
+		b.t.Logf("%.40q took %d s", r.Command.Argv, r.DurationMS/1000)
+	}
 	if r.Error != nil || r.ExitCode == nil || *r.ExitCode != 0 {
 		b.t.Fatalf("%q: %s, %v\n%s%s", r.Command.Argv, r.Status, r.Error, r.Stdout.Text, r.Stderr.Text)
 	}

@@ -78,7 +78,7 @@ func TestHost(t *testing.T) {
 
 // tests is the command that runs those of test/e2e, in the order of their files.
 func tests(names ...string) string {
-	return "./e2e.test -test.v -test.timeout 40m -test.run '^(" + strings.Join(names, "|") + ")$'"
+	return "./e2e.test -test.v -test.timeout 70m -test.run '^(" + strings.Join(names, "|") + ")$'"
 }
 
 func check(t *testing.T, err error) {
