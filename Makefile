@@ -12,6 +12,7 @@ SYSCONFDIR ?= $(if $(filter /usr /usr/local,$(PREFIX:%/=%)),/etc,$(PREFIX)/etc)
 VERSION ?= $(shell sed -n 's/^.* Number = "\(.*\)"$$/\1/p' internal/version/version.go)
 ARCHES ?= amd64 arm64
 DIST ?= dist
+SEED ?= 1
 # The date in man pages and packages, so that one commit always gives the same bytes.
 SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 
@@ -34,7 +35,7 @@ TEST_TAGS := testhost,packaging
 # The race detector needs a C compiler.
 RACE ?= $(if $(shell command -v cc),-race)
 
-.PHONY: build install uninstall packages test test-packages test-host bench bench-microvm lint clean
+.PHONY: build install uninstall packages test test-faults test-packages test-host bench bench-microvm lint clean
 
 build: ## Leave the three static programs in bin/.
 	$(BUILD) -o bin/ ./cmd/...
@@ -55,6 +56,9 @@ packages: $(NFPM) ## Leave a deb and an rpm for each of ARCHES in DIST.
 
 test: $(if $(shell command -v npm),$(MCP_CLIENT)/node_modules) ## Run the tests. Those that need root are skipped without it, and say so.
 	$(TEST) $(RACE) ./...
+
+test-faults: ## Kill processes, fill disks and flood the daemon at full length, as root. `test` has a short round. SEED repeats a run.
+	$(TEST) -timeout 60m -v ./test/e2e -run '^TestFaults' -faults.kills 200 -faults.jobs 20000 -faults.seed $(SEED)
 
 test-packages: packages ## Check the packages and `make install`, in scratch folders.
 	DIST='$(abspath $(DIST))' $(AS_BUILT) $(TEST) -tags packaging -timeout 20m -v ./test/packaging

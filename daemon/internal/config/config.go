@@ -57,6 +57,11 @@ type Config struct {
 		MaxConcurrent int `toml:"max_concurrent"`
 		DrainSeconds  int `toml:"drain_seconds"`
 	} `toml:"queue"`
+	// What each may hold at once.
+	Callers struct {
+		MaxConnections int   `toml:"max_connections"`
+		MaxHeldMB      int64 `toml:"max_held_mb"`
+	} `toml:"callers"`
 	Store struct {
 		Sync Sync `toml:"sync"`
 	} `toml:"store"`
@@ -153,6 +158,7 @@ func Default() *Config {
 	c.Workspaces.MaxPerCaller, c.Workspaces.MaxQuotaMB, c.Workspaces.MaxCheckpoints = 256, 65_536, 100
 	c.Scheduler.MaxConcurrent, c.Scheduler.MaxPerCaller = 5, 100
 	c.Reliability.SchedulerRetries, c.Reliability.ProviderBackoffMS = 3, 1000
+	c.Callers.MaxConnections, c.Callers.MaxHeldMB = 2048, 256
 	c.Audit.FileMB, c.Audit.Files = 64, 16
 	c.Layers.Max, c.Layers.KeepSeconds = 16, 1800
 	c.Store.Sync, c.Jail.Isolation = SyncSoon, IsolationFull
@@ -208,6 +214,9 @@ func (c *Config) Check() error {
 	if c.Queue.Capacity < 1 || c.Queue.MaxConcurrent < 1 || c.Scheduler.MaxConcurrent < 1 {
 		return errors.New("queue.capacity, queue.max_concurrent and scheduler.max_concurrent must be at least 1")
 	}
+	if c.Callers.MaxConnections < 8 || c.Callers.MaxHeldMB < 64 { // or the operator could not reload, or the largest message be sent
+		return errors.New("callers.max_connections must be at least 8, and callers.max_held_mb at least 64")
+	}
 	if c.Audit.FileMB < 1 || c.Audit.Files < 2 {
 		return errors.New("audit.file_mb must be at least 1, and audit.files at least 2")
 	}
@@ -220,6 +229,7 @@ func (c *Config) Check() error {
 		"scheduler.max_per_caller":        {int64(c.Scheduler.MaxPerCaller), 100_000},
 		"reliability.scheduler_retries":   {int64(c.Reliability.SchedulerRetries), 100},
 		"reliability.provider_backoff_ms": {c.Reliability.ProviderBackoffMS, 3_600_000},
+		"callers.max_held_mb":             {c.Callers.MaxHeldMB, 1 << 20},
 		"audit.file_mb":                   {c.Audit.FileMB, 1 << 20},
 		"layers.max":                      {int64(c.Layers.Max), 1024},
 		"layers.keep_seconds":             {int64(c.Layers.KeepSeconds), 7 * 86_400},

@@ -263,6 +263,10 @@ func (e *Engine) prepare(ctx context.Context, caller Caller, j *job, denial *rpc
 
 // admit gives an allowed job its place in the queue and its snapshot, and last has it pay.
 func (e *Engine) admit(ctx context.Context, caller Caller, j *job) (err error) {
+	j.held = e.allowances.jobs.Hold(caller.payer())
+	if refusal := j.held.Take(weightOf(j.request)); refusal != nil {
+		return refusal
+	}
 	if j.agent != nil {
 		j.ticket = e.agents.Readmit(caller.Name)
 	} else if j.host == nil { // a further command has its job's

@@ -58,10 +58,11 @@ type Options struct {
 // An Engine runs jobs.
 type Engine struct {
 	Options
-	Keys    keys.Ring
-	audit   *audit.Log
-	metrics *metrics.Metrics
-	queue   *queue.Queue[store.Caller]
+	Keys       keys.Ring
+	audit      *audit.Log
+	allowances allowances
+	metrics    *metrics.Metrics
+	queue      *queue.Queue[store.Caller]
 	// agents has no bound. An agent waits for its commands, so it must hold no slot that they need.
 	agents     *queue.Queue[store.Caller]
 	scheduler  *schedule.Scheduler
@@ -98,6 +99,7 @@ func New(c *config.Config, o Options) (*Engine, error) {
 	e.budget = budget.New(o.Store.BudgetPath())
 	e.workspaces = &workspace.Manager{Store: o.Store, Helper: o.Helper}
 	e.configure(c)
+	e.setAllowances()
 	e.Keys, e.audit, e.metrics = keys.Ring{Dir: o.Store.KeysDir()}, &audit.Log{Dir: o.Store.AuditDir(), Settings: e.auditing}, metrics.New()
 	e.agents = queue.New[store.Caller](0, math.MaxInt)
 	e.scheduler = schedule.New(schedule.Options{Dir: o.Store.Dir(), Settings: e.scheduling, Launch: e.launchAttempt, Clock: o.Clock, Log: o.Log})
@@ -218,6 +220,7 @@ func (e *Engine) enrol(j *job) (other *job, err error) {
 func (e *Engine) retire(j *job) {
 	j.stop(errors.New("retired"))
 	e.refund(j)
+	j.held.Release()
 	j.closeBell()
 	j.run.Unlock()
 	e.mu.Lock()

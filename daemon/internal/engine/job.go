@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/allowance"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/egress"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -45,6 +46,7 @@ type job struct {
 	result  *rpc.RunJobResult // anyone's once done is closed; nil if the job was not accepted, or is parked
 	files   *snapshot.Snapshot
 	ticket  *queue.Ticket[store.Caller]
+	held    *allowance.Hold // nil after a restart
 	replay  *replay
 	bell    *os.File
 	lap     time.Time // when its current phase began

@@ -15,6 +15,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/net/netutil"
+
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/engine"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -23,6 +25,8 @@ import (
 )
 
 const (
+	// maxConnections leaves descriptors to the other doors. Further ones wait in the backlog.
+	maxConnections = 4096
 	minToken       = 16
 	maxHeaderBytes = 64 << 10
 	// lastWords is how long a client gets to read its answer from a runner that stops.
@@ -72,8 +76,12 @@ func Open(ctx context.Context, e *engine.Engine, address string) (*Door, error) 
 	}
 	var listen net.ListenConfig
 	listen.SetMultipathTCP(false) // whose sockets sock_diag reports differently
-	d.listener, err = listen.Listen(ctx, "tcp", net.JoinHostPort(host, port))
-	return d, err
+	listener, err := listen.Listen(ctx, "tcp", net.JoinHostPort(host, port))
+	if err != nil {
+		return nil, err
+	}
+	d.listener = netutil.LimitListener(listener, maxConnections)
+	return d, nil
 }
 
 // Reconfigure reads the token and the certificate anew. With an error, nothing has changed.
@@ -145,7 +153,9 @@ func newMux() *http.ServeMux {
 	for pattern, route := range routes {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 			call, _ := r.Context().Value(callKey{}).(methods.Call)
-			if err := route(exchange{call, w, r}); err != nil {
+			held := call.Engine.HoldMessage(call.Caller)
+			defer held.Release()
+			if err := route(exchange{call, w, r, held}); err != nil {
 				fail(w, err)
 			}
 		})
@@ -166,6 +176,11 @@ func (d *Door) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	caller, err := d.identify(w, r, s)
+	if err == nil {
+		connected, refusal := d.engine.Connect(caller)
+		defer connected.Release()
+		err = asError(refusal)
+	}
 	if err != nil {
 		// Or package http would wait for a stranger's body, however slow.
 		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second))

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"net/http"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/allowance"
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/methods"
@@ -18,8 +19,9 @@ import (
 // An exchange is a request whose caller is known.
 type exchange struct {
 	methods.Call
-	w http.ResponseWriter
-	r *http.Request
+	w    http.ResponseWriter
+	r    *http.Request
+	held *allowance.Hold
 }
 
 // routes answer, or return an error for which nothing has been written.
@@ -54,6 +56,9 @@ func invoke[P any](x exchange, method string, params P) ([]byte, error) {
 		return nil, fault.From(err, rpc.CodeInvalid, "")
 	}
 	result, failure := x.Invoke(x.r.Context(), method, encoded)
+	if failure == nil {
+		failure = x.held.Take(len(result))
+	}
 	return result, asError(failure)
 }
 

@@ -16,6 +16,7 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/allowance"
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/internal/nearest"
@@ -58,16 +59,21 @@ func (x exchange) body() ([]byte, error) {
 	}
 	control := http.NewResponseController(x.w)
 	_ = control.SetReadDeadline(time.Now().Add(bodyPatience)) // both versions of HTTP have one
-	body, err := io.ReadAll(io.LimitReader(x.r.Body, codec.MaxMessage+1))
+	body, err := io.ReadAll(io.TeeReader(io.LimitReader(x.r.Body, codec.MaxMessage+1), counter{x.held}))
 	switch {
 	case err != nil:
-		return nil, fault.Invalid("the body", "%v", err)
+		return nil, fault.From(err, rpc.CodeInvalid, "send the whole body, within two minutes")
 	case len(body) > codec.MaxMessage:
 		return nil, fault.TooLarge("the body", codec.MaxMessage, "bytes")
 	}
 	_ = control.SetReadDeadline(time.Time{})
 	return bytes.TrimPrefix(body, []byte("\uFEFF")), nil
 }
+
+// A counter takes what is written to it from a caller's allowance.
+type counter struct{ held *allowance.Hold }
+
+func (c counter) Write(p []byte) (int, error) { return len(p), asError(c.held.Take(len(p))) }
 
 func fromBody[P any](x exchange) (*P, error) {
 	body, err := x.body()

@@ -16,16 +16,20 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/allowance"
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/engine"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/internal/unixsock"
+	"github.com/agent-runner/agent-runner/rpc"
 )
 
 const (
 	// maxCalls is how many messages of one connection are served at once. Further
 	// ones stay unread meanwhile.
 	maxCalls = 256
+	// callWeight is about the memory of a call under way, with a short message and reply.
+	callWeight = 32 << 10
 	// lastWordsTimeout is how long a client gets to read its replies from a runner that stops.
 	lastWordsTimeout = 5 * time.Second
 )
@@ -50,6 +54,13 @@ func Serve(stopping context.Context, conn net.Conn, e *engine.Engine, caller eng
 	ctx, hangUp := context.WithCancelCause(context.WithoutCancel(stopping))
 	defer hangUp(errHungUp)
 	s := &session{conn: conn, engine: e, caller: caller, hangUp: hangUp}
+	connected, refusal := e.Connect(caller)
+	if refusal != nil {
+		_ = conn.SetWriteDeadline(time.Now().Add(lastWordsTimeout)) // it is open
+		s.send(failure(nil, numberOurs, refusal))
+		return
+	}
+	defer connected.Release()
 	defer context.AfterFunc(stopping, func() { // these fail only on a closed connection
 		_ = conn.SetReadDeadline(time.Now())
 		_ = conn.SetWriteDeadline(time.Now().Add(lastWordsTimeout))
@@ -59,16 +70,22 @@ func Serve(stopping context.Context, conn net.Conn, e *engine.Engine, caller eng
 	slots := make(chan struct{}, maxCalls)
 	lines := bufio.NewReader(conn)
 	for {
-		line, err := readLine(lines)
-		if errors.Is(err, errTooLong) {
-			s.send(failure(nil, numberInvalidRequest, fault.TooLarge("the message", codec.MaxMessage, "bytes")))
-			continue
+		held := e.HoldMessage(caller)
+		line, refusal, err := readLine(lines, held)
+		whole := len(line) > 0 && (err == nil || errors.Is(err, io.EOF))
+		if whole {
+			refusal = held.Take(callWeight)
 		}
-		if len(line) > 0 && (err == nil || errors.Is(err, io.EOF)) {
-			answer := s.prepare(line)
+		if refusal != nil || !whole {
+			if held.Release(); refusal != nil { // which holds up a client that does not read
+				s.send(refuse(line, refusal))
+			}
+		} else {
+			answer := s.prepare(line, held)
 			s.acquire(ctx, slots)
 			calls.Go(func() {
 				defer func() { <-slots }()
+				defer held.Release()
 				growStack()
 				if reply := answer(ctx); reply != nil {
 					s.send(reply)
@@ -139,25 +156,22 @@ func (s *session) send(message []byte) bool {
 	return err == nil
 }
 
-var errTooLong = errors.New("line too long")
-
 // readLine returns a line without the white space and byte-order mark around
-// it. It drops one that is too long, so that the next can be served.
-func readLine(r *bufio.Reader) (line []byte, err error) {
-	size := 0
-	for {
-		part, err := r.ReadSlice('\n')
-		if size += len(part); size > codec.MaxMessage {
-			line = nil
-		} else {
-			line = append(line, part...)
+// it. It drops one that it must refuse, so that the next can be served.
+func readLine(r *bufio.Reader, held *allowance.Hold) (line []byte, refusal *rpc.Error, err error) {
+	for err = bufio.ErrBufferFull; errors.Is(err, bufio.ErrBufferFull); {
+		var part []byte
+		switch part, err = r.ReadSlice('\n'); {
+		case refusal != nil:
+		case len(line)+len(part) > codec.MaxMessage:
+			refusal = fault.TooLarge("the message", codec.MaxMessage, "bytes")
+		case len(line) > 0:
+			refusal = held.Take(len(part))
 		}
-		switch {
-		case errors.Is(err, bufio.ErrBufferFull):
-		case size > codec.MaxMessage:
-			return nil, errTooLong
-		default:
-			return bytes.TrimSpace(bytes.TrimPrefix(line, []byte("\uFEFF"))), err
+		if line = append(line, part...); refusal != nil {
+			line = nil
+			held.Release()
 		}
 	}
+	return bytes.TrimSpace(bytes.TrimPrefix(line, []byte("\uFEFF"))), refusal, err
 }

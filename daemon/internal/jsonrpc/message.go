@@ -12,6 +12,7 @@ import (
 	"github.com/go-json-experiment/json"
 	"github.com/go-json-experiment/json/jsontext"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/allowance"
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/methods"
@@ -59,9 +60,9 @@ type answer func(context.Context) []byte
 func immediately(reply []byte) answer { return func(context.Context) []byte { return reply } }
 
 // prepare does what must happen in the order of the messages.
-func (s *session) prepare(line []byte) answer {
+func (s *session) prepare(line []byte, held *allowance.Hold) answer {
 	if line[0] != '[' {
-		return s.prepareCall(line)
+		return s.prepareCall(line, held)
 	}
 	var batch []jsontext.Value
 	if err := json.Unmarshal(line, &batch, lenient); err != nil {
@@ -73,17 +74,20 @@ func (s *session) prepare(line []byte) answer {
 	if len(batch) > maxBatch {
 		return immediately(failure(nil, numberInvalidRequest, fault.TooLarge("the batch", maxBatch, "calls")))
 	}
+	if refusal := held.Take(len(batch) * callWeight); refusal != nil {
+		return immediately(failure(nil, numberOurs, refusal))
+	}
 	answers := make([]answer, len(batch))
 	for i, call := range batch {
-		answers[i] = s.prepareCall(call)
+		answers[i] = s.prepareCall(call, held)
 	}
 	return func(ctx context.Context) []byte {
 		replies := make([][]byte, len(answers))
 		var calls sync.WaitGroup
-		var held atomic.Int64
+		var size atomic.Int64
 		for i, answer := range answers {
 			calls.Go(func() {
-				if replies[i] = answer(ctx); len(replies[i]) > 1024 && held.Add(int64(len(replies[i]))) > maxBatchReply {
+				if replies[i] = answer(ctx); len(replies[i]) > 1024 && size.Add(int64(len(replies[i]))) > maxBatchReply {
 					replies[i] = replyTooLarge(batch[i])
 				}
 			})
@@ -96,6 +100,18 @@ func (s *session) prepare(line []byte) answer {
 	}
 }
 
+// refuse answers a message that will not be served, with its id if it has been kept and has one.
+func refuse(message []byte, refusal *rpc.Error) []byte {
+	var r request
+	if json.Unmarshal(message, &r, lenient) != nil {
+		r.ID = nil
+	}
+	if refusal.Code == rpc.CodeTooLarge {
+		return failure(r.ID, numberInvalidRequest, refusal)
+	}
+	return failure(r.ID, numberOurs, refusal)
+}
+
 func replyTooLarge(call []byte) []byte {
 	var r request
 	_ = json.Unmarshal(call, &r, lenient) // it has been served, so it has an id
@@ -104,7 +120,7 @@ func replyTooLarge(call []byte) []byte {
 	return failure(r.ID, numberOurs, e)
 }
 
-func (s *session) prepareCall(message []byte) answer {
+func (s *session) prepareCall(message []byte, held *allowance.Hold) answer {
 	var r request
 	err := json.Unmarshal(message, &r, lenient)
 	if kind := r.ID.Kind(); r.ID != nil && kind != '"' && kind != '0' && kind != 'n' {
@@ -113,14 +129,14 @@ func (s *session) prepareCall(message []byte) answer {
 	if err != nil || r.Version != "2.0" || r.Method == "" {
 		return immediately(malformed(message, r.ID, err))
 	}
-	serve := s.bind(&r)
+	serve := s.bind(&r, held)
 	if r.ID == nil {
 		return func(ctx context.Context) []byte { serve(ctx); return nil }
 	}
 	return serve
 }
 
-func (s *session) bind(r *request) answer {
+func (s *session) bind(r *request, held *allowance.Hold) answer {
 	method, known := methods.Table[r.Method]
 	if !known {
 		near := nearest.Name(r.Method, slices.Sorted(maps.Keys(methods.Table)))
@@ -145,6 +161,11 @@ func (s *session) bind(r *request) answer {
 		await()
 		defer pass()
 		result, err := methods.Call{Engine: s.engine, Caller: caller, Events: s.events(r.ID)}.Invoke(ctx, r.Method, r.Params)
+		if err == nil && len(result) > callWeight {
+			if err = held.Take(len(result)); err != nil {
+				err.Hint = "the call took effect; " + err.Hint
+			}
+		}
 		switch {
 		case err == nil:
 			return reply(r.ID, "result", result)
