@@ -219,8 +219,6 @@ func limit(s *spawn.Script, limits guestproto.Rlimits) {
 	set("limit message queues", unix.RLIMIT_MSGQUEUE, atMostOurs(unix.RLIMIT_MSGQUEUE, 800<<10))
 	set("limit pending signals", unix.RLIMIT_SIGPENDING, atMostOurs(unix.RLIMIT_SIGPENDING, 16<<10))
 	set("limit locked memory", unix.RLIMIT_MEMLOCK, atMostOurs(unix.RLIMIT_MEMLOCK, 8<<20))
-	// 0 stops core files. Only 1 also stops a dump from being piped to a program of the host.
-	set("disable core dumps", unix.RLIMIT_CORE, atMostOurs(unix.RLIMIT_CORE, 1))
 }
 
 // atMostOurs is for an rlimit that no request named. If our own hard limit is
@@ -236,6 +234,9 @@ func atMostOurs(resource int, value uint64) uint64 {
 func spawnFailure(program string, err error) error {
 	f := &guestproto.Failure{Cause: guestproto.CauseSpawn, Message: fmt.Sprintf("cannot start %q: %v", program, err)}
 	refused, _ := errors.AsType[*spawn.Error](err)
+	if refused != nil && refused.Step == spawn.StepExec {
+		f.Cause = guestproto.CauseExec
+	}
 	switch {
 	case refused == nil:
 	case strings.HasPrefix(refused.Step, "set RLIMIT"):

@@ -11,6 +11,8 @@ import (
 	"path/filepath"
 	"strconv"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/agent-runner/agent-runner/internal/rootonly"
 	"github.com/agent-runner/agent-runner/internal/tomlfile"
 	"github.com/agent-runner/agent-runner/jail"
@@ -176,7 +178,9 @@ func (c *Config) findDaemon() (err error) {
 }
 
 func (c *Config) prepareState() (err error) {
-	if err := os.MkdirAll(c.StateDir, 0o700); err != nil {
+	if err = cmp.Or(os.MkdirAll(c.StateDir, 0o700), unix.Access(c.StateDir, unix.W_OK)); errors.Is(err, unix.EROFS) {
+		return fmt.Errorf("state_dir: %s is read-only; under systemd, add it to the unit's ReadWritePaths=", c.StateDir)
+	} else if err != nil {
 		return err
 	}
 	if c.StateDir, err = rootonly.Path(c.StateDir); err != nil {

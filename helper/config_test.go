@@ -1,12 +1,15 @@
 package helper
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"reflect"
 	"regexp"
 	"strings"
 	"testing"
+
+	"github.com/agent-runner/agent-runner/internal/tomlfile"
 )
 
 func load(t *testing.T, text string) (*Config, error) {
@@ -54,5 +57,14 @@ func TestAWrongProfileIsNamed(t *testing.T) {
 		if _, err := load(t, text); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want %q", text, err, want)
 		}
+	}
+}
+
+func TestAReleasesFileIsStillRead(t *testing.T) {
+	text, err := os.ReadFile("../test/e2e/testdata/formats/1/helper.toml")
+	check(t, err)
+	c := defaultConfig()
+	if check(t, errors.Join(tomlfile.Decode("helper.toml", text, &c), c.settle())); c.Pool.Size != 2 {
+		t.Errorf("the pool's size is %d", c.Pool.Size)
 	}
 }

@@ -193,7 +193,7 @@ func (m *machine) launch(dir string, fill func(*drive) error) (err error) {
 	if m.files[microvm.Memory].Writable {
 		c.MaxFileBytes = max(c.MaxFileBytes, m.shape.MemoryMB<<20)
 	}
-	// The jailer copies Firecracker under the same limit.
+	// In case a jailer copies Firecracker under the same limit.
 	c.MaxFileBytes = max(c.MaxFileBytes, m.programs.Firecracker.Stamp.Size)
 	m.vm, err = microvm.Launch(c)
 	return err

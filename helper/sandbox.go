@@ -1,7 +1,7 @@
 // Package helper builds sandboxes and lends callers' rights, as the one part of
 // agent-runner that runs as root.
 //
-// A Builder makes sandboxes in this process. Serve offers one over a socket to
+// A Builder makes sandboxes in this process. A Server offers one over a socket to
 // the daemon's user, through the closed table of requests in server.go, and a
 // Client is the daemon's end of that. Embedded runs use a Builder directly.
 //

@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"io"
+	"io/fs"
 	"log/slog"
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -185,4 +187,44 @@ func TestOnlyACallersConnectionLendsItsRights(t *testing.T) {
 			t.Errorf("%s lends %+v", name, credential)
 		}
 	}
+}
+
+// FuzzRequests sends a real server the lines of its input, as a faulty daemon might. Whatever it makes is in its own folder, and goes with the connection.
+func FuzzRequests(f *testing.F) {
+	const limits = `"Limits":{"MemoryMB":64,"CPUCount":1,"MaxProcesses":8,"DiskMB":1}`
+	for _, seed := range []string{
+		`{"Version":1,"Op":"create",` + limits + "}\n" + `{"Version":1,"Op":"usage"}` + "\n" + `{"Version":1,"Op":"destroy"}`,
+		`{"Version":1,"Op":"create","Kind":"microvm","Profile":"small","Image":"sha256:00",` + limits + `}`,
+		`{"Version":1,"Op":"create","Layer":"../public","Volume":"../public",` + limits + `}`,
+		`{"Version":1,"Op":"remove_volume","Volume":"../canary"}`, `{"Version":1,"Op":"make_volume","Volume":"../canary",` + limits + `}`,
+		`{"Version":1,"Op":"volume","Volume":"aaaaaaaaaaaaaaaaaaaaaaaaaa"}` + "\n" + `{"Version":1,"Op":"release"}`,
+		`{"Version":1,"Op":"layer"}`, `{"Version":1,"Op":"read","Path":"."}`, `{"Version":1,"Op":"profiles"}` + "\n[]",
+	} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, packets string) {
+		dial, scratch := serveAs(t, os.Geteuid())
+		state := filepath.Dir(scratch)
+		check(t, os.WriteFile(state+"/canary", nil, 0o600))
+		files := func() (all []string) {
+			check(t, filepath.WalkDir(state, func(path string, _ fs.DirEntry, err error) error {
+				all = append(all, path)
+				return err
+			}))
+			return all
+		}
+		before, conn := files(), dial()
+		for packet := range strings.SplitSeq(packets, "\n") {
+			_, _ = conn.Write([]byte(packet)) // it may have hung up
+		}
+		_ = conn.CloseWrite()
+		for err := error(nil); err == nil; {
+			var attached *os.File
+			_, attached, err = receive[reply](conn)
+			attached.Close()
+		}
+		if after := files(); !slices.Equal(after, before) {
+			t.Errorf("before %q, and after %q", before, after)
+		}
+	})
 }

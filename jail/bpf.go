@@ -45,6 +45,11 @@ func oneOf(values []uint32, yes, no verdict) verdict {
 	return append(append(v, no...), yes...)
 }
 
+// ifNull tests an argument that is a pointer.
+func ifNull(arg uint32, yes, no verdict) verdict {
+	return load(low(arg), oneOf([]uint32{0}, load(high(arg), oneOf([]uint32{0}, yes, no)), no))
+}
+
 // A span gives one verdict to the calls from its number up to the next span's.
 type span struct {
 	from    uint32

@@ -39,6 +39,11 @@ func (c *Cell) ReadOnly() bool { return c.plan.ReadOnly }
 
 // Enter builds the jail that Launch planned around the calling process.
 func Enter(conn *wire.Conn) (*Cell, error) {
+	// Where the host, or a cgroup above the job's, runs out of memory, the sandbox goes before its runner.
+	if fd, err := unix.Open("/proc/self/oom_score_adj", unix.O_WRONLY|unix.O_CLOEXEC, 0); err == nil {
+		_, _ = unix.Write(fd, []byte("1000")) // anyone may raise it
+		unix.Close(fd)
+	}
 	// The job will share our uid. This keeps it out of our memory and descriptors.
 	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
 		return nil, fmt.Errorf("become undumpable: %w", err)

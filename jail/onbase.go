@@ -40,6 +40,7 @@ func (l *launcher) startOnBase(p *plan, program string) (*os.Process, error) {
 		}
 	}
 	s.Call("set the timer slack", unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, agentSlack)
+	s.Call("disable core dumps", unix.SYS_PRLIMIT64, 0, unix.RLIMIT_CORE, spawn.Ref(s, noCoreDumps()), 0)
 	scriptSeal(s, usersFD)
 	pid, err := s.Exec(program, []string{AgentName}, agentEnv)
 	runtime.KeepAlive(l)

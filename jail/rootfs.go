@@ -233,7 +233,14 @@ var maskedFiles = []string{"proc/keys", "proc/cmdline"}
 
 func mountKernel(p *plan) error {
 	for _, m := range p.kernelMounts() {
-		if err := mountNew(m.fstype, m.target, m.flags, m.options); err != nil {
+		err := mountNew(m.fstype, m.target, m.flags, m.options)
+		// In a user namespace, proc must keep access times as the host's does.
+		for _, times := range []uintptr{unix.MS_NOATIME, unix.MS_NOATIME | unix.MS_NODIRATIME, unix.MS_NODIRATIME, unix.MS_STRICTATIME} {
+			if errors.Is(err, unix.EPERM) {
+				err = mountNew(m.fstype, m.target, m.flags|times, m.options)
+			}
+		}
+		if err != nil {
 			return err
 		}
 	}

@@ -36,14 +36,19 @@ func filter(reduced bool) verdict {
 	// kernel's attack surface. clone3 is unknown, since its flags cannot be read.
 	set(load(low(0), branch(unix.BPF_JSET, namespaces, deny, allow)), unix.SYS_CLONE, unix.SYS_UNSHARE)
 	// The agent has the job's uid, so the job could set the agent's limits.
-	onlyReads := load(low(2), oneOf([]uint32{0}, load(high(2), oneOf([]uint32{0}, allow, deny)), deny))
-	set(load(low(0), oneOf([]uint32{0}, allow, onlyReads)), unix.SYS_PRLIMIT64)
+	// Setting the limit on core dumps seems to work: see noCoreDumps.
+	pretend := ret(unix.SECCOMP_RET_ERRNO)
+	ownLimit := load(low(1), oneOf([]uint32{unix.RLIMIT_CORE}, ifNull(2, allow, pretend), allow))
+	set(load(low(0), oneOf([]uint32{0}, ownLimit, ifNull(2, allow, deny))), unix.SYS_PRLIMIT64)
+	set(load(low(0), oneOf([]uint32{unix.RLIMIT_CORE}, pretend, allow)), unix.SYS_SETRLIMIT)
 	// Neither typing into a terminal, nor moving a file out of its disk quota.
 	set(load(low(1), oneOf([]uint32{unix.TIOCSTI, unix.TIOCLINUX, fsSetXattr}, deny, allow)), unix.SYS_IOCTL)
 	// Netlink serves getifaddrs and ss. AF_VSOCK, which no namespace holds, is among the rest.
 	netlink := load(low(2), oneOf([]uint32{unix.NETLINK_ROUTE, unix.NETLINK_SOCK_DIAG}, allow, noFamily))
-	inet := load(low(2), oneOf([]uint32{0, unix.IPPROTO_TCP, unix.IPPROTO_UDP, unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6},
-		allow, ret(unix.SECCOMP_RET_ERRNO|uint32(unix.EPROTONOSUPPORT))))
+	// With another type, protocol 0 would stand for SCTP or DCCP.
+	noProtocol := ret(unix.SECCOMP_RET_ERRNO | uint32(unix.EPROTONOSUPPORT))
+	inet := load(low(1), masked(0xf, oneOf([]uint32{unix.SOCK_STREAM, unix.SOCK_DGRAM},
+		load(low(2), oneOf([]uint32{0, unix.IPPROTO_TCP, unix.IPPROTO_UDP}, allow, noProtocol)), noProtocol)))
 	set(load(low(0), oneOf([]uint32{unix.AF_UNIX}, allow,
 		oneOf([]uint32{unix.AF_INET, unix.AF_INET6}, inet,
 			oneOf([]uint32{unix.AF_NETLINK}, netlink, noFamily)))), unix.SYS_SOCKET, unix.SYS_SOCKETPAIR)
@@ -76,6 +81,14 @@ func filter(reduced bool) verdict {
 		load(offsetNumber, search(spans)), ret(unix.SECCOMP_RET_KILL_PROCESS)))
 }
 
+// noCoreDumps is the limit on them. 0 stops core files, but only exactly 1 also stops a dump
+// from being piped to a program of the host. So a job must not lower it, as `ulimit -c 0` would.
+func noCoreDumps() *unix.Rlimit {
+	var ours unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_CORE, &ours) // which cannot fail
+	return &unix.Rlimit{Cur: min(ours.Max, 1), Max: min(ours.Max, 1)}
+}
+
 // fullFilter is compiled once, for a launcher's scripts.
 var fullFilter = sync.OnceValue(func() *unix.SockFprog { return program(false) })
 
@@ -88,6 +101,9 @@ func program(reduced bool) *unix.SockFprog {
 func installFilter(reduced bool) error {
 	runtime.LockOSThread() // no_new_privs spreads from the thread that installs the filter
 	defer runtime.UnlockOSThread()
+	if err := unix.Setrlimit(unix.RLIMIT_CORE, noCoreDumps()); err != nil {
+		return fmt.Errorf("disable core dumps: %w", err)
+	}
 	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
 		return fmt.Errorf("set no_new_privs: %w", err)
 	}

@@ -54,6 +54,10 @@ func TestFilter(t *testing.T) {
 		{"an x32 call", 1<<30 | unix.SYS_READ, nil, fails(unix.ENOSYS), fails(unix.ENOSYS)},
 		{"TCP", unix.SYS_SOCKET, []uint64{unix.AF_INET6, unix.SOCK_STREAM}, allowed, eperm},
 		{"SCTP", unix.SYS_SOCKET, []uint64{unix.AF_INET, unix.SOCK_STREAM, unix.IPPROTO_SCTP}, fails(unix.EPROTONOSUPPORT), eperm},
+		{"SCTP by its type", unix.SYS_SOCKET, []uint64{unix.AF_INET, unix.SOCK_SEQPACKET}, fails(unix.EPROTONOSUPPORT), eperm},
+		{"UDP, with a flag", unix.SYS_SOCKET, []uint64{unix.AF_INET, unix.SOCK_DGRAM | unix.SOCK_NONBLOCK}, allowed, eperm},
+		{"setting the limit on core dumps", unix.SYS_SETRLIMIT, []uint64{unix.RLIMIT_CORE, 0x1000}, fails(0), fails(0)},
+		{"reading that", unix.SYS_PRLIMIT64, []uint64{0, unix.RLIMIT_CORE, 0, 0x1000}, allowed, allowed},
 		{"vsock", unix.SYS_SOCKET, []uint64{unix.AF_VSOCK, unix.SOCK_STREAM}, fails(unix.EAFNOSUPPORT), eperm},
 		{"routing", unix.SYS_SOCKET, []uint64{unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_ROUTE}, allowed, eperm},
 		{"a stream pair", unix.SYS_SOCKETPAIR, []uint64{unix.AF_UNIX, unix.SOCK_STREAM | unix.SOCK_CLOEXEC}, allowed, allowed},
@@ -78,7 +82,7 @@ func TestFilter(t *testing.T) {
 
 func TestTheSearchAgreesWithTheLists(t *testing.T) {
 	run := interpreter(t, false)
-	conditional := []uint32{unix.SYS_CLONE, unix.SYS_UNSHARE, unix.SYS_PRLIMIT64, unix.SYS_IOCTL, unix.SYS_SOCKET, unix.SYS_SOCKETPAIR}
+	conditional := []uint32{unix.SYS_CLONE, unix.SYS_UNSHARE, unix.SYS_PRLIMIT64, unix.SYS_SETRLIMIT, unix.SYS_IOCTL, unix.SYS_SOCKET, unix.SYS_SOCKETPAIR}
 	for call := range uint32(2 * syscallCount) {
 		want := fails(unix.ENOSYS)
 		switch {

@@ -79,6 +79,18 @@ type AuditList struct {
 	NextCursor string       `json:"next_cursor,omitzero"`
 }
 
+// ReportParams are those of audit.report, by which a client in front of the runner adds a decision of its own.
+type ReportParams struct {
+	// Action is a name like an id. The entry has it after "client:".
+	Action    string      `json:"action"`
+	Workspace WorkspaceID `json:"workspace,omitzero"`
+	Command   []string    `json:"command,omitzero"`
+	Subject   string      `json:"subject,omitzero"`
+	// Code, unless empty, makes it a denial: CodeUnauthorized, CodeCommandDenied, CodePathDenied, CodeNetworkDenied, CodeBlocked or CodeConflict.
+	Code    Code   `json:"code,omitzero"`
+	Message string `json:"message,omitzero"`
+}
+
 // Metrics is the result of system.metrics.
 type Metrics struct {
 	// Text is in Prometheus's format.
@@ -88,6 +100,12 @@ type Metrics struct {
 // Audit returns a page of the audit log: of everyone's entries for the operator, and else of the caller's own.
 func (c *Client) Audit(ctx context.Context, params AuditParams) (*AuditList, error) {
 	return call[AuditList](ctx, c, "audit.list", params, Events{})
+}
+
+// Report adds an entry to it.
+func (c *Client) Report(ctx context.Context, params ReportParams) error {
+	_, err := call[empty](ctx, c, "audit.report", params, Events{})
+	return err
 }
 
 // Metrics returns the runner's counts since its start.

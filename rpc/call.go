@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"reflect"
 	"time"
 )
 
@@ -63,6 +64,9 @@ type incoming[R any] struct {
 }
 
 func call[R, P any](ctx context.Context, c *Client, method string, params P, events Events) (*R, error) {
+	if err := checkText(reflect.ValueOf(params)); err != nil {
+		return nil, err
+	}
 	for {
 		result, err := callOnce[R](ctx, c, method, params, events)
 		// Only a job.attach may have delivered events by then, which it would repeat.
@@ -109,6 +113,8 @@ func exchange[R, P any](conn net.Conn, request envelope[P], events Events) (*R, 
 			return nil, fmt.Errorf("%s: %s", request.Method, m.Error.Message)
 		case m.Result != nil:
 			return m.Result, nil
+		case m.Method == "":
+			return nil, fmt.Errorf("%s: the reply has no result", request.Method)
 		}
 		if err := events.deliver(m.Method, m.Params); err != nil {
 			return nil, err

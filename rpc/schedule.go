@@ -81,25 +81,25 @@ type ScheduleList struct {
 	NextCursor string     `json:"next_cursor,omitzero"`
 }
 
-// A RunStatus is what has become of a schedule's run.
-type RunStatus string
+// A ScheduleRunStatus is what has become of a schedule's run.
+type ScheduleRunStatus string
 
 // The statuses. All but the first two are terminal.
 const (
-	RunQueued      RunStatus = "queued"
-	RunRunning     RunStatus = "running" // or waiting to try again
-	RunSucceeded   RunStatus = "succeeded"
-	RunFailed      RunStatus = "failed"
-	RunDenied      RunStatus = "policy_denied"
-	RunCancelled   RunStatus = "cancelled"
-	RunInterrupted RunStatus = "interrupted" // the runner stopped or died
-	RunMissed      RunStatus = "missed"      // the daemon was away, and the schedule does not catch up
-	RunSkipped     RunStatus = "skipped"     // the run before had not ended
+	ScheduleRunQueued      ScheduleRunStatus = "queued"
+	ScheduleRunRunning     ScheduleRunStatus = "running" // or waiting to try again
+	ScheduleRunSucceeded   ScheduleRunStatus = "succeeded"
+	ScheduleRunFailed      ScheduleRunStatus = "failed"
+	ScheduleRunDenied      ScheduleRunStatus = "policy_denied"
+	ScheduleRunCancelled   ScheduleRunStatus = "cancelled"
+	ScheduleRunInterrupted ScheduleRunStatus = "interrupted" // the runner stopped or died
+	ScheduleRunMissed      ScheduleRunStatus = "missed"      // the daemon was away, and the schedule does not catch up
+	ScheduleRunSkipped     ScheduleRunStatus = "skipped"     // the run before had not ended
 )
 
 // A ScheduleRun is an entry of a schedule's history.
 type ScheduleRun struct {
-	Status RunStatus `json:"status"`
+	Status ScheduleRunStatus `json:"status"`
 	// Slot is when it was due, or for a Manual one asked for.
 	Slot   time.Time `json:"slot"`
 	Manual bool      `json:"manual"`

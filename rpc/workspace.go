@@ -35,7 +35,7 @@ type WorkspaceParams struct {
 	From string `json:"from,omitzero"`
 }
 
-// WorkspaceIDParams are those of workspace.info and workspace.delete.
+// WorkspaceIDParams are those of the methods that take a workspace and no more.
 type WorkspaceIDParams struct {
 	ID WorkspaceID `json:"id"`
 }
@@ -60,7 +60,7 @@ type WorkspaceInfo struct {
 	Checkpoints []Checkpoint `json:"checkpoints"`
 }
 
-// PageParams are those of workspace.list. The zero value lists the first 50.
+// PageParams choose a page of a list. The zero value lists the first 50.
 type PageParams struct {
 	Limit  int    `json:"limit,omitzero"`
 	Cursor string `json:"cursor,omitzero"`

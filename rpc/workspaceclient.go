@@ -2,7 +2,7 @@ package rpc
 
 import "context"
 
-// CreateWorkspace makes an empty persistent workspace.
+// CreateWorkspace makes a persistent workspace.
 func (c *Client) CreateWorkspace(ctx context.Context, params WorkspaceParams) (*WorkspaceInfo, error) {
 	return call[WorkspaceInfo](ctx, c, "workspace.create", params, Events{})
 }

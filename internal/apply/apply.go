@@ -83,7 +83,7 @@ func conflict(paths []string) error {
 		paths = append(slices.Clip(paths[:shown]), fmt.Sprintf("%d more", len(paths)-shown))
 	}
 	return &rpc.Error{
-		Code: rpc.CodeConflict, Message: "nothing was applied: changed here since the job's copy was taken: " + strings.Join(paths, ", "),
+		Code: rpc.CodeConflict, Message: "nothing was applied: changed here since the copy was taken: " + strings.Join(paths, ", "),
 		Hint: "run the job again, or merge its patch: agent-runner diff JOB_ID | git apply --3way --directory=\"$(git rev-parse --show-prefix)\"",
 	}
 }

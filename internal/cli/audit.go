@@ -105,16 +105,3 @@ func printAudit(entries []rpc.AuditEntry) error {
 	}
 	return printTable(rows)
 }
-
-func metricsCommand(t *target) *cobra.Command {
-	return withClient(t.openExisting, "metrics", "Print the daemon's metrics, as Prometheus reads them", func(ctx context.Context, c *connection, _ string) error {
-		if c.runner != nil {
-			return hinted("name its socket with --socket", "there is no daemon to have metrics")
-		}
-		m, err := c.Metrics(ctx)
-		if err == nil {
-			_, err = os.Stdout.WriteString(m.Text)
-		}
-		return err
-	})
-}

@@ -81,13 +81,23 @@ func applyCommand(t *target) *cobra.Command {
 
 func workspaceApplyCommand(t *target) *cobra.Command {
 	var dir string
+	var merged bool
 	cmd := onWorkspace(t, "apply ID", "Write that work into the folder, as apply does", func(c workspaceCall) error {
-		_, applied, err := apply.Workspace(c.ctx, c.Client, c.id, dir)
+		if merged {
+			set, err := c.WorkspaceChanges(c.ctx, c.id)
+			if err != nil {
+				return err
+			}
+			return c.MarkApplied(c.ctx, rpc.MarkAppliedParams{ID: c.id, Snapshot: set.Snapshot})
+		}
+		set, applied, err := apply.Workspace(c.ctx, c.Client, c.id, dir)
 		if err != nil {
 			return err
 		}
+		noteLeftOut(set.LeftOut, set.LeftOutPaths)
 		return printApplied(applied)
 	})
+	cmd.Flags().BoolVar(&merged, "merged", false, "write nothing: you have merged the work yourself, and the next diff starts from here")
 	cmd.Flags().StringVarP(&dir, "dir", "C", "", "write into this `folder` instead")
 	must(cmd.MarkFlagDirname("dir"))
 	return cmd

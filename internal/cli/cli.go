@@ -61,6 +61,7 @@ func Root() *cobra.Command {
 		workspaceCommand(t), cronCommand(t), mcpCommand(t), keyCommand(t), auditCommand(t), metricsCommand(t),
 		gcCommand(t), doctorCommand(t), reloadCommand(t), imageCommand(t),
 	)
+	addAliases(root)
 	return root
 }
 

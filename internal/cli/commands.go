@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/user"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -21,6 +22,21 @@ func argumentsOf(use string) cobra.PositionalArgs {
 			return hinted("usage: "+cmd.UseLine(), "wrong number of arguments")
 		}
 		return checkText(args...)
+	}
+}
+
+var noArguments = argumentsOf("")
+
+// addAliases lets each list be ls, and each deletion go by any of its names, where a group has those free.
+func addAliases(group *cobra.Command) {
+	alike := map[string][]string{"list": {"ls"}, "remove": {"rm", "delete"}, "delete": {"remove"}}
+	for _, cmd := range group.Commands() {
+		for _, alias := range alike[cmd.Name()] {
+			if !slices.ContainsFunc(group.Commands(), func(other *cobra.Command) bool { return other.Name() == alias }) {
+				cmd.Aliases = append(cmd.Aliases, alias)
+			}
+		}
+		addAliases(cmd)
 	}
 }
 

@@ -14,6 +14,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/agent-runner/agent-runner/internal/cron"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -83,6 +84,11 @@ func addScheduleCommand(t *target) *cobra.Command {
 		p.ID, p.CatchUp, p.Timing.EveryMS = c.id, new(!noCatchUp), *cmp.Or(every, new(int64(0)))
 		if every != nil && *every == 0 {
 			return errors.New("--every must be at least a second")
+		}
+		if tz := strings.TrimPrefix(os.Getenv("TZ"), ":"); p.Timing.Expr != "" && p.Timing.TZ == "" {
+			if _, err := cron.Zone(tz); err == nil { // so that it agrees with `cron next`
+				p.Timing.TZ = tz
+			}
 		}
 		if at != "" {
 			when, err := parseTime("--at", at, p.Timing.TZ)
@@ -180,7 +186,7 @@ func runScheduleCommand(t *target) *cobra.Command {
 			err = printRuns(*run)
 		}
 		switch {
-		case err != nil || run.Status == rpc.RunSucceeded:
+		case err != nil || run.Status == rpc.ScheduleRunSucceeded:
 			return err
 		case run.Error != nil:
 			return run.Error
@@ -220,7 +226,7 @@ func printRuns(runs ...rpc.ScheduleRun) error {
 		} else if r.Slots > 1 {
 			slot += fmt.Sprintf(" (and %d before)", r.Slots-1)
 		}
-		if r.Attempts > 0 && r.Status != rpc.RunRunning {
+		if r.Attempts > 0 && r.Status != rpc.ScheduleRunRunning {
 			took = (time.Duration(r.DurationMS) * time.Millisecond).String()
 		}
 		if n := len(r.JobIDs); n > 0 {

@@ -14,7 +14,7 @@ import (
 func doctorCommand(t *target) *cobra.Command {
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use: "doctor", Short: "Build a sandbox of each kind, and say what works and how to mend the rest", Args: cobra.NoArgs,
+		Use: "doctor", Short: "Build a sandbox of each kind, and say what works and how to mend the rest", Args: noArguments,
 		Long: "Build a real sandbox of each kind, run a command in it, and say what works, what does not\n" +
 			"and how to mend it. The exit status is 1 if no backend works.",
 		RunE: func(cmd *cobra.Command, _ []string) error {

@@ -215,7 +215,7 @@ func conclude(r *rpc.RunJobResult) error {
 	switch {
 	case r.Status == rpc.StatusTimedOut:
 		return exitStatus(statusTimeout)
-	case r.Status == rpc.StatusPolicyDenied:
+	case r.Status == rpc.StatusPolicyDenied, r.Error != nil && r.Error.Code == rpc.CodeSpawnFailed && r.Error.Details["step"] == "exec":
 		return exitStatus(statusDenied)
 	case r.Error != nil && r.Error.Code == rpc.CodeCommandNotFound:
 		return exitStatus(statusNotFound)

@@ -14,7 +14,7 @@ func gcCommand(t *target) *cobra.Command {
 	var maxMB *int64
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use: "gc", Short: "Delete old runs", Args: cobra.NoArgs,
+		Use: "gc", Short: "Delete old runs", Args: noArguments,
 		Long: "Delete the oldest runs that have ended, and the snapshots that only they had, until the store is\n" +
 			"within the configuration's [retention] or the bounds given here. A daemon does so by itself.\n" +
 			"On a daemon, root acts on everyone's runs, and any other user on their own.",

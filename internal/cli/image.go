@@ -93,7 +93,7 @@ func isUsed(c *helper.Config, kind assets.Kind, reference string) bool {
 func importCommand(t *target) *cobra.Command {
 	var flags addFlags
 	cmd := &cobra.Command{
-		Use: "import SOURCE", Short: "Import an image", Args: cobra.ExactArgs(1),
+		Use: "import SOURCE", Short: "Import an image", Args: argumentsOf("import SOURCE"),
 		Long: "Import an image from a registry reference, an OCI layout, a `docker save` archive, a tar of a root\n" +
 			"file system, or a folder. PATH:TAG picks one of several in a layout or archive. Unless --name says\n" +
 			"otherwise, it is named after SOURCE.",
@@ -147,7 +147,7 @@ func kernelCommand(t *target) *cobra.Command {
 func listAssetsCommand(t *target) *cobra.Command {
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: "List the images and kernels", Args: cobra.NoArgs,
+		Use: "list", Short: "List the images and kernels", Args: noArguments,
 		RunE: func(*cobra.Command, []string) error {
 			c, err := t.operatorConfig()
 			if err != nil {
@@ -156,7 +156,7 @@ func listAssetsCommand(t *target) *cobra.Command {
 			images, errImages := assets.In(c.AssetsDir, assets.Image).List()
 			kernels, errKernels := assets.In(c.AssetsDir, assets.Kernel).List()
 			if all := append(append([]assets.Entry{}, images...), kernels...); asJSON {
-				err = writeJSON(os.Stdout, all)
+				err = writeJSON(os.Stdout, map[string][]assets.Entry{"entries": all})
 			} else {
 				err = printAssets(all)
 			}
@@ -181,7 +181,7 @@ func printAssets(entries []assets.Entry) error {
 func removeAssetCommand(t *target) *cobra.Command {
 	var kernel bool
 	cmd := &cobra.Command{
-		Use: "remove NAME_OR_DIGEST...", Aliases: []string{"rm"}, Short: "Remove images or kernels", Args: cobra.MinimumNArgs(1),
+		Use: "remove NAME_OR_DIGEST...", Short: "Remove images or kernels", Args: argumentsOf("remove NAME..."),
 		Long: "Remove images, or with --kernel kernels, each with all its names. Running jobs go on. A job that\n" +
 			"ran on a removed image can be replayed again once the same image is imported.",
 		RunE: func(_ *cobra.Command, references []string) error {

@@ -25,7 +25,7 @@ func jobsCommand(t *target) *cobra.Command {
 	var params rpc.ListParams
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use: "jobs", Short: "List your jobs, newest first", Args: cobra.NoArgs,
+		Use: "jobs", Short: "List your jobs, newest first", Args: noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if params.Limit < 1 {
 				return fmt.Errorf("--limit must be at least 1, not %d", params.Limit)
@@ -49,7 +49,7 @@ func jobsCommand(t *target) *cobra.Command {
 					j.CreatedAt.Local().Format(time.DateTime), took(j.Status, j.DurationMS), shorten(commandLine(j.Command.Argv)),
 				})
 			}
-			if t.StoreDir == "" && isStore(localStore) {
+			if t.StoreDir == "" && t.socket == "" && isStore(localStore) {
 				defer note("the jobs of `run` are listed by: agent-runner jobs --store-dir %s", localStore)
 			}
 			return printTable(rows)
@@ -96,12 +96,11 @@ func took(status rpc.Status, ms int64) string {
 
 // jobCommand makes a command that acts on one job. Where use has [JOB_ID], the default is the latest.
 func jobCommand(t *target, use, short string, act func(context.Context, *rpc.Client, rpc.JobID) error) *cobra.Command {
-	args := cobra.ExactArgs(1)
 	if strings.Contains(use, "[") {
-		args, short = cobra.MaximumNArgs(1), short+" (by default the latest's)"
+		short += " (by default the latest's)"
 	}
 	return &cobra.Command{
-		Use: use, Short: short, Args: args,
+		Use: use, Short: short, Args: argumentsOf(use),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			c, id, err := t.openJob(cmd.Context(), args)
 			if err != nil {

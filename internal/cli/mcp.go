@@ -1,7 +1,9 @@
 package cli
 
 import (
+	"cmp"
 	"context"
+	"os"
 	"os/signal"
 	"reflect"
 	"syscall"
@@ -9,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/agent-runner/agent-runner/internal/mcpdoor"
+	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -18,12 +21,12 @@ func mcpCommand(t *target) *cobra.Command {
 	var roots []string
 	var noApply bool
 	cmd := &cobra.Command{
-		Use: "mcp", Short: "Serve the Model Context Protocol on stdin and stdout, for a coding agent", Args: cobra.NoArgs,
+		Use: "mcp", Short: "Serve the Model Context Protocol on stdin and stdout, for a coding agent", Args: noArguments,
 		Example: "  agent-runner mcp --from . --allow-host pypi.org,files.pythonhosted.org",
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
 			defer stop()
-			o := mcpdoor.Options{Policy: flags.policy, MayApply: !noApply}
+			o := mcpdoor.Options{MayApply: !noApply}
 			if o.Roots, err = absolute(roots); err != nil {
 				return err
 			}
@@ -35,7 +38,9 @@ func mcpCommand(t *target) *cobra.Command {
 			if o.Workspace, err = chooseWorkspace(ctx, c.Client, rpc.WorkspaceID(id), &flags); err != nil {
 				return err
 			}
-			o.Client = c.Client
+			if o.Client = c.Client; len(roots) == 0 {
+				o.Roots = usualRoots(o.Workspace.From)
+			}
 			left, err := mcpdoor.Serve(ctx, o)
 			if left != "" {
 				note("the work is in the workspace %s", left)
@@ -44,16 +49,32 @@ func mcpCommand(t *target) *cobra.Command {
 		},
 	}
 	cmd.Flags().StringVarP(&id, "workspace", "w", "", "work in the one with this `id`, which is made if need be (default: a new one)")
-	cmd.Flags().StringArrayVar(&roots, "root", nil, "let sandbox_run copy only what is in this `folder` (repeatable)")
+	cmd.Flags().StringArrayVar(&roots, "root", nil, "let sandbox_run copy only what is in this `folder` (repeatable; default: this one, that of --from, and $TMPDIR)")
 	cmd.Flags().BoolVar(&noApply, "no-apply", false, "leave writing to the folder of --from to you, with workspace apply")
 	flags.add(cmd)
 	t.addJailFlags(cmd)
 	return cmd
 }
 
-// chooseWorkspace gives one that exists the flags' settings, and returns those for a new one.
+// usualRoots leave out a current folder that holds more than a project: some clients start their servers in one.
+func usualRoots(from string) []string {
+	roots := []string{os.TempDir()}
+	home, _ := os.UserHomeDir()
+	if here, err := os.Getwd(); err == nil && here != "/" && !tree.Within(home, here) {
+		roots = append(roots, here)
+	}
+	if from != "" {
+		roots = append(roots, from)
+	}
+	return roots
+}
+
+// chooseWorkspace returns the settings for a new one, or those of one that exists once it has the flags' too.
 func chooseWorkspace(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID, flags *settingsFlags) (rpc.WorkspaceParams, error) {
 	params, err := flags.over(id, rpc.WorkspaceSettings{})
+	if p := cmp.Or(params.Policy, &rpc.Policy{}); p.Network == "" && p.AllowedHosts == nil { // or git would reach the operator's git_hosts
+		p.Network, params.Policy = rpc.NetworkDisabled, p
+	}
 	if err != nil || id == "" {
 		return params, err
 	}
@@ -68,7 +89,10 @@ func chooseWorkspace(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID, fla
 	}
 	update, err := flags.over(id, info.WorkspaceSettings)
 	if update.From = ""; err == nil && !reflect.DeepEqual(update, rpc.WorkspaceParams{ID: id}) {
-		_, err = c.UpdateWorkspace(ctx, update)
+		info, err = c.UpdateWorkspace(ctx, update)
 	}
-	return params, err
+	if err != nil {
+		return params, err
+	}
+	return rpc.WorkspaceParams{ID: id, WorkspaceSettings: info.WorkspaceSettings, From: info.From}, nil
 }

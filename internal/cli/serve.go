@@ -13,13 +13,12 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon"
 	"github.com/agent-runner/agent-runner/internal/service"
-	"github.com/agent-runner/agent-runner/rpc"
 )
 
 func serveCommand(t *target) *cobra.Command {
 	var doors daemon.Doors
 	cmd := &cobra.Command{
-		Use: "serve", Short: "Be the daemon", Args: cobra.NoArgs,
+		Use: "serve", Short: "Be the daemon", Args: noArguments,
 		Long: "Serve JSON-RPC on --socket and HTTP on --addr, until SIGTERM or Ctrl-C. With neither, the\n" +
 			"socket is agent-runner.sock in the store, which is ./" + localStore + " by default.\n" +
 			"A socket from systemd takes the place of --socket. SIGHUP reloads the configuration.",
@@ -52,7 +51,7 @@ func serve(ctx context.Context, t *target, doors daemon.Doors) (err error) {
 		return err
 	}
 	if doors.Socket = cmp.Or(t.socket, os.Getenv(socketVariable)); doors.Socket == "" && doors.Addr == "" {
-		doors.Socket = filepath.Join(o.StoreDir, "agent-runner.sock")
+		doors.Socket = filepath.Join(o.StoreDir, socketInStore)
 	}
 	runner, err := daemon.Open(o)
 	if err != nil {
@@ -68,15 +67,25 @@ func serve(ctx context.Context, t *target, doors daemon.Doors) (err error) {
 
 func reloadCommand(t *target) *cobra.Command {
 	return &cobra.Command{
-		Use: "reload", Short: "Have the daemon apply its configuration file anew", Args: cobra.NoArgs,
+		Use: "reload", Short: "Have the daemon apply its configuration file anew", Args: noArguments,
 		Long: "Have the daemon apply its configuration file anew, as `systemctl reload agent-runner` does.\n" +
 			"If the file is wrong, the old configuration stays in force and the exit status is 1.",
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			socket, err := t.namedSocket()
+			c, err := t.openDaemon()
 			if err != nil {
 				return err
 			}
-			return remote(cmp.Or(socket, rpc.DefaultSocket)).Reload(cmd.Context())
+			return c.Reload(cmd.Context())
 		},
 	}
+}
+
+func metricsCommand(t *target) *cobra.Command {
+	return withClient(t.openDaemon, "metrics", "Print the daemon's metrics, as Prometheus reads them", func(ctx context.Context, c *connection, _ string) error {
+		m, err := c.Metrics(ctx)
+		if err == nil {
+			_, err = os.Stdout.WriteString(m.Text)
+		}
+		return err
+	})
 }

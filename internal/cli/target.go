@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,8 +23,9 @@ import (
 const (
 	socketVariable = "AGENT_RUNNER_SOCKET"
 	// localStore is that of run, replay and serve.
-	localStore   = "agent-runner-runs"
-	systemConfig = "/etc/agent-runner/config.toml"
+	localStore    = "agent-runner-runs"
+	socketInStore = "agent-runner.sock"
+	systemConfig  = "/etc/agent-runner/config.toml"
 )
 
 // target holds the flags that say which engine a command talks to.
@@ -137,7 +139,7 @@ func dialHint(socket string, err error) string {
 		}
 		return "ask to be added to the group that owns " + socket + ", then log in again"
 	}
-	return "start it with `agent-runner serve`, or give --store-dir to run without one"
+	return "start it with `agent-runner serve`, or name its socket with --socket; most commands run without one, given --store-dir"
 }
 
 func embedded(o daemon.Options) (*connection, error) {
@@ -174,6 +176,15 @@ func (t *target) open() (*connection, error) {
 		return nil, err
 	}
 	return embedded(t.options(store))
+}
+
+// openDaemon is for the commands that have no meaning without one.
+func (t *target) openDaemon() (*connection, error) {
+	socket, err := t.namedSocket()
+	if t.StoreDir != "" {
+		socket = filepath.Join(t.StoreDir, socketInStore)
+	}
+	return remote(cmp.Or(socket, rpc.DefaultSocket)), err
 }
 
 // openExisting is open for commands that only look, and so make no store where there is none.

@@ -177,6 +177,13 @@ func describeWorkspace(w *rpc.WorkspaceInfo) [][]string {
 		{"size", fmt.Sprintf("%.1f of %d MiB (%s)", float64(w.UsedBytes)/(1<<20), *w.QuotaMB, w.Quota)},
 		{"backend", describeBackend(w.Backend)},
 	}
+	for _, limit := range flaggedLimits {
+		if value := *limit.field(cmp.Or(w.Limits, &rpc.Limits{})); value != nil && limit.isDuration {
+			rows = append(rows, []string{"limits", fmt.Sprint(limit.name, " ", time.Duration(*value)*time.Millisecond)})
+		} else if value != nil {
+			rows = append(rows, []string{"limits", fmt.Sprint(limit.name, " ", *value)})
+		}
+	}
 	if w.From != "" {
 		rows = append(rows, []string{"from", w.From})
 	}

@@ -97,12 +97,13 @@ func rmCommand(t *target) *cobra.Command {
 func grepCommand(t *target) *cobra.Command {
 	var params rpc.GrepParams
 	var asJSON bool
-	cmd := onWorkspace(t, "grep ID PATTERN [PATH]", "Search a workspace's text files; exit 1 if nothing matches", func(c workspaceCall) error {
+	cmd := onWorkspace(t, "grep ID PATTERN [PATH]", "Search a workspace's text files; exit 1 if nothing matches, and 2 if that fails", func(c workspaceCall) error {
 		params.ID, params.Pattern, params.Path = c.id, c.arg(0), c.arg(1)
 		found, err := c.Grep(c.ctx, params)
 		switch {
 		case err != nil:
-			return err
+			report(err)
+			return exitStatus(2)
 		case asJSON:
 			return writeJSON(os.Stdout, found)
 		case found.Truncated:

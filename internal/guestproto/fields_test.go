@@ -45,6 +45,9 @@ func TestEveryFieldArrivesAndNoOtherLengthParses(t *testing.T) {
 	roundTrips[Skipped](t)
 	roundTrips[Exit](t)
 	roundTrips[Scanned](t)
+	roundTrips[Size](t)
+	roundTrips[Call](t)
+	roundTrips[Reply](t)
 }
 
 func TestALengthIsCheckedBeforeItIsAllocated(t *testing.T) {
@@ -53,4 +56,33 @@ func TestALengthIsCheckedBeforeItIsAllocated(t *testing.T) {
 			t.Errorf("%q: %v", length, err)
 		}
 	}
+}
+
+func isStable[T any, P interface {
+	*T
+	wire.Message
+}](t *testing.T, payload []byte) {
+	t.Helper()
+	if first, err := wire.Parse[T, P](wire.Frame{Payload: payload}); err == nil {
+		if second, err := wire.Parse[T, P](wire.Frame{Payload: wire.Encode(P(&first))}); err != nil || !reflect.DeepEqual(first, second) {
+			t.Errorf("%+v came back as %+v, %v", first, second, err)
+		}
+	}
+}
+
+// FuzzMessages is for both directions: the first three are the daemon's.
+func FuzzMessages(f *testing.F) {
+	for _, m := range []wire.Message{
+		&Start{Argv: []string{"ls", ""}, Env: []string{"A=b"}, Globs: []string{"**"}, Network: Network{On: true}}, &Size{Rows: 1}, &Reply{Response: "r"},
+		&Exit{Code: 3}, &Failure{Message: "m"}, &Call{Purpose: PurposeConnect, Address: "\x01\x02\x03\x04", Port: 80},
+	} {
+		f.Add(wire.Encode(m))
+	}
+	f.Fuzz(func(t *testing.T, payload []byte) {
+		for _, try := range []func(*testing.T, []byte){
+			isStable[Start], isStable[Size], isStable[Reply], isStable[Exit], isStable[Failure], isStable[Call], isStable[Expect], isStable[Hello], isStable[Skipped], isStable[Scanned],
+		} {
+			try(t, payload)
+		}
+	})
 }

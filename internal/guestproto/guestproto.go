@@ -76,7 +76,8 @@ const (
 	CauseCwd      Cause = "cwd"       // no such working directory
 	CauseDigest   Cause = "digest"    // the program has another hash than Start.SHA256
 	CauseNetwork  Cause = "network"   // the way out could not be set up
-	CauseSpawn    Cause = "spawn"     // the kernel refused a limit or the exec
+	CauseSpawn    Cause = "spawn"     // the kernel refused a limit, or another step before the exec
+	CauseExec     Cause = "exec"
 )
 
 // Failure says why the guest cannot go on.

@@ -1,16 +1,12 @@
 package mcpdoor
 
 import (
-	"cmp"
 	_ "embed"
 	"encoding/json"
 	"errors"
-	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/agent-runner/agent-runner/daemon"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -55,12 +51,12 @@ func (d *door) addJobTools() {
 func (d *door) run(c call, in *runInput) (*jobResult, error) {
 	r, err := daemon.ParseRequest(in.Request)
 	if err == nil {
-		err = errors.Join(d.bindPolicy(&r.Policy), d.bindSource(&r.Workspace))
+		err = d.bind(c.ctx, r)
 	}
 	if err != nil {
 		return nil, err
 	}
-	if r.Backend = *cmp.Or(d.Workspace.Backend, &r.Backend); !in.Background && c.progress == nil {
+	if !in.Background && c.progress == nil {
 		return shorten(d.Client.Run(c.ctx, r))
 	} else if !in.Background {
 		return shorten(d.Client.Stream(c.ctx, r, c.progress.events()))
@@ -70,40 +66,6 @@ func (d *door) run(c call, in *runInput) (*jobResult, error) {
 		return nil, err
 	}
 	return shorten(d.Client.Get(c.ctx, submission.JobID))
-}
-
-// bindPolicy lets a request narrow what the user has chosen, and never widen it.
-func (d *door) bindPolicy(p *rpc.Policy) error {
-	beyond := func(asked, chosen []string) bool {
-		return !slices.Contains(chosen, "*") && slices.ContainsFunc(asked, func(name string) bool { return !slices.Contains(chosen, name) })
-	}
-	isOpen := func(p *rpc.Policy) bool { return strings.EqualFold(string(p.Network), string(rpc.NetworkEnabled)) }
-	switch own := &d.Policy; {
-	case !isOpen(own) && (isOpen(p) && !slices.Contains(own.AllowedHosts, "*") || beyond(p.AllowedHosts, own.AllowedHosts)):
-		return refusal(rpc.CodeNetworkDenied, hostHint, "policy.allowed_hosts may name only these: %q", own.AllowedHosts)
-	case own.AllowedCommands == nil:
-	case beyond(p.AllowedCommands, own.AllowedCommands):
-		return refusal(rpc.CodeCommandDenied, "leave it out", "policy.allowed_commands may name only these: %q", own.AllowedCommands)
-	case p.AllowedCommands == nil:
-		p.AllowedCommands = own.AllowedCommands
-	}
-	return nil
-}
-
-func (d *door) bindSource(w *rpc.Workspace) (err error) {
-	if w.ID != "" {
-		return refusal(rpc.CodeUnauthorized, "use workspace_exec", "workspace.id: sandbox_run has no persistent workspace")
-	}
-	if w.Path == "" {
-		return nil
-	}
-	if w.Path, err = filepath.Abs(w.Path); err != nil || len(d.Roots) == 0 {
-		return err
-	}
-	if w.Path, err = filepath.EvalSymlinks(w.Path); err != nil || !tree.Within(w.Path, d.Roots...) {
-		return refusal(rpc.CodePathDenied, "the user can add a folder with --root", "workspace.path must be a folder within %q", d.Roots)
-	}
-	return nil
 }
 
 var errEnough = errors.New("enough output")
@@ -133,6 +95,9 @@ func (d *door) get(c call, in *getInput) (*jobResult, error) {
 	})
 	if result.Truncated = errors.Is(err, errEnough); err != nil && !result.Truncated {
 		return nil, err
+	}
+	if whole := wholeCharacters(text); result.Truncated && whole > 0 {
+		text, end = text[:whole], end-int64(len(text)-whole)
 	}
 	result.Stdout, result.Stderr, result.NextOffset = strings.ToValidUTF8(string(text), "\uFFFD"), "", end
 	if in.Stream == rpc.Stderr {

@@ -17,11 +17,9 @@ import (
 type Options struct {
 	Client *rpc.Client
 	// Workspace is made at its first use, unless it is there. With no ID it is a new one.
-	// Its backend, if it has one, is sandbox_run's too.
+	// It has the settings that it has or will have, whose commands, network and backend bind sandbox_run too.
 	Workspace rpc.WorkspaceParams
-	// Policy has the commands and the network that bind sandbox_run too.
-	Policy rpc.Policy
-	// Roots, unless empty, are the only folders that sandbox_run may copy.
+	// Roots are the only folders that sandbox_run may copy.
 	Roots []string
 	// MayApply offers workspace_apply, if there is a folder to write to.
 	MayApply bool
@@ -47,7 +45,7 @@ func Serve(ctx context.Context, o Options) (left rpc.WorkspaceID, _ error) {
 	d.addJobTools()
 	d.addWorkspaceTools()
 	d.addFileTools()
-	if d.hasFolder(ctx) {
+	if d.Workspace.From != "" {
 		d.addFolderTools()
 	}
 	d.server.AddReceivingMiddleware(func(next mcp.MethodHandler) mcp.MethodHandler {
@@ -73,14 +71,6 @@ func Serve(ctx context.Context, o Options) (left rpc.WorkspaceID, _ error) {
 		left = d.id
 	}
 	return left, err
-}
-
-func (d *door) hasFolder(ctx context.Context) bool {
-	if d.Workspace.From != "" || d.Workspace.ID == "" {
-		return d.Workspace.From != ""
-	}
-	info, err := d.Client.WorkspaceInfo(ctx, d.Workspace.ID)
-	return err == nil && info.From != ""
 }
 
 // workspace returns the one that the tools work in.

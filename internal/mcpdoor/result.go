@@ -3,6 +3,7 @@ package mcpdoor
 import (
 	"fmt"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -46,9 +47,6 @@ func shorten(r *rpc.RunJobResult, err error) (*jobResult, error) {
 		Notes: append(listed(r.LimitsHit, func(l rpc.LimitName) string { return fmt.Sprintf("the job met its %s limit", l) }),
 			listed(r.Network.Denied, func(c rpc.Connections) string { return "the network policy denied " + c.Host + ": " + hostHint })...),
 	}
-	if r.Status == rpc.StatusTimedOut && short.Error != nil {
-		short.Error.Hint = "give it a longer timeout, or less to do; it must not wait for input, or stay up as a server"
-	}
 	return short, nil
 }
 
@@ -73,4 +71,14 @@ func cut(text string, most int) string {
 	}
 	head, tail := text[:most/3], text[len(text)-2*most/3:]
 	return strings.ToValidUTF8(fmt.Sprintf("%s\n[... cut from byte %d on ...]\n%s", head, len(head), tail), "")
+}
+
+// wholeCharacters returns the length of text without the start of a character at its end.
+func wholeCharacters(text []byte) int {
+	for i := len(text) - 1; i >= max(len(text)-utf8.UTFMax, 0); i-- {
+		if !utf8.FullRune(text[i:]) {
+			return i
+		}
+	}
+	return len(text)
 }

@@ -1,10 +1,14 @@
 package mcpdoor
 
 import (
+	"bufio"
+	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"io"
 	"os"
+	"slices"
 	"sync"
 	"time"
 
@@ -19,8 +23,36 @@ import (
 type patientStdio struct{}
 
 func (patientStdio) Connect(ctx context.Context) (mcp.Connection, error) {
-	conn, err := (&mcp.StdioTransport{}).Connect(ctx)
+	sound, filter := io.Pipe()
+	go func() { filter.CloseWithError(passSoundLines(filter)) }()
+	conn, err := (&mcp.IOTransport{Reader: sound, Writer: os.Stdout}).Connect(ctx)
 	return &patientConn{Connection: conn}, err
+}
+
+// maxLine is past what the runner takes, so that it is the one to refuse.
+const maxLine = 64 << 20
+
+// passSoundLines answers a line that is no message itself, since the SDK would end the session for it.
+func passSoundLines(to io.Writer) error {
+	lines := bufio.NewScanner(os.Stdin)
+	for lines.Buffer(nil, maxLine); lines.Scan(); {
+		line := bytes.TrimSpace(bytes.TrimPrefix(lines.Bytes(), []byte("\uFEFF")))
+		_, err := jsonrpc.DecodeMessage(line)
+		switch {
+		case len(line) == 0:
+			continue
+		case err == nil, line[0] == '[' && json.Valid(line):
+			_, err = to.Write(slices.Concat(line, []byte("\n")))
+		case json.Valid(line):
+			_, err = os.Stdout.WriteString(`{"jsonrpc":"2.0","id":null,"error":{"code":-32600,"message":"not a message of JSON-RPC 2.0"}}` + "\n")
+		default:
+			_, err = os.Stdout.WriteString(`{"jsonrpc":"2.0","id":null,"error":{"code":-32700,"message":"not JSON: send each message on one line"}}` + "\n")
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return lines.Err()
 }
 
 type patientConn struct {

@@ -120,7 +120,22 @@ func problemOf(e *rpc.Error) *problem {
 	if e == nil {
 		return nil
 	}
-	return &problem{e.Code, e.Message, e.Hint}
+	hint := e.Hint
+	for start, better := range hints {
+		if strings.Contains(hint, start) {
+			hint = better
+		}
+	}
+	return &problem{e.Code, e.Message, hint}
+}
+
+// hints replace those that name what a model does not have. The keys are parts of theirs.
+var hints = map[string]string{
+	"raise limits.timeout_ms": "give it a longer timeout, or less to do; it must not wait for input, or stay up as a server",
+	"to that list, or":        "use another program, or ask the user to start this server with --allow-command; sandbox_run can name it in policy.allowed_commands",
+	"for a longer command":    "split the work into steps of at most 300 seconds",
+	"workspace.info":          "give the name that workspace_checkpoint returned",
+	"merge by hand":           "tell the user: they can merge with `agent-runner workspace diff` and `agent-runner workspace apply --merged`",
 }
 
 func explain(err error) map[string]*problem {

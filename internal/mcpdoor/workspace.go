@@ -2,6 +2,8 @@ package mcpdoor
 
 import (
 	"cmp"
+	"fmt"
+	"strings"
 
 	"github.com/agent-runner/agent-runner/internal/apply"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -53,26 +55,45 @@ func (d *door) addWorkspaceTools() {
 		})
 }
 
+type diffInput struct {
+	Offset int `json:"offset,omitempty" jsonschema:"the next_offset of the last part"`
+}
+
 type diffResult struct {
-	Patch      string `json:"patch"`
-	Truncated  bool   `json:"truncated,omitempty"`
-	Incomplete string `json:"incomplete,omitempty" jsonschema:"why the changes cannot be applied"`
+	Patch      string   `json:"patch"`
+	NextOffset int      `json:"next_offset,omitempty" jsonschema:"present if there is more"`
+	LeftOut    []string `json:"left_out,omitempty" jsonschema:"changed files in caches or secret paths, which never reach the folder"`
+	Incomplete string   `json:"incomplete,omitempty" jsonschema:"why the changes cannot be applied"`
 }
 
 type applyResult struct {
 	Folder  string   `json:"folder"`
 	Applied []string `json:"applied"`
+	LeftOut []string `json:"left_out,omitempty"`
+}
+
+func leftOut(count int, first []string) []string {
+	if count > len(first) {
+		return append(first, fmt.Sprint("and ", count-len(first), " more"))
+	}
+	return first
 }
 
 func (d *door) addFolderTools() {
 	addInWorkspace(d, "workspace_diff", reads, "The workspace is a copy of the user's folder. Show, as a patch, the work that the folder does not have yet. "+
 		"Commits, caches and secret files are not part of it.",
-		func(c call, _ *struct{}) (*diffResult, error) {
+		func(c call, in *diffInput) (*diffResult, error) {
 			diff, err := d.Client.WorkspaceDiff(c.ctx, c.id)
 			if err != nil {
 				return nil, err
 			}
-			return &diffResult{cut(diff.Patch, maxPatch), len(diff.Patch) > maxPatch, diff.Incomplete}, nil
+			from := min(max(in.Offset, 0), len(diff.Patch))
+			result := &diffResult{Patch: diff.Patch[from:], LeftOut: leftOut(diff.LeftOut, diff.LeftOutPaths), Incomplete: diff.Incomplete}
+			if len(result.Patch) > maxPatch {
+				size := wholeCharacters([]byte(result.Patch[:maxPatch]))
+				result.Patch, result.NextOffset = result.Patch[:size], from+size
+			}
+			return result, nil
 		})
 	if !d.MayApply {
 		return
@@ -82,7 +103,14 @@ func (d *door) addFolderTools() {
 		func(c call, _ *struct{}) (*applyResult, error) {
 			d.editing.Lock()
 			defer d.editing.Unlock()
-			folder, applied, err := apply.Workspace(c.ctx, d.Client, c.id, d.Workspace.From)
-			return &applyResult{folder, append([]string{}, listed(applied, describeChange)...)}, err
+			set, applied, err := apply.Workspace(c.ctx, d.Client, c.id, d.Workspace.From)
+			changed := append([]string{}, listed(applied, describeChange)...)
+			if err == nil || rpc.CodeOf(err) == rpc.CodeConflict {
+				d.report(c.ctx, rpc.ReportParams{Action: "workspace_apply", Workspace: c.id, Subject: d.Workspace.From, Message: strings.Join(changed, ", ")}, err)
+			}
+			if err != nil {
+				return nil, err
+			}
+			return &applyResult{set.Source, changed, leftOut(set.LeftOut, set.LeftOutPaths)}, nil
 		})
 }

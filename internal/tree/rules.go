@@ -47,7 +47,22 @@ func IsVCS(path string) bool {
 // Derived reports whether the node is version control data or a cache.
 func (n *Node) Derived() bool {
 	return slices.Contains(vcsNames, n.name) || slices.Contains(cacheNames, n.name) ||
-		n.Path == "target" && n.Kind != File || n.Holds("CACHEDIR.TAG")
+		n.Path == "target" && n.Kind != File || n.Holds(CacheTag)
+}
+
+// CacheTag is the file by which any folder is a cache.
+const CacheTag = "CACHEDIR.TAG"
+
+// InCache reports whether a folder above path is one, by its name or by that file.
+func InCache(path string, isTagged func(folder string) bool) bool {
+	for folder, _ := Split(path); folder != ""; {
+		above, name := Split(folder)
+		if slices.Contains(cacheNames, name) || folder == "target" || isTagged(folder) {
+			return true
+		}
+		folder = above
+	}
+	return false
 }
 
 // Globs are patterns with `**`. One that matches a folder covers all that is in it.

@@ -45,3 +45,14 @@ func Within(path string, roots ...string) bool {
 		return err == nil && (holds(root) || holds(resolved))
 	})
 }
+
+// IsPrivate reports whether a clean, absolute path lies in a secret path or in a store.
+// A filter sees only what is beneath a folder, and so would leave nothing out there.
+func IsPrivate(path string) bool {
+	for dir := path; dir != "/"; dir = filepath.Dir(dir) {
+		if _, err := os.Lstat(filepath.Join(dir, StoreMarker)); err == nil {
+			return true
+		}
+	}
+	return IsSecret(path)
+}

@@ -33,7 +33,7 @@ func (s smallStore) isSound(t *testing.T) {
 	t.Helper()
 	replay, err := s.Replay(t.Context(), s.kept)
 	check(t, err)
-	list, err := s.List(t.Context(), rpc.ListParams{})
+	list, err := s.List(t.Context(), rpc.ListParams{Limit: 1000})
 	check(t, err)
 	equal(t, "the first job, its replay and the list's end", fmt.Sprint(s.get(t, s.kept).Stdout.Text, *replay.Replay.Matches, list.Jobs[len(list.Jobs)-1].JobID == s.kept), "kept\ntrue true")
 	for _, job := range list.Jobs {
@@ -135,6 +135,7 @@ func TestFaultsADamagedIndexIsRebuiltFromTheRuns(t *testing.T) {
 		user{}.sh(t, s.store, fmt.Sprintf("test $(stat -c %%s index.db) -gt 30000; yes | head -c 4096 | dd of=index.db bs=4096 seek=%d conv=notrunc status=none", page))
 		s.startDaemon(t)
 		equal(t, fmt.Sprint("jobs, with page ", page, " damaged"), listed(), 61)
+		equal(t, "and from the new index", listed(), 61)
 	}
 	s.isSound(t)
 }

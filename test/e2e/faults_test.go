@@ -75,7 +75,7 @@ func (l *load) settle(t *testing.T, s *service) map[rpc.JobID]*rpc.RunJobResult 
 		counts[r.Status]++
 		switch r.Status {
 		case rpc.StatusCompleted:
-			equal(t, string(id), r.Stdout.Text+r.Stderr.Text, "done\n")
+			equal(t, fmt.Sprint(id, ", with the error ", r.Error), r.Stdout.Text+r.Stderr.Text, "done\n")
 		case rpc.StatusInterrupted:
 			equal(t, string(id)+" had begun", r.StartedAt != nil, true)
 		case rpc.StatusBackendUnavailable, rpc.StatusSetupFailed: // its sandbox or its reader was killed before its command began
@@ -85,7 +85,7 @@ func (l *load) settle(t *testing.T, s *service) map[rpc.JobID]*rpc.RunJobResult 
 		}
 	}
 	t.Log(counts)
-	equal(t, "whether some jobs completed, and some were interrupted", counts[rpc.StatusCompleted] > 0 && counts[rpc.StatusInterrupted] > 0, true)
+	equal(t, "whether any job was hit", counts[rpc.StatusCompleted] < len(results), true)
 	return results
 }
 

@@ -27,6 +27,8 @@ func TestAWorkspaceIsWorkedInOverHTTP(t *testing.T) {
 		{"/w/exec", `{"command":"sudo ls"}`, 200, `{"exit_code":-1,|"error":{"code":"policy.blocked"`},
 		{"/w/exec", `{"command":"ls","timeout":301}`, 200, `{"exit_code":-1,|"job_id":null,"error":{"code":"policy.limit_exceeded"`},
 		{"/w/exec", `{"comand":"ls"}`, 422, "nearest"},
+		{"/w/exec", "", 405, `{"error":{`},
+		{"/w/exit", "", 404, "there is no route"},
 		{"/none/exec", `{"command":"ls"}`, 404, "not_found"},
 		{"/w/git", `{"operation":"add","args":["a.txt"],"cwd":"src"}`, 200, `"exit_code":0`},
 		{"/w/git", `{"operation":"commit","args":"-m \"#1 costs $HOME; *\"","cwd":"src"}`, 200, "#1 costs $HOME; *"},

@@ -139,7 +139,7 @@ func TestAReplayUsesTheImageOfItsOriginal(t *testing.T) {
 func TestTheImageCommands(t *testing.T) {
 	s := serveWithDisks(t)
 	root := smallRoot(t, "")
-	equal(t, "an empty list", s.image(t, "list", "--json").stdout, "[]\n")
+	equal(t, "an empty list", s.image(t, "list", "--json").stdout, "{\n  \"entries\": []\n}\n")
 	imported := s.image(t, "import", root)
 	contains(t, "progress", imported.stderr, "writing the file system")
 	contains(t, "names", imported.stdout, "default "+filepath.Base(root))

@@ -5,6 +5,7 @@ package e2e
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -54,6 +55,7 @@ func TestFirecracker(t *testing.T) {
 		{"root's embedded run", h.embeddedMicroVM},
 		{"a guest that does not come up", h.noBoot},
 		{"every ending is clear and leaves nothing", h.endings},
+		{"VMMs are killed at random moments under load", h.killVMMs},
 	} {
 		h.step(t, step.name, func(t *testing.T) {
 			if !hasFirecracker() {
@@ -234,6 +236,23 @@ func (h *installation) endings(t *testing.T) {
 			h.onlyTheServicesRun(t)
 		})
 	}
+}
+
+// killVMMs has few rounds, as each takes seconds here.
+func (h *installation) killVMMs(t *testing.T) {
+	l := startLoad(t, h.Client, 2, func(_ *rand.Rand, _ rpc.JobID) *rpc.RunJobRequest {
+		return on(rpc.Firecracker, "small", "while ((SECONDS < 3)); do :; done; echo done")
+	})
+	random := seeded(0)
+	for round := range 10 {
+		time.Sleep(time.Duration(random.IntN(15_000)) * time.Millisecond)
+		var live []string
+		await(t, "there is a VMM", func() bool { live = vmms(); return len(live) > 0 })
+		asRoot(t, "kill -KILL "+live[random.IntN(len(live))]+" || :")
+		t.Log("round", round)
+	}
+	l.settle(t, &h.service)
+	h.onlyTheServicesRun(t)
 }
 
 // BenchmarkMicroVM runs `true` in a booted guest and in a restored one, in turns,

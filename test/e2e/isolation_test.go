@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -184,4 +185,26 @@ func TestWhereUserNamespacesAreForbidden(t *testing.T) {
 		t.Skip(accepted.Stderr.Text)
 	}
 	equal(t, "output with reduced isolation", accepted.Stdout.Text+accepted.Stderr.Text, "inner\n")
+}
+
+func TestAJobDumpsNoCoreAndGivesWayToItsRunner(t *testing.T) {
+	eachKindOfDaemon(t, func(t *testing.T, s *service) {
+		t.Helper()
+		const look = `ulimit -c 0 && awk '/core/ {print $5, $6}' /proc/self/limits; cat /proc/self/oom_score_adj`
+		if r := s.run(t, script(look)); r.Isolation.Filesystem != "landlock" { // which shows no /proc
+			equal(t, "its limit, and its standing", r.Stdout.Text+r.Stderr.Text, "1 1\n1000\n")
+		}
+		equal(t, "the runner's", readOOMScore(t, s.daemon.cmd.Process.Pid), readOOMScore(t, os.Getpid()))
+	})
+}
+
+func readOOMScore(t *testing.T, pid int) string {
+	t.Helper()
+	return user{}.sh(t, "/", fmt.Sprintf("cat /proc/%d/oom_score_adj", pid))
+}
+
+func TestAHostsProcMayKeepNoAccessTimes(t *testing.T) {
+	needRoot(t)
+	const remounted = `mount -o remount,bind,noatime /proc && exec "$0" exec --store-dir "$1" --no-workspace echo ok`
+	equal(t, "the job", succeed(t, user{}.command(t, "unshare", "--mount", "sh", "-c", remounted, binDir+"/agent-runner", user{}.folder(t))), "ok\n")
 }

@@ -83,6 +83,9 @@ func TestAKeyReachesNothingOfAnothers(t *testing.T) {
 	equal(t, "deleting the workspace", send(t, http.MethodDelete, one.url+"/workspaces/shared", "", "X-Internal-Token", one.key).status, 200)
 	one.expect(201, "/workspaces", `{"id":"shared"}`)
 	public.expect(401, "/workspaces/shared", "")
+	public = s.newKey(t, "-w", "shared", "--owner", one.id())
+	succeed(t, user{}.runner(t, "--socket", s.socket, "key", "revoke", one.id()))
+	public.expect(401, "/workspaces/shared", "")
 }
 
 func TestOnlyTheOperatorManagesKeys(t *testing.T) {
@@ -96,7 +99,7 @@ func TestOnlyTheOperatorManagesKeys(t *testing.T) {
 func TestAKeyReadsOnlyWithinItsRoots(t *testing.T) {
 	t.Parallel()
 	s, dir := serve(t, "", "--addr", "127.0.0.1:0"), user{}.folder(t)
-	user{}.sh(t, dir, "mkdir -p root/in root2; touch root/in/f; ln -s ../root2 root/out")
+	user{}.sh(t, dir, "mkdir -p root/in root/.aws root2; touch root/in/f; ln -s ../root2 root/out")
 	none, some, all := s.newKey(t), s.newKey(t, "--root", dir+"/root"), s.newKey(t, "--root", "/")
 	for _, c := range []struct {
 		key     bearer
@@ -104,7 +107,7 @@ func TestAKeyReadsOnlyWithinItsRoots(t *testing.T) {
 		allowed bool
 	}{
 		{some, dir + "/root/in", true}, {none, dir + "/root/in", false}, {some, dir + "/root2", false}, {some, dir + "/root/out", false},
-		{some, dir + "/root/../root2", false}, {some, dir + "/absent", false}, {all, dir + "/root2", true}, {all, s.store + "/keys", false},
+		{some, dir + "/root/../root2", false}, {some, dir + "/absent", false}, {some, dir + "/root/.aws", false}, {all, dir + "/root2", true}, {all, s.store + "/keys", false},
 	} {
 		got := c.key.expect(202, "/v1/jobs", `{"workspace":{"path":"`+c.path+`"},"command":{"argv":["ls"]}}`)
 		contains(t, c.path, got, map[bool]string{true: "queued", false: "policy_denied"}[c.allowed])

@@ -39,7 +39,7 @@ func TestTheOfficialMCPClientRunsEditsAndCancels(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			project := user{}.folder(t)
-			user{}.sh(t, project, "echo 41 >answer; echo 'grep -qx 42 answer' >check.sh; echo KEY=1 >.env")
+			user{}.sh(t, project, "echo 41 >answer; echo 'grep -qx 42 answer' >check.sh; echo KEY=1 >.env; mkdir .aws")
 			cmd := user{}.command(t, node, append([]string{client + "/session.js", binDir + "/agent-runner", "mcp", "--from", ".", "--root", "."}, flags(t)...)...)
 			cmd.Dir = project
 			equal(t, "the tools", succeed(t, cmd), "job_cancel job_get sandbox_run workspace_apply workspace_checkpoint workspace_diff workspace_edit "+
@@ -77,6 +77,18 @@ func TestMCPFlagsChooseTheWorkspaceAndItsPolicy(t *testing.T) {
 		toolCall("sandbox_run", `{"request":{"command":{"argv":["ls"]},"policy":{"allowed_commands":["*"]}}}`),
 	} {
 		contains(t, call, mcp(call, "--workspace", "named", "--allow-command", "cat"), "policy.command_denied")
+	}
+	contains(t, "that policy, with no flag", mcp(toolCall("sandbox_run", `{"request":{"command":{"argv":["ls"]}}}`), "--workspace", "named"), "policy.command_denied")
+	contains(t, "the log of the server's own refusal", succeed(t, user{}.runner(t, "--socket", s.socket, "audit", "--door", "mcp", "--outcome", "deny")), "client:sandbox_run")
+	contains(t, "a folder beyond the usual ones", mcp(toolCall("sandbox_run", `{"request":{"command":{"argv":["ls"]},"workspace":{"path":"/usr/include"}}}`)), "policy.path_denied")
+	for host, want := range map[string]string{"a.example.org:443": `"exit_code":0`, "example.org": "policy.network_denied"} {
+		contains(t, host, mcp(toolCall("sandbox_run", `{"request":{"command":{"argv":["true"]},"policy":{"allowed_hosts":["`+host+`"]}}}`), "--allow-host", "*.example.org"), want)
+	}
+	mcp(toolCall("workspace_git", `{"operation":"status"}`), "--workspace", "offline")
+	contains(t, "a new one's network", succeed(t, user{}.runner(t, "--socket", s.socket, "workspace", "info", "offline")), "disabled")
+	garbled := mcp("{oops\n7\n" + toolCall("workspace_list", "{}"))
+	for _, want := range []string{"-32700", "-32600", `"entries":[]`} {
+		contains(t, "after lines that are no messages", garbled, want)
 	}
 	contains(t, "with --no-apply", mcp(toolCall("workspace_apply", "{}"), "--from", user{}.folder(t), "--no-apply"), "unknown tool")
 }

@@ -84,7 +84,7 @@ func TestARunThatItsDaemonDiedUnderIsNotRepeated(t *testing.T) {
 	eventually(t, "it runs", func() bool { return b.read("log") != "" })
 	s.daemon.kill(t)
 	s.startDaemon(t)
-	eventually(t, "it is interrupted", func() bool { return b.history(id)[0].Status == rpc.RunInterrupted })
+	eventually(t, "it is interrupted", func() bool { return b.history(id)[0].Status == rpc.ScheduleRunInterrupted })
 	runs := b.history(id)
 	equal(t, "its runs, and the job", fmt.Sprint(len(runs), runs[0].Attempts, s.wait(t, runs[0].JobIDs[0]).Status), "1 1interrupted")
 	equal(t, "what it did", b.read("log"), "ran\n")

@@ -127,11 +127,20 @@ func WriteJSON[T any](path string, v T) error {
 
 // Damaged reports whether an error of ReadJSON is about the file's content.
 func Damaged(err error) bool {
-	e, ok := errors.AsType[*fs.PathError](err)
-	return ok && e.Op == opDamaged
+	_, is := errors.AsType[*damagedError](err)
+	return is
 }
 
-const opDamaged = "read the damaged"
+type damagedError struct {
+	path  string
+	cause error
+}
+
+func (e *damagedError) Error() string { return e.path + " is damaged: " + e.cause.Error() }
+
+func (*damagedError) Hint() string {
+	return "restore that file from a backup, or delete what it is a part of; nothing else is affected"
+}
 
 // ReadJSON reads what WriteJSON wrote.
 func ReadJSON[T any](path string) (*T, error) {
@@ -141,7 +150,7 @@ func ReadJSON[T any](path string) (*T, error) {
 	}
 	v, err := codec.Unmarshal[T](data)
 	if err != nil {
-		return nil, &fs.PathError{Op: opDamaged, Path: path, Err: err}
+		return nil, &damagedError{path, err}
 	}
 	return v, nil
 }

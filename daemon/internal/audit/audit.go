@@ -10,11 +10,15 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
 	"time"
+	"unicode"
+	"unicode/utf16"
+	"unicode/utf8"
 
 	"golang.org/x/sys/unix"
 
@@ -67,17 +71,41 @@ func (l *Log) Append(e rpc.AuditEntry) error {
 
 func bound(e *rpc.AuditEntry) {
 	e.JobID, e.Workspace, e.Subject = rpc.JobID(fault.Clip(string(e.JobID))), rpc.WorkspaceID(fault.Clip(string(e.Workspace))), fault.Clip(e.Subject)
-	if len(e.Trace) > maxTrace {
+	if len(e.Trace) > maxTrace || len(inert.JSON(e.Trace)) > maxTrace {
 		e.Trace, e.Truncated = nil, true
 	}
-	room := maxCommand
-	for i, arg := range e.Command {
-		if len(arg) >= room {
-			e.Command, e.Truncated = append(e.Command[:i:i], strings.ToValidUTF8(arg[:room], "")), true
-			return
+	e.Message = withoutCredentials(e.Message)
+	whole, room := e.Command, maxCommand
+	e.Command = nil
+	for _, arg := range whole {
+		arg = withoutCredentials(arg)
+		for i, r := range arg + " " {
+			if room -= weight(r); room < 0 {
+				e.Command, e.Truncated = append(e.Command, arg[:i]), true
+				return
+			}
 		}
-		room -= len(arg) + 1
+		e.Command, room = append(e.Command, arg), room-len(`""`)
 	}
+}
+
+// weight is the most that a character takes in a line.
+func weight(r rune) int {
+	if !unicode.IsPrint(r) {
+		return len(`\u0000`) * max(utf16.RuneLen(r), 1)
+	} else if r == '"' || r == '\\' {
+		return 2
+	}
+	return utf8.RuneLen(r)
+}
+
+var userinfo = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`://[^/\s@]+@`) })
+
+func withoutCredentials(text string) string {
+	if !strings.Contains(text, "://") {
+		return text
+	}
+	return userinfo().ReplaceAllLiteralString(text, "://***@")
 }
 
 func (l *Log) write(line []byte, s Settings) error {

@@ -88,10 +88,10 @@ func TestTheOldestFilesGoAndATornLineCostsOnlyItself(t *testing.T) {
 func TestAnEntryIsBoundedAndInert(t *testing.T) {
 	l := logIn(t, t.TempDir(), Settings{FileBytes: 1 << 20, Files: 2})
 	const active = "\n\x1b[2J\u009b\u202e\x7f\U000e0041"
-	check(t, l.Append(rpc.AuditEntry{Command: []string{active, strings.Repeat("é", 1<<20)}, Trace: json.RawMessage("{\n\"a\": \"\u009b\"}")}))
+	check(t, l.Append(rpc.AuditEntry{Command: []string{active, "https://me:hunter2@example.org", strings.Repeat("é\x01", 1<<20)}, Trace: json.RawMessage("{\n\"a\": \"\u009b\"}")}))
 	text, err := os.ReadFile(l.path(1))
 	check(t, err)
-	if len(text) > 2*maxCommand || strings.IndexFunc(string(text), func(r rune) bool { return !unicode.IsPrint(r) }) != len(text)-1 {
+	if len(text) > maxCommand+200 || strings.Contains(string(text), "hunter2") || strings.IndexFunc(string(text), func(r rune) bool { return !unicode.IsPrint(r) }) != len(text)-1 {
 		t.Errorf("the line: %.300q", text)
 	}
 	page, err := l.List(t.Context(), rpc.AuditParams{})

@@ -44,15 +44,19 @@ func (w *Watch) Compare(before *snapshot.Snapshot) (*guest.Scan, error) {
 	if err != nil {
 		return nil, err
 	}
-	return compare(before, now.Entries, w.differs), nil
+	return compare(before, now.Entries, w.differs, func(string) bool { return false }), nil
 }
 
-func compare(before *snapshot.Snapshot, now []tree.Entry, differs func(old, now *tree.Entry) bool) *guest.Scan {
-	scan := &guest.Scan{}
+func compare(before *snapshot.Snapshot, now []tree.Entry, differs func(old, now *tree.Entry) bool, isLeftOut func(path string) bool) *guest.Scan {
+	scan, kept := &guest.Scan{}, 0
 	note := func(e *tree.Entry, finding guestproto.Finding) {
-		if scan.MoreChanges = len(scan.Found) == guestproto.MaxChanges; !scan.MoreChanges {
-			scan.Found = append(scan.Found, guest.Found{Entry: *e, Finding: finding})
+		if isLeftOut(e.Path) {
+			finding |= guestproto.Derived
+		} else if kept++; kept > guestproto.MaxChanges {
+			scan.MoreChanges = true
+			return
 		}
+		scan.Found = append(scan.Found, guest.Found{Entry: *e, Finding: finding})
 	}
 	for i := range now {
 		if e := &now[i]; e.Kind != tree.Dir && !scan.MoreChanges && differs(before.Find(e.Path), e) {

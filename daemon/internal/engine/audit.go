@@ -7,6 +7,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/audit"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -41,7 +42,7 @@ func (e *Engine) note(entry rpc.AuditEntry) {
 func (j *job) entry(outcome rpc.Outcome) rpc.AuditEntry {
 	entry := j.caller().Entry("job", outcome)
 	entry.JobID, entry.Workspace, entry.Subject, entry.Trace = j.run.ID, j.request.Workspace.ID, j.request.Workspace.Path, j.request.Trace
-	entry.Command, entry.PolicyVersion = request.Argv(&j.request.Command), j.result.PolicyDecision.PolicyVersion
+	entry.Command, entry.PolicyVersion = j.secrets.MaskEach(request.Argv(&j.request.Command)), j.result.PolicyDecision.PolicyVersion
 	return entry
 }
 
@@ -52,13 +53,30 @@ func (e *Engine) noteEnd(j *job) {
 		entry.Outcome = rpc.OutcomeDeny
 	}
 	if r.Error != nil {
-		entry.Code, entry.Message = r.Error.Code, r.Error.Message
+		entry.Code, entry.Message = r.Error.Code, j.secrets.Mask(r.Error.Message)
 	}
 	for _, c := range r.Network.Denied[:min(len(r.Network.Denied), maxDeniedHosts)] {
 		entry.DeniedHosts = append(entry.DeniedHosts, net.JoinHostPort(c.Host, strconv.Itoa(c.Port)))
 	}
 	e.metrics.Ended(r.Status, r.Backend)
 	e.note(entry)
+}
+
+// Report records what a client has decided or done by itself. Its action says that this is the client's word.
+func (e *Engine) Report(_ context.Context, caller Caller, p *rpc.ReportParams) error {
+	entry := caller.Entry("client:"+p.Action, rpc.OutcomeAllow)
+	entry.Workspace, entry.Command, entry.Subject, entry.Code, entry.Message = p.Workspace, p.Command, p.Subject, p.Code, fault.Clip(p.Message)
+	if err := request.CheckName("action", p.Action); err != nil {
+		return err
+	}
+	if p.Code != "" { // which becomes a metric's label
+		entry.Outcome = rpc.OutcomeDeny
+		if err := request.Enum("code", &entry.Code, rpc.CodeUnauthorized, rpc.CodeCommandDenied, rpc.CodePathDenied, rpc.CodeNetworkDenied, rpc.CodeBlocked, rpc.CodeConflict); err != nil {
+			return err
+		}
+	}
+	e.Decided(entry)
+	return nil
 }
 
 // Audit returns a page of the log: of everyone's entries for the operator, and else of the caller's own.

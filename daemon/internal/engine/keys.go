@@ -39,19 +39,28 @@ func (e *Engine) normalizeOwner(caller Caller, p *rpc.KeyParams) error {
 		p.Owner = caller.Name.String()
 	} else if uid, err := strconv.ParseUint(p.Owner, 10, 32); err == nil {
 		p.Owner = strconv.FormatUint(uid, 10)
-	} else if k, err := e.Keys.Find(rpc.KeyID(p.Owner)); err == nil && k.Kind == rpc.KeyServer {
+	} else if k, err := e.Keys.Find(rpc.KeyID(p.Owner)); err == nil && k.Kind == rpc.KeyServer && k.RevokedAt == nil {
 		p.Owner = string(k.ID)
 	} else {
-		return fault.Invalid("owner", "must be a uid, or the id of a server key")
+		return fault.Invalid("owner", "must be a uid, or the id of a server key that is not revoked")
 	}
 	return nil
 }
 
-// revokeKeysTo is for a workspace that is gone, so that its keys do not open the next of that id.
+// RevokeKey also revokes the public keys to a server key's workspaces.
+func (e *Engine) RevokeKey(_ context.Context, _ Caller, p *rpc.KeyIDParams) (*rpc.Key, error) {
+	k, err := e.Keys.Revoke(p.ID)
+	if err != nil {
+		return nil, err
+	}
+	return k, e.revokeKeysTo(store.Caller(k.ID), "")
+}
+
+// revokeKeysTo is for a workspace that is gone, so that its keys do not open the next of that id. No id stands for all.
 func (e *Engine) revokeKeysTo(owner store.Caller, id rpc.WorkspaceID) error {
 	all, err := e.Keys.All()
 	for _, k := range all {
-		if err == nil && k.Workspace == id && store.CallerNamed(k.Owner) == owner {
+		if err == nil && k.Kind == rpc.KeyPublic && (id == "" || k.Workspace == id) && store.CallerNamed(k.Owner) == owner {
 			_, err = e.Keys.Revoke(k.ID)
 		}
 	}

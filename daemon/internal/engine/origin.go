@@ -46,7 +46,7 @@ func (e *Engine) WorkspaceDiff(ctx context.Context, caller Caller, p *rpc.Worksp
 	return inWorkspace(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.Diff, error) {
 		return workspace.Changes(ctx, w, func(set *rpc.WorkspaceChanges, before *snapshot.Snapshot) (*rpc.Diff, error) {
 			patch, err := changes.Patch(&set.ChangeSet, w.ChangesDir(), before)
-			return &rpc.Diff{Patch: patch, Incomplete: set.Incomplete}, err
+			return &rpc.Diff{Patch: patch, LeftOut: set.LeftOut, LeftOutPaths: set.LeftOutPaths, Incomplete: set.Incomplete}, err
 		})
 	})
 }

@@ -91,7 +91,7 @@ func refuse(t *testing.T, code rpc.Code, tighten func(*config.Config)) {
 		t.Fatalf("the history: %+v", history.Runs)
 	}
 	for _, r := range history.Runs {
-		if r.Status != rpc.RunDenied || r.Attempts != 1 || r.Error.Code != code || !strings.HasPrefix(r.Error.Message, "blocked by security policy:") {
+		if r.Status != rpc.ScheduleRunDenied || r.Attempts != 1 || r.Error.Code != code || !strings.HasPrefix(r.Error.Message, "blocked by security policy:") {
 			t.Fatalf("a run: %+v, %v", r, r.Error)
 		}
 		job, err := e.Get(ctx, Caller{}, r.JobIDs[0])

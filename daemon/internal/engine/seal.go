@@ -72,5 +72,5 @@ func (j *job) makeArtifactFolder() error {
 }
 
 func storeFault(err error) *rpc.Error {
-	return fault.From(err, rpc.CodeInternal, "check that the store's disk has room, and can be written")
+	return fault.From(err, rpc.CodeInternal, fault.StoreHint)
 }

@@ -107,7 +107,7 @@ func take(ctx context.Context, run *store.Run, o snapshot.Options) (*snapshot.Sn
 func (e *Engine) openFolder(ctx context.Context, caller Caller, path string) (tree.Source, error) {
 	switch {
 	case caller.Key != "":
-		return e.openGranted(path, caller.Roots)
+		return openGranted(path, caller.Roots)
 	case caller.Name != "" && e.Helper != nil:
 		socket, err := e.Helper.Read(ctx, caller.Conn, path)
 		if err != nil {
@@ -123,9 +123,9 @@ func (e *Engine) openFolder(ctx context.Context, caller Caller, path string) (tr
 }
 
 // openGranted looks at the path first, so that no error tells what lies outside the roots.
-func (e *Engine) openGranted(path string, roots []string) (tree.Source, error) {
+func openGranted(path string, roots []string) (tree.Source, error) {
 	judge := func(actual string) error {
-		if tree.Within(actual, roots...) && !tree.Within(actual, e.Store.Dir()) {
+		if tree.Within(actual, roots...) && !tree.IsPrivate(actual) {
 			return nil
 		}
 		return fault.With(fault.New(rpc.CodePathDenied, "send workspace.files, or have the operator make a key with that root",

@@ -134,6 +134,8 @@ func (e *Engine) commandRefused(j *job, err error) bool {
 		j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeCwdNotFound, hint))
 	case guestproto.CauseSpawn:
 		j.fail(rpc.StatusSetupFailed, fault.With(fault.From(err, rpc.CodeSpawnFailed, failure.Hint), "argv0", program))
+	case guestproto.CauseExec:
+		j.fail(rpc.StatusSetupFailed, fault.With(fault.With(fault.From(err, rpc.CodeSpawnFailed, failure.Hint), "argv0", program), "step", "exec"))
 	case guestproto.CauseNetwork:
 		j.fail(rpc.StatusBackendUnavailable, fault.New(rpc.CodeBackendUnavailable, `set policy.network to "disabled", or use the backend firecracker`, "cannot give the job a network: %v", err))
 	case guestproto.CauseDigest:

@@ -47,6 +47,9 @@ func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
 	usage.DiskFull = usage.DiskFull || wasFull
 	j.account(exit, usage)
 	cause := context.Cause(j.ctx)
+	if err == nil && cause == nil && exit.Signal == int(unix.SIGKILL) { // a new helper kills what the last one left
+		err = usageErr
+	}
 	lost := explained(usageErr, rpc.CodeInterrupted, interruptedHint)
 	switch {
 	case lost != nil && !errors.Is(cause, errCancelled) && !errors.Is(cause, errTimedOut) && (err != nil || cause != nil):

@@ -54,6 +54,8 @@ func (e *Engine) WorkspaceExec(ctx context.Context, caller Caller, p *rpc.Worksp
 		return nil, fault.Invalid("command", `is required: a string such as "ls -l"`)
 	case p.Timeout < 0:
 		return nil, fault.Invalid("timeout", "must be a number of seconds above 0")
+	case p.Timeout > 0 && p.Limits.TimeoutMS != nil:
+		return nil, fault.Invalid("timeout", "give that or limits.timeout_ms, and not both")
 	case p.Timeout > 0:
 		r.Limits.TimeoutMS = new(int64(math.Ceil(min(p.Timeout*1000, request.MaxLimit))))
 	}

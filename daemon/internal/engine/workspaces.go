@@ -120,6 +120,9 @@ func (e *Engine) DeleteWorkspace(ctx context.Context, caller Caller, p *rpc.Work
 	if err := policy.MayWrite(e.Config()); err != nil {
 		return err
 	}
+	if err := e.scheduler.NoneIn(caller.Name, p.ID); err != nil {
+		return err
+	}
 	defer e.janitor.Wake() // for its checkpoints' contents
 	if err := e.workspaces.Delete(ctx, caller.Name, p.ID); err != nil {
 		return err

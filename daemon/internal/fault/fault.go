@@ -4,7 +4,9 @@ package fault
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -33,10 +35,26 @@ func TooLarge(field string, bound int64, unit string) *rpc.Error {
 	return With(New(rpc.CodeTooLarge, "", "%s: more than %d %s", field, bound, unit), "field", field)
 }
 
+// StoreHint is for a store that cannot be written.
+const StoreHint = "check that the store's disk has room, and can be written; `agent-runner gc --older-than 1d` frees some"
+
+var diskErrors = []syscall.Errno{syscall.ENOSPC, syscall.EDQUOT, syscall.EROFS, syscall.EIO}
+
+// A hinted error knows better than its caller what to do about it.
+type hinted interface {
+	error
+	Hint() string
+}
+
 // From returns the *rpc.Error in err's chain, or else makes err one with the given code.
 func From(err error, code rpc.Code, hint string) *rpc.Error {
 	if e, ok := errors.AsType[*rpc.Error](err); ok {
 		return e
+	}
+	if own, ok := errors.AsType[hinted](err); ok {
+		hint = own.Hint()
+	} else if errno, _ := errors.AsType[syscall.Errno](err); hint == "" && slices.Contains(diskErrors, errno) {
+		hint = StoreHint
 	}
 	return New(code, hint, "%s", strings.ReplaceAll(err.Error(), "\n", "; "))
 }

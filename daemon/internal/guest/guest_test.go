@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/tunnel"
 	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -143,6 +145,40 @@ func TestNothingThatAGuestSaysIsTakenOnTrust(t *testing.T) {
 			t.Errorf("script %d: got %q, want %q", i, got, c.want)
 		}
 	}
+}
+
+// FuzzAGuestsFrames takes each of its input's pieces for a type and a payload.
+func FuzzAGuestsFrames(f *testing.F) {
+	const between = "\xfe\xfe"
+	piece := func(t wire.Type, payload []byte) string { return string(append([]byte{byte(t)}, payload...)) + between }
+	exit, scanned := piece(guestproto.TypeExit, wire.Encode(&guestproto.Exit{})), piece(guestproto.TypeScanned, wire.Encode(&guestproto.Scanned{}))
+	f.Add(piece(guestproto.TypeStdout, []byte("h")) + piece(guestproto.TypeStdoutSkipped, wire.Encode(&guestproto.Skipped{Bytes: 3})) + piece(guestproto.TypeStdout, []byte("tl")) + exit + scanned)
+	f.Add(exit + piece(guestproto.TypeFound, (&tree.Entry{Path: "a/b", Kind: tree.File, Size: 1}).Append([]byte{byte(guestproto.Changed)})) + scanned)
+	f.Add(piece(guestproto.TypeTunnel, []byte{0, 0, 0, 1, 1}) + piece(guestproto.TypeTunnel, []byte{0, 0, 0, 1, 3, 'x'}) + piece(guestproto.TypeFurther, []byte{0, 0, 0, 1}))
+	f.Add(piece(guestproto.TypeFailure, wire.Encode(&guestproto.Failure{Message: "m"})))
+	f.Fuzz(func(t *testing.T, frames string) {
+		script := []step{hello}
+		for piece := range strings.SplitSeq(frames, between) {
+			if piece != "" {
+				script = append(script, frame(wire.Type(piece[0]), piece[1:]))
+			}
+		}
+		s := must(play(t, script...))
+		s.OpenTunnel(func(*tunnel.Stream, []byte) {})
+		check(s.Start(&guestproto.Start{Stdout: guestproto.Keep{Head: 1, Tail: 2}}))
+		exit, err := s.Wait(func(_ rpc.Stream, skipped int64, _ []byte) {
+			if skipped < 0 || skipped > maxTotal {
+				t.Errorf("%d bytes were skipped", skipped)
+			}
+		})
+		if err != nil {
+			return
+		}
+		scan, err := s.Scan()
+		if exit.Code < 0 || exit.Code > 255 || err == nil && slices.ContainsFunc(scan.Found, func(f Found) bool { return !filepath.IsLocal(f.Path) || f.Size < 0 }) {
+			t.Errorf("it was believed: %+v, %+v", exit, scan)
+		}
+	})
 }
 
 func TestInputWaitsForTheGuestUntilCancelledOrEnded(t *testing.T) {

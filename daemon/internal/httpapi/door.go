@@ -160,6 +160,16 @@ func newMux() *http.ServeMux {
 			}
 		})
 	}
+	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
+		var err error = fault.New(rpc.CodeNotFound, "docs/http.md lists the routes", "there is no route %.20s %.200q", r.Method, r.URL.Path)
+		for _, method := range []string{http.MethodGet, http.MethodPost, http.MethodDelete} {
+			if _, pattern := mux.Handler(&http.Request{Method: method, Host: r.Host, URL: r.URL}); pattern != "/" {
+				w.Header().Add("Allow", method)
+				err = withStatus{http.StatusMethodNotAllowed, err}
+			}
+		}
+		fail(w, err)
+	})
 	return mux
 }
 

@@ -54,11 +54,16 @@ func (x exchange) artifact() error {
 	return asError(x.OpenArtifact(x.r.Context(), id, x.r.PathValue("path"), x.sendAs(x.r.PathValue("path"))))
 }
 
+const slowestDownload = 32 << 10 // bytes a second
+
 // sendAs has a browser save a job's file, and never show or run it.
 func (x exchange) sendAs(name string) func(*os.File) {
 	return func(f *os.File) {
 		x.w.Header().Set("Content-Type", "application/octet-stream")
 		x.w.Header().Set("Content-Disposition", mime.FormatMediaType("attachment", map[string]string{"filename": path.Base(name)}))
+		if info, err := f.Stat(); err == nil { // its workspace cannot be deleted meanwhile
+			_ = http.NewResponseController(x.w).SetWriteDeadline(time.Now().Add(bodyPatience + time.Duration(info.Size()/slowestDownload)*time.Second))
+		}
 		http.ServeContent(x.w, x.r, "", time.Time{}, f)
 	}
 }

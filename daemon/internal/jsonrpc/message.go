@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"unicode/utf8"
 
 	"github.com/go-json-experiment/json"
 	"github.com/go-json-experiment/json/jsontext"
@@ -66,7 +67,7 @@ func (s *session) prepare(line []byte, held *allowance.Hold) answer {
 	}
 	var batch []jsontext.Value
 	if err := json.Unmarshal(line, &batch, lenient); err != nil {
-		return immediately(malformed(line, nil, err))
+		return immediately(malformed(line, err))
 	}
 	if len(batch) == 0 {
 		return immediately(failure(nil, numberInvalidRequest, fault.Invalid("the batch", "is empty")))
@@ -102,32 +103,23 @@ func (s *session) prepare(line []byte, held *allowance.Hold) answer {
 
 // refuse answers a message that will not be served, with its id if it has been kept and has one.
 func refuse(message []byte, refusal *rpc.Error) []byte {
-	var r request
-	if json.Unmarshal(message, &r, lenient) != nil {
-		r.ID = nil
-	}
 	if refusal.Code == rpc.CodeTooLarge {
-		return failure(r.ID, numberInvalidRequest, refusal)
+		return failure(idOf(message), numberInvalidRequest, refusal)
 	}
-	return failure(r.ID, numberOurs, refusal)
+	return failure(idOf(message), numberOurs, refusal)
 }
 
 func replyTooLarge(call []byte) []byte {
-	var r request
-	_ = json.Unmarshal(call, &r, lenient) // it has been served, so it has an id
 	e := fault.TooLarge("the batch's reply", maxBatchReply, "bytes")
 	e.Hint = "the call took effect; fetch its result outside a batch"
-	return failure(r.ID, numberOurs, e)
+	return failure(idOf(call), numberOurs, e)
 }
 
 func (s *session) prepareCall(message []byte, held *allowance.Hold) answer {
 	var r request
 	err := json.Unmarshal(message, &r, lenient)
-	if kind := r.ID.Kind(); r.ID != nil && kind != '"' && kind != '0' && kind != 'n' {
-		return immediately(failure(nil, numberInvalidRequest, fault.Invalid("id", "want a string or a number")))
-	}
-	if err != nil || r.Version != "2.0" || r.Method == "" {
-		return immediately(malformed(message, r.ID, err))
+	if kind := r.Params.Kind(); err != nil || r.Version != "2.0" || r.Method == "" || r.ID != nil && !isID(r.ID) || r.Params != nil && kind != '{' && kind != '[' && kind != 'n' {
+		return immediately(malformed(message, err))
 	}
 	serve := s.bind(&r, held)
 	if r.ID == nil {
@@ -144,7 +136,7 @@ func (s *session) bind(r *request, held *allowance.Hold) answer {
 			fault.New(rpc.CodeNotFound, "rpc.discover lists the methods", "there is no method %.80q; the nearest is %q", r.Method, near)))
 	}
 	switch kind := r.Params.Kind(); {
-	case r.Params == nil, kind == 'n', string(r.Params) == "[]":
+	case r.Params == nil, kind == 'n', kind == '[' && len(bytes.TrimSpace(r.Params[1:])) == 1:
 		r.Params = []byte("{}")
 	case kind != '{':
 		return immediately(failure(r.ID, numberInvalidParams, fault.Invalid("params", "want an object, with the parameters by name")))
@@ -190,14 +182,31 @@ func (s *session) events(id jsontext.Value) rpc.Events {
 	}
 }
 
-func malformed(message []byte, id jsontext.Value, err error) []byte {
+func isID(id jsontext.Value) bool {
+	kind := id.Kind()
+	return kind == '"' && utf8.Valid(id) || kind == '0' || kind == 'n'
+}
+
+// idOf returns a message's, whatever else is wrong with that, or nil.
+func idOf(message []byte) jsontext.Value {
+	var r struct {
+		ID jsontext.Value `json:"id"`
+	}
+	if json.Unmarshal(message, &r, lenient) != nil || !isID(r.ID) {
+		return nil
+	}
+	return r.ID
+}
+
+func malformed(message []byte, err error) []byte {
 	var probe jsontext.Value
 	if syntax, ok := errors.AsType[*jsontext.SyntacticError](json.Unmarshal(message, &probe, lenient)); ok && err != nil {
 		problem := codec.Malformed(message, syntax)
 		problem.Hint = "send each message as JSON on one line"
 		return failure(nil, numberParse, problem)
 	}
-	return failure(id, numberInvalidRequest, fault.Invalid("the message", `want an object with "jsonrpc": "2.0", "method", and usually "id" and "params"`))
+	return failure(idOf(message), numberInvalidRequest, fault.New(rpc.CodeInvalid, "",
+		`want an object with "jsonrpc": "2.0", "method", and usually a string or a number as "id" and an object as "params"`))
 }
 
 func orNull(id []byte) []byte {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/keys"
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/secret"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -13,7 +14,7 @@ import (
 // job, which has its own, or they only show what the runner itself keeps.
 var unrecorded = strings.Fields(`job.run job.submit job.replay job.exec workspace.exec workspace.git workspace.clone
 	job.validate job.get job.wait job.attach job.list job.input job.resize job.artifacts job.read_artifact job.diff job.changes job.read_change
-	workspace.info workspace.list workspace.read_change schedule.list schedule.runs key.list audit.list system.info system.metrics rpc.discover`)
+	workspace.info workspace.list workspace.read_change schedule.list schedule.runs key.list audit.list audit.report system.info system.metrics rpc.discover`)
 
 // record puts a call into the audit log, unless nothing was decided. entry has what it was about.
 func (c Call) record(entry rpc.AuditEntry, err *rpc.Error) {
@@ -23,7 +24,7 @@ func (c Call) record(entry rpc.AuditEntry, err *rpc.Error) {
 	switch code := entry.Code; {
 	case code.IsPolicy(), code == rpc.CodeUnauthorized, code == rpc.CodeQuotaExceeded, code == rpc.CodeQueueFull:
 		entry.Outcome = rpc.OutcomeDeny
-	case slices.Contains(unrecorded, entry.Action), code == rpc.CodeInvalid, code == rpc.CodeTooLarge:
+	case entry.Action == "", slices.Contains(unrecorded, entry.Action), code == rpc.CodeInvalid, code == rpc.CodeTooLarge:
 		return
 	}
 	c.Engine.Decided(entry)
@@ -53,7 +54,7 @@ func describe[T any](e *rpc.AuditEntry, value T) {
 	case *rpc.MarkAppliedParams:
 		e.Workspace = v.ID
 	case *rpc.WorkspaceExecParams:
-		e.Workspace, e.Command = v.ID, request.Argv(&rpc.Command{Shell: v.Command})
+		e.Workspace, e.Command = v.ID, secret.Set(v.Secrets).MaskEach(request.Argv(&rpc.Command{Shell: v.Command}))
 	case *rpc.WorkspaceGitParams:
 		e.Workspace, e.Command = v.ID, append([]string{"git", v.Operation}, v.Args...)
 	case *rpc.WorkspaceCloneParams:
@@ -83,12 +84,12 @@ func describe[T any](e *rpc.AuditEntry, value T) {
 	case *rpc.KeyIDParams:
 		e.Subject = string(keys.IDOf(string(v.ID)))
 	case *rpc.NewKey:
-		e.Workspace, e.Subject = v.Workspace, string(v.ID)
+		e.Workspace, e.Subject = v.Workspace, strings.Join(append([]string{string(v.ID)}, v.Roots...), " ")
 	}
 }
 
 func describeRequest(e *rpc.AuditEntry, r *rpc.RunJobRequest) {
 	if r != nil {
-		e.Workspace, e.Subject, e.Command, e.Trace = r.Workspace.ID, r.Workspace.Path, request.Argv(&r.Command), r.Trace
+		e.Workspace, e.Subject, e.Command, e.Trace = r.Workspace.ID, r.Workspace.Path, secret.Set(r.Secrets).MaskEach(request.Argv(&r.Command)), r.Trace
 	}
 }

@@ -11,7 +11,11 @@ import (
 func (c Call) OpenFile(ctx context.Context, p rpc.ReadParams, use func(*os.File)) *rpc.Error {
 	return c.guarded(ctx, "workspace.read", func(entry *rpc.AuditEntry) error {
 		describe(entry, &p)
-		return c.Engine.OpenFile(ctx, c.Caller, &p, use)
+		return c.Engine.OpenFile(ctx, c.Caller, &p, func(f *os.File) {
+			c.record(*entry, nil) // now, and not when it has been sent
+			*entry = rpc.AuditEntry{}
+			use(f)
+		})
 	})
 }
 

@@ -20,16 +20,14 @@ var runnerMethods = map[string]Method{
 		}),
 	"system.reload": forOperator(define("Apply the configuration file anew, or keep the old one if it is wrong.",
 		func(_ context.Context, c Call, _ *none) (none, error) { return none{}, c.Engine.Reload() })),
-	"audit.list": plain("List the audit log, newest first: everyone's entries for the operator, and else the caller's own.", (*engine.Engine).Audit),
-	"key.create": forOperator(plain("Make an API key for HTTP. Only this result has the key itself.", (*engine.Engine).CreateKey)),
+	"audit.list":   plain("List the audit log, newest first: everyone's entries for the operator, and else the caller's own.", (*engine.Engine).Audit),
+	"audit.report": silent("Add what a client has refused or done by itself to the audit log.", (*engine.Engine).Report),
+	"key.create":   forOperator(plain("Make an API key for HTTP. Only this result has the key itself.", (*engine.Engine).CreateKey)),
 	"key.list": forOperator(define("List the API keys, by id.",
 		func(_ context.Context, c Call, p *rpc.PageParams) (*rpc.KeyList, error) {
 			return c.Engine.Keys.List(*p)
 		})),
-	"key.revoke": forOperator(define("Have an API key refused from now on.",
-		func(_ context.Context, c Call, p *rpc.KeyIDParams) (*rpc.Key, error) {
-			return c.Engine.Keys.Revoke(p.ID)
-		})),
+	"key.revoke": forOperator(plain("Have an API key refused from now on, and the public keys to its workspaces.", (*engine.Engine).RevokeKey)),
 }
 
 func init() { maps.Copy(Table, runnerMethods) }

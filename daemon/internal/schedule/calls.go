@@ -141,7 +141,7 @@ func (s *Scheduler) claimByHand(n name) (r *run, _ error) {
 		if s.active[e.key] != nil {
 			return fault.New(rpc.CodeConflict, "wait for it: a schedule never overlaps itself", "a run of the schedule %s is under way", n.id)
 		}
-		r = newRun(e, &line{schedule: e.key, ScheduleRun: rpc.ScheduleRun{Status: rpc.RunQueued, Slot: s.now(), Slots: 1, Manual: true}})
+		r = newRun(e, &line{schedule: e.key, ScheduleRun: rpc.ScheduleRun{Status: rpc.ScheduleRunQueued, Slot: s.now(), Slots: 1, Manual: true}})
 		return t.write(r.line)
 	}); err != nil {
 		return nil, err
@@ -194,6 +194,20 @@ func (s *Scheduler) Runs(owner store.Caller, p rpc.ScheduleRunsParams) (*rpc.Sch
 		}
 		for _, l := range lines {
 			page.Runs = append(page.Runs, l.ScheduleRun)
+		}
+		return err
+	})
+}
+
+// NoneIn refuses the deletion of a workspace that has a schedule, which would go on in the next of that id.
+func (s *Scheduler) NoneIn(owner store.Caller, id rpc.WorkspaceID) error {
+	if !s.file.Exists() {
+		return nil
+	}
+	return s.transact(func(t tables) error {
+		found, err := t.entries(`owner = ? AND record ->> 'workspace' = ? ORDER BY id LIMIT 1`, owner, id)
+		if len(found) > 0 {
+			return fault.New(rpc.CodeConflict, "remove that first: schedule.remove, or `agent-runner cron remove`", "the workspace %s has the schedule %s", id, found[0].ID)
 		}
 		return err
 	})

@@ -86,13 +86,13 @@ func hasRunOf(runs []*run, e *entry) bool {
 
 // leftQueued returns the runs that were claimed and never launched: by an earlier process, or behind a run by hand.
 func (s *Scheduler) leftQueued(t tables, began time.Time) (runs []*run, _ error) {
-	lines, err := t.lines(`status = ? ORDER BY key`, rpc.RunQueued)
+	lines, err := t.lines(`status = ? ORDER BY key`, rpc.ScheduleRunQueued)
 	for _, l := range lines {
 		found, errFind := t.entries(`key = ?`, l.schedule)
 		switch err = cmp.Or(err, errFind); {
 		case len(found) == 0 || s.active[l.schedule] != nil || hasRunOf(runs, found[0]):
 		case !*found[0].CatchUp && began.Sub(l.Slot) > grace:
-			l.Status = rpc.RunMissed
+			l.Status = rpc.ScheduleRunMissed
 			err = cmp.Or(err, t.write(l))
 		default:
 			runs = append(runs, newRun(found[0], l))
@@ -116,33 +116,33 @@ func claim(t tables, e *entry, now, began time.Time, busy bool) (*line, error) {
 	p, err := e.advance(now)
 	if err != nil { // its zone has gone from the host, say; that must not stop the others
 		e.State, e.NextRunAt = rpc.SchedulePaused, nil
-		failed := rpc.ScheduleRun{Status: rpc.RunFailed, Slot: slot, Slots: 1, Error: fault.From(err, rpc.CodeInvalid, "")}
+		failed := rpc.ScheduleRun{Status: rpc.ScheduleRunFailed, Slot: slot, Slots: 1, Error: fault.From(err, rpc.CodeInvalid, "")}
 		return nil, cmp.Or(t.save(e), t.write(&line{schedule: e.key, ScheduleRun: failed}))
 	}
 	if err := t.save(e); err != nil {
 		return nil, err
 	}
-	note := func(status rpc.RunStatus, slot time.Time, count int64) *line {
+	note := func(status rpc.ScheduleRunStatus, slot time.Time, count int64) *line {
 		return &line{schedule: e.key, ScheduleRun: rpc.ScheduleRun{Status: status, Slot: slot, Slots: count}}
 	}
 	switch catchUp := *e.CatchUp; {
 	case busy && e.Timing.Kind == rpc.TimingAt: // it has no other
-		return nil, t.write(note(rpc.RunQueued, p.latest, 1))
+		return nil, t.write(note(rpc.ScheduleRunQueued, p.latest, 1))
 	case busy:
-		return nil, skip(t, note(rpc.RunSkipped, p.latest, p.count))
+		return nil, skip(t, note(rpc.ScheduleRunSkipped, p.latest, p.count))
 	case !catchUp && (p.latest.Before(began) || now.Sub(p.latest) > grace):
-		return nil, t.write(note(rpc.RunMissed, p.latest, p.count))
+		return nil, t.write(note(rpc.ScheduleRunMissed, p.latest, p.count))
 	case !catchUp && p.count > 1:
-		err, p.count = t.write(note(rpc.RunMissed, p.previous, p.count-1)), 1
+		err, p.count = t.write(note(rpc.ScheduleRunMissed, p.previous, p.count-1)), 1
 	}
-	queued := note(rpc.RunQueued, p.latest, p.count)
+	queued := note(rpc.ScheduleRunQueued, p.latest, p.count)
 	return queued, cmp.Or(err, t.write(queued))
 }
 
 // skip adds to the last line if that is a skip too, so that one slow run does not fill the history.
 func skip(t tables, l *line) error {
 	last, err := t.lines(`schedule = ? ORDER BY key DESC LIMIT 1`, l.schedule)
-	if len(last) > 0 && last[0].Status == rpc.RunSkipped {
+	if len(last) > 0 && last[0].Status == rpc.ScheduleRunSkipped {
 		l.key, l.Slots = last[0].key, l.Slots+last[0].Slots
 	}
 	return cmp.Or(err, t.write(l))

@@ -44,7 +44,7 @@ func (s *Scheduler) begin(r *run) {
 		if err := place.Wait(waiting); err == nil {
 			s.attempts(waiting, r)
 		} else if errors.Is(err, errWithdrawn) { // after a stop it stays queued, for the next daemon
-			r.line.Status, r.line.Error = rpc.RunCancelled, fault.New(rpc.CodeCancelled, "", "%v", err)
+			r.line.Status, r.line.Error = rpc.ScheduleRunCancelled, fault.New(rpc.CodeCancelled, "", "%v", err)
 		}
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -73,7 +73,7 @@ func (s *Scheduler) attempts(waiting context.Context, r *run) {
 		case <-time.After(backoff(settings.Backoff, l.Attempts)):
 		case <-waiting.Done():
 			if errors.Is(context.Cause(waiting), errStopping) {
-				l.Status, l.Error = rpc.RunInterrupted, interrupted()
+				l.Status, l.Error = rpc.ScheduleRunInterrupted, interrupted()
 			}
 			return
 		}
@@ -93,7 +93,7 @@ func backoff(first time.Duration, attempts int) time.Duration {
 // attempt reports whether another might do better.
 func (s *Scheduler) attempt(r *run) (again bool) {
 	l, id := r.line, request.NewID()
-	l.Status, l.Attempts, l.JobIDs, l.ExitCode, l.Signal, l.Error = rpc.RunRunning, l.Attempts+1, append(l.JobIDs, id), nil, nil, nil
+	l.Status, l.Attempts, l.JobIDs, l.ExitCode, l.Signal, l.Error = rpc.ScheduleRunRunning, l.Attempts+1, append(l.JobIDs, id), nil, nil, nil
 	var result *rpc.RunJobResult
 	err := s.transact(func(t tables) error { return t.write(l) })
 	if err == nil {
@@ -102,40 +102,40 @@ func (s *Scheduler) attempt(r *run) (again bool) {
 	if err != nil {
 		l.JobIDs, result = l.JobIDs[:len(l.JobIDs)-1], &rpc.RunJobResult{Error: fault.From(err, rpc.CodeInternal, "")}
 		if s.stopping.Err() != nil && l.Attempts == 1 && result.Error.Code == rpc.CodeBackendUnavailable { // the engine has given it back
-			l.Status, l.Attempts, l.StartedAt = rpc.RunQueued, 0, nil
+			l.Status, l.Attempts, l.StartedAt = rpc.ScheduleRunQueued, 0, nil
 			return false
 		}
 	}
 	l.ExitCode, l.Signal, l.Error = result.ExitCode, result.Signal, result.Error
-	if l.Status, again = judge(result); l.Status == rpc.RunDenied {
+	if l.Status, again = judge(result); l.Status == rpc.ScheduleRunDenied {
 		l.Error = AsBlocked(l.Error)
 	}
 	return again
 }
 
 // judge goes by the status and the code, and never by a text.
-func judge(r *rpc.RunJobResult) (_ rpc.RunStatus, again bool) {
+func judge(r *rpc.RunJobResult) (_ rpc.ScheduleRunStatus, again bool) {
 	code := cmp.Or(r.Error, &rpc.Error{}).Code
 	switch {
 	case r.Status == rpc.StatusCompleted && r.ExitCode != nil && *r.ExitCode == 0:
 		if code == "" || code == rpc.CodeArtifactDenied {
-			return rpc.RunSucceeded, false
+			return rpc.ScheduleRunSucceeded, false
 		}
-		return rpc.RunFailed, false // it has done its work, but not all of that was kept
+		return rpc.ScheduleRunFailed, false // it has done its work, but not all of that was kept
 	case r.Status == rpc.StatusCompleted:
-		return rpc.RunFailed, true
+		return rpc.ScheduleRunFailed, true
 	case r.Status == rpc.StatusPolicyDenied, code.IsPolicy():
-		return rpc.RunDenied, false
+		return rpc.ScheduleRunDenied, false
 	}
 	switch code {
 	case rpc.CodeCancelled:
-		return rpc.RunCancelled, false
+		return rpc.ScheduleRunCancelled, false
 	case rpc.CodeInterrupted:
-		return rpc.RunInterrupted, false
+		return rpc.ScheduleRunInterrupted, false
 	case rpc.CodeTimedOut, rpc.CodeSpawnFailed, rpc.CodeCommandNotFound, rpc.CodeSnapshotFailed, rpc.CodeBackendUnavailable, rpc.CodeQueueFull, rpc.CodeConflict:
-		return rpc.RunFailed, true
+		return rpc.ScheduleRunFailed, true
 	default:
-		return rpc.RunFailed, false
+		return rpc.ScheduleRunFailed, false
 	}
 }
 

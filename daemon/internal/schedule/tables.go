@@ -84,7 +84,7 @@ func (s *Scheduler) transactArmed(do func(tables) error) error {
 		if err := do(t); err != nil {
 			return err
 		}
-		err := t.tx.QueryRow(`SELECT EXISTS (SELECT 1 FROM schedules WHERE next_at IS NOT NULL) OR EXISTS (SELECT 1 FROM runs WHERE status = ?)`, rpc.RunQueued).Scan(&armed)
+		err := t.tx.QueryRow(`SELECT EXISTS (SELECT 1 FROM schedules WHERE next_at IS NOT NULL) OR EXISTS (SELECT 1 FROM runs WHERE status = ?)`, rpc.ScheduleRunQueued).Scan(&armed)
 		if _, missing := os.Stat(path); err == nil && armed && errors.Is(missing, fs.ErrNotExist) {
 			err = atomicfile.Replace(path, nil, atomicfile.Synced)
 		}
@@ -185,9 +185,9 @@ func (t tables) write(l *line) error {
 
 // interruptRunning is for when no process can have any.
 func (t tables) interruptRunning() error {
-	lines, err := t.lines(`status = ?`, rpc.RunRunning)
+	lines, err := t.lines(`status = ?`, rpc.ScheduleRunRunning)
 	for _, l := range lines {
-		l.Status, l.Error = rpc.RunInterrupted, interrupted()
+		l.Status, l.Error = rpc.ScheduleRunInterrupted, interrupted()
 		err = cmp.Or(err, t.write(l))
 	}
 	return err
@@ -196,7 +196,7 @@ func (t tables) interruptRunning() error {
 // describe adds the last run.
 func (t tables) describe(e *entry) (*rpc.Schedule, error) {
 	described := e.Schedule
-	last, err := t.lines(`schedule = ? AND status != ? ORDER BY key DESC LIMIT 1`, e.key, rpc.RunSkipped)
+	last, err := t.lines(`schedule = ? AND status != ? ORDER BY key DESC LIMIT 1`, e.key, rpc.ScheduleRunSkipped)
 	if len(last) > 0 {
 		described.LastRun = &last[0].ScheduleRun
 	}

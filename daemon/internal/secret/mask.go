@@ -154,3 +154,11 @@ func (set Set) Mask(text string) string {
 	start := bytes.Clone(m.Next([]byte(text)))
 	return string(append(start, m.End()...))
 }
+
+// MaskEach returns a copy of texts, unless there is nothing to mask.
+func (set Set) MaskEach(texts []string) []string {
+	if len(set) == 0 {
+		return texts
+	}
+	return strings.Split(set.Mask(strings.Join(texts, "\x00")), "\x00")
+}

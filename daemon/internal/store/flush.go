@@ -214,6 +214,7 @@ func (s *Store) moveToIndex(ended []ending, backlog []entry) error {
 	x, err := s.openedIndex()
 	if err == nil {
 		err = x.update(runs)
+		s.dropIfDamaged(x, err)
 	}
 	if err == nil {
 		s.pending.remove(entries...)

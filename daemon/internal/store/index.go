@@ -45,13 +45,24 @@ type index struct{ db *sql.DB }
 
 func openIndex(path string, runs iter.Seq[*Run]) (*index, error) {
 	x, err := tryIndex(path, runs)
-	if e, ok := errors.AsType[*sqlite.Error](err); ok && (e.Code()&0xff == sqlite3.SQLITE_CORRUPT || e.Code() == sqlite3.SQLITE_NOTADB) {
-		for _, suffix := range []string{"", "-wal", "-shm"} {
-			_ = os.Remove(path + suffix) // the next try reports what is still wrong
-		}
+	if isDamage(err) {
+		removeIndex(path)
 		x, err = tryIndex(path, runs)
 	}
 	return x, err
+}
+
+var errBadRow = errors.New("a row is malformed")
+
+func isDamage(err error) bool {
+	e, ok := errors.AsType[*sqlite.Error](err)
+	return ok && (e.Code()&0xff == sqlite3.SQLITE_CORRUPT || e.Code() == sqlite3.SQLITE_NOTADB) || errors.Is(err, errBadRow)
+}
+
+func removeIndex(path string) {
+	for _, suffix := range []string{"", "-wal", "-shm"} {
+		_ = os.Remove(path + suffix) // the next try reports what is still wrong
+	}
 }
 
 func tryIndex(path string, runs iter.Seq[*Run]) (*index, error) {
@@ -151,7 +162,7 @@ func (x *index) newest(caller Caller, status rpc.Status, limit int, before posit
 		}
 		summary, err := codec.Unmarshal[rpc.JobSummary](text)
 		if err != nil {
-			return nil, err
+			return nil, errBadRow
 		}
 		jobs = append(jobs, *summary)
 	}

@@ -2,7 +2,6 @@ package store
 
 import (
 	"cmp"
-	"fmt"
 	"math"
 	"slices"
 	"strconv"
@@ -18,18 +17,23 @@ func (s *Store) List(caller Caller, status rpc.Status, limit int, cursor string)
 	if err != nil {
 		return nil, err
 	}
-	x, err := s.openedIndex()
-	if err != nil {
-		return nil, err
-	}
+	x, errIndex := s.openedIndex()
 	// Before the index, which has a run by the time that its entry goes.
 	pending, err := s.pendingRuns(caller)
 	if err != nil {
 		return nil, err
 	}
-	jobs, err := x.newest(caller, status, limit+1+len(pending), before)
-	if err != nil {
-		return nil, fmt.Errorf("index: %w", err)
+	var jobs []rpc.JobSummary
+	if errIndex == nil {
+		jobs, errIndex = x.newest(caller, status, limit+1+len(pending), before)
+	}
+	if errIndex != nil {
+		s.log.Warn("listing the runs without the index", "cause", errIndex)
+		s.dropIfDamaged(x, errIndex)
+		jobs = nil
+		for _, run := range s.Runs(caller) {
+			pending[run.ID] = cmp.Or(pending[run.ID], run)
+		}
 	}
 	jobs = slices.DeleteFunc(jobs, func(job rpc.JobSummary) bool { return pending[job.JobID] != nil })
 	for _, run := range pending {

@@ -65,12 +65,6 @@ type marker struct {
 	Format int `json:"format"`
 }
 
-// Exists reports whether dir is a store.
-func Exists(dir string) bool {
-	_, err := os.Stat(filepath.Join(dir, tree.StoreMarker))
-	return err == nil
-}
-
 // Open opens the store in dir, making it if there is none. log hears of what
 // fails in the background.
 func Open(dir string, log *slog.Logger) (*Store, error) {
@@ -133,8 +127,21 @@ func (s *Store) openedIndex() (*index, error) {
 		return nil, err
 	}
 	defer unlock(turn)
-	s.index, err = openIndex(filepath.Join(s.dir, "index.db"), s.allRuns)
+	s.index, err = openIndex(s.indexPath(), s.allRuns)
 	return s.index, err
+}
+
+func (s *Store) indexPath() string { return filepath.Join(s.dir, "index.db") }
+
+// dropIfDamaged has the next use of the index rebuild it, if err says that it needs that.
+func (s *Store) dropIfDamaged(x *index, err error) {
+	s.indexing.Lock()
+	defer s.indexing.Unlock()
+	if x != nil && s.index == x && isDamage(err) {
+		_ = x.close() // its files are going
+		removeIndex(s.indexPath())
+		s.index = nil
+	}
 }
 
 // taken are the names under which a store deletes what it takes for its own,
@@ -185,7 +192,9 @@ func (s *Store) LockDaemon() (err error) {
 	}
 	if err == nil {
 		s.flusher.daemon.Store(true)
-		_, err = s.openedIndex()
+		if _, err := s.openedIndex(); err != nil { // the disk may be full, and a daemon is how to free it
+			s.log.Error("cannot open the index", "cause", err)
+		}
 	}
 	return err
 }

@@ -129,7 +129,7 @@ func TestOnlyAFolderOfOurOwnIsHiddenFromGit(t *testing.T) {
 	check(os.WriteFile(shared+"/theirs", nil, 0o600))
 	for dir, want := range map[string]string{own: "*\n", shared: ""} {
 		open(t, dir)
-		if got, _ := os.ReadFile(dir + "/.gitignore"); string(got) != want || !Exists(dir) {
+		if got, _ := os.ReadFile(dir + "/.gitignore"); string(got) != want || stampOf(dir+"/agent-runner-store.json").size == 0 {
 			t.Errorf(".gitignore is %q, want %q", got, want)
 		}
 	}

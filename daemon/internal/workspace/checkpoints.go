@@ -51,7 +51,7 @@ func (w *Workspace) Checkpoint(ctx context.Context, name string, most int) (*rpc
 	if all, err := w.checkpoints(); err != nil {
 		return nil, err
 	} else if len(all) >= most {
-		return nil, fault.New(rpc.CodeQuotaExceeded, "remove one with workspace.delete_checkpoint, or have the operator raise workspaces.max_checkpoints",
+		return nil, fault.New(rpc.CodeQuotaExceeded, "delete one, or have the operator raise workspaces.max_checkpoints",
 			"the workspace %s has %d checkpoints", w.ID, len(all))
 	}
 	if err := os.MkdirAll(filepath.Dir(o.Dir), 0o700); err != nil {
@@ -72,7 +72,7 @@ func (w *Workspace) find(name string) (checkpoint.Options, error) {
 	}
 	o, errName := w.checkpointOptions(cmp.Or(name, "none"))
 	if err = cmp.Or(err, errName); err == nil && !slices.ContainsFunc(all, func(c rpc.Checkpoint) bool { return c.Name == name }) {
-		err = fault.New(rpc.CodeNotFound, "workspace.info lists them", "%s", strings.TrimSpace("the workspace "+string(w.ID)+" has no checkpoint "+name))
+		err = fault.New(rpc.CodeNotFound, "workspace.info, or `agent-runner workspace info`, lists them", "%s", strings.TrimSpace("the workspace "+string(w.ID)+" has no checkpoint "+name))
 	}
 	return o, err
 }

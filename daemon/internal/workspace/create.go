@@ -44,7 +44,7 @@ func (m *Manager) Create(ctx context.Context, caller store.Caller, id rpc.Worksp
 	if err != nil {
 		return "", err
 	}
-	taken := fault.With(fault.New(rpc.CodeConflict, "choose another id, or change that one with workspace.update", "there is a workspace %s already", id), "field", "id")
+	taken := fault.With(fault.New(rpc.CodeConflict, "choose another id, or update that one", "there is a workspace %s already", id), "field", "id")
 	if _, err := os.Lstat(dir); err == nil {
 		return "", taken
 	}

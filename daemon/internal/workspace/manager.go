@@ -64,7 +64,7 @@ func (m *Manager) dirOf(caller store.Caller, id rpc.WorkspaceID) (string, error)
 }
 
 func notFound(id rpc.WorkspaceID) error {
-	return fault.New(rpc.CodeNotFound, "workspace.list names yours, and workspace.create makes one", "there is no workspace %s", id)
+	return fault.New(rpc.CodeNotFound, "workspace.list, or `agent-runner workspace list`, names yours", "there is no workspace %s", id)
 }
 
 func readRecord(dir string) (*Record, error) {

@@ -73,9 +73,10 @@ func (w *Workspace) write(ctx context.Context, s *snapshot.Snapshot) error {
 	return w.Top.SetFolderTimes(s.Entries)
 }
 
-// look records what can be brought back: no version control data, caches or secrets.
+// look records more than can be brought back, so that no file passes for deleted by being left out.
 func (w *Workspace) look(ctx context.Context) (*snapshot.Snapshot, error) {
-	return w.take(ctx, seenName, snapshot.Options{Source: w.Top, Filter: tree.Filter{Exclude: Hidden}, CacheKey: "workspace " + string(w.ID), MaxBytes: w.quota() + slack})
+	all := tree.Filter{KeepDerived: true, AllowSecrets: []string{"**"}, Exclude: []string{"**/.git", "**/.hg", "**/.svn"}}
+	return w.take(ctx, seenName, snapshot.Options{Source: w.Top, Filter: all, CacheKey: "changes of " + string(w.ID), MaxBytes: w.quota() + slack})
 }
 
 func (w *Workspace) adoptSeen() error {
@@ -117,7 +118,7 @@ func Changes[R any](ctx context.Context, w *Workspace, use func(set *rpc.Workspa
 	if err != nil {
 		return none, err
 	}
-	set, err := changes.Between(before, now, w.ChangesDir())
+	set, err := changes.Between(before, now, Hidden, w.ChangesDir())
 	if err != nil {
 		return none, err
 	}

@@ -38,7 +38,7 @@ var explanations = []struct {
 	{unix.ENOENT, rpc.CodeNotFound, "does not exist", "list the folder to see what is there"},
 	{unix.ENOTDIR, rpc.CodeInvalid, "goes through something that is not a folder", "list the folders above it to see what is there"},
 	{unix.EISDIR, rpc.CodeInvalid, "is a folder", "name a file in it"},
-	{unix.ENOTEMPTY, rpc.CodeInvalid, "is a folder that is not empty", "set recursive to remove all that is in it"},
+	{unix.ENOTEMPTY, rpc.CodeInvalid, "is a folder that is not empty", "set recursive (--recursive) to remove all that is in it"},
 	{errSpecial, rpc.CodeInvalid, "is a pipe, a socket or a device", "name a regular file"},
 	{unix.ENXIO, rpc.CodeInvalid, "is a pipe, a socket or a device", "name a regular file"},
 	{unix.ENAMETOOLONG, rpc.CodeInvalid, "is too long", "a path has at most 4,095 bytes and 256 names, of 255 bytes each"},

@@ -85,7 +85,7 @@ func compile(p rpc.GrepParams) (*regexp.Regexp, error) {
 	}
 	pattern, err := regexp.Compile(expression)
 	if err != nil {
-		return nil, invalid("pattern", "the syntax is RE2's; set fixed to look for plain text", "%v", err)
+		return nil, invalid("pattern", "the syntax is RE2's; set fixed (--fixed) to look for plain text", "%v", err)
 	}
 	return pattern, nil
 }

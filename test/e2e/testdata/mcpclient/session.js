@@ -63,15 +63,18 @@ await refused("workspace_exec", { command: ["ls"] }, "request.invalid");
 const ls = { command: { argv: ["ls"] } };
 await refused("sandbox_run", { request: { ...ls, policy: { allowed_hosts: ["example.org"] } } }, "policy.network_denied");
 await refused("sandbox_run", { request: { ...ls, workspace: { path: ".." } } }, "policy.path_denied");
+await refused("sandbox_run", { request: { ...ls, workspace: { path: ".", allow_secret_paths: [".env"] } } }, "policy.path_denied");
+await refused("sandbox_run", { request: { ...ls, workspace: { path: ".aws" } } }, "policy.path_denied");
+assert.match((await refused("workspace_exec", { command: "seq 3" }, "policy.command_denied")).hint, /--allow-command/);
 
 // A result is short, and the rest can be had.
-const long = await ok("sandbox/run", { request: { command: { argv: ["seq", "20000"], stdin: null }, policy: { allowed_commands: ["seq"] }, workspace: { path: "." } } });
-assert.ok(long.truncated && long.stdout.length < 17000 && long.stdout.endsWith("\n20000\n"));
+const long = await ok("sandbox/run", { request: { command: { argv: ["seq", "-f", "%g€€", "20000"], stdin: null }, policy: { allowed_commands: ["seq"] }, workspace: { path: "." } } });
+assert.ok(long.truncated && long.stdout.length < 17000 && long.stdout.endsWith("\n20000€€\n"));
 let whole = "";
 for (let part = { next_offset: 0, truncated: true }; part.truncated; whole += part.stdout) {
   part = await ok("job_get", { job_id: long.job_id, stream: "stdout", offset: part.next_offset });
 }
-assert.equal(whole, Array.from({ length: 20000 }, (_, i) => `${i + 1}\n`).join(""));
+assert.equal(whole, Array.from({ length: 20000 }, (_, i) => `${i + 1}€€\n`).join(""));
 
 // A long call reports progress, holds up no other, and is killed by a cancel.
 const cancel = new AbortController();

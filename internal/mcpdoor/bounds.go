@@ -1,0 +1,89 @@
+package mcpdoor
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// bind lets a request of sandbox_run narrow what the user has chosen, and never widen it.
+func (d *door) bind(ctx context.Context, r *rpc.RunJobRequest) error {
+	r.Backend = *cmp.Or(d.Workspace.Backend, &r.Backend)
+	own := cmp.Or(d.Workspace.Policy, &rpc.Policy{})
+	err := cmp.Or(bindNetwork(&r.Policy, own), bindCommands(&r.Policy, own), d.bindSource(&r.Workspace))
+	if err != nil {
+		command := r.Command.Argv
+		if r.Command.Shell != "" {
+			command = []string{"bash", "-c", r.Command.Shell}
+		}
+		d.report(ctx, rpc.ReportParams{Action: sandboxRun, Command: command, Subject: r.Workspace.Path}, err)
+	}
+	return err
+}
+
+// report tells the audit log what the runner has not seen.
+func (d *door) report(ctx context.Context, p rpc.ReportParams, refusal error) {
+	if e, ok := errors.AsType[*rpc.Error](refusal); ok {
+		p.Code, p.Message = e.Code, e.Message
+	}
+	_ = d.Client.Report(context.WithoutCancel(ctx), p) // a caller that is limited to a workspace may not
+}
+
+func isOpen(p *rpc.Policy) bool {
+	return strings.EqualFold(string(p.Network), string(rpc.NetworkEnabled)) || slices.Contains(p.AllowedHosts, "*")
+}
+
+func bindNetwork(p, own *rpc.Policy) error {
+	beyond := func(host string) bool {
+		return !slices.ContainsFunc(own.AllowedHosts, func(chosen string) bool {
+			host, chosen = strings.ToLower(host), strings.ToLower(chosen)
+			onItsPort, _ := path.Match(chosen, host)
+			onAnyPort, _ := path.Match(chosen+":*", host)
+			return host == chosen || !strings.Contains(chosen, "[") && (onItsPort || onAnyPort)
+		})
+	}
+	switch {
+	case p.Network == "" && p.AllowedHosts == nil:
+		p.Network, p.AllowedHosts = own.Network, own.AllowedHosts
+	case !isOpen(own) && (isOpen(p) || slices.ContainsFunc(p.AllowedHosts, beyond)):
+		return refusal(rpc.CodeNetworkDenied, hostHint, "policy.allowed_hosts may name only these: %q", own.AllowedHosts)
+	}
+	return nil
+}
+
+func bindCommands(p, own *rpc.Policy) error {
+	switch chosen := own.AllowedCommands; {
+	case p.AllowedCommands == nil:
+		p.AllowedCommands = chosen
+	case chosen != nil && !slices.Contains(chosen, rpc.AnyCommand) && slices.ContainsFunc(p.AllowedCommands, func(name string) bool { return !slices.Contains(chosen, name) }):
+		return refusal(rpc.CodeCommandDenied, "leave it out", "policy.allowed_commands may name only these: %q", chosen)
+	}
+	return nil
+}
+
+func (d *door) bindSource(w *rpc.Workspace) error {
+	switch {
+	case w.ID != "":
+		return refusal(rpc.CodeUnauthorized, "use workspace_exec", "workspace.id: sandbox_run has no persistent workspace")
+	case len(w.AllowSecretPaths) > 0:
+		return refusal(rpc.CodePathDenied, "leave it out", "workspace.allow_secret_paths: the user's secret files are not for a model")
+	case w.Path == "":
+		return nil
+	}
+	actual, err := filepath.Abs(w.Path)
+	if resolved, missing := filepath.EvalSymlinks(actual); missing == nil {
+		actual = resolved
+	}
+	if err != nil || !tree.Within(actual, d.Roots...) || tree.IsPrivate(actual) {
+		return refusal(rpc.CodePathDenied, "the user can add a folder by starting this server with --root", "workspace.path must be within %q, and no secret path or store", d.Roots)
+	}
+	w.Path = actual
+	return nil
+}

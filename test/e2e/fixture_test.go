@@ -1,0 +1,50 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+)
+
+// Each folder of testdata/formats is what a release left: its configuration files, and its store as an archive. None may ever change.
+func TestWhatAReleaseStoredStillOpens(t *testing.T) {
+	t.Parallel()
+	fixture, err := filepath.Abs("testdata/formats/1")
+	check(t, err)
+	config, err := os.ReadFile(fixture + "/config.toml")
+	check(t, err)
+	s := newService(t, user{}, string(config), "--addr", "127.0.0.1:0")
+	user{}.sh(t, filepath.Dir(s.store), "tar --no-same-owner -xzf "+fixture+"/store.tar.gz")
+	s.startDaemon(t)
+	sh := func(script string) string {
+		return strings.Join(strings.Fields(user{}.sh(t, "/", "PATH="+binDir+":$PATH; export AGENT_RUNNER_SOCKET="+s.socket+"; "+script)), " ")
+	}
+	s.wait(t, "queued")
+	equal(t, "the jobs", sh("agent-runner jobs | awk 'NR > 1 {print $1 ~ /^job_/ ? \"job\" : $1, $2}'"),
+		"queued completed running interrupted job completed job completed denied policy_denied alone completed shared completed")
+	for _, id := range []string{"shared", "alone"} {
+		contains(t, "the replay of "+id, sh("agent-runner replay --run "+id), `"matches": true`)
+		contains(t, "its patch", sh("agent-runner diff "+id), "+second +first")
+	}
+	var artifact strings.Builder
+	check(t, s.ReadArtifact(t.Context(), &artifact, "shared", "out/sorted"))
+	equal(t, "an artifact, and the job that had been queued", artifact.String()+s.wait(t, "queued").Stdout.Text, "second\nfirst\nresumed\n")
+
+	contains(t, "a workspace's changes", sh("agent-runner workspace diff demo"), "+edited")
+	equal(t, "its checkpoint", sh("agent-runner workspace restore demo clean >/dev/null; agent-runner workspace exec demo 'cat lines; echo $COLOUR'"), "first second blue")
+	contains(t, "a schedule", sh("agent-runner cron list"), "nightly 0 3 * * * Europe/Berlin paused succeeded demo")
+	contains(t, "its next run", sh("agent-runner cron run nightly"), "succeeded")
+	contains(t, "the audit log", sh("agent-runner audit --job-id denied"), "deny policy.shell_denied")
+	key, err := os.ReadFile(fixture + "/key")
+	check(t, err)
+	contains(t, "a key", bearer{t, s.url(t), strings.TrimSpace(string(key))}.expect(200, "/workspaces", ""), `"id":"keyed"`)
+	equal(t, "the index, once rebuilt", func() string {
+		before := sh("agent-runner jobs")
+		s.daemon.stop(t)
+		user{}.sh(t, s.store, "rm index.db*")
+		s.startDaemon(t)
+		return fmt.Sprint(sh("agent-runner jobs") == before)
+	}(), "true")
+}
