@@ -86,28 +86,36 @@ type leased struct {
 
 func (l leased) Close() error { return errors.Join(l.ReadWriteCloser.Close(), l.lease.Close()) }
 
-// open starts a lease, and returns the socket that comes with the reply.
-func (c *Client) open(ctx context.Context, r request, attached syscall.Conn) (*clientLease, reply, *os.File, error) {
+// open starts a lease, and returns the socket that comes with the reply. A helper that drains
+// or dies may close the connection just then. All that it had begun ends with that, so the next is asked.
+func (c *Client) open(ctx context.Context, r request, attached syscall.Conn) (l *clientLease, answer reply, socket *os.File, err error) {
+	const attempts = 3
 	var lost error
-	if l := c.reuse(); l != nil {
-		// A helper that drains may close it just now. All that it had begun then ends with it.
-		answer, socket, err := l.begin(ctx, r, attached)
-		if lost = err; !errors.Is(err, errLost) {
-			return l, answer, socket, err
+	for range attempts {
+		if l = c.reuse(); l == nil {
+			if l, err = c.connect(ctx); err != nil {
+				return nil, reply{}, nil, cmp.Or(lost, err)
+			}
 		}
+		if answer, socket, err = l.begin(ctx, r, attached); !errors.Is(err, errLost) || errors.Is(err, os.ErrDeadlineExceeded) {
+			break
+		}
+		lost = err
 	}
+	return l, answer, socket, err
+}
+
+func (c *Client) connect(ctx context.Context) (*clientLease, error) {
 	conn, err := c.dial(ctx)
 	if err != nil {
-		return nil, reply{}, nil, cmp.Or(lost, fmt.Errorf("cannot reach the helper: %w", err))
+		return nil, fmt.Errorf("cannot reach the helper: %w", err)
 	}
 	unixConn, _ := conn.(*net.UnixConn) // as every connection on that network is
-	l := &clientLease{conn: unixConn}
-	if peer, err := unixsock.Peer(l.conn); err != nil || peer.Uid != 0 {
+	if peer, err := unixsock.Peer(unixConn); err != nil || peer.Uid != 0 {
 		conn.Close()
-		return nil, reply{}, nil, fmt.Errorf("what listens on %s is not root", c.Socket)
+		return nil, fmt.Errorf("what listens on %s is not root", c.Socket)
 	}
-	answer, socket, err := l.begin(ctx, r, attached)
-	return l, answer, socket, err
+	return &clientLease{conn: unixConn}, nil
 }
 
 func (c *Client) keep(l *clientLease) {

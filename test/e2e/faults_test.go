@@ -159,6 +159,11 @@ func TestFaultsKillingAnyProcessLosesNoJobAndLeavesNothing(t *testing.T) {
 			t.Errorf("by %s, no job ran or one ran twice: %q", what, ids)
 		}
 	}
+	for id := range strings.FieldsSeq(b.read("ran")) {
+		if r := results[rpc.JobID(id)]; r != nil && r.Status != rpc.StatusCompleted && r.Status != rpc.StatusInterrupted {
+			t.Errorf("%s has run, and is %s", id, r.Status)
+		}
+	}
 	s.daemon.kill(t)
 	s.startDaemon(t)
 	for id, first := range results {

@@ -87,7 +87,7 @@ func newService(t *testing.T, owner user, config string, flags ...string) *servi
 	if !strings.Contains(config, "drain_seconds") { // or each test would wait for the jobs that it leaves
 		config = strings.Replace(config, "[queue]", "[queue]\ndrain_seconds = 0", 1)
 	}
-	check(t, os.WriteFile(filepath.Join(dir, "config.toml"), []byte(config), 0o644))
+	check(t, os.WriteFile(filepath.Join(dir, "config.toml"), []byte(config), 0o644)) //nolint:gosec // only the text can come from a file
 	s := &service{bin: binDir, owner: owner, socket: filepath.Join(dir, "sock"), store: filepath.Join(dir, "store")}
 	s.Client = rpc.NewClient(s.socket)
 	s.flags = append([]string{"serve", "--socket", s.socket, "--store-dir", s.store, "--config", filepath.Join(dir, "config.toml")}, flags...)

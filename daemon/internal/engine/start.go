@@ -28,6 +28,7 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox, fill func(*guest.Session
 	defer context.AfterFunc(ctx, func() { sandbox.Guest.Close() })()
 	var setup time.Duration
 	session, err := guest.Open(sandbox.Guest)
+	greeted := err == nil
 	if err == nil {
 		err = checkRequired(j.request.Policy.Require, sandbox.Features)
 	}
@@ -52,7 +53,7 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox, fill func(*guest.Session
 		err = session.Started()
 	}
 	if err != nil {
-		e.startFailed(j, sandbox, err)
+		e.startFailed(j, sandbox, greeted, err)
 		return false
 	}
 	j.result.Isolation, j.result.Usage.SetupMS, j.session = j.state.Isolation, setup.Milliseconds(), session
@@ -96,7 +97,7 @@ func (j *job) command(features helper.Features) *guestproto.Start {
 	return start
 }
 
-func (e *Engine) startFailed(j *job, sandbox *helper.Sandbox, err error) {
+func (e *Engine) startFailed(j *job, sandbox *helper.Sandbox, greeted bool, err error) {
 	if _, lost := errors.AsType[guest.SnapshotError](err); lost {
 		j.setupFailed(rpc.StatusSetupFailed, fault.From(err, rpc.CodeSnapshotFailed, ""))
 		return
@@ -104,9 +105,15 @@ func (e *Engine) startFailed(j *job, sandbox *helper.Sandbox, err error) {
 	if e.commandRefused(j, err) {
 		return
 	}
+	died := greeted && errors.Is(err, guest.ErrStopped)
 	if rpc.CodeOf(err) == "" && sandbox.Features.MicroVM && j.ctx.Err() == nil {
 		_, lost := sandbox.Usage() // the helper knows why a VM has gone
 		err = cmp.Or(lost, err)
+	}
+	if died { // its command may have begun, so it must not pass for one that never ran
+		j.setupFailed(rpc.StatusInterrupted, cmp.Or(explained(err, rpc.CodeInterrupted, interruptedHint),
+			fault.New(rpc.CodeInterrupted, interruptedHint, "the sandbox ended as the job was starting: %v", err)))
+		return
 	}
 	j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
 }

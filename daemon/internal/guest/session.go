@@ -21,6 +21,9 @@ import (
 // ErrEnded reports input for a command that is no longer running.
 var ErrEnded = errors.New("the command has ended")
 
+// ErrStopped reports a guest that has gone without a word.
+var ErrStopped = errors.New("the guest agent stopped")
+
 // A Session is the conversation with one guest agent. Its steps are called in
 // order, by one goroutine; Input, Signal, Resize, Kill and Further may be called beside Wait.
 // Closing the socket interrupts any of them.
@@ -61,7 +64,7 @@ func (s *Session) expect(wanted ...wire.Type) (wire.Frame, error) {
 	f, err := s.conn.Recv()
 	switch {
 	case errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, unix.ECONNRESET):
-		return f, errors.New("the guest agent stopped")
+		return f, ErrStopped
 	case err != nil, slices.Contains(wanted, f.Type):
 		return f, err
 	case f.Type == guestproto.TypeFailure:
