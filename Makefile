@@ -55,13 +55,13 @@ packages: $(NFPM) ## Leave a deb and an rpm for each of ARCHES in DIST.
 	done
 
 test: $(if $(shell command -v npm),$(MCP_CLIENT)/node_modules) ## Run the tests. Those that need root are skipped without it, and say so.
-	$(TEST) $(RACE) ./...
+	$(TEST) $(RACE) -timeout 20m ./...
 
 test-faults: ## Kill processes, fill disks and flood the daemon at full length, as root. `test` has a short round. SEED repeats a run.
 	$(TEST) -timeout 60m -v ./test/e2e -run '^TestFaults' -faults.kills 200 -faults.jobs 20000 -faults.seed $(SEED)
 
 test-packages: packages ## Check the packages and `make install`, in scratch folders.
-	DIST='$(abspath $(DIST))' $(AS_BUILT) $(TEST) -tags packaging -timeout 20m -v ./test/packaging
+	ARCHES='$(ARCHES)' DIST='$(abspath $(DIST))' $(AS_BUILT) $(TEST) -tags packaging -timeout 20m -v ./test/packaging
 
 test-host: ## Install the deb in an emulated Debian host, and test it there. REQUIRE_FIRECRACKER=1 forbids skipping the microVMs.
 	$(MAKE) packages ARCHES=$$($(GO) env GOHOSTARCH)

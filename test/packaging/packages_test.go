@@ -6,6 +6,7 @@ package packaging
 
 import (
 	"debug/elf"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -111,7 +112,7 @@ func checkPrograms(t *testing.T, root, arch string) {
 
 func TestDebContents(t *testing.T) {
 	need(t, "dpkg-deb")
-	for arch := range architectures {
+	for _, arch := range builtFor() {
 		t.Run(arch, func(t *testing.T) {
 			deb := debIn(dist(), version.Number, arch)
 			equal(t, run(t, "dpkg-deb", "--show", "--showformat=${Version} ${Architecture} ${Depends}", deb),
@@ -127,13 +128,13 @@ func TestDebContents(t *testing.T) {
 
 func TestRPMContents(t *testing.T) {
 	need(t, "rpm", "rpm2archive", "tar")
-	for arch, names := range architectures {
+	for _, arch := range builtFor() {
 		t.Run(arch, func(t *testing.T) {
 			rpm := rpmIn(dist(), version.Number, arch)
 			query := func(format string) string {
 				return run(t, "rpm", "--dbpath", t.TempDir(), "--query", "--package", "--queryformat", format, rpm)
 			}
-			equal(t, query("%{VERSION} %{ARCH}"), version.Number+" "+names.rpm)
+			equal(t, query("%{VERSION} %{ARCH}"), version.Number+" "+architectures[arch].rpm)
 			contains(t, query("[%{REQUIRENAME}\n]"), "systemd", "e2fsprogs")
 			// c is %config, and n is noreplace.
 			contains(t, query("[%{FILENAMES} %{FILEFLAGS:fflags}\n]"), configs[0]+" cn", configs[1]+" cn")
@@ -148,7 +149,7 @@ func TestRPMContents(t *testing.T) {
 
 func TestLintianReportsNoErrors(t *testing.T) {
 	need(t, "lintian")
-	for arch := range architectures {
+	for _, arch := range builtFor() {
 		t.Run(arch, func(t *testing.T) {
 			t.Log(run(t, "lintian", "--allow-root", "--fail-on", "error", debIn(dist(), version.Number, arch)))
 		})
@@ -168,6 +169,14 @@ func dist() string {
 		return dir
 	}
 	return repository + "/dist"
+}
+
+// builtFor lists the architectures that `make packages` was asked for.
+func builtFor() []string {
+	if asked := strings.Fields(os.Getenv("ARCHES")); len(asked) > 0 {
+		return asked
+	}
+	return slices.Sorted(maps.Keys(architectures))
 }
 
 func debIn(dir, number, arch string) string {
