@@ -13,6 +13,7 @@ VERSION ?= $(shell sed -n 's/^.* Number = "\(.*\)"$$/\1/p' internal/version/vers
 ARCHES ?= amd64 arm64
 DIST ?= dist
 SEED ?= 1
+FUZZTIME ?= 15s
 # The date in man pages and packages, so that one commit always gives the same bytes.
 SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 
@@ -35,7 +36,7 @@ TEST_TAGS := testhost,packaging
 # The race detector needs a C compiler.
 RACE ?= $(if $(shell command -v cc),-race)
 
-.PHONY: build install uninstall packages test test-faults test-packages test-host bench bench-microvm lint clean
+.PHONY: build install uninstall packages test test-faults fuzz test-packages test-host bench bench-microvm lint clean
 
 build: ## Leave the three static programs in bin/.
 	$(BUILD) -o bin/ ./cmd/...
@@ -58,20 +59,25 @@ test: $(if $(shell command -v npm),$(MCP_CLIENT)/node_modules) ## Run the tests.
 	$(TEST) $(RACE) -timeout 20m ./...
 
 test-faults: ## Kill processes, fill disks and flood the daemon at full length, as root. `test` has a short round. SEED repeats a run.
-	$(TEST) -timeout 60m -v ./test/e2e -run '^TestFaults' -faults.kills 200 -faults.jobs 20000 -faults.seed $(SEED)
+	$(TEST) -timeout 60m -v ./test/e2e -run '^TestFaults' -faults.kills 200 -faults.jobs 20000 -faults.huge -faults.seed $(SEED)
+
+fuzz: ## Run each fuzz target for FUZZTIME. `test` runs only their seeds.
+	git grep -o '^func Fuzz[A-Za-z]*' -- '*_test.go' | while IFS=' :' read -r file _ target; do \
+		$(GO) test -vet=off -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) "./$${file%/*}" </dev/null || exit; \
+	done
 
 test-packages: packages ## Check the packages and `make install`, in scratch folders.
 	ARCHES='$(ARCHES)' DIST='$(abspath $(DIST))' $(AS_BUILT) $(TEST) -tags packaging -timeout 20m -v ./test/packaging
 
-test-host: ## Install the deb in an emulated Debian host, and test it there. REQUIRE_FIRECRACKER=1 forbids skipping the microVMs.
-	$(MAKE) packages ARCHES=$$($(GO) env GOHOSTARCH)
-	$(TEST_HOST) $(if $(filter-out 0,$(REQUIRE_FIRECRACKER)),-require-firecracker)
+test-host bench-microvm: ARCHES = $(shell $(GO) env GOHOSTARCH)
+
+test-host: packages ## Install the deb in an emulated Debian host, and test it there. REQUIRE_FIRECRACKER=1 forbids skipping the microVMs, and SHORT=1 leaves out the slowest steps.
+	$(TEST_HOST) $(if $(filter-out 0,$(SHORT)),-short) $(if $(filter-out 0,$(REQUIRE_FIRECRACKER)),-require-firecracker)
 
 bench: build ## Measure speed against bubblewrap, git and cp, as root. ONLY is a regexp for the measurements.
 	$(AS_BUILT) $(GO) run ./test/bench -only '$(ONLY)'
 
-bench-microvm: ## Compare warm and cold microVMs in that host. It needs Firecracker on PATH.
-	$(MAKE) packages ARCHES=$$($(GO) env GOHOSTARCH)
+bench-microvm: packages ## Compare warm and cold microVMs in that host. It needs Firecracker on PATH.
 	$(TEST_HOST) -require-firecracker -microvm-bench
 
 lint: $(GOLANGCI_LINT) ## Type-check, and lint.

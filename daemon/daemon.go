@@ -37,14 +37,22 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
+// An Isolation is how much of a jail a Runner insists on.
+type Isolation string
+
+// The isolations. The reduced one is for a host without user namespaces.
+const (
+	IsolationFull    = Isolation(config.IsolationFull)
+	IsolationReduced = Isolation(config.IsolationReduced)
+)
+
 // Options configure a Runner. Only StoreDir is required.
 type Options struct {
 	// StoreDir holds the records. It is made if need be, and may be shared.
 	StoreDir string
 	// ConfigFile is the operator's TOML file. The next three override it.
 	ConfigFile string
-	// Isolation is "full" or "reduced".
-	Isolation string
+	Isolation  Isolation
 	// Toolchains are further folders that jobs may read and run.
 	Toolchains    []string
 	QueueCapacity int

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -189,7 +190,8 @@ func TestOnlyACallersConnectionLendsItsRights(t *testing.T) {
 	}
 }
 
-// FuzzRequests sends a real server the lines of its input, as a faulty daemon might. Whatever it makes is in its own folder, and goes with the connection.
+// FuzzRequests sends a real server the lines of its input, as a faulty daemon might, with a descriptor for each leading +.
+// Whatever it makes is in its own folder, and goes with the connection.
 func FuzzRequests(f *testing.F) {
 	const limits = `"Limits":{"MemoryMB":64,"CPUCount":1,"MaxProcesses":8,"DiskMB":1}`
 	for _, seed := range []string{
@@ -199,6 +201,7 @@ func FuzzRequests(f *testing.F) {
 		`{"Version":1,"Op":"remove_volume","Volume":"../canary"}`, `{"Version":1,"Op":"make_volume","Volume":"../canary",` + limits + `}`,
 		`{"Version":1,"Op":"volume","Volume":"aaaaaaaaaaaaaaaaaaaaaaaaaa"}` + "\n" + `{"Version":1,"Op":"release"}`,
 		`{"Version":1,"Op":"layer"}`, `{"Version":1,"Op":"read","Path":"."}`, `{"Version":1,"Op":"profiles"}` + "\n[]",
+		`+{"Version":1,"Op":"read","Path":"."}`, `+++++{"Version":1,"Op":"create",` + limits + `}`, "++nonsense",
 	} {
 		f.Add(seed)
 	}
@@ -214,14 +217,25 @@ func FuzzRequests(f *testing.F) {
 			return all
 		}
 		before, conn := files(), dial()
+		kept, lent, err := os.Pipe()
+		check(t, err)
+		defer kept.Close()
 		for packet := range strings.SplitSeq(packets, "\n") {
-			_, _ = conn.Write([]byte(packet)) // it may have hung up
+			text := strings.TrimLeft(packet, "+")
+			rights := unix.UnixRights(slices.Repeat([]int{int(lent.Fd())}, min(len(packet)-len(text), 8))...)
+			_, _, _ = conn.WriteMsgUnix([]byte(text), rights, nil) // it may have hung up
 		}
+		lent.Close()
 		_ = conn.CloseWrite()
 		for err := error(nil); err == nil; {
 			var attached *os.File
 			_, attached, err = receive[reply](conn)
 			attached.Close()
+		}
+		conn.Close()
+		check(t, kept.SetReadDeadline(time.Now().Add(time.Minute)))
+		if _, err := kept.Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
+			t.Error("it has written to a descriptor, or kept one:", err)
 		}
 		if after := files(); !slices.Equal(after, before) {
 			t.Errorf("before %q, and after %q", before, after)

@@ -97,13 +97,13 @@ type Metrics struct {
 	Text string `json:"text"`
 }
 
-// Audit returns a page of the audit log: of everyone's entries for the operator, and else of the caller's own.
-func (c *Client) Audit(ctx context.Context, params AuditParams) (*AuditList, error) {
+// ListAudit returns a page of the audit log: of everyone's entries for the operator, and else of the caller's own.
+func (c *Client) ListAudit(ctx context.Context, params AuditParams) (*AuditList, error) {
 	return call[AuditList](ctx, c, "audit.list", params, Events{})
 }
 
-// Report adds an entry to it.
-func (c *Client) Report(ctx context.Context, params ReportParams) error {
+// ReportToAudit adds an entry to it.
+func (c *Client) ReportToAudit(ctx context.Context, params ReportParams) error {
 	_, err := call[empty](ctx, c, "audit.report", params, Events{})
 	return err
 }

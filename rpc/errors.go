@@ -39,7 +39,11 @@ const (
 	CodeQuotaExceeded      Code = "workspace.quota_exceeded"
 	CodeNotFound           Code = "not_found"
 	CodeUnauthorized       Code = "unauthorized"
-	// CodeInternal is a fault of the runner or its host, such as a full disk.
+	// CodeReplyTooLarge is for a call that has taken effect, and whose reply was dropped.
+	CodeReplyTooLarge Code = "reply.too_large"
+	// CodeStoreFailed is for a full or read-only disk, and for a damaged file of the store.
+	CodeStoreFailed Code = "store.failed"
+	// CodeInternal is any other fault of the runner or its host.
 	CodeInternal Code = "internal"
 )
 

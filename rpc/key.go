@@ -63,8 +63,8 @@ func (c *Client) CreateKey(ctx context.Context, params KeyParams) (*NewKey, erro
 	return call[NewKey](ctx, c, "key.create", params, Events{})
 }
 
-// Keys returns a page of them.
-func (c *Client) Keys(ctx context.Context, params PageParams) (*KeyList, error) {
+// ListKeys returns a page of them.
+func (c *Client) ListKeys(ctx context.Context, params PageParams) (*KeyList, error) {
 	return call[KeyList](ctx, c, "key.list", params, Events{})
 }
 

@@ -133,8 +133,8 @@ func (c *Client) AddSchedule(ctx context.Context, params ScheduleParams) (*Sched
 	return call[Schedule](ctx, c, "schedule.add", params, Events{})
 }
 
-// Schedules returns a page of the caller's.
-func (c *Client) Schedules(ctx context.Context, params PageParams) (*ScheduleList, error) {
+// ListSchedules returns a page of the caller's.
+func (c *Client) ListSchedules(ctx context.Context, params PageParams) (*ScheduleList, error) {
 	return call[ScheduleList](ctx, c, "schedule.list", params, Events{})
 }
 
@@ -159,7 +159,7 @@ func (c *Client) RunSchedule(ctx context.Context, id ScheduleID) (*ScheduleRun, 
 	return call[ScheduleRun](ctx, c, "schedule.run", ScheduleIDParams{id}, Events{})
 }
 
-// ScheduleRuns returns a page of one's history.
-func (c *Client) ScheduleRuns(ctx context.Context, params ScheduleRunsParams) (*ScheduleRuns, error) {
+// ListScheduleRuns returns a page of one's history.
+func (c *Client) ListScheduleRuns(ctx context.Context, params ScheduleRunsParams) (*ScheduleRuns, error) {
 	return call[ScheduleRuns](ctx, c, "schedule.runs", params, Events{})
 }

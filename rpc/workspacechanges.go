@@ -44,8 +44,8 @@ func (c *Client) ReadWorkspaceChange(ctx context.Context, w io.Writer, id Worksp
 	})
 }
 
-// MarkApplied says that the folder now has those changes, so that later ones are counted from there.
-func (c *Client) MarkApplied(ctx context.Context, params MarkAppliedParams) error {
+// MarkWorkspaceApplied says that the folder now has those changes, so that later ones are counted from there.
+func (c *Client) MarkWorkspaceApplied(ctx context.Context, params MarkAppliedParams) error {
 	_, err := call[empty](ctx, c, "workspace.mark_applied", params, Events{})
 	return err
 }

@@ -23,8 +23,8 @@ func (c *Client) DeleteWorkspace(ctx context.Context, id WorkspaceID) error {
 	return err
 }
 
-// Workspaces returns a page of the caller's workspaces.
-func (c *Client) Workspaces(ctx context.Context, params PageParams) (*WorkspaceList, error) {
+// ListWorkspaces returns a page of the caller's workspaces.
+func (c *Client) ListWorkspaces(ctx context.Context, params PageParams) (*WorkspaceList, error) {
 	return call[WorkspaceList](ctx, c, "workspace.list", params, Events{})
 }
 
@@ -33,13 +33,13 @@ func (c *Client) WorkspaceGit(ctx context.Context, params WorkspaceGitParams) (*
 	return call[RunJobResult](ctx, c, "workspace.git", params, Events{})
 }
 
-// Clone brings a repository into a workspace's repos/NAME or, if it is there, pulls. It runs as a job.
-func (c *Client) Clone(ctx context.Context, params WorkspaceCloneParams) (*RunJobResult, error) {
+// CloneRepository brings a repository into a workspace's repos/NAME or, if it is there, pulls. It runs as a job.
+func (c *Client) CloneRepository(ctx context.Context, params WorkspaceCloneParams) (*RunJobResult, error) {
 	return call[RunJobResult](ctx, c, "workspace.clone", params, Events{})
 }
 
-// Files returns a page of a workspace's entries.
-func (c *Client) Files(ctx context.Context, params FilesParams) (*FileList, error) {
+// ListFiles returns a page of a workspace's entries.
+func (c *Client) ListFiles(ctx context.Context, params FilesParams) (*FileList, error) {
 	return call[FileList](ctx, c, "workspace.files", params, Events{})
 }
 
@@ -59,18 +59,18 @@ func (c *Client) RemoveFile(ctx context.Context, params RemoveParams) error {
 	return err
 }
 
-// Grep searches a workspace's text files.
-func (c *Client) Grep(ctx context.Context, params GrepParams) (*GrepResult, error) {
+// GrepFiles searches a workspace's text files.
+func (c *Client) GrepFiles(ctx context.Context, params GrepParams) (*GrepResult, error) {
 	return call[GrepResult](ctx, c, "workspace.grep", params, Events{})
 }
 
-// Checkpoint records a workspace as it is now.
-func (c *Client) Checkpoint(ctx context.Context, params CheckpointParams) (*Checkpoint, error) {
+// CreateCheckpoint records a workspace as it is now.
+func (c *Client) CreateCheckpoint(ctx context.Context, params CheckpointParams) (*Checkpoint, error) {
 	return call[Checkpoint](ctx, c, "workspace.checkpoint", params, Events{})
 }
 
-// Restore puts a workspace back as a checkpoint has it.
-func (c *Client) Restore(ctx context.Context, params CheckpointParams) (*Checkpoint, error) {
+// RestoreCheckpoint puts a workspace back as a checkpoint has it.
+func (c *Client) RestoreCheckpoint(ctx context.Context, params CheckpointParams) (*Checkpoint, error) {
 	return call[Checkpoint](ctx, c, "workspace.restore", params, Events{})
 }
 
@@ -80,8 +80,8 @@ func (c *Client) DeleteCheckpoint(ctx context.Context, params CheckpointParams) 
 	return err
 }
 
-// Fork makes a new workspace with another's files and settings.
-func (c *Client) Fork(ctx context.Context, params ForkParams) (*WorkspaceInfo, error) {
+// ForkWorkspace makes a new workspace with another's files and settings.
+func (c *Client) ForkWorkspace(ctx context.Context, params ForkParams) (*WorkspaceInfo, error) {
 	return call[WorkspaceInfo](ctx, c, "workspace.fork", params, Events{})
 }
 

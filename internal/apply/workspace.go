@@ -29,7 +29,7 @@ func Workspace(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID, dir strin
 		conflict.Hint = fmt.Sprintf("merge by hand: agent-runner workspace diff %s | git apply --3way; then: agent-runner workspace apply %[1]s --merged", id)
 	}
 	if err == nil && folder == set.Source {
-		err = c.MarkApplied(context.WithoutCancel(ctx), rpc.MarkAppliedParams{ID: id, Snapshot: set.Snapshot})
+		err = c.MarkWorkspaceApplied(context.WithoutCancel(ctx), rpc.MarkAppliedParams{ID: id, Snapshot: set.Snapshot})
 	}
 	set.Source = folder
 	return &set.ChangeSet, applied, err

@@ -32,7 +32,7 @@ func auditCommand(t *target) *cobra.Command {
 		var entries []rpc.AuditEntry
 		for more := true; more; more = p.Cursor != "" && len(entries) < limit {
 			p.Limit = min(limit-len(entries), maxPage)
-			page, err := c.Audit(ctx, p)
+			page, err := c.ListAudit(ctx, p)
 			if err != nil {
 				return err
 			}

@@ -88,7 +88,7 @@ func workspaceApplyCommand(t *target) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return c.MarkApplied(c.ctx, rpc.MarkAppliedParams{ID: c.id, Snapshot: set.Snapshot})
+			return c.MarkWorkspaceApplied(c.ctx, rpc.MarkAppliedParams{ID: c.id, Snapshot: set.Snapshot})
 		}
 		set, applied, err := apply.Workspace(c.ctx, c.Client, c.id, dir)
 		if err != nil {

@@ -56,7 +56,7 @@ func onSchedule(t *target, use, short string, act func(scheduleCall) error) *cob
 	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, _ string) (ids []cobra.Completion, _ cobra.ShellCompDirective) {
 		if c, err := t.openExisting(); err == nil {
 			defer c.close()
-			if page, err := c.Schedules(cmd.Context(), rpc.PageParams{Limit: maxPage}); err == nil && len(args) == 0 {
+			if page, err := c.ListSchedules(cmd.Context(), rpc.PageParams{Limit: maxPage}); err == nil && len(args) == 0 {
 				for _, s := range page.Schedules {
 					ids = append(ids, string(s.ID))
 				}
@@ -131,7 +131,7 @@ func listSchedulesCommand(t *target) *cobra.Command {
 	var asJSON bool
 	cmd := onSchedule(t, "list", "List your schedules, with their next runs and last outcomes", func(c scheduleCall) error {
 		all, err := allPages(func(p rpc.PageParams) ([]rpc.Schedule, string, error) {
-			page, err := c.Schedules(c.ctx, p)
+			page, err := c.ListSchedules(c.ctx, p)
 			page = cmp.Or(page, &rpc.ScheduleList{})
 			return page.Schedules, page.NextCursor, err
 		})
@@ -204,7 +204,7 @@ func runScheduleCommand(t *target) *cobra.Command {
 func scheduleRunsCommand(t *target) *cobra.Command {
 	var asJSON bool
 	cmd := onSchedule(t, "runs ID", "List a schedule's last runs, newest first", func(c scheduleCall) error {
-		history, err := c.ScheduleRuns(c.ctx, rpc.ScheduleRunsParams{ID: c.id})
+		history, err := c.ListScheduleRuns(c.ctx, rpc.ScheduleRunsParams{ID: c.id})
 		switch {
 		case err != nil:
 			return err

@@ -55,7 +55,7 @@ func listKeysCommand(t *target) *cobra.Command {
 	var asJSON bool
 	cmd := withClient(t.openExisting, "list", "List the keys", func(ctx context.Context, c *connection, _ string) error {
 		keys, err := allPages(func(p rpc.PageParams) ([]rpc.Key, string, error) {
-			page, err := c.Keys(ctx, p)
+			page, err := c.ListKeys(ctx, p)
 			page = cmp.Or(page, &rpc.KeyList{})
 			return page.Keys, page.NextCursor, err
 		})

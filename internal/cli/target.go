@@ -44,7 +44,7 @@ func (t *target) addFlags(root *cobra.Command) {
 
 // addJailFlags is for the commands that may build sandboxes.
 func (t *target) addJailFlags(cmd *cobra.Command) {
-	cmd.Flags().StringVar(&t.Isolation, "isolation", "", "full, or reduced for a host without user namespaces")
+	cmd.Flags().StringVar((*string)(&t.Isolation), "isolation", "", "full, or reduced for a host without user namespaces")
 	cmd.Flags().StringArrayVar(&t.Toolchains, "toolchain", nil, "bring in a `folder` read-only, with its programs on PATH (repeatable)")
 	addHelperConfigFlag(cmd.Flags().StringVar, &t.HelperConfig)
 	must(cmd.MarkFlagDirname("toolchain"))

@@ -72,7 +72,7 @@ func onWorkspace(t *target, use, short string, act func(workspaceCall) error) *c
 		ValidArgsFunction: func(cmd *cobra.Command, args []string, _ string) (ids []cobra.Completion, _ cobra.ShellCompDirective) {
 			if c, err := t.openExisting(); err == nil {
 				defer c.close()
-				if page, err := c.Workspaces(cmd.Context(), rpc.PageParams{Limit: maxPage}); err == nil && len(args) == 0 {
+				if page, err := c.ListWorkspaces(cmd.Context(), rpc.PageParams{Limit: maxPage}); err == nil && len(args) == 0 {
 					for _, w := range page.Workspaces {
 						ids = append(ids, string(w.ID))
 					}
@@ -126,7 +126,7 @@ func listWorkspacesCommand(t *target) *cobra.Command {
 	var asJSON bool
 	cmd := onWorkspace(t, "list", "List your workspaces", func(c workspaceCall) error {
 		all, err := allPages(func(p rpc.PageParams) ([]rpc.WorkspaceSummary, string, error) {
-			page, err := c.Workspaces(c.ctx, p)
+			page, err := c.ListWorkspaces(c.ctx, p)
 			page = cmp.Or(page, &rpc.WorkspaceList{})
 			return page.Workspaces, page.NextCursor, err
 		})

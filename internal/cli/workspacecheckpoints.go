@@ -12,7 +12,7 @@ func (c workspaceCall) checkpoint() rpc.CheckpointParams {
 
 func checkpointCommand(t *target) *cobra.Command {
 	return onWorkspace(t, "checkpoint ID [NAME]", "Record a workspace as it is now, and print the checkpoint's name", func(c workspaceCall) error {
-		taken, err := c.Checkpoint(c.ctx, c.checkpoint())
+		taken, err := c.CreateCheckpoint(c.ctx, c.checkpoint())
 		if err != nil {
 			return err
 		}
@@ -22,7 +22,7 @@ func checkpointCommand(t *target) *cobra.Command {
 
 func restoreCommand(t *target) *cobra.Command {
 	return onWorkspace(t, "restore ID [NAME]", "Put a workspace back to a checkpoint (by default the latest), and print its name", func(c workspaceCall) error {
-		restored, err := c.Restore(c.ctx, c.checkpoint())
+		restored, err := c.RestoreCheckpoint(c.ctx, c.checkpoint())
 		if err != nil {
 			return err
 		}
@@ -37,7 +37,7 @@ func deleteCheckpointCommand(t *target) *cobra.Command {
 func forkCommand(t *target) *cobra.Command {
 	var checkpoint string
 	cmd := onWorkspace(t, "fork ID [NEW_ID]", "Copy a workspace, and print the new one's id", func(c workspaceCall) error {
-		fork, err := c.Fork(c.ctx, rpc.ForkParams{ID: c.id, NewID: rpc.WorkspaceID(c.arg(0)), Checkpoint: checkpoint})
+		fork, err := c.ForkWorkspace(c.ctx, rpc.ForkParams{ID: c.id, NewID: rpc.WorkspaceID(c.arg(0)), Checkpoint: checkpoint})
 		if err != nil {
 			return err
 		}

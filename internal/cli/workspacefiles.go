@@ -22,7 +22,7 @@ func lsCommand(t *target) *cobra.Command {
 	cmd := onWorkspace(t, "ls ID [PATH]", "List a workspace's files", func(c workspaceCall) error {
 		all := rpc.FileList{Entries: []rpc.FileInfo{}}
 		for more := true; more; more = all.NextCursor != "" {
-			page, err := c.Files(c.ctx, rpc.FilesParams{ID: c.id, Path: c.arg(0), Recursive: recursive, Cursor: all.NextCursor})
+			page, err := c.ListFiles(c.ctx, rpc.FilesParams{ID: c.id, Path: c.arg(0), Recursive: recursive, Cursor: all.NextCursor})
 			if err != nil {
 				return err
 			}
@@ -99,7 +99,7 @@ func grepCommand(t *target) *cobra.Command {
 	var asJSON bool
 	cmd := onWorkspace(t, "grep ID PATTERN [PATH]", "Search a workspace's text files; exit 1 if nothing matches, and 2 if that fails", func(c workspaceCall) error {
 		params.ID, params.Pattern, params.Path = c.id, c.arg(0), c.arg(1)
-		found, err := c.Grep(c.ctx, params)
+		found, err := c.GrepFiles(c.ctx, params)
 		switch {
 		case err != nil:
 			report(err)

@@ -98,7 +98,7 @@ func cloneCommand(t *target) *cobra.Command {
 		if params.Token, err = token.read(); err != nil {
 			return err
 		}
-		result, err := c.Clone(c.ctx, params)
+		result, err := c.CloneRepository(c.ctx, params)
 		if err != nil {
 			return err
 		}

@@ -33,7 +33,7 @@ func (d *door) report(ctx context.Context, p rpc.ReportParams, refusal error) {
 	if e, ok := errors.AsType[*rpc.Error](refusal); ok {
 		p.Code, p.Message = e.Code, e.Message
 	}
-	_ = d.Client.Report(context.WithoutCancel(ctx), p) // a caller that is limited to a workspace may not
+	_ = d.Client.ReportToAudit(context.WithoutCancel(ctx), p) // a caller that is limited to a workspace may not
 }
 
 func isOpen(p *rpc.Policy) bool {

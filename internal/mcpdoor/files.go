@@ -125,7 +125,7 @@ func (d *door) edit(c call, in *editInput) (*writeResult, error) {
 }
 
 func (d *door) list(c call, in *listInput) (*listResult, error) {
-	page, err := d.Client.Files(c.ctx, rpc.FilesParams{ID: c.id, Path: in.Path, Recursive: in.Recursive, Limit: usualEntries, Cursor: in.Cursor})
+	page, err := d.Client.ListFiles(c.ctx, rpc.FilesParams{ID: c.id, Path: in.Path, Recursive: in.Recursive, Limit: usualEntries, Cursor: in.Cursor})
 	if err != nil {
 		return nil, err
 	}
@@ -137,7 +137,7 @@ func (d *door) list(c call, in *listInput) (*listResult, error) {
 }
 
 func (d *door) grep(c call, in *grepInput) (*grepResult, error) {
-	found, err := d.Client.Grep(c.ctx, rpc.GrepParams{
+	found, err := d.Client.GrepFiles(c.ctx, rpc.GrepParams{
 		ID: c.id, Pattern: in.Pattern, Path: in.Path, Include: in.Include, Fixed: in.Fixed, IgnoreCase: in.IgnoreCase, Limit: cmp.Or(in.Limit, usualMatches),
 	})
 	if err != nil {

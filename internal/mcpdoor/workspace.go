@@ -47,11 +47,11 @@ func (d *door) addWorkspaceTools() {
 		})
 	addInWorkspace(d, "workspace_checkpoint", writes, "Save the workspace as it is now, before a step that you may want to undo. It gets a name if you give none.",
 		func(c call, in *checkpointInput) (*checkpointResult, error) {
-			return nameOf(d.Client.Checkpoint(c.ctx, rpc.CheckpointParams{ID: c.id, Checkpoint: in.Checkpoint}))
+			return nameOf(d.Client.CreateCheckpoint(c.ctx, rpc.CheckpointParams{ID: c.id, Checkpoint: in.Checkpoint}))
 		})
 	addInWorkspace(d, "workspace_restore", destroys, "Put the workspace back as a checkpoint has it, by default the latest. All that was done since is lost.",
 		func(c call, in *checkpointInput) (*checkpointResult, error) {
-			return nameOf(d.Client.Restore(c.ctx, rpc.CheckpointParams{ID: c.id, Checkpoint: in.Checkpoint}))
+			return nameOf(d.Client.RestoreCheckpoint(c.ctx, rpc.CheckpointParams{ID: c.id, Checkpoint: in.Checkpoint}))
 		})
 }
 

@@ -73,6 +73,9 @@ func statAt(parent int, name, path string) (Entry, error) {
 	case unix.S_IFLNK:
 		target := make([]byte, MaxPath)
 		n, err := unix.Readlinkat(parent, name, target)
+		if errors.Is(err, unix.EINVAL) { // the link that stat saw has gone, and something else has its name
+			err = unix.ENOENT
+		}
 		if err != nil {
 			return Entry{}, &fs.PathError{Op: "readlink", Path: path, Err: err}
 		}

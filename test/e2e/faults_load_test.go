@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net"
@@ -19,7 +20,7 @@ import (
 )
 
 // A footprint is what the daemon and the helper hold.
-type footprint struct{ descriptors, helperDescriptors, goroutines, heapKiB int }
+type footprint struct{ descriptors, helperDescriptors, goroutines, heapKiB, residentKiB, helperResidentKiB int }
 
 func (s *service) footprint(t *testing.T) footprint {
 	t.Helper()
@@ -35,7 +36,12 @@ func (s *service) footprint(t *testing.T) footprint {
 		check(t, err)
 		return len(entries)
 	}
-	return footprint{open(s.daemon), open(s.helper), metric("go_goroutines"), metric("go_memstats_next_gc_bytes") >> 10}
+	resident := func(p *process) int {
+		kib, err := strconv.Atoi(procField(t, strconv.Itoa(p.cmd.Process.Pid), "RssAnon"))
+		check(t, err)
+		return kib
+	}
+	return footprint{open(s.daemon), open(s.helper), metric("go_goroutines"), metric("go_memstats_next_gc_bytes") >> 10, resident(s.daemon), resident(s.helper)}
 }
 
 // mixedJob sends one, in one of the ways that clients do.
@@ -110,14 +116,19 @@ func TestFaultsManyClientsLeaveNothingBehind(t *testing.T) {
 	}
 	round(4 * clients) // which opens what stays open: databases, the log, idle connections to the helper and its disks
 	before := s.footprint(t)
+	deaf := s.dial(t) // for the whole round
+	_, err := deaf.Write([]byte(strings.Repeat(`{"jsonrpc":"2.0","id":1,"method":"rpc.discover"}`+"\n", 50)))
+	check(t, err)
 	round(*faultJobs)
+	deaf.Close()
 	var after footprint
 	defer func() { t.Logf("before %+v, after %+v", before, after) }()
 	eventually(t, "they hold no more than they did", func() bool {
 		const slackKiB = 2 << 10
 		after = s.footprint(t)
 		return after.descriptors <= before.descriptors && after.helperDescriptors <= before.helperDescriptors &&
-			after.goroutines <= before.goroutines && after.heapKiB <= before.heapKiB+slackKiB
+			after.goroutines <= before.goroutines && after.heapKiB <= before.heapKiB+slackKiB &&
+			after.residentKiB <= 2*before.residentKiB && after.helperResidentKiB <= 2*before.helperResidentKiB // which follow the peak of threads and caches
 	})
 	equal(t, "the jobs' processes", len(hostProcesses("sleep", "9300")), 0)
 }
@@ -150,7 +161,7 @@ func TestFaultsAFloodingCallerStarvesNoOther(t *testing.T) {
 		check(t, err)
 	}
 	heavy := script("true")
-	for heavy.Command.Stdin = new(strings.Repeat("x", 22<<20)); err == nil; {
+	for heavy.Command.Stdin, heavy.Policy.AllowedEnv = new(strings.Repeat("x", 2<<20)), []string{strings.Repeat("x", 20<<20)}; err == nil; {
 		_, err = s.Submit(t.Context(), heavy)
 	}
 	explains(t, "heavy requests", err, "unfinished jobs would hold more than 64 MiB (callers.max_held_mb)", "call again")
@@ -164,9 +175,11 @@ func TestFaultsAFloodingCallerStarvesNoOther(t *testing.T) {
 	check(t, err)
 	eventually(t, "its next large reply is refused", func() bool {
 		_, err = s.Get(t.Context(), large)
-		return err != nil
+		return rpc.CodeOf(err) == rpc.CodeReplyTooLarge
 	})
-	explains(t, "that", err, "unread replies would hold more than 64 MiB", "read the replies")
+	explains(t, "that", err, "unread replies would hold more than 64 MiB", "took effect; read the replies")
+	dropped, _ := errors.AsType[*rpc.Error](err)
+	equal(t, "its job", dropped.Details["job_id"], string(large))
 	anothers()
 	unread.Close()
 	eventually(t, "it is served again", func() bool {

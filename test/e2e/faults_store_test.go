@@ -59,11 +59,13 @@ func TestFaultsAFullDiskLosesNothingElse(t *testing.T) {
 
 	_, err := s.Run(t.Context(), script("true"))
 	explains(t, "a new job", err, "no space left", "disk")
+	equal(t, "its code", rpc.CodeOf(err), rpc.CodeStoreFailed)
 	_, err = s.CreateWorkspace(t.Context(), rpc.WorkspaceParams{})
 	explains(t, "a new workspace", err, "no space left", "disk")
 	check(t, s.Input(t.Context(), rpc.InputParams{JobID: running, Data: []byte("\n")}))
 	ended, err := s.Wait(t.Context(), running)
 	if err == nil {
+		equal(t, "the job that ran", ended.Status, rpc.StatusInterrupted)
 		err = ended.Error
 	}
 	explains(t, "the job that ran", err, "no space left", "disk")
@@ -71,6 +73,61 @@ func TestFaultsAFullDiskLosesNothingElse(t *testing.T) {
 	check(t, s.Delete(t.Context(), big)) // which is the way out
 	equal(t, "a job after that", s.run(t, script("echo ok")).Stdout.Text, "ok\n")
 	check(t, os.Remove(s.store+"/filler"))
+	s.isSound(t)
+}
+
+// withOneWaiting returns a job that waits for the only slot.
+func (s smallStore) withOneWaiting(t *testing.T) rpc.JobID {
+	t.Helper()
+	s.configure(t, "[queue]\nmax_concurrent = 1\ndrain_seconds = 0")
+	check(t, s.Reload(t.Context()))
+	s.submitRunning(t, "sleep 600")
+	return s.submit(t, script("echo ran"))
+}
+
+func TestFaultsAJobCancelledOnAFullDiskNeverRuns(t *testing.T) {
+	t.Parallel()
+	s := serveOnASmallDisk(t)
+	waiting := s.withOneWaiting(t)
+	finish(t, user{}.command(t, "sh", "-c", "cat /dev/zero >"+s.store+"/filler"))
+	r, err := s.Cancel(t.Context(), waiting)
+	if err == nil {
+		equal(t, "its status", r.Status, rpc.StatusInterrupted)
+		err = r.Error
+	}
+	explains(t, "the cancel", err, "no space left", "disk")
+	s.daemon.kill(t)
+	check(t, os.Remove(s.store+"/filler"))
+	s.startDaemon(t)
+	r = s.wait(t, waiting)
+	equal(t, "with room again", string(r.Status)+r.Stdout.Text, "interrupted")
+	s.isSound(t)
+}
+
+func TestFaultsAReadOnlyStoreKeepsAJobQueued(t *testing.T) {
+	t.Parallel()
+	s := serveOnASmallDisk(t)
+	waiting := s.withOneWaiting(t)
+	s.daemon.stop(t)
+	check(t, unix.Mount("", s.store, "", unix.MS_REMOUNT|unix.MS_RDONLY, ""))
+	s.startDaemon(t)
+	_, err := s.Cancel(t.Context(), waiting)
+	explains(t, "a cancel", err, "stays queued", "can be written")
+	check(t, unix.Mount("", s.store, "", unix.MS_REMOUNT, ""))
+	equal(t, "once it can be written", s.wait(t, waiting).Stdout.Text, "ran\n")
+}
+
+func TestFaultsAQueuedJobWithADamagedRequestSaysSo(t *testing.T) {
+	t.Parallel()
+	s := serveOnASmallDisk(t)
+	waiting := s.withOneWaiting(t)
+	s.daemon.kill(t)
+	user{}.sh(t, s.store, "echo '{\"cut' >callers/0/runs/"+string(waiting)+"/request.json")
+	s.startDaemon(t)
+	_, err := s.Wait(t.Context(), waiting)
+	explains(t, "waiting for it", err, "request.json is damaged", "delete")
+	equal(t, "the code", rpc.CodeOf(err), rpc.CodeStoreFailed)
+	check(t, s.Delete(t.Context(), waiting))
 	s.isSound(t)
 }
 

@@ -25,6 +25,7 @@ var (
 	faultSeed  = flag.Uint64("faults.seed", 1, "the seed of the faults' choices and pauses")
 	faultKills = flag.Int("faults.kills", 12, "how many processes to kill")
 	faultJobs  = flag.Int("faults.jobs", 500, "how many jobs to send in the soak")
+	faultHuge  = flag.Bool("faults.huge", false, "also try a tree of a million files")
 )
 
 func seeded(stream int) *rand.Rand { return rand.New(rand.NewPCG(*faultSeed, uint64(stream))) }
@@ -63,7 +64,7 @@ func startLoad(t *testing.T, client *rpc.Client, clients int, request func(*rand
 	return l
 }
 
-// settle ends the load, and returns each job's result. One that was interrupted has begun.
+// settle ends the load, and returns each job's result.
 func (l *load) settle(t *testing.T, s *service) map[rpc.JobID]*rpc.RunJobResult {
 	t.Helper()
 	l.stop()
@@ -77,7 +78,7 @@ func (l *load) settle(t *testing.T, s *service) map[rpc.JobID]*rpc.RunJobResult 
 		case rpc.StatusCompleted:
 			equal(t, fmt.Sprint(id, ", with the error ", r.Error), r.Stdout.Text+r.Stderr.Text, "done\n")
 		case rpc.StatusInterrupted:
-			equal(t, string(id)+" had begun", r.StartedAt != nil, true)
+			equal(t, string(id)+"'s code", r.Error.Code, rpc.CodeInterrupted)
 		case rpc.StatusBackendUnavailable, rpc.StatusSetupFailed: // its sandbox or its reader was killed before its command began
 			equal(t, string(id)+"'s output", r.Stdout.Text, "")
 		default:
@@ -127,7 +128,7 @@ func TestFaultsKillingAnyProcessLosesNoJobAndLeavesNothing(t *testing.T) {
 	})
 	var logs, sandboxes []string
 	var agents []int
-	random, victims := seeded(0), map[string]int{}
+	random, victims, resumed := seeded(0), map[string]int{}, 0
 	for round := range *faultKills {
 		time.Sleep(time.Duration(random.IntN(400)) * time.Millisecond)
 		var live []int
@@ -138,7 +139,12 @@ func TestFaultsKillingAnyProcessLosesNoJobAndLeavesNothing(t *testing.T) {
 		case "daemon":
 			s.daemon.kill(t)
 			logs = append(logs, s.daemon.logged(t))
+			queued := s.queuedInStore(t)
 			s.startDaemon(t)
+			for _, id := range queued[:len(queued)*(victims[victim]%2)] { // after the other half, the next kill may come first
+				resumed++
+				equal(t, string(id)+", which was queued", s.wait(t, id).Status, rpc.StatusCompleted)
+			}
 		case "helper":
 			s.helper.kill(t)
 			s.startHelper(t)
@@ -146,19 +152,24 @@ func TestFaultsKillingAnyProcessLosesNoJobAndLeavesNothing(t *testing.T) {
 			_ = syscall.Kill(live[random.IntN(len(live))], syscall.SIGKILL) // it may just have ended
 		}
 	}
-	t.Log("killed:", victims)
+	t.Log("killed:", victims, "; queued jobs that were followed:", resumed)
 	results := l.settle(t, s)
+	hit := 0
+	for _, r := range results {
+		if r.Status != rpc.StatusCompleted {
+			hit++
+		}
+	}
+	if most := victims["agent"] + 3*(victims["daemon"]+victims["helper"]); resumed == 0 || hit > most+6*victims["helper"] { // a helper's readers too
+		t.Errorf("%d jobs were hit, and %d resumed", hit, resumed)
+	}
 	eventually(t, "no job is unfinished", func() bool {
 		info, err := s.Metrics(t.Context())
 		return err == nil && strings.Contains(info.Text, "queue_depth 0\n") && strings.Contains(info.Text, "jobs_running 0\n")
 	})
 
-	starts := regexp.MustCompile(`msg="job started" job_id=(\S+)`).FindAllString(strings.Join(append(logs, s.daemon.logged(t)), ""), -1)
-	for what, ids := range map[string][]string{"the daemons' logs": starts, "the workspace's file": strings.Fields(b.read("ran"))} {
-		if slices.Sort(ids); len(ids) == 0 || len(slices.Compact(slices.Clone(ids))) != len(ids) {
-			t.Errorf("by %s, no job ran or one ran twice: %q", what, ids)
-		}
-	}
+	noneTwice(t, "the daemons' logs", regexp.MustCompile(`msg="job started" job_id=\S+`).FindAllString(strings.Join(append(logs, s.daemon.logged(t)), ""), -1))
+	noneTwice(t, "the workspace's file", strings.Fields(b.read("ran")))
 	for id := range strings.FieldsSeq(b.read("ran")) {
 		if r := results[rpc.JobID(id)]; r != nil && r.Status != rpc.StatusCompleted && r.Status != rpc.StatusInterrupted {
 			t.Errorf("%s has run, and is %s", id, r.Status)
@@ -170,6 +181,29 @@ func TestFaultsKillingAnyProcessLosesNoJobAndLeavesNothing(t *testing.T) {
 		s.recordIsWhole(t, id, first)
 	}
 	s.nothingRemains(t, agents, sandboxes)
+}
+
+func noneTwice(t *testing.T, witness string, ids []string) {
+	t.Helper()
+	if slices.Sort(ids); len(ids) == 0 || len(slices.Compact(slices.Clone(ids))) != len(ids) {
+		t.Errorf("by %s, no job ran or one ran twice: %q", witness, ids)
+	}
+}
+
+// queuedInStore is for while no daemon runs.
+func (s *service) queuedInStore(t *testing.T) (ids []rpc.JobID) {
+	t.Helper()
+	paths, _ := filepath.Glob(s.store + "/callers/0/runs/*/status.json")
+	for _, path := range paths {
+		text, err := os.ReadFile(path)
+		check(t, err)
+		if state := decode[rpc.Submission](t, string(text)); state.Status == rpc.StatusQueued && strings.Contains(string(text), `"detached"`) {
+			if _, err := os.Stat(filepath.Dir(path) + "/result.json"); err != nil {
+				ids = append(ids, state.JobID)
+			}
+		}
+	}
+	return ids
 }
 
 // recordIsWhole compares a job's files with the result that was first given for it.

@@ -8,11 +8,47 @@ import (
 	"testing"
 )
 
-// Each folder of testdata/formats is what a release left: its configuration files, and its store as an archive. None may ever change.
+// eachRelease runs a test on each folder of testdata/formats, which is what a release left. None may ever change.
+func eachRelease(t *testing.T, test func(t *testing.T, fixture string)) {
+	t.Helper()
+	here, err := os.Getwd()
+	check(t, err)
+	fixtures, err := os.ReadDir("testdata/formats")
+	check(t, err)
+	for _, fixture := range fixtures {
+		t.Run(fixture.Name(), func(t *testing.T) { test(t, filepath.Join(here, "testdata/formats", fixture.Name())) })
+	}
+}
+
 func TestWhatAReleaseStoredStillOpens(t *testing.T) {
 	t.Parallel()
-	fixture, err := filepath.Abs("testdata/formats/1")
-	check(t, err)
+	eachRelease(t, opensAlone)
+	eachRelease(t, opensWithTheHelper)
+}
+
+// opensWithTheHelper is for packaged.tar.gz: a store and the helper's state, whose services were killed under a job of alice's.
+func opensWithTheHelper(t *testing.T, fixture string) {
+	t.Helper()
+	s := serveWithDisks(t)
+	s.daemon.stop(t)
+	s.helper.stop(t)
+	user{}.sh(t, "/", fmt.Sprintf("rm -r %[2]s %[3]s/state; tar --numeric-owner -xpzf %[1]s -C $(dirname %[2]s) store; tar --numeric-owner -xpzf %[1]s -C %[3]s state",
+		fixture+"/packaged.tar.gz", s.store, s.helperHome))
+	s.startHelper(t)
+	s.startDaemon(t)
+	sh := func(script string) string {
+		return strings.Join(strings.Fields(alice.sh(t, "/", "PATH="+binDir+":$PATH; export AGENT_RUNNER_SOCKET="+s.socket+"; "+script)), " ")
+	}
+	equal(t, "her jobs", sh("agent-runner jobs | awk 'NR > 1 && $1 !~ /^job_/ {print $1, $2}'; agent-runner logs running"), "running interrupted done completed begun")
+	contains(t, "a replay", sh("agent-runner replay --run done"), `"matches": true`)
+	equal(t, "a workspace on a volume, and its checkpoint",
+		sh("agent-runner workspace exec demo 'cat lines; echo more >>lines'; agent-runner workspace restore demo clean >/dev/null; agent-runner workspace exec demo 'cat lines'"), "first second first")
+	contains(t, "an image", s.image(t, "list").stdout, "small")
+}
+
+// opensAlone is for store.tar.gz, with config.toml and key: a daemon's with no helper.
+func opensAlone(t *testing.T, fixture string) {
+	t.Helper()
 	config, err := os.ReadFile(fixture + "/config.toml")
 	check(t, err)
 	s := newService(t, user{}, string(config), "--addr", "127.0.0.1:0")

@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -251,7 +252,13 @@ func (h *installation) killVMMs(t *testing.T) {
 		asRoot(t, "kill -KILL "+live[random.IntN(len(live))]+" || :")
 		t.Log("round", round)
 	}
-	l.settle(t, &h.service)
+	results, records := l.settle(t, &h.service), h.service
+	records.store = installedStore
+	for id, first := range results {
+		records.recordIsWhole(t, id, first)
+	}
+	noneTwice(t, "the journal", regexp.MustCompile(`"c\d+-\d+"`).FindAllString(
+		asRoot(t, "journalctl --sync; journalctl --output=json --output-fields=JOB_ID --unit "+daemonUnit+" --grep 'job started'"), -1))
 	h.onlyTheServicesRun(t)
 }
 

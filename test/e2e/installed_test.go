@@ -37,17 +37,28 @@ func TestInstalled(t *testing.T) {
 	h.step(t, "one job's message queues leave another its own", h.queues)
 	h.step(t, "a large workspace", func(t *testing.T) { h.largeWorkspace(t, rpc.LocalProcess) })
 	t.Run("network", func(t *testing.T) { h.network(t, rpc.LocalProcess) })
-	if h.step(t, "images are imported", h.addImages) {
-		t.Run("container", func(t *testing.T) { h.onImage(t, rpc.Container) })
-		h.step(t, "the images are let go", h.removeImages)
-	}
+	t.Run("container", slow(func(t *testing.T) {
+		if h.step(t, "images are imported", h.addImages) {
+			h.onImage(t, rpc.Container)
+			h.step(t, "the images are let go", h.removeImages)
+		}
+	}))
 	h.step(t, "a reload applies a policy, unless it is wrong", h.reload)
 	h.step(t, "a start with a wrong file fails, and can be mended", h.wrongStart)
 	h.step(t, "a restart under load loses nothing", h.restart)
 	h.step(t, "killed services come back clean", h.crash)
-	h.step(t, "an upgrade under load keeps the configuration and the store", h.upgrade)
+	h.step(t, "an upgrade under load keeps the configuration and the store", slow(h.upgrade))
 	h.step(t, "an embedded run gets a scope", h.embedded)
 	h.step(t, "a purge leaves only the store", h.purge)
+}
+
+func slow(step func(*testing.T)) func(*testing.T) {
+	return func(t *testing.T) {
+		if testing.Short() {
+			t.Skip("takes a minute, so it is left to the full `make test-host`")
+		}
+		step(t)
+	}
 }
 
 func (h *installation) install(t *testing.T) {

@@ -3,12 +3,14 @@ package e2e
 import (
 	"crypto/x509"
 	"encoding/pem"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"os"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/agent-runner/agent-runner/rpc"
@@ -88,6 +90,26 @@ func TestAKeyReachesNothingOfAnothers(t *testing.T) {
 	public.expect(401, "/workspaces/shared", "")
 }
 
+func TestAPublicKeyCannotShutItsOwnerOutOfTheQueue(t *testing.T) {
+	t.Parallel()
+	s := serve(t, "[queue]\nmax_concurrent = 1\ncapacity = 2", "--addr", "127.0.0.1:0")
+	id := string(newBench(t, s.Client, rpc.WorkspaceSettings{}).id)
+	public := s.newKey(t, "-w", id)
+	running := s.submitRunning(t, "sleep 600")
+	var waiting sync.WaitGroup
+	defer waiting.Wait()
+	for range 2 {
+		waiting.Go(func() { public.expect(200, "/workspaces/"+id+"/exec", `{"command":"true"}`) })
+	}
+	eventually(t, "the queue is full", func() bool {
+		m, err := s.Metrics(t.Context())
+		return err == nil && strings.Contains(m.Text, "queue_depth 2\n")
+	})
+	_, errSubmit := s.Submit(t.Context(), script("true"))
+	_, errCancel := s.Cancel(t.Context(), running)
+	check(t, errors.Join(errSubmit, errCancel))
+}
+
 func TestOnlyTheOperatorManagesKeys(t *testing.T) {
 	t.Parallel()
 	s := serveWithHelper(t, "")
@@ -134,7 +156,7 @@ func TestRequestsAndFailuresAreLimited(t *testing.T) {
 		}
 	}
 	equal(t, "another key, from that address", standing(server), "404 999/1000 <nil> false")
-	logged, err := s.Audit(t.Context(), rpc.AuditParams{Code: rpc.CodeRateLimited})
+	logged, err := s.ListAudit(t.Context(), rpc.AuditParams{Code: rpc.CodeRateLimited})
 	check(t, err)
 	equal(t, "entries for the six refusals", len(logged.Entries), 2)
 }

@@ -23,7 +23,7 @@ func (b bench) schedule(p rpc.ScheduleParams) rpc.ScheduleID {
 
 func (b bench) history(id rpc.ScheduleID) []rpc.ScheduleRun {
 	b.t.Helper()
-	page, err := b.ScheduleRuns(b.t.Context(), rpc.ScheduleRunsParams{ID: id})
+	page, err := b.ListScheduleRuns(b.t.Context(), rpc.ScheduleRunsParams{ID: id})
 	check(b.t, err)
 	return page.Runs
 }

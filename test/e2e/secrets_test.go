@@ -93,7 +93,7 @@ func (o online) cloneAndPush(t *testing.T) bench {
 	b := newBench(t, o.Client, rpc.WorkspaceSettings{Backend: &rpc.Backend{Kind: o.kind}, QuotaMB: new(int64(64))})
 	params := rpc.WorkspaceCloneParams{ID: b.id, URL: "https://" + o.secure + "/lib.git", Branch: "side", Token: token}
 	clone := func() {
-		r, err := b.Clone(t.Context(), params)
+		r, err := b.CloneRepository(t.Context(), params)
 		check(t, err)
 		b.succeeded(r)
 	}
@@ -160,11 +160,11 @@ func TestAWorkspaceClonesAndPushesWithCredentialsThatItNeverHas(t *testing.T) {
 		{"https://" + o.other + "/lib.git", "", rpc.CodeNetworkDenied},
 		{url, "main", rpc.CodeConflict}, {"https://" + o.secure + "/another/lib", "", rpc.CodeConflict},
 	} {
-		if _, err := b.Clone(t.Context(), rpc.WorkspaceCloneParams{ID: b.id, URL: c.url, Branch: c.branch}); rpc.CodeOf(err) != c.want || strings.Contains(err.Error(), token) {
+		if _, err := b.CloneRepository(t.Context(), rpc.WorkspaceCloneParams{ID: b.id, URL: c.url, Branch: c.branch}); rpc.CodeOf(err) != c.want || strings.Contains(err.Error(), token) {
 			t.Errorf("%s at %q: %v, want %s", c.url, c.branch, err, c.want)
 		}
 	}
 	closed := newBench(t, o.Client, rpc.WorkspaceSettings{Policy: &rpc.Policy{Network: rpc.NetworkDisabled}})
-	_, err := b.Clone(t.Context(), rpc.WorkspaceCloneParams{ID: closed.id, URL: url})
+	_, err := b.CloneRepository(t.Context(), rpc.WorkspaceCloneParams{ID: closed.id, URL: url})
 	equal(t, "a workspace with no network", rpc.CodeOf(err), rpc.CodeNetworkDenied)
 }

@@ -129,19 +129,19 @@ func workOnAProject(t *testing.T, client *rpc.Client, kind rpc.BackendKind, rest
 	contains(t, "its patch", diff.Patch, "-def add(a, b): return a - b\n+def add(a, b): return a + b\n")
 	b.git("add", "-A")
 	b.git("commit", "-m", "Add")
-	_, err = b.Checkpoint(t.Context(), rpc.CheckpointParams{ID: b.id, Checkpoint: "good"})
+	_, err = b.CreateCheckpoint(t.Context(), rpc.CheckpointParams{ID: b.id, Checkpoint: "good"})
 	check(t, err)
 
 	b.sh("echo broken >src/calc.py; chmod -R u+w ~/go; rm -rf .git .venv .env ~/go; echo junk >junk; mkdir -m 0 closed")
 	restart()
 	equal(t, "after the restart", b.read("src/calc.py"), "broken\n")
-	_, err = b.Restore(t.Context(), rpc.CheckpointParams{ID: b.id})
+	_, err = b.RestoreCheckpoint(t.Context(), rpc.CheckpointParams{ID: b.id})
 	check(t, err)
 	const verify = "python3 test_calc.py && git status --short && git log --format='%an <%ae> %s' && " + describeAwkward
 	const want = "passed\nTest Agent <agent@example.org> Add\n" + awkwardIntact
 	equal(t, "after the restore", b.sh(verify), want)
 
-	fork, err := b.Fork(t.Context(), rpc.ForkParams{ID: b.id})
+	fork, err := b.ForkWorkspace(t.Context(), rpc.ForkParams{ID: b.id})
 	check(t, err)
 	other := bench{client, t, fork.ID}
 	equal(t, "the fork", other.sh(verify+" && echo two >>linked && cat .venv/linked"), want+"one\ntwo\n")
@@ -280,7 +280,7 @@ func TestWritesGitAndCommandsShareTheLevelAndTheBudget(t *testing.T) {
 
 	s.configure(t, "[autonomy]\nlevel = 'readonly'")
 	check(t, s.Reload(t.Context()))
-	_, errRestore := b.Restore(t.Context(), rpc.CheckpointParams{ID: b.id})
+	_, errRestore := b.RestoreCheckpoint(t.Context(), rpc.CheckpointParams{ID: b.id})
 	for what, code := range map[string]rpc.Code{
 		"a write": write("c"), "a command": codeOf(b.try("true")), "a restore": rpc.CodeOf(errRestore),
 		"a removal": rpc.CodeOf(b.RemoveFile(t.Context(), rpc.RemoveParams{ID: b.id, Path: "a"})), "a deletion": rpc.CodeOf(b.DeleteWorkspace(t.Context(), b.id)),
@@ -306,16 +306,16 @@ func TestARestoreThatWouldNotFitChangesNothing(t *testing.T) {
 		check(t, err)
 	}
 	b.sh("head -c 15M /dev/urandom >large; echo old >text")
-	_, err := b.Checkpoint(t.Context(), rpc.CheckpointParams{ID: b.id})
+	_, err := b.CreateCheckpoint(t.Context(), rpc.CheckpointParams{ID: b.id})
 	check(t, err)
 	b.sh("rm large; echo new >text; echo added >added")
 	resize(8)
-	_, err = b.Restore(t.Context(), rpc.CheckpointParams{ID: b.id})
+	_, err = b.RestoreCheckpoint(t.Context(), rpc.CheckpointParams{ID: b.id})
 	equal(t, "the restore", fmt.Sprint(rpc.CodeOf(err), " ", b.sh("cat *")), "workspace.quota_exceeded added\nnew\n")
 
 	resize(16)
 	b.try("cat /dev/urandom >junk")
-	_, err = b.Restore(t.Context(), rpc.CheckpointParams{ID: b.id})
+	_, err = b.RestoreCheckpoint(t.Context(), rpc.CheckpointParams{ID: b.id})
 	check(t, err)
 	equal(t, "one that just fits, over a full workspace", b.sh("ls; cat text"), "large\ntext\nold\n")
 }

@@ -67,6 +67,10 @@ func TestHost(t *testing.T) {
 		if !strings.Contains(run(t, "./e2e.test -test.v -test.run '^$' -test.bench MicroVM -test.benchtime 11x", true), "warm/cold") {
 			t.Error("the benchmark did not run")
 		}
+	case testing.Short():
+		if !strings.Contains(run(t, tests("TestInstalled")+" -test.short", false), "--- PASS: TestInstalled ") {
+			t.Error("TestInstalled did not run")
+		}
 	case hasFirecracker:
 		t.Run("package", func(t *testing.T) { installed(t) })
 		t.Run("firecracker", func(t *testing.T) { passes(t, tests("TestFirecracker"), true, "TestFirecracker") })

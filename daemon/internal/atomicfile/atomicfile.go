@@ -3,6 +3,7 @@
 package atomicfile
 
 import (
+	"bytes"
 	"cmp"
 	"crypto/rand"
 	"errors"
@@ -114,6 +115,20 @@ func Replace(path string, data []byte, care Care) error {
 		return &fs.PathError{Op: "write", Path: path, Err: err}
 	}
 	return nil
+}
+
+// OverwriteJSON puts a shorter text over a small file's, and syncs it. It takes no new block, and one write.
+func OverwriteJSON(path string, text []byte) error {
+	f, err := os.OpenFile(path, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	info, err := f.Stat()
+	if err == nil {
+		_, err = f.Write(append(text, bytes.Repeat([]byte(" "), max(int(info.Size())-len(text), 0))...))
+	}
+	return cmp.Or(err, f.Sync())
 }
 
 // WriteJSON replaces the file at path with v.

@@ -101,7 +101,7 @@ func TestUnlimitedTouchesNoFile(t *testing.T) {
 func TestADamagedLedgerGrantsNothing(t *testing.T) {
 	path := newPath(t)
 	granted(t, os.WriteFile(path, []byte(strings.Repeat("no database ", 100)), 0o600))
-	if err := ledgerAt(t, path).Spend("", 1, ""); rpc.CodeOf(err) != rpc.CodeInternal || !strings.Contains(err.Error(), path) {
+	if err := ledgerAt(t, path).Spend("", 1, ""); rpc.CodeOf(err) != rpc.CodeStoreFailed || !strings.Contains(err.Error(), path) {
 		t.Errorf("got %v", err)
 	}
 }

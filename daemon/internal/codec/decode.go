@@ -23,6 +23,8 @@ const (
 	// MaxMessage bounds a request from any door.
 	MaxMessage = 32 << 20
 	maxDepth   = 64
+	// maxValues is there because an empty object takes far more memory than its text.
+	maxValues = 250_000
 )
 
 var strict = json.JoinOptions(json.RejectUnknownMembers(true), json.WithUnmarshalers(json.UnmarshalFromFunc(wholeNumber)))
@@ -64,7 +66,7 @@ func dropNulls(data []byte) ([]byte, error) {
 	var out bytes.Buffer
 	out.Grow(len(data))
 	in := jsontext.NewDecoder(bytes.NewBuffer(data))
-	err := copyValue(jsontext.NewEncoder(&out), in, false)
+	err := (&copier{in: in, out: jsontext.NewEncoder(&out)}).value(false)
 	if errors.Is(err, io.EOF) {
 		return nil, errors.New("the request is empty")
 	}
@@ -74,47 +76,58 @@ func dropNulls(data []byte) ([]byte, error) {
 	return out.Bytes(), err
 }
 
-func copyValue(out *jsontext.Encoder, in *jsontext.Decoder, keepNulls bool) error {
-	token, err := in.ReadToken()
+type copier struct {
+	in     *jsontext.Decoder
+	out    *jsontext.Encoder
+	values int
+}
+
+func (c *copier) value(keepNulls bool) error {
+	token, err := c.in.ReadToken()
 	if err != nil {
 		return err
 	}
 	kind := token.Kind()
 	if kind == 'n' && !keepNulls {
-		return fault.Invalid(fieldPath(in.StackPointer()), "must not be null")
+		return fault.Invalid(fieldPath(c.in.StackPointer()), "must not be null")
 	}
-	if in.StackDepth() > maxDepth {
+	if c.in.StackDepth() > maxDepth {
 		return fault.TooLarge("the request", maxDepth, "levels of nesting")
 	}
-	if err := out.WriteToken(token); err != nil || kind != '{' && kind != '[' {
+	if kind != '}' && kind != ']' {
+		if c.values++; c.values > maxValues {
+			return fault.TooLarge("the request", maxValues, "values")
+		}
+	}
+	if err := c.out.WriteToken(token); err != nil || kind != '{' && kind != '[' {
 		return err
 	}
-	for in.PeekKind() != '}' && in.PeekKind() != ']' {
+	for c.in.PeekKind() != '}' && c.in.PeekKind() != ']' {
 		if kind == '{' {
-			err = copyMember(out, in, keepNulls)
+			err = c.member(keepNulls)
 		} else {
-			err = copyValue(out, in, keepNulls)
+			err = c.value(keepNulls)
 		}
 		if err != nil {
 			return err
 		}
 	}
-	return copyValue(out, in, keepNulls) // the closing bracket
+	return c.value(keepNulls) // the closing bracket
 }
 
-func copyMember(out *jsontext.Encoder, in *jsontext.Decoder, keepNulls bool) error {
-	token, err := in.ReadToken()
+func (c *copier) member(keepNulls bool) error {
+	token, err := c.in.ReadToken()
 	if err != nil {
 		return err
 	}
 	name := token.String()
-	if in.PeekKind() == 'n' && !keepNulls {
-		return in.SkipValue()
+	if c.in.PeekKind() == 'n' && !keepNulls {
+		return c.in.SkipValue()
 	}
-	if err := out.WriteToken(jsontext.String(name)); err != nil {
+	if err := c.out.WriteToken(jsontext.String(name)); err != nil {
 		return err
 	}
-	return copyValue(out, in, keepNulls || name == "trace")
+	return c.value(keepNulls || name == "trace")
 }
 
 // wholeNumber also takes 5000.0 and 5e3, which is how other languages write

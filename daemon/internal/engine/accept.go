@@ -263,14 +263,18 @@ func (e *Engine) prepare(ctx context.Context, caller Caller, j *job, denial *rpc
 
 // admit gives an allowed job its place in the queue and its snapshot, and last has it pay.
 func (e *Engine) admit(ctx context.Context, caller Caller, j *job) (err error) {
-	j.held = e.allowances.jobs.Hold(caller.payer())
-	if refusal := j.held.Take(weightOf(j.request)); refusal != nil {
+	weight := weightOf(j.request)
+	for _, s := range j.secrets {
+		weight += len(s.Value)
+	}
+	j.held = e.allowances.jobs.Hold(caller.account())
+	if refusal := j.held.Take(weight); refusal != nil {
 		return refusal
 	}
 	if j.agent != nil {
 		j.ticket = e.agents.Readmit(caller.Name)
 	} else if j.host == nil { // a further command has its job's
-		if j.ticket, err = e.queue.Reserve(caller.Name); err != nil {
+		if j.ticket, err = e.queue.Reserve(caller.account()); err != nil {
 			return fault.New(rpc.CodeQueueFull, "call again when a job has ended", "the queue is full: %d jobs wait", e.Config().Queue.Capacity)
 		}
 		if !j.inPlace() { // whose input is what the workspace holds when its turn comes

@@ -4,6 +4,7 @@ import (
 	"strconv"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/allowance"
+	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -34,7 +35,7 @@ func overAllowance(setting, hint, what string) *rpc.Error {
 
 // Connect counts a connection, or over HTTP a request, until its Release.
 func (e *Engine) Connect(caller Caller) (*allowance.Hold, *rpc.Error) {
-	hold := e.allowances.connections.Hold(caller.payer())
+	hold := e.allowances.connections.Hold(caller.account())
 	refusal := hold.Take(1)
 	if refusal != nil {
 		e.CountDenial(refusal.Code, caller.Door)
@@ -44,23 +45,12 @@ func (e *Engine) Connect(caller Caller) (*allowance.Hold, *rpc.Error) {
 
 // HoldMessage returns an empty account of the bytes of one message, and of its reply.
 func (e *Engine) HoldMessage(caller Caller) *allowance.Hold {
-	return e.allowances.messages.Hold(caller.payer())
+	return e.allowances.messages.Hold(caller.account())
 }
 
 // weightOf is about how many bytes of memory a request has.
-func weightOf(r *rpc.RunJobRequest) (bytes int) {
+func weightOf(r *rpc.RunJobRequest) int {
 	const perElement = 64
-	for path, file := range r.Workspace.Files {
-		bytes += len(path) + len(file.Content) + perElement
-	}
-	for key, value := range r.Command.Env {
-		bytes += len(key) + len(value) + perElement
-	}
-	for _, arg := range r.Command.Argv {
-		bytes += len(arg) + perElement
-	}
-	if r.Command.Stdin != nil {
-		bytes += len(*r.Command.Stdin)
-	}
-	return bytes
+	text, _ := codec.Marshal(r) // it has been hashed
+	return len(text) + perElement*(len(r.Workspace.Files)+len(r.Command.Env)+len(r.Command.Argv))
 }

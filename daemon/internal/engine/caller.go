@@ -35,6 +35,15 @@ func (c Caller) Operator() bool { return (c.Name == "" || c.Root) && c.Workspace
 // payer is whose budget it spends, and how the audit log names it.
 func (c Caller) payer() store.Caller { return cmp.Or(store.Caller(c.Key), c.Name) }
 
+// account is whose allowances and share of the queue it uses. A caller's agents have their own, as a key
+// does, so that neither can shut out the owner who would stop them.
+func (c Caller) account() store.Caller {
+	if c.Door == rpc.DoorAgent {
+		return c.Name + "/agents"
+	}
+	return c.payer()
+}
+
 func (j *job) caller() Caller { return Caller{Name: j.run.Caller, Via: j.state.Via} }
 
 // Entry begins one of the audit log.

@@ -46,11 +46,14 @@ type job struct {
 	result  *rpc.RunJobResult // anyone's once done is closed; nil if the job was not accepted, or is parked
 	files   *snapshot.Snapshot
 	ticket  *queue.Ticket[store.Caller]
-	held    *allowance.Hold // nil after a restart
+	held    *allowance.Hold
 	replay  *replay
 	bell    *os.File
 	lap     time.Time // when its current phase began
 	host    *job      // in whose sandbox it runs, if it is a further command
+
+	// unrecorded is why the store lacks its result, and stillQueued why it will be run all the same. Like result, they are anyone's in the end.
+	unrecorded, stillQueued error
 
 	stay      *stay           // nil unless it is in a persistent workspace
 	env       []string        // what that adds beneath the request's

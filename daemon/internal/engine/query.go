@@ -38,6 +38,9 @@ func (e *Engine) find(ctx context.Context, caller Caller, id rpc.JobID) (*store.
 	}
 	if err == nil && !state.Status.Terminal() {
 		err = e.settle(e.Store.Run(caller.Name, id), errInterrupted)
+		if j := e.liveJob(run); j != nil && isClosed(j.accepted) { // it has been resumed
+			return run, j, err
+		}
 	}
 	return run, nil, err
 }
@@ -58,6 +61,9 @@ func (e *Engine) Wait(ctx context.Context, caller Caller, id rpc.JobID) (*rpc.Ru
 
 func (e *Engine) resultOf(run *store.Run, j *job) (*rpc.RunJobResult, error) {
 	if j != nil && isClosed(j.done) && j.result != nil {
+		if j.stillQueued != nil {
+			return nil, j.stillQueued
+		}
 		return j.result, nil
 	}
 	e.reading <- struct{}{}

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
 	"io/fs"
 	"os"
@@ -34,6 +35,9 @@ func (e *Engine) settle(run *store.Run, cause error) error {
 		state, err = run.Salvage()
 	}
 	if errors.Is(err, fs.ErrNotExist) { // never accepted, half deleted, or lost to a power cut
+		if _, err := run.State(); err == nil {
+			e.Log.Warn("a job is dropped, as its request did not reach the disk", "job_id", run.ID, "caller", run.Caller)
+		}
 		return run.Delete()
 	}
 	var j *job
@@ -59,13 +63,14 @@ func (e *Engine) settle(run *store.Run, cause error) error {
 	close(j.accepted)
 	if resumable {
 		e.resume(j)
-	} else {
-		j.input.lost = j.request.Command.Interactive && state.Status == rpc.StatusRunning
-		j.result.ChangesTruncated = state.Status == rpc.StatusRunning
-		j.stopped(cause)
+		e.launch(j)
+		return nil
 	}
-	e.launch(j)
-	return nil
+	j.input.lost = j.request.Command.Interactive && state.Status == rpc.StatusRunning
+	j.result.ChangesTruncated = state.Status == rpc.StatusRunning
+	j.stopped(cause)
+	e.finish(j)
+	return cmp.Or(j.stillQueued, j.unrecorded)
 }
 
 // adopt returns the job of a locked run, or nil if that has a result already.
@@ -97,5 +102,6 @@ func (e *Engine) resume(j *job) {
 	if j.request.Workspace.Source != rpc.SourceNone && !j.inPlace() {
 		j.files = nil // to be loaded when it runs
 	}
-	j.ticket = e.queue.Readmit(j.run.Caller)
+	j.ticket, j.held = e.queue.Readmit(j.caller().account()), e.allowances.jobs.Hold(j.caller().account())
+	_ = j.held.Take(weightOf(j.request)) // it has been accepted, whatever the bound is now
 }

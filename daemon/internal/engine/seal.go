@@ -27,7 +27,7 @@ func (e *Engine) seal(j *job) {
 	defer e.noteEnd(j)
 	if err := j.record(); err != nil {
 		e.Log.Error("cannot record a job", "job_id", j.run.ID, "cause", err)
-		j.result.Error = storeFault(fmt.Errorf("the job's record is incomplete: %w", err))
+		j.recordFailed(fmt.Errorf("the job's record is incomplete: %w", err))
 	}
 	var code rpc.Code
 	if j.result.Error != nil {
@@ -63,6 +63,20 @@ func (j *job) record() error {
 	return errors.Join(errOut, errErr, errSeal, errDir, j.run.Finish(&j.state, j.result))
 }
 
+// recordFailed keeps what callers hear now in step with what they will find in the store. A run
+// without a result is found interrupted, or, while the store has it as submitted and queued, is run.
+func (j *job) recordFailed(err error) {
+	j.result.Error = storeFault(err)
+	if _, missing := os.Lstat(j.run.ResultPath()); missing == nil {
+		return
+	}
+	j.result.Status, j.unrecorded = rpc.StatusInterrupted, err
+	_ = record.Rehash(j.result) // which has worked on the same fields before
+	if errWithhold := j.run.Withhold(); errWithhold != nil {
+		j.stillQueued = fmt.Errorf("job %s stays queued, as the store cannot be written: %w", j.run.ID, errWithhold)
+	}
+}
+
 // makeArtifactFolder is for every run, with artifacts or without.
 func (j *job) makeArtifactFolder() error {
 	if err := os.Mkdir(j.run.Path(artifact.Folder), 0o700); !errors.Is(err, fs.ErrExist) {
@@ -72,5 +86,5 @@ func (j *job) makeArtifactFolder() error {
 }
 
 func storeFault(err error) *rpc.Error {
-	return fault.From(err, rpc.CodeInternal, fault.StoreHint)
+	return fault.From(err, rpc.CodeStoreFailed, fault.StoreHint)
 }

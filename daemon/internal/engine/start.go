@@ -28,7 +28,7 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox, fill func(*guest.Session
 	defer context.AfterFunc(ctx, func() { sandbox.Guest.Close() })()
 	var setup time.Duration
 	session, err := guest.Open(sandbox.Guest)
-	greeted := err == nil
+	greeted, unsure := err == nil, false
 	if err == nil {
 		err = checkRequired(j.request.Policy.Require, sandbox.Features)
 	}
@@ -47,13 +47,15 @@ func (e *Engine) start(j *job, sandbox *helper.Sandbox, fill func(*guest.Session
 		// While the guest starts the command, whose output can wait in its pipes.
 		e.logStart(j)
 		if err := errors.Join(j.openCaptures(), j.makeArtifactFolder()); err != nil {
-			j.fail(rpc.StatusSetupFailed, storeFault(err))
+			j.fail(rpc.StatusInterrupted, storeFault(err))
 			return false
 		}
 		err = session.Started()
+		_, refused := errors.AsType[*guestproto.Failure](err)
+		unsure = !refused
 	}
 	if err != nil {
-		e.startFailed(j, sandbox, greeted, err)
+		e.startFailed(j, sandbox, unsure || greeted && errors.Is(err, guest.ErrStopped), err)
 		return false
 	}
 	j.result.Isolation, j.result.Usage.SetupMS, j.session = j.state.Isolation, setup.Milliseconds(), session
@@ -97,7 +99,7 @@ func (j *job) command(features helper.Features) *guestproto.Start {
 	return start
 }
 
-func (e *Engine) startFailed(j *job, sandbox *helper.Sandbox, greeted bool, err error) {
+func (e *Engine) startFailed(j *job, sandbox *helper.Sandbox, mayHaveBegun bool, err error) {
 	if _, lost := errors.AsType[guest.SnapshotError](err); lost {
 		j.setupFailed(rpc.StatusSetupFailed, fault.From(err, rpc.CodeSnapshotFailed, ""))
 		return
@@ -105,12 +107,11 @@ func (e *Engine) startFailed(j *job, sandbox *helper.Sandbox, greeted bool, err 
 	if e.commandRefused(j, err) {
 		return
 	}
-	died := greeted && errors.Is(err, guest.ErrStopped)
 	if rpc.CodeOf(err) == "" && sandbox.Features.MicroVM && j.ctx.Err() == nil {
 		_, lost := sandbox.Usage() // the helper knows why a VM has gone
 		err = cmp.Or(lost, err)
 	}
-	if died { // its command may have begun, so it must not pass for one that never ran
+	if mayHaveBegun { // so it must not pass for one that never ran
 		j.setupFailed(rpc.StatusInterrupted, cmp.Or(explained(err, rpc.CodeInterrupted, interruptedHint),
 			fault.New(rpc.CodeInterrupted, interruptedHint, "the sandbox ended as the job was starting: %v", err)))
 		return

@@ -56,7 +56,7 @@ func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
 		j.fail(rpc.StatusInterrupted, lost)
 	case err != nil && (cause == nil || errors.Is(cause, errOverLimit)):
 		j.stopped(fmt.Errorf("the sandbox ended under the job: %w", cmp.Or(usageErr, err))) // a lost helper takes its guests along
-	case err != nil, exit.Killed && !errors.Is(cause, errOverLimit), rpc.CodeOf(cause) == rpc.CodeInternal:
+	case err != nil, exit.Killed && !errors.Is(cause, errOverLimit), rpc.CodeOf(cause) == rpc.CodeStoreFailed:
 		j.stopped(cmp.Or(cause, errTimedOut)) // the guest's timer may be ahead of ours
 	default:
 		j.result.Status = rpc.StatusCompleted

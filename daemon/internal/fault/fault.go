@@ -40,21 +40,28 @@ const StoreHint = "check that the store's disk has room, and can be written; `ag
 
 var diskErrors = []syscall.Errno{syscall.ENOSPC, syscall.EDQUOT, syscall.EROFS, syscall.EIO}
 
-// A hinted error knows better than its caller what to do about it.
+// A hinted error is about a file of the store, and knows better than its caller what to do about it.
 type hinted interface {
 	error
 	Hint() string
 }
 
 // From returns the *rpc.Error in err's chain, or else makes err one with the given code.
+// What would be internal is store.failed if the store is the cause.
 func From(err error, code rpc.Code, hint string) *rpc.Error {
 	if e, ok := errors.AsType[*rpc.Error](err); ok {
 		return e
 	}
-	if own, ok := errors.AsType[hinted](err); ok {
+	own, damaged := errors.AsType[hinted](err)
+	errno, _ := errors.AsType[syscall.Errno](err)
+	disk := slices.Contains(diskErrors, errno)
+	if damaged {
 		hint = own.Hint()
-	} else if errno, _ := errors.AsType[syscall.Errno](err); hint == "" && slices.Contains(diskErrors, errno) {
+	} else if disk && hint == "" {
 		hint = StoreHint
+	}
+	if code == rpc.CodeInternal && (damaged || disk) {
+		code = rpc.CodeStoreFailed
 	}
 	return New(code, hint, "%s", strings.ReplaceAll(err.Error(), "\n", "; "))
 }

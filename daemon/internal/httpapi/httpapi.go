@@ -57,7 +57,7 @@ func invoke[P any](x exchange, method string, params P) ([]byte, error) {
 	}
 	result, failure := x.Invoke(x.r.Context(), method, encoded)
 	if failure == nil {
-		failure = x.held.Take(len(result))
+		failure = methods.HoldReply(x.held, result)
 	}
 	return result, asError(failure)
 }
@@ -105,6 +105,7 @@ var statuses = map[rpc.Code]int{
 	rpc.CodeUnauthorized:       http.StatusForbidden,
 	rpc.CodeRateLimited:        http.StatusTooManyRequests,
 	rpc.CodeQuotaExceeded:      http.StatusInsufficientStorage,
+	rpc.CodeReplyTooLarge:      http.StatusInsufficientStorage,
 	rpc.CodeQueueFull:          http.StatusServiceUnavailable,
 	rpc.CodeBackendUnavailable: http.StatusServiceUnavailable,
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/engine"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/methods"
 	"github.com/agent-runner/agent-runner/internal/unixsock"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -28,8 +29,6 @@ const (
 	// maxCalls is how many messages of one connection are served at once. Further
 	// ones stay unread meanwhile.
 	maxCalls = 256
-	// callWeight is about the memory of a call under way, with a short message and reply.
-	callWeight = 32 << 10
 	// lastWordsTimeout is how long a client gets to read its replies from a runner that stops.
 	lastWordsTimeout = 5 * time.Second
 )
@@ -74,7 +73,7 @@ func Serve(stopping context.Context, conn net.Conn, e *engine.Engine, caller eng
 		line, refusal, err := readLine(lines, held)
 		whole := len(line) > 0 && (err == nil || errors.Is(err, io.EOF))
 		if whole {
-			refusal = held.Take(callWeight)
+			refusal = held.Take(methods.CallWeight)
 		}
 		if refusal != nil || !whole {
 			if held.Release(); refusal != nil { // which holds up a client that does not read

@@ -65,8 +65,8 @@ func (s *session) prepare(line []byte, held *allowance.Hold) answer {
 	if line[0] != '[' {
 		return s.prepareCall(line, held)
 	}
-	var batch []jsontext.Value
-	if err := json.Unmarshal(line, &batch, lenient); err != nil {
+	batch, err := splitBatch(line)
+	if err != nil {
 		return immediately(malformed(line, err))
 	}
 	if len(batch) == 0 {
@@ -75,7 +75,7 @@ func (s *session) prepare(line []byte, held *allowance.Hold) answer {
 	if len(batch) > maxBatch {
 		return immediately(failure(nil, numberInvalidRequest, fault.TooLarge("the batch", maxBatch, "calls")))
 	}
-	if refusal := held.Take(len(batch) * callWeight); refusal != nil {
+	if refusal := held.Take(len(batch) * methods.CallWeight); refusal != nil {
 		return immediately(failure(nil, numberOurs, refusal))
 	}
 	answers := make([]answer, len(batch))
@@ -89,7 +89,7 @@ func (s *session) prepare(line []byte, held *allowance.Hold) answer {
 		for i, answer := range answers {
 			calls.Go(func() {
 				if replies[i] = answer(ctx); len(replies[i]) > 1024 && size.Add(int64(len(replies[i]))) > maxBatchReply {
-					replies[i] = replyTooLarge(batch[i])
+					replies[i] = replyTooLarge(replies[i])
 				}
 			})
 		}
@@ -101,6 +101,20 @@ func (s *session) prepare(line []byte, held *allowance.Hold) answer {
 	}
 }
 
+// splitBatch stops at the first call past the bound: tiny ones would take far more memory than their text.
+func splitBatch(line []byte) (batch []jsontext.Value, err error) {
+	if !jsontext.Value(line).IsValid(lenient) {
+		return nil, errors.New("not JSON")
+	}
+	in := jsontext.NewDecoder(bytes.NewBuffer(line), lenient)
+	for _, err = in.ReadToken(); err == nil && in.PeekKind() != ']' && len(batch) <= maxBatch; {
+		var call jsontext.Value
+		call, err = in.ReadValue()
+		batch = append(batch, call.Clone())
+	}
+	return batch, err
+}
+
 // refuse answers a message that will not be served, with its id if it has been kept and has one.
 func refuse(message []byte, refusal *rpc.Error) []byte {
 	if refusal.Code == rpc.CodeTooLarge {
@@ -109,10 +123,17 @@ func refuse(message []byte, refusal *rpc.Error) []byte {
 	return failure(idOf(message), numberOurs, refusal)
 }
 
-func replyTooLarge(call []byte) []byte {
+func replyTooLarge(reply []byte) []byte {
+	var r struct {
+		ID     jsontext.Value `json:"id"`
+		Result jsontext.Value `json:"result"`
+	}
+	if json.Unmarshal(reply, &r) != nil || r.Result == nil { // an error is short, and says that the call had no effect
+		return reply
+	}
 	e := fault.TooLarge("the batch's reply", maxBatchReply, "bytes")
-	e.Hint = "the call took effect; fetch its result outside a batch"
-	return failure(idOf(call), numberOurs, e)
+	e.Hint = "fetch its result outside a batch"
+	return failure(r.ID, numberOurs, methods.Dropped([]byte(r.Result), e))
 }
 
 func (s *session) prepareCall(message []byte, held *allowance.Hold) answer {
@@ -153,10 +174,8 @@ func (s *session) bind(r *request, held *allowance.Hold) answer {
 		await()
 		defer pass()
 		result, err := methods.Call{Engine: s.engine, Caller: caller, Events: s.events(r.ID)}.Invoke(ctx, r.Method, r.Params)
-		if err == nil && len(result) > callWeight {
-			if err = held.Take(len(result)); err != nil {
-				err.Hint = "the call took effect; " + err.Hint
-			}
+		if err == nil {
+			err = methods.HoldReply(held, result)
 		}
 		switch {
 		case err == nil:

@@ -69,13 +69,18 @@ func Seal(r, original *rpc.RunJobResult, stdout, stderr output.Stored, maxBytes 
 	}
 	r.DurationMS = max(r.EndedAt.Sub(*r.StartedAt).Milliseconds(), 0)
 	r.Stdout, r.Stderr = stdout.Summary(), stderr.Summary()
-	var err error
-	r.Replay.ResultSHA256, err = codec.Hash(outcomeOf(r))
+	err := Rehash(r)
 	if original != nil {
 		r.Replay.Of, r.Replay.Differences = original.JobID, differences(original, r)
 		r.Replay.Matches = new(len(r.Replay.Differences) == 0)
 	}
 	return errors.Join(err, Fit(r, stdout, stderr, maxBytes))
+}
+
+// Rehash is for a sealed result whose status or error has been changed.
+func Rehash(r *rpc.RunJobResult) (err error) {
+	r.Replay.ResultSHA256, err = codec.Hash(outcomeOf(r))
+	return err
 }
 
 // outcome is what result_sha256 covers: no ids, and no times.

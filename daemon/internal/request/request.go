@@ -24,7 +24,8 @@ import (
 
 // Fixed bounds, each far above what real requests have.
 const (
-	maxCommandBytes = 1 << 20 // argv and environment together
+	maxCommandBytes = 1 << 20     // argv and environment together
+	maxWordBytes    = 128<<10 - 1 // one argument or variable, which is the kernel's bound
 	maxTraceBytes   = 64 << 10
 	maxListLength   = 1000
 	maxGlobBytes    = 1024
@@ -152,6 +153,9 @@ func normalizeCommand(c *rpc.Command) error {
 		if size += len(arg) + 1; strings.Contains(arg, "\x00") {
 			return fault.Invalid(fmt.Sprintf("command.argv[%d]", i), "holds a NUL byte")
 		}
+		if len(arg) > maxWordBytes {
+			return fault.TooLarge(fmt.Sprintf("command.argv[%d]", i), maxWordBytes, "bytes")
+		}
 	}
 	for _, key := range slices.Sorted(maps.Keys(c.Env)) {
 		if key == "" || strings.ContainsAny(key, "=\x00") {
@@ -159,6 +163,9 @@ func normalizeCommand(c *rpc.Command) error {
 		}
 		if size += len(key) + len(c.Env[key]) + 2; strings.Contains(c.Env[key], "\x00") {
 			return fault.Invalid("command.env."+key, "holds a NUL byte")
+		}
+		if len(key)+1+len(c.Env[key]) > maxWordBytes {
+			return fault.TooLarge("command.env."+key, maxWordBytes, "bytes")
 		}
 	}
 	if size > maxCommandBytes {

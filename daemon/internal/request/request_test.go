@@ -66,6 +66,46 @@ func TestABadRequestNamesItsField(t *testing.T) {
 	}
 }
 
+func TestEachBoundAdmitsItsNumberAndNamesItPastThat(t *testing.T) {
+	word := func(n int) string { return `"` + strings.Repeat("a", n) + `"` }
+	list := func(n int, format string) string {
+		elements := make([]string, n)
+		for i := range elements {
+			elements[i] = fmt.Sprintf(format, i)
+		}
+		return strings.Join(elements, ",")
+	}
+	for _, c := range []struct {
+		bound   int
+		request func(n int) string
+	}{
+		{1 << 20, func(n int) string {
+			return `{"command":{"argv":[` + strings.Repeat(word(99_999)+",", 10) + word(1) + `],"env":{"A":` + word(n-1_000_005) + `}}}`
+		}},
+		{128<<10 - 1, func(n int) string { return `{"command":{"argv":["ls",` + word(n) + `]}}` }},
+		{128<<10 - 1, func(n int) string { return `{"command":{"argv":["ls"],"env":{"A":` + word(n-2) + `}}}` }},
+		{64 << 10, func(n int) string { return with(`"trace":{"a":` + word(n-8) + `}`) }},
+		{64, func(n int) string {
+			return with(`"trace":` + strings.Repeat(`{"a":`, n-1) + "1" + strings.Repeat("}", n-1))
+		}},
+		{250_000, func(n int) string { return `{"command":{"argv":[` + strings.Repeat(`"a",`, n-4) + `"a"]}}` }},
+		{1000, func(n int) string { return with(`"policy":{"allowed_env":[` + list(n, `"A%d"`) + `]}`) }},
+		{1000, func(n int) string { return with(`"policy":{"executables":{` + list(n, `"a%d":{}`) + `}}`) }},
+		{1024, func(n int) string { return with(`"policy":{"artifact_globs":[` + word(n) + `]}`) }},
+		{256, func(n int) string { return with(`"policy":{"artifact_globs":["{` + list(n, "%x") + `}"]}`) }},
+		{64, func(n int) string { return with(`"secrets":[` + list(n, `{"env":"A%d","hosts":["a.test"]}`) + `]`) }},
+		{32, func(n int) string { return with(`"secrets":[{"env":"A","hosts":[` + list(n, `"a%d.test"`) + `]}]`) }},
+	} {
+		if _, err := normal(c.request(c.bound), DefaultCeilings()); err != nil {
+			t.Errorf("%.60s, at %d: %v", c.request(c.bound), c.bound, err)
+		}
+		_, err := normal(c.request(c.bound+1), DefaultCeilings())
+		if rpc.CodeOf(err) != rpc.CodeTooLarge || !strings.Contains(err.Error(), fmt.Sprint("more than ", c.bound, " ")) {
+			t.Errorf("%.60s, past %d: %v", c.request(c.bound), c.bound, err)
+		}
+	}
+}
+
 func TestEverySpellingOfARequestHasTheSameKnownHash(t *testing.T) {
 	const canonical = `{"backend":{"kind":"local_process"},"command":{"argv":["ls"],"cwd":"."},` +
 		`"limits":{"disk_mb":5120,"max_artifact_bytes":10485760,"max_artifact_count":128,"max_artifact_file_bytes":5242880,` +

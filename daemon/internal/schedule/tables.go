@@ -72,7 +72,8 @@ type tables struct{ tx *sql.Tx }
 func (s *Scheduler) transact(do func(tables) error) error {
 	err := s.file.Transact(func(tx *sql.Tx) error { return do(tables{tx}) })
 	if err != nil && rpc.CodeOf(err) == "" {
-		return fault.New(rpc.CodeInternal, "the operator can check the store's disk", "cannot keep the schedules in %s: %v", s.file.Path, err)
+		return fault.New(rpc.CodeStoreFailed, "the operator can check the store's disk; if the file is damaged, stop the daemon and restore it, or delete it and so every schedule",
+			"cannot keep the schedules in %s: %v", s.file.Path, err)
 	}
 	return err
 }

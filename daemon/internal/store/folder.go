@@ -56,6 +56,9 @@ func (f Folder) Path(name string) string { return filepath.Join(string(f), name)
 // OutputPath returns the path of a stream's file.
 func (f Folder) OutputPath(stream rpc.Stream) string { return f.Path(string(stream) + ".txt") }
 
+// ResultPath returns the path of the file that a run has once it has ended.
+func (f Folder) ResultPath() string { return f.Path(resultName) }
+
 // InputPath returns the path of the file that holds what job.input sent.
 func (f Folder) InputPath() string { return f.Path("stdin.txt") }
 

@@ -195,7 +195,9 @@ func TestARecordIsSyncedHalfASecondAfterItsWrite(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := open(t, dir)
 		add(s, "", "a", 1, rpc.StatusCompleted)
+		s.flusher.mu.Lock()
 		written := s.flusher.batch
+		s.flusher.mu.Unlock()
 		time.Sleep(time.Second / 2)
 		synctest.Wait()
 		if !written.synced || written.err != nil {

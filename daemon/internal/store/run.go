@@ -183,6 +183,21 @@ func (r *Run) Conclude(state *State, status rpc.Status) error {
 	return r.store.written(func(b *batch) { b.files.AddTree(string(r.Folder)); b.ended = append(b.ended, end) })
 }
 
+// Withhold is for a run whose result cannot be stored: it sees to it that no daemon finds the
+// run queued, and starts it. It writes in place, which a full disk allows.
+func (r *Run) Withhold() error {
+	state, err := r.State()
+	if err != nil || state.Status != rpc.StatusQueued || !state.Detached {
+		return err
+	}
+	state.Detached = false
+	text, err := codec.Indent(state)
+	if err != nil {
+		return err
+	}
+	return atomicfile.OverwriteJSON(r.Path(stateName), text)
+}
+
 // care spares a short job the disk's work, since nothing of it has been promised to be there yet.
 func (r *Run) care() atomicfile.Care {
 	if time.Since(r.accepted) < flushDelay && !r.store.flusher.always.Load() {

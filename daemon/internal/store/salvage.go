@@ -13,6 +13,7 @@ import (
 // Salvage returns the state of a locked run whose runner is gone, and mends what a
 // power cut left of it: a result that is not whole is removed, and a state that
 // is not is replaced. The error is fs.ErrNotExist if too little is left for a run.
+// One whose request is otherwise damaged is ended and kept, so that its caller learns of it.
 func (r *Run) Salvage() (*State, error) {
 	state, err := r.State()
 	stateLost := atomicfile.Damaged(err)
@@ -35,7 +36,10 @@ func (r *Run) Salvage() (*State, error) {
 		return nil, err
 	}
 	if _, err := r.Request(); atomicfile.Damaged(err) {
-		return nil, fs.ErrNotExist
+		if stampOf(r.Path(requestName)).size == 0 { // as a power cut leaves it
+			return nil, fs.ErrNotExist
+		}
+		return nil, errors.Join(err, r.Conclude(state, rpc.StatusInterrupted))
 	} else if err != nil {
 		return nil, err
 	}
