@@ -97,7 +97,7 @@ func (c *Client) open(ctx context.Context, r request, attached syscall.Conn) (l 
 				return nil, reply{}, nil, cmp.Or(lost, err)
 			}
 		}
-		if answer, socket, err = l.begin(ctx, r, attached); !errors.Is(err, errLost) || errors.Is(err, os.ErrDeadlineExceeded) {
+		if answer, socket, err = l.begin(ctx, r, attached); !errors.Is(err, ErrLost) || errors.Is(err, os.ErrDeadlineExceeded) {
 			break
 		}
 		lost = err
@@ -177,7 +177,8 @@ func (c *Client) dial(ctx context.Context) (net.Conn, error) {
 	}
 }
 
-var errLost = errors.New("lost the helper")
+// ErrLost is in the error of a call whose helper has gone.
+var ErrLost = errors.New("lost the helper")
 
 type clientLease struct {
 	mu   sync.Mutex
@@ -190,11 +191,11 @@ func (l *clientLease) call(r request, attached syscall.Conn, timeout time.Durati
 	r.Version = protocolVersion
 	sendErr := errors.Join(l.conn.SetDeadline(time.Now().Add(timeout)), send(l.conn, r, attached))
 	if sendErr != nil && !errors.Is(sendErr, unix.EPIPE) { // a helper that refuses us says why first
-		return reply{}, nil, fmt.Errorf("%w: %w", errLost, sendErr)
+		return reply{}, nil, fmt.Errorf("%w: %w", ErrLost, sendErr)
 	}
 	answer, socket, err := receive[reply](l.conn)
 	if err != nil {
-		return reply{}, nil, fmt.Errorf("%w: %w", errLost, err)
+		return reply{}, nil, fmt.Errorf("%w: %w", ErrLost, err)
 	}
 	if answer.Error != "" {
 		socket.Close()

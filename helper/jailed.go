@@ -51,7 +51,7 @@ func (j *jailed) start(_ context.Context, o *order) (guest *os.File, _ Features,
 	if o.folder != "" {
 		config.Persistent = &jail.Persistent{Dir: o.folder, UID: os.Geteuid(), GID: os.Getegid()}
 	} else if err == nil && o.volume != "" {
-		if j.volume, err = b.volumes.hold(o.volume); err == nil {
+		if j.volume, err = b.volumes.join(o.volume); err == nil {
 			config.Persistent = &jail.Persistent{UID: j.volume.uid, GID: j.volume.gid}
 			config.Persistent.Mount, err = j.volume.mount()
 			defer config.Persistent.Mount.Close()

@@ -54,6 +54,8 @@ type Problem struct {
 	Console string `json:",omitzero"`
 	// CopyInstead is set if a Layer, Volume or Folder cannot be had on this host.
 	CopyInstead bool `json:",omitzero"`
+	// Reopen is set if a Volume is not open in this helper, which may have replaced another.
+	Reopen bool `json:",omitzero"`
 }
 
 func (p *Problem) Error() string { return p.Message }

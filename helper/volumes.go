@@ -89,19 +89,29 @@ func syncFolder(path string) error {
 	return dir.Sync()
 }
 
+// join holds a volume that the daemon has open. It never mounts one: a daemon that got it from
+// an earlier helper would be waiting for itself to let go.
+func (all *volumes) join(id VolumeID) (*volume, error) {
+	if err := id.check(); err != nil {
+		return nil, err
+	}
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	v := all.mounted[id]
+	if v == nil {
+		return nil, &Problem{Message: fmt.Sprintf("the volume %s is not open", id), Reopen: true}
+	}
+	v.holders++
+	return v, nil
+}
+
 // hold mounts a volume, unless it is mounted.
 func (all *volumes) hold(id VolumeID) (*volume, error) {
 	if err := id.check(); err != nil {
 		return nil, err
 	}
 	defer all.takeTurn(id)()
-	all.mu.Lock()
-	v := all.mounted[id]
-	if v != nil {
-		v.holders++
-	}
-	all.mu.Unlock()
-	if v != nil {
+	if v, err := all.join(id); err == nil {
 		return v, nil
 	}
 	v, err := mountVolume(id, all.path(id))

@@ -124,9 +124,10 @@ func TestFaultsManyClientsLeaveNothingBehind(t *testing.T) {
 	var after footprint
 	defer func() { t.Logf("before %+v, after %+v", before, after) }()
 	eventually(t, "they hold no more than they did", func() bool {
-		const slackKiB = 2 << 10
+		// The pools of connections to the helper and to the index may not have been full before.
+		const slackKiB, pooled = 2 << 10, 8 + 2
 		after = s.footprint(t)
-		return after.descriptors <= before.descriptors && after.helperDescriptors <= before.helperDescriptors &&
+		return after.descriptors <= before.descriptors+pooled && after.helperDescriptors <= before.helperDescriptors+pooled &&
 			after.goroutines <= before.goroutines && after.heapKiB <= before.heapKiB+slackKiB &&
 			after.residentKiB <= 2*before.residentKiB && after.helperResidentKiB <= 2*before.helperResidentKiB // which follow the peak of threads and caches
 	})

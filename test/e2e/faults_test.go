@@ -81,6 +81,7 @@ func (l *load) settle(t *testing.T, s *service) map[rpc.JobID]*rpc.RunJobResult 
 			equal(t, string(id)+"'s code", r.Error.Code, rpc.CodeInterrupted)
 		case rpc.StatusBackendUnavailable, rpc.StatusSetupFailed: // its sandbox or its reader was killed before its command began
 			equal(t, string(id)+"'s output", r.Stdout.Text, "")
+			equal(t, string(id)+" has waited in vain for its volume", strings.Contains(r.Error.Message, "still mounted"), false)
 		default:
 			t.Errorf("%s: %s, %v", id, r.Status, r.Error)
 		}

@@ -329,7 +329,7 @@ func TestABatchsReplyIsBounded(t *testing.T) {
 	for _, m := range *decode[[]message](t, s.converse(t, "["+strings.Repeat(get+",", 39)+get+"]")[0]) {
 		codes[m.Error.Data.Code]++
 	}
-	equal(t, "replies by error", fmt.Sprint(codes), "map[:33 request.too_large:7]")
+	equal(t, "replies by error", fmt.Sprint(codes), "map[:33 reply.too_large:7]")
 }
 
 func TestInputForOneJobDoesNotWaitForAnothers(t *testing.T) {

@@ -50,6 +50,9 @@ func (c *Collection) skip(path, reason string) {
 // it had by then.
 func Collect(session *guest.Session, scan *guest.Scan, rules Rules, dir string) (*Collection, error) {
 	c := &Collection{}
+	if scan.MoreMatches { // first, so that it is listed
+		c.skip("**", fmt.Sprintf("some matches were not examined: there are more than %d, or a folder is unreadable or too deep", guestproto.MaxMatches))
+	}
 	var wanted []*guest.Found
 	for i := range scan.Found {
 		f := &scan.Found[i]
@@ -61,9 +64,6 @@ func Collect(session *guest.Session, scan *guest.Scan, rules Rules, dir string) 
 		} else {
 			wanted = append(wanted, f)
 		}
-	}
-	if scan.MoreMatches {
-		c.skip("**", fmt.Sprintf("some matches were not examined: there are more than %d, or a folder is unreadable or too deep", guestproto.MaxMatches))
 	}
 	return c, session.Fetch(wanted, func(f *guest.Found, content io.Reader) error {
 		temp, err := atomicfile.Temp(dir)

@@ -88,6 +88,11 @@ func (e *Engine) enter(j *job) *helper.Sandbox {
 	j.stay, j.env = &stay{Workspace: w}, workspace.Env(w.ID, j.request.Command.TTY)
 	j.gitConfig = workspace.GitConfig(&w.Settings)
 	sandbox, err := e.sandboxOn(j)
+	if problem, ok := errors.AsType[*helper.Problem](err); ok && problem.Reopen { // once for each helper that dies meanwhile
+		w.Close()
+		j.stay = nil
+		return e.enter(j)
+	}
 	if err != nil {
 		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
 		return nil

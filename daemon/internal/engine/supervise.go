@@ -47,7 +47,8 @@ func (e *Engine) supervise(j *job, sandbox *helper.Sandbox) (guestAlive bool) {
 	usage.DiskFull = usage.DiskFull || wasFull
 	j.account(exit, usage)
 	cause := context.Cause(j.ctx)
-	if err == nil && cause == nil && exit.Signal == int(unix.SIGKILL) { // a new helper kills what the last one left
+	if err == nil && cause == nil && (exit.Signal == int(unix.SIGKILL) || errors.Is(usageErr, helper.ErrLost)) {
+		// A new helper kills what the last one left, process by process, so the command may have seen only a child die.
 		err = usageErr
 	}
 	lost := explained(usageErr, rpc.CodeInterrupted, interruptedHint)
