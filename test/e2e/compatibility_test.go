@@ -55,19 +55,7 @@ func exports(t *testing.T, pkg string) (lines []string) {
 					add(name.Name)
 				}
 			case *ast.TypeSpec:
-				fields, isStruct := n.Type.(*ast.StructType)
-				if !isStruct {
-					add(n.Name.Name, types.ExprString(n.Type))
-					break
-				}
-				for _, field := range fields.Fields.List {
-					if len(field.Names) == 0 {
-						add(n.Name.Name, "embeds", types.ExprString(field.Type))
-					}
-					for _, name := range field.Names {
-						add(n.Name.Name+"."+name.Name, types.ExprString(field.Type))
-					}
-				}
+				describeType(n, add)
 			default:
 				return true
 			}
@@ -75,6 +63,22 @@ func exports(t *testing.T, pkg string) (lines []string) {
 		})
 	}
 	return lines
+}
+
+func describeType(spec *ast.TypeSpec, add func(words ...string)) {
+	fields, isStruct := spec.Type.(*ast.StructType)
+	if !isStruct {
+		add(spec.Name.Name, types.ExprString(spec.Type))
+		return
+	}
+	for _, field := range fields.Fields.List {
+		if len(field.Names) == 0 {
+			add(spec.Name.Name, "embeds", types.ExprString(field.Type))
+		}
+		for _, name := range field.Names {
+			add(spec.Name.Name+"."+name.Name, types.ExprString(field.Type))
+		}
+	}
 }
 
 func typesOf(list *ast.FieldList) string {
