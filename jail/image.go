@@ -40,7 +40,7 @@ func (i *Image) owners() []syscall.SysProcIDMap {
 
 // showOwners makes the ids in the image mean those of the agent's user namespace.
 func (i *Image) showOwners(agent int) error {
-	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/user", agent))
+	namespace, err := userNamespaceOf(agent)
 	if err != nil {
 		return err
 	}

@@ -104,9 +104,10 @@ func (l *launcher) start(socket *os.File) (*os.Process, error) {
 		agent, err = l.startOnBase(&p, program)
 	} else {
 		agent, err = os.StartProcess(program, []string{AgentName}, &os.ProcAttr{Dir: "/", Env: agentEnv, Files: l.files, Sys: l.attributes()})
+		err = unwrapPath(err) // the path is only a descriptor's
 	}
 	if err != nil {
-		return nil, fmt.Errorf("start the guest agent: %w", unwrapPath(err))
+		return nil, fmt.Errorf("start the guest agent: %w", err)
 	}
 	if l.Image != nil {
 		err = l.Image.showOwners(agent.Pid)

@@ -4,8 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strconv"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -33,11 +33,10 @@ func newUserNamespace(agent *os.File, uid, gid, hostID int) (*os.File, error) {
 	if err != nil {
 		return nil, fmt.Errorf("make a user namespace: %w", unwrapPath(err))
 	}
-	dir := "/proc/" + strconv.Itoa(holder.Pid)
 	// This map is the one thing in a user namespace that a process without
 	// capabilities can write. It can be written once.
-	errMap := os.WriteFile(dir+"/projid_map", []byte("0 0 1"), 0)
-	namespace, err := os.Open(dir + "/ns/user")
+	errMap := os.WriteFile(fmt.Sprintf("/proc/%d/projid_map", holder.Pid), []byte("0 0 1"), 0)
+	namespace, err := userNamespaceOf(holder.Pid)
 	errKill := holder.Kill()
 	_, errWait := holder.Wait()
 	if err = errors.Join(errMap, err, errKill, errWait); err != nil {
@@ -45,4 +44,18 @@ func newUserNamespace(agent *os.File, uid, gid, hostID int) (*os.File, error) {
 		return nil, fmt.Errorf("make a user namespace: %w", err)
 	}
 	return namespace, nil
+}
+
+// userNamespaceOf opens that of an agent that has just been started. Some
+// kernels close a process's descriptors, which is how Go learns of the exec, before
+// they replace its memory. Until then it is a copy of ours that has changed its
+// user, and looking into it takes CAP_SYS_PTRACE, which the helper has not.
+func userNamespaceOf(pid int) (*os.File, error) {
+	for pause := 100 * time.Microsecond; ; pause *= 2 {
+		namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/user", pid))
+		if !errors.Is(err, unix.EACCES) || pause > 2*time.Second {
+			return namespace, err
+		}
+		time.Sleep(pause)
+	}
 }
