@@ -30,7 +30,7 @@ func TestInstalled(t *testing.T) {
 	h.step(t, "the units are hardened", h.hardened)
 	h.step(t, "the group opens neither the helper nor the store", h.groupIsNarrow)
 	h.step(t, "a user outside the group is told how to get in", h.outsiderIsTold)
-	h.step(t, "jobs", func(t *testing.T) { runCases(t, h.member, "--socket", rpc.DefaultSocket) })
+	h.step(t, "jobs", slow(func(t *testing.T) { runCases(t, h.member, "--socket", rpc.DefaultSocket) }))
 	h.step(t, "every limit is enforced", h.limits)
 	h.step(t, "the journal has the job's id", h.journal)
 	h.step(t, "the watchdog is fed", h.watchdog)
@@ -45,7 +45,7 @@ func TestInstalled(t *testing.T) {
 	}))
 	h.step(t, "a reload applies a policy, unless it is wrong", h.reload)
 	h.step(t, "a start with a wrong file fails, and can be mended", h.wrongStart)
-	h.step(t, "a restart under load loses nothing", h.restart)
+	h.step(t, "a restart under load loses nothing", slow(h.restart))
 	h.step(t, "killed services come back clean", h.crash)
 	h.step(t, "an upgrade under load keeps the configuration and the store", slow(h.upgrade))
 	h.step(t, "an embedded run gets a scope", h.embedded)
@@ -55,7 +55,7 @@ func TestInstalled(t *testing.T) {
 func slow(step func(*testing.T)) func(*testing.T) {
 	return func(t *testing.T) {
 		if testing.Short() {
-			t.Skip("takes a minute, so it is left to the full `make test-host`")
+			t.Skip("is slow under emulation, so it is left to the full `make test-host`")
 		}
 		step(t)
 	}

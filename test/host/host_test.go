@@ -39,7 +39,10 @@ func TestHost(t *testing.T) {
 		command(t, "cp", "--recursive", *withFlag, string(p))
 	}
 	img := cachedImage(t, hasFirecracker)
-	assets := assetsDisk(t, img, runner)
+	var assets string
+	if !testing.Short() {
+		assets = assetsDisk(t, img, runner)
+	}
 	run := func(t *testing.T, script string, nested bool) string {
 		t.Helper()
 		return boot(t, img, p.disk(t, script), assets, nested)

@@ -70,8 +70,8 @@ func accelerator(t *testing.T, img image) []string {
 }
 
 // boot starts a throw-away copy of the image, which runs the payload and powers
-// off. It copies the payload's output to ours, and returns it. nested says that it
-// will start microVMs.
+// off. It copies the payload's output to ours, and returns it. assets may be empty,
+// and nested says that it will start microVMs.
 func boot(t *testing.T, img image, payload, assets string, nested bool) string {
 	t.Helper()
 	dir := t.TempDir()
@@ -89,8 +89,10 @@ func boot(t *testing.T, img image, payload, assets string, nested bool) string {
 		"-append", strings.Join(kernelOptions, " "),
 		"-drive", "if=virtio,format=qcow2,cache=unsafe,file=" + overlay,
 		"-drive", "if=virtio,format=raw,readonly=on,file=" + payload,
-		"-drive", "if=virtio,format=raw,snapshot=on,file=" + assets,
 		"-device", "virtio-rng-pci", "-serial", "file:" + console, "-serial", "stdio",
+	}
+	if assets != "" {
+		args = append(args, "-drive", "if=virtio,format=raw,snapshot=on,file="+assets)
 	}
 	var output strings.Builder
 	for again := true; again; {
