@@ -80,8 +80,9 @@ func boot(t *testing.T, img image, payload, assets string, nested bool) string {
 
 	machine, cpus := accelerator(t, img), "2"
 	// When QEMU 7.2 emulates two CPUs that both run nested guests, one in ten or
-	// twenty of those hangs or triple-faults, or locks up the host.
-	if nested && slices.Equal(machine, emulated) {
+	// twenty of those hangs or triple-faults, or locks up the host. With two it has also
+	// frozen on a busy machine, which is where short rounds run.
+	if (nested || testing.Short()) && slices.Equal(machine, emulated) {
 		cpus = "1"
 	}
 	args := []string{
