@@ -127,16 +127,17 @@ func TestFaultsManyClientsLeaveNothingBehind(t *testing.T) {
 		// The pools of connections to the helper and to the index may not have been full before.
 		const slackKiB, pooled = 2 << 10, 8 + 2
 		after = s.footprint(t)
+		// Resident memory follows the peak of threads and caches, and the race detector keeps its own for good.
+		resident := s.bin != releaseDir || after.residentKiB <= 2*before.residentKiB && after.helperResidentKiB <= 2*before.helperResidentKiB
 		return after.descriptors <= before.descriptors+pooled && after.helperDescriptors <= before.helperDescriptors+pooled &&
-			after.goroutines <= before.goroutines && after.heapKiB <= before.heapKiB+slackKiB &&
-			after.residentKiB <= 2*before.residentKiB && after.helperResidentKiB <= 2*before.helperResidentKiB // which follow the peak of threads and caches
+			after.goroutines <= before.goroutines && after.heapKiB <= before.heapKiB+slackKiB && resident
 	})
 	equal(t, "the jobs' processes", len(hostProcesses("sleep", "9300")), 0)
 }
 
 func TestFaultsAFloodingCallerStarvesNoOther(t *testing.T) {
 	t.Parallel()
-	s := serveWithHelper(t, "")
+	s := serveFrom(t, releaseDir, "") // the race detector takes a minute over these messages
 	s.configure(t, "callers = {max_connections = 8, max_held_mb = 64}\n[queue]\nmax_concurrent = 1\ncapacity = 20\ndrain_seconds = 0")
 	check(t, s.Reload(t.Context()))
 	anothers := func() {

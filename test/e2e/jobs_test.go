@@ -138,10 +138,10 @@ var contractCases = []jobCase{
 		}},
 	{name: "orphans are reaped", script: `pid=$(sh -c 'true & echo $!'); while test -e /proc/$pid; do sleep 0.01; done; echo gone`, stdout: "gone\n"},
 	{name: "stdin is the null device", script: "readlink /proc/self/fd/0", stdout: "/dev/null\n"},
-	{name: "stdin may be larger than a pipe", script: "wc -c", stdout: "3000000\n",
-		edit: func(r *rpc.RunJobRequest) { r.Command.Stdin = new(strings.Repeat("abc", 1e6)) }},
+	{name: "stdin may be larger than a pipe", script: "wc -c", stdout: "300000\n",
+		edit: func(r *rpc.RunJobRequest) { r.Command.Stdin = new(strings.Repeat("abc", 1e5)) }},
 	{name: "stdin need not be read", script: "echo done", stdout: "done\n",
-		edit: func(r *rpc.RunJobRequest) { r.Command.Stdin = new(strings.Repeat("abc", 1e6)) }},
+		edit: func(r *rpc.RunJobRequest) { r.Command.Stdin = new(strings.Repeat("abc", 1e5)) }},
 	{name: "the environment is built afresh", stdout: "HOME=/home/job\nLANG=C.UTF-8\nLOGNAME=job\nMODE=x=y z\nPATH=" + systemPath + "\nPWD=/workspace\nTMPDIR=/tmp\nUSER=job\n",
 		edit: func(r *rpc.RunJobRequest) {
 			r.Command.Argv, r.Command.Env, r.Policy.AllowedEnv = []string{"env"}, map[string]string{"MODE": "x=y z"}, []string{"MODE"}

@@ -114,13 +114,19 @@ func serve(t *testing.T, config string, flags ...string) *service {
 // serveWithHelper starts the root helper, and the daemon as an ordinary user beside it.
 func serveWithHelper(t *testing.T, helperConfig string) *service {
 	t.Helper()
+	return serveFrom(t, binDir, helperConfig)
+}
+
+// serveFrom is serveWithHelper with the programs in bin.
+func serveFrom(t *testing.T, bin, helperConfig string) *service {
+	t.Helper()
 	needRoot(t)
 	home := user{}.folder(t)
 	if !strings.Contains(helperConfig, "[pool]") { // most tests count what is left
 		helperConfig += "\n[pool]\nsize = 0"
 	}
 	s := newService(t, daemonUser, "", "--helper-socket", filepath.Join(home, "sock"), "--socket-group", strconv.Itoa(callersGroup))
-	s.helperHome, s.helperConfig = home, filepath.Join(home, "helper.toml")
+	s.bin, s.helperHome, s.helperConfig = bin, home, filepath.Join(home, "helper.toml")
 	check(t, os.WriteFile(s.helperConfig, fmt.Appendf(nil, "daemon_user = \"%d\"\nsocket = %q\npublic_socket = %q\nstate_dir = %q\nworkspace_roots = [%q]\n%s",
 		daemonUser.uid, filepath.Join(home, "sock"), s.socket, filepath.Join(home, "state"), os.TempDir(), helperConfig), 0o644))
 	s.startHelper(t)
