@@ -30,35 +30,26 @@ func TestInstalled(t *testing.T) {
 	h.step(t, "the units are hardened", h.hardened)
 	h.step(t, "the group opens neither the helper nor the store", h.groupIsNarrow)
 	h.step(t, "a user outside the group is told how to get in", h.outsiderIsTold)
-	h.step(t, "jobs", slow(func(t *testing.T) { runCases(t, h.member, "--socket", rpc.DefaultSocket) }))
+	h.step(t, "jobs", func(t *testing.T) { runCases(t, h.member, "--socket", rpc.DefaultSocket) })
 	h.step(t, "every limit is enforced", h.limits)
 	h.step(t, "the journal has the job's id", h.journal)
 	h.step(t, "the watchdog is fed", h.watchdog)
 	h.step(t, "one job's message queues leave another its own", h.queues)
 	h.step(t, "a large workspace", func(t *testing.T) { h.largeWorkspace(t, rpc.LocalProcess) })
 	t.Run("network", func(t *testing.T) { h.network(t, rpc.LocalProcess) })
-	t.Run("container", slow(func(t *testing.T) {
+	t.Run("container", func(t *testing.T) {
 		if h.step(t, "images are imported", h.addImages) {
 			h.onImage(t, rpc.Container)
 			h.step(t, "the images are let go", h.removeImages)
 		}
-	}))
+	})
 	h.step(t, "a reload applies a policy, unless it is wrong", h.reload)
 	h.step(t, "a start with a wrong file fails, and can be mended", h.wrongStart)
-	h.step(t, "a restart under load loses nothing", slow(h.restart))
+	h.step(t, "a restart under load loses nothing", h.restart)
 	h.step(t, "killed services come back clean", h.crash)
-	h.step(t, "an upgrade under load keeps the configuration and the store", slow(h.upgrade))
+	h.step(t, "an upgrade under load keeps the configuration and the store", h.upgrade)
 	h.step(t, "an embedded run gets a scope", h.embedded)
 	h.step(t, "a purge leaves only the store", h.purge)
-}
-
-func slow(step func(*testing.T)) func(*testing.T) {
-	return func(t *testing.T) {
-		if testing.Short() {
-			t.Skip("is slow under emulation, so it is left to the full `make test-host`")
-		}
-		step(t)
-	}
 }
 
 func (h *installation) install(t *testing.T) {
@@ -317,7 +308,7 @@ func (h *installation) embedded(t *testing.T) {
 	for name, caller := range map[string]user{"a plain user": h.stranger, "root": {}} {
 		result := caller.run(t, request, "--store-dir", caller.folder(t))
 		i := result.Isolation
-		equal(t, name+": limits_hit", fmt.Sprint(result.LimitsHit), "[memory]")
+		equal(t, name+": limits_hit and the error", fmt.Sprint(result.LimitsHit, result.Error), "[memory] <nil>")
 		equal(t, name+": memory, CPU and processes", i.Memory+" "+i.CPU+" "+i.Processes, "cgroup_v2 cgroup_v2 cgroup_v2")
 	}
 }

@@ -39,10 +39,7 @@ func TestHost(t *testing.T) {
 		command(t, "cp", "--recursive", *withFlag, string(p))
 	}
 	img := cachedImage(t, hasFirecracker)
-	var assets string
-	if !testing.Short() {
-		assets = assetsDisk(t, img, runner)
-	}
+	assets := assetsDisk(t, img, runner)
 	run := func(t *testing.T, script string, nested bool) string {
 		t.Helper()
 		return boot(t, img, p.disk(t, script), assets, nested)
@@ -69,10 +66,6 @@ func TestHost(t *testing.T) {
 	case *benchFlag:
 		if !strings.Contains(run(t, "./e2e.test -test.v -test.run '^$' -test.bench MicroVM -test.benchtime 11x", true), "warm/cold") {
 			t.Error("the benchmark did not run")
-		}
-	case testing.Short():
-		if !strings.Contains(run(t, tests("TestInstalled")+" -test.short", false), "--- PASS: TestInstalled ") {
-			t.Error("TestInstalled did not run")
 		}
 	case hasFirecracker:
 		t.Run("package", func(t *testing.T) { installed(t) })

@@ -19,11 +19,8 @@ var imagePackages = []string{
 	// What the package depends on.
 	"e2fsprogs",
 	// What jobs run.
-	"python3", "git", "curl",
+	"python3", "git", "gcc", "libc6-dev", "nodejs", "curl",
 }
-
-// toolchainPackages are left out of a short round.
-var toolchainPackages = []string{"gcc", "libc6-dev", "nodejs"}
 
 // clientPackages are added for a run with Firecracker. They would take any other too long.
 var clientPackages = []string{"python3-pip", "npm", "openssh-client"}
@@ -53,11 +50,8 @@ var notForJobs = []string{
 func cachedImage(t *testing.T, withClients bool) image {
 	t.Helper()
 	packages := imagePackages
-	if !testing.Short() {
-		packages = slices.Concat(packages, toolchainPackages)
-		if withClients {
-			packages = slices.Concat(packages, clientPackages)
-		}
+	if withClients {
+		packages = slices.Concat(packages, clientPackages)
 	}
 	suite, sources := debianSources(t)
 	options := []string{
@@ -89,9 +83,7 @@ func cachedImage(t *testing.T, withClients bool) image {
 	defer os.RemoveAll(dir)
 	built := image(dir)
 	command(t, "cp", "--dereference", filepath.Join(root, "vmlinuz"), filepath.Join(root, "initrd.img"), dir)
-	if !testing.Short() {
-		command(t, "tar", slices.Concat(notForJobs, []string{"--create", "--numeric-owner", "--file", built.programs(), "--directory", root, "."})...)
-	}
+	command(t, "tar", slices.Concat(notForJobs, []string{"--create", "--numeric-owner", "--file", built.programs(), "--directory", root, "."})...)
 	command(t, "mke2fs", "-q", "-t", "ext4", "-d", root, built.disk(), imageSize)
 	if err := os.Rename(dir, string(cached)); !os.IsExist(err) { // another run may have been first
 		check(t, err)

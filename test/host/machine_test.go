@@ -70,8 +70,8 @@ func accelerator(t *testing.T, img image) []string {
 }
 
 // boot starts a throw-away copy of the image, which runs the payload and powers
-// off. It copies the payload's output to ours, and returns it. assets may be empty,
-// and nested says that it will start microVMs.
+// off. It copies the payload's output to ours, and returns it. nested says that it
+// will start microVMs.
 func boot(t *testing.T, img image, payload, assets string, nested bool) string {
 	t.Helper()
 	dir := t.TempDir()
@@ -80,9 +80,8 @@ func boot(t *testing.T, img image, payload, assets string, nested bool) string {
 
 	machine, cpus := accelerator(t, img), "2"
 	// When QEMU 7.2 emulates two CPUs that both run nested guests, one in ten or
-	// twenty of those hangs or triple-faults, or locks up the host. With two it has also
-	// frozen on a busy machine, which is where short rounds run.
-	if (nested || testing.Short()) && slices.Equal(machine, emulated) {
+	// twenty of those hangs or triple-faults, or locks up the host.
+	if nested && slices.Equal(machine, emulated) {
 		cpus = "1"
 	}
 	args := []string{
@@ -90,10 +89,8 @@ func boot(t *testing.T, img image, payload, assets string, nested bool) string {
 		"-append", strings.Join(kernelOptions, " "),
 		"-drive", "if=virtio,format=qcow2,cache=unsafe,file=" + overlay,
 		"-drive", "if=virtio,format=raw,readonly=on,file=" + payload,
+		"-drive", "if=virtio,format=raw,snapshot=on,file=" + assets,
 		"-device", "virtio-rng-pci", "-serial", "file:" + console, "-serial", "stdio",
-	}
-	if assets != "" {
-		args = append(args, "-drive", "if=virtio,format=raw,snapshot=on,file="+assets)
 	}
 	var output strings.Builder
 	for again := true; again; {
