@@ -78,6 +78,8 @@ type Runner struct {
 	open        context.Context
 	hangUp      context.CancelFunc
 	connections sync.WaitGroup
+	// dialing keeps a connection from being added once Close waits for them.
+	dialing sync.Mutex
 }
 
 var embedder = engine.Caller{Via: store.Via{Door: rpc.DoorEmbedded}}
@@ -150,6 +152,8 @@ func (o *Options) reread() (*config.Config, error) {
 // Client returns a client whose calls stay in this process, as its user's.
 func (r *Runner) Client() *rpc.Client {
 	return rpc.NewClientFunc(func(context.Context) (net.Conn, error) {
+		r.dialing.Lock()
+		defer r.dialing.Unlock()
 		if r.open.Err() != nil {
 			return nil, errors.New("daemon: the Runner is closed")
 		}
@@ -172,7 +176,9 @@ func (r *Runner) Close() error {
 	cancel()
 	r.engine.Store.Hurry() // the disk works while the sandboxes go
 	r.engine.Shutdown(now)
+	r.dialing.Lock()
 	r.hangUp()
+	r.dialing.Unlock()
 	r.connections.Wait()
 	return errors.Join(r.local.close(), r.engine.Close())
 }
