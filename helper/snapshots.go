@@ -40,16 +40,15 @@ type attempt struct {
 // obtain returns the folder of a snapshot, and whether it had save make that.
 func (s *snapshots) obtain(ctx context.Context, key string, save func(dir string) error) (dir string, fresh bool, err error) {
 	for {
-		dir, err := rootonly.Path(filepath.Join(s.dir, key))
-		if err == nil {
-			err = os.Chtimes(dir, time.Time{}, time.Now())
-		}
-		if !errors.Is(err, fs.ErrNotExist) {
+		if dir, err := s.use(key); !errors.Is(err, fs.ErrNotExist) {
 			return dir, false, err
 		}
 		a, ours := s.claim(key)
 		if ours {
 			defer s.release(key)
+			if dir, err := s.use(key); !errors.Is(err, fs.ErrNotExist) { // an attempt may have ended since the first look
+				return dir, false, err
+			}
 			if err = s.make(key, save); ctx.Err() == nil {
 				a.failure = err
 			}
@@ -64,6 +63,14 @@ func (s *snapshots) obtain(ctx context.Context, key string, save func(dir string
 			return "", false, context.Cause(ctx)
 		}
 	}
+}
+
+// use returns the folder of a snapshot that is there, and marks it as used now.
+func (s *snapshots) use(key string) (dir string, err error) {
+	if dir, err = rootonly.Path(filepath.Join(s.dir, key)); err == nil {
+		err = os.Chtimes(dir, time.Time{}, time.Now())
+	}
+	return dir, err
 }
 
 func (s *snapshots) claim(key string) (_ *attempt, ours bool) {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -95,5 +96,27 @@ func TestThoseWhoWaitForASnapshotShareItsOutcomeButNotACancel(t *testing.T) {
 				}
 			})
 		})
+	}
+}
+
+func TestASnapshotThatManyWantAtOnceIsMadeOnce(t *testing.T) {
+	s := newSnapshots(t, 2)
+	for round := range 100 {
+		var saves atomic.Int32
+		var all sync.WaitGroup
+		for range 16 {
+			all.Go(func() {
+				if _, _, err := s.obtain(t.Context(), strconv.Itoa(round), func(string) error {
+					saves.Add(1)
+					return nil
+				}); err != nil {
+					t.Error(err)
+				}
+			})
+		}
+		if all.Wait(); saves.Load() != 1 {
+			t.Fatalf("round %d: %d saves", round, saves.Load())
+		}
+		s.discard(strconv.Itoa(round))
 	}
 }
