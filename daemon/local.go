@@ -61,18 +61,33 @@ func (l *localSandboxes) Profiles(context.Context) (map[string]helper.Limits, er
 	return l.profiles.Profiles.Ceilings(), nil
 }
 
+// sweep clears away the sandboxes of a daemon that died, which would otherwise stay until the next job.
+func (l *localSandboxes) sweep() {
+	if l == nil {
+		return
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if left, _ := os.ReadDir(l.hostScratch()); len(left) > 0 {
+		_, _ = l.hostBuilder() // a job will be told why there is none
+	}
+}
+
+func (l *localSandboxes) hostScratch() string {
+	if l.config.Jail.Isolation == config.IsolationReduced { // the job goes there by path, and must find no repository above it
+		return filepath.Join(os.TempDir(), "agent-runner-"+strconv.Itoa(os.Geteuid()))
+	}
+	return l.scratch
+}
+
 func (l *localSandboxes) hostBuilder() (_ *helper.Builder, err error) {
 	if l.onHost != nil {
 		return l.onHost, nil
 	}
-	c := helper.BuilderConfig{
-		Agent: guestAgent(), Scratch: l.scratch, Cgroups: cgroups(), Toolchains: l.config.Jail.Toolchains,
+	l.onHost, err = helper.NewBuilder(helper.BuilderConfig{
+		Agent: guestAgent(), Scratch: l.hostScratch(), Cgroups: cgroups(), Toolchains: l.config.Jail.Toolchains,
 		Reduced: l.config.Jail.Isolation == config.IsolationReduced, IDs: helper.SpareIDs(),
-	}
-	if c.Reduced { // the job goes there by path, and must find no repository above it
-		c.Scratch = filepath.Join(os.TempDir(), "agent-runner-"+strconv.Itoa(os.Geteuid()))
-	}
-	l.onHost, err = helper.NewBuilder(c)
+	})
 	return l.onHost, err
 }
 

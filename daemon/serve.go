@@ -50,6 +50,7 @@ func (r *Runner) Serve(ctx context.Context, d Doors) error {
 	if err := r.engine.BecomeDaemon(); err != nil {
 		return err
 	}
+	r.local.sweep()
 	var doors sync.WaitGroup
 	defer doors.Wait()
 	defer r.hangUp()

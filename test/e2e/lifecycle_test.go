@@ -29,6 +29,16 @@ func cgroupsOf(t *testing.T, scratch string) string {
 	return user{}.sh(t, "/", "find /sys/fs/cgroup -name "+filepath.Base(scratch)+" 2>/dev/null || :")
 }
 
+// leavesNoCgroup is for a test's folder that is about to go: no sweep could find its sandboxes' cgroups after that.
+func leavesNoCgroup(t *testing.T, dir string) {
+	t.Helper()
+	for _, scratch := range slices.Concat(remains(dir), remains(dir+"/*"), remains(dir+"/*/*")) {
+		if left := cgroupsOf(t, scratch); left != "" {
+			t.Errorf("%s is left, with these cgroups:\n%s", scratch, left)
+		}
+	}
+}
+
 func TestARestartLosesNoJobAndRunsNoneTwice(t *testing.T) {
 	for name, end := range map[string]func(*process, *testing.T){"killed": (*process).kill, "stopped": (*process).stop} {
 		t.Run(name, func(t *testing.T) {

@@ -139,7 +139,10 @@ func (u user) folder(t *testing.T) string {
 	t.Helper()
 	dir, err := os.MkdirTemp("", "e2e-") //nolint:usetesting // see above
 	check(t, err)
-	t.Cleanup(func() { check(t, tree.Remove(dir)) })
+	t.Cleanup(func() {
+		leavesNoCgroup(t, dir)
+		check(t, tree.Remove(dir))
+	})
 	check(t, os.Chmod(dir, 0o755))
 	if u.uid != 0 {
 		check(t, os.Chown(dir, int(u.uid), int(u.uid)))
