@@ -3,6 +3,7 @@ package tunnel
 import (
 	"errors"
 	"io"
+	"syscall"
 )
 
 // A Socket is what a Stream stands for at one end. Closing it interrupts its other calls.
@@ -51,6 +52,9 @@ func (s *Stream) bridge(socket Socket) {
 }
 
 func (s *Stream) sendFrom(socket Socket) error {
+	source, isSource := socket.(Source)
+	var pipe *shortcut
+	defer func() { s.tunnel.release(pipe) }()
 	for frame := make([]byte, headerSize+firstRead); ; {
 		room, err := s.awaitRoom()
 		if err != nil {
@@ -63,11 +67,18 @@ func (s *Stream) sendFrom(socket Socket) error {
 				return err
 			}
 		}
+		if isSource && n == size && size == minBulk && pipe == nil {
+			pipe = s.tunnel.newShortcut(source, daemonPipe)
+		}
 		switch {
 		case errors.Is(err, io.EOF):
 			return s.CloseWrite()
 		case err != nil:
 			return err
+		case n == size && pipe != nil:
+			if err := s.sendBulk(source, pipe, frame); err != nil {
+				return err
+			}
 		case n == size && size < min(largestRead, s.tunnel.out):
 			frame = make([]byte, headerSize+2*size)
 		}
@@ -76,7 +87,16 @@ func (s *Stream) sendFrom(socket Socket) error {
 
 // deliverTo leaves a socket that takes no more to sendFrom: its peer may have said why.
 func (s *Stream) deliverTo(socket Socket) (broken bool) {
+	defer s.setPipe(nil)
+	bare, wantsPipe := socket.(syscall.Conn)
 	for {
+		if wantsPipe && s.window >= largestRead { // which only a guest's reaches
+			wantsPipe = false
+			s.setPipe(s.tunnel.newShortcut(bare, guestPipe))
+		}
+		if s.pipe != nil && s.deliverBulk() != nil {
+			return false
+		}
 		data, err := s.Peek()
 		if errors.Is(err, io.EOF) {
 			_ = socket.CloseWrite() // as above

@@ -22,9 +22,13 @@ type Stream struct {
 	// The reader's: what it has taken out of inbox, the rest of that, and the credit that it has yet to send.
 	taken, unread []byte
 	owed          int
+	// pipe is the reader's too, which holds filling to change it.
+	filling sync.Mutex
+	pipe    *shortcut
 
 	mu       sync.Mutex
 	changed  sync.Cond
+	piped    int // bytes in the pipe, which come before those of inbox
 	inbox    []byte
 	window   int
 	held     int // bytes that have come, and have not been credited
@@ -136,9 +140,14 @@ func (s *Stream) Peek() ([]byte, error) {
 	return s.unread, nil
 }
 
-// consume lets the other end send as much again, or more.
 func (s *Stream) consume(n int) {
-	if s.unread, s.owed = s.unread[n:], s.owed+n; s.owed < s.window/4 { // only the reader changes window
+	s.unread = s.unread[n:]
+	s.credit(n)
+}
+
+// credit lets the other end send as much again, or more.
+func (s *Stream) credit(n int) {
+	if s.owed += n; s.owed < s.window/4 { // only the reader changes window
 		return
 	}
 	more := s.tunnel.grow(s)
@@ -171,11 +180,15 @@ func (s *Stream) awaitRoom() (int, error) {
 
 // sendData takes a frame whose first headerSize bytes are free, and for whose others there is room.
 func (s *Stream) sendData(frame []byte) error {
+	s.spend(len(frame) - headerSize)
+	return s.tunnel.send(s.id, opData, frame)
+}
+
+func (s *Stream) spend(room int) {
 	s.mu.Lock()
-	s.room -= len(frame) - headerSize
+	s.room -= room
 	s.mu.Unlock()
 	s.tunnel.sent.Add(1)
-	return s.tunnel.send(s.id, opData, frame)
 }
 
 func (s *Stream) Write(p []byte) (written int, _ error) {

@@ -5,6 +5,7 @@
 //	open(request)    ->
 //	                 <-  answer(reply)
 //	data ..., end    ->  <-  data ..., end     each within the other's window
+//	                 <-  bulk(count)           data that follows as the frame's trailer
 //	credit(count)    ->  <-  credit(count)     that many more bytes may be sent
 //	reset            ->  <-  reset             at any time; nothing more is read
 //
@@ -34,6 +35,7 @@ const (
 	opCredit
 	opEnd
 	opReset
+	opBulk
 )
 
 const (
@@ -67,6 +69,7 @@ type Tunnel struct {
 	closed    atomic.Bool
 	uploading atomic.Int32
 	sent      atomic.Int64 // frames of data
+	pipes     atomic.Int32
 
 	mu      sync.Mutex
 	streams map[wire.Channel]*Stream
@@ -177,6 +180,8 @@ func (t *Tunnel) Receive(f wire.Frame) error {
 	switch {
 	case opening:
 		t.serve(s, slices.Clone(data))
+	case o == opBulk:
+		return t.receiveBulk(f, s, data)
 	case o == opOpen, s != nil && !s.receive(o, data):
 		return f.Unexpected()
 	}
@@ -185,6 +190,10 @@ func (t *Tunnel) Receive(f wire.Frame) error {
 
 // send takes a frame whose first headerSize bytes are free.
 func (t *Tunnel) send(id wire.Channel, o op, frame []byte) error {
+	return t.sendWith(id, o, frame, func() error { return t.conn.Send(t.frame, frame) })
+}
+
+func (t *Tunnel) sendWith(id wire.Channel, o op, frame []byte, write func() error) error {
 	t.sending.RLock()
 	defer t.sending.RUnlock()
 	if t.closed.Load() {
@@ -192,7 +201,7 @@ func (t *Tunnel) send(id wire.Channel, o op, frame []byte) error {
 	}
 	binary.BigEndian.PutUint32(frame, uint32(id))
 	frame[4] = byte(o)
-	return t.conn.Send(t.frame, frame)
+	return write()
 }
 
 // Close resets every stream. What they have received can still be read.

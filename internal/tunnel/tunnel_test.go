@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"io"
-	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -53,8 +52,7 @@ func TestStreamsKeepTheirBytesBesideOneThatStalls(t *testing.T) {
 	}()
 	var all sync.WaitGroup
 	for seed := range 16 {
-		s, data := open(t, guest, "echo"), make([]byte, seed*seed*10_001)
-		_, _ = rand.NewChaCha8([32]byte{byte(seed)}).Read(data)
+		s, data := open(t, guest, "echo"), noise(seed, seed*seed*10_001)
 		all.Go(func() { _, _ = s.Write(data); _ = s.CloseWrite() })
 		all.Go(func() {
 			if got, err := io.ReadAll(s); err != nil || !bytes.Equal(got, data) {
@@ -129,7 +127,7 @@ func TestWindowsGrowOnlySoFar(t *testing.T) {
 }
 
 func TestAGuestThatBreaksTheRulesIsRefused(t *testing.T) {
-	const open, answer, data, credit, end = 1, 2, 3, 4, 5
+	const open, answer, data, credit, end, bulk = 1, 2, 3, 4, 5, 7
 	frame := func(id uint32, op byte, rest ...byte) []byte {
 		return append(append(binary.BigEndian.AppendUint32(nil, id), op), rest...)
 	}
@@ -142,6 +140,7 @@ func TestAGuestThatBreaksTheRulesIsRefused(t *testing.T) {
 		"a long request": {frame(2, open, make([]byte, 5000)...)}, "too many streams": flood,
 		"data past the window": {frame(1, data, make([]byte, 64<<10)...), frame(1, data, 0)}, "data after the end": {frame(1, end), frame(1, data, 0)},
 		"credit past the largest window": {frame(1, credit, 0, 16, 0, 0)}, "short credit": {frame(1, credit, 1)},
+		"a trailer": {frame(1, bulk, 0, 0, 0, 1)},
 	} {
 		daemon := tunnel.Daemon(nil, wire.FirstFree, func(*tunnel.Stream, []byte) {})
 		for i, payload := range append([][]byte{frame(1, open)}, frames...) {

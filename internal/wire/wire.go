@@ -13,6 +13,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"syscall"
 )
 
 // A Type says what a frame holds. Types below FirstFree carry file contents.
@@ -60,17 +61,23 @@ func Decode[T any](f Frame) (T, error) {
 
 // A Conn sends frames from any goroutine, and receives them in one.
 type Conn struct {
+	socket  syscall.RawConn // nil if it is on something else
 	r       *bufio.Reader
 	payload []byte
 
-	mu    sync.Mutex
-	w     *bufio.Writer
-	chunk []byte // SendContent's buffer
+	mu      sync.Mutex
+	w       *bufio.Writer
+	chunk   []byte // SendContent's buffer
+	widened bool   // by SendTrailer
 }
 
 // NewConn frames rw. Closing rw is the way to interrupt the Conn.
 func NewConn(rw io.ReadWriter) *Conn {
-	return &Conn{r: bufio.NewReaderSize(rw, 16<<10), w: bufio.NewWriterSize(rw, 16<<10)}
+	c := &Conn{r: bufio.NewReaderSize(rw, 16<<10), w: bufio.NewWriterSize(rw, 16<<10)}
+	if socket, ok := rw.(syscall.Conn); ok {
+		c.socket, _ = socket.SyscallConn() // without it, bytes are copied
+	}
+	return c
 }
 
 // Recv returns the next frame, or io.EOF between frames at the end of the stream.

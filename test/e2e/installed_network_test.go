@@ -26,6 +26,7 @@ func (h *installation) network(t *testing.T, kind rpc.BackendKind) {
 		asRoot(t, "rm -r "+dropIn+"; "+restart)
 	}()
 	h.step(t, "an allowed host is reached, and another is listed", o.reachAndRefuse)
+	h.step(t, "a large download arrives whole", o.download)
 	h.step(t, "only a secret's own host gets it", o.keepTheSecret)
 	if hasFirecracker() {
 		for _, client := range []string{"curl", "git", "pip", "npm"} {

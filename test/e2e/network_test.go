@@ -1,16 +1,22 @@
 package e2e
 
 import (
+	"bytes"
 	"cmp"
+	"crypto/sha256"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -142,6 +148,24 @@ func (o online) reachAndRefuse(t *testing.T) {
 	equal(t, "allowed", len(result.Network.Allowed), 2)
 }
 
+// download is long enough to be spliced, and has a reader that falls behind.
+func (o online) download(t *testing.T) {
+	t.Helper()
+	data := make([]byte, 24<<20)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		http.ServeContent(w, req, "", time.Time{}, bytes.NewReader(data))
+	}))
+	defer server.Close()
+	r := o.request("curl -sSf " + server.URL + " | sha256sum")
+	r.Secrets, r.Policy.AllowedHosts = nil, []string{server.Listener.Addr().String()}
+	result := o.run(t, r)
+	equal(t, "its hash", result.Stdout.Text, fmt.Sprintf("%x  -\n", sha256.Sum256(data)))
+	if c := result.Network.Allowed[0]; (c.Bytes-c.SentBytes)>>10 != int64(len(data))>>10 { // the header is under 1 KiB
+		t.Errorf("%d bytes were counted as %+v", len(data), c)
+	}
+}
+
 func (o online) keepTheSecret(t *testing.T) {
 	t.Helper()
 	certificate, err := os.ReadFile(o.certificate)
@@ -163,6 +187,12 @@ func TestAnAllowedHostIsReachedAndAnotherIsListed(t *testing.T) {
 	t.Parallel()
 	_, o := serveOnline(t)
 	o.reachAndRefuse(t)
+}
+
+func TestALargeDownloadArrivesWholeAndIsCounted(t *testing.T) {
+	t.Parallel()
+	_, o := serveOnline(t)
+	o.download(t)
 }
 
 func TestOnlyASecretsOwnHostGetsIt(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -65,7 +66,11 @@ func (p *Proxy) connect(s *tunnel.Stream, to netip.AddrPort, blocking bool) {
 			return
 		}
 	}
-	s.Bridge(counted{server, account})
+	if tcp, ok := server.(*net.TCPConn); ok {
+		s.Bridge(direct{counted{tcp, account}, tcp})
+	} else {
+		s.Bridge(counted{server, account})
+	}
 }
 
 // dialFor gives up when the job does, unless that has left something to send.
@@ -114,6 +119,16 @@ func (c counted) Abort() {
 	}
 	c.Close()
 }
+
+// direct makes a tunnel.Source of one that has nothing between it and its socket.
+type direct struct {
+	counted
+	socket syscall.Conn
+}
+
+func (d direct) SyscallConn() (syscall.RawConn, error) { return d.socket.SyscallConn() }
+
+func (d direct) Bypassed(count int) { d.account.received.Add(int64(count)) }
 
 func closeWrite(conn net.Conn) error {
 	if half, ok := conn.(interface{ CloseWrite() error }); ok {

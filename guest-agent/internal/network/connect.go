@@ -92,6 +92,8 @@ func (n *Network) pairWith(fd int, to destination) (socket, error) {
 	}
 	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer) // neither can fail
 	_ = control(listener.File, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer) })
+	// The host's default may pace its packets, which on a loopback only costs timers. Every kernel has Reno.
+	_ = control(listener.File, func(fd int) error { return unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") })
 	outcome := unix.Connect(fd, at)
 	if outcome != nil && !errors.Is(outcome, unix.EINPROGRESS) {
 		return socket{}, outcome
