@@ -199,6 +199,8 @@ func TestAProfileSetsTheImageTheUidsAndTheCeilings(t *testing.T) {
 
 	fails(t, s.run(t, on(rpc.Container, "smal", "true")), rpc.StatusBackendUnavailable, `no profile "smal"`, "default, small")
 	fails(t, s.run(t, on(rpc.LocalProcess, "small", "true")), rpc.StatusBackendUnavailable, "has no profile")
+	_, err := s.CreateWorkspace(t.Context(), rpc.WorkspaceParams{WorkspaceSettings: rpc.WorkspaceSettings{Backend: &rpc.Backend{Kind: rpc.Container, Profile: "smal"}}})
+	contains(t, "a workspace with that profile", fmt.Sprint(err), `"smal" is none of default, small`)
 	info, err := s.Info(t.Context())
 	check(t, err)
 	equal(t, "system.info", fmt.Sprint(info.Backends[1].Kind, info.Backends[1].Available, info.Backends[1].Profiles), "containertrue [default small]")

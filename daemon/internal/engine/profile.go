@@ -3,6 +3,9 @@ package engine
 import (
 	"cmp"
 	"context"
+	"maps"
+	"slices"
+	"strings"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -32,6 +35,18 @@ func UnderProfile(ctx context.Context, sandboxes Sandboxes, c *config.Config, r 
 	l.MemoryMB, l.CPUCount = new(min(*l.MemoryMB, ceilings.MemoryMB)), new(min(*l.CPUCount, ceilings.CPUCount))
 	l.MaxProcesses, l.DiskMB = new(min(*l.MaxProcesses, ceilings.MaxProcesses)), new(min(*l.DiskMB, ceilings.DiskMB))
 	return &lowered
+}
+
+// knowsProfile catches a misspelt name before any job has failed on it, where the profiles can be had.
+func (e *Engine) knowsProfile(ctx context.Context, name string) error {
+	if name == "" {
+		return nil
+	}
+	profiles, _ := e.Sandboxes.Profiles(ctx)
+	if _, known := profiles[name]; known || len(profiles) == 0 {
+		return nil
+	}
+	return fault.Invalid("backend.profile", "%q is none of %s", name, strings.Join(slices.Sorted(maps.Keys(profiles)), ", "))
 }
 
 // Validate is the function Validate, with the defaults of the request's workspace and under the ceilings of its profile.

@@ -28,7 +28,7 @@ func inWorkspace[R any](ctx context.Context, e *Engine, caller Caller, id rpc.Wo
 }
 
 // checkSettings refuses those that no job could run under.
-func (e *Engine) checkSettings(p *rpc.WorkspaceParams) error {
+func (e *Engine) checkSettings(ctx context.Context, p *rpc.WorkspaceParams) error {
 	c, s := e.Config(), &p.WorkspaceSettings
 	if err := cmp.Or(policy.MayWrite(c), workspace.CheckOwn(s, c.Workspaces.MaxQuotaMB), workspace.CheckSSH(p.SSHKey, s.SSHKnownHosts)); err != nil {
 		return err
@@ -47,13 +47,13 @@ func (e *Engine) checkSettings(p *rpc.WorkspaceParams) error {
 	if err := request.Normalize(r, c.Ceilings()); err != nil {
 		return err
 	}
-	return policy.CheckDefaults(c, r)
+	return cmp.Or(policy.CheckDefaults(c, r), e.knowsProfile(ctx, r.Backend.Profile))
 }
 
 // CreateWorkspace makes an empty one, or a copy of a folder.
 func (e *Engine) CreateWorkspace(ctx context.Context, caller Caller, p *rpc.WorkspaceParams) (*rpc.WorkspaceInfo, error) {
 	p.QuotaMB = cmp.Or(p.QuotaMB, new(min(workspace.DefaultQuotaMB, e.Config().Workspaces.MaxQuotaMB)))
-	if err := e.checkSettings(p); err != nil {
+	if err := e.checkSettings(ctx, p); err != nil {
 		return nil, err
 	}
 	if p.From != "" {
@@ -90,7 +90,7 @@ func (e *Engine) UpdateWorkspace(ctx context.Context, caller Caller, p *rpc.Work
 	if p.From != "" {
 		return nil, fault.Invalid("from", "is for a new workspace")
 	}
-	err := e.checkSettings(p)
+	err := e.checkSettings(ctx, p)
 	if err == nil {
 		err = e.workspaces.Update(ctx, caller.Name, p.ID, p.WorkspaceSettings)
 	}
