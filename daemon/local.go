@@ -61,7 +61,7 @@ func (l *localSandboxes) Profiles(context.Context) (map[string]helper.Limits, er
 	return l.profiles.Profiles.Ceilings(), nil
 }
 
-// sweep clears away the sandboxes of a daemon that died, which would otherwise stay until the next job.
+// sweep clears away the host jails of a daemon that died, which would otherwise stay until the next job.
 func (l *localSandboxes) sweep() {
 	if l == nil {
 		return

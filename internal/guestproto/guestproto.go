@@ -31,7 +31,7 @@ import (
 )
 
 // Version changes whenever a frame does.
-const Version = 3
+const Version = 4
 
 // The frames. One that has a struct of the same name holds it as a wire.Message.
 const (

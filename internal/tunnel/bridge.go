@@ -68,7 +68,7 @@ func (s *Stream) sendFrom(socket Socket) error {
 			}
 		}
 		if isSource && n == size && size == minBulk && pipe == nil {
-			pipe = s.tunnel.newShortcut(source, daemonPipe)
+			pipe = s.tunnel.newShortcut(source)
 		}
 		switch {
 		case errors.Is(err, io.EOF):
@@ -90,9 +90,9 @@ func (s *Stream) deliverTo(socket Socket) (broken bool) {
 	defer s.setPipe(nil)
 	bare, wantsPipe := socket.(syscall.Conn)
 	for {
-		if wantsPipe && s.window >= largestRead { // which only a guest's reaches
+		if wantsPipe && s.bulky.Load() {
 			wantsPipe = false
-			s.setPipe(s.tunnel.newShortcut(bare, guestPipe))
+			s.setPipe(s.tunnel.newShortcut(bare))
 		}
 		if s.pipe != nil && s.deliverBulk() != nil {
 			return false

@@ -15,10 +15,10 @@ import (
 const (
 	// maxPipes is how many streams of a tunnel have one, at each end.
 	maxPipes = 4
-	// The guest's must hold a window, which comes page by page.
-	daemonPipe, guestPipe = 1 << 20, guestWindow
+	// pipeSize lets a window fit, as the guest gets it page by page. What does not fit is copied.
+	pipeSize = guestWindow
 	// minBulk is the least that a pipeful must be to be spliced on. A fragment keeps its whole
-	// page from being freed, so a server's tiny ones could pin much of the host's memory.
+	// page from being freed. With a pipe's 256 slots, this holds their mean to 256 bytes or more.
 	minBulk = 64 << 10
 )
 
@@ -37,13 +37,13 @@ type shortcut struct {
 }
 
 // newShortcut returns nil if there is none to be had.
-func (t *Tunnel) newShortcut(socket syscall.Conn, size int) *shortcut {
+func (t *Tunnel) newShortcut(socket syscall.Conn) *shortcut {
 	raw, err := socket.SyscallConn()
 	if err != nil || !t.conn.CanSplice() {
 		return nil
 	}
 	if t.pipes.Add(1) <= maxPipes {
-		if pipe, err := wire.NewPipe(size); err == nil {
+		if pipe, err := wire.NewPipe(pipeSize); err == nil {
 			return &shortcut{pipe, raw}
 		}
 	}
@@ -108,7 +108,7 @@ func (t *Tunnel) receiveBulk(f wire.Frame, s *Stream, data []byte) (err error) {
 func (s *Stream) fillPipe(count int) (int, error) {
 	s.filling.Lock()
 	defer s.filling.Unlock()
-	if s.pipe == nil || s.HasUnread() {
+	if s.bulky.Store(true); s.pipe == nil || s.HasUnread() {
 		return 0, nil
 	}
 	n, err := s.tunnel.conn.SpliceTrailer(s.pipe.Pipe, count)

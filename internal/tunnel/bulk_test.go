@@ -2,6 +2,7 @@ package tunnel_test
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"io"
 	"math/rand/v2"
@@ -18,6 +19,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/internal/tunnel"
 	"github.com/agent-runner/agent-runner/internal/tunnel/tunneltest"
+	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
 // tcpSocket is a tunnel.Source.
@@ -46,12 +48,17 @@ func newRelay(t *testing.T) *relay {
 			t.Errorf("%d pipes are left open", openPipes()-before)
 		}
 	})
-	r.guest = tunneltest.Pair(t, func(s *tunnel.Stream, _ []byte) {
+	r.guest = tunneltest.Tapped(t, func(s *tunnel.Stream, _ []byte) {
 		r.bridges.Go(func() {
 			server := <-r.dialled
 			_ = s.Answer(nil)
 			s.Bridge(server)
 		})
+	}, func(f wire.Frame) {
+		const bulk = 7
+		if f.Payload[4] == bulk && binary.BigEndian.Uint32(f.Payload[5:]) < 64<<10 {
+			t.Errorf("only %d bytes were spliced", binary.BigEndian.Uint32(f.Payload[5:]))
+		}
 	})
 	return r
 }
@@ -148,12 +155,20 @@ func TestDownloadsKeepTheirBytesWithPipesAndWithout(t *testing.T) {
 	}
 }
 
-func TestOnlyFourStreamsHavePipes(t *testing.T) {
+func TestOnlyFourFastStreamsHavePipes(t *testing.T) {
 	r := newRelay(t)
+	slow, itsServer := r.connect()
+	before := openPipes()
+	for range 64 {
+		r.pass(slow, itsServer, noise(0, 8<<10))
+	}
+	if openPipes() != before {
+		t.Error("a slow stream has a pipe")
+	}
 	for range 4 {
 		r.warmUp()
 	}
-	before := openPipes()
+	before = openPipes()
 	program, server := r.connect()
 	if r.pass(program, server, noise(1, 4<<20)); openPipes() != before {
 		t.Errorf("a fifth has %d", openPipes()-before)

@@ -25,6 +25,7 @@ type Stream struct {
 	// pipe is the reader's too, which holds filling to change it.
 	filling sync.Mutex
 	pipe    *shortcut
+	bulky   atomic.Bool // a bulk frame has come
 
 	mu       sync.Mutex
 	changed  sync.Cond

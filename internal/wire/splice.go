@@ -77,7 +77,10 @@ func (p *Pipe) Drain(to syscall.RawConn, count int) (moved int, err error) {
 	if closed := to.Write(func(fd uintptr) bool {
 		for err = nil; err == nil && moved < count; {
 			var n int
-			n, err = splice(p.out, int(fd), count-moved)
+			// Before Linux 6.5, a signal can make a Unix socket that has room say EAGAIN, and no wake-up would follow.
+			if n, err = splice(p.out, int(fd), count-moved); errors.Is(err, unix.EAGAIN) {
+				n, err = splice(p.out, int(fd), count-moved)
+			}
 			moved += n
 		}
 		return !errors.Is(err, unix.EAGAIN)
@@ -87,7 +90,7 @@ func (p *Pipe) Drain(to syscall.RawConn, count int) (moved int, err error) {
 	return moved, err
 }
 
-// CanSplice reports whether the Conn is on a socket, as SendTrailer and SpliceTrailer need.
+// CanSplice reports whether the Conn is on a descriptor, as SendTrailer and SpliceTrailer need.
 func (c *Conn) CanSplice() bool { return c.socket != nil }
 
 // SendTrailer sends a frame, and after it a trailer: count bytes from a Pipe,
@@ -105,8 +108,11 @@ func (c *Conn) SendTrailer(t Type, payload []byte, from *Pipe, count int) error 
 	if err == nil {
 		err = c.w.Flush()
 	}
-	if err == nil {
-		_, err = from.Drain(c.socket, count)
+	if err != nil {
+		return err
+	}
+	if _, err = from.Drain(c.socket, count); err != nil { // a later frame would be taken for the rest of it
+		_ = c.socket.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_WR) }) // it may be closed already
 	}
 	return err
 }

@@ -61,7 +61,7 @@ func Decode[T any](f Frame) (T, error) {
 
 // A Conn sends frames from any goroutine, and receives them in one.
 type Conn struct {
-	socket  syscall.RawConn // nil if it is on something else
+	socket  syscall.RawConn // nil if it is on no descriptor
 	r       *bufio.Reader
 	payload []byte
 

@@ -13,6 +13,12 @@ import (
 // Pair returns the guest's end of a tunnel over a real socket. Both ends are closed with the test.
 func Pair(t *testing.T, serve func(*tunnel.Stream, []byte)) *tunnel.Tunnel {
 	t.Helper()
+	return Tapped(t, serve, func(wire.Frame) {})
+}
+
+// Tapped is Pair, with a look at each frame that either end receives.
+func Tapped(t *testing.T, serve func(*tunnel.Stream, []byte), tap func(wire.Frame)) *tunnel.Tunnel {
+	t.Helper()
 	one, other, err := wire.Pair()
 	if err != nil {
 		t.Fatal(err)
@@ -24,6 +30,7 @@ func Pair(t *testing.T, serve func(*tunnel.Stream, []byte)) *tunnel.Tunnel {
 		receiving.Go(func() {
 			defer end.Close()
 			for f, err := conn.Recv(); err == nil; f, err = conn.Recv() {
+				tap(f)
 				if err := end.Receive(f); err != nil {
 					t.Error(err)
 				}
