@@ -10,10 +10,13 @@ import (
 	"github.com/agent-runner/agent-runner/internal/tree"
 )
 
+// diskPrefix begins a disk's name, for the moment in which it has one.
+const diskPrefix = "disk-"
+
 // maxIdleBytes is the most that a disk that waits for its next job may take of the host's.
 const maxIdleBytes = 64 * mib
 
-// A disk is a jail's drive, mounted. Its file has no name, so nothing of it outlives a crash.
+// A disk is a jail's drive, mounted. Its file loses its name at once, so no job's data outlives a crash.
 type disk struct {
 	drive
 	*loopFS
@@ -21,10 +24,10 @@ type disk struct {
 
 func newDisk(dir string, sizeMB int64) (_ *disk, err error) {
 	d := &disk{drive: drive{sizeMB: sizeMB}}
-	if d.image, err = os.CreateTemp(dir, "disk-"); err != nil {
+	if d.image, err = os.CreateTemp(dir, diskPrefix); err != nil {
 		return nil, err
 	}
-	if err = errors.Join(os.Remove(d.image.Name()), d.format()); err == nil {
+	if err = errors.Join(tree.Remove(d.image.Name()), d.format()); err == nil { // another process's sweep may have been first
 		d.loopFS, err = newLoopFS(d.image, scratchFS)
 	}
 	if err != nil {

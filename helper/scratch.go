@@ -94,12 +94,15 @@ func (s *scratch) remove(g *cgroup.Group) error {
 	return tree.Remove(s.path)
 }
 
-// sweep removes the sandboxes of builders that died. What resists stays for the next.
+// sweep removes the sandboxes and disks of builders that died. What resists stays for the next.
 func sweep(parent string, cgroups *cgroup.Parent) {
 	entries, _ := os.ReadDir(parent)
 	for _, e := range entries {
-		if strings.HasPrefix(e.Name(), scratchPrefix) {
-			if s, err := lockScratch(filepath.Join(parent, e.Name())); err == nil {
+		switch path := filepath.Join(parent, e.Name()); {
+		case strings.HasPrefix(e.Name(), diskPrefix):
+			_ = os.Remove(path)
+		case strings.HasPrefix(e.Name(), scratchPrefix):
+			if s, err := lockScratch(path); err == nil {
 				_ = s.remove(s.findGroup(cgroups))
 			}
 		}

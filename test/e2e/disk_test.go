@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 
@@ -67,7 +68,9 @@ func TestNoLoopDeviceOutlivesTheHelper(t *testing.T) {
 	equal(t, "while it runs", devices(), "1\n")
 	s.helper.kill(t)
 	eventually(t, "the device is free", func() bool { return devices() == "0\n" })
-	s.startHelper(t) // which removes any cgroup that the kill left
+	check(t, os.WriteFile(s.helperHome+"/state/scratch/disk-1", nil, 0o600)) // as if the kill had come while it made one
+	s.startHelper(t)
+	equal(t, "what is left", strings.Join(remains(s.helperHome+"/state"), " "), "")
 }
 
 func TestAJobThatKeepsItsDiskFullIsKilled(t *testing.T) {

@@ -227,6 +227,11 @@ func (s *service) recordIsWhole(t *testing.T, id rpc.JobID, first *rpc.RunJobRes
 
 func (s *service) nothingRemains(t *testing.T, agents []int, sandboxes []string) {
 	t.Helper()
+	defer func() {
+		if t.Failed() {
+			t.Log("left:", user{}.sh(t, s.helperHome, "find state/scratch -maxdepth 3 -ls"), agentsOf(s.helper), slices.DeleteFunc(agents, func(pid int) bool { return !isAgent(pid) }), s.helper.logged(t))
+		}
+	}()
 	eventually(t, "no scratch folder or agent is left", func() bool {
 		return len(remains(s.helperHome+"/state"))+len(agentsOf(s.helper)) == 0 && !slices.ContainsFunc(agents, isAgent)
 	})

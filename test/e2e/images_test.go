@@ -199,7 +199,7 @@ func TestAProfileSetsTheImageTheUidsAndTheCeilings(t *testing.T) {
 
 	fails(t, s.run(t, on(rpc.Container, "smal", "true")), rpc.StatusBackendUnavailable, `no profile "smal"`, "default, small")
 	fails(t, s.run(t, on(rpc.LocalProcess, "small", "true")), rpc.StatusBackendUnavailable, "has no profile")
-	_, err := s.CreateWorkspace(t.Context(), rpc.WorkspaceParams{WorkspaceSettings: rpc.WorkspaceSettings{Backend: &rpc.Backend{Kind: rpc.Container, Profile: "smal"}}})
+	_, err = s.CreateWorkspace(t.Context(), rpc.WorkspaceParams{WorkspaceSettings: rpc.WorkspaceSettings{Backend: &rpc.Backend{Kind: rpc.Container, Profile: "smal"}}})
 	contains(t, "a workspace with that profile", fmt.Sprint(err), `"smal" is none of default, small`)
 	info, err := s.Info(t.Context())
 	check(t, err)
