@@ -122,7 +122,7 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener, drain ti
 		l := lease{server: s, conn: conn}
 		err := l.serve(ctx, drained)
 		if !hungUp(err) {
-			s.warn("dropped a connection", err)
+			s.warn("refused a request", err)
 			_ = send(conn, refusal(err), nil)
 		}
 		if err := l.end(); err != nil {

@@ -44,6 +44,9 @@ func Enter(conn *wire.Conn) (*Cell, error) {
 		_, _ = unix.Write(fd, []byte("1000")) // anyone may raise it
 		unix.Close(fd)
 	}
+	// top would show the number of the descriptor that this was started from.
+	name := []byte(AgentName + "\x00")
+	_, _, _ = unix.RawSyscall(unix.SYS_PRCTL, unix.PR_SET_NAME, uintptr(unsafe.Pointer(&name[0])), 0) // it cannot fail
 	// The job will share our uid. This keeps it out of our memory and descriptors.
 	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
 		return nil, fmt.Errorf("become undumpable: %w", err)

@@ -9,6 +9,7 @@ import (
 	"maps"
 	"os"
 	"strings"
+	"syscall"
 
 	"github.com/spf13/cobra"
 
@@ -47,8 +48,9 @@ func Root() *cobra.Command {
 	root := &cobra.Command{
 		Use:     "agent-runner",
 		Short:   "Run a command in a sandbox, and get a bounded, hashed, replayable result",
-		Example: "  agent-runner exec -- make test\n  agent-runner run --request examples/pytest-request.json",
+		Example: "  agent-runner exec -- make test\n  agent-runner run --request request.json",
 		Version: version.Number, SilenceUsage: true, SilenceErrors: true,
+		Args: noSuchCommand, RunE: help,
 	}
 	root.SetVersionTemplate("agent-runner {{.Version}}\n")
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
@@ -65,11 +67,29 @@ func Root() *cobra.Command {
 	return root
 }
 
+// noSuchCommand is for a command that only has others beneath it, so that any argument is a mistake.
+func noSuchCommand(cmd *cobra.Command, args []string) error {
+	if len(args) == 0 {
+		return nil
+	}
+	hint := "see " + cmd.CommandPath() + " --help"
+	cmd.SuggestionsMinimumDistance = 2
+	if near := cmd.SuggestionsFor(args[0]); len(near) > 0 {
+		hint = "did you mean " + strings.Join(near, " or ") + "?"
+	}
+	return hinted(hint, "unknown command %q for %q", args[0], cmd.CommandPath())
+}
+
+func help(cmd *cobra.Command, _ []string) error { return cmd.Help() }
+
 // report prints an error as one line, then any microVM's console, and its hint.
 func report(err error) {
 	note("%s", err)
 	e, ok := errors.AsType[*rpc.Error](err)
 	if !ok {
+		if errors.Is(err, syscall.ECONNRESET) && strings.Contains(err.Error(), rpc.DefaultSocket) {
+			fmt.Fprintln(os.Stderr, "hint: the daemon has stopped, or cannot start: see journalctl -u agent-runner")
+		}
 		return
 	}
 	for line := range strings.Lines(e.Details["console"]) {

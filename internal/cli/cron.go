@@ -22,7 +22,7 @@ func cronCommand(t *target) *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "cron", Short: "Run commands and agents in a workspace at set times",
 		Example: "  agent-runner cron add nightly --workspace demo --cron '0 3 * * *' -c 'make test'\n  agent-runner cron runs nightly",
-		Args:    cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+		Args:    noSuchCommand, RunE: help,
 	}
 	cmd.AddCommand(
 		addScheduleCommand(t), listSchedulesCommand(t), runScheduleCommand(t), scheduleRunsCommand(t), nextCommand(),

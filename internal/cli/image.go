@@ -28,7 +28,7 @@ func imageCommand(t *target) *cobra.Command {
 		Long: "Manage the images and guest kernels of the backends container and firecracker. It takes root.\n" +
 			"A profile in the helper's configuration chooses among them by name. A request without a profile gets\n" +
 			"those named \"default\". While none of a kind has that name, the next to be imported gets it.",
-		Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+		Args: noSuchCommand, RunE: help,
 	}
 	addHelperConfigFlag(cmd.PersistentFlags().StringVar, &t.HelperConfig)
 	cmd.AddCommand(importCommand(t), kernelCommand(t), listAssetsCommand(t), removeAssetCommand(t))

@@ -147,7 +147,7 @@ func describe(r *rpc.RunJobResult) [][]string {
 		{"command", commandLine(r.Command.Argv)},
 		{"created", r.CreatedAt.Local().Format(time.DateTime)},
 		{"took", took(r.Status, r.DurationMS)},
-		{"usage", fmt.Sprintf("%d ms of CPU, %d MiB of memory", r.Usage.CPUMS, r.Usage.MaxMemoryBytes>>20)},
+		{"usage", fmt.Sprintf("%d ms of CPU, %s of memory", r.Usage.CPUMS, mebibytes(r.Usage.MaxMemoryBytes))},
 		{"output", fmt.Sprintf("%d bytes of stdout, %d of stderr", r.Stdout.TotalBytes, r.Stderr.TotalBytes)},
 		{"backend", strings.TrimSpace(string(r.Backend) + " " + string(r.Image))},
 		{"isolation", describeIsolation(r.Isolation)},

@@ -15,7 +15,7 @@ func keyCommand(t *target) *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "key", Short: "Manage the API keys for HTTP, as the operator",
 		Example: "  agent-runner key create ci --root /srv/projects\n  agent-runner key create playground --workspace demo",
-		Args:    cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+		Args:    noSuchCommand, RunE: help,
 	}
 	cmd.AddCommand(createKeyCommand(t), listKeysCommand(t),
 		withClient(t.openExisting, "revoke ID", "Have a key refused from its next request on", func(ctx context.Context, c *connection, id string) error {

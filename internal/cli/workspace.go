@@ -20,7 +20,7 @@ func workspaceCommand(t *target) *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "workspace", Short: "Work in folders that persist from one command to the next",
 		Example: "  agent-runner workspace create demo\n  agent-runner workspace write demo hello.py <hello.py\n  agent-runner workspace exec demo 'python3 hello.py'",
-		Args:    cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+		Args:    noSuchCommand, RunE: help,
 	}
 	cmd.AddCommand(
 		createWorkspaceCommand(t), updateWorkspaceCommand(t), listWorkspacesCommand(t), workspaceInfoCommand(t),
