@@ -48,6 +48,7 @@ func TestInstalled(t *testing.T) {
 	h.step(t, "a restart under load loses nothing", h.restart)
 	h.step(t, "killed services come back clean", h.crash)
 	h.step(t, "an upgrade under load keeps the configuration and the store", h.upgrade)
+	h.step(t, "a backup brings back records and workspaces", h.backUp)
 	h.step(t, "an embedded run gets a scope", h.embedded)
 	h.step(t, "a purge leaves only the store", h.purge)
 }
