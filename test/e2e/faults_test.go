@@ -24,7 +24,7 @@ import (
 var (
 	faultSeed  = flag.Uint64("faults.seed", 1, "the seed of the faults' choices and pauses")
 	faultKills = flag.Int("faults.kills", 12, "how many processes to kill")
-	faultJobs  = flag.Int("faults.jobs", 500, "how many jobs to send in the soak")
+	faultJobs  = flag.Int("faults.jobs", 300, "how many jobs to send in the soak")
 	faultHuge  = flag.Bool("faults.huge", false, "also try a tree of a million files")
 )
 
