@@ -13,8 +13,8 @@ import (
 	"os"
 
 	"github.com/agent-runner/agent-runner/guest-agent/internal/machine"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/jail"
 )
@@ -131,14 +131,14 @@ func (a *agent) serve() error {
 func (a *agent) beforeStart(f wire.Frame) error {
 	switch f.Type {
 	case guestproto.TypeEntry:
-		entry, _, err := tree.DecodeEntry(f.Payload)
+		entry, _, err := fstree.DecodeEntry(f.Payload)
 		if err != nil {
 			return err
 		}
 		return failure(guestproto.CauseFiles, a.workspace.add(entry, a.conn.Content()))
 	case guestproto.TypeExpect:
 		expect, err := wire.Parse[guestproto.Expect](f)
-		a.workspace.baseline = make([]tree.Entry, 0, min(max(expect.Entries, 0), tree.MaxEntries))
+		a.workspace.baseline = make([]fstree.Entry, 0, min(max(expect.Entries, 0), fstree.MaxEntries))
 		return err
 	case guestproto.TypeLend:
 		return a.borrow(f)
@@ -199,7 +199,7 @@ func (a *agent) afterStart(f wire.Frame) error {
 		return a.route(f)
 	case guestproto.TypeTakeBack:
 		return a.giveBack(f)
-	case tree.TypeFetch:
+	case fstree.TypeFetch:
 		a.fetching = true
 		return a.workspace.folder.AnswerFetch(a.conn, f)
 	}

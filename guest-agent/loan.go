@@ -3,15 +3,15 @@ package guestagent
 import (
 	"math"
 
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/internal/mirror"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
 // A loan is a copy of a part of a persistent workspace, and how it was when it came.
 type loan struct {
-	folder  *tree.Folder
+	folder  *fstree.Root
 	listing *mirror.Listing
 }
 
@@ -28,7 +28,7 @@ func (a *agent) borrow(f wire.Frame) error {
 		return err
 	}
 	if l.folder = a.workspace.folder; guestproto.Part(f.Payload[0]) == guestproto.PartHome {
-		l.folder, err = tree.OpenFolder(a.cell.Env["HOME"])
+		l.folder, err = fstree.OpenRoot(a.cell.Env["HOME"])
 	}
 	if err == nil {
 		err = mirror.Receive(a.conn, l.folder, math.MaxInt64/2) // the disk is the bound

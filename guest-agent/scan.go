@@ -1,21 +1,21 @@
 package guestagent
 
 import (
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
 // scan reports what changed in the workspace, and what the globs match.
 func (w *workspace) scan(conn *wire.Conn, start *guestproto.Start) error {
 	s := scanner{workspace: w, conn: conn, globs: start.Globs, globsOnly: start.GlobsOnly, present: make([]bool, len(w.baseline))}
-	if err := w.folder.Walk(tree.Visitor{Visit: s.visit, Unreadable: s.unreadable}); err != nil {
+	if err := w.folder.Walk(fstree.Visitor{Visit: s.visit, Unreadable: s.unreadable}); err != nil {
 		return err
 	}
 	for i := range w.baseline {
-		if e := &w.baseline[i]; e.Kind != tree.Dir && !s.present[i] {
+		if e := &w.baseline[i]; e.Kind != fstree.Dir && !s.present[i] {
 			finding := guestproto.Deleted
-			if tree.IsVCS(e.Path) {
+			if fstree.IsVCS(e.Path) {
 				finding |= guestproto.Derived
 			}
 			if err := s.report(finding, e); err != nil {
@@ -33,7 +33,7 @@ type scanner struct {
 	*workspace
 	guestproto.Scanned
 	conn      *wire.Conn
-	globs     tree.Globs
+	globs     fstree.Globs
 	globsOnly bool
 	present   []bool // by index in the baseline
 	derived   string // the cache or VCS folder that the walk is in, or was in last
@@ -43,35 +43,35 @@ type scanner struct {
 	visited, changes, derivedChanges, matches int
 }
 
-func (s *scanner) visit(n *tree.Node) (descend bool, err error) {
+func (s *scanner) visit(n *fstree.Node) (descend bool, err error) {
 	if s.visited++; s.visited == shortScan {
 		if err := s.conn.Flush(); err != nil {
 			return false, err
 		}
 	}
 	if s.globsOnly || s.isUntouched(n) { // so only the globs have anything to find
-		if n.Kind != tree.Dir && s.globs.Match(n.Path) {
+		if n.Kind != fstree.Dir && s.globs.Match(n.Path) {
 			return false, s.report(guestproto.Matched, &n.Entry)
 		}
 		return s.globs.MayMatchBeneath(n.Path), nil
 	}
-	derived := s.derived != "" && tree.Beneath(n.Path, s.derived)
+	derived := s.derived != "" && fstree.Beneath(n.Path, s.derived)
 	if !derived && n.Derived() {
 		derived, s.derived = true, n.Path
 	}
-	if n.Kind == tree.Dir {
+	if n.Kind == fstree.Dir {
 		return true, nil
 	}
 	var finding guestproto.Finding
-	if n.Kind != tree.Special {
-		i, known := tree.Find(s.baseline, n.Path)
-		if known = known && s.baseline[i].Kind != tree.Dir; known {
+	if n.Kind != fstree.Special {
+		i, known := fstree.Find(s.baseline, n.Path)
+		if known = known && s.baseline[i].Kind != fstree.Dir; known {
 			s.present[i] = true
 		}
 		if !known || s.differs(&s.baseline[i], &n.Entry, s.conn.Flush) {
 			finding = guestproto.Changed
 			// A cached file that came with the snapshot was wanted, and so is an edit to it.
-			if derived && (!known || tree.IsVCS(n.Path)) {
+			if derived && (!known || fstree.IsVCS(n.Path)) {
 				finding |= guestproto.Derived
 			}
 		}
@@ -82,8 +82,8 @@ func (s *scanner) visit(n *tree.Node) (descend bool, err error) {
 	return false, s.report(finding, &n.Entry)
 }
 
-func (s *scanner) isUntouched(n *tree.Node) bool {
-	if s.untouched != "" && tree.Beneath(n.Path, s.untouched) {
+func (s *scanner) isUntouched(n *fstree.Node) bool {
+	if s.untouched != "" && fstree.Beneath(n.Path, s.untouched) {
 		return true
 	}
 	if !s.cell.Untouched(n.Path, n.Stamp.Ino, n.Stamp.CTime, n.MTime) {
@@ -104,8 +104,8 @@ func (s *scanner) unreadable(path string, _ error) error {
 
 // markPresent marks what the baseline has at and beneath path.
 func (s *scanner) markPresent(path string) {
-	for i, _ := tree.Find(s.baseline, path); i < len(s.baseline); i++ {
-		if p := s.baseline[i].Path; path != "" && p != path && !tree.Beneath(p, path) {
+	for i, _ := fstree.Find(s.baseline, path); i < len(s.baseline); i++ {
+		if p := s.baseline[i].Path; path != "" && p != path && !fstree.Beneath(p, path) {
 			break
 		}
 		s.present[i] = true
@@ -113,7 +113,7 @@ func (s *scanner) markPresent(path string) {
 }
 
 // report sends as much of a finding as the bounds have room for.
-func (s *scanner) report(finding guestproto.Finding, e *tree.Entry) error {
+func (s *scanner) report(finding guestproto.Finding, e *fstree.Entry) error {
 	const change = guestproto.Changed | guestproto.Deleted | guestproto.Derived
 	within := func(flags guestproto.Finding, count *int, limit int, more *bool) {
 		if *count++; *count > limit {

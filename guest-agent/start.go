@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/internal/spawn"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/jail"
 )
 
@@ -85,7 +85,7 @@ func (c *command) vet(start *guestproto.Start) (program string, err error) {
 }
 
 // enterCwd checks the working directory, and moves the agent there to find the program.
-func enterCwd(workspace *tree.Folder, cwd string) error {
+func enterCwd(workspace *fstree.Root, cwd string) error {
 	fd, err := unix.Openat2(workspace.FD(), cwd, &unix.OpenHow{
 		Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_MAGICLINKS,
 	})
@@ -156,7 +156,7 @@ func checkDigest(program, want string) error {
 	if info, err := f.Stat(); err != nil || !info.Mode().IsRegular() {
 		return failure(guestproto.CauseDigest, fmt.Errorf("%q is not a regular file", program))
 	}
-	got, _, err := tree.CopyHashed(io.Discard, f)
+	got, _, err := fstree.CopyHashed(io.Discard, f)
 	if err == nil && got.String() != want {
 		err = fmt.Errorf("%q has the SHA-256 %s, not %s", program, got, want)
 	}

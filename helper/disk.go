@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // diskPrefix begins a disk's name, for the moment in which it has one.
@@ -27,7 +27,7 @@ func newDisk(dir string, sizeMB int64) (_ *disk, err error) {
 	if d.image, err = os.CreateTemp(dir, diskPrefix); err != nil {
 		return nil, err
 	}
-	if err = errors.Join(tree.Remove(d.image.Name()), d.format()); err == nil { // another process's sweep may have been first
+	if err = errors.Join(fstree.Remove(d.image.Name()), d.format()); err == nil { // another process's sweep may have been first
 		d.loopFS, err = newLoopFS(d.image, scratchFS)
 	}
 	if err != nil {
@@ -53,7 +53,7 @@ func (d *disk) full() (bool, error) {
 func (d *disk) wipe() bool {
 	entries, err := os.ReadDir(d.path())
 	for _, e := range entries {
-		err = errors.Join(err, tree.Remove(filepath.Join(d.path(), e.Name())))
+		err = errors.Join(err, fstree.Remove(filepath.Join(d.path(), e.Name())))
 	}
 	var fs unix.Statfs_t
 	taken, free, errHost := d.onHost()

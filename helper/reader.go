@@ -7,7 +7,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
@@ -48,17 +48,17 @@ func ReaderMain(args []string) int {
 	if err != nil || len(args) == 0 {
 		return 2
 	}
-	if tree.Serve(socket, func() (*tree.Folder, error) { return openWithin(args[0], args[1:]) }) != nil {
+	if fstree.Serve(socket, func() (*fstree.Root, error) { return openWithin(args[0], args[1:]) }) != nil {
 		return 1
 	}
 	return 0
 }
 
-func openWithin(path string, roots []string) (*tree.Folder, error) {
-	return tree.OpenIf(path, func(actual string) error {
-		if tree.Within(actual, roots...) {
+func openWithin(path string, roots []string) (*fstree.Root, error) {
+	return fstree.OpenIf(path, func(actual string) error {
+		if fstree.Within(actual, roots...) {
 			return nil
 		}
-		return tree.DeniedError(fmt.Sprintf("%s is outside the helper's workspace_roots (%s)", path, strings.Join(roots, ", ")))
+		return fstree.DeniedError(fmt.Sprintf("%s is outside the helper's workspace_roots (%s)", path, strings.Join(roots, ", ")))
 	})
 }

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/cgroup"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 const scratchPrefix = "agent-runner-"
@@ -91,7 +91,7 @@ func (s *scratch) remove(g *cgroup.Group) error {
 	if err := g.Remove(); err != nil {
 		return err
 	}
-	return tree.Remove(s.path)
+	return fstree.Remove(s.path)
 }
 
 // sweep removes the sandboxes and disks of builders that died. What resists stays for the next.

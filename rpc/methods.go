@@ -97,6 +97,8 @@ type ChangeSet struct {
 	// Source is the folder that the job's workspace was copied from, if any.
 	Source string       `json:"source,omitzero"`
 	Files  []FileChange `json:"files"`
+	// Directories are those that were made or removed, or whose permissions changed.
+	Directories []FileChange `json:"directories,omitzero"`
 	// LeftOut counts the changes that are never kept: those to secrets and
 	// version control data, and new files in caches.
 	LeftOut int `json:"left_out"`
@@ -128,6 +130,8 @@ type FileState struct {
 	Kind      FileKind `json:"kind"`
 	SizeBytes int64    `json:"size_bytes"`
 	SHA256    string   `json:"sha256"`
+	// Mode is the permissions in octal, such as "0600". It is empty for a symlink, and in a record that has none.
+	Mode string `json:"mode,omitzero"`
 }
 
 // Diff is the result of job.diff.

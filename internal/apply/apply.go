@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -24,7 +24,7 @@ type Fetch func(w io.Writer, sha256 string) error
 
 // Changes applies changes to dir, and returns those that were not there already.
 func Changes(dir string, changes []rpc.FileChange, fetch Fetch) ([]rpc.Change, error) {
-	root, err := tree.OpenFolder(dir)
+	root, err := fstree.OpenRoot(dir)
 	if err != nil {
 		return nil, err
 	}
@@ -53,11 +53,11 @@ func Changes(dir string, changes []rpc.FileChange, fetch Fetch) ([]rpc.Change, e
 }
 
 // check returns the changes that are still to be made, or refuses them all.
-func check(root *tree.Folder, changes []rpc.FileChange) (due []rpc.FileChange, err error) {
+func check(root *fstree.Root, changes []rpc.FileChange) (due []rpc.FileChange, err error) {
 	var conflicts []string
 	for _, change := range changes {
 		path := change.ExactPath()
-		if !tree.ValidPath(path) || tree.IsVCS(path) {
+		if !fstree.ValidPath(path) || fstree.IsVCS(path) {
 			return nil, fmt.Errorf("nothing was applied: %q is outside the folder, or is version control data", path)
 		}
 		now, err := stateAt(root, path)
@@ -92,17 +92,17 @@ func same(a, b *rpc.FileState) bool { return a == b || a != nil && b != nil && *
 
 // stateAt returns nil where there is no file or symlink. What else is in the
 // way, a folder or a symlink above the path, shows when the change is made.
-func stateAt(root *tree.Folder, path string) (*rpc.FileState, error) {
+func stateAt(root *fstree.Root, path string) (*rpc.FileState, error) {
 	e, err := root.Stat(path)
 	switch {
-	case errors.Is(err, fs.ErrNotExist), errors.Is(err, unix.ENOTDIR), errors.Is(err, unix.ELOOP), err == nil && e.Kind == tree.Dir:
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, unix.ENOTDIR), errors.Is(err, unix.ELOOP), err == nil && e.Kind == fstree.Dir:
 		return nil, nil //nolint:nilnil // nil is the state of nothing
 	case err != nil:
 		return nil, err
-	case e.Kind == tree.Special:
+	case e.Kind == fstree.Special:
 		return &rpc.FileState{}, nil
-	case e.Kind == tree.Symlink:
-		return &rpc.FileState{Kind: rpc.KindSymlink, SizeBytes: int64(len(e.Target)), SHA256: tree.Hash(sha256.Sum256([]byte(e.Target))).String()}, nil
+	case e.Kind == fstree.Symlink:
+		return &rpc.FileState{Kind: rpc.KindSymlink, SizeBytes: int64(len(e.Target)), SHA256: fstree.Hash(sha256.Sum256([]byte(e.Target))).String()}, nil
 	}
 	hash, err := root.HashFile(path)
 	state := &rpc.FileState{Kind: rpc.KindFile, SizeBytes: e.Size, SHA256: hash.String()}

@@ -15,20 +15,20 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // A transaction first writes every new file into a staging folder, then moves
 // the old ones there and the new ones out. Each move can be undone.
 type transaction struct {
-	root    *tree.Folder
+	root    *fstree.Root
 	staging string // relative to root
 	path    string // of staging
 	undo    []func() error
 }
 
-func begin(root *tree.Folder, dir string) (*transaction, error) {
+func begin(root *fstree.Root, dir string) (*transaction, error) {
 	t := &transaction{root: root, staging: ".agent-runner-apply-" + rand.Text()[:8]}
 	t.path = filepath.Join(dir, t.staging)
 	if err := unix.Mkdirat(root.FD(), t.staging, 0o700); err != nil {
@@ -40,7 +40,7 @@ func begin(root *tree.Folder, dir string) (*transaction, error) {
 // finish commits, or rolls back if there was an error.
 func (t *transaction) finish(cause error) error {
 	if cause == nil {
-		return tree.Remove(t.path)
+		return fstree.Remove(t.path)
 	}
 	for _, undo := range slices.Backward(t.undo) {
 		if err := undo(); err != nil {
@@ -50,7 +50,7 @@ func (t *transaction) finish(cause error) error {
 	if rpc.CodeOf(cause) != rpc.CodeConflict {
 		cause = fmt.Errorf("nothing was applied: %w", cause)
 	}
-	return errors.Join(cause, tree.Remove(t.path))
+	return errors.Join(cause, fstree.Remove(t.path))
 }
 
 func (t *transaction) staged(kind string, i int) string {
@@ -90,7 +90,7 @@ func (t *transaction) stage(change *rpc.FileChange, staged string, fetch Fetch) 
 	case change.After.Kind == rpc.KindSymlink:
 		var target strings.Builder
 		if err = fetch(&target, change.After.SHA256); err == nil {
-			_, err = t.root.Create(&tree.Entry{Path: staged, Kind: tree.Symlink, Target: target.String(), MTime: time.Now().UnixNano()}, nil)
+			_, err = t.root.Create(&fstree.Entry{Path: staged, Kind: fstree.Symlink, Target: target.String(), MTime: time.Now().UnixNano()}, nil)
 		}
 	default:
 		err = t.stageFile(change, staged, fetch)
@@ -161,7 +161,7 @@ func (t *transaction) retire(change *rpc.FileChange, kept string) error {
 func foldersNeeded(changes []rpc.FileChange) map[string]bool {
 	needed := map[string]bool{}
 	for _, change := range changes {
-		for dir, _ := tree.Split(change.ExactPath()); dir != "" && change.After != nil; dir, _ = tree.Split(dir) {
+		for dir, _ := fstree.Split(change.ExactPath()); dir != "" && change.After != nil; dir, _ = fstree.Split(dir) {
 			needed[dir] = true
 		}
 	}
@@ -170,7 +170,7 @@ func foldersNeeded(changes []rpc.FileChange) map[string]bool {
 
 // pruneAbove removes the folders that a deletion has left empty, as git does.
 func (t *transaction) pruneAbove(path string, needed map[string]bool) {
-	if dir, _ := tree.Split(path); dir != "" && !needed[dir] && t.prune(dir) {
+	if dir, _ := fstree.Split(path); dir != "" && !needed[dir] && t.prune(dir) {
 		t.pruneAbove(dir, needed)
 	}
 }
@@ -196,7 +196,7 @@ func (t *transaction) pruneAll(dir string) bool {
 	f := os.NewFile(uintptr(fd), dir)
 	names, _ := f.Readdirnames(-1) // prune notices what this misses
 	f.Close()
-	stays := func(name string) bool { return !t.pruneAll(tree.Join(dir, name)) }
+	stays := func(name string) bool { return !t.pruneAll(fstree.Join(dir, name)) }
 	return !slices.ContainsFunc(names, stays) && t.prune(dir)
 }
 
@@ -205,7 +205,7 @@ func (t *transaction) install(change *rpc.FileChange, staged string) error {
 		return nil
 	}
 	path := change.ExactPath()
-	dir, _ := tree.Split(path)
+	dir, _ := fstree.Split(path)
 	err := t.makeFolder(dir)
 	if err == nil {
 		t.pruneAll(path)
@@ -228,7 +228,7 @@ func (t *transaction) makeFolder(dir string) error {
 	if !errors.Is(err, fs.ErrNotExist) || dir == "" {
 		return err
 	}
-	parent, _ := tree.Split(dir)
+	parent, _ := fstree.Split(dir)
 	if err := t.makeFolder(parent); err != nil {
 		return err
 	}

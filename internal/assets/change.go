@@ -17,8 +17,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/rootonly"
-	"github.com/agent-runner/agent-runner/internal/tree"
 )
 
 // partialPrefix marks a folder that is being filled or deleted. One that nobody
@@ -179,7 +179,7 @@ func (s Shelf) sweep() {
 		held.Close()
 	}
 	for _, partial := range abandoned {
-		_ = tree.Remove(partial.Name())
+		_ = fstree.Remove(partial.Name())
 		partial.Close()
 	}
 }

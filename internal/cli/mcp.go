@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/mcpdoor"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -60,7 +60,7 @@ func mcpCommand(t *target) *cobra.Command {
 func usualRoots(from string) []string {
 	roots := []string{os.TempDir()}
 	home, _ := os.UserHomeDir()
-	if here, err := os.Getwd(); err == nil && here != "/" && !tree.Within(home, here) {
+	if here, err := os.Getwd(); err == nil && here != "/" && !fstree.Within(home, here) {
 		roots = append(roots, here)
 	}
 	if from != "" {

@@ -16,7 +16,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/agent-runner/agent-runner/daemon"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -82,7 +82,7 @@ func exists(path string) bool {
 	return err == nil
 }
 
-func isStore(dir string) bool { return exists(filepath.Join(dir, tree.StoreMarker)) }
+func isStore(dir string) bool { return exists(filepath.Join(dir, fstree.StoreMarker)) }
 
 // namedSocket returns the socket that the user asked for, or "".
 func (t *target) namedSocket() (string, error) {

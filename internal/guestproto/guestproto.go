@@ -11,7 +11,7 @@
 //	Resize, Further, Tunnel      -> <- Further, Tunnel
 //	                             <-  Exit                   nothing of the job runs any more
 //	                             <-  Found ..., Scanned
-//	tree.TypeFetch ...           ->
+//	fstree.TypeFetch ...           ->
 //	                             <-  content ...
 //	hangs up                         exits
 //
@@ -26,7 +26,7 @@ package guestproto
 import (
 	"time"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
@@ -37,7 +37,7 @@ const Version = 4
 const (
 	TypeHello wire.Type = 32 + iota
 	TypeFailure
-	TypeEntry // an encoded tree.Entry with its hash; a file's content follows
+	TypeEntry // an encoded fstree.Entry with its hash; a file's content follows
 	TypeExpect
 	TypeKept   // encoded entries that the workspace's layer has already
 	TypeRemove // a path in that layer
@@ -58,7 +58,7 @@ const (
 	TypeStdoutSkipped // a Skipped
 	TypeStderrSkipped // a Skipped
 	TypeExit
-	TypeFound // one byte of Finding, then an encoded tree.Entry
+	TypeFound // one byte of Finding, then an encoded fstree.Entry
 	TypeScanned
 )
 
@@ -120,7 +120,7 @@ type Start struct {
 	// Timeout, unless zero, acts as a Kill frame: the daemon may be stopped when it is due.
 	Timeout time.Duration
 	// Globs name the files that the scan after the exit reports, changed or not.
-	Globs tree.Globs
+	Globs fstree.Globs
 	// GlobsOnly spares that scan the search for changes.
 	GlobsOnly      bool
 	Stdout, Stderr Keep

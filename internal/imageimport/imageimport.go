@@ -20,7 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/assets"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // stagingFolder is where the tree lies beside the file system until that is written.
@@ -53,7 +53,7 @@ func Build(ctx context.Context, source, dir string, progress func(Progress)) (as
 	if err == nil {
 		err = tools.write(ctx, dir, size, progress)
 	}
-	if left := tree.Remove(filepath.Join(dir, stagingFolder)); err == nil {
+	if left := fstree.Remove(filepath.Join(dir, stagingFolder)); err == nil {
 		err = left
 	}
 	if err == nil {

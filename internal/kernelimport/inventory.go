@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // A file is a part of a source that may be needed.
@@ -90,7 +90,7 @@ func (inv *inventory) addMember(source, name string, content io.Reader) error {
 		return nil
 	}
 	start := inv.spooled
-	size, err := tree.Copy(io.NewOffsetWriter(inv.spool, start), io.LimitReader(content, maxPackage-start+1))
+	size, err := fstree.Copy(io.NewOffsetWriter(inv.spool, start), io.LimitReader(content, maxPackage-start+1))
 	if err != nil {
 		return err
 	}
@@ -163,7 +163,7 @@ func distinct(ctx context.Context, kernels []*file) (kept []*file, err error) {
 	for _, f := range kernels {
 		places[place{f.source, f.path}] = true
 	}
-	seen := map[tree.Hash]bool{}
+	seen := map[fstree.Hash]bool{}
 	for _, f := range kernels {
 		dir, base := path.Split(trimCompression(f.path))
 		if rest, ok := strings.CutPrefix(base, "vmlinux"); ok && places[place{f.source, dir + "vmlinuz" + rest}] {
@@ -173,7 +173,7 @@ func distinct(ctx context.Context, kernels []*file) (kept []*file, err error) {
 		if err != nil {
 			return nil, err
 		}
-		sum, _, err := tree.CopyHashed(io.Discard, bounded(ctx, r, maxPackage))
+		sum, _, err := fstree.CopyHashed(io.Discard, bounded(ctx, r, maxPackage))
 		r.Close()
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", f, err)

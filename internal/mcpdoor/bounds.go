@@ -9,7 +9,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -81,7 +81,7 @@ func (d *door) bindSource(w *rpc.Workspace) error {
 	if resolved, missing := filepath.EvalSymlinks(actual); missing == nil {
 		actual = resolved
 	}
-	if err != nil || !tree.Within(actual, d.Roots...) || tree.IsPrivate(actual) {
+	if err != nil || !fstree.Within(actual, d.Roots...) || fstree.IsPrivate(actual) {
 		return refusal(rpc.CodePathDenied, "the user can add a folder by starting this server with --root", "workspace.path must be within %q, and no secret path or store", d.Roots)
 	}
 	w.Path = actual

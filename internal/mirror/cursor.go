@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // A handle is a file or folder held by a descriptor, through which its owner
@@ -21,7 +21,7 @@ type handle struct {
 }
 
 // hold needs no right to the entry itself. One of another kind counts as not there.
-func hold(parent int, name string, kind tree.Kind) (*handle, error) {
+func hold(parent int, name string, kind fstree.Kind) (*handle, error) {
 	fd, err := open(parent, name, unix.O_PATH, 0)
 	if err != nil {
 		return nil, err
@@ -29,11 +29,11 @@ func hold(parent int, name string, kind tree.Kind) (*handle, error) {
 	return newHandle(fd, kind)
 }
 
-func newHandle(fd int, kind tree.Kind) (*handle, error) {
+func newHandle(fd int, kind fstree.Kind) (*handle, error) {
 	var st unix.Stat_t
 	err := unix.Fstat(fd, &st)
 	if err == nil && kindOf(&st) != kind {
-		if err = unix.ENOENT; kind == tree.Dir {
+		if err = unix.ENOENT; kind == fstree.Dir {
 			err = unix.ENOTDIR
 		}
 	}
@@ -124,7 +124,7 @@ func setTime(fd int, mtime int64) error {
 
 // A cursor holds the folders from a root down to one. Neighbours in a walk share most.
 type cursor struct {
-	root  *tree.Folder
+	root  *fstree.Root
 	held  []*handle // the root, then one for each of trail
 	trail []string
 	err   error // the first from releasing a folder
@@ -139,7 +139,7 @@ func (c *cursor) enterOr(dir string, create func(parent *handle, name string) er
 		if err != nil {
 			return nil, err
 		}
-		root, err := newHandle(fd, tree.Dir)
+		root, err := newHandle(fd, fstree.Dir)
 		if err != nil {
 			return nil, err
 		}
@@ -158,10 +158,10 @@ func (c *cursor) enterOr(dir string, create func(parent *handle, name string) er
 			return nil, unix.EINVAL
 		}
 		parent := c.held[depth]
-		next, err := hold(parent.fd, name, tree.Dir)
+		next, err := hold(parent.fd, name, fstree.Dir)
 		if errors.Is(err, unix.ENOENT) && create != nil {
 			if err = create(parent, name); err == nil {
-				next, err = hold(parent.fd, name, tree.Dir)
+				next, err = hold(parent.fd, name, fstree.Dir)
 			}
 		}
 		if err != nil {
@@ -176,7 +176,7 @@ func (c *cursor) enterOr(dir string, create func(parent *handle, name string) er
 
 // parent moves to the folder of path, and returns it with the last name.
 func (c *cursor) parent(path string, create func(*handle, string) error) (*handle, string, error) {
-	dir, name := tree.Split(path)
+	dir, name := fstree.Split(path)
 	if name == "" || name == "." || name == ".." {
 		return nil, "", unix.EINVAL
 	}

@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // A Step makes one folder, symlink or file, with all its names, as it should be.
@@ -31,12 +31,12 @@ func Diff(from, to []Entry, same func(was, is *Entry) bool) Plan {
 	names := map[string][]int{}    // the further names of files, by their first
 	next := 0
 	for i := range from {
-		for next < len(to) && tree.Compare(to[next].Path, from[i].Path) < 0 {
+		for next < len(to) && fstree.Compare(to[next].Path, from[i].Path) < 0 {
 			next++
 		}
 		if next < len(to) && to[next].Path == from[i].Path && to[next].Kind == from[i].Kind {
 			was[next] = &from[i]
-		} else if next == len(to) || to[next].Path != from[i].Path || from[i].Kind == tree.Dir || to[next].Kind == tree.Dir {
+		} else if next == len(to) || to[next].Path != from[i].Path || from[i].Kind == fstree.Dir || to[next].Kind == fstree.Dir {
 			plan.Removals = append(plan.Removals, from[i]) // a file and a symlink replace each other in one step
 		}
 	}
@@ -49,9 +49,9 @@ func Diff(from, to []Entry, same func(was, is *Entry) bool) Plan {
 	files := fileMatcher{to: to, was: was, same: same, kept: map[string]bool{}}
 	// What shrinks goes first, to make room. Then comes what was only moved, and is gone from its old place.
 	var shrinking, moved []Step
-	removed := map[tree.Stamp]bool{}
+	removed := map[fstree.Stamp]bool{}
 	for i := range plan.Removals {
-		removed[plan.Removals[i].inode()] = plan.Removals[i].Kind == tree.File
+		removed[plan.Removals[i].inode()] = plan.Removals[i].Kind == fstree.File
 	}
 	for i := range to {
 		is, old := &to[i], was[i]
@@ -59,7 +59,7 @@ func Diff(from, to []Entry, same func(was, is *Entry) bool) Plan {
 		switch {
 		case is.Link != "":
 			continue
-		case is.Kind == tree.File:
+		case is.Kind == fstree.File:
 			step = files.step(append([]int{i}, names[is.Path]...))
 		case old != nil && old.Target == is.Target:
 			step.SameContent, step.SameMode, step.SameTime = true, old.Mode == is.Mode, old.MTime == is.MTime
@@ -86,7 +86,7 @@ type fileMatcher struct {
 	kept map[string]bool // by first name: a file that stays can be only one of those wanted
 }
 
-func (e *Entry) inode() tree.Stamp { return tree.Stamp{Dev: e.Stamp.Dev, Ino: e.Stamp.Ino} }
+func (e *Entry) inode() fstree.Stamp { return fstree.Stamp{Dev: e.Stamp.Dev, Ino: e.Stamp.Ino} }
 
 func (e *Entry) firstName() string { return cmp.Or(e.Link, e.Path) }
 

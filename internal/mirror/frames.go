@@ -3,7 +3,7 @@ package mirror
 import (
 	"strings"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
@@ -36,15 +36,15 @@ type header Step
 func (h *header) Fields(c *wire.Codec) {
 	kind, mode := uint64(h.Kind), uint64(h.Mode&Copied)
 	wire.Numbers(c, &kind, &mode)
-	h.Kind, h.Mode = tree.Kind(min(kind, uint64(tree.Special))), Mode(mode)&Copied
+	h.Kind, h.Mode = fstree.Kind(min(kind, uint64(fstree.Special))), Mode(mode)&Copied
 	wire.Numbers(c, &h.Size, &h.MTime)
 	wire.Text(c, &h.Path, &h.Target)
 	c.Bools(&h.SameContent, &h.SameMode, &h.SameTime)
 }
 
 func (h *header) valid() bool {
-	return h.Kind >= tree.Dir && h.Kind < tree.Special && tree.ValidPath(h.Path) && h.Size >= 0 &&
-		(h.Kind == tree.Symlink) == (h.Target != "") && len(h.Target) <= tree.MaxPath && strings.IndexByte(h.Target, 0) < 0
+	return h.Kind >= fstree.Dir && h.Kind < fstree.Special && fstree.ValidPath(h.Path) && h.Size >= 0 &&
+		(h.Kind == fstree.Symlink) == (h.Target != "") && len(h.Target) <= fstree.MaxPath && strings.IndexByte(h.Target, 0) < 0
 }
 
-func (s *Step) hasData() bool { return s.Kind == tree.File && !s.SameContent }
+func (s *Step) hasData() bool { return s.Kind == fstree.File && !s.SameContent }

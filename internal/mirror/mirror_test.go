@@ -24,12 +24,12 @@ func must[T any](v T, err error) T { return mirrortest.Must(v, err) }
 
 func sent(from *mirrortest.Tree, since *Listing) []byte {
 	var stream bytes.Buffer
-	check(Send(wire.NewConn(&stream), from.Folder, since))
+	check(Send(wire.NewConn(&stream), from.Root, since))
 	return stream.Bytes()
 }
 
 func receive(stream []byte, into *mirrortest.Tree, maxBytes int64) error {
-	return Receive(wire.NewConn(bytes.NewBuffer(stream)), into.Folder, maxBytes)
+	return Receive(wire.NewConn(bytes.NewBuffer(stream)), into.Root, maxBytes)
 }
 
 // settle waits until Scan trusts the stamps of what has been written.
@@ -42,7 +42,7 @@ func pair(t *testing.T, script string) (host, guest *mirrortest.Tree, since *Lis
 	host.Shell(script)
 	check(receive(sent(host, nil), guest, plenty))
 	settle()
-	return host, guest, must(Scan(guest.Folder))
+	return host, guest, must(Scan(guest.Root))
 }
 
 func TestUnprivileged(t *testing.T) { mirrortest.RerunUnprivileged(t) }
@@ -62,7 +62,7 @@ func TestTheReceiverEqualsTheSenderAfterRandomEdits(t *testing.T) {
 				if seed%4 == 0 {
 					settle()
 				}
-				since = must(Scan(from.Folder))
+				since = must(Scan(from.Root))
 			}
 		})
 	}
@@ -78,7 +78,7 @@ func TestAProjectGoesThereAndBack(t *testing.T) {
 			t.Errorf("the copied environment has the prefix %s", prefix)
 		}
 	}
-	since := must(Scan(guest.Folder))
+	since := must(Scan(guest.Root))
 	guest.Shell("echo more >>site/pkg/lib.py; chmod -R u+rwx mod locked; rm -r mod locked .venv -f")
 	check(receive(sent(guest, since), host, plenty))
 	host.Expect(t, guest.Describe())
@@ -119,10 +119,10 @@ func TestAnEditThatLeavesTheStampIsSeen(t *testing.T) {
 	var since *Listing
 	for since == nil || since.Entries[0].Hash == [32]byte{} { // until both fall in one tick
 		guest.Write("f", "old")
-		since = must(Scan(guest.Folder))
+		since = must(Scan(guest.Root))
 	}
 	guest.Write("f", "new")
-	now := must(List(guest.Folder, nil))[0]
+	now := must(List(guest.Root, nil))[0]
 	since.Entries[0].Stamp, since.Entries[0].MTime = now.Stamp, now.MTime // as with a coarse clock
 	check(receive(sent(guest, since), host, plenty))
 	host.Expect(t, guest.Describe())
@@ -135,7 +135,7 @@ func TestAnEditThroughAMappingOnTmpfsIsSeen(t *testing.T) {
 	host, guest := mirrortest.New(t), mirrortest.In(t, "/dev/shm")
 	guest.Write("f", "old")
 	settle()
-	since := must(Scan(guest.Folder))
+	since := must(Scan(guest.Root))
 	f := must(os.OpenFile(guest.Path("f"), os.O_RDWR, 0))
 	defer f.Close()
 	page := must(unix.Mmap(int(f.Fd()), 0, 3, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))
@@ -171,7 +171,7 @@ func TestOnlyNetGrowthIsBounded(t *testing.T) {
 func TestHolesCostNothing(t *testing.T) {
 	host, guest := mirrortest.New(t), mirrortest.New(t)
 	guest.Shell("head -c 1000000 /dev/zero >f; truncate -s 100G f; echo middle >>f; truncate -s 200G f")
-	must(Scan(guest.Folder))
+	must(Scan(guest.Root))
 	stream := sent(guest, nil)
 	check(receive(stream, host, 4096))
 	st, middle := host.Status("f"), host.Shell("dd if=f bs=4096 skip=26214400 count=1 status=none")
@@ -197,7 +197,7 @@ func TestASendThatFailsEndsTheReceive(t *testing.T) {
 	from := mirrortest.New(t)
 	check(os.MkdirAll(from.Path(strings.Repeat("d/", 257)), 0o700))
 	var stream bytes.Buffer
-	sendErr := Send(wire.NewConn(&stream), from.Folder, nil)
+	sendErr := Send(wire.NewConn(&stream), from.Root, nil)
 	if err := receive(stream.Bytes(), mirrortest.New(t), plenty); sendErr == nil || !strings.Contains(fmt.Sprint(err), "too long") {
 		t.Errorf("got %v and %v", sendErr, err)
 	}
@@ -207,14 +207,14 @@ func TestSwappedSymlinksLeadNowhere(t *testing.T) {
 	model, raced := mirrortest.New(t), mirrortest.New(t)
 	model.Swappable()
 	fill := sent(model, nil)
-	since := must(Scan(model.Folder))
+	since := must(Scan(model.Root))
 	model.Shell("chmod 700 d d/sub; rm -rf d f g")
 	removal := sent(model, since)
 	defer raced.Swap(t)()
 	for range 150 {
 		_ = receive(fill, raced, plenty) // it may lose the race, but not leave the tree
 		var stream bytes.Buffer
-		_ = Send(wire.NewConn(&stream), raced.Folder, nil)
+		_ = Send(wire.NewConn(&stream), raced.Root, nil)
 		if bytes.Contains(stream.Bytes(), []byte(mirrortest.Bait)) {
 			t.Fatal("a file outside the tree was sent")
 		}

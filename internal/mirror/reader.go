@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
@@ -17,7 +17,7 @@ type Reader struct {
 }
 
 // NewReader returns a Reader, which must be closed.
-func NewReader(root *tree.Folder) *Reader { return &Reader{cursor: cursor{root: root}} }
+func NewReader(root *fstree.Root) *Reader { return &Reader{cursor: cursor{root: root}} }
 
 // Close gives the folders their modes back.
 func (r *Reader) Close() error { return r.cursor.close() }
@@ -54,7 +54,7 @@ func (r *Reader) Open(path string) (*File, error) {
 		return nil, failed("open", path, err)
 	}
 	var st unix.Stat_t
-	if err = unix.Fstat(fd, &st); err == nil && kindOf(&st) != tree.File {
+	if err = unix.Fstat(fd, &st); err == nil && kindOf(&st) != fstree.File {
 		err = unix.ENOENT
 	}
 	if err != nil {
@@ -65,7 +65,7 @@ func (r *Reader) Open(path string) (*File, error) {
 }
 
 func openUnreadable(parent int, name string) (int, error) {
-	h, err := hold(parent, name, tree.File)
+	h, err := hold(parent, name, fstree.File)
 	if err != nil {
 		return -1, err
 	}
@@ -105,7 +105,7 @@ func (f *File) CleanPages() {
 // Close closes the file.
 func (f *File) Close() error { return unix.Close(f.fd) }
 
-// pieces is tree.Pieces for the whole file, and does not read its holes.
+// pieces is fstree.Pieces for the whole file, and does not read its holes.
 func (f *File) pieces(buffer []byte, use func(offset int64, data []byte) error) error {
 	for f.offset < f.size {
 		if f.size > int64(len(buffer)) {
@@ -119,7 +119,7 @@ func (f *File) pieces(buffer []byte, use func(offset int64, data []byte) error) 
 		}
 		start := f.offset
 		n, readErr := io.ReadFull(f, buffer)
-		if err := tree.Pieces(start, buffer[:n], use); err != nil {
+		if err := fstree.Pieces(start, buffer[:n], use); err != nil {
 			return err
 		}
 		if errors.Is(readErr, io.EOF) || errors.Is(readErr, io.ErrUnexpectedEOF) {

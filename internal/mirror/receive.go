@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
@@ -20,7 +20,7 @@ import (
 // After any other error the connection is of no further use, and each file is either as
 // it was or as it was sent. A step that someone else's change has made impossible
 // does not stop the others, but is an error in the end.
-func Receive(conn *wire.Conn, into *tree.Folder, maxBytes int64) error {
+func Receive(conn *wire.Conn, into *fstree.Root, maxBytes int64) error {
 	r := receiver{conn: conn, writer: NewWriter(into, maxBytes)}
 	if err := cmp.Or(r.run(), r.writer.Close(), r.conflict); err != nil || r.leftOut.Count == 0 {
 		return err
@@ -63,7 +63,7 @@ func (r *receiver) run() error {
 		case err != nil:
 		case f.Type == typeRemove && r.names == 0:
 			err = r.remove(f)
-		case f.Type == typeLink && tree.ValidPath(string(f.Payload)):
+		case f.Type == typeLink && fstree.ValidPath(string(f.Payload)):
 			r.links = append(r.links, string(f.Payload))
 			err = r.count(&r.names, len(f.Payload))
 		case f.Type == typeStep:
@@ -92,8 +92,8 @@ func (r *receiver) next() (wire.Frame, error) {
 
 func (r *receiver) count(counter *int, pathBytes int) error {
 	*counter, r.pathBytes = *counter+1, r.pathBytes+pathBytes
-	if *counter > tree.MaxEntries {
-		return tree.ErrTooMany
+	if *counter > fstree.MaxEntries {
+		return fstree.ErrTooMany
 	}
 	if r.pathBytes > maxPathBytes {
 		return fmt.Errorf("%w: their paths alone have more than %d MiB", ErrTooLarge, maxPathBytes>>20)
@@ -106,8 +106,8 @@ func (r *receiver) parse(f wire.Frame, counter *int) (*Step, error) {
 	if err != nil {
 		return nil, err
 	}
-	if !h.valid() || h.Kind != tree.File && len(r.links) > 0 {
-		return nil, fmt.Errorf("%w: %w", wire.ErrProtocol, tree.ErrMalformed)
+	if !h.valid() || h.Kind != fstree.File && len(r.links) > 0 {
+		return nil, fmt.Errorf("%w: %w", wire.ErrProtocol, fstree.ErrMalformed)
 	}
 	h.Links, r.links = r.links, nil
 	return (*Step)(&h), r.count(counter, len(h.Path)+len(h.Target))
@@ -158,7 +158,7 @@ func (r *receiver) step(f wire.Frame) error {
 }
 
 func (r *receiver) passOver(_ int64, data []byte) error {
-	if r.passedOver += int64(max(len(data), tree.BlockSize)); r.passedOver > maxPassedOver {
+	if r.passedOver += int64(max(len(data), fstree.BlockSize)); r.passedOver > maxPassedOver {
 		return ErrTooLarge
 	}
 	return nil
@@ -174,7 +174,7 @@ func (r *receiver) content(size int64, write func(offset int64, data []byte) err
 			return f.Unexpected()
 		}
 		offset, data := int64(binary.BigEndian.Uint64(f.Payload)), f.Payload[offsetSize:]
-		if offset < end || offset%tree.BlockSize != 0 || offset > size-int64(len(data)) {
+		if offset < end || offset%fstree.BlockSize != 0 || offset > size-int64(len(data)) {
 			return fmt.Errorf("%w: data out of place", wire.ErrProtocol)
 		}
 		if err := write(offset, data); err != nil {

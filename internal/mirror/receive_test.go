@@ -13,8 +13,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/mirror/mirrortest"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
@@ -24,37 +24,39 @@ func frame(t wire.Type, payload []byte) []byte {
 	return stream.Bytes()
 }
 
-func stepFrame(t wire.Type, e tree.Entry, sameContent bool) []byte {
+func stepFrame(t wire.Type, e fstree.Entry, sameContent bool) []byte {
 	return frame(t, wire.Encode(&header{Entry: Entry{Entry: e, Mode: 0o777}, SameContent: sameContent}))
 }
 
 func fileFrames(path string, size int64, offsets ...int64) []byte {
-	stream := stepFrame(typeStep, tree.Entry{Path: path, Kind: tree.File, Size: size}, false)
+	stream := stepFrame(typeStep, fstree.Entry{Path: path, Kind: fstree.File, Size: size}, false)
 	for _, offset := range offsets {
 		stream = append(stream, frame(typeData, append(binary.BigEndian.AppendUint64(nil, uint64(offset)), 'x'))...)
 	}
 	return append(stream, frame(typeEnd, nil)...)
 }
 
-const hostileRoom = 4 * tree.BlockSize
+const hostileRoom = 4 * fstree.BlockSize
 
 // hostile are streams that must fail, for the tree that besieged makes.
 func hostile() map[string][]byte {
 	link := func(path string) []byte { return frame(typeLink, []byte(path)) }
-	keep := func(path string) []byte { return stepFrame(typeStep, tree.Entry{Path: path, Kind: tree.File}, true) }
+	keep := func(path string) []byte {
+		return stepFrame(typeStep, fstree.Entry{Path: path, Kind: fstree.File}, true)
+	}
 	streams := map[string][]byte{
 		"up":                   fileFrames("../outside/f", 1, 0),
-		"the root":             stepFrame(typeStep, tree.Entry{Kind: tree.Dir}, false),
+		"the root":             stepFrame(typeStep, fstree.Entry{Kind: fstree.Dir}, false),
 		"through a symlink":    fileFrames("out/f", 1, 0),
 		"a mode through one":   keep("out/f"),
 		"a link from one":      slices.Concat(link("stolen"), keep("outf")),
 		"a link through one":   slices.Concat(link("out/new"), keep("f")),
 		"a link up":            slices.Concat(link("../outside/new"), keep("f")),
-		"a link to a folder":   slices.Concat(link("l"), stepFrame(typeStep, tree.Entry{Path: "d", Kind: tree.Dir}, false)),
+		"a link to a folder":   slices.Concat(link("l"), stepFrame(typeStep, fstree.Entry{Path: "d", Kind: fstree.Dir}, false)),
 		"a link to nothing":    link("l"),
-		"a removal up":         stepFrame(typeRemove, tree.Entry{Path: "../outside/f", Kind: tree.File}, false),
-		"a late removal":       slices.Concat(keep("f"), stepFrame(typeRemove, tree.Entry{Path: "f", Kind: tree.File}, false)),
-		"a device":             stepFrame(typeStep, tree.Entry{Path: "dev", Kind: tree.Special}, false),
+		"a removal up":         stepFrame(typeRemove, fstree.Entry{Path: "../outside/f", Kind: fstree.File}, false),
+		"a late removal":       slices.Concat(keep("f"), stepFrame(typeRemove, fstree.Entry{Path: "f", Kind: fstree.File}, false)),
+		"a device":             stepFrame(typeStep, fstree.Entry{Path: "dev", Kind: fstree.Special}, false),
 		"a negative size":      fileFrames("g", -1),
 		"data past the size":   fileFrames("g", 1, 4096),
 		"data twice":           fileFrames("g", 1, 0, 0),
@@ -81,7 +83,7 @@ func besieged(t *testing.T, stream []byte) error {
 		return []syscall.Stat_t{both.Status(""), both.Status("outside"), both.Status("outside/f")}
 	}
 	before := outside()
-	root := must(tree.OpenFolder(both.Path("root")))
+	root := must(fstree.OpenRoot(both.Path("root")))
 	defer root.Close()
 	err := Receive(wire.NewConn(bytes.NewBuffer(stream)), root, hostileRoom)
 	if !slices.Equal(before, outside()) {
@@ -102,7 +104,7 @@ func besieged(t *testing.T, stream []byte) error {
 	for _, bytes := range space {
 		total += bytes
 	}
-	if total > hostileRoom+4*tree.BlockSize { // what was there, and a block of extents
+	if total > hostileRoom+4*fstree.BlockSize { // what was there, and a block of extents
 		t.Errorf("the files take %d bytes", total)
 	}
 	return err
@@ -119,8 +121,8 @@ func TestHostileStreamsAreRefused(t *testing.T) {
 }
 
 func TestAStreamsNamesAreBounded(t *testing.T) {
-	stream := bytes.Repeat(frame(typeLink, []byte("l")), tree.MaxEntries+1)
-	if err := besieged(t, stream); !errors.Is(err, tree.ErrTooMany) {
+	stream := bytes.Repeat(frame(typeLink, []byte("l")), fstree.MaxEntries+1)
+	if err := besieged(t, stream); !errors.Is(err, fstree.ErrTooMany) {
 		t.Errorf("got %v", err)
 	}
 }
@@ -132,7 +134,7 @@ func FuzzReceive(f *testing.F) {
 	honest := mirrortest.New(f)
 	honest.Shell("mkdir out f; echo x >f/x; ln f/x d; ln -s f/x l; chmod 555 f")
 	f.Add(sent(honest, nil))
-	since := must(Scan(honest.Folder))
+	since := must(Scan(honest.Root))
 	honest.Shell("chmod 700 f; rm -r f out")
 	f.Add(sent(honest, since))
 	f.Fuzz(func(t *testing.T, stream []byte) { _ = besieged(t, stream) })

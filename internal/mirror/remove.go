@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 const (
@@ -14,14 +14,14 @@ const (
 	removeDepth = 32
 	removeBatch = 4096
 	// removeNames ends the removal of a tree that a job fills as fast.
-	removeNames = 16 * tree.MaxEntries
+	removeNames = 16 * fstree.MaxEntries
 )
 
 // Remove removes an entry, unless someone else has made a folder of it or the
 // reverse, or has put something in it.
 func (w *Writer) Remove(e *Entry) error {
 	dir, name, err := w.cursor.parent(e.Path, nil)
-	if err == nil && e.Kind == tree.Dir {
+	if err == nil && e.Kind == fstree.Dir {
 		err = w.rmdir(dir, name)
 	} else if err == nil {
 		err = w.unlink(dir, name)
@@ -62,12 +62,12 @@ func (w *Writer) rmdir(dir *handle, name string) error {
 	dir.alter()
 	err := unix.Unlinkat(dir.fd, name, unix.AT_REMOVEDIR)
 	if err == nil {
-		w.room += tree.BlockSize
+		w.room += fstree.BlockSize
 	}
 	return err
 }
 
-// A removal is that of one tree. Unlike tree.Remove, it may meet a running job.
+// A removal is that of one tree. Unlike fstree.Remove, it may meet a running job.
 type removal struct {
 	*Writer
 	top  *handle
@@ -86,7 +86,7 @@ func (r *removal) remove(parent *handle, name string, depth int) error {
 	if err := r.unlink(parent, name); !errors.Is(err, unix.EISDIR) {
 		return err
 	}
-	dir, err := hold(parent.fd, name, tree.Dir)
+	dir, err := hold(parent.fd, name, fstree.Dir)
 	if err != nil {
 		return err
 	}

@@ -19,7 +19,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // A Mode is the bits that chmod sets.
@@ -32,7 +32,7 @@ func modeOf(st *unix.Stat_t) Mode { return Mode(st.Mode & 0o7777) }
 
 // An Entry is a folder, a file or a symlink.
 type Entry struct {
-	tree.Entry
+	fstree.Entry
 	Mode Mode // zero for a symlink
 	// Link is the first path of a file that has several, and empty at that first.
 	Link string
@@ -42,11 +42,11 @@ type Entry struct {
 
 // A Listing is a tree at one time.
 type Listing struct {
-	Entries []Entry // in the order of tree.Compare
+	Entries []Entry // in the order of fstree.Compare
 }
 
 // Scan lists a tree, so that Send can tell later what has changed.
-func Scan(root *tree.Folder) (*Listing, error) {
+func Scan(root *fstree.Root) (*Listing, error) {
 	var clock unix.Timespec // the one that stamps files
 	if err := unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &clock); err != nil {
 		return nil, err
@@ -60,12 +60,12 @@ func Scan(root *tree.Folder) (*Listing, error) {
 	var volume unix.Statfs_t
 	unstamped := unix.Fstatfs(root.FD(), &volume) == nil && volume.Type == unix.TMPFS_MAGIC
 	reader := NewReader(root)
-	hashes := map[string]tree.Hash{}
+	hashes := map[string]fstree.Hash{}
 	for i := range entries {
 		e := &entries[i]
 		if e.Link != "" {
 			e.Hash = hashes[e.Link]
-		} else if e.Kind == tree.File && (unstamped || !settled(e.Stamp.CTime, clock.Nano())) {
+		} else if e.Kind == fstree.File && (unstamped || !settled(e.Stamp.CTime, clock.Nano())) {
 			if e.Hash, err = reader.fingerprint(e.Path); err != nil && !Gone(err) {
 				return nil, errors.Join(err, reader.Close())
 			}
@@ -83,10 +83,10 @@ func settled(ctime, now int64) bool {
 }
 
 // fingerprint stands for a file's content, and costs nothing for its holes.
-func (r *Reader) fingerprint(path string) (tree.Hash, error) {
+func (r *Reader) fingerprint(path string) (fstree.Hash, error) {
 	f, err := r.Open(path)
 	if err != nil {
-		return tree.Hash{}, err
+		return fstree.Hash{}, err
 	}
 	defer f.Close()
 	digest := sha256.New()
@@ -95,12 +95,12 @@ func (r *Reader) fingerprint(path string) (tree.Hash, error) {
 		digest.Write(data)
 		return nil
 	})
-	return tree.Hash(digest.Sum(nil)), err
+	return fstree.Hash(digest.Sum(nil)), err
 }
 
 // List returns a tree's entries, and reads no file. If enter is not nil, only the
 // folders that it accepts are looked into, and a path that is too long is no error.
-func List(root *tree.Folder, enter func(path string) bool) ([]Entry, error) {
+func List(root *fstree.Root, enter func(path string) bool) ([]Entry, error) {
 	l := lister{cursor: cursor{root: root}, wanted: enter, firsts: map[[2]uint64]string{}, scratch: make([]byte, 32<<10)}
 	if err := errors.Join(l.list(""), l.close()); err != nil {
 		return nil, err
@@ -120,31 +120,31 @@ func (l *lister) list(path string) error {
 	dir, err := l.enter(path)
 	var names []string
 	if err == nil {
-		names, err = dir.names(l.scratch, tree.MaxEntries+1)
+		names, err = dir.names(l.scratch, fstree.MaxEntries+1)
 	}
 	switch {
 	case Gone(err):
 		return nil
 	case err != nil:
 		return failed("list", path, err)
-	case len(names) > tree.MaxEntries:
-		return tree.ErrTooMany
+	case len(names) > fstree.MaxEntries:
+		return fstree.ErrTooMany
 	}
 	slices.Sort(names)
 	for _, name := range names {
-		e, err := l.describe(dir.fd, name, tree.Join(path, name))
+		e, err := l.describe(dir.fd, name, fstree.Join(path, name))
 		switch {
-		case Gone(err) || e.Kind == tree.Special:
+		case Gone(err) || e.Kind == fstree.Special:
 			continue
 		case err != nil:
 			return failed("stat", e.Path, err)
-		case len(l.entries) == tree.MaxEntries:
-			return tree.ErrTooMany
-		case l.wanted == nil && !tree.ValidPath(e.Path):
+		case len(l.entries) == fstree.MaxEntries:
+			return fstree.ErrTooMany
+		case l.wanted == nil && !fstree.ValidPath(e.Path):
 			return failed("stat", e.Path, unix.ENAMETOOLONG)
 		}
 		l.entries = append(l.entries, e)
-		if e.Kind == tree.Dir && (l.wanted == nil || l.wanted(e.Path)) {
+		if e.Kind == fstree.Dir && (l.wanted == nil || l.wanted(e.Path)) {
 			if err := l.list(e.Path); err != nil {
 				return err
 			}
@@ -154,22 +154,22 @@ func (l *lister) list(path string) error {
 }
 
 func (l *lister) describe(parent int, name, path string) (Entry, error) {
-	e := Entry{Entry: tree.Entry{Path: path}}
+	e := Entry{Entry: fstree.Entry{Path: path}}
 	st, err := lstat(parent, name)
 	if err != nil {
 		return e, err
 	}
 	e.Kind, e.MTime, e.Mode, e.Space = kindOf(&st), st.Mtim.Nano(), modeOf(&st), st.Blocks*512
 	switch e.Kind {
-	case tree.File:
-		e.Size, e.Stamp = st.Size, tree.Stamp{Dev: st.Dev, Ino: st.Ino, CTime: st.Ctim.Nano()}
+	case fstree.File:
+		e.Size, e.Stamp = st.Size, fstree.Stamp{Dev: st.Dev, Ino: st.Ino, CTime: st.Ctim.Nano()}
 		if inode := [2]uint64{st.Dev, st.Ino}; st.Nlink > 1 {
 			if e.Link = l.firsts[inode]; e.Link == "" {
 				l.firsts[inode] = path
 			}
 		}
-	case tree.Symlink:
-		n, err := unix.Readlinkat(parent, name, l.scratch[:tree.MaxPath])
+	case fstree.Symlink:
+		n, err := unix.Readlinkat(parent, name, l.scratch[:fstree.MaxPath])
 		if errors.Is(err, unix.EINVAL) { // it is a symlink no longer
 			err = unix.ENOENT
 		}
@@ -177,7 +177,7 @@ func (l *lister) describe(parent int, name, path string) (Entry, error) {
 			return e, err
 		}
 		e.Mode, e.Target = 0, string(l.scratch[:n])
-	case tree.Dir, tree.Special:
+	case fstree.Dir, fstree.Special:
 	}
 	return e, nil
 }
@@ -187,16 +187,16 @@ func lstat(parent int, name string) (st unix.Stat_t, err error) {
 	return st, err
 }
 
-func kindOf(st *unix.Stat_t) tree.Kind {
+func kindOf(st *unix.Stat_t) fstree.Kind {
 	switch st.Mode & unix.S_IFMT {
 	case unix.S_IFDIR:
-		return tree.Dir
+		return fstree.Dir
 	case unix.S_IFREG:
-		return tree.File
+		return fstree.File
 	case unix.S_IFLNK:
-		return tree.Symlink
+		return fstree.Symlink
 	}
-	return tree.Special
+	return fstree.Special
 }
 
 // Gone reports whether err says that a path no longer leads to what it did.

@@ -4,13 +4,13 @@ import (
 	"cmp"
 	"encoding/binary"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
 // Send sends a tree to Receive: what differs from an earlier Scan of the same
 // folder, or all of it if since is nil. If it fails, so does Receive.
-func Send(conn *wire.Conn, from *tree.Folder, since *Listing) error {
+func Send(conn *wire.Conn, from *fstree.Root, since *Listing) error {
 	s := sender{conn: conn, reader: NewReader(from)}
 	entries, err := List(from, nil)
 	if err == nil {
@@ -33,7 +33,7 @@ type sender struct {
 // unchanged takes a file with a new stamp for edited, even if only its mode or its
 // names are new: the stamp does not say, and Scan has read few files.
 func (s *sender) unchanged(was, is *Entry) bool {
-	if was.Hash == (tree.Hash{}) {
+	if was.Hash == (fstree.Hash{}) {
 		return was.Stamp == is.Stamp && was.MTime == is.MTime
 	}
 	hash, err := s.reader.fingerprint(is.Path)

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // ErrTooLarge reports a tree that would grow by more than it may.
@@ -27,7 +27,7 @@ type Writer struct {
 }
 
 // NewWriter returns a Writer that lets the tree grow by at most room. It must be closed.
-func NewWriter(root *tree.Folder, room int64) *Writer {
+func NewWriter(root *fstree.Root, room int64) *Writer {
 	return &Writer{cursor: cursor{root: root}, room: min(max(room, 0), 1<<62)} // what is freed must not overflow it
 }
 
@@ -47,9 +47,9 @@ func (w *Writer) Close() (err error) {
 func (w *Writer) Apply(s *Step, content Content) error {
 	var err error
 	switch {
-	case s.Kind == tree.Dir:
+	case s.Kind == fstree.Dir:
 		err = w.putFolder(*s)
-	case s.Kind == tree.Symlink:
+	case s.Kind == fstree.Symlink:
 		err = w.putSymlink(s)
 	case s.SameContent:
 		err = w.adjust(s)
@@ -68,7 +68,7 @@ func (w *Writer) spend(bytes int64) error {
 }
 
 func (w *Writer) mkdir(parent *handle, name string) error {
-	if err := w.spend(tree.BlockSize); err != nil {
+	if err := w.spend(fstree.BlockSize); err != nil {
 		return err
 	}
 	parent.alter()
@@ -83,7 +83,7 @@ func (w *Writer) putFolder(s Step) error {
 	if err != nil {
 		return err
 	}
-	if st, err := lstat(dir.fd, name); err != nil || kindOf(&st) != tree.Dir {
+	if st, err := lstat(dir.fd, name); err != nil || kindOf(&st) != fstree.Dir {
 		if err := w.unlink(dir, name); err != nil && !errors.Is(err, unix.EISDIR) {
 			return err
 		}
@@ -143,7 +143,7 @@ func (w *Writer) replace(path string, create func(dir int, temp string) error) e
 
 func (w *Writer) rename(dir *handle, temp, name string) error {
 	old, statErr := lstat(dir.fd, name)
-	if statErr == nil && kindOf(&old) == tree.Dir {
+	if statErr == nil && kindOf(&old) == fstree.Dir {
 		if statErr = w.removeTree(dir, name); statErr != nil {
 			return statErr
 		}
@@ -164,7 +164,7 @@ func freed(st *unix.Stat_t) int64 {
 	switch {
 	case st.Nlink > 1:
 		return 0
-	case kindOf(st) == tree.Symlink:
+	case kindOf(st) == fstree.Symlink:
 		return symlinkSpace(st.Size)
 	}
 	return st.Blocks * 512
@@ -174,14 +174,14 @@ func symlinkSpace(length int64) int64 {
 	if length < 60 { // ext4 keeps these in the inode
 		return 0
 	}
-	return tree.BlockSize
+	return fstree.BlockSize
 }
 
 func (w *Writer) putSymlink(s *Step) error {
 	return w.replace(s.Path, func(dir int, temp string) error {
-		_, name := tree.Split(s.Path)
+		_, name := fstree.Split(s.Path)
 		space, credit := symlinkSpace(int64(len(s.Target))), int64(0)
-		if old, err := lstat(dir, name); err == nil && kindOf(&old) != tree.Dir {
+		if old, err := lstat(dir, name); err == nil && kindOf(&old) != fstree.Dir {
 			credit = freed(&old)
 		}
 		if space > w.room+credit {
@@ -227,7 +227,7 @@ func (w *Writer) replaced(s *Step) (space int64, links []string) {
 			return false
 		}
 		st, err := lstat(dir.fd, name)
-		if err != nil || kindOf(&st) != tree.File {
+		if err != nil || kindOf(&st) != fstree.File {
 			return false
 		}
 		if met[st.Ino]++; met[st.Ino] == uint64(st.Nlink) { //nolint:unconvert // it has 32 bits on arm64
@@ -252,7 +252,7 @@ func (w *Writer) replaced(s *Step) (space int64, links []string) {
 func fill(fd int, s *Step, content Content, room int64) (space int64, err error) {
 	var end int64
 	err = content(func(offset int64, data []byte) error {
-		if space += (int64(len(data)) + tree.BlockSize - 1) / tree.BlockSize * tree.BlockSize; space > room {
+		if space += (int64(len(data)) + fstree.BlockSize - 1) / fstree.BlockSize * fstree.BlockSize; space > room {
 			return ErrTooLarge
 		}
 		for end = offset; len(data) > 0; {

@@ -15,7 +15,7 @@ import (
 	"regexp"
 	"syscall"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // A bench is what the measurements share.
@@ -71,7 +71,7 @@ func run(ctx context.Context, bin, only string) (err error) {
 	if b.dir, err = os.MkdirTemp("", "bench-"); err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, tree.Remove(b.dir)) }()
+	defer func() { err = errors.Join(err, fstree.Remove(b.dir)) }()
 	// A copy, since the daemon's user may not be able to reach the repository.
 	b.bin = filepath.Join(b.dir, "bin")
 	programs, _ := filepath.Glob(filepath.Join(bin, "agent-runner*"))

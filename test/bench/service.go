@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -38,7 +38,7 @@ func (b *bench) withService(ctx context.Context, use func(*service) error) (err 
 	home := filepath.Join(dir, "daemon")
 	s := &service{bin: b.bin, dir: dir, socket: filepath.Join(home, "sock"), store: filepath.Join(home, "store")}
 	s.Client = rpc.NewClient(s.socket)
-	defer func() { err = errors.Join(err, stop(s.daemon), stop(s.helper), tree.Remove(dir)) }()
+	defer func() { err = errors.Join(err, stop(s.daemon), stop(s.helper), fstree.Remove(dir)) }()
 	config := fmt.Appendf(nil, "daemon_user = \"%d\"\nsocket = %q\npublic_socket = %q\nstate_dir = %q\nworkspace_roots = [%q]\n",
 		daemonID, dir+"/sock", s.socket, dir+"/state", b.dir)
 	if err := errors.Join(os.Chmod(dir, 0o755), os.Mkdir(home, 0o755), os.Chown(home, daemonID, daemonID),

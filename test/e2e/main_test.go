@@ -17,7 +17,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -141,7 +141,7 @@ func (u user) folder(t *testing.T) string {
 	check(t, err)
 	t.Cleanup(func() {
 		leavesNoCgroup(t, dir)
-		check(t, tree.Remove(dir))
+		check(t, fstree.Remove(dir))
 	})
 	check(t, os.Chmod(dir, 0o755))
 	if u.uid != 0 {

@@ -12,8 +12,8 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/guest"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -26,7 +26,7 @@ const MaxSkipped = 1000
 
 // Rules say what to collect.
 type Rules struct {
-	Globs, DenyGlobs              tree.Globs
+	Globs, DenyGlobs              fstree.Globs
 	MaxBytes, MaxFileBytes, Count int64
 	// RecordBytes is the room that the list of artifacts has in the result.
 	RecordBytes int64
@@ -70,7 +70,7 @@ func Collect(session *guest.Session, scan *guest.Scan, rules Rules, dir string) 
 		if err != nil {
 			return err
 		}
-		hash, size, err := tree.CopyHashed(temp, content)
+		hash, size, err := fstree.CopyHashed(temp, content)
 		// The guest cannot make a symlink here, so a valid path stays inside dir.
 		err = atomicfile.Commit(temp, filepath.Join(dir, f.Path), err)
 		if broken, ok := errors.AsType[*wire.BrokenError](err); ok {
@@ -84,7 +84,7 @@ func Collect(session *guest.Session, scan *guest.Scan, rules Rules, dir string) 
 	})
 }
 
-func describe(path string, size int64, hash tree.Hash, dir string) rpc.Artifact {
+func describe(path string, size int64, hash fstree.Hash, dir string) rpc.Artifact {
 	uri := url.URL{Scheme: "file", Path: filepath.Join(dir, path)}
 	return rpc.Artifact{Path: path, Kind: rpc.KindFile, SizeBytes: size, SHA256: hash.String(), StorageURI: uri.String()}
 }
@@ -92,19 +92,19 @@ func describe(path string, size int64, hash tree.Hash, dir string) rpc.Artifact 
 // admit takes a file's share of the limits, or says why it cannot have one.
 func (r *Rules) admit(f *guest.Found, dir string) (refusal string) {
 	const indentation = 48 // of an artifact's lines in result.json
-	listed, _ := codec.Indent(describe(f.Path, f.Size, tree.Hash{}, dir))
+	listed, _ := codec.Indent(describe(f.Path, f.Size, fstree.Hash{}, dir))
 	switch {
-	case tree.IsSecret(f.Path):
+	case fstree.IsSecret(f.Path):
 		return "a secret path"
 	case r.DenyGlobs.Match(f.Path):
 		return "matches policy.artifact_deny_globs"
-	case f.Kind == tree.Symlink:
+	case f.Kind == fstree.Symlink:
 		return "a symlink"
-	case f.Kind != tree.File:
+	case f.Kind != fstree.File:
 		return "not a regular file"
 	case !utf8.ValidString(f.Path):
 		return "the name is not UTF-8"
-	case len(dir)+len(f.Path) >= tree.MaxPath:
+	case len(dir)+len(f.Path) >= fstree.MaxPath:
 		return "the path is too long"
 	case f.Size > r.MaxFileBytes:
 		return "larger than limits.max_artifact_file_bytes"

@@ -18,8 +18,8 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/daemon/internal/guest"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -37,11 +37,11 @@ const (
 	maxLeftOutPaths = 5
 )
 
-func kindOf(f *guest.Found, before *snapshot.Snapshot) (kind rpc.ChangeKind, old *tree.Entry) {
-	if old = before.Find(f.Path); old != nil && old.Kind == tree.Dir {
+func kindOf(f *guest.Found, before *snapshot.Snapshot) (kind rpc.ChangeKind, old *fstree.Entry) {
+	if old = before.Find(f.Path); old != nil && old.Kind == fstree.Dir {
 		old = nil
 	}
-	changed := f.Finding&guestproto.Changed != 0 && (f.Kind == tree.File || f.Kind == tree.Symlink)
+	changed := f.Finding&guestproto.Changed != 0 && (f.Kind == fstree.File || f.Kind == fstree.Symlink)
 	switch {
 	case f.Finding&guestproto.Deleted != 0 && old != nil:
 		return rpc.Deleted, old
@@ -117,11 +117,11 @@ func (k *keeper) consider(f *guest.Found, before *snapshot.Snapshot) error {
 		return nil
 	}
 	// A secret path that the request brought on purpose is a file like any other.
-	if f.Finding&guestproto.Derived != 0 || tree.IsVCS(f.Path) || old == nil && tree.IsSecret(f.Path) {
+	if f.Finding&guestproto.Derived != 0 || fstree.IsVCS(f.Path) || old == nil && fstree.IsSecret(f.Path) {
 		if k.set.LeftOut++; len(k.set.LeftOutPaths) < maxLeftOutPaths {
 			k.set.LeftOutPaths = append(k.set.LeftOutPaths, f.Path)
 		}
-		if kind != rpc.Deleted && f.Kind == tree.File && f.Size > 0 && !tree.IsVCS(f.Path) {
+		if kind != rpc.Deleted && f.Kind == fstree.File && f.Size > 0 && !fstree.IsVCS(f.Path) {
 			k.leftOut = append(k.leftOut, f)
 		}
 		return nil
@@ -132,7 +132,7 @@ func (k *keeper) consider(f *guest.Found, before *snapshot.Snapshot) error {
 	}
 	switch {
 	case kind == rpc.Deleted:
-	case f.Kind == tree.Symlink:
+	case f.Kind == fstree.Symlink:
 		change.After = stateOf(&f.Entry)
 		if err := atomicfile.Write(filepath.Join(k.dir, change.After.SHA256), []byte(f.Target)); err != nil {
 			return err
@@ -160,7 +160,7 @@ func (k *keeper) findMoves(session Fetcher) error {
 	}
 	suspects := slices.DeleteFunc(k.leftOut, func(f *guest.Found) bool { return !sizes[f.Size] })
 	return session.Fetch(suspects, func(f *guest.Found, content io.Reader) error {
-		hash, _, _ := tree.CopyHashed(io.Discard, content) // Fetch sees any error that matters again
+		hash, _, _ := fstree.CopyHashed(io.Discard, content) // Fetch sees any error that matters again
 		if from, moved := deleted[hash.String()]; moved {
 			k.lack(from, fmt.Sprintf("was moved to %q, a cache or secret path, which is not kept", f.Path))
 		}
@@ -180,7 +180,7 @@ func (k *keeper) receive(f *guest.Found, content io.Reader) error {
 		return err
 	}
 	after := f.Entry
-	after.Hash, after.Size, err = tree.CopyHashed(temp, content)
+	after.Hash, after.Size, err = fstree.CopyHashed(temp, content)
 	err = atomicfile.Commit(temp, filepath.Join(k.dir, after.Hash.String()), err)
 	if _, broken := errors.AsType[*wire.BrokenError](err); broken {
 		k.lack(f.Path, "is unreadable")
@@ -192,12 +192,12 @@ func (k *keeper) receive(f *guest.Found, content io.Reader) error {
 	return err
 }
 
-func stateOf(e *tree.Entry) *rpc.FileState {
+func stateOf(e *fstree.Entry) *rpc.FileState {
 	switch {
 	case e == nil:
 		return nil
-	case e.Kind == tree.Symlink:
-		return &rpc.FileState{Kind: rpc.KindSymlink, SizeBytes: int64(len(e.Target)), SHA256: tree.Hash(sha256.Sum256([]byte(e.Target))).String()}
+	case e.Kind == fstree.Symlink:
+		return &rpc.FileState{Kind: rpc.KindSymlink, SizeBytes: int64(len(e.Target)), SHA256: fstree.Hash(sha256.Sum256([]byte(e.Target))).String()}
 	case e.Exec:
 		return &rpc.FileState{Kind: rpc.KindExecutable, SizeBytes: e.Size, SHA256: e.Hash.String()}
 	}

@@ -17,8 +17,8 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/guest"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -47,9 +47,9 @@ func (f files) write(t *testing.T) string {
 
 func take(t *testing.T, dir string) *snapshot.Snapshot {
 	t.Helper()
-	folder := must(tree.OpenFolder(dir))
+	folder := must(fstree.OpenRoot(dir))
 	defer folder.Close()
-	s := must(snapshot.Take(t.Context(), snapshot.Options{Source: folder, Filter: tree.Filter{Verbatim: true}, MaxBytes: 1 << 30, RunDir: t.TempDir(), SelfContained: true}))
+	s := must(snapshot.Take(t.Context(), snapshot.Options{Source: folder, Filter: fstree.Filter{Verbatim: true}, MaxBytes: 1 << 30, RunDir: t.TempDir(), SelfContained: true}))
 	t.Cleanup(func() { s.Close() })
 	return s
 }
@@ -141,7 +141,7 @@ func TestGitApplyTurnsAnyTreeIntoTheOther(t *testing.T) {
 }
 
 func changed(path string, size int64, also guestproto.Finding) guest.Found {
-	return guest.Found{Entry: tree.Entry{Path: path, Kind: tree.File, Size: size}, Finding: guestproto.Changed | also}
+	return guest.Found{Entry: fstree.Entry{Path: path, Kind: fstree.File, Size: size}, Finding: guestproto.Changed | also}
 }
 
 func TestWhatIsNotKeptIsAccountedFor(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/guest"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
@@ -21,16 +21,16 @@ const stampMargin = 2 * time.Second
 // A Watch finds the changes in a folder of ours that a job works on in place. It is
 // the Source of the job's snapshot, and keeps the stamps that that does not.
 type Watch struct {
-	*tree.Folder
-	filter  tree.Filter
-	listed  []tree.Entry
+	*fstree.Root
+	filter  fstree.Filter
+	listed  []fstree.Entry
 	settled int64
 }
 
-// List implements tree.Source.
-func (w *Watch) List(filter tree.Filter) (tree.Listing, error) {
+// List implements fstree.Source.
+func (w *Watch) List(filter fstree.Filter) (fstree.Listing, error) {
 	w.filter, w.settled = filter, time.Now().Add(-stampMargin).UnixNano()
-	listing, err := w.Folder.List(filter)
+	listing, err := w.Root.List(filter)
 	w.listed = slices.Clone(listing.Entries)
 	return listing, err
 }
@@ -40,16 +40,16 @@ func (*Watch) Close() error { return nil }
 
 // Compare says what a guest agent's scan would, of the paths that the snapshot's filter takes.
 func (w *Watch) Compare(before *snapshot.Snapshot) (*guest.Scan, error) {
-	now, err := w.Folder.List(w.filter)
+	now, err := w.Root.List(w.filter)
 	if err != nil {
 		return nil, err
 	}
 	return compare(before, now.Entries, w.differs, func(string) bool { return false }), nil
 }
 
-func compare(before *snapshot.Snapshot, now []tree.Entry, differs func(old, now *tree.Entry) bool, isLeftOut func(path string) bool) *guest.Scan {
+func compare(before *snapshot.Snapshot, now []fstree.Entry, differs func(old, now *fstree.Entry) bool, isLeftOut func(path string) bool) *guest.Scan {
 	scan, kept := &guest.Scan{}, 0
-	note := func(e *tree.Entry, finding guestproto.Finding) {
+	note := func(e *fstree.Entry, finding guestproto.Finding) {
 		if isLeftOut(e.Path) {
 			finding |= guestproto.Derived
 		} else if kept++; kept > guestproto.MaxChanges {
@@ -59,13 +59,13 @@ func compare(before *snapshot.Snapshot, now []tree.Entry, differs func(old, now 
 		scan.Found = append(scan.Found, guest.Found{Entry: *e, Finding: finding})
 	}
 	for i := range now {
-		if e := &now[i]; e.Kind != tree.Dir && !scan.MoreChanges && differs(before.Find(e.Path), e) {
+		if e := &now[i]; e.Kind != fstree.Dir && !scan.MoreChanges && differs(before.Find(e.Path), e) {
 			note(e, guestproto.Changed)
 		}
 	}
 	for i := range before.Entries {
 		e := &before.Entries[i]
-		if at, found := tree.Find(now, e.Path); e.Kind != tree.Dir && (!found || now[at].Kind == tree.Dir) {
+		if at, found := fstree.Find(now, e.Path); e.Kind != fstree.Dir && (!found || now[at].Kind == fstree.Dir) {
 			note(e, guestproto.Deleted)
 		}
 	}
@@ -73,15 +73,15 @@ func compare(before *snapshot.Snapshot, now []tree.Entry, differs func(old, now 
 	return scan
 }
 
-func differsOnItsFace(before, now *tree.Entry) bool {
+func differsOnItsFace(before, now *fstree.Entry) bool {
 	return before == nil || before.Kind != now.Kind || before.Exec != now.Exec || before.Size != now.Size || before.Target != now.Target
 }
 
-func (w *Watch) differs(before, now *tree.Entry) bool {
+func (w *Watch) differs(before, now *fstree.Entry) bool {
 	if differsOnItsFace(before, now) {
 		return true
 	}
-	if i, found := tree.Find(w.listed, now.Path); now.Kind != tree.File || found && w.listed[i].Stamp == now.Stamp && now.Stamp.CTime < w.settled {
+	if i, found := fstree.Find(w.listed, now.Path); now.Kind != fstree.File || found && w.listed[i].Stamp == now.Stamp && now.Stamp.CTime < w.settled {
 		return false
 	}
 	hash, err := w.HashFile(now.Path)

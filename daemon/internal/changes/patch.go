@@ -14,7 +14,7 @@ import (
 	"github.com/aymanbagabas/go-udiff"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -63,7 +63,7 @@ func openOld(before *snapshot.Snapshot, path string) (io.ReadCloser, error) {
 	switch e := before.Find(path); {
 	case e == nil:
 		return nil, fmt.Errorf("the snapshot has lost %q", path)
-	case e.Kind == tree.Symlink:
+	case e.Kind == fstree.Symlink:
 		return io.NopCloser(strings.NewReader(e.Target)), nil
 	default:
 		return before.Open(e)
@@ -98,7 +98,7 @@ func readSide(state *rpc.FileState, open func() (io.ReadCloser, error), hold int
 	if state.SizeBytes <= hold {
 		into = io.MultiWriter(blob, &content)
 	}
-	hash, _, err := tree.CopyHashed(into, r)
+	hash, _, err := fstree.CopyHashed(into, r)
 	if err == nil && hash.String() != state.SHA256 {
 		err = fmt.Errorf("the stored file with the hash %s is damaged", state.SHA256)
 	}

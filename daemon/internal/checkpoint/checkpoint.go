@@ -16,8 +16,8 @@ import (
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/mirror"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -82,15 +82,15 @@ func readRecord(dir string) (*record, error) {
 }
 
 // flatten returns what a snapshot is to hold of e.
-func flatten(e *mirror.Entry) tree.Entry {
+func flatten(e *mirror.Entry) fstree.Entry {
 	if e.Link != "" {
-		return tree.Entry{Path: e.Path, Kind: tree.Symlink, Target: e.Link}
+		return fstree.Entry{Path: e.Path, Kind: fstree.Symlink, Target: e.Link}
 	}
 	return e.Entry
 }
 
 // writeRecord completes the snapshot in dir, which has stored what of listed was still there.
-func writeRecord(dir string, listed []mirror.Entry, stored []tree.Entry) (*record, error) {
+func writeRecord(dir string, listed []mirror.Entry, stored []fstree.Entry) (*record, error) {
 	r := &record{CreatedAt: time.Now().UTC(), Entries: len(stored)}
 	modes := make([]byte, 0, 2*len(stored))
 	for i := range stored {
@@ -99,14 +99,14 @@ func writeRecord(dir string, listed []mirror.Entry, stored []tree.Entry) (*recor
 		}
 		mode := uint16(listed[0].Mode & mirror.Copied)
 		if first := listed[0].Link; first != "" {
-			if _, found := tree.Find(stored, first); !found {
+			if _, found := fstree.Find(stored, first); !found {
 				return nil, fmt.Errorf("%w: %q", errLinkLost, first)
 			}
 			mode = hardLink
 		}
 		modes, r.SizeBytes = binary.BigEndian.AppendUint16(modes, mode), r.SizeBytes+stored[i].Size
 	}
-	r.ModesSHA256 = tree.Hash(sha256.Sum256(modes)).String()
+	r.ModesSHA256 = fstree.Hash(sha256.Sum256(modes)).String()
 	if err := atomicfile.Create(filepath.Join(dir, modesName), modes); err != nil {
 		return nil, err
 	}
@@ -116,12 +116,12 @@ func writeRecord(dir string, listed []mirror.Entry, stored []tree.Entry) (*recor
 var errLinkLost = errors.New("a hard link was removed while the checkpoint was being taken")
 
 // entries is the inverse of flatten and writeRecord.
-func (r *record) entries(dir string, stored []tree.Entry) ([]mirror.Entry, error) {
+func (r *record) entries(dir string, stored []fstree.Entry) ([]mirror.Entry, error) {
 	modes, err := os.ReadFile(filepath.Join(dir, modesName))
 	if err != nil {
 		return nil, err
 	}
-	if len(modes) != 2*len(stored) || tree.Hash(sha256.Sum256(modes)).String() != r.ModesSHA256 {
+	if len(modes) != 2*len(stored) || fstree.Hash(sha256.Sum256(modes)).String() != r.ModesSHA256 {
 		return nil, errors.New("its modes do not match its record")
 	}
 	entries := make([]mirror.Entry, len(stored))
@@ -131,8 +131,8 @@ func (r *record) entries(dir string, stored []tree.Entry) ([]mirror.Entry, error
 			entries[i] = mirror.Entry{Entry: e, Mode: mirror.Mode(mode)}
 			continue
 		}
-		first, found := tree.Find(stored[:i], e.Target)
-		if !found || stored[first].Kind != tree.File {
+		first, found := fstree.Find(stored[:i], e.Target)
+		if !found || stored[first].Kind != fstree.File {
 			return nil, fmt.Errorf("%q is a link to no file", e.Path)
 		}
 		entries[i] = entries[first]

@@ -16,9 +16,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/mirror"
 	"github.com/agent-runner/agent-runner/internal/mirror/mirrortest"
-	"github.com/agent-runner/agent-runner/internal/tree"
 )
 
 var check = mirrortest.Check
@@ -44,7 +44,7 @@ func (s shelf) named(name string) Options {
 func (s shelf) objects() []string { return must(filepath.Glob(s.Path("content/??/*"))) }
 
 func (s shelf) object(text string) string {
-	hash := tree.Hash(sha256.Sum256([]byte(text))).String()
+	hash := fstree.Hash(sha256.Sum256([]byte(text))).String()
 	return s.Path("content/" + hash[:2] + "/" + hash[2:])
 }
 
@@ -59,14 +59,14 @@ func TestRestoreAndForkEqualTheOriginalAfterRandomEdits(t *testing.T) {
 			for i, edits := range []int{120, 3, 40, 40} {
 				work.Edit(r, edits)
 				states = append(states, work.Describe())
-				if c := must(Take(t.Context(), work.Folder, s.named(fmt.Sprint(i)))); c.Entries != len(states[i]) {
+				if c := must(Take(t.Context(), work.Root, s.named(fmt.Sprint(i)))); c.Entries != len(states[i]) {
 					t.Errorf("it has %d entries of %d", c.Entries, len(states[i]))
 				}
 				work.Expect(t, states[i])
 			}
 			for _, i := range r.Perm(len(states)) {
 				for _, into := range []*mirrortest.Tree{work, fork} {
-					must(Restore(t.Context(), into.Folder, s.named(fmt.Sprint(i))))
+					must(Restore(t.Context(), into.Root, s.named(fmt.Sprint(i))))
 					into.Expect(t, states[i])
 				}
 				work.Edit(r, 10)
@@ -79,7 +79,7 @@ func TestAProjectSurvives(t *testing.T) {
 	s, work, fork := shelf{newTree(t)}, newTree(t), newTree(t)
 	python := work.Project()
 	want := work.Describe()
-	taken := must(Take(t.Context(), work.Folder, s.named("good")))
+	taken := must(Take(t.Context(), work.Root, s.named("good")))
 	if read := must(Read(s.named("good").Dir)); read.Name != "good" || *read != *taken || read.SizeBytes == 0 {
 		t.Errorf("took %v, and read %v", taken, read)
 	}
@@ -95,7 +95,7 @@ func TestAProjectSurvives(t *testing.T) {
 		chmod u+w mod/x@v1; mkdir -p mod/x@v1/new/in; chmod 0 mod/x@v1/new/in mod/x@v1/new; chmod u-w mod/x@v1`)
 	check(os.MkdirAll(work.Path("site/"+strings.Repeat("deep/", 300)), 0o700))
 	for _, into := range []*mirrortest.Tree{work, fork} {
-		must(Restore(t.Context(), into.Folder, s.named("good")))
+		must(Restore(t.Context(), into.Root, s.named("good")))
 		into.Expect(t, want)
 		if python && into.Shell(`.venv/bin/python -B -c 'import sys; print(sys.prefix)'`) != into.Path(".venv")+"\n" {
 			t.Error("the virtual environment is not its own")
@@ -110,13 +110,13 @@ func TestUnchangedFilesAreNeitherReadNorStoredAgain(t *testing.T) {
 	s, work := shelf{newTree(t)}, newTree(t)
 	work.Shell("echo text >f; ln f g")
 	time.Sleep(60 * time.Millisecond) // for the stat cache to trust it
-	must(Take(t.Context(), work.Folder, s.named("1")))
+	must(Take(t.Context(), work.Root, s.named("1")))
 	objects := s.objects()
 	watch := must(unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC))
 	defer unix.Close(watch)
 	must(unix.InotifyAddWatch(watch, work.Path("f"), unix.IN_ACCESS))
-	must(Take(t.Context(), work.Folder, s.named("2")))
-	must(Restore(t.Context(), work.Folder, s.named("1")))
+	must(Take(t.Context(), work.Root, s.named("2")))
+	must(Restore(t.Context(), work.Root, s.named("1")))
 	if n, _ := unix.Read(watch, make([]byte, 4096)); n > 0 || !slices.Equal(s.objects(), objects) {
 		t.Errorf("%d bytes of events, and objects %q", n, s.objects())
 	}
@@ -125,8 +125,8 @@ func TestUnchangedFilesAreNeitherReadNorStoredAgain(t *testing.T) {
 func TestHolesStayHoles(t *testing.T) {
 	s, work, fork := shelf{newTree(t)}, newTree(t), newTree(t)
 	work.Shell("truncate -s 4M f; echo middle >>f; truncate -s 8M f")
-	must(Take(t.Context(), work.Folder, s.named("c")))
-	must(Restore(t.Context(), fork.Folder, s.named("c")))
+	must(Take(t.Context(), work.Root, s.named("c")))
+	must(Restore(t.Context(), fork.Root, s.named("c")))
 	fork.Expect(t, work.Describe())
 	var object unix.Stat_t
 	if check(unix.Stat(s.object(work.Text("f")), &object)); object.Blocks > 64 || fork.Status("f").Blocks > 64 {
@@ -139,13 +139,13 @@ func TestAFailedTakeLeavesNothing(t *testing.T) {
 	work.Shell("printf 0123456789 >f; ln f g")
 	first, small := s.named("first"), s.named("small")
 	first.MaxBytes, small.MaxBytes = 10, 9
-	must(Take(t.Context(), work.Folder, first))
+	must(Take(t.Context(), work.Root, first))
 	cancelled, cancel := context.WithCancel(t.Context())
 	cancel()
-	_, exists := Take(t.Context(), work.Folder, first)
-	_, large := Take(t.Context(), work.Folder, small)
-	_, ended := Take(cancelled, work.Folder, s.named("late"))
-	_, missing := Restore(t.Context(), work.Folder, small)
+	_, exists := Take(t.Context(), work.Root, first)
+	_, large := Take(t.Context(), work.Root, small)
+	_, ended := Take(cancelled, work.Root, s.named("late"))
+	_, missing := Restore(t.Context(), work.Root, small)
 	if !errors.Is(exists, fs.ErrExist) || !errors.Is(large, mirror.ErrTooLarge) || !errors.Is(ended, context.Canceled) || !errors.Is(missing, fs.ErrNotExist) {
 		t.Errorf("got %v; %v; %v; %v", exists, large, ended, missing)
 	}
@@ -163,11 +163,11 @@ func TestADamagedCheckpointChangesNothing(t *testing.T) {
 	} {
 		s, work := shelf{newTree(t)}, newTree(t)
 		work.Shell("printf first >a; printf last >z")
-		must(Take(t.Context(), work.Folder, s.named("c")))
+		must(Take(t.Context(), work.Root, s.named("c")))
 		work.Shell("echo | tee a new >z")
 		want := work.Describe()
 		check(damage(s))
-		if _, err := Restore(t.Context(), work.Folder, s.named("c")); err == nil || errors.Is(err, fs.ErrNotExist) {
+		if _, err := Restore(t.Context(), work.Root, s.named("c")); err == nil || errors.Is(err, fs.ErrNotExist) {
 			t.Errorf("%s: %v", name, err)
 		}
 		work.Expect(t, want)
@@ -177,13 +177,13 @@ func TestADamagedCheckpointChangesNothing(t *testing.T) {
 func TestSwappedSymlinksLeadNowhere(t *testing.T) {
 	s, work, empty := shelf{newTree(t)}, newTree(t), newTree(t)
 	work.Swappable()
-	must(Take(t.Context(), work.Folder, s.named("full")))
-	must(Take(t.Context(), empty.Folder, s.named("empty")))
+	must(Take(t.Context(), work.Root, s.named("full")))
+	must(Take(t.Context(), empty.Root, s.named("empty")))
 	stop := work.Swap(t)
 	for i := range 60 { // each may lose the race, but not leave the tree
-		_, _ = Take(t.Context(), work.Folder, s.named(fmt.Sprint(i)))
-		_, _ = Restore(t.Context(), work.Folder, s.named("empty"))
-		_, _ = Restore(t.Context(), work.Folder, s.named("full"))
+		_, _ = Take(t.Context(), work.Root, s.named(fmt.Sprint(i)))
+		_, _ = Restore(t.Context(), work.Root, s.named("empty"))
+		_, _ = Restore(t.Context(), work.Root, s.named("full"))
 	}
 	stop()
 	if slices.Contains(s.objects(), s.object(mirrortest.Bait)) {

@@ -32,8 +32,8 @@ func TestRestoreWorksInAFullFileSystem(t *testing.T) {
 	s, work := shelf{newTree(t)}, mirrortest.In(t, volume)
 	work.Shell("yes | head -c 700000 >a; ln a b; yes | head -c 300000 >c")
 	want := work.Describe()
-	must(Take(t.Context(), work.Folder, s.named("c")))
+	must(Take(t.Context(), work.Root, s.named("c")))
 	work.Shell("yes n | head -c 600000 >a; rm c; yes >z || true")
-	must(Restore(t.Context(), work.Folder, s.named("c")))
+	must(Restore(t.Context(), work.Root, s.named("c")))
 	work.Expect(t, want)
 }

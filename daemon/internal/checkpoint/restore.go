@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/mirror"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -21,7 +21,7 @@ import (
 // It touches only what differs, and nothing until it has checked each object that
 // it needs, and that all will fit. From then on it goes to the end whatever ctx says. The error is
 // fs.ErrNotExist only if there is no such checkpoint.
-func Restore(ctx context.Context, into *tree.Folder, o Options) (*rpc.Checkpoint, error) {
+func Restore(ctx context.Context, into *fstree.Root, o Options) (*rpc.Checkpoint, error) {
 	release, err := snapshot.Hold(o.RunsDir) // the checkpoint may be deleted meanwhile
 	if err != nil {
 		return nil, err
@@ -62,7 +62,7 @@ func Restore(ctx context.Context, into *tree.Folder, o Options) (*rpc.Checkpoint
 
 type restoration struct {
 	mirror.Plan
-	into   *tree.Folder
+	into   *fstree.Root
 	files  *snapshot.Snapshot
 	found  []mirror.Entry
 	buffer []byte
@@ -72,14 +72,14 @@ func (r *restoration) plan(ctx context.Context, o *Options, wanted []mirror.Entr
 	// A folder that must go is not looked into: it may be too deep, or too full, to list.
 	found, err := mirror.List(r.into, func(path string) bool {
 		e := r.files.Find(path)
-		return e != nil && e.Kind == tree.Dir
+		return e != nil && e.Kind == fstree.Dir
 	})
 	if err != nil {
 		return err
 	}
-	var files []*tree.Entry
+	var files []*fstree.Entry
 	for i := range found {
-		if found[i].Kind == tree.File {
+		if found[i].Kind == fstree.File {
 			files = append(files, &found[i].Entry)
 		}
 	}
@@ -89,7 +89,7 @@ func (r *restoration) plan(ctx context.Context, o *Options, wanted []mirror.Entr
 	reader := mirror.NewReader(r.into)
 	r.found = found
 	r.Plan = mirror.Diff(found, wanted, func(was, is *mirror.Entry) bool {
-		if was.Hash != (tree.Hash{}) {
+		if was.Hash != (fstree.Hash{}) {
 			return was.Hash == is.Hash
 		}
 		f, err := reader.Open(was.Path)
@@ -97,17 +97,17 @@ func (r *restoration) plan(ctx context.Context, o *Options, wanted []mirror.Entr
 			return false
 		}
 		defer f.Close()
-		hash, _, err := tree.CopyHashed(io.Discard, cancellable{ctx, f})
+		hash, _, err := fstree.CopyHashed(io.Discard, cancellable{ctx, f})
 		return err == nil && hash == is.Hash
 	})
 	return cmp.Or(reader.Close(), context.Cause(ctx))
 }
 
-func rewrites(s *mirror.Step) bool { return s.Kind == tree.File && !s.SameContent }
+func rewrites(s *mirror.Step) bool { return s.Kind == fstree.File && !s.SameContent }
 
 // verify returns the space of the files that are to be written.
 func (r *restoration) verify(ctx context.Context) (written int64, _ error) {
-	sound := map[tree.Hash]int64{}
+	sound := map[fstree.Hash]int64{}
 	for i := range r.Steps {
 		s := &r.Steps[i]
 		if !rewrites(s) {
@@ -116,7 +116,7 @@ func (r *restoration) verify(ctx context.Context) (written int64, _ error) {
 		space, known := sound[s.Hash]
 		if !known {
 			if err := r.read(&s.Entry.Entry, func(_ int64, data []byte) error {
-				space += (int64(len(data)) + tree.BlockSize - 1) &^ (tree.BlockSize - 1)
+				space += (int64(len(data)) + fstree.BlockSize - 1) &^ (fstree.BlockSize - 1)
 				return context.Cause(ctx)
 			}); err != nil {
 				return 0, err
@@ -128,7 +128,7 @@ func (r *restoration) verify(ctx context.Context) (written int64, _ error) {
 }
 
 // read passes on a stored file, and fails at the end if that is not what was stored.
-func (r *restoration) read(e *tree.Entry, write func(offset int64, data []byte) error) error {
+func (r *restoration) read(e *fstree.Entry, write func(offset int64, data []byte) error) error {
 	content, err := r.files.Open(e)
 	if err != nil {
 		return err
@@ -140,7 +140,7 @@ func (r *restoration) read(e *tree.Entry, write func(offset int64, data []byte) 
 		if readErr != nil && !ended {
 			return readErr
 		}
-		if err := tree.Pieces(offset, r.buffer[:n], write); err != nil || ended {
+		if err := fstree.Pieces(offset, r.buffer[:n], write); err != nil || ended {
 			return err
 		}
 		offset += int64(n)

@@ -28,16 +28,16 @@ func TestCollectionKeepsCheckpointsAndChargesNoRunForThem(t *testing.T) {
 		return must(retention.NewJanitor(runs, nil, log).Collect(t.Context(), runs.Callers(), bounds, false))
 	}
 	work.Write("large", strings.Repeat("x", 1<<20))
-	must(Take(t.Context(), work.Folder, s.named("c")))
+	must(Take(t.Context(), work.Root, s.named("c")))
 	s.Write("runs/job/result.json", "{}")
-	must(snapshot.Take(t.Context(), snapshot.Options{Source: work.Folder, MaxBytes: 1 << 30, RunDir: s.Path("runs/job")}))
+	must(snapshot.Take(t.Context(), snapshot.Options{Source: work.Root, MaxBytes: 1 << 30, RunDir: s.Path("runs/job")}))
 	if got := collect(100 << 10); got.KeptRuns != 1 {
 		t.Errorf("with room for the run: %+v", got)
 	}
 	if got := collect(0); got.DeletedRuns != 1 {
 		t.Errorf("with none: %+v", got)
 	}
-	must(Restore(t.Context(), fork.Folder, s.named("c")))
+	must(Restore(t.Context(), fork.Root, s.named("c")))
 	fork.Expect(t, work.Describe())
 
 	crashed := s.named(snapshot.UnfinishedPrefix + "1").Dir
@@ -64,8 +64,8 @@ func TestASweepTakesNothingFromUnderATake(t *testing.T) {
 	defer done.Store(true)
 	for i := range 60 {
 		work.Write("f", fmt.Sprint(i%2)) // so that it finds objects which the sweep has marked
-		must(Take(t.Context(), work.Folder, s.named("c")))
-		must(Restore(t.Context(), fork.Folder, s.named("c")))
+		must(Take(t.Context(), work.Root, s.named("c")))
+		must(Restore(t.Context(), fork.Root, s.named("c")))
 		fork.Expect(t, work.Describe())
 		if !slices.Contains(s.objects(), s.object(work.Text("f"))) {
 			t.Fatal("the object is gone")

@@ -3,8 +3,8 @@ package checkpoint
 import (
 	"fmt"
 
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/mirror"
-	"github.com/agent-runner/agent-runner/internal/tree"
 )
 
 // Room is what a restored tree may take. A field that is zero bounds nothing.
@@ -22,15 +22,15 @@ func (room Room) check(found, wanted []mirror.Entry, plan *mirror.Plan, written 
 	}
 	space, counted := written, map[uint64]bool{}
 	for i := range found {
-		if e := &found[i]; !goes[e.Path] && (e.Kind != tree.File || !counted[e.Stamp.Ino]) {
+		if e := &found[i]; !goes[e.Path] && (e.Kind != fstree.File || !counted[e.Stamp.Ino]) {
 			space, counted[e.Stamp.Ino] = space+e.Space, true
 		}
 	}
 	grows := false
 	for i := range plan.Steps {
 		if s := &plan.Steps[i]; !s.SameContent {
-			if grows = true; s.Kind == tree.Dir {
-				space += tree.BlockSize
+			if grows = true; s.Kind == fstree.Dir {
+				space += fstree.BlockSize
 			}
 		}
 	}

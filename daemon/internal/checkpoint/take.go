@@ -11,8 +11,8 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/durable"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/mirror"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -21,7 +21,7 @@ const attempts = 3
 
 // Take makes the checkpoint o.Dir, whole or not at all, and returns once it is on
 // the disk. The error is fs.ErrExist if there is one of that name.
-func Take(ctx context.Context, from *tree.Folder, o Options) (*rpc.Checkpoint, error) {
+func Take(ctx context.Context, from *fstree.Root, o Options) (*rpc.Checkpoint, error) {
 	if _, err := os.Lstat(o.Dir); err == nil {
 		return nil, &fs.PathError{Op: "create", Path: o.Dir, Err: fs.ErrExist}
 	}
@@ -46,12 +46,12 @@ func Take(ctx context.Context, from *tree.Folder, o Options) (*rpc.Checkpoint, e
 		err = publish(temp, o.Dir)
 	}
 	if err != nil {
-		return nil, errors.Join(err, tree.Remove(temp))
+		return nil, errors.Join(err, fstree.Remove(temp))
 	}
 	return r.describe(o.Dir), nil
 }
 
-func store(ctx context.Context, from *tree.Folder, o *Options, dir string) (*record, error) {
+func store(ctx context.Context, from *fstree.Root, o *Options, dir string) (*record, error) {
 	listed, err := mirror.List(from, nil)
 	if err = cmp.Or(err, context.Cause(ctx)); err != nil {
 		return nil, err
@@ -93,12 +93,12 @@ type source struct {
 	entries []mirror.Entry
 }
 
-func (s *source) List(tree.Filter) (tree.Listing, error) {
-	flat := make([]tree.Entry, len(s.entries))
+func (s *source) List(fstree.Filter) (fstree.Listing, error) {
+	flat := make([]fstree.Entry, len(s.entries))
 	for i := range flat {
 		flat[i] = flatten(&s.entries[i])
 	}
-	return tree.Listing{Entries: flat}, nil
+	return fstree.Listing{Entries: flat}, nil
 }
 
 func (s *source) ReadEach(paths []string, use func(int, io.Reader) error) error {

@@ -15,7 +15,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -46,7 +46,7 @@ func (e *Engine) OpenArtifact(ctx context.Context, caller Caller, id rpc.JobID, 
 	if err != nil {
 		return nil, err
 	}
-	if !tree.ValidPath(path) {
+	if !fstree.ValidPath(path) {
 		return nil, fault.Invalid("path", "%.200q is not an artifact's path", path)
 	}
 	return openStored(filepath.Join(run.Path(artifact.Folder), path), fault.New(rpc.CodeNotFound, "job.artifacts lists them", "job %s has no artifact %q", id, path))
@@ -58,7 +58,7 @@ func (e *Engine) ReadChange(ctx context.Context, caller Caller, p rpc.ReadChange
 	if err != nil {
 		return nil, err
 	}
-	hash, err := tree.ParseHash(p.SHA256)
+	hash, err := fstree.ParseHash(p.SHA256)
 	if err != nil {
 		return nil, fault.Invalid("sha256", "want 64 hexadecimal digits")
 	}

@@ -17,9 +17,9 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/internal/mirror"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -146,7 +146,7 @@ func (e *Engine) onlyTidies(r *rpc.RunJobRequest) bool {
 // recordInput takes the snapshot, for the job's changes and a replay. No file may
 // keep a command from running, or none could mend it.
 func (e *Engine) recordInput(j *job) {
-	watch := &changes.Watch{Folder: j.stay.Top}
+	watch := &changes.Watch{Root: j.stay.Top}
 	filter := filterOf(&j.request.Workspace)
 	filter.Exclude = slices.Concat(filter.Exclude, workspace.Hidden)
 	files, err := take(j.ctx, j.run, snapshot.Options{
@@ -211,7 +211,7 @@ func (j *job) takeBack() error {
 			break
 		}
 		if err == nil {
-			err = j.session.TakeBack(part, [...]*tree.Folder{guestproto.PartWorkspace: s.Top, guestproto.PartHome: s.Home}[part], max(usage.Room, 0))
+			err = j.session.TakeBack(part, [...]*fstree.Root{guestproto.PartWorkspace: s.Top, guestproto.PartHome: s.Home}[part], max(usage.Room, 0))
 		}
 		if _, goesOn := errors.AsType[*mirror.LeftOut](err); err != nil && !goesOn {
 			return s.Explain(err, "not all of the job's work was kept")

@@ -9,7 +9,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -26,7 +26,7 @@ func (e *Engine) copyFolder(ctx context.Context, caller Caller, path string, w *
 		defer source.Close()
 		err = w.CopyFrom(ctx, filepath.Clean(path), source)
 	}
-	if _, denied := errors.AsType[tree.DeniedError](err); denied {
+	if _, denied := errors.AsType[fstree.DeniedError](err); denied {
 		return fault.From(err, rpc.CodePathDenied, outsideRootsHint)
 	} else if err != nil {
 		return fault.From(err, rpc.CodeSnapshotFailed, "check the folder, and that you can read all in it")
@@ -53,7 +53,7 @@ func (e *Engine) WorkspaceDiff(ctx context.Context, caller Caller, p *rpc.Worksp
 
 // ReadWorkspaceChange returns a part of a new content of the latest comparison's.
 func (e *Engine) ReadWorkspaceChange(ctx context.Context, caller Caller, p *rpc.WorkspaceChangeParams) (*rpc.Chunk, error) {
-	hash, err := tree.ParseHash(p.SHA256)
+	hash, err := fstree.ParseHash(p.SHA256)
 	if err != nil {
 		return nil, fault.Invalid("sha256", "want 64 hexadecimal digits")
 	}

@@ -12,7 +12,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -23,7 +23,7 @@ type replay struct {
 	stdin  []byte
 }
 
-func (r *replay) input() (tree.Source, error) {
+func (r *replay) input() (fstree.Source, error) {
 	files, err := snapshot.Load(string(r.folder))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, fault.New(rpc.CodeSnapshotFailed, "send the request again", "job %s has no snapshot: it ended first, or its workspace could not be recorded", r.result.JobID)

@@ -11,7 +11,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -29,11 +29,11 @@ func (e *Engine) snapshot(ctx context.Context, caller Caller, j *job) {
 		return
 	}
 	hint := "check workspace.path, and that you can read all in it; workspace.exclude leaves files out"
-	if _, large := errors.AsType[*snapshot.TooLargeError](err); large || errors.Is(err, tree.ErrTooMany) {
+	if _, large := errors.AsType[*snapshot.TooLargeError](err); large || errors.Is(err, fstree.ErrTooMany) {
 		hint = "narrow the workspace with workspace.include or workspace.exclude, or raise limits.disk_mb"
 	}
 	failure := fault.From(err, rpc.CodeSnapshotFailed, hint)
-	if _, denied := errors.AsType[tree.DeniedError](err); denied {
+	if _, denied := errors.AsType[fstree.DeniedError](err); denied {
 		failure = fault.From(err, rpc.CodePathDenied, outsideRootsHint)
 	}
 	if failure.Code == rpc.CodePathDenied {
@@ -51,8 +51,8 @@ func (j *job) noteSnapshot() {
 	j.result.Replay.WorkspaceSnapshotSHA256, j.result.Excluded = j.state.SnapshotSHA256, j.files.Excluded
 }
 
-func filterOf(w *rpc.Workspace) tree.Filter {
-	return tree.Filter{Include: w.Include, Exclude: w.Exclude, AllowSecrets: w.AllowSecretPaths, KeepDerived: w.DefaultExcludes == rpc.ExcludeSecrets}
+func filterOf(w *rpc.Workspace) fstree.Filter {
+	return fstree.Filter{Include: w.Include, Exclude: w.Exclude, AllowSecrets: w.AllowSecretPaths, KeepDerived: w.DefaultExcludes == rpc.ExcludeSecrets}
 }
 
 func (e *Engine) takeSnapshot(ctx context.Context, caller Caller, j *job) (err error) {
@@ -104,7 +104,7 @@ func take(ctx context.Context, run *store.Run, o snapshot.Options) (*snapshot.Sn
 }
 
 // openFolder opens a folder with the caller's rights, never with more.
-func (e *Engine) openFolder(ctx context.Context, caller Caller, path string) (tree.Source, error) {
+func (e *Engine) openFolder(ctx context.Context, caller Caller, path string) (fstree.Source, error) {
 	switch {
 	case caller.Key != "":
 		return openGranted(path, caller.Roots)
@@ -114,18 +114,18 @@ func (e *Engine) openFolder(ctx context.Context, caller Caller, path string) (tr
 			return nil, fault.From(err, rpc.CodeSnapshotFailed, helperHint)
 		}
 		context.AfterFunc(ctx, func() { socket.Close() }) // a reader can hang, on a dead mount
-		return tree.NewRemote(socket), nil
+		return fstree.NewRemote(socket), nil
 	case caller.Operator():
-		return tree.OpenFolder(path)
+		return fstree.OpenRoot(path)
 	}
 	return nil, fault.With(fault.New(rpc.CodePathDenied, "send workspace.files, or have the operator start the helper",
 		"without its helper, this daemon cannot read a folder with your rights"), "path", path)
 }
 
 // openGranted looks at the path first, so that no error tells what lies outside the roots.
-func openGranted(path string, roots []string) (tree.Source, error) {
+func openGranted(path string, roots []string) (fstree.Source, error) {
 	judge := func(actual string) error {
-		if tree.Within(actual, roots...) && !tree.IsPrivate(actual) {
+		if fstree.Within(actual, roots...) && !fstree.IsPrivate(actual) {
 			return nil
 		}
 		return fault.With(fault.New(rpc.CodePathDenied, "send workspace.files, or have the operator make a key with that root",
@@ -134,5 +134,5 @@ func openGranted(path string, roots []string) (tree.Source, error) {
 	if err := judge(filepath.Clean(path)); err != nil {
 		return nil, err
 	}
-	return tree.OpenIf(filepath.Clean(path), judge)
+	return fstree.OpenIf(filepath.Clean(path), judge)
 }

@@ -2,8 +2,8 @@ package guest
 
 import (
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
@@ -37,7 +37,7 @@ func (s *Session) fill(files *snapshot.Snapshot, delta *snapshot.Delta) (readErr
 		encoded = e.Append(encoded)
 		switch {
 		case !delta.Keeps(i):
-			if sendErr = s.conn.Queue(guestproto.TypeEntry, encoded); sendErr == nil && e.Kind == tree.File {
+			if sendErr = s.conn.Queue(guestproto.TypeEntry, encoded); sendErr == nil && e.Kind == fstree.File {
 				readErr, sendErr = s.sendContent(files, e)
 			}
 		case delta.Keeps(i+1) && len(encoded) < wire.Chunk:
@@ -50,7 +50,7 @@ func (s *Session) fill(files *snapshot.Snapshot, delta *snapshot.Delta) (readErr
 	return readErr, sendErr
 }
 
-func (s *Session) sendContent(files *snapshot.Snapshot, e *tree.Entry) (readErr, sendErr error) {
+func (s *Session) sendContent(files *snapshot.Snapshot, e *fstree.Entry) (readErr, sendErr error) {
 	content, err := files.Open(e)
 	if err != nil {
 		return err, nil

@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/internal/tunnel"
 	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -27,8 +27,8 @@ func frame(t wire.Type, payload string) step {
 
 func message(t wire.Type, m wire.Message) step { return frame(t, string(wire.Encode(m))) }
 
-func found(finding guestproto.Finding, kind tree.Kind, path string, size int64) step {
-	return frame(guestproto.TypeFound, string((&tree.Entry{Path: path, Kind: kind, Size: size}).Append([]byte{byte(finding)})))
+func found(finding guestproto.Finding, kind fstree.Kind, path string, size int64) step {
+	return frame(guestproto.TypeFound, string((&fstree.Entry{Path: path, Kind: kind, Size: size}).Append([]byte{byte(finding)})))
 }
 
 func content(text string) step {
@@ -102,13 +102,13 @@ func TestNothingThatAGuestSaysIsTakenOnTrust(t *testing.T) {
 	skip := func(n int64) step { return message(guestproto.TypeStdoutSkipped, &guestproto.Skipped{Bytes: n}) }
 	running := func(then ...step) []step { return append([]step{hello, frame(guestproto.TypeStarted, "")}, then...) }
 	ended := func(then ...step) []step { return append(running(exit(guestproto.Exit{})), then...) }
-	scanned, a := message(guestproto.TypeScanned, &guestproto.Scanned{}), found(changed, tree.File, "a", 1)
+	scanned, a := message(guestproto.TypeScanned, &guestproto.Scanned{}), found(changed, fstree.File, "a", 1)
 	for i, c := range []struct {
 		want   string
 		script []step
 	}{
 		{"stdout:o stderr:e a:1 b:2 ", running(frame(guestproto.TypeStdout, "o"), frame(guestproto.TypeStderr, "e"), exit(guestproto.Exit{}),
-			found(changed, tree.File, "b", 1), a, scanned, content("1"), content("2"))},
+			found(changed, fstree.File, "b", 1), a, scanned, content("1"), content("2"))},
 		{"stdout:h stdout:___tl ", running(out("h"), skip(3), out("tl"), exit(guestproto.Exit{}), scanned)},
 		{"unexpected frame", running(skip(3))},
 		{"unexpected frame", running(out("h"), skip(3), out("t"))},
@@ -131,12 +131,12 @@ func TestNothingThatAGuestSaysIsTakenOnTrust(t *testing.T) {
 		{"impossible exit", running(exit(guestproto.Exit{CPU: -1}))},
 		{"unexpected frame", ended(frame(guestproto.TypeFound, ""))},
 		{"unexpected frame", ended(slices.Repeat([]step{a}, guestproto.MaxChanges+guestproto.MaxDerivedChanges+guestproto.MaxMatches+1)...)},
-		{"malformed", ended(found(changed, tree.File, "../a", 1))},
-		{"malformed", ended(found(changed, tree.File, "/a", 1))},
-		{"malformed", ended(found(changed, tree.File, "a", -1))},
-		{"malformed", ended(found(changed, tree.Symlink, "a", 0))},
+		{"malformed", ended(found(changed, fstree.File, "../a", 1))},
+		{"malformed", ended(found(changed, fstree.File, "/a", 1))},
+		{"malformed", ended(found(changed, fstree.File, "a", -1))},
+		{"malformed", ended(found(changed, fstree.Symlink, "a", 0))},
 		{"reported twice", ended(a, a, scanned)},
-		{"a: ", ended(found(guestproto.Matched, tree.Special, "a", 0), found(guestproto.Deleted, tree.File, "a", 0), scanned, content(""))},
+		{"a: ", ended(found(guestproto.Matched, fstree.Special, "a", 0), found(guestproto.Deleted, fstree.File, "a", 0), scanned, content(""))},
 		{"did not end where it should", ended(a, scanned, content("too long"))},
 		{"did not end where it should", ended(a, scanned, scanned)},
 		{"did not end where it should", ended(a, scanned)},
@@ -153,7 +153,7 @@ func FuzzAGuestsFrames(f *testing.F) {
 	piece := func(t wire.Type, payload []byte) string { return string(append([]byte{byte(t)}, payload...)) + between }
 	exit, scanned := piece(guestproto.TypeExit, wire.Encode(&guestproto.Exit{})), piece(guestproto.TypeScanned, wire.Encode(&guestproto.Scanned{}))
 	f.Add(piece(guestproto.TypeStdout, []byte("h")) + piece(guestproto.TypeStdoutSkipped, wire.Encode(&guestproto.Skipped{Bytes: 3})) + piece(guestproto.TypeStdout, []byte("tl")) + exit + scanned)
-	f.Add(exit + piece(guestproto.TypeFound, (&tree.Entry{Path: "a/b", Kind: tree.File, Size: 1}).Append([]byte{byte(guestproto.Changed)})) + scanned)
+	f.Add(exit + piece(guestproto.TypeFound, (&fstree.Entry{Path: "a/b", Kind: fstree.File, Size: 1}).Append([]byte{byte(guestproto.Changed)})) + scanned)
 	f.Add(piece(guestproto.TypeTunnel, []byte{0, 0, 0, 1, 1}) + piece(guestproto.TypeTunnel, []byte{0, 0, 0, 1, 3, 'x'}) + piece(guestproto.TypeFurther, []byte{0, 0, 0, 1}))
 	f.Add(piece(guestproto.TypeFailure, wire.Encode(&guestproto.Failure{Message: "m"})))
 	f.Fuzz(func(t *testing.T, frames string) {

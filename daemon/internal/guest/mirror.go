@@ -1,13 +1,13 @@
 package guest
 
 import (
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/internal/mirror"
-	"github.com/agent-runner/agent-runner/internal/tree"
 )
 
 // Lend takes the place of Fill, for a persistent workspace that the sandbox cannot mount.
-func (s *Session) Lend(part guestproto.Part, from *tree.Folder) error {
+func (s *Session) Lend(part guestproto.Part, from *fstree.Root) error {
 	err := s.conn.Queue(guestproto.TypeLend, []byte{byte(part)})
 	if err == nil {
 		err = mirror.Send(s.conn, from, nil)
@@ -23,7 +23,7 @@ func (s *Session) Lend(part guestproto.Part, from *tree.Folder) error {
 }
 
 // TakeBack applies what the job changed in such a copy. It comes after Scan.
-func (s *Session) TakeBack(part guestproto.Part, into *tree.Folder, maxBytes int64) error {
+func (s *Session) TakeBack(part guestproto.Part, into *fstree.Root, maxBytes int64) error {
 	if err := s.conn.Send(guestproto.TypeTakeBack, []byte{byte(part)}); err != nil {
 		return err
 	}

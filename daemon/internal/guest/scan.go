@@ -6,14 +6,14 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
 // Found is a file that a scan reported.
 type Found struct {
-	tree.Entry
+	fstree.Entry
 	guestproto.Finding
 }
 
@@ -40,7 +40,7 @@ func (s *Session) Scan() (*Scan, error) {
 		if len(f.Payload) == 0 || len(scan.Found) == guestproto.MaxChanges+guestproto.MaxDerivedChanges+guestproto.MaxMatches {
 			return nil, f.Unexpected()
 		}
-		entry, _, err := tree.DecodeEntry(f.Payload[1:])
+		entry, _, err := fstree.DecodeEntry(f.Payload[1:])
 		if err != nil {
 			return nil, err
 		}
@@ -55,7 +55,7 @@ func (s *Scan) sort() error {
 	for _, f := range s.Found {
 		if len(joined) == 0 || joined[len(joined)-1].Path != f.Path {
 			joined = append(joined, f)
-		} else if last := &joined[len(joined)-1]; last.Kind == tree.Special && f.Finding&guestproto.Deleted != 0 {
+		} else if last := &joined[len(joined)-1]; last.Kind == fstree.Special && f.Finding&guestproto.Deleted != 0 {
 			last.Finding |= f.Finding
 		} else {
 			return fmt.Errorf("%w: %q was reported twice", wire.ErrProtocol, f.Path)
@@ -73,7 +73,7 @@ func (s *Session) Fetch(files []*Found, use func(f *Found, content io.Reader) er
 	for i, f := range files {
 		paths[i] = f.Path
 	}
-	return tree.Fetch(s.conn, paths, func(i int, content io.Reader) error {
+	return fstree.Fetch(s.conn, paths, func(i int, content io.Reader) error {
 		return use(files[i], io.LimitReader(content, files[i].Size))
 	})
 }

@@ -17,7 +17,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/helper"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 const (
@@ -126,7 +126,7 @@ func (c *Cache) choose(caller store.Caller, files *snapshot.Snapshot) (best *lay
 // nearest looks for the very tree, and then for the latest that is like it.
 func (c *Cache) nearest(caller store.Caller, files *snapshot.Snapshot) (*layer, *snapshot.Delta) {
 	for _, l := range c.layers {
-		if l.caller == caller && l.root == files.Root && l.root != (tree.Hash{}) {
+		if l.caller == caller && l.root == files.Root && l.root != (fstree.Hash{}) {
 			return l, files.Since(files.Entries, 0)
 		}
 	}

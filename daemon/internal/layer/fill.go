@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 const (
@@ -23,7 +23,7 @@ const (
 
 // fill writes a snapshot as a guest agent would. Each file is checked against its hash on the way.
 func fill(ctx context.Context, dir *os.File, files *snapshot.Snapshot) error {
-	folder, err := tree.OpenFolder(pathOf(dir))
+	folder, err := fstree.OpenRoot(pathOf(dir))
 	if err != nil {
 		return err
 	}
@@ -47,9 +47,9 @@ func fill(ctx context.Context, dir *os.File, files *snapshot.Snapshot) error {
 }
 
 // write makes the folders among entries, or else the rest.
-func write(ctx context.Context, folder *tree.Folder, files *snapshot.Snapshot, entries []tree.Entry, folders bool) error {
+func write(ctx context.Context, folder *fstree.Root, files *snapshot.Snapshot, entries []fstree.Entry, folders bool) error {
 	for i := range entries {
-		if e := &entries[i]; (e.Kind == tree.Dir) == folders {
+		if e := &entries[i]; (e.Kind == fstree.Dir) == folders {
 			if err := create(folder, files, e); err != nil {
 				return err
 			}
@@ -58,8 +58,8 @@ func write(ctx context.Context, folder *tree.Folder, files *snapshot.Snapshot, e
 	return context.Cause(ctx)
 }
 
-func create(folder *tree.Folder, files *snapshot.Snapshot, e *tree.Entry) error {
-	if e.Kind != tree.File {
+func create(folder *fstree.Root, files *snapshot.Snapshot, e *fstree.Entry) error {
+	if e.Kind != fstree.File {
 		return folder.CreateExact(e, nil)
 	}
 	content, err := files.Open(e)

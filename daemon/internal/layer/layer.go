@@ -10,13 +10,13 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/helper"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // A layer's fields are under its Cache's mutex, but lease is anyone's once ready is closed.
 type layer struct {
 	caller store.Caller
-	root   tree.Hash
+	root   fstree.Hash
 	count  int
 	bytes  int64
 	// spent is the cost of the deltas so far. Once a new layer would have been
@@ -27,7 +27,7 @@ type layer struct {
 	holders int
 
 	// building has the entries until listing does, which keeps them out of an idle daemon's memory.
-	building []tree.Entry
+	building []fstree.Entry
 	listing  *os.File
 	lease    *helper.Layer // nil if it could not be filled
 	ready    chan struct{}
@@ -53,7 +53,7 @@ func (l *layer) releaseLocked() {
 func pathOf(f *os.File) string { return "/proc/self/fd/" + strconv.Itoa(int(f.Fd())) }
 
 // saveListing returns a file that was made in dir, and has no name any more.
-func saveListing(dir *os.File, entries []tree.Entry) (*os.File, error) {
+func saveListing(dir *os.File, entries []fstree.Entry) (*os.File, error) {
 	f, err := os.CreateTemp(pathOf(dir), "")
 	if err != nil {
 		return nil, err
@@ -65,7 +65,7 @@ func saveListing(dir *os.File, entries []tree.Entry) (*os.File, error) {
 	return f, errors.Join(os.Remove(f.Name()), w.Flush())
 }
 
-func (l *layer) entries() ([]tree.Entry, error) {
+func (l *layer) entries() ([]fstree.Entry, error) {
 	if l.listing == nil {
 		return l.building, nil
 	}
@@ -73,5 +73,5 @@ func (l *layer) entries() ([]tree.Entry, error) {
 	if err != nil {
 		return nil, err
 	}
-	return tree.DecodeEntries(nil, encoded)
+	return fstree.DecodeEntries(nil, encoded)
 }

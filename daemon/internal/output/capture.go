@@ -11,7 +11,7 @@ import (
 	"sync"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -150,7 +150,7 @@ func (c *Capture) Finish() (Stored, error) {
 	stored := Stored{Path: c.path, Total: c.total}
 	var err error
 	if c.total <= c.cap {
-		stored.SHA256, _, err = tree.CopyHashed(io.Discard, io.NewSectionReader(c.file, 0, c.total))
+		stored.SHA256, _, err = fstree.CopyHashed(io.Discard, io.NewSectionReader(c.file, 0, c.total))
 		return stored, err
 	}
 	cut, err := planCut(held{c}, c.total, c.total, c.cap, c.total, c.total)
@@ -162,12 +162,12 @@ func (c *Capture) Finish() (Stored, error) {
 	return stored, err
 }
 
-func replace(path string, content io.Reader) (tree.Hash, error) {
+func replace(path string, content io.Reader) (fstree.Hash, error) {
 	temp, err := atomicfile.Temp(filepath.Dir(path))
 	if err != nil {
-		return tree.Hash{}, err
+		return fstree.Hash{}, err
 	}
-	hash, _, err := tree.CopyHashed(temp, content)
+	hash, _, err := fstree.CopyHashed(temp, content)
 	return hash, atomicfile.Commit(temp, path, err)
 }
 

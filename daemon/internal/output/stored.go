@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -16,7 +16,7 @@ type Stored struct {
 	Path   string
 	Total  int64
 	Gap    rpc.Gap // what the marker stands for
-	SHA256 tree.Hash
+	SHA256 fstree.Hash
 	// TailLost is set if the stream may have gone on past Total.
 	TailLost bool
 }
@@ -29,7 +29,7 @@ func Found(path string) (Stored, error) {
 		return Stored{}, err
 	}
 	defer f.Close()
-	hash, size, err := tree.CopyHashed(io.Discard, f)
+	hash, size, err := fstree.CopyHashed(io.Discard, f)
 	return Stored{Path: path, Total: size, SHA256: hash}, err
 }
 

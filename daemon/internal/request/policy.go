@@ -5,7 +5,7 @@ import (
 	"strings"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -53,7 +53,7 @@ func normalizeExecutables(p *rpc.Policy) error {
 	for name, rules := range p.Executables {
 		field := "policy.executables." + name
 		if rules.SHA256 != "" {
-			hash, err := tree.ParseHash(strings.TrimPrefix(rules.SHA256, "sha256:"))
+			hash, err := fstree.ParseHash(strings.TrimPrefix(rules.SHA256, "sha256:"))
 			if err != nil {
 				return fault.Invalid(field+".sha256", "want 64 hexadecimal digits")
 			}

@@ -18,7 +18,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -175,7 +175,7 @@ func normalizeCommand(c *rpc.Command) error {
 		c.Env = nil
 	}
 	cwd := path.Clean(c.Cwd)
-	if cwd != "." && !tree.ValidPath(cwd) {
+	if cwd != "." && !fstree.ValidPath(cwd) {
 		return fault.Invalid("command.cwd", "%.200q must be a relative path inside the workspace", c.Cwd)
 	}
 	c.Cwd = cwd

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
@@ -23,11 +23,11 @@ func takeServed(b *testing.B, dir, store string) *Snapshot {
 	defer ours.Close()
 	go func() {
 		defer theirs.Close()
-		_ = tree.Serve(theirs, func() (*tree.Folder, error) { return tree.OpenFolder(dir) }) // Take reports it
+		_ = fstree.Serve(theirs, func() (*fstree.Root, error) { return fstree.OpenRoot(dir) }) // Take reports it
 	}()
 	run := store + "/runs/" + rand.Text()
 	check(os.MkdirAll(run, 0o700))
-	s := must(Take(b.Context(), Options{Source: tree.NewRemote(ours), CacheKey: dir, MaxBytes: 1 << 30, RunDir: run}))
+	s := must(Take(b.Context(), Options{Source: fstree.NewRemote(ours), CacheKey: dir, MaxBytes: 1 << 30, RunDir: run}))
 	s.Hash()
 	return s
 }
@@ -62,9 +62,9 @@ func BenchmarkGoSource(b *testing.B) {
 	b.Run("open", func(b *testing.B) {
 		measure(b, func() {
 			for i := range s.Entries {
-				if e := &s.Entries[i]; e.Kind == tree.File {
+				if e := &s.Entries[i]; e.Kind == fstree.File {
 					content := must(s.Open(e))
-					must(tree.Copy(struct{ io.Writer }{io.Discard}, content))
+					must(fstree.Copy(struct{ io.Writer }{io.Discard}, content))
 					check(content.Close())
 				}
 			}

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // UnfinishedPrefix starts the name of a checkpoint's folder while it is being taken.
@@ -34,8 +34,8 @@ func CopyName(from, to string) error {
 }
 
 // Recall gives their hashes to the files that are as the last snapshot of cacheKey
-// found them. They must come in the order of tree.Compare.
-func Recall(runsDir, cacheKey string, files []*tree.Entry) error {
+// found them. They must come in the order of fstree.Compare.
+func Recall(runsDir, cacheKey string, files []*fstree.Entry) error {
 	content := contentOf(runsDir)
 	unlock, err := content.lock(unix.LOCK_SH)
 	if err != nil {

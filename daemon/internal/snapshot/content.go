@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // blockSize is the most that a file wastes on a usual file system.
@@ -41,7 +41,7 @@ func contentOf(runsDir string) *content {
 }
 
 // objectName is an object's path within the store: its shard, then the rest of its hash.
-func objectName(hash tree.Hash) string {
+func objectName(hash fstree.Hash) string {
 	var name [2*len(hash) + 1]byte
 	hex.Encode(name[:], hash[:1])
 	name[2] = '/'
@@ -49,18 +49,18 @@ func objectName(hash tree.Hash) string {
 	return string(name[:])
 }
 
-func shardName(hash tree.Hash) string { return hex.EncodeToString(hash[:1]) }
+func shardName(hash fstree.Hash) string { return hex.EncodeToString(hash[:1]) }
 
-func (c *content) path(hash tree.Hash) string { return c.dir + "/" + objectName(hash) }
+func (c *content) path(hash fstree.Hash) string { return c.dir + "/" + objectName(hash) }
 
 // has also checks the size, which is what a power cut gets wrong.
-func (c *content) has(hash tree.Hash, size int64) bool {
+func (c *content) has(hash fstree.Hash, size int64) bool {
 	var st unix.Stat_t
 	return unix.Fstatat(c.fd, objectName(hash), &st, unix.AT_SYMLINK_NOFOLLOW) == nil && st.Size == size
 }
 
 // keep stores data, whose hash is given, unless the store has it.
-func (c *content) keep(hash tree.Hash, data []byte) error {
+func (c *content) keep(hash fstree.Hash, data []byte) error {
 	if c.has(hash, int64(len(data))) {
 		return nil
 	}
@@ -74,26 +74,26 @@ func (c *content) keep(hash tree.Hash, data []byte) error {
 	return d.finish(hash, int64(len(data)), err)
 }
 
-func (*content) begin([]tree.Entry) error { return nil }
+func (*content) begin([]fstree.Entry) error { return nil }
 
-func (c *content) putBytes(e *tree.Entry, data []byte) error {
+func (c *content) putBytes(e *fstree.Entry, data []byte) error {
 	e.Hash, e.Size = sha256.Sum256(data), int64(len(data))
 	return c.keep(e.Hash, data)
 }
 
-func (c *content) put(e *tree.Entry, r io.Reader) error {
+func (c *content) put(e *fstree.Entry, r io.Reader) error {
 	d, err := c.newDraft(".")
 	if err != nil {
 		return err
 	}
-	if e.Hash, e.Size, err = tree.CopyHashed(d, r); err == nil {
+	if e.Hash, e.Size, err = fstree.CopyHashed(d, r); err == nil {
 		err = d.extend()
 	}
 	return d.finish(e.Hash, e.Size, err)
 }
 
-func (c *content) end(entries []tree.Entry) (tree.Hash, error) {
-	var root tree.Entry
+func (c *content) end(entries []fstree.Entry) (fstree.Hash, error) {
+	var root fstree.Entry
 	var folders folderEncoder
 	folders.encode(&root, entries)
 	var workers errgroup.Group
@@ -112,7 +112,7 @@ func (c *content) end(entries []tree.Entry) (tree.Hash, error) {
 }
 
 type folderObject struct {
-	hash tree.Hash
+	hash fstree.Hash
 	data []byte
 }
 
@@ -124,53 +124,53 @@ type folderEncoder struct {
 
 // encode takes the folder dir, whose contents entries starts with, and returns the
 // rest. It sets dir's hash, which until then is zero or that of an object in the store.
-func (f *folderEncoder) encode(dir *tree.Entry, entries []tree.Entry) (rest []tree.Entry) {
+func (f *folderEncoder) encode(dir *fstree.Entry, entries []fstree.Entry) (rest []fstree.Entry) {
 	start := len(f.open)
-	for len(entries) > 0 && (dir.Path == "" || tree.Beneath(entries[0].Path, dir.Path)) {
+	for len(entries) > 0 && (dir.Path == "" || fstree.Beneath(entries[0].Path, dir.Path)) {
 		e := &entries[0]
-		if entries = entries[1:]; e.Kind == tree.Dir {
+		if entries = entries[1:]; e.Kind == fstree.Dir {
 			entries = f.encode(e, entries)
 		}
 		child := *e
-		_, child.Path = tree.Split(e.Path)
-		child.Stamp = tree.Stamp{}
+		_, child.Path = fstree.Split(e.Path)
+		child.Stamp = fstree.Stamp{}
 		f.open = child.Append(f.open)
 	}
-	if hash := tree.Hash(sha256.Sum256(f.open[start:])); hash != dir.Hash {
+	if hash := fstree.Hash(sha256.Sum256(f.open[start:])); hash != dir.Hash {
 		dir.Hash, f.unsure = hash, append(f.unsure, folderObject{hash, slices.Clone(f.open[start:])})
 	}
 	f.open = f.open[:start]
 	return entries
 }
 
-func loadTree(c *content, root string) (keeper, []tree.Entry, error) {
-	hash, err := tree.ParseHash(root)
+func loadTree(c *content, root string) (keeper, []fstree.Entry, error) {
+	hash, err := fstree.ParseHash(root)
 	if err != nil {
 		return nil, nil, err
 	}
 	entries, err := c.appendFolder(nil, "", hash)
-	return c, entries, errors.Join(err, tree.CheckOrder(entries))
+	return c, entries, errors.Join(err, fstree.CheckOrder(entries))
 }
 
-func (c *content) appendFolder(entries []tree.Entry, dir string, hash tree.Hash) ([]tree.Entry, error) {
+func (c *content) appendFolder(entries []fstree.Entry, dir string, hash fstree.Hash) ([]fstree.Entry, error) {
 	object, err := os.ReadFile(c.path(hash))
 	if err != nil {
 		return nil, err
 	}
 	if sha256.Sum256(object) != hash {
-		c.discard(&tree.Entry{Hash: hash})
+		c.discard(&fstree.Entry{Hash: hash})
 		return nil, fmt.Errorf("%s does not match its name", c.path(hash))
 	}
-	children, err := tree.DecodeEntries(nil, object)
+	children, err := fstree.DecodeEntries(nil, object)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", c.path(hash), err)
 	}
 	for _, e := range children {
-		e.Path = tree.Join(dir, e.Path)
-		if !tree.ValidPath(e.Path) || len(entries) >= tree.MaxEntries {
-			return nil, tree.ErrMalformed
+		e.Path = fstree.Join(dir, e.Path)
+		if !fstree.ValidPath(e.Path) || len(entries) >= fstree.MaxEntries {
+			return nil, fstree.ErrMalformed
 		}
-		if entries = append(entries, e); e.Kind == tree.Dir {
+		if entries = append(entries, e); e.Kind == fstree.Dir {
 			if entries, err = c.appendFolder(entries, e.Path, e.Hash); err != nil {
 				return nil, err
 			}
@@ -179,10 +179,10 @@ func (c *content) appendFolder(entries []tree.Entry, dir string, hash tree.Hash)
 	return entries, nil
 }
 
-func (c *content) open(e *tree.Entry) (io.ReadCloser, error) {
+func (c *content) open(e *fstree.Entry) (io.ReadCloser, error) {
 	return openObject(c.path(e.Hash), e.Size)
 }
 
-func (c *content) discard(e *tree.Entry) { _ = os.Remove(c.path(e.Hash)) } // or the next reader tries again
+func (c *content) discard(e *fstree.Entry) { _ = os.Remove(c.path(e.Hash)) } // or the next reader tries again
 
 func (*content) Close() error { return nil }

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 const (
@@ -27,11 +27,11 @@ const (
 func workerCount() int { return min(runtime.GOMAXPROCS(0), maxWorkers) }
 
 // vanished marks a file that was deleted between the listing and the reading.
-const vanished tree.Kind = 0
+const vanished fstree.Kind = 0
 
 // A batch is small files, one after the other in data.
 type batch struct {
-	files []*tree.Entry
+	files []*fstree.Entry
 	used  int
 	data  [batchBytes]byte
 }
@@ -49,7 +49,7 @@ type copier struct {
 }
 
 // copyFiles stores files from o.Source, as long as they fit into room bytes.
-func copyFiles(ctx context.Context, o *Options, to keeper, files []*tree.Entry, room int64) error {
+func copyFiles(ctx context.Context, o *Options, to keeper, files []*fstree.Entry, room int64) error {
 	paths := make([]string, len(files))
 	for i, e := range files {
 		paths[i] = e.Path
@@ -72,7 +72,7 @@ func copyFiles(ctx context.Context, o *Options, to keeper, files []*tree.Entry, 
 	return err
 }
 
-func (c *copier) copy(e *tree.Entry, content io.Reader) error {
+func (c *copier) copy(e *fstree.Entry, content io.Reader) error {
 	if c.filling == nil {
 		c.filling, _ = batches.Get().(*batch)
 	}

@@ -19,7 +19,7 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 func TestFilesOfEverySizeAreStoredOnceAndReadAtOnce(t *testing.T) {
@@ -45,7 +45,7 @@ func TestFilesOfEverySizeAreStoredOnceAndReadAtOnce(t *testing.T) {
 		for range 4 {
 			readers.Go(func() {
 				for _, e := range s.Entries {
-					if e.Kind == tree.File && sha256.Sum256([]byte(must(text(s, e.Path)))) != e.Hash {
+					if e.Kind == fstree.File && sha256.Sum256([]byte(must(text(s, e.Path)))) != e.Hash {
 						t.Errorf("%s differs", e.Path)
 					}
 				}
@@ -114,7 +114,7 @@ func checkObjects(t *testing.T, c *content) {
 
 func TestADraftHasItsNameOnlyWhenWhole(t *testing.T) {
 	data := []byte("whole")
-	hash := tree.Hash(sha256.Sum256(data))
+	hash := fstree.Hash(sha256.Sum256(data))
 	for _, named := range []bool{false, true} {
 		c := &content{dir: t.TempDir()}
 		c.namedDrafts.Store(named)
@@ -129,7 +129,7 @@ func TestADraftHasItsNameOnlyWhenWhole(t *testing.T) {
 				t.Errorf("named %v: there early %v, and holds %q", named, early, got)
 			}
 		}
-		if err := c.put(&tree.Entry{}, iotest.ErrReader(unix.EIO)); !errors.Is(err, unix.EIO) {
+		if err := c.put(&fstree.Entry{}, iotest.ErrReader(unix.EIO)); !errors.Is(err, unix.EIO) {
 			t.Errorf("named %v: got %v", named, err)
 		}
 		checkObjects(t, c)

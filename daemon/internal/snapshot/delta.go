@@ -1,6 +1,6 @@
 package snapshot
 
-import "github.com/agent-runner/agent-runner/internal/tree"
+import "github.com/agent-runner/agent-runner/internal/fstree"
 
 // A Delta turns one tree into another: remove some paths, then write the entries
 // that are not kept. The zero value starts from nothing.
@@ -18,7 +18,7 @@ type Cost int64
 // bytesPerFile take about as long to write as a file takes to create.
 const bytesPerFile = 64 << 10
 
-func costOf(e *tree.Entry) Cost { return Cost(1 + e.Size/bytesPerFile) }
+func costOf(e *fstree.Entry) Cost { return Cost(1 + e.Size/bytesPerFile) }
 
 // Cost is that of writing the whole snapshot.
 func (s *Snapshot) Cost() (total Cost) {
@@ -33,14 +33,14 @@ func (s *Snapshot) Cost() (total Cost) {
 func (d *Delta) Keeps(index int) bool { return index < len(d.kept) && d.kept[index] }
 
 // Since returns the Delta from a tree to the snapshot, or nil if that costs more than limit.
-func (s *Snapshot) Since(old []tree.Entry, limit Cost) *Delta {
+func (s *Snapshot) Since(old []fstree.Entry, limit Cost) *Delta {
 	d := &Delta{kept: make([]bool, len(s.Entries))}
 	for i := 0; i < len(s.Entries) || len(old) > 0; {
-		var now, before *tree.Entry
+		var now, before *fstree.Entry
 		if i < len(s.Entries) {
 			now = &s.Entries[i]
 		}
-		if len(old) > 0 && (now == nil || old[0].Path == now.Path || tree.Compare(old[0].Path, now.Path) < 0) {
+		if len(old) > 0 && (now == nil || old[0].Path == now.Path || fstree.Compare(old[0].Path, now.Path) < 0) {
 			before, old = &old[0], old[1:]
 		}
 		switch {
@@ -63,17 +63,17 @@ func (s *Snapshot) Since(old []tree.Entry, limit Cost) *Delta {
 }
 
 // alike leaves a folder's time and contents aside.
-func alike(a, b *tree.Entry) bool {
-	return a.Kind == b.Kind && (a.Kind == tree.Dir || a.MTime == b.MTime && a.Exec == b.Exec && a.Hash == b.Hash && a.Target == b.Target)
+func alike(a, b *fstree.Entry) bool {
+	return a.Kind == b.Kind && (a.Kind == fstree.Dir || a.MTime == b.MTime && a.Exec == b.Exec && a.Hash == b.Hash && a.Target == b.Target)
 }
 
-func (d *Delta) write(s *Snapshot, e *tree.Entry) {
+func (d *Delta) write(s *Snapshot, e *fstree.Entry) {
 	d.Cost += costOf(e)
 	d.touchFolder(s, e.Path)
 }
 
 func (d *Delta) remove(s *Snapshot, path string) {
-	if d.Cost++; len(d.Remove) == 0 || !tree.Beneath(path, d.Remove[len(d.Remove)-1]) {
+	if d.Cost++; len(d.Remove) == 0 || !fstree.Beneath(path, d.Remove[len(d.Remove)-1]) {
 		d.Remove = append(d.Remove, path)
 		d.touchFolder(s, path)
 	}
@@ -81,8 +81,8 @@ func (d *Delta) remove(s *Snapshot, path string) {
 
 // touchFolder notes that the time of path's folder will have to be set back.
 func (d *Delta) touchFolder(s *Snapshot, path string) {
-	dir, _ := tree.Split(path)
-	if i, found := tree.Find(s.Entries, dir); found {
+	dir, _ := fstree.Split(path)
+	if i, found := fstree.Find(s.Entries, dir); found {
 		d.kept[i] = false
 	}
 }

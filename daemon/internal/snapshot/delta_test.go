@@ -7,23 +7,23 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // smallTree draws from so few names and values that two trees share much.
-func smallTree(random *rand.Rand, entries []tree.Entry, dir string, depth int) []tree.Entry {
+func smallTree(random *rand.Rand, entries []fstree.Entry, dir string, depth int) []fstree.Entry {
 	for _, name := range []string{"a", "a.b", "b"} {
-		e := tree.Entry{Path: tree.Join(dir, name), MTime: int64(random.IntN(8) / 7)}
+		e := fstree.Entry{Path: fstree.Join(dir, name), MTime: int64(random.IntN(8) / 7)}
 		switch pick := random.IntN(8); {
 		case pick == 0:
 		case pick == 1:
-			e.Kind, e.Target = tree.Symlink, []string{"x", "y"}[random.IntN(2)]
+			e.Kind, e.Target = fstree.Symlink, []string{"x", "y"}[random.IntN(2)]
 			entries = append(entries, e)
 		case pick < 4 || depth == 0:
-			e.Kind, e.Exec, e.Hash = tree.File, random.IntN(8) == 0, tree.Hash{byte(random.IntN(8) / 7)}
+			e.Kind, e.Exec, e.Hash = fstree.File, random.IntN(8) == 0, fstree.Hash{byte(random.IntN(8) / 7)}
 			entries = append(entries, e)
 		default:
-			e.Kind = tree.Dir
+			e.Kind = fstree.Dir
 			entries = smallTree(random, append(entries, e), e.Path, depth-1)
 		}
 	}
@@ -31,27 +31,27 @@ func smallTree(random *rand.Rand, entries []tree.Entry, dir string, depth int) [
 }
 
 // applyDelta does to a model of a file system what the guest agent does to a real one.
-func applyDelta(t *testing.T, old []tree.Entry, s *Snapshot, d *Delta) []tree.Entry {
+func applyDelta(t *testing.T, old []fstree.Entry, s *Snapshot, d *Delta) []fstree.Entry {
 	t.Helper()
-	files := map[string]tree.Entry{}
+	files := map[string]fstree.Entry{}
 	for _, e := range old {
 		files[e.Path] = e
 	}
 	touch := func(path string) {
-		if dir, _ := tree.Split(path); dir != "" {
-			files[dir] = tree.Entry{Path: dir, Kind: files[dir].Kind, MTime: 99}
+		if dir, _ := fstree.Split(path); dir != "" {
+			files[dir] = fstree.Entry{Path: dir, Kind: files[dir].Kind, MTime: 99}
 		}
 	}
 	for _, path := range d.Remove {
 		if files[path].Kind == 0 {
 			t.Fatalf("%s is removed, and is not there", path)
 		}
-		maps.DeleteFunc(files, func(p string, _ tree.Entry) bool { return p == path || tree.Beneath(p, path) })
+		maps.DeleteFunc(files, func(p string, _ fstree.Entry) bool { return p == path || fstree.Beneath(p, path) })
 		touch(path)
 	}
 	for i, e := range s.Entries {
 		switch there := files[e.Path].Kind; {
-		case d.Keeps(i), there == tree.Dir && e.Kind == tree.Dir:
+		case d.Keeps(i), there == fstree.Dir && e.Kind == fstree.Dir:
 		case there != 0:
 			t.Fatalf("%s is written, and is there", e.Path)
 		default:
@@ -60,11 +60,11 @@ func applyDelta(t *testing.T, old []tree.Entry, s *Snapshot, d *Delta) []tree.En
 		}
 	}
 	for i, e := range s.Entries {
-		if e.Kind == tree.Dir && !d.Keeps(i) {
+		if e.Kind == fstree.Dir && !d.Keeps(i) {
 			files[e.Path] = e
 		}
 	}
-	return slices.SortedFunc(maps.Values(files), func(a, b tree.Entry) int { return tree.Compare(a.Path, b.Path) })
+	return slices.SortedFunc(maps.Values(files), func(a, b fstree.Entry) int { return fstree.Compare(a.Path, b.Path) })
 }
 
 func TestADeltaTurnsAnyTreeIntoAnyOther(t *testing.T) {

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // A draft is an object that is being written. It gets its name only once it is
@@ -66,7 +66,7 @@ func (c *content) inShard(shard string, do func() error) error {
 
 // Write leaves holes for blocks of zeros, so extend must follow.
 func (d *draft) Write(p []byte) (int, error) {
-	if err := tree.Pieces(d.size, p, d.writeAt); err != nil {
+	if err := fstree.Pieces(d.size, p, d.writeAt); err != nil {
 		return 0, err
 	}
 	d.size += int64(len(p))
@@ -97,7 +97,7 @@ func (d *draft) extend() error {
 
 // finish closes the draft and makes it the object hash, unless writing it gave
 // an error. Then it drops the draft, and returns that error.
-func (d *draft) finish(hash tree.Hash, size int64, writeErr error) error {
+func (d *draft) finish(hash fstree.Hash, size int64, writeErr error) error {
 	c := d.store
 	if writeErr != nil {
 		unix.Close(d.fd)
@@ -128,7 +128,7 @@ func (d *draft) finish(hash tree.Hash, size int64, writeErr error) error {
 	return nil
 }
 
-func (d *draft) link(name string, hash tree.Hash) error {
+func (d *draft) link(name string, hash fstree.Hash) error {
 	return d.store.inShard(shardName(hash), func() error {
 		err := unix.Linkat(d.fd, "", d.store.fd, name, unix.AT_EMPTY_PATH)
 		if errors.Is(err, unix.ENOENT) { // as it is without privilege, before Linux 6.10

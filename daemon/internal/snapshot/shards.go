@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // shardTimes are the change times of the store's folders, by the first byte of a
@@ -19,7 +19,7 @@ import (
 type shardTimes [256]int64
 
 // bootID changes with a power cut. So does a process, which stands in where /proc/sys is hidden.
-var bootID = sync.OnceValue(func() tree.Hash {
+var bootID = sync.OnceValue(func() fstree.Hash {
 	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil || len(id) == 0 {
 		id = []byte(rand.Text())
@@ -34,7 +34,7 @@ type shardWatch struct {
 }
 
 // untouched reports whether the shard of hash is as it was before.
-func (w *shardWatch) untouched(c *content, hash tree.Hash, began time.Time) bool {
+func (w *shardWatch) untouched(c *content, hash fstree.Hash, began time.Time) bool {
 	shard := hash[0]
 	if !w.looked[shard] {
 		w.looked[shard] = true

@@ -13,7 +13,7 @@ import (
 	"path/filepath"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 const (
@@ -23,9 +23,9 @@ const (
 
 // A Snapshot is a tree that does not change. The zero value is an empty one.
 type Snapshot struct {
-	// Entries are in the order of tree.Compare. Files have their hashes, and in the
+	// Entries are in the order of fstree.Compare. Files have their hashes, and in the
 	// content store folders have those of their objects.
-	Entries []tree.Entry
+	Entries []fstree.Entry
 	// Excluded lists what the default rules left out.
 	Excluded []string
 	// Added is about how many bytes taking it added to the content store.
@@ -33,7 +33,7 @@ type Snapshot struct {
 	// Written are the paths of the objects that taking it added there.
 	Written []string
 	// Root names the tree in the content store. It is zero for a snapshot that is not there.
-	Root  tree.Hash
+	Root  fstree.Hash
 	files keeper
 	hash  string // what Hash returns, if Take has worked it out
 }
@@ -41,16 +41,16 @@ type Snapshot struct {
 // A keeper holds a snapshot's files.
 type keeper interface {
 	// begin prepares for the files among entries.
-	begin(entries []tree.Entry) error
+	begin(entries []fstree.Entry) error
 	// put stores a file, and sets its hash and size.
-	put(e *tree.Entry, content io.Reader) error
+	put(e *fstree.Entry, content io.Reader) error
 	// putBytes is put for a file in memory. Both may be called from several goroutines.
-	putBytes(e *tree.Entry, data []byte) error
+	putBytes(e *fstree.Entry, data []byte) error
 	// end returns the name of the whole tree, or zero if the keeper gives it none.
-	end(entries []tree.Entry) (root tree.Hash, err error)
-	open(e *tree.Entry) (io.ReadCloser, error)
+	end(entries []fstree.Entry) (root fstree.Hash, err error)
+	open(e *fstree.Entry) (io.ReadCloser, error)
 	// discard hears that a file is damaged, so that the next snapshot does not share it.
-	discard(e *tree.Entry)
+	discard(e *fstree.Entry)
 	io.Closer
 }
 
@@ -75,7 +75,7 @@ func load(c *content, runDir string) (*Snapshot, error) {
 		s.files, s.Entries, err = loadFolder(filepath.Join(runDir, folderName))
 	} else {
 		s.files, s.Entries, err = loadTree(c, m.Tree)
-		s.Root, _ = tree.ParseHash(m.Tree) // as loadTree did
+		s.Root, _ = fstree.ParseHash(m.Tree) // as loadTree did
 	}
 	if err != nil {
 		return nil, fmt.Errorf("the snapshot of %s is damaged: %s", runDir, err.Error()) // and so not ErrNotExist
@@ -106,30 +106,30 @@ func (s *Snapshot) Hash() string {
 		}
 	}
 	digest.Write(text)
-	return tree.Hash(digest.Sum(nil)).String()
+	return fstree.Hash(digest.Sum(nil)).String()
 }
 
 // appendHashed appends what Hash covers of e: kind, path and value, each before a NUL.
-func appendHashed(text []byte, e *tree.Entry) []byte {
+func appendHashed(text []byte, e *fstree.Entry) []byte {
 	kind := "dir\x00"
 	switch {
-	case e.Kind == tree.Symlink:
+	case e.Kind == fstree.Symlink:
 		kind = "symlink\x00"
-	case e.Kind == tree.File && e.Exec:
+	case e.Kind == fstree.File && e.Exec:
 		kind = "executable\x00"
-	case e.Kind == tree.File:
+	case e.Kind == fstree.File:
 		kind = "file\x00"
 	}
 	text = append(append(append(text, kind...), e.Path...), 0)
-	if e.Kind == tree.File {
+	if e.Kind == fstree.File {
 		text = hex.AppendEncode(text, e.Hash[:])
 	}
 	return append(append(text, e.Target...), 0)
 }
 
 // Find returns the entry at path, or nil.
-func (s *Snapshot) Find(path string) *tree.Entry {
-	if i, found := tree.Find(s.Entries, path); found {
+func (s *Snapshot) Find(path string) *fstree.Entry {
+	if i, found := fstree.Find(s.Entries, path); found {
 		return &s.Entries[i]
 	}
 	return nil
@@ -137,7 +137,7 @@ func (s *Snapshot) Find(path string) *tree.Entry {
 
 // Open returns a file's content. Reading fails at the end if that is not what was stored.
 // Several goroutines may call it at once.
-func (s *Snapshot) Open(e *tree.Entry) (io.ReadCloser, error) {
+func (s *Snapshot) Open(e *fstree.Entry) (io.ReadCloser, error) {
 	content, err := s.files.open(e)
 	if err != nil {
 		return nil, fmt.Errorf("the stored copy of %q is lost: %s", e.Path, err.Error())
@@ -145,12 +145,12 @@ func (s *Snapshot) Open(e *tree.Entry) (io.ReadCloser, error) {
 	return &verified{ReadCloser: content, entry: e, digest: sha256.New(), keeper: s.files}, nil
 }
 
-// List implements tree.Source, so that a replay can take a snapshot of a snapshot.
-func (s *Snapshot) List(tree.Filter) (tree.Listing, error) {
-	return tree.Listing{Entries: append([]tree.Entry(nil), s.Entries...), Excluded: s.Excluded}, nil
+// List implements fstree.Source, so that a replay can take a snapshot of a snapshot.
+func (s *Snapshot) List(fstree.Filter) (fstree.Listing, error) {
+	return fstree.Listing{Entries: append([]fstree.Entry(nil), s.Entries...), Excluded: s.Excluded}, nil
 }
 
-// ReadEach implements tree.Source.
+// ReadEach implements fstree.Source.
 func (s *Snapshot) ReadEach(paths []string, use func(int, io.Reader) error) error {
 	for i, path := range paths {
 		content, err := s.Open(s.Find(path))

@@ -13,20 +13,20 @@ import (
 	"testing"
 	"time"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // source is a folder whose files look settled, and which counts what is read.
 type source struct {
-	*tree.Folder
+	*fstree.Root
 	dir       string
 	read      []string
 	afterList func()
 }
 
-func (s *source) List(f tree.Filter) (tree.Listing, error) {
-	l, err := s.Folder.List(f)
+func (s *source) List(f fstree.Filter) (fstree.Listing, error) {
+	l, err := s.Root.List(f)
 	for i := range l.Entries {
 		l.Entries[i].Stamp.CTime -= int64(time.Hour)
 	}
@@ -37,7 +37,7 @@ func (s *source) List(f tree.Filter) (tree.Listing, error) {
 
 func (s *source) ReadEach(paths []string, use func(int, io.Reader) error) error {
 	s.read = paths
-	return s.Folder.ReadEach(paths, use)
+	return s.Root.ReadEach(paths, use)
 }
 
 func newSource(t *testing.T) *source {
@@ -45,12 +45,12 @@ func newSource(t *testing.T) *source {
 	dir := t.TempDir()
 	check(errors.Join(os.MkdirAll(dir+"/d/empty", 0o755), os.Symlink("/nowhere", dir+"/link"), os.WriteFile(dir+"/d/run", nil, 0o755),
 		os.WriteFile(dir+"/a", []byte("one"), 0o644), os.WriteFile(dir+"/d.big", make([]byte, smallFile+1), 0o644), os.WriteFile(dir+"/.env", nil, 0o600)))
-	s := &source{Folder: must(tree.OpenFolder(dir)), dir: dir, afterList: func() {}}
+	s := &source{Root: must(fstree.OpenRoot(dir)), dir: dir, afterList: func() {}}
 	t.Cleanup(func() { s.Close() })
 	return s
 }
 
-func options(t *testing.T, from tree.Source, selfContained bool) Options {
+func options(t *testing.T, from fstree.Source, selfContained bool) Options {
 	t.Helper()
 	run := t.TempDir() + "/runs/job"
 	check(os.MkdirAll(run, 0o700))
@@ -89,7 +89,7 @@ func TestBothKeepersGiveTheSameSnapshotAfterTheSourceIsGone(t *testing.T) {
 		loaded := must(Load(o.RunDir))
 		for _, s := range []*Snapshot{taken, loaded, take(t, options(t, loaded, !selfContained))} {
 			if s.Hash() != want || must(text(s, "a")) != "one" || !slices.Equal(s.Excluded, []string{".env"}) ||
-				s.Find("a").MTime != when.UnixNano() || s.Find("d").MTime != when.UnixNano() || s.Find("a").Stamp != (tree.Stamp{}) {
+				s.Find("a").MTime != when.UnixNano() || s.Find("d").MTime != when.UnixNano() || s.Find("a").Stamp != (fstree.Stamp{}) {
 				t.Errorf("self-contained %v: got %+v", selfContained, s)
 			}
 		}
@@ -116,11 +116,11 @@ func TestTheStatCacheSparesReadsButSeesAnEditThatKeepsSizeAndTime(t *testing.T) 
 
 func TestTheStatCacheDistrustsAFreshFile(t *testing.T) {
 	c, now := &content{dir: t.TempDir()}, time.Unix(1000, 5e8)
-	entry := func(path string, age time.Duration) tree.Entry {
-		return tree.Entry{Path: path, Kind: tree.File, Stamp: tree.Stamp{CTime: now.Add(-age).UnixNano()}}
+	entry := func(path string, age time.Duration) fstree.Entry {
+		return fstree.Entry{Path: path, Kind: fstree.File, Stamp: fstree.Stamp{CTime: now.Add(-age).UnixNano()}}
 	}
-	loadStatCache(c, "key", now).save([]tree.Entry{entry("fresh", time.Millisecond), entry("old", time.Second), entry("whole second", 5e8)})
-	if known := must(tree.DecodeEntries(nil, loadStatCache(c, "key", now).base)); len(known) != 1 || known[0].Path != "old" {
+	loadStatCache(c, "key", now).save([]fstree.Entry{entry("fresh", time.Millisecond), entry("old", time.Second), entry("whole second", 5e8)})
+	if known := must(fstree.DecodeEntries(nil, loadStatCache(c, "key", now).base)); len(known) != 1 || known[0].Path != "old" {
 		t.Errorf("remembered %+v", known)
 	}
 }
@@ -150,7 +150,7 @@ func TestAnOverlayReplacesAndAddsButChangesNoKindOfFolder(t *testing.T) {
 			o := options(t, newSource(t), selfContained)
 			o.Overlay = map[string]rpc.File{path: {Content: []byte("laid over"), Executable: true}}
 			s, err := Take(t.Context(), o)
-			if (err == nil) != fits || fits && (must(text(s, path)) != "laid over" || !s.Find(path).Exec || tree.CheckOrder(s.Entries) != nil || s.Close() != nil) {
+			if (err == nil) != fits || fits && (must(text(s, path)) != "laid over" || !s.Find(path).Exec || fstree.CheckOrder(s.Entries) != nil || s.Close() != nil) {
 				t.Errorf("%s: got %+v, %v", path, s, err)
 			}
 		}

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // settleTime is how old a file must be for its stamp to be trusted. An edit in
@@ -50,7 +50,7 @@ type statCache struct {
 
 type recentHeader struct {
 	BaseSum uint32 // another snapshot may have replaced the base
-	Boot    tree.Hash
+	Boot    fstree.Hash
 	Shards  shardTimes // taken before every object in the cache was last seen
 }
 
@@ -60,7 +60,7 @@ func loadStatCache(c *content, key string, began time.Time) *statCache {
 	if key == "" {
 		return cache
 	}
-	cache.path = filepath.Join(c.dir, "stat", tree.Hash(sha256.Sum256([]byte(key))).String())
+	cache.path = filepath.Join(c.dir, "stat", fstree.Hash(sha256.Sum256([]byte(key))).String())
 	cache.base, _ = os.ReadFile(cache.path) // see statCache
 	cache.recent, _ = os.ReadFile(cache.path + recentSuffix)
 	cache.baseSum, cache.inBase = crc32.ChecksumIEEE(cache.base), newCursor(cache.base)
@@ -75,20 +75,20 @@ func loadStatCache(c *content, key string, began time.Time) *statCache {
 }
 
 // recall sets the hash that a file or folder had last time, if the store still has
-// that object and the file has not changed. Calls must come in the order of tree.Compare.
-func (c *statCache) recall(e *tree.Entry) bool {
+// that object and the file has not changed. Calls must come in the order of fstree.Compare.
+func (c *statCache) recall(e *fstree.Entry) bool {
 	known := c.inRecent.seek(e.Path)
 	if known == nil {
 		known = c.inBase.seek(e.Path)
 	}
-	if known == nil || known.Kind != e.Kind || known.Hash == (tree.Hash{}) {
+	if known == nil || known.Kind != e.Kind || known.Hash == (fstree.Hash{}) {
 		return false
 	}
-	if e.Kind == tree.File && (known.Stamp != e.Stamp || known.Size != e.Size || known.MTime != e.MTime) {
+	if e.Kind == fstree.File && (known.Stamp != e.Stamp || known.Size != e.Size || known.MTime != e.MTime) {
 		return false
 	}
 	// A folder's object is looked for later, when its size is known.
-	if !c.shards.untouched(c.content, known.Hash, c.began) && (e.Kind == tree.Dir || !c.content.has(known.Hash, known.Size)) {
+	if !c.shards.untouched(c.content, known.Hash, c.began) && (e.Kind == fstree.Dir || !c.content.has(known.Hash, known.Size)) {
 		return false
 	}
 	e.Hash = known.Hash
@@ -96,7 +96,7 @@ func (c *statCache) recall(e *tree.Entry) bool {
 }
 
 // save remembers a snapshot, all of whose objects are in the store.
-func (c *statCache) save(entries []tree.Entry) {
+func (c *statCache) save(entries []fstree.Entry) {
 	if c.path == "" {
 		return
 	}
@@ -120,19 +120,19 @@ func (c *statCache) save(entries []tree.Entry) {
 }
 
 // remembered returns what the cache is to hold of e, if anything.
-func (c *statCache) remembered(e *tree.Entry) (tree.Entry, bool) {
-	if e.Kind == tree.Dir {
-		return tree.Entry{Path: e.Path, Kind: tree.Dir, Hash: e.Hash}, true
+func (c *statCache) remembered(e *fstree.Entry) (fstree.Entry, bool) {
+	if e.Kind == fstree.Dir {
+		return fstree.Entry{Path: e.Path, Kind: fstree.Dir, Hash: e.Hash}, true
 	}
-	return *e, e.Kind == tree.File && e.Stamp != (tree.Stamp{}) && settled(e.Stamp.CTime, c.began)
+	return *e, e.Kind == fstree.File && e.Stamp != (fstree.Stamp{}) && settled(e.Stamp.CTime, c.began)
 }
 
 // changes encodes how entries differ from the base, if that takes at most limit bytes.
 // What they lack is taken back, since nobody has looked whether its object is still there.
-func (c *statCache) changes(entries []tree.Entry, limit int) (changes []byte, few bool) {
+func (c *statCache) changes(entries []fstree.Entry, limit int) (changes []byte, few bool) {
 	base := newCursor(c.base)
 	takeBack := func() {
-		changes = (&tree.Entry{Path: base.at.Path, Kind: base.at.Kind}).Append(changes)
+		changes = (&fstree.Entry{Path: base.at.Path, Kind: base.at.Kind}).Append(changes)
 		base.next()
 	}
 	for i := 0; i < len(entries) && len(changes) <= limit; i++ {
@@ -163,7 +163,7 @@ func (c *statCache) changes(entries []tree.Entry, limit int) (changes []byte, fe
 // A cursor moves forward through encoded entries, up to the first damaged one.
 // The zero value is at the end.
 type cursor struct {
-	at   tree.Entry
+	at   fstree.Entry
 	ok   bool
 	rest []byte
 }
@@ -180,11 +180,11 @@ func (c *cursor) next() {
 }
 
 func (c *cursor) before(path string) bool {
-	return c.ok && c.at.Path != path && tree.Compare(c.at.Path, path) < 0
+	return c.ok && c.at.Path != path && fstree.Compare(c.at.Path, path) < 0
 }
 
 // seek returns the entry at path, or nil.
-func (c *cursor) seek(path string) *tree.Entry {
+func (c *cursor) seek(path string) *fstree.Entry {
 	for c.before(path) {
 		c.next()
 	}

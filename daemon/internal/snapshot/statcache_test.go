@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // addFiles gives a source count more files, of different contents, in four folders.
@@ -36,7 +36,7 @@ func checkStored(t *testing.T, s *Snapshot, o Options, from *source) {
 	}
 	defer loaded.Close()
 	for _, e := range s.Entries {
-		if e.Kind != tree.File {
+		if e.Kind != fstree.File {
 			continue
 		}
 		if got, err := text(s, e.Path); err != nil || got != string(must(os.ReadFile(from.dir+"/"+e.Path))) {
@@ -77,12 +77,12 @@ func TestEverySnapshotIsWholeWhateverHappenedSinceTheLast(t *testing.T) {
 			case 1:
 				check(os.RemoveAll(path))
 			case 2:
-				if e := s.Entries[r.IntN(len(s.Entries))]; e.Kind != tree.Symlink {
+				if e := s.Entries[r.IntN(len(s.Entries))]; e.Kind != fstree.Symlink {
 					check(os.RemoveAll(c.path(e.Hash)))
 				}
 			}
 		}
-		o.Filter.Exclude = tree.Globs{fmt.Sprint("more", r.IntN(8))}
+		o.Filter.Exclude = fstree.Globs{fmt.Sprint("more", r.IntN(8))}
 		checkStored(t, take(t, o), o, from)
 	}
 }
@@ -90,7 +90,7 @@ func TestEverySnapshotIsWholeWhateverHappenedSinceTheLast(t *testing.T) {
 func TestWhatWasSweptWhileItWasLeftOutIsStoredAgain(t *testing.T) {
 	from, o, _ := cached(t, 600) // so that every file shares its shard, or nearly
 	takeSettled(t, o)
-	o.Filter.Exclude = tree.Globs{"more0/1*"}
+	o.Filter.Exclude = fstree.Globs{"more0/1*"}
 	take(t, o)
 	census := NewCensus(filepath.Dir(o.RunDir))
 	must(census.Add(o.RunDir))

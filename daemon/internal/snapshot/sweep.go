@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // keptStatCaches is for how many source folders a sweep leaves the stat cache.
@@ -49,14 +49,14 @@ type Census struct {
 	content *content
 	// Sets, by the number of the Add that first reached an object. A file's bytes
 	// may equal a folder's, so the folders that were walked are held apart.
-	used, walked map[tree.Hash]int
+	used, walked map[fstree.Hash]int
 	added        int
-	last         []tree.Hash // what the latest Add reached
+	last         []fstree.Hash // what the latest Add reached
 }
 
 // NewCensus starts one for the runs in runsDir.
 func NewCensus(runsDir string) *Census {
-	return &Census{runsDir: runsDir, content: contentOf(runsDir), used: map[tree.Hash]int{}, walked: map[tree.Hash]int{}}
+	return &Census{runsDir: runsDir, content: contentOf(runsDir), used: map[fstree.Hash]int{}, walked: map[fstree.Hash]int{}}
 }
 
 // Add counts a run's snapshot, and returns the bytes on disk of what no run
@@ -67,7 +67,7 @@ func (c *Census) Add(runDir string) (bytes int64, err error) {
 	if err != nil {
 		return 0, passing(err)
 	}
-	root, err := tree.ParseHash(m.Tree)
+	root, err := fstree.ParseHash(m.Tree)
 	if err != nil {
 		return 0, nil //nolint:nilerr // the run has a snapshot/ folder
 	}
@@ -83,7 +83,7 @@ func passing(err error) error {
 	return nil
 }
 
-func (c *Census) addFolder(hash tree.Hash) (bytes int64, err error) {
+func (c *Census) addFolder(hash fstree.Hash) (bytes int64, err error) {
 	if c.walked[hash] != 0 {
 		return 0, nil
 	}
@@ -93,15 +93,15 @@ func (c *Census) addFolder(hash tree.Hash) (bytes int64, err error) {
 	if err != nil {
 		return 0, passing(err)
 	}
-	children, _ := tree.DecodeEntries(nil, object)
+	children, _ := fstree.DecodeEntries(nil, object)
 	for _, e := range children {
 		var more int64
 		switch e.Kind {
-		case tree.File:
+		case fstree.File:
 			more = c.addObject(e.Hash)
-		case tree.Dir:
+		case fstree.Dir:
 			more, err = c.addFolder(e.Hash)
-		case tree.Symlink, tree.Special:
+		case fstree.Symlink, fstree.Special:
 		}
 		if bytes += more; err != nil {
 			break
@@ -110,7 +110,7 @@ func (c *Census) addFolder(hash tree.Hash) (bytes int64, err error) {
 	return bytes, err
 }
 
-func (c *Census) addObject(hash tree.Hash) int64 {
+func (c *Census) addObject(hash fstree.Hash) int64 {
 	if c.used[hash] != 0 {
 		return 0
 	}
@@ -122,7 +122,7 @@ func (c *Census) addObject(hash tree.Hash) int64 {
 
 // Undo takes back the latest Add, of a run that is to go.
 func (c *Census) Undo() {
-	for _, set := range []map[tree.Hash]int{c.used, c.walked} {
+	for _, set := range []map[fstree.Hash]int{c.used, c.walked} {
 		for _, hash := range c.last {
 			if set[hash] == c.added {
 				delete(set, hash)
@@ -140,8 +140,8 @@ var ErrSweepPutOff = errors.New("a snapshot is under way, so unused content stay
 // Sweep removes the objects that no run or checkpoint uses. The first kept
 // that were added are taken to be still there, which spares walking them again.
 func (c *Census) Sweep(kept int) error {
-	for _, set := range []map[tree.Hash]int{c.used, c.walked} {
-		maps.DeleteFunc(set, func(_ tree.Hash, first int) bool { return first > kept })
+	for _, set := range []map[fstree.Hash]int{c.used, c.walked} {
+		maps.DeleteFunc(set, func(_ fstree.Hash, first int) bool { return first > kept })
 	}
 	c.trimStatCaches()
 	suspects := c.unused()
@@ -163,7 +163,7 @@ func (c *Census) Sweep(kept int) error {
 	}
 	defer unlock()
 	for _, dir := range unfinished { // with the lock ours, nobody is taking them
-		_ = tree.Remove(dir) // the next sweep tries again
+		_ = fstree.Remove(dir) // the next sweep tries again
 	}
 	runs, err := os.ReadDir(c.runsDir)
 	if passing(err) != nil {
@@ -188,20 +188,20 @@ func (c *Census) Sweep(kept int) error {
 
 // unused returns, by path, the objects that no added run has. A half-written
 // file is among them with the zero hash.
-func (c *Census) unused() map[string]tree.Hash {
-	found := map[string]tree.Hash{}
+func (c *Census) unused() map[string]fstree.Hash {
+	found := map[string]fstree.Hash{}
 	top, _ := os.ReadDir(c.content.dir) // what cannot be listed is left alone
 	for _, shard := range top {
 		dir := filepath.Join(c.content.dir, shard.Name())
 		if strings.HasPrefix(shard.Name(), atomicfile.TempPrefix) {
-			found[dir] = tree.Hash{}
+			found[dir] = fstree.Hash{}
 		}
 		if len(shard.Name()) != 2 {
 			continue
 		}
 		objects, _ := os.ReadDir(dir)
 		for _, object := range objects {
-			if hash, _ := tree.ParseHash(shard.Name() + object.Name()); c.used[hash] == 0 {
+			if hash, _ := fstree.ParseHash(shard.Name() + object.Name()); c.used[hash] == 0 {
 				found[filepath.Join(dir, object.Name())] = hash
 			}
 		}

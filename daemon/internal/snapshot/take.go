@@ -12,15 +12,15 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // Options say what to take, and where to keep it.
 type Options struct {
 	// Source may be nil, for a workspace of Overlay alone.
-	Source tree.Source
-	Filter tree.Filter
+	Source fstree.Source
+	Filter fstree.Filter
 	// CacheKey, unless empty, names the source, so that files which have not
 	// changed since its last snapshot are not read again.
 	CacheKey string
@@ -52,7 +52,7 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 	}
 	loaded := make(chan *statCache, 1)
 	go func() { loaded <- loadStatCache(content, o.CacheKey, began) }() // while the source lists
-	var listing tree.Listing
+	var listing fstree.Listing
 	if o.Source != nil {
 		listing, err = o.Source.List(o.Filter)
 	}
@@ -78,12 +78,12 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 		err = s.record(o.RunDir)
 	}
 	if err != nil {
-		return nil, errors.Join(err, s.Close(), tree.Remove(filepath.Join(o.RunDir, folderName)))
+		return nil, errors.Join(err, s.Close(), fstree.Remove(filepath.Join(o.RunDir, folderName)))
 	}
 	s.Added, s.Written = content.added, content.written
 	cache.save(s.Entries)
 	for i := range s.Entries {
-		s.Entries[i].Stamp = tree.Stamp{} // the host's inode numbers are no guest's business
+		s.Entries[i].Stamp = fstree.Stamp{} // the host's inode numbers are no guest's business
 	}
 	return s, nil
 }
@@ -99,16 +99,16 @@ func (s *Snapshot) putFiles(ctx context.Context, o *Options, cache *statCache) e
 	if err := s.files.begin(s.Entries); err != nil {
 		return err
 	}
-	var given, unread []*tree.Entry
+	var given, unread []*fstree.Entry
 	room := o.MaxBytes
 	for i := range s.Entries {
 		e := &s.Entries[i]
-		e.Hash = tree.Hash{} // the source's word for it counts for nothing
+		e.Hash = fstree.Hash{} // the source's word for it counts for nothing
 		_, overlaid := o.Overlay[e.Path]
 		switch {
-		case e.Kind == tree.Dir:
+		case e.Kind == fstree.Dir:
 			cache.recall(e)
-		case e.Kind != tree.File:
+		case e.Kind != fstree.File:
 		case overlaid:
 			given = append(given, e)
 		case cache.recall(e):
@@ -129,8 +129,8 @@ func (s *Snapshot) putFiles(ctx context.Context, o *Options, cache *statCache) e
 	if err := copyFiles(ctx, o, s.files, unread, room); err != nil {
 		return err
 	}
-	if slices.ContainsFunc(unread, func(e *tree.Entry) bool { return e.Kind == vanished }) {
-		s.Entries = slices.DeleteFunc(s.Entries, func(e tree.Entry) bool { return e.Kind == vanished })
+	if slices.ContainsFunc(unread, func(e *fstree.Entry) bool { return e.Kind == vanished }) {
+		s.Entries = slices.DeleteFunc(s.Entries, func(e fstree.Entry) bool { return e.Kind == vanished })
 	}
 	return nil
 }
@@ -144,35 +144,35 @@ func (s *Snapshot) record(runDir string) (err error) {
 		return err
 	}
 	m := manifest{SHA256: s.hash, Excluded: s.Excluded}
-	if s.Root != (tree.Hash{}) {
+	if s.Root != (fstree.Hash{}) {
 		m.Tree = s.Root.String()
 	}
 	return atomicfile.WriteJSON(filepath.Join(runDir, manifestName), m)
 }
 
 // overlay lays the request's files over a listing.
-func overlay(entries []tree.Entry, files map[string]rpc.File, now time.Time) ([]tree.Entry, error) {
-	added := map[string]tree.Entry{}
+func overlay(entries []fstree.Entry, files map[string]rpc.File, now time.Time) ([]fstree.Entry, error) {
+	added := map[string]fstree.Entry{}
 	for _, path := range slices.Sorted(maps.Keys(files)) {
-		file := tree.Entry{Path: path, Kind: tree.File, Exec: files[path].Executable, Size: int64(len(files[path].Content)), MTime: now.UnixNano()}
-		if i, found := tree.Find(entries, path); !found {
+		file := fstree.Entry{Path: path, Kind: fstree.File, Exec: files[path].Executable, Size: int64(len(files[path].Content)), MTime: now.UnixNano()}
+		if i, found := fstree.Find(entries, path); !found {
 			added[path] = file
-		} else if entries[i].Kind == tree.Dir {
+		} else if entries[i].Kind == fstree.Dir {
 			return nil, fmt.Errorf("workspace.files has %q, which is a folder in the source", path)
 		} else {
 			entries[i] = file
 		}
-		for dir, _ := tree.Split(path); dir != ""; dir, _ = tree.Split(dir) {
-			if i, found := tree.Find(entries, dir); !found {
-				added[dir] = tree.Entry{Path: dir, Kind: tree.Dir, MTime: now.UnixNano()}
-			} else if entries[i].Kind != tree.Dir {
+		for dir, _ := fstree.Split(path); dir != ""; dir, _ = fstree.Split(dir) {
+			if i, found := fstree.Find(entries, dir); !found {
+				added[dir] = fstree.Entry{Path: dir, Kind: fstree.Dir, MTime: now.UnixNano()}
+			} else if entries[i].Kind != fstree.Dir {
 				return nil, fmt.Errorf("workspace.files has %q, but %q is no folder in the source", path, dir)
 			}
 		}
 	}
 	if len(added) > 0 {
 		entries = slices.AppendSeq(entries, maps.Values(added))
-		slices.SortFunc(entries, func(a, b tree.Entry) int { return tree.Compare(a.Path, b.Path) })
+		slices.SortFunc(entries, func(a, b fstree.Entry) int { return fstree.Compare(a.Path, b.Path) })
 	}
 	return entries, nil
 }

@@ -6,12 +6,12 @@ import (
 	"hash"
 	"io"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 type verified struct {
 	io.ReadCloser
-	entry  *tree.Entry
+	entry  *fstree.Entry
 	digest hash.Hash
 	keeper keeper
 }
@@ -19,7 +19,7 @@ type verified struct {
 func (v *verified) Read(p []byte) (int, error) {
 	n, err := v.ReadCloser.Read(p)
 	v.digest.Write(p[:n])
-	if errors.Is(err, io.EOF) && tree.Hash(v.digest.Sum(nil)) != v.entry.Hash {
+	if errors.Is(err, io.EOF) && fstree.Hash(v.digest.Sum(nil)) != v.entry.Hash {
 		v.keeper.discard(v.entry)
 		err = fmt.Errorf("the stored copy of %q is damaged", v.entry.Path)
 	}

@@ -6,7 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // An Addition is a snapshot on its way into content/. Until its objects are on
@@ -19,7 +19,7 @@ type Addition struct {
 // AddContent begins an Addition, which Wrote or Failed must end.
 func (r *Run) AddContent() (Addition, error) {
 	a := Addition{r, r.store.pending.newEntry(contentEntry, r)}
-	if unix.Link(r.store.dir+"/"+tree.StoreMarker, a.entry) == nil { // cheaper than a new file
+	if unix.Link(r.store.dir+"/"+fstree.StoreMarker, a.entry) == nil { // cheaper than a new file
 		return a, nil
 	}
 	return a, atomicfile.Create(a.entry, nil)

@@ -14,7 +14,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/durable"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -65,7 +65,7 @@ func (r *Run) Claim() error {
 	if existed { // a crash left it before the job was accepted
 		leftovers, _ := os.ReadDir(dir)
 		for _, e := range leftovers {
-			if err := tree.Remove(r.Path(e.Name())); err != nil {
+			if err := fstree.Remove(r.Path(e.Name())); err != nil {
 				r.Unlock()
 				return err
 			}
@@ -221,7 +221,7 @@ func (r *Run) Delete() error {
 	r.enter()
 	r.memo.Store(nil)
 	if r.lock != nil { // or its folder was gone, and one that is there now is a new job's
-		if err := errors.Join(tree.Remove(r.Path(stateName)), tree.Remove(string(r.Folder))); err != nil {
+		if err := errors.Join(fstree.Remove(r.Path(stateName)), fstree.Remove(string(r.Folder))); err != nil {
 			return err
 		}
 	}

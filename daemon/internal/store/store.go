@@ -20,7 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -89,7 +89,7 @@ func (s *Store) open() error {
 		return err
 	}
 	defer unlock(turn)
-	path := filepath.Join(s.dir, tree.StoreMarker)
+	path := filepath.Join(s.dir, fstree.StoreMarker)
 	m, err := atomicfile.ReadJSON[marker](path)
 	missing := errors.Is(err, fs.ErrNotExist)
 	if missing {
@@ -186,7 +186,7 @@ func unlock(f *os.File) {
 
 // LockDaemon makes this process the store's only daemon.
 func (s *Store) LockDaemon() (err error) {
-	s.daemonLock, err = lock(filepath.Join(s.dir, tree.StoreMarker), unix.LOCK_NB)
+	s.daemonLock, err = lock(filepath.Join(s.dir, fstree.StoreMarker), unix.LOCK_NB)
 	if errors.Is(err, unix.EWOULDBLOCK) {
 		return fmt.Errorf("another daemon is serving the store %s", s.dir)
 	}

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -118,7 +118,7 @@ func TestASecondDaemonAndANewerFormatAreRefused(t *testing.T) {
 	if err := open(t, dir).LockDaemon(); err == nil || !strings.Contains(err.Error(), "another daemon") {
 		t.Errorf("a second daemon: %v", err)
 	}
-	check(os.WriteFile(dir+"/"+tree.StoreMarker, []byte(`{"format":2,"more":1}`), 0o600))
+	check(os.WriteFile(dir+"/"+fstree.StoreMarker, []byte(`{"format":2,"more":1}`), 0o600))
 	if _, err := Open(dir, slog.Default()); err == nil || !strings.Contains(err.Error(), "format 2") {
 		t.Errorf("a newer format: %v", err)
 	}

@@ -13,7 +13,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/checkpoint"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -102,5 +102,5 @@ func (w *Workspace) DeleteCheckpoint(name string) error {
 	if err != nil {
 		return err
 	}
-	return tree.Remove(o.Dir)
+	return fstree.Remove(o.Dir)
 }

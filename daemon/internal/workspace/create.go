@@ -18,7 +18,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/record"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/helper"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -142,7 +142,7 @@ func (m *Manager) discard(ctx context.Context, dir string) error {
 			return err
 		}
 	}
-	return tree.Remove(dir)
+	return fstree.Remove(dir)
 }
 
 // sweep discards what a crash left of a caller's. What resists stays for the next.

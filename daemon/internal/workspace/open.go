@@ -11,7 +11,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/jail"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -21,7 +21,7 @@ type Workspace struct {
 	ID rpc.WorkspaceID
 	Record
 	// Top is what a job sees as /workspace, and Home as its $HOME. Root holds both.
-	Root, Top, Home *tree.Folder
+	Root, Top, Home *fstree.Root
 
 	dir, runsDir string
 	lock         *os.File
@@ -65,7 +65,7 @@ func (m *Manager) openFiles(ctx context.Context, w *Workspace) (err error) {
 		}
 		path = pathOf(int(root.Fd()))
 	}
-	if w.Root, err = tree.OpenFolder(path); err != nil {
+	if w.Root, err = fstree.OpenRoot(path); err != nil {
 		return err
 	}
 	if w.Top, err = openPart(w.Root, jail.WorkspaceFolder); err == nil {
@@ -77,7 +77,7 @@ func (m *Manager) openFiles(ctx context.Context, w *Workspace) (err error) {
 func pathOf(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
 // openPart makes the folder if it is missing, and undoes a job's locking us, and every later job, out of it.
-func openPart(root *tree.Folder, name string) (*tree.Folder, error) {
+func openPart(root *fstree.Root, name string) (*fstree.Root, error) {
 	made := unix.Mkdirat(root.FD(), name, 0o755) == nil
 	fd, err := root.OpenAt(name, unix.O_PATH|unix.O_DIRECTORY, 0)
 	if err != nil {
@@ -91,14 +91,14 @@ func openPart(root *tree.Folder, name string) (*tree.Folder, error) {
 	if err != nil {
 		return nil, err
 	}
-	return tree.OpenFolder(pathOf(fd))
+	return fstree.OpenRoot(pathOf(fd))
 }
 
 // Folder returns where the files are, unless they are on a Volume.
 func (w *Workspace) Folder() string { return filepath.Join(w.dir, filesName) }
 
 func (w *Workspace) closeFiles() {
-	for _, folder := range []*tree.Folder{w.Root, w.Top, w.Home} {
+	for _, folder := range []*fstree.Root{w.Root, w.Top, w.Home} {
 		if folder != nil {
 			folder.Close()
 		}

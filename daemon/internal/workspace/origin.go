@@ -14,7 +14,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/durable"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -34,8 +34,8 @@ func (w *Workspace) origin(name string) string { return filepath.Join(w.dir, ori
 func (w *Workspace) ChangesDir() string { return w.origin(changes.Folder) }
 
 // CopyFrom fills a new workspace with all of a folder but its secrets. The content store must be held until Create has returned.
-func (w *Workspace) CopyFrom(ctx context.Context, path string, source tree.Source) error {
-	all, err := w.take(ctx, seenName, snapshot.Options{Source: source, Filter: tree.Filter{KeepDerived: true}, CacheKey: path, MaxBytes: w.quota()})
+func (w *Workspace) CopyFrom(ctx context.Context, path string, source fstree.Source) error {
+	all, err := w.take(ctx, seenName, snapshot.Options{Source: source, Filter: fstree.Filter{KeepDerived: true}, CacheKey: path, MaxBytes: w.quota()})
 	if err == nil {
 		err = w.Explain(w.write(ctx, all), "the folder does not fit")
 	}
@@ -60,7 +60,7 @@ func (w *Workspace) take(ctx context.Context, name string, o snapshot.Options) (
 func (w *Workspace) write(ctx context.Context, s *snapshot.Snapshot) error {
 	for i := range s.Entries {
 		e, content, err := &s.Entries[i], io.NopCloser(nil), context.Cause(ctx)
-		if err == nil && e.Kind == tree.File {
+		if err == nil && e.Kind == fstree.File {
 			content, err = s.Open(e)
 		}
 		if err != nil {
@@ -75,7 +75,7 @@ func (w *Workspace) write(ctx context.Context, s *snapshot.Snapshot) error {
 
 // look records more than can be brought back, so that no file passes for deleted by being left out.
 func (w *Workspace) look(ctx context.Context) (*snapshot.Snapshot, error) {
-	all := tree.Filter{KeepDerived: true, AllowSecrets: []string{"**"}, Exclude: []string{"**/.git", "**/.hg", "**/.svn"}}
+	all := fstree.Filter{KeepDerived: true, AllowSecrets: []string{"**"}, Exclude: []string{"**/.git", "**/.hg", "**/.svn"}}
 	return w.take(ctx, seenName, snapshot.Options{Source: w.Top, Filter: all, CacheKey: "changes of " + string(w.ID), MaxBytes: w.quota() + slack})
 }
 

@@ -7,8 +7,8 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/checkpoint"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/mirror"
-	"github.com/agent-runner/agent-runner/internal/tree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -43,11 +43,11 @@ func (w *Workspace) Usage() (Usage, error) {
 }
 
 // sizeOf counts a file's blocks, at least one, and once however many names it has.
-func sizeOf(root *tree.Folder) (bytes int64, _ error) {
-	entries, err := mirror.List(root, tree.ValidPath)
+func sizeOf(root *fstree.Root) (bytes int64, _ error) {
+	entries, err := mirror.List(root, fstree.ValidPath)
 	for i := range entries {
 		if entries[i].Link == "" {
-			bytes += max(entries[i].Space, tree.BlockSize)
+			bytes += max(entries[i].Space, fstree.BlockSize)
 		}
 	}
 	return bytes, err

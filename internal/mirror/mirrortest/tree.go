@@ -14,7 +14,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // Check panics on an error in a test's own set-up.
@@ -32,7 +32,7 @@ func Must[T any](v T, err error) T {
 
 // A Tree is a folder that a test has made.
 type Tree struct {
-	*tree.Folder
+	*fstree.Root
 	Dir string
 }
 
@@ -46,10 +46,10 @@ func New(t testing.TB) *Tree {
 func In(t testing.TB, parent string) *Tree {
 	t.Helper()
 	dir := Must(os.MkdirTemp(parent, "tree")) //nolint:usetesting // the caller chooses the file system
-	folder := Must(tree.OpenFolder(dir))
+	folder := Must(fstree.OpenRoot(dir))
 	t.Cleanup(func() {
 		Check(folder.Close())
-		if err := tree.Remove(dir); err != nil {
+		if err := fstree.Remove(dir); err != nil {
 			t.Error(err)
 		}
 	})

@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -23,7 +23,7 @@ import (
 type fixture struct {
 	*testing.T
 	dir, outside string
-	root         *tree.Folder
+	root         *fstree.Root
 }
 
 // newFixture makes files from pairs of path and content. Content that starts with "->" makes a symlink.
@@ -34,9 +34,9 @@ func newFixture(t *testing.T, pairs ...string) *fixture {
 	f.must(os.Mkdir(f.dir, 0o755))
 	f.put(pairs...)
 	var err error
-	f.root, err = tree.OpenFolder(f.dir)
+	f.root, err = fstree.OpenRoot(f.dir)
 	f.must(err)
-	t.Cleanup(func() { f.root.Close(); f.must(tree.Remove(f.dir)) })
+	t.Cleanup(func() { f.root.Close(); f.must(fstree.Remove(f.dir)) })
 	return f
 }
 

@@ -15,7 +15,7 @@ import (
 
 	"github.com/bmatcuk/doublestar/v4"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -34,11 +34,11 @@ const (
 
 // Grep returns the lines that match, in the order of List. It follows no symlink
 // beneath the path, and passes over binary files and what it cannot read.
-func Grep(ctx context.Context, root *tree.Folder, p rpc.GrepParams) (*rpc.GrepResult, error) {
+func Grep(ctx context.Context, root *fstree.Root, p rpc.GrepParams) (*rpc.GrepResult, error) {
 	return grep(ctx, root, p, maxSearched, maxSearchTime)
 }
 
-func grep(ctx context.Context, root *tree.Folder, p rpc.GrepParams, budget int64, patience time.Duration) (*rpc.GrepResult, error) {
+func grep(ctx context.Context, root *fstree.Root, p rpc.GrepParams, budget int64, patience time.Duration) (*rpc.GrepResult, error) {
 	s := search{root: root, budget: budget, limit: cmp.Or(p.Limit, defaultMatches), result: rpc.GrepResult{Matches: []rpc.Match{}}}
 	err := checkLimit(p.Limit)
 	if err != nil {
@@ -60,7 +60,7 @@ func grep(ctx context.Context, root *tree.Folder, p rpc.GrepParams, budget int64
 	bounded, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	// The walk starts at the top, to learn whether the path leads into a cache.
-	err = root.Walk(tree.Visitor{Visit: func(n *tree.Node) (bool, error) { return s.visit(bounded, n) }, Unreadable: s.unreadable})
+	err = root.Walk(fstree.Visitor{Visit: func(n *fstree.Node) (bool, error) { return s.visit(bounded, n) }, Unreadable: s.unreadable})
 	switch {
 	case ctx.Err() != nil:
 		return nil, explain(p.Path, ctx.Err())
@@ -90,7 +90,7 @@ func compile(p rpc.GrepParams) (*regexp.Regexp, error) {
 	return pattern, nil
 }
 
-func globs(patterns []string) (include tree.Globs, _ error) {
+func globs(patterns []string) (include fstree.Globs, _ error) {
 	const hint = "give globs such as *.go or src/**/*.{ts,tsx}"
 	if len(patterns) > maxGlobs {
 		return nil, invalid("include", hint, "has more than %d globs", maxGlobs)
@@ -112,10 +112,10 @@ func globs(patterns []string) (include tree.Globs, _ error) {
 }
 
 type search struct {
-	root      *tree.Folder
+	root      *fstree.Root
 	at        place
 	pattern   *regexp.Regexp
-	include   tree.Globs
+	include   fstree.Globs
 	limit     int
 	budget    int64 // bytes that may still be read
 	inDerived bool  // at is in version control data or a cache
@@ -125,20 +125,20 @@ type search struct {
 
 // onTheWay reports whether a path is the one to search, or a folder above it.
 func (s *search) onTheWay(actual string) bool {
-	return actual == "" || actual == s.at.actual || tree.Beneath(s.at.actual, actual)
+	return actual == "" || actual == s.at.actual || fstree.Beneath(s.at.actual, actual)
 }
 
-func (s *search) visit(ctx context.Context, n *tree.Node) (descend bool, err error) {
-	_, name := tree.Split(n.Path)
+func (s *search) visit(ctx context.Context, n *fstree.Node) (descend bool, err error) {
+	_, name := fstree.Split(n.Path)
 	switch {
 	case ctx.Err() != nil:
 		return false, ctx.Err()
 	case s.onTheWay(n.Path):
 		s.inDerived = s.inDerived || n.Derived()
-	case s.at.actual != "" && !tree.Beneath(n.Path, s.at.actual), hidden(name), !s.inDerived && n.Derived():
+	case s.at.actual != "" && !fstree.Beneath(n.Path, s.at.actual), hidden(name), !s.inDerived && n.Derived():
 		return false, nil
 	}
-	if n.Kind != tree.File || len(n.Path) < len(s.at.actual) { // a folder above it may have become a file
+	if n.Kind != fstree.File || len(n.Path) < len(s.at.actual) { // a folder above it may have become a file
 		return true, nil
 	}
 	if shown := s.at.show(n.Path); len(s.include) == 0 || s.include.Match(shown) {

@@ -13,21 +13,21 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
 const maxPage = 1000
 
-// List returns a page of a folder's entries, in the order of tree.Compare, or a
+// List returns a page of a folder's entries, in the order of fstree.Compare, or a
 // file's own entry. It shows the symlinks in the folder, and follows none of them.
-func List(ctx context.Context, root *tree.Folder, p rpc.FilesParams) (*rpc.FileList, error) {
+func List(ctx context.Context, root *fstree.Root, p rpc.FilesParams) (*rpc.FileList, error) {
 	if err := checkLimit(p.Limit); err != nil {
 		return nil, err
 	}
 	// A cursor is the last path given out, from the listed folder. It holds whatever changes meanwhile.
 	after, err := base64.RawURLEncoding.DecodeString(p.Cursor)
-	if err != nil || p.Cursor != "" && !tree.ValidPath(string(after)) {
+	if err != nil || p.Cursor != "" && !fstree.ValidPath(string(after)) {
 		return nil, invalid("cursor", "leave it out to start from the beginning", "is not a next_cursor")
 	}
 	at, err := locate(root, p.Path)
@@ -40,7 +40,7 @@ func List(ctx context.Context, root *tree.Folder, p rpc.FilesParams) (*rpc.FileL
 	case err == nil:
 		err = l.folder(ctx, "", names, string(after))
 	case errors.Is(err, unix.ENOTDIR):
-		var entry tree.Entry
+		var entry fstree.Entry
 		entry, err = root.Stat(at.actual)
 		l.page.Entries = append(l.page.Entries, describe(at.asked, &entry))
 	}
@@ -51,7 +51,7 @@ func List(ctx context.Context, root *tree.Folder, p rpc.FilesParams) (*rpc.FileL
 }
 
 type lister struct {
-	root      *tree.Folder
+	root      *fstree.Root
 	at        place
 	recursive bool
 	limit     int
@@ -65,7 +65,7 @@ func (l *lister) folder(ctx context.Context, dir string, names []string, after s
 	resume, rest, _ := strings.Cut(after, "/")
 	start, found := slices.BinarySearch(names, resume)
 	if found {
-		if err := l.descend(ctx, tree.Join(dir, resume), rest); err != nil {
+		if err := l.descend(ctx, fstree.Join(dir, resume), rest); err != nil {
 			return err
 		}
 		start++
@@ -74,10 +74,10 @@ func (l *lister) folder(ctx context.Context, dir string, names []string, after s
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		path := tree.Join(dir, name)
-		actual := tree.Join(l.at.actual, path)
+		path := fstree.Join(dir, name)
+		actual := fstree.Join(l.at.actual, path)
 		entry, err := l.root.Stat(actual)
-		if !tree.ValidPath(actual) || outOfReach(err) {
+		if !fstree.ValidPath(actual) || outOfReach(err) {
 			continue
 		}
 		if err != nil {
@@ -88,7 +88,7 @@ func (l *lister) folder(ctx context.Context, dir string, names []string, after s
 			return fs.SkipAll
 		}
 		l.page.Entries, l.last = append(l.page.Entries, describe(l.at.show(actual), &entry)), path
-		if entry.Kind == tree.Dir {
+		if entry.Kind == fstree.Dir {
 			if err := l.descend(ctx, path, ""); err != nil {
 				return err
 			}
@@ -101,7 +101,7 @@ func (l *lister) descend(ctx context.Context, dir, after string) error {
 	if !l.recursive {
 		return nil
 	}
-	names, err := readNames(l.root, tree.Join(l.at.actual, dir))
+	names, err := readNames(l.root, fstree.Join(l.at.actual, dir))
 	if outOfReach(err) {
 		return nil
 	}
@@ -118,7 +118,7 @@ func outOfReach(err error) bool {
 }
 
 // readNames returns, sorted, the names in a folder that are not hidden.
-func readNames(root *tree.Folder, actual string) ([]string, error) {
+func readNames(root *fstree.Root, actual string) ([]string, error) {
 	dir, err := openFolder(root, actual)
 	if err != nil {
 		return nil, err
@@ -130,7 +130,7 @@ func readNames(root *tree.Folder, actual string) ([]string, error) {
 	return names, err
 }
 
-func openFolder(root *tree.Folder, actual string) (*os.File, error) {
+func openFolder(root *fstree.Root, actual string) (*os.File, error) {
 	fd, err := root.OpenAt(actual, unix.O_RDONLY|unix.O_DIRECTORY, 0)
 	if err != nil {
 		return nil, err
@@ -138,16 +138,16 @@ func openFolder(root *tree.Folder, actual string) (*os.File, error) {
 	return os.NewFile(uintptr(fd), actual), nil
 }
 
-func describe(path string, e *tree.Entry) rpc.FileInfo {
+func describe(path string, e *fstree.Entry) rpc.FileInfo {
 	info := rpc.FileInfo{Path: path, Kind: rpc.KindSpecial, SizeBytes: e.Size, ModifiedAt: time.Unix(0, e.MTime).UTC(), Target: printable(e.Target)}
 	switch {
-	case e.Kind == tree.Dir:
+	case e.Kind == fstree.Dir:
 		info.Kind = rpc.KindDirectory
-	case e.Kind == tree.Symlink:
+	case e.Kind == fstree.Symlink:
 		info.Kind = rpc.KindSymlink
 	case e.Exec:
 		info.Kind = rpc.KindExecutable
-	case e.Kind == tree.File:
+	case e.Kind == fstree.File:
 		info.Kind = rpc.KindFile
 	}
 	return info

@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 const (
@@ -26,7 +26,7 @@ const (
 
 // hidden reports whether an entry of that name is kept from callers, with all that is in it.
 func hidden(name string) bool {
-	return tree.IsSecret(name) || name == ".gitconfig" || strings.HasPrefix(name, ".task_env_")
+	return fstree.IsSecret(name) || name == ".gitconfig" || strings.HasPrefix(name, ".task_env_")
 }
 
 // A place is a path as the caller knows it, and as it is without symlinks. The top is "".
@@ -58,14 +58,14 @@ func clean(given string) (string, error) {
 	if cleaned == "." {
 		return "", nil
 	}
-	if !tree.ValidPath(cleaned) {
+	if !fstree.ValidPath(cleaned) {
 		return "", explain(given, unix.ENAMETOOLONG)
 	}
 	return cleaned, nil
 }
 
 // locate judges a caller's path, and follows its symlinks. The place need not exist.
-func locate(root *tree.Folder, given string) (place, error) {
+func locate(root *fstree.Root, given string) (place, error) {
 	asked, err := clean(given)
 	if err != nil {
 		return place{}, err
@@ -75,7 +75,7 @@ func locate(root *tree.Folder, given string) (place, error) {
 }
 
 // resolve follows symlinks as a job would, who sees the folder at /workspace.
-func resolve(root *tree.Folder, asked string) (string, error) {
+func resolve(root *fstree.Root, asked string) (string, error) {
 	r := resolver{root: root, left: strings.Split(asked, "/")}
 	for len(r.left) > 0 {
 		name := r.left[0]
@@ -91,7 +91,7 @@ func resolve(root *tree.Folder, asked string) (string, error) {
 }
 
 type resolver struct {
-	root    *tree.Folder
+	root    *fstree.Root
 	at      string
 	left    []string
 	above   bool // at the job's /
@@ -106,7 +106,7 @@ func (r *resolver) step(name string) error {
 		return unix.ENOENT
 	case name == "..":
 		r.above = r.at == ""
-		r.at, _ = tree.Split(r.at)
+		r.at, _ = fstree.Split(r.at)
 	case r.above && name != mountName:
 		return errLeadsOut
 	case r.above:
@@ -114,13 +114,13 @@ func (r *resolver) step(name string) error {
 	case hidden(name):
 		return errLeadsToHidden
 	default:
-		return r.enter(tree.Join(r.at, name))
+		return r.enter(fstree.Join(r.at, name))
 	}
 	return nil
 }
 
 func (r *resolver) enter(next string) error {
-	if !tree.ValidPath(next) {
+	if !fstree.ValidPath(next) {
 		return unix.ENAMETOOLONG
 	}
 	entry, err := r.root.Stat(next)
@@ -131,7 +131,7 @@ func (r *resolver) enter(next string) error {
 		return unix.ELOOP
 	case err != nil:
 		return err
-	case entry.Kind == tree.Symlink:
+	case entry.Kind == fstree.Symlink:
 		if r.links++; r.links > maxLinks {
 			return errLoop
 		}
@@ -139,7 +139,7 @@ func (r *resolver) enter(next string) error {
 			r.at, r.above = "", true
 		}
 		r.left = append(strings.Split(entry.Target, "/"), r.left...)
-	case entry.Kind != tree.Dir && len(r.left) > 0:
+	case entry.Kind != fstree.Dir && len(r.left) > 0:
 		return unix.ENOTDIR
 	default:
 		r.at = next
@@ -148,7 +148,7 @@ func (r *resolver) enter(next string) error {
 }
 
 // stat describes a resolved path, which can be a symlink only if it has just become one.
-func stat(root *tree.Folder, actual string) (st unix.Stat_t, err error) {
+func stat(root *fstree.Root, actual string) (st unix.Stat_t, err error) {
 	fd, err := root.OpenAt(actual, unix.O_PATH, 0)
 	if err != nil {
 		return st, err

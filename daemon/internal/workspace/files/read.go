@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -24,7 +24,7 @@ const (
 
 // Read returns a part of a file. In a text file both of its ends move back to the
 // start of a character, but it is never empty before the end.
-func Read(root *tree.Folder, p rpc.ReadParams) (*rpc.FileContent, error) {
+func Read(root *fstree.Root, p rpc.ReadParams) (*rpc.FileContent, error) {
 	switch {
 	case p.Offset < 0:
 		return nil, invalid("offset", "count from the file's start", "must not be negative")
@@ -41,7 +41,7 @@ func Read(root *tree.Folder, p rpc.ReadParams) (*rpc.FileContent, error) {
 }
 
 // Open returns a regular file, for reading.
-func Open(root *tree.Folder, path string) (*os.File, error) {
+func Open(root *fstree.Root, path string) (*os.File, error) {
 	at, err := locate(root, path)
 	if err != nil {
 		return nil, err

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -18,8 +18,8 @@ const removeDepth = 64
 // paths in a folder stay, and are an error. admit is called once before anything
 // changes, and its error is returned as it is.
 //
-// tree.Remove is not for this: its chmod would follow a symlink that a job swaps in.
-func Remove(root *tree.Folder, p rpc.RemoveParams, admit func() error) error {
+// fstree.Remove is not for this: its chmod would follow a symlink that a job swaps in.
+func Remove(root *fstree.Root, p rpc.RemoveParams, admit func() error) error {
 	asked, err := clean(p.Path)
 	if err != nil {
 		return err
@@ -27,9 +27,9 @@ func Remove(root *tree.Folder, p rpc.RemoveParams, admit func() error) error {
 	if asked == "" {
 		return invalid("path", "name something in the workspace, or delete the workspace", "is the workspace's top")
 	}
-	dir, name := tree.Split(asked)
+	dir, name := fstree.Split(asked)
 	if dir, err = resolve(root, dir); err == nil {
-		err = removable(root, tree.Join(dir, name), p.Recursive)
+		err = removable(root, fstree.Join(dir, name), p.Recursive)
 	}
 	if err != nil {
 		return explain(p.Path, err)
@@ -40,12 +40,12 @@ func Remove(root *tree.Folder, p rpc.RemoveParams, admit func() error) error {
 	return explain(p.Path, removeIn(root, dir, name, p.Recursive))
 }
 
-func removable(root *tree.Folder, actual string, recursive bool) error {
+func removable(root *fstree.Root, actual string, recursive bool) error {
 	entry, err := root.Stat(actual)
 	if errors.Is(err, unix.EINVAL) { // it was a symlink until its target was asked for
 		return unix.ELOOP
 	}
-	if err != nil || entry.Kind != tree.Dir || recursive {
+	if err != nil || entry.Kind != fstree.Dir || recursive {
 		return err
 	}
 	if dir, err := openFolder(root, actual); err == nil { // else the removal will tell
@@ -57,7 +57,7 @@ func removable(root *tree.Folder, actual string, recursive bool) error {
 	return nil
 }
 
-func removeIn(root *tree.Folder, dir, name string, recursive bool) error {
+func removeIn(root *fstree.Root, dir, name string, recursive bool) error {
 	parent, err := root.OpenAt(dir, unix.O_PATH|unix.O_DIRECTORY, 0)
 	if err != nil {
 		return err

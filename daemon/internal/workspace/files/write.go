@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/tree"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -22,7 +22,7 @@ const (
 // Write replaces a file in one step, and makes the folders above it. admit is
 // called once before anything changes, with the bytes that the workspace will
 // gain, which are negative if it shrinks. Its error is returned as it is.
-func Write(root *tree.Folder, p rpc.WriteParams, admit func(growthBytes int64) error) (*rpc.FileInfo, error) {
+func Write(root *fstree.Root, p rpc.WriteParams, admit func(growthBytes int64) error) (*rpc.FileInfo, error) {
 	data := p.Data
 	if (p.Content == nil) == (p.Data == nil) {
 		return nil, invalid("content", `an empty file has "content": ""`, "give either content or base64")
@@ -59,7 +59,7 @@ func Write(root *tree.Folder, p rpc.WriteParams, admit func(growthBytes int64) e
 }
 
 // replaced returns the mode of the file at a path, and the bytes that replacing it frees.
-func replaced(root *tree.Folder, actual string) (mode uint32, freed int64, err error) {
+func replaced(root *fstree.Root, actual string) (mode uint32, freed int64, err error) {
 	st, err := stat(root, actual)
 	if errors.Is(err, fs.ErrNotExist) {
 		return newFileMode, 0, nil
@@ -73,11 +73,11 @@ func replaced(root *tree.Folder, actual string) (mode uint32, freed int64, err e
 	return st.Mode & 0o777, freed, regular(&st)
 }
 
-func install(root *tree.Folder, actual string, data []byte, mode uint32) (tree.Entry, error) {
-	dir, name := tree.Split(actual)
+func install(root *fstree.Root, actual string, data []byte, mode uint32) (fstree.Entry, error) {
+	dir, name := fstree.Split(actual)
 	parent, err := makeFolder(root, dir)
 	if err != nil {
-		return tree.Entry{}, err
+		return fstree.Entry{}, err
 	}
 	defer parent.Close()
 	at, temporary := int(parent.Fd()), ".task_env_write_"+rand.Text() // a hidden name
@@ -88,7 +88,7 @@ func install(root *tree.Folder, actual string, data []byte, mode uint32) (tree.E
 		fd, err = unix.Openat(at, temporary, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
 	}
 	if err != nil {
-		return tree.Entry{}, err
+		return fstree.Entry{}, err
 	}
 	file := os.NewFile(uintptr(fd), actual)
 	defer file.Close() // fill has synced it
@@ -101,9 +101,9 @@ func install(root *tree.Folder, actual string, data []byte, mode uint32) (tree.E
 	}
 	if err != nil {
 		_ = unix.Unlinkat(at, temporary, 0) // it may not have come to exist
-		return tree.Entry{}, err
+		return fstree.Entry{}, err
 	}
-	return tree.Entry{Kind: tree.File, Exec: mode&unix.S_IXUSR != 0, Size: int64(len(data)), MTime: info.ModTime().UnixNano()}, parent.Sync()
+	return fstree.Entry{Kind: fstree.File, Exec: mode&unix.S_IXUSR != 0, Size: int64(len(data)), MTime: info.ModTime().UnixNano()}, parent.Sync()
 }
 
 func fill(file *os.File, data []byte, mode uint32) (fs.FileInfo, error) {
@@ -117,12 +117,12 @@ func fill(file *os.File, data []byte, mode uint32) (fs.FileInfo, error) {
 }
 
 // makeFolder opens a folder, after making it and those above it where they are missing.
-func makeFolder(root *tree.Folder, actual string) (*os.File, error) {
+func makeFolder(root *fstree.Root, actual string) (*os.File, error) {
 	folder, err := openFolder(root, actual)
 	if actual == "" || !errors.Is(err, fs.ErrNotExist) {
 		return folder, err
 	}
-	dir, name := tree.Split(actual)
+	dir, name := fstree.Split(actual)
 	parent, err := makeFolder(root, dir)
 	if err != nil {
 		return nil, err

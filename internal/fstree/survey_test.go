@@ -1,4 +1,4 @@
-package tree
+package fstree
 
 import (
 	"errors"
@@ -44,7 +44,7 @@ func growTree(r *rand.Rand, dir string, depth int) {
 }
 
 // listSerially is List by way of Walk.
-func listSerially(f *Folder, filter Filter) (l Listing) {
+func listSerially(f *Root, filter Filter) (l Listing) {
 	var passing []Entry
 	check(f.Walk(Visitor{Unreadable: func(_ string, cause error) error { return cause }, Visit: func(n *Node) (bool, error) {
 		passing = slices.DeleteFunc(passing, func(dir Entry) bool { return !Beneath(n.Path, dir.Path) })
@@ -69,7 +69,7 @@ func TestAParallelListingEqualsTheSerialWalk(t *testing.T) {
 	for seed := range uint64(4) {
 		dir := t.TempDir()
 		growTree(rand.New(rand.NewPCG(seed, 0)), dir, 2)
-		f := must(OpenFolder(dir))
+		f := must(OpenRoot(dir))
 		defer f.Close()
 		var all []string
 		check(filepath.WalkDir(dir, func(path string, _ fs.DirEntry, err error) error {
@@ -97,7 +97,7 @@ func TestAFailingWorkerEndsTheListingAndLeavesNothingOpen(t *testing.T) {
 	dir := t.TempDir()
 	growTree(rand.New(rand.NewPCG(1, 0)), dir, 2)
 	check(os.MkdirAll(dir+strings.Repeat("/d", MaxDepth+1), 0o755))
-	f := must(OpenFolder(dir))
+	f := must(OpenRoot(dir))
 	defer f.Close()
 	open := len(must(os.ReadDir("/proc/self/fd")))
 	if _, err := f.List(Filter{}); !errors.Is(err, unix.ENAMETOOLONG) {
@@ -111,7 +111,7 @@ func TestAFailingWorkerEndsTheListingAndLeavesNothingOpen(t *testing.T) {
 func TestAFolderThatBecomesALinkIsNotEntered(t *testing.T) {
 	dir := t.TempDir()
 	check(errors.Join(os.MkdirAll(dir+"/real/in/deep", 0o755), os.Symlink("real", dir+"/link")))
-	s := survey{root: must(OpenFolder(dir))}
+	s := survey{root: must(OpenRoot(dir))}
 	defer s.root.Close()
 	for _, path := range []string{"link", "link/in"} {
 		waiting := finding{Entry: Entry{Path: path, Kind: Dir}}
@@ -142,7 +142,7 @@ func TestARemoteRefusesABadListing(t *testing.T) {
 }
 
 func BenchmarkListGoSource(b *testing.B) {
-	f := must(OpenFolder(gobuild.Default.GOROOT + "/src"))
+	f := must(OpenRoot(gobuild.Default.GOROOT + "/src"))
 	defer f.Close()
 	b.ReportAllocs()
 	for b.Loop() {

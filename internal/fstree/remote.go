@@ -1,4 +1,4 @@
-package tree
+package fstree
 
 import (
 	"bytes"
@@ -10,7 +10,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
-// A Source is a tree to take a snapshot of: a Folder, or a Remote one that
+// A Source is a tree to take a snapshot of: a Root, or a Remote one that
 // another process reads with its own rights.
 type Source interface {
 	io.Closer
@@ -21,7 +21,7 @@ type Source interface {
 }
 
 // ReadEach implements Source.
-func (f *Folder) ReadEach(paths []string, use func(int, io.Reader) error) error {
+func (f *Root) ReadEach(paths []string, use func(int, io.Reader) error) error {
 	for i, path := range paths {
 		content, err := f.openToRemember(path)
 		if err != nil {
@@ -150,7 +150,7 @@ func Fetch(conn *wire.Conn, paths []string, use func(int, io.Reader) error) erro
 }
 
 // AnswerFetch sends the content that a TypeFetch frame asks for.
-func (f *Folder) AnswerFetch(conn *wire.Conn, request wire.Frame) error {
+func (f *Root) AnswerFetch(conn *wire.Conn, request wire.Frame) error {
 	return answerFetch(conn, request, f.Open)
 }
 
@@ -170,7 +170,7 @@ func answerFetch(conn *wire.Conn, request wire.Frame, open func(string) (io.Read
 
 // Serve answers a Remote until it hangs up. open supplies the folder at the
 // first request, and its error is passed on.
-func Serve(socket io.ReadWriter, open func() (*Folder, error)) error {
+func Serve(socket io.ReadWriter, open func() (*Root, error)) error {
 	conn := wire.NewConn(socket)
 	f, err := conn.Recv()
 	if err != nil {
@@ -210,7 +210,7 @@ func Serve(socket io.ReadWriter, open func() (*Folder, error)) error {
 	}
 }
 
-func (f *Folder) answerList(conn *wire.Conn, filter Filter) error {
+func (f *Root) answerList(conn *wire.Conn, filter Filter) error {
 	found, err := f.survey(filter)
 	if err != nil {
 		return conn.Send(typeRefused, []byte(err.Error()))

@@ -1,7 +1,7 @@
-// Package tree lists, reads, writes and removes folder trees that someone else
+// Package fstree lists, reads, writes and removes folder trees that someone else
 // controls. Everything goes through descriptors beneath one root, and no
 // symlink is ever followed.
-package tree
+package fstree
 
 import (
 	"cmp"

@@ -1,4 +1,4 @@
-package tree
+package fstree
 
 import (
 	"bytes"
@@ -20,7 +20,7 @@ import (
 )
 
 // build makes files that hold their own paths. One that ends in a slash is a folder.
-func build(t *testing.T, paths ...string) (string, *Folder) {
+func build(t *testing.T, paths ...string) (string, *Root) {
 	t.Helper()
 	dir := t.TempDir()
 	for _, path := range paths {
@@ -29,7 +29,7 @@ func build(t *testing.T, paths ...string) (string, *Folder) {
 			check(os.WriteFile(dir+"/"+path, []byte(path), 0o644))
 		}
 	}
-	f := must(OpenFolder(dir))
+	f := must(OpenRoot(dir))
 	t.Cleanup(func() { f.Close() })
 	return dir, f
 }
@@ -104,7 +104,7 @@ func TestPruningNeverHidesAMatchAndPathsSortAsAWalk(t *testing.T) {
 
 func TestNoPathLeavesTheFolderOrFollowsALink(t *testing.T) {
 	outer, _ := build(t, "outside", "in/d/file")
-	f := must(OpenFolder(outer + "/in"))
+	f := must(OpenRoot(outer + "/in"))
 	defer f.Close()
 	check(errors.Join(os.Symlink("..", outer+"/in/up"), os.Symlink("d/file", outer+"/in/link"), unix.Mkfifo(outer+"/in/pipe", 0o600)))
 	for _, path := range []string{"../outside", outer + "/outside", "up/outside", "up/new", "link", "pipe", "d"} {
@@ -147,7 +147,7 @@ func serve(t *testing.T, dir string) *Remote {
 	ours, theirs, err := wire.Pair()
 	check(err)
 	done := make(chan error)
-	go func() { done <- Serve(theirs, func() (*Folder, error) { return OpenFolder(dir) }) }()
+	go func() { done <- Serve(theirs, func() (*Root, error) { return OpenRoot(dir) }) }()
 	t.Cleanup(func() {
 		if err := errors.Join(ours.Close(), <-done, theirs.Close()); err != nil {
 			t.Error(err)

@@ -1,4 +1,4 @@
-package tree
+package fstree
 
 import (
 	"errors"
@@ -11,17 +11,17 @@ import (
 // Create makes e, whose folder must exist, and returns the stamp of a file.
 // content is read for files only. A folder's time is left for SetFolderTimes, since
 // filling the folder changes it.
-func (f *Folder) Create(e *Entry, content io.Reader) (Stamp, error) {
+func (f *Root) Create(e *Entry, content io.Reader) (Stamp, error) {
 	return f.create(e, content, false)
 }
 
 // CreateExact is Create with the modes that a umask of 022 gives, whatever this process has.
-func (f *Folder) CreateExact(e *Entry, content io.Reader) error {
+func (f *Root) CreateExact(e *Entry, content io.Reader) error {
 	_, err := f.create(e, content, true)
 	return err
 }
 
-func (f *Folder) create(e *Entry, content io.Reader, exact bool) (Stamp, error) {
+func (f *Root) create(e *Entry, content io.Reader, exact bool) (Stamp, error) {
 	if e.Kind == File {
 		return f.createFile(e, content, exact)
 	}
@@ -44,7 +44,7 @@ func (f *Folder) create(e *Entry, content io.Reader, exact bool) (Stamp, error) 
 }
 
 // SetFolderTimes gives the folders among entries their modification times.
-func (f *Folder) SetFolderTimes(entries []Entry) error {
+func (f *Root) SetFolderTimes(entries []Entry) error {
 	for i := range entries {
 		e := &entries[i]
 		if e.Kind != Dir {
@@ -58,7 +58,7 @@ func (f *Folder) SetFolderTimes(entries []Entry) error {
 	return nil
 }
 
-func (f *Folder) createFile(e *Entry, content io.Reader, exact bool) (Stamp, error) {
+func (f *Root) createFile(e *Entry, content io.Reader, exact bool) (Stamp, error) {
 	mode := uint32(0o644)
 	if e.Exec {
 		mode = 0o755
@@ -81,7 +81,7 @@ func (f *Folder) createFile(e *Entry, content io.Reader, exact bool) (Stamp, err
 	return stampOf(&st), nil
 }
 
-func (f *Folder) inParent(op, path string, do func(parent int, name string) error) error {
+func (f *Root) inParent(op, path string, do func(parent int, name string) error) error {
 	dir, name := Split(path)
 	parent, err := f.OpenAt(dir, unix.O_PATH|unix.O_DIRECTORY, 0)
 	if err != nil {
@@ -107,7 +107,7 @@ func setFileTime(fd int, mtime int64) error {
 }
 
 // Move renames within the tree. It fails with fs.ErrExist rather than replace anything.
-func (f *Folder) Move(from, to string) error {
+func (f *Root) Move(from, to string) error {
 	return f.inParent("move", from, func(fromParent int, fromName string) error {
 		return f.inParent("onto", to, func(toParent int, toName string) error {
 			err := unix.Renameat2(fromParent, fromName, toParent, toName, unix.RENAME_NOREPLACE)

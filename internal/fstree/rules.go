@@ -1,4 +1,4 @@
-package tree
+package fstree
 
 import (
 	"slices"

@@ -1,4 +1,4 @@
-package tree
+package fstree
 
 import (
 	"errors"
@@ -12,7 +12,7 @@ import (
 )
 
 // OpenIf judges the folder that it has opened, and not the path, which symlinks can make say anything.
-func OpenIf(path string, judge func(actual string) error) (*Folder, error) {
+func OpenIf(path string, judge func(actual string) error) (*Root, error) {
 	// No magic links: /proc/PID/root of a process in another mount namespace
 	// would show its own idea of where the folder is.
 	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{
@@ -30,7 +30,7 @@ func OpenIf(path string, judge func(actual string) error) (*Folder, error) {
 	if err != nil {
 		return nil, err
 	}
-	folder, err := OpenFolder(opened)
+	folder, err := OpenRoot(opened)
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w", path, errors.Unwrap(err))
 	}

@@ -1,4 +1,4 @@
-package tree
+package fstree
 
 import (
 	"fmt"
@@ -33,7 +33,7 @@ type Listing struct {
 
 // List walks the folder through a filter, on several threads. It fails if it
 // cannot read something that the filter might want.
-func (f *Folder) List(filter Filter) (Listing, error) {
+func (f *Root) List(filter Filter) (Listing, error) {
 	found, err := f.survey(filter)
 	if err != nil {
 		return Listing{}, err

@@ -1,4 +1,4 @@
-package tree
+package fstree
 
 import (
 	"errors"
@@ -8,27 +8,27 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A Folder is the open root of a tree.
-type Folder struct{ fd int }
+// A Root is the open root of a tree.
+type Root struct{ fd int }
 
-// OpenFolder opens the folder at path, following symlinks to it.
-func OpenFolder(path string) (*Folder, error) {
+// OpenRoot opens the folder at path, following symlinks to it.
+func OpenRoot(path string) (*Root, error) {
 	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
-	return &Folder{fd}, nil
+	return &Root{fd}, nil
 }
 
 // Close releases the folder.
-func (f *Folder) Close() error { return unix.Close(f.fd) }
+func (f *Root) Close() error { return unix.Close(f.fd) }
 
-// FD returns the folder's descriptor, which stays the Folder's.
-func (f *Folder) FD() int { return f.fd }
+// FD returns the folder's descriptor, which stays the Root's.
+func (f *Root) FD() int { return f.fd }
 
 // OpenAt opens a path beneath the folder, "" being the folder itself. It fails
 // with ELOOP where any part of the path is a symlink.
-func (f *Folder) OpenAt(path string, flags int, mode uint32) (int, error) {
+func (f *Root) OpenAt(path string, flags int, mode uint32) (int, error) {
 	if path == "" {
 		path = "."
 	}
@@ -49,7 +49,7 @@ func (f *Folder) OpenAt(path string, flags int, mode uint32) (int, error) {
 }
 
 // Stat describes what is at a path, without following it.
-func (f *Folder) Stat(path string) (Entry, error) {
+func (f *Root) Stat(path string) (Entry, error) {
 	dir, name := Split(path)
 	parent, err := f.OpenAt(dir, unix.O_PATH|unix.O_DIRECTORY, 0)
 	if err != nil {

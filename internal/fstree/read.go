@@ -1,4 +1,4 @@
-package tree
+package fstree
 
 import (
 	"errors"
@@ -10,7 +10,7 @@ import (
 
 // Open returns the content of the regular file at path, up to the size that it
 // has now, so that a file which keeps growing still has an end.
-func (f *Folder) Open(path string) (io.ReadCloser, error) {
+func (f *Root) Open(path string) (io.ReadCloser, error) {
 	// O_NONBLOCK and O_NOCTTY: a pipe or terminal may have taken the file's place.
 	fd, err := f.OpenAt(path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY, 0)
 	if err != nil {
@@ -30,7 +30,7 @@ func (f *Folder) Open(path string) (io.ReadCloser, error) {
 // openToRemember is Open for content that will be remembered by its stamp. A write
 // through a shared mapping changes the stamp only if its page was clean, so this
 // has the kernel start to write back those that are not.
-func (f *Folder) openToRemember(path string) (io.ReadCloser, error) {
+func (f *Root) openToRemember(path string) (io.ReadCloser, error) {
 	content, err := f.Open(path)
 	if opened, ok := content.(*file); ok {
 		_ = unix.SyncFileRange(opened.fd, 0, 0, unix.SYNC_FILE_RANGE_WAIT_BEFORE|unix.SYNC_FILE_RANGE_WRITE) // the content is right either way
@@ -39,7 +39,7 @@ func (f *Folder) openToRemember(path string) (io.ReadCloser, error) {
 }
 
 // HashFile returns the digest of the regular file at path.
-func (f *Folder) HashFile(path string) (Hash, error) {
+func (f *Root) HashFile(path string) (Hash, error) {
 	content, err := f.Open(path)
 	if err != nil {
 		return Hash{}, err

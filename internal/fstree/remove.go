@@ -1,4 +1,4 @@
-package tree
+package fstree
 
 import (
 	"crypto/rand"
@@ -34,7 +34,7 @@ func Remove(path string) error {
 
 // Remove is the function Remove, for a path in the folder that is no deeper than a
 // valid one. It moves nothing up, which an overlay might refuse.
-func (f *Folder) Remove(path string) error {
+func (f *Root) Remove(path string) error {
 	if !ValidPath(path) {
 		return &fs.PathError{Op: "remove", Path: path, Err: unix.EINVAL}
 	}

@@ -1,4 +1,4 @@
-package tree
+package fstree
 
 import (
 	"errors"
@@ -21,7 +21,7 @@ type finding struct {
 
 // A survey lists a tree's folders in any order, several at a time.
 type survey struct {
-	root   *Folder
+	root   *Root
 	filter Filter
 	top    finding
 
@@ -35,7 +35,7 @@ type survey struct {
 	err     error
 }
 
-func (f *Folder) survey(filter Filter) (*survey, error) {
+func (f *Root) survey(filter Filter) (*survey, error) {
 	if _, err := statAt(f.fd, StoreMarker, StoreMarker); err == nil && !filter.Verbatim {
 		return nil, errors.New("the folder is a store of runs, as it has " + StoreMarker)
 	}

@@ -1,4 +1,4 @@
-package tree
+package fstree
 
 import (
 	"errors"
@@ -13,7 +13,7 @@ type Node struct {
 	Entry
 	name string
 	// The node is at the path via, beneath from.
-	from   Folder
+	from   Root
 	via    string
 	reader *nameReader
 
@@ -55,7 +55,7 @@ func (n *Node) child(path string) (Node, error) {
 	}
 	_, name := Split(path)
 	entry, err := statAt(n.fd, name, path)
-	return Node{Entry: entry, name: name, from: Folder{n.fd}, via: name, reader: n.reader}, err
+	return Node{Entry: entry, name: name, from: Root{n.fd}, via: name, reader: n.reader}, err
 }
 
 // Holds reports whether the node is a folder with something of that name in it.
@@ -82,7 +82,7 @@ type Visitor struct {
 
 // Walk visits everything beneath the folder, in the order of Compare and in the
 // calling goroutine. What vanishes meanwhile is passed over.
-func (f *Folder) Walk(v Visitor) error {
+func (f *Root) Walk(v Visitor) error {
 	root := Node{Entry: Entry{Kind: Dir}, from: *f, reader: &nameReader{}}
 	defer root.close()
 	return v.walk(&root)
