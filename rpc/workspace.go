@@ -58,6 +58,17 @@ type WorkspaceInfo struct {
 	SSHPublicKey string    `json:"ssh_public_key,omitzero"`
 	// Checkpoints has the oldest first.
 	Checkpoints []Checkpoint `json:"checkpoints"`
+	// DiskError is nil unless the host's disk has ever failed the workspace's volume.
+	DiskError *DiskError `json:"disk_error,omitzero"`
+}
+
+// A DiskError describes the latest I/O errors of a workspace's volume.
+type DiskError struct {
+	// At is when the errors were found.
+	At time.Time `json:"at"`
+	// Repaired is false while the workspace cannot be used.
+	Repaired bool   `json:"repaired"`
+	Message  string `json:"message"`
 }
 
 // PageParams choose a page of a list. The zero value lists the first 50.
