@@ -1,0 +1,113 @@
+package gitrepo
+
+import (
+	"iter"
+	"strings"
+)
+
+const byteOrderMark = "\ufeff"
+
+// A Setting is one variable of a git configuration file.
+type Setting struct {
+	// Section and Key are in lower case. Section leaves out any subsection.
+	Section, Key string
+	// Value is without its quotes and escapes. It is "true" for a key that stands alone.
+	Value string
+	// Start and End are the offsets of the key, and of the end of the last line that the value takes.
+	Start, End int
+}
+
+// Settings returns the variables of a configuration file in order. It passes over lines that git would refuse.
+func Settings(config string) iter.Seq[Setting] {
+	return func(yield func(Setting) bool) {
+		section := ""
+		for rest := strings.TrimPrefix(config, byteOrderMark); rest != ""; {
+			rest = strings.TrimLeft(rest, " \t\r\n")
+			if header, found := strings.CutPrefix(rest, "["); found {
+				section, rest = strings.ToLower(leadingName(header)), afterHeader(header)
+				continue
+			}
+			key := leadingName(rest)
+			if key == "" { // a comment
+				_, rest, _ = strings.Cut(rest, "\n")
+				continue
+			}
+			setting := Setting{Section: section, Key: strings.ToLower(key), Value: "true", Start: len(config) - len(rest)}
+			rest = strings.TrimLeft(rest[len(key):], " \t")
+			if value, found := strings.CutPrefix(rest, "="); found {
+				setting.Value, rest = cutValue(value)
+			}
+			setting.End = len(config) - len(rest)
+			if !yield(setting) {
+				return
+			}
+		}
+	}
+}
+
+func leadingName(text string) string {
+	const nameBytes = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-"
+	return text[:len(text)-len(strings.TrimLeft(text, nameBytes))]
+}
+
+// afterHeader returns what follows the bracket that closes a section's header.
+func afterHeader(text string) string {
+	quoted := false
+	for i := 0; i < len(text); i++ {
+		switch c := text[i]; {
+		case c == '\n', c == ']' && !quoted:
+			return text[i+1:]
+		case c == '"':
+			quoted = !quoted
+		case c == '\\':
+			i++
+		}
+	}
+	return ""
+}
+
+// cutValue decodes the value that text starts with. The rest starts at the end of its line.
+func cutValue(text string) (value, rest string) {
+	var decoded []byte
+	kept := 0 // the length of decoded without the spaces at its end that no quotes protect
+	quoted, comment := false, false
+	for ; text != "" && lineEnd(text) == 0; text = text[1:] {
+		switch c := text[0]; {
+		case comment, (c == ' ' || c == '\t') && !quoted && len(decoded) == 0:
+		case (c == '#' || c == ';') && !quoted:
+			comment = true
+		case (c == ' ' || c == '\t') && !quoted:
+			decoded = append(decoded, c)
+		case c == '"':
+			quoted, kept = !quoted, len(decoded)
+		case c == '\\' && lineEnd(text[1:]) > 0:
+			text = text[lineEnd(text[1:]):]
+		case c == '\\' && len(text) > 1:
+			text = text[1:]
+			decoded = append(decoded, unescape(text[0]))
+			kept = len(decoded)
+		default:
+			decoded = append(decoded, c)
+			kept = len(decoded)
+		}
+	}
+	return string(decoded[:kept]), text
+}
+
+// lineEnd returns the length of the line ending that text starts with, or 0.
+func lineEnd(text string) int {
+	switch {
+	case strings.HasPrefix(text, "\n"):
+		return 1
+	case strings.HasPrefix(text, "\r\n"):
+		return 2
+	}
+	return 0
+}
+
+func unescape(c byte) byte {
+	if i := strings.IndexByte("ntb", c); i >= 0 {
+		return "\n\t\b"[i]
+	}
+	return c
+}

@@ -1,0 +1,257 @@
+package gitrepo
+
+import (
+	"cmp"
+	"crypto/sha1" //nolint:gosec // only its size
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/hex"
+	"errors"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// The layout of an index, as gitformat-index(5) has it.
+const (
+	indexMagic = "DIRC"
+	statSize   = 40 // the times, inode, mode, owner and size with which an entry starts
+
+	flagExtended = 0x4000
+	maskStage    = 0x3000
+	maskLength   = 0x0fff
+
+	extendedSkipWorktree = 0x4000
+)
+
+var errDamaged = errors.New("it is damaged, or of a format that is not known")
+
+// An Index is git's list of the paths that it tracks.
+type Index struct {
+	hashSize int
+	entries  []entry // sorted by name, then by stage
+	// extensions are those that stay true when an entry's flags change, with their headers.
+	extensions string
+	link       string // the extension of a split index
+	expanded   int64  // the bytes that the compressed names of version 4 have grown to
+}
+
+type entry struct {
+	head            string // the stat data and the object's id, as they are stored
+	name            string
+	flags, extended uint16
+}
+
+// ParseIndex reads an index of version 2, 3 or 4. For a split one it calls readShared with the
+// name of the other half, which lies in the same directory.
+func ParseIndex(content string, readShared func(name string) (string, error)) (*Index, error) {
+	// The file does not say which hash it uses, but it parses to its end with only one of them.
+	index, err := parseIndex(content, sha1.Size)
+	if err != nil {
+		index, err = parseIndex(content, sha256.Size)
+	}
+	if err != nil || index.link == "" {
+		return index, err
+	}
+	return index, index.unsplit(readShared)
+}
+
+func parseIndex(content string, hashSize int) (*Index, error) {
+	r := &reader{rest: content[:max(0, len(content)-hashSize)]} // the checksum is not verified, by git either
+	magic, version, count := r.take(len(indexMagic)), r.number(4), int(r.number(4))
+	if magic != indexMagic || version < 2 || version > 4 || count > len(r.rest)/(statSize+hashSize) {
+		return nil, errDamaged
+	}
+	index := &Index{hashSize: hashSize, entries: make([]entry, 0, count)}
+	previous := ""
+	for range count {
+		e := r.entry(hashSize, version == 4, previous)
+		if version == 4 {
+			index.expanded += int64(len(e.name))
+		}
+		if r.failed || int(e.flags&maskLength) != min(len(e.name), maskLength) || index.expanded > MaxIndex {
+			return nil, errDamaged
+		}
+		index.entries, previous = append(index.entries, e), e.name
+	}
+	return index, index.readExtensions(r)
+}
+
+func (x *Index) readExtensions(r *reader) error {
+	var kept strings.Builder
+	for r.rest != "" {
+		whole := r.rest
+		name := r.take(4)
+		body := r.take(int(r.number(4)))
+		switch {
+		case r.failed:
+			return errDamaged
+		case name == "link":
+			x.link = body
+		case name == "TREE", name == "REUC", name == "sdir":
+			kept.WriteString(whole[:len(whole)-len(r.rest)])
+		case name[0] < 'A' || name[0] > 'Z': // such an extension is not optional
+			return errDamaged
+		}
+	}
+	x.extensions = kept.String()
+	return nil
+}
+
+// A reader consumes an index. Past the end it returns zero values, and notes the failure.
+type reader struct {
+	rest   string
+	failed bool
+}
+
+func (r *reader) take(size int) string {
+	if size < 0 || size > len(r.rest) {
+		r.rest, r.failed = "", true
+		return ""
+	}
+	taken := r.rest[:size]
+	r.rest = r.rest[size:]
+	return taken
+}
+
+func (r *reader) number(size int) (value uint64) {
+	for _, b := range []byte(r.take(size)) {
+		value = value<<8 | uint64(b)
+	}
+	return value
+}
+
+func (r *reader) entry(hashSize int, compressed bool, previous string) entry {
+	before := len(r.rest)
+	e := entry{head: r.take(statSize + hashSize), flags: uint16(r.number(2))}
+	if e.flags&flagExtended != 0 {
+		e.extended = uint16(r.number(2))
+	}
+	if !compressed {
+		e.name = r.take(strings.IndexByte(r.rest, 0))
+		r.take(padding(before - len(r.rest)))
+		return e
+	}
+	drop := -1 // how many bytes of the previous name this one does not share
+	for more := true; more && drop <= unix.PathMax; {
+		b := int(r.number(1))
+		drop, more = (drop+1)<<7|b&0x7f, b&0x80 != 0
+	}
+	r.failed = r.failed || drop > len(previous)
+	e.name = previous[:max(0, len(previous)-drop)] + r.take(strings.IndexByte(r.rest, 0))
+	r.take(1)
+	return e
+}
+
+// padding returns how many NULs end an entry of this size.
+func padding(size int) int { return 8 - size%8 }
+
+// unsplit lays the index over the shared one that it links to.
+func (x *Index) unsplit(readShared func(name string) (string, error)) error {
+	link := &reader{rest: x.link}
+	id := link.take(x.hashSize)
+	if strings.Trim(id, "\x00") == "" {
+		return nil
+	}
+	content, err := readShared("sharedindex." + hex.EncodeToString([]byte(id)))
+	if err != nil {
+		return err
+	}
+	shared, err := parseIndex(content, x.hashSize)
+	if err != nil {
+		return err
+	}
+	deleted, replaced := link.bitmap(len(shared.entries)), link.bitmap(len(shared.entries))
+	own, merged := x.entries, shared.entries[:0]
+	for i, e := range shared.entries {
+		if replaced[i] && len(own) > 0 { // a replacement has no name of its own
+			own[0].name = e.name
+			e, own = own[0], own[1:]
+		}
+		if !deleted[i] {
+			merged = append(merged, e)
+		}
+	}
+	x.entries, x.expanded = slices.Concat(merged, own), x.expanded+shared.expanded
+	slices.SortStableFunc(x.entries, func(a, b entry) int {
+		return cmp.Or(strings.Compare(a.name, b.name), cmp.Compare(a.flags&maskStage, b.flags&maskStage))
+	})
+	if link.failed {
+		return errDamaged
+	}
+	return nil
+}
+
+// bitmap decodes the first size bits of an EWAH bitmap. Each of its markers tells the length
+// of a run of words whose bits are all the same, and how many plain words follow.
+func (r *reader) bitmap(size int) []bool {
+	bits := make([]bool, 0, size)
+	if r.rest == "" { // an index that differs in nothing may have no bitmaps
+		return bits[:size]
+	}
+	r.take(4)
+	words := &reader{rest: r.take(8 * int(r.number(4)))}
+	r.take(4)
+	for words.rest != "" {
+		marker := words.number(8)
+		for range min(64*int(uint32(marker>>1)), size-len(bits)) {
+			bits = append(bits, marker&1 != 0)
+		}
+		for range min(int(marker>>33), len(words.rest)/8) {
+			word := words.number(8)
+			for bit := range min(64, size-len(bits)) {
+				bits = append(bits, word>>bit&1 != 0)
+			}
+		}
+	}
+	return bits[:size]
+}
+
+// find reports whether the index has a path, or for a directory anything beneath it.
+func (x *Index) find(name string, isDir bool) (blob ObjectID, tracked bool) {
+	byName := func(e entry, name string) int { return strings.Compare(e.name, name) }
+	i, found := slices.BinarySearchFunc(x.entries, name, byName)
+	switch {
+	case found && !isDir && x.entries[i].flags&maskStage == 0:
+		return ObjectID(hex.EncodeToString([]byte(x.entries[i].head[statSize:]))), true
+	case found || !isDir:
+		return "", found
+	}
+	i, _ = slices.BinarySearchFunc(x.entries, name+"/", byName)
+	return "", i < len(x.entries) && strings.HasPrefix(x.entries[i].name, name+"/")
+}
+
+// SkipWorktree has git take the paths that absent selects for unchanged, whatever the work
+// tree holds there. It reports whether that has changed the index.
+func (x *Index) SkipWorktree(absent func(path string) bool) (changed bool) {
+	for i := range x.entries {
+		e := &x.entries[i]
+		if e.extended&extendedSkipWorktree == 0 && e.flags&maskStage == 0 && absent(e.name) {
+			e.extended |= extendedSkipWorktree
+			changed = true
+		}
+	}
+	return changed
+}
+
+// Encode returns the index as one file of version 3. It leaves out the caches that git builds again.
+func (x *Index) Encode() []byte {
+	out := binary.BigEndian.AppendUint32([]byte(indexMagic), 3)
+	out = binary.BigEndian.AppendUint32(out, uint32(len(x.entries)))
+	for _, e := range x.entries {
+		start, flags := len(out), e.flags&^(maskLength|flagExtended)|uint16(min(len(e.name), maskLength))
+		out = append(out, e.head...)
+		if e.extended == 0 {
+			out = binary.BigEndian.AppendUint16(out, flags)
+		} else {
+			out = binary.BigEndian.AppendUint16(binary.BigEndian.AppendUint16(out, flags|flagExtended), e.extended)
+		}
+		out = append(out, e.name...)
+		out = append(out, make([]byte, padding(len(out)-start))...)
+	}
+	out = append(out, x.extensions...)
+	digest := newHash(x.hashSize)
+	digest.Write(out)
+	return digest.Sum(out)
+}

@@ -1,0 +1,138 @@
+package gitrepo
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path"
+	"slices"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// maxIncludes bounds the configuration files that one repository's settings come from.
+const maxIncludes = 32
+
+// A repository is a work tree and git's data for it.
+type repository struct {
+	workTree string
+	gitDir   string
+	outer    *repository // the one that it is nested in, or nil
+	index    func() (*Index, error)
+	settings func() (settings, error)
+}
+
+// The settings are what holds for a whole work tree.
+type settings struct {
+	rules      []rule // the user's, then those of info/exclude
+	ignoreCase bool
+}
+
+// repositoryAt returns the repository whose work tree is dir, or nil.
+func (t *Tree) repositoryAt(dir string) *repository {
+	gitDir := path.Join(dir, ".git")
+	st, found := t.files.stat(gitDir)
+	if !found || len(dir) < len(t.top) && !t.trusts(st.Uid) {
+		return nil
+	}
+	if st.Mode&unix.S_IFMT != unix.S_IFDIR { // a submodule, or a linked work tree
+		target, found := strings.CutPrefix(t.files.line(gitDir), "gitdir: ")
+		if !found {
+			return nil
+		}
+		gitDir = resolve(dir, target)
+	}
+	if _, found := t.files.stat(gitDir + "/HEAD"); !found {
+		return nil
+	}
+	return &repository{
+		workTree: dir, gitDir: gitDir,
+		index:    sync.OnceValues(func() (*Index, error) { return t.readIndex(gitDir) }),
+		settings: sync.OnceValues(func() (settings, error) { return t.readSettings(dir, gitDir) }),
+	}
+}
+
+// trusts reports whether a repository of this owner may speak for the Tree's directory from
+// above it. Anyone can make a /tmp/.git.
+func (t *Tree) trusts(owner uint32) bool {
+	top, found := t.files.stat(t.top)
+	return int(owner) == os.Geteuid() || found && owner == top.Uid
+}
+
+func resolve(dir, target string) string {
+	if path.IsAbs(target) {
+		return path.Clean(target)
+	}
+	return path.Join(dir, target)
+}
+
+func (t *Tree) readIndex(gitDir string) (*Index, error) {
+	read := func(name string) (string, error) { return t.files.read(gitDir+"/"+name, 0, MaxIndex) }
+	content, err := read("index")
+	if err != nil || content == "" { // a new repository has no index
+		return &Index{}, err
+	}
+	index, err := ParseIndex(content, read)
+	if err == nil {
+		err = t.files.spend(index.expanded, MaxIndex)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s/index: %w", gitDir, err)
+	}
+	return index, nil
+}
+
+func (t *Tree) readSettings(workTree, gitDir string) (settings, error) {
+	common := resolve(gitDir, t.files.line(gitDir+"/commondir"))
+	var configs []string
+	var excludes string
+	if t.user.Home != "" {
+		own := path.Join(cmp.Or(t.user.ConfigHome, t.user.Home+"/.config"), "git")
+		configs, excludes = []string{"/etc/gitconfig", own + "/config", t.user.Home + "/.gitconfig"}, own+"/ignore"
+	}
+	core := map[string]string{}
+	for _, file := range append(configs, common+"/config", gitDir+"/config.worktree") {
+		if err := t.readCore(file, core, new(int)); err != nil {
+			return settings{}, err
+		}
+	}
+	if named, found := core["excludesfile"]; found {
+		excludes = resolve(workTree, t.expandHome(named))
+	}
+	global, err := t.files.rules(excludes, 0)
+	if err != nil {
+		return settings{}, err
+	}
+	local, err := t.files.rules(common+"/info/exclude", 0)
+	ignoreCase := slices.Contains([]string{"true", "yes", "on", "1"}, strings.ToLower(core["ignorecase"]))
+	return settings{append(global, local...), ignoreCase}, err
+}
+
+// readCore adds to core the settings of that section in a file, and in those that it always includes.
+func (t *Tree) readCore(file string, core map[string]string, includes *int) error {
+	content, err := t.files.read(file, 0, maxText)
+	if err != nil {
+		return err
+	}
+	for setting := range Settings(content) {
+		switch {
+		case setting.Section == "core":
+			core[setting.Key] = setting.Value
+		case setting.Section == "include" && setting.Key == "path" && *includes < maxIncludes:
+			*includes++
+			if err := t.readCore(resolve(path.Dir(file), t.expandHome(setting.Value)), core, includes); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (t *Tree) expandHome(file string) string {
+	if rest, found := strings.CutPrefix(file, "~/"); found {
+		return t.user.Home + "/" + rest
+	}
+	return file
+}
