@@ -80,6 +80,19 @@ type Runner struct {
 	connections sync.WaitGroup
 	// dialing keeps a connection from being added once Close waits for them.
 	dialing sync.Mutex
+	pipes   sync.Map // has each *pipe that is being served as a key
+}
+
+// A pipe is a Client's end of a connection.
+type pipe struct {
+	net.Conn
+	hungUp atomic.Bool
+	served chan struct{} // closed once its calls have ended
+}
+
+func (p *pipe) Close() error {
+	p.hungUp.Store(true)
+	return p.Conn.Close()
 }
 
 var embedder = engine.Caller{Via: store.Via{Door: rpc.DoorEmbedded}}
@@ -158,8 +171,14 @@ func (r *Runner) Client() *rpc.Client {
 			return nil, errors.New("daemon: the Runner is closed")
 		}
 		ours, theirs := net.Pipe()
-		r.connections.Go(func() { jsonrpc.Serve(r.open, ours, r.engine, embedder) })
-		return theirs, nil
+		p := &pipe{Conn: theirs, served: make(chan struct{})}
+		r.pipes.Store(p, nil)
+		r.connections.Go(func() {
+			jsonrpc.Serve(r.open, ours, r.engine, embedder)
+			r.pipes.Delete(p)
+			close(p.served)
+		})
+		return p, nil
 	})
 }
 
@@ -175,12 +194,22 @@ func (r *Runner) Close() error {
 	now, cancel := context.WithCancel(context.Background())
 	cancel()
 	r.engine.Store.Hurry() // the disk works while the sandboxes go
+	r.awaitHangUps()
 	r.engine.Shutdown(now)
 	r.dialing.Lock()
 	r.hangUp()
 	r.dialing.Unlock()
 	r.connections.Wait()
 	return errors.Join(r.local.close(), r.engine.Close())
+}
+
+// awaitHangUps lets the job of a call that was given up end as cancelled, before a shutdown interrupts it.
+func (r *Runner) awaitHangUps() {
+	for key := range r.pipes.Range {
+		if p, _ := key.(*pipe); p.hungUp.Load() {
+			<-p.served
+		}
+	}
 }
 
 // ParseRequest reads a request as the daemon would: strictly, with an

@@ -34,12 +34,12 @@ type getInput struct {
 }
 
 func (d *door) addJobTools() {
-	run := tool(sandboxRun, writes, "Run one command in a fresh sandbox, on a throw-away copy of a folder or on files given inline. "+
+	run := d.tool(sandboxRun, writes|connects, "Run one command in a fresh sandbox, on a throw-away copy of a folder or on files given inline. "+
 		"The source is never changed. For work in several steps, use workspace_exec.")
 	run.InputSchema = json.RawMessage(runSchema)
 	add(d, run, d.run)
-	add(d, tool("job_get", reads, "Fetch a job's result so far, or read more of its output."), d.get)
-	add(d, tool("job_cancel", writes, "Kill a job that runs in the background, and return its result."), func(c call, in *cancelInput) (*jobResult, error) {
+	add(d, d.tool("job_get", reads, "Fetch a job's result so far, or read more of its output."), d.get)
+	add(d, d.tool("job_cancel", writes, "Kill a job that runs in the background, and return its result."), func(c call, in *cancelInput) (*jobResult, error) {
 		result, err := shorten(d.Client.Cancel(c.ctx, in.JobID))
 		if err == nil && result.Status == rpc.StatusCancelled { // as was asked
 			result.Error = nil
@@ -65,6 +65,9 @@ func (d *door) run(c call, in *runInput) (*jobResult, error) {
 	if err != nil {
 		return nil, err
 	}
+	d.mu.Lock()
+	d.background = append(d.background, submission.JobID)
+	d.mu.Unlock()
 	return shorten(d.Client.Get(c.ctx, submission.JobID))
 }
 

@@ -5,7 +5,10 @@ package mcpdoor
 import (
 	"context"
 	"errors"
+	"fmt"
+	"slices"
 	"sync"
+	"time"
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
@@ -32,13 +35,15 @@ type door struct {
 	mu           sync.Mutex
 	id           rpc.WorkspaceID // empty until it is needed
 	made, worked bool
+	background   []rpc.JobID // the jobs that outlive their calls
 	editing      sync.Mutex
 }
 
 const instructions = "These tools run commands in a Linux sandbox. The workspace_ tools share one folder, which keeps its files and $HOME from call to call; " +
 	"paths are relative to it. No process outlives its call. An error has a hint that says what to change."
 
-// Serve answers one client on stdin and stdout. It returns the workspace that it has made and left, if any.
+// Serve answers one client on stdin and stdout. If ctx ends first, it cancels the jobs that it has started.
+// It returns the workspace that it has made and left, if any.
 func Serve(ctx context.Context, o Options) (left rpc.WorkspaceID, _ error) {
 	d := &door{Options: o, server: mcp.NewServer(&mcp.Implementation{Name: "agent-runner", Version: version.Number}, &mcp.ServerOptions{Instructions: instructions})}
 	d.Client = o.Client.ForMCP()
@@ -60,17 +65,32 @@ func Serve(ctx context.Context, o Options) (left rpc.WorkspaceID, _ error) {
 		}
 	})
 	err := d.server.Run(ctx, patientStdio{})
-	if ctx.Err() != nil {
-		err = nil
-	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	if ctx.Err() != nil {
+		err = d.cancelBackground(context.WithoutCancel(ctx))
+	}
 	if d.made && !d.worked && o.Workspace.ID == "" { // nothing is lost with it
 		return "", errors.Join(err, d.Client.DeleteWorkspace(context.WithoutCancel(ctx), d.id))
 	} else if d.made {
 		left = d.id
 	}
 	return left, err
+}
+
+// cancelTimeout keeps a daemon that does not answer from holding up the end.
+const cancelTimeout = 5 * time.Second
+
+func (d *door) cancelBackground(ctx context.Context) error {
+	ctx, stop := context.WithTimeout(ctx, cancelTimeout)
+	defer stop()
+	var errs []error
+	for _, id := range slices.Backward(d.background) { // or a queued job would get the slot of a cancelled one
+		if _, err := d.Client.Cancel(ctx, id); err != nil && rpc.CodeOf(err) != rpc.CodeNotFound {
+			errs = append(errs, fmt.Errorf("cancel job %s: %w", id, err))
+		}
+	}
+	return errors.Join(errs...)
 }
 
 // workspace returns the one that the tools work in.

@@ -20,14 +20,28 @@ import (
 // An effect is what a tool can do, by which clients decide whether to ask their user.
 type effect int
 
+// The effect reads is the absence of the others, which can be combined.
 const (
-	reads effect = iota
-	writes
+	reads effect = 0
+	// writes changes only what lies in the sandbox.
+	writes effect = 1 << iota
+	// destroys can lose work for good, or change the user's own files or repositories.
 	destroys
+	// connects reaches the hosts that the user has allowed, if there are any.
+	connects
 )
 
-func tool(name string, e effect, description string) *mcp.Tool {
-	return &mcp.Tool{Name: name, Description: description, Annotations: &mcp.ToolAnnotations{ReadOnlyHint: e == reads, DestructiveHint: new(e == destroys)}}
+// tool gives both of the hints that a client would otherwise take to be true.
+func (d *door) tool(name string, e effect, description string) *mcp.Tool {
+	return &mcp.Tool{Name: name, Description: description, Annotations: &mcp.ToolAnnotations{
+		ReadOnlyHint: e == reads, DestructiveHint: new(e&destroys != 0), OpenWorldHint: new(e&connects != 0 && !d.offline()),
+	}}
+}
+
+// offline is false for a workspace that says nothing of its network, whose git reaches the operator's git_hosts.
+func (d *door) offline() bool {
+	p := d.Workspace.Policy
+	return p != nil && strings.EqualFold(string(p.Network), string(rpc.NetworkDisabled))
 }
 
 // A call is one use of a tool.
@@ -87,7 +101,7 @@ func decode[In any](arguments json.RawMessage, schema *jsonschema.Schema) (*In, 
 
 // addInWorkspace is add for a tool that needs that.
 func addInWorkspace[In, Out any](d *door, name string, e effect, description string, act func(call, *In) (*Out, error)) {
-	add(d, tool(name, e, description), func(c call, in *In) (_ *Out, err error) {
+	add(d, d.tool(name, e, description), func(c call, in *In) (_ *Out, err error) {
 		if c.id, err = d.workspace(c.ctx, e); err != nil {
 			return nil, err
 		}
@@ -95,11 +109,14 @@ func addInWorkspace[In, Out any](d *door, name string, e effect, description str
 	})
 }
 
-// schemaOf gives each field one type, as some clients take no list of them.
+// schemaOf gives each field one type, and each schema its properties. Some clients take no list of types, and no object without those.
 func schemaOf[T any]() *jsonschema.Schema {
 	schema, err := jsonschema.For[T](nil)
 	if err != nil {
 		panic(err) // a type of this package's
+	}
+	if schema.Properties == nil {
+		schema.Properties = map[string]*jsonschema.Schema{}
 	}
 	for _, field := range schema.Properties {
 		if n := len(field.Types); n > 0 {
