@@ -78,7 +78,7 @@ func (e *Engine) adopt(run *store.Run, state *store.State) (*job, error) {
 	_ = os.Remove(run.Path(bellName)) // most have none
 	result, err := run.Result()
 	if err == nil {
-		return nil, run.Conclude(state, result.Status)
+		return nil, run.Conclude(state, result)
 	}
 	if !errors.Is(err, fs.ErrNotExist) {
 		return nil, err

@@ -167,11 +167,16 @@ func (r *Run) Finish(state *State, result *rpc.RunJobResult) error {
 		return err
 	}
 	r.memo.Store(&memo{summarize(result), stampOf(r.Path(resultName))})
-	return r.Conclude(state, result.Status)
+	return r.Conclude(state, result)
 }
 
 // Conclude is the rest of Finish, for a run that has its result.
-func (r *Run) Conclude(state *State, status rpc.Status) error {
+func (r *Run) Conclude(state *State, result *rpc.RunJobResult) error {
+	state.PolicyDecision = result.PolicyDecision // a job can be denied as late as its start
+	return r.conclude(state, result.Status)
+}
+
+func (r *Run) conclude(state *State, status rpc.Status) error {
 	r.enter()
 	if state.Status != status {
 		state.Status = status

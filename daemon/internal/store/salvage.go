@@ -39,7 +39,7 @@ func (r *Run) Salvage() (*State, error) {
 		if stampOf(r.Path(requestName)).size == 0 { // as a power cut leaves it
 			return nil, fs.ErrNotExist
 		}
-		return nil, errors.Join(err, r.Conclude(state, rpc.StatusInterrupted))
+		return nil, errors.Join(err, r.conclude(state, rpc.StatusInterrupted))
 	} else if err != nil {
 		return nil, err
 	}
