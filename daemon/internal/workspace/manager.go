@@ -15,8 +15,9 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -41,8 +42,7 @@ type Manager struct {
 	// Helper is nil if there is none.
 	Helper *helper.Client
 
-	changing sync.Mutex // a record
-	lines    lines
+	lines lines
 }
 
 // A Record is workspace.json.
@@ -136,12 +136,39 @@ func (m *Manager) Update(ctx context.Context, caller store.Caller, id rpc.Worksp
 		return err
 	}
 	defer unlock(lock)
-	m.changing.Lock()
-	defer m.changing.Unlock()
+	release, err := m.lockRecords(ctx, caller)
+	if err != nil {
+		return err
+	}
+	defer release()
 	r, err := readRecord(dir)
 	if err != nil {
 		return err
 	}
 	r.Settings = overlaid(r.Settings, given)
-	return writeRecord(dir, r)
+	if err := writeRecord(dir, r); err != nil {
+		return err
+	}
+	return m.sync(dir)
+}
+
+// lockRecords has one call at a time, of whichever process, add one of a caller's workspaces or change its record.
+func (m *Manager) lockRecords(ctx context.Context, caller store.Caller) (release func(), _ error) {
+	lock, err := os.Open(m.folder(caller))
+	if err != nil {
+		return nil, err
+	}
+	if err := flock(ctx, lock, unix.LOCK_EX); err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	return func() { unlock(lock) }, nil
+}
+
+// Hold keeps a workspace from being deleted until release, without opening its files.
+func (m *Manager) Hold(ctx context.Context, caller store.Caller, id rpc.WorkspaceID) (release func(), _ error) {
+	_, lock, err := m.lock(ctx, caller, id, false)
+	if err != nil {
+		return nil, err
+	}
+	return func() { unlock(lock) }, nil
 }

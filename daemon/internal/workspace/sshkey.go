@@ -59,16 +59,22 @@ func parseKey(text []byte) (ssh.Signer, error) {
 // SetKey replaces the workspace's, or with "" removes it. With nil it does nothing.
 func (w *Workspace) SetKey(key *string) error {
 	path := filepath.Join(w.dir, keyName)
+	var err error
 	switch {
 	case key == nil:
 		return nil
 	case *key != "":
-		return atomicfile.Replace(path, []byte(*key), atomicfile.Synced)
+		err = atomicfile.Replace(path, []byte(*key), atomicfile.Synced)
+	default:
+		err = os.Remove(path)
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil
+		}
 	}
-	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
-		return cmp.Or(err, w.lock.Sync())
+	if err != nil {
+		return err
 	}
-	return nil
+	return w.lock.Sync() // which is the directory
 }
 
 // keyText is empty if there is none.
@@ -83,7 +89,10 @@ func (w *Workspace) keyText() (string, error) {
 // CopyKeyTo is for a fork.
 func (w *Workspace) CopyKeyTo(other *Workspace) error {
 	text, err := w.keyText()
-	return cmp.Or(err, other.SetKey(&text))
+	if err != nil {
+		return err
+	}
+	return other.SetKey(&text)
 }
 
 // SSH returns nil for a workspace that has no key.
