@@ -42,6 +42,11 @@ func (c *Client) Cancel(ctx context.Context, id JobID) (*RunJobResult, error) {
 	return call[RunJobResult](ctx, c, "job.cancel", JobParams{id}, Events{})
 }
 
+// CancelFor is Cancel for the operator, on the job of a uid or a server key.
+func (c *Client) CancelFor(ctx context.Context, caller string, id JobID) (*RunJobResult, error) {
+	return call[RunJobResult](ctx, c, "job.cancel", CancelParams{id, caller}, Events{})
+}
+
 // Replay runs a job again, on its recorded input, and compares the results. If
 // the job had secrets, each needs its Env and Value again.
 func (c *Client) Replay(ctx context.Context, id JobID, secrets ...Secret) (*RunJobResult, error) {
@@ -117,7 +122,7 @@ func (c *Client) ReadChange(ctx context.Context, w io.Writer, id JobID, sha256 s
 	})
 }
 
-// Info describes the runner. It builds a sandbox to find out what works.
+// Info describes the runner. It builds a sandbox to find out what works, if a slot is free.
 func (c *Client) Info(ctx context.Context) (*SystemInfo, error) {
 	return call[SystemInfo](ctx, c, "system.info", empty{}, Events{})
 }

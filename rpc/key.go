@@ -68,7 +68,7 @@ func (c *Client) ListKeys(ctx context.Context, params PageParams) (*KeyList, err
 	return call[KeyList](ctx, c, "key.list", params, Events{})
 }
 
-// RevokeKey has one refused from its next request on.
+// RevokeKey has a key refused from now on, ends its calls, and returns once its jobs are cancelled.
 func (c *Client) RevokeKey(ctx context.Context, id KeyID) (*Key, error) {
 	return call[Key](ctx, c, "key.revoke", KeyIDParams{id}, Events{})
 }

@@ -22,6 +22,13 @@ type JobParams struct {
 	JobID JobID `json:"job_id"`
 }
 
+// CancelParams are those of job.cancel.
+type CancelParams struct {
+	JobID JobID `json:"job_id"`
+	// Caller is the uid or the server key whose job it is. Only the operator may name another than itself.
+	Caller string `json:"caller,omitzero"`
+}
+
 // Submission is the result of job.submit.
 type Submission struct {
 	JobID  JobID  `json:"job_id"`
@@ -41,6 +48,9 @@ type ListParams struct {
 	Status Status `json:"status,omitzero"`
 	Limit  int    `json:"limit,omitzero"`
 	Cursor string `json:"cursor,omitzero"`
+	// Caller lists the jobs of a uid or a server key, and All everyone's. Both are for the operator.
+	Caller string `json:"caller,omitzero"`
+	All    bool   `json:"all,omitzero"`
 }
 
 // JobList is one page of jobs, newest first.
@@ -60,6 +70,9 @@ type JobSummary struct {
 	ExitCode   *int           `json:"exit_code"`
 	Signal     *string        `json:"signal"`
 	Command    CommandSummary `json:"command"`
+	// Caller is whose job it is, and Key the key that started it, if any. A list by caller, or of all, has them.
+	Caller string `json:"caller,omitzero"`
+	Key    KeyID  `json:"key,omitzero"`
 }
 
 // ArtifactList is the result of job.artifacts.
@@ -230,6 +243,8 @@ type GCResult struct {
 	FreedBytes  int64 `json:"freed_bytes"`
 	KeptRuns    int   `json:"kept_runs"`
 	KeptBytes   int64 `json:"kept_bytes"`
+	// PurgedRuns counts the runs of deleted workspaces that have lost their snapshots and changes.
+	PurgedRuns int `json:"purged_runs"`
 }
 
 // SystemInfo is the result of system.info.

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -26,6 +28,7 @@ func jobsCommand(t *target) *cobra.Command {
 	var asJSON bool
 	cmd := &cobra.Command{
 		Use: "jobs", Short: "List your jobs, newest first", Args: noArguments,
+		Example: "  agent-runner jobs --status timed_out\n  sudo agent-runner jobs --all --status running",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if params.Limit < 1 {
 				return fmt.Errorf("--limit must be at least 1, not %d", params.Limit)
@@ -35,6 +38,7 @@ func jobsCommand(t *target) *cobra.Command {
 				return err
 			}
 			defer c.close()
+			params.Caller = callerNamed(params.Caller)
 			list, err := listJobs(cmd.Context(), c.Client, params)
 			if err != nil {
 				return err
@@ -42,19 +46,14 @@ func jobsCommand(t *target) *cobra.Command {
 			if asJSON {
 				return writeJSON(os.Stdout, list)
 			}
-			rows := [][]string{{"JOB", "STATUS", "EXIT", "CREATED", "TOOK", "COMMAND"}}
-			for _, j := range list.Jobs {
-				rows = append(rows, []string{
-					string(j.JobID), string(j.Status), exitOf(j.ExitCode, j.Signal),
-					j.CreatedAt.Local().Format(time.DateTime), took(j.Status, j.DurationMS), shorten(commandLine(j.Command.Argv)),
-				})
-			}
 			if t.StoreDir == "" && t.socket == "" && isStore(localStore) {
 				defer note("the jobs of `run` are listed by: agent-runner jobs --store-dir %s", localStore)
 			}
-			return printTable(rows)
+			return printJobs(list.Jobs, params.All || params.Caller != "")
 		},
 	}
+	cmd.Flags().BoolVarP(&params.All, "all", "a", false, "list everyone's jobs, as the operator")
+	cmd.Flags().StringVar(&params.Caller, "caller", "", "list the jobs of a `user`, a uid or a server key's id, as the operator")
 	cmd.Flags().StringVar((*string)(&params.Status), "status", "", "only jobs with this status")
 	cmd.Flags().IntVarP(&params.Limit, "limit", "n", 50, "how many to list")
 	cmd.Flags().StringVar(&params.Cursor, "cursor", "", "go on from a next_cursor that --json printed")
@@ -63,10 +62,32 @@ func jobsCommand(t *target) *cobra.Command {
 	return cmd
 }
 
+func printJobs(jobs []rpc.JobSummary, withCallers bool) error {
+	rows := [][]string{{"JOB", "CALLER", "STATUS", "EXIT", "CREATED", "TOOK", "COMMAND"}}
+	for _, j := range jobs {
+		caller := j.Caller
+		if j.Key != "" && string(j.Key) != j.Caller {
+			caller += " by " + string(j.Key)
+		}
+		rows = append(rows, []string{
+			string(j.JobID), caller, string(j.Status), exitOf(j.ExitCode, j.Signal),
+			j.CreatedAt.Local().Format(time.DateTime), took(j.Status, j.DurationMS), shorten(commandLine(j.Command.Argv)),
+		})
+	}
+	if !withCallers {
+		for i := range rows {
+			rows[i] = slices.Delete(rows[i], 1, 2)
+		}
+	}
+	return printTable(rows)
+}
+
 func listJobs(ctx context.Context, client *rpc.Client, params rpc.ListParams) (*rpc.JobList, error) {
 	all := &rpc.JobList{Jobs: []rpc.JobSummary{}, NextCursor: params.Cursor}
 	for {
-		page, err := client.List(ctx, rpc.ListParams{Status: params.Status, Limit: min(params.Limit-len(all.Jobs), maxPage), Cursor: all.NextCursor})
+		next := params
+		next.Limit, next.Cursor = min(params.Limit-len(all.Jobs), maxPage), all.NextCursor
+		page, err := client.List(ctx, next)
 		if err != nil {
 			return nil, err
 		}
@@ -197,11 +218,40 @@ func logsCommand(t *target) *cobra.Command {
 }
 
 func cancelCommand(t *target) *cobra.Command {
-	return jobCommand(t, "cancel JOB_ID", "End a queued or running job", func(ctx context.Context, c *rpc.Client, id rpc.JobID) error {
-		result, err := c.Cancel(ctx, id)
+	var caller string
+	cmd := jobCommand(t, "cancel JOB_ID", "End a queued or running job", func(ctx context.Context, c *rpc.Client, id rpc.JobID) error {
+		result, err := c.CancelFor(ctx, callerNamed(caller), id)
+		if caller == "" && rpc.CodeOf(err) == rpc.CodeNotFound {
+			switch owners := ownersOf(ctx, c, id); len(owners) {
+			case 0:
+			case 1:
+				note("job %s is one of the caller %s", id, owners[0])
+				result, err = c.CancelFor(ctx, owners[0], id)
+			default:
+				err = hinted("name one with --caller", "these callers each have a job %s: %s", id, strings.Join(owners, ", "))
+			}
+		}
 		if err != nil {
 			return err
 		}
 		return printTable([][]string{{string(id), string(result.Status)}})
 	})
+	cmd.Flags().StringVar(&caller, "caller", "", "as the operator, the `user`, uid or server key whose job it is (default: you, or else the only one that has it)")
+	return cmd
+}
+
+// ownersOf returns the callers that have a queued or running job with this id. Only the operator finds any.
+func ownersOf(ctx context.Context, c *rpc.Client, id rpc.JobID) (owners []string) {
+	for _, status := range []rpc.Status{rpc.StatusQueued, rpc.StatusRunning} {
+		list, err := listJobs(ctx, c, rpc.ListParams{All: true, Status: status, Limit: math.MaxInt})
+		if err != nil {
+			return nil
+		}
+		for _, j := range list.Jobs {
+			if j.JobID == id && !slices.Contains(owners, j.Caller) {
+				owners = append(owners, j.Caller)
+			}
+		}
+	}
+	return owners
 }

@@ -18,7 +18,7 @@ func keyCommand(t *target) *cobra.Command {
 		Args:    noSuchCommand, RunE: help,
 	}
 	cmd.AddCommand(createKeyCommand(t), listKeysCommand(t),
-		withClient(t.openExisting, "revoke ID", "Have a key refused from its next request on", func(ctx context.Context, c *connection, id string) error {
+		withClient(t.openExisting, "revoke ID", "Have a key refused from now on, and end its calls and jobs", func(ctx context.Context, c *connection, id string) error {
 			_, err := c.RevokeKey(ctx, rpc.KeyID(id))
 			return err
 		}))

@@ -7,6 +7,7 @@ import (
 	"syscall"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/keys"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -31,6 +32,17 @@ type Caller struct {
 
 // Operator reports whether the caller is root or the store's owner.
 func (c Caller) Operator() bool { return (c.Name == "" || c.Root) && c.Workspace == "" }
+
+// key is the one that the caller has shown or, for what runs unasked, the server key in whose name it does.
+func (c Caller) key() rpc.KeyID { return cmp.Or(c.Key, keys.IDOf(string(c.Name))) }
+
+// mayOversee refuses other callers' jobs to all but the operator, and to the model of an operator's mcp too.
+func (c Caller) mayOversee() error {
+	if !c.Operator() || c.Door == rpc.DoorMCP {
+		return fault.New(rpc.CodeUnauthorized, "call as root", "other callers' jobs are for the operator")
+	}
+	return nil
+}
 
 // payer is whose budget it spends, and how the audit log names it.
 func (c Caller) payer() store.Caller { return cmp.Or(store.Caller(c.Key), c.Name) }

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"fmt"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -15,31 +16,56 @@ import (
 // no socket, so this is how another one that shares the store cancels the job.
 const bellName = "cancel"
 
-// Cancel ends a job, and returns its terminal result.
-func (e *Engine) Cancel(ctx context.Context, caller Caller, id rpc.JobID) (*rpc.RunJobResult, error) {
-	if j := e.liveJob(e.Store.Run(caller.Name, id)); j != nil && caller.Workspace == "" {
-		j.stop(errCancelled) // before find, which would wait for its snapshot
+var errByOperator = fmt.Errorf("%w by the operator", errCancelled)
+
+// Cancel ends a job, and returns its terminal result. The operator may name another caller's.
+func (e *Engine) Cancel(ctx context.Context, caller Caller, p *rpc.CancelParams) (*rpc.RunJobResult, error) {
+	owner, err := e.actingFor(caller, p.Caller)
+	if err != nil {
+		return nil, err
 	}
-	run, j, err := e.find(ctx, caller, id)
+	cause := errCancelled
+	if owner.Name != caller.Name {
+		cause = errByOperator
+	}
+	if j := e.liveJob(e.Store.Run(owner.Name, p.JobID)); j != nil && owner.Workspace == "" {
+		j.stop(cause) // before find, which would wait for its snapshot
+	}
+	run, j, err := e.find(ctx, owner, p.JobID)
 	switch {
 	case err != nil:
 	case j != nil:
-		j.stop(errCancelled)
+		j.stop(cause)
 	default:
-		err = e.cancelElsewhere(run)
+		err = e.cancelElsewhere(run, cause)
 	}
 	if err != nil {
 		return nil, err
 	}
-	return e.Wait(ctx, caller, id)
+	return e.Wait(ctx, owner, p.JobID)
 }
 
-func (e *Engine) cancelElsewhere(run *store.Run) error {
+// actingFor returns the caller whose jobs a call is about: the one that it names, if any, and else its own.
+func (e *Engine) actingFor(caller Caller, name string) (Caller, error) {
+	if name == "" || name == caller.payer().String() {
+		return caller, nil
+	}
+	if err := caller.mayOversee(); err != nil {
+		return caller, err
+	}
+	owner, known := e.ownerNamed(name)
+	if !known {
+		return caller, fault.Invalid("caller", "must be a uid or the id of a server key; a public key's jobs are its owner's")
+	}
+	return Caller{Name: owner}, nil
+}
+
+func (e *Engine) cancelElsewhere(run *store.Run, cause error) error {
 	if bell, err := os.OpenFile(run.Path(bellName), os.O_WRONLY|unix.O_NONBLOCK, 0); err == nil {
 		_, _ = bell.Write([]byte{0}) // it fails only if the job has just ended
 		return bell.Close()
 	}
-	if err := e.settle(run, errCancelled); err != nil {
+	if err := e.settle(run, cause); err != nil {
 		return err
 	}
 	if state, err := run.State(); err != nil || state.Status.Terminal() {

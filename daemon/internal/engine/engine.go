@@ -58,17 +58,19 @@ type Options struct {
 // An Engine runs jobs.
 type Engine struct {
 	Options
-	Keys       keys.Ring
-	audit      *audit.Log
-	allowances allowances
-	metrics    *metrics.Metrics
-	queue      *queue.Queue[store.Caller]
+	Keys        keys.Ring
+	revocations keys.Watcher
+	audit       *audit.Log
+	allowances  allowances
+	metrics     *metrics.Metrics
+	queue       *queue.Queue[store.Caller]
 	// agents has no bound. An agent waits for its commands, so it must hold no slot that they need.
 	agents     *queue.Queue[store.Caller]
 	scheduler  *schedule.Scheduler
 	budget     *budget.Ledger
 	workspaces *workspace.Manager
 	probing    sync.Mutex
+	probed     map[rpc.BackendKind]rpc.BackendInfo // under probing
 	config     atomic.Pointer[config.Config]
 	// reading bounds how many results are being loaded, each up to megabytes.
 	reading   chan struct{}
@@ -95,12 +97,14 @@ type jobKey struct {
 // New returns an engine, after closing the records of jobs whose runner died.
 func New(c *config.Config, o Options) (*Engine, error) {
 	e := &Engine{Options: o, queue: queue.New[store.Caller](c.Queue.Capacity, c.Queue.MaxConcurrent), live: map[jobKey]*job{}}
+	e.probed = map[rpc.BackendKind]rpc.BackendInfo{}
 	e.reading = make(chan struct{}, 2)
 	e.budget = budget.New(o.Store.BudgetPath())
 	e.workspaces = &workspace.Manager{Store: o.Store, Helper: o.Helper}
 	e.configure(c)
 	e.setAllowances()
 	e.Keys, e.audit, e.metrics = keys.Ring{Dir: o.Store.KeysDir()}, &audit.Log{Dir: o.Store.AuditDir(), Settings: e.auditing}, metrics.New()
+	e.revocations.Ring = e.Keys
 	e.agents = queue.New[store.Caller](0, math.MaxInt)
 	e.scheduler = schedule.New(schedule.Options{Dir: o.Store.Dir(), Settings: e.scheduling, Launch: e.launchAttempt, Clock: o.Clock, Log: o.Log})
 	e.janitor = retention.NewJanitor(o.Store, e.retention, o.Log)
@@ -197,8 +201,13 @@ func (e *Engine) liveJob(run *store.Run) *job {
 	return e.live[jobKey{run.Caller, run.ID}]
 }
 
-// enrol makes j live, unless its id is taken by the job that it returns.
+// enrol makes j live, unless its id is taken by the job that it returns. A revoked key's job is stopped from the start.
 func (e *Engine) enrol(j *job) (other *job, err error) {
+	defer func() {
+		if other == nil && err == nil { // after the unlock, since it reads the disk
+			e.revocations.Watch(j.ctx, j.caller().key(), func() { j.stop(errJobRevoked) })
+		}
+	}()
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	key := jobKey{j.run.Caller, j.run.ID}

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -16,11 +17,15 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-const probeTimeout = 3 * time.Minute
+const (
+	probeTimeout = 3 * time.Minute
+	// slotTimeout is how long the probes wait for a slot. A busy runner must still be able to describe itself.
+	slotTimeout = time.Second
+)
 
-// Info describes the runner, after running `true` in a sandbox of each backend,
-// on the default profile where that takes one.
-func (e *Engine) Info(ctx context.Context) *rpc.SystemInfo {
+// Info describes the runner. It takes a slot, and there runs `true` in a sandbox of each backend, on the
+// default profile where that takes one. While jobs hold every slot, it tells what it has seen before.
+func (e *Engine) Info(ctx context.Context, caller Caller) *rpc.SystemInfo {
 	defaults := request.Effective(rpc.Limits{}, e.Config().Ceilings())
 	info := &rpc.SystemInfo{
 		Version: version.Number, Helper: e.Helper != nil,
@@ -29,22 +34,64 @@ func (e *Engine) Info(ctx context.Context) *rpc.SystemInfo {
 	}
 	info.Queue.Queued, info.Queue.Running = e.queue.Load()
 	profiles, _ := e.Sandboxes.Profiles(ctx) // the probes say why there are none
-	e.probing.Lock()                         // probes pass no queue
+	e.probing.Lock()
 	defer e.probing.Unlock()
+	release, granted := e.takeSlot(ctx, caller)
+	defer release()
 	for _, kind := range []rpc.BackendKind{rpc.LocalProcess, rpc.Container, rpc.Firecracker} {
-		backend := rpc.BackendInfo{Kind: kind}
+		var backend rpc.BackendInfo
+		if granted {
+			backend = e.probeBackend(ctx, kind)
+		} else {
+			backend = e.recallBackend(kind)
+		}
+		backend.Kind = kind
 		if kind != rpc.LocalProcess {
 			backend.Profiles = slices.Sorted(maps.Keys(profiles))
-		}
-		if features, err := e.probe(ctx, &rpc.RunJobRequest{Backend: rpc.Backend{Kind: kind}}); err != nil {
-			backend.Problems = []rpc.Error{*e.unavailable(kind, err)}
-		} else {
-			backend.Image = rpc.Digest(features.Image)
-			backend.Available, backend.Isolation, backend.Problems = true, isolation(features), shortcomings(features)
 		}
 		info.Backends = append(info.Backends, backend)
 	}
 	return info
+}
+
+func (e *Engine) takeSlot(ctx context.Context, caller Caller) (release func(), granted bool) {
+	ticket, err := e.queue.Reserve(caller.account())
+	if err != nil {
+		return func() {}, false
+	}
+	ctx, cancel := context.WithTimeout(ctx, slotTimeout)
+	defer cancel()
+	return ticket.Release, ticket.Ready() || ticket.Wait(ctx) == nil
+}
+
+func (e *Engine) probeBackend(ctx context.Context, kind rpc.BackendKind) (backend rpc.BackendInfo) {
+	if features, err := e.probe(ctx, &rpc.RunJobRequest{Backend: rpc.Backend{Kind: kind}}); err != nil {
+		backend.Problems = []rpc.Error{*e.unavailable(kind, err)}
+	} else {
+		backend = available(features)
+	}
+	if ctx.Err() == nil {
+		e.probed[kind] = backend
+	}
+	return backend
+}
+
+// recallBackend goes by a job that is running on the backend's default profile, or else by the latest probe.
+func (e *Engine) recallBackend(kind rpc.BackendKind) rpc.BackendInfo {
+	backend, known := e.probed[kind]
+	e.eachLive(func(j *job) {
+		if isClosed(j.started) && j.host == nil && j.request.Backend.Kind == kind && cmp.Or(j.request.Backend.Profile, "default") == "default" {
+			backend, known = available(j.features), true
+		}
+	})
+	if !known {
+		backend.Problems = []rpc.Error{*fault.New(rpc.CodeQueueFull, "call again when a job has ended", "the backend %s has not been tried, as jobs hold every slot", kind)}
+	}
+	return backend
+}
+
+func available(f helper.Features) rpc.BackendInfo {
+	return rpc.BackendInfo{Available: true, Image: rpc.Digest(f.Image), Isolation: isolation(f), Problems: shortcomings(f)}
 }
 
 func (e *Engine) probe(ctx context.Context, r *rpc.RunJobRequest) (helper.Features, error) {

@@ -113,7 +113,7 @@ func notEnded(id rpc.JobID, status rpc.Status) error {
 	return fault.New(rpc.CodeConflict, "wait for it, or cancel it", "job %s is still %s", id, status)
 }
 
-// List returns a page of the caller's jobs.
+// List returns a page of the caller's jobs. The operator may ask for another caller's, or for everyone's.
 func (e *Engine) List(caller Caller, p rpc.ListParams) (*rpc.JobList, error) {
 	if p.Status != "" {
 		if err := request.Enum("status", &p.Status, rpc.StatusQueued, rpc.StatusRunning, rpc.StatusCompleted, rpc.StatusPolicyDenied,
@@ -124,6 +124,21 @@ func (e *Engine) List(caller Caller, p rpc.ListParams) (*rpc.JobList, error) {
 	size, err := request.PageSize(p.Limit)
 	if err != nil {
 		return nil, err
+	}
+	switch {
+	case p.All && p.Caller != "":
+		return nil, fault.Invalid("caller", "does not go with all")
+	case p.All:
+		if err := caller.mayOversee(); err != nil {
+			return nil, err
+		}
+		return e.Store.ListAcross(e.Store.Callers(), p.Status, size, p.Cursor)
+	case p.Caller != "":
+		owner, err := e.actingFor(caller, p.Caller)
+		if err != nil {
+			return nil, err
+		}
+		return e.Store.ListAcross([]store.Caller{owner.Name}, p.Status, size, p.Cursor)
 	}
 	return e.Store.List(caller.Name, p.Status, size, p.Cursor)
 }
@@ -141,7 +156,10 @@ func (e *Engine) Delete(ctx context.Context, caller Caller, id rpc.JobID) error 
 	for {
 		switch err := run.Lock(); {
 		case err == nil:
-			return cmp.Or(run.Delete(), e.Store.SyncIfAlways())
+			if err := run.Delete(); err != nil {
+				return err
+			}
+			return e.Store.SyncIfAlways()
 		case !errors.Is(err, store.ErrBusy):
 			return err
 		}

@@ -29,7 +29,7 @@ const (
 	maxConnections = 4096
 	minToken       = 16
 	maxHeaderBytes = 64 << 10
-	// lastWords is how long a client gets to read its answer from a runner that stops.
+	// lastWords is how long a client gets to read its answer from a runner that stops, or once its key is revoked.
 	lastWords = 5 * time.Second
 )
 
@@ -155,7 +155,9 @@ func newMux() *http.ServeMux {
 			call, _ := r.Context().Value(callKey{}).(methods.Call)
 			held := call.Engine.HoldMessage(call.Caller)
 			defer held.Release()
-			if err := route(exchange{call, w, r, held}); err != nil {
+			if err := route(exchange{call, w, r, held}); err != nil && revoked(r.Context()) {
+				fail(w, unauthenticated(w, engine.ErrRevoked))
+			} else if err != nil {
 				fail(w, err)
 			}
 		})
@@ -197,5 +199,10 @@ func (d *Door) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		fail(w, err)
 		return
 	}
-	d.mux.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callKey{}, methods.Call{Engine: d.engine, Caller: caller})))
+	ctx, cancel := d.engine.WhileValid(r.Context(), caller)
+	defer cancel()
+	defer onRevocation(ctx, func() { // a client that does not read must not keep its call
+		_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(lastWords))
+	})()
+	d.mux.ServeHTTP(w, r.WithContext(context.WithValue(ctx, callKey{}, methods.Call{Engine: d.engine, Caller: caller})))
 }

@@ -1,6 +1,7 @@
 package httpapi
 
 import (
+	"context"
 	"fmt"
 	"net/http"
 	"slices"
@@ -43,7 +44,12 @@ func (x exchange) output() error {
 	x.w.Header().Set("Content-Type", "text/event-stream")
 	x.w.Header().Set("X-Accel-Buffering", "no")
 	defer s.keepAlive()()
-	x.Events.Output = s.output
+	x.Events.Output = func(chunk rpc.OutputChunk) error {
+		if err := context.Cause(x.r.Context()); err != nil { // stored output is sent without a look at the context
+			return err
+		}
+		return s.output(chunk)
+	}
 	event := "result"
 	data, err := invoke(x, "job.attach", from)
 	if err != nil {

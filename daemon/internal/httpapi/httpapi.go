@@ -11,6 +11,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/allowance"
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/daemon/internal/engine"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/methods"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -55,7 +56,13 @@ func invoke[P any](x exchange, method string, params P) ([]byte, error) {
 	if err != nil {
 		return nil, fault.From(err, rpc.CodeInvalid, "")
 	}
+	if revoked(x.r.Context()) { // not every method looks at its context
+		return nil, engine.ErrRevoked
+	}
 	result, failure := x.Invoke(x.r.Context(), method, encoded)
+	if revoked(x.r.Context()) {
+		return nil, engine.ErrRevoked
+	}
 	if failure == nil {
 		failure = methods.HoldReply(x.held, result)
 	}

@@ -39,8 +39,7 @@ func (d *Door) identify(w http.ResponseWriter, r *http.Request, s *settings) (ca
 			d.engine.Log.Error("cannot read a key", "cause", err)
 		}
 		if key == nil {
-			w.Header().Set("WWW-Authenticate", `Bearer realm="agent-runner"`)
-			err = withStatus{http.StatusUnauthorized, fault.New(rpc.CodeUnauthorized, "send Authorization: Bearer KEY, or X-Internal-Token", "the request has no valid key or token")}
+			err = unauthenticated(w, fault.New(rpc.CodeUnauthorized, "send Authorization: Bearer KEY, or X-Internal-Token", "the request has no valid key or token"))
 		}
 	}
 	if err != nil {
@@ -59,6 +58,11 @@ func (d *Door) identify(w http.ResponseWriter, r *http.Request, s *settings) (ca
 	refusal := standing.refusal("requests with this key")
 	d.record(caller.Entry("request", rpc.OutcomeDeny), refusal, standing.first)
 	return caller, refusal
+}
+
+func unauthenticated(w http.ResponseWriter, why error) error {
+	w.Header().Set("WWW-Authenticate", `Bearer realm="agent-runner"`)
+	return withStatus{http.StatusUnauthorized, why}
 }
 
 func credential(r *http.Request) string {

@@ -64,6 +64,7 @@ func (x exchange) sendAs(name string) func(*os.File) {
 		if info, err := f.Stat(); err == nil { // its workspace cannot be deleted meanwhile
 			_ = http.NewResponseController(x.w).SetWriteDeadline(time.Now().Add(bodyPatience + time.Duration(info.Size()/slowestDownload)*time.Second))
 		}
+		defer onRevocation(x.r.Context(), func() { f.Close() })()
 		http.ServeContent(x.w, x.r, "", time.Time{}, f)
 	}
 }

@@ -59,7 +59,9 @@ func (x exchange) body() ([]byte, error) {
 	}
 	control := http.NewResponseController(x.w)
 	_ = control.SetReadDeadline(time.Now().Add(bodyPatience)) // both versions of HTTP have one
+	stop := onRevocation(x.r.Context(), func() { _ = control.SetReadDeadline(time.Now()) })
 	body, err := io.ReadAll(io.TeeReader(io.LimitReader(x.r.Body, codec.MaxMessage+1), counter{x.held}))
+	stop()
 	switch {
 	case err != nil:
 		return nil, fault.From(err, rpc.CodeInvalid, "send the whole body, within two minutes")

@@ -101,7 +101,10 @@ func (r Ring) path(id rpc.KeyID) string { return filepath.Join(r.Dir, string(id)
 // save waits for the disk, so that no power cut undoes a revocation.
 func (r Ring) save(k *stored) error {
 	text, err := codec.Indent(k)
-	if err = cmp.Or(err, os.MkdirAll(r.Dir, 0o700)); err != nil {
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(r.Dir, 0o700); err != nil {
 		return err
 	}
 	if err := atomicfile.Replace(r.path(k.ID), text, atomicfile.Synced); err != nil {
@@ -137,13 +140,27 @@ func (r Ring) Find(id rpc.KeyID) (*rpc.Key, error) {
 // Check returns the key that a request has shown, or nil if that is wrong or revoked.
 func (r Ring) Check(shown string) (key *rpc.Key, _ error) {
 	k, err := r.load(shown)
-	if err == nil && subtle.ConstantTimeCompare([]byte(hash(shown)), []byte(k.SHA256)) == 1 && k.RevokedAt == nil {
+	if err == nil && subtle.ConstantTimeCompare([]byte(hash(shown)), []byte(k.SHA256)) == 1 && !r.revoked(k) {
 		key = &k.Key
 	}
 	if rpc.CodeOf(err) == rpc.CodeNotFound {
 		err = nil
 	}
 	return key, err
+}
+
+// Revoked reports whether a key, or the server key that owns its workspace, is revoked or removed.
+// It is false for an empty id, and for a file that cannot be read.
+func (r Ring) Revoked(id rpc.KeyID) bool {
+	if id == "" {
+		return false
+	}
+	k, err := r.load(string(id))
+	return rpc.CodeOf(err) == rpc.CodeNotFound || err == nil && r.revoked(k)
+}
+
+func (r Ring) revoked(k *stored) bool {
+	return k.RevokedAt != nil || k.Kind == rpc.KeyPublic && r.Revoked(IDOf(k.Owner))
 }
 
 // Revoke takes an id, or a whole key. The record stays.

@@ -24,6 +24,7 @@ func (c Call) record(entry rpc.AuditEntry, err *rpc.Error) {
 	switch code := entry.Code; {
 	case code.IsPolicy(), code == rpc.CodeUnauthorized, code == rpc.CodeQuotaExceeded, code == rpc.CodeQueueFull:
 		entry.Outcome = rpc.OutcomeDeny
+	case entry.Action == "job.list" && entry.Subject != "" && err == nil: // of other callers' jobs
 	case entry.Action == "", slices.Contains(unrecorded, entry.Action), code == rpc.CodeInvalid, code == rpc.CodeTooLarge:
 		return
 	}
@@ -39,6 +40,13 @@ func describe[T any](e *rpc.AuditEntry, value T) {
 		describeRequest(e, v.Request)
 	case *rpc.JobParams:
 		e.JobID = v.JobID
+	case *rpc.CancelParams:
+		e.JobID, e.Subject = v.JobID, v.Caller
+	case *rpc.ListParams:
+		e.Subject = v.Caller
+		if v.All {
+			e.Subject = "all"
+		}
 	case *rpc.SignalParams:
 		e.JobID, e.Subject = v.JobID, v.Signal
 	case *rpc.ExecParams:

@@ -62,7 +62,7 @@ func (c Call) guarded(ctx context.Context, method string, act func(*rpc.AuditEnt
 
 type none struct{}
 
-// Table lists the methods by name. Each job method acts on the caller's own jobs only.
+// Table lists the methods by name. Each job method acts on the caller's own jobs only, unless the operator names another caller.
 var Table = map[string]Method{
 	"job.run": define("Run a job and return its terminal result. Hanging up cancels it.",
 		func(ctx context.Context, c Call, p *rpc.RunParams) (*rpc.RunJobResult, error) {
@@ -81,7 +81,7 @@ var Table = map[string]Method{
 		}),
 	"job.get":       onJob("Return a job's result so far.", (*engine.Engine).Get),
 	"job.wait":      onJob("Return a job's terminal result.", (*engine.Engine).Wait),
-	"job.cancel":    onJob("End a job and return its terminal result.", (*engine.Engine).Cancel),
+	"job.cancel":    plain("End a job and return its terminal result.", (*engine.Engine).Cancel),
 	"job.replay":    plain("Run a job again on its recorded input, and compare the results.", (*engine.Engine).Replay),
 	"job.artifacts": onJob("List a job's artifacts.", (*engine.Engine).Artifacts),
 	"job.diff":      onJob("Return a job's changes as a patch for git apply.", (*engine.Engine).Diff),

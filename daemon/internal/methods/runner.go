@@ -11,7 +11,9 @@ import (
 // runnerMethods are a part of the Table. They concern the runner as a whole.
 var runnerMethods = map[string]Method{
 	"system.info": define("Describe the runner: its version, limits and usable backends.",
-		func(ctx context.Context, c Call, _ *none) (*rpc.SystemInfo, error) { return c.Engine.Info(ctx), nil }),
+		func(ctx context.Context, c Call, _ *none) (*rpc.SystemInfo, error) {
+			return c.Engine.Info(ctx, c.Caller), nil
+		}),
 	"system.metrics": define("Return the runner's metrics, in Prometheus's text format.",
 		func(_ context.Context, c Call, _ *none) (*rpc.Metrics, error) { return c.Engine.Metrics() }),
 	"system.gc": define("Delete old runs: everyone's for the operator, and else the caller's own.",
@@ -27,7 +29,7 @@ var runnerMethods = map[string]Method{
 		func(_ context.Context, c Call, p *rpc.PageParams) (*rpc.KeyList, error) {
 			return c.Engine.Keys.List(*p)
 		})),
-	"key.revoke": forOperator(plain("Have an API key refused from now on, and the public keys to its workspaces.", (*engine.Engine).RevokeKey)),
+	"key.revoke": forOperator(plain("Revoke an API key and the public keys to its workspaces, and end their calls and jobs.", (*engine.Engine).RevokeKey)),
 }
 
 func init() { maps.Copy(Table, runnerMethods) }

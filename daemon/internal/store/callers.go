@@ -1,0 +1,46 @@
+package store
+
+import (
+	"slices"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// ListAcross is List over several callers. Each row says whose job it is, and which key started it.
+func (s *Store) ListAcross(callers []Caller, status rpc.Status, limit int, cursor string) (*rpc.JobList, error) {
+	all, more := &rpc.JobList{}, false
+	for _, caller := range callers {
+		page, err := s.List(caller, status, limit, cursor)
+		if err != nil {
+			return nil, err
+		}
+		for _, job := range page.Jobs {
+			job.Caller = caller.String()
+			all.Jobs = append(all.Jobs, job)
+		}
+		more = more || page.NextCursor != ""
+	}
+	slices.SortFunc(all.Jobs, func(a, b rpc.JobSummary) int { return positionOf(b).compare(positionOf(a)) })
+	if more || len(all.Jobs) > limit {
+		all.Jobs, all.NextCursor = all.Jobs[:limit], positionOf(all.Jobs[limit-1]).cursor()
+	}
+	for i, job := range all.Jobs {
+		if state, err := s.Run(CallerNamed(job.Caller), job.JobID).State(); err == nil {
+			all.Jobs[i].Key = state.Via.Key
+		}
+	}
+	return all, nil
+}
+
+// Underway returns a caller's runs that are queued or running, in whichever process, with their states.
+func (s *Store) Underway(caller Caller) (map[*Run]*State, error) {
+	pending, err := s.pendingRuns(caller)
+	underway := map[*Run]*State{}
+	for id := range pending {
+		run := s.Run(caller, id) // not a live job's own, whose lock is that job's
+		if state, err := run.State(); err == nil && !state.Status.Terminal() {
+			underway[run] = state
+		}
+	}
+	return underway, err
+}
