@@ -71,7 +71,7 @@ func TestRevokingAKeyEndsAllThatItHasUnderWay(t *testing.T) {
 			equal(t, "the jobs, once the command has returned", outcomes(t, s.store), "3 cancelled 1 completed 1 running")
 			result := decode[rpc.RunJobResult](t, user{}.sh(t, s.store, "cat callers/*/runs/"+queued+"/result.json"))
 			contains(t, "the reason", result.Error.Message, "its key was revoked")
-			equal(t, "whether the queued job got a sandbox", result.Isolation != rpc.Isolation{}, false)
+			equal(t, "whether the queued job got a sandbox", strings.Contains(user{}.sh(t, s.store, "cat callers/*/runs/"+queued+"/status.json"), "started_at"), false)
 			equal(t, "the call", call().StatusCode, 401)
 			equal(t, "the upload", upload().StatusCode, 401)
 			events, err := io.ReadAll(stream.Body)
