@@ -5,6 +5,10 @@ import (
 	"errors"
 	"net"
 	"os"
+	"strconv"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/unixsock"
 )
@@ -51,18 +55,66 @@ func (c *Client) do(ctx context.Context, r request) error {
 	return err
 }
 
-// OpenVolume returns an O_PATH descriptor of a volume's root, which release closes.
-func (c *Client) OpenVolume(ctx context.Context, id VolumeID) (root *os.File, release func(), _ error) {
-	l, _, root, err := c.open(ctx, request{Op: opVolume, Spec: Spec{Volume: id}}, nil)
+// A VolumeState is what the helper knows of a volume when it opens it.
+type VolumeState struct {
+	// HostRoom is how many more bytes the host's disk has room for. It may be negative.
+	HostRoom int64
+	// LastErrors is when I/O errors were last found on the volume, which has been repaired since. It is zero if none ever were.
+	LastErrors time.Time `json:",omitzero"`
+}
+
+// A Volume is a persistent workspace's file system, mounted until Close.
+type Volume struct {
+	VolumeState
+	// Root is its root directory, open for reading.
+	Root *os.File
+
+	mount  *os.File
+	client *Client
+	lease  *clientLease
+}
+
+// OpenVolume mounts a volume. One that has had I/O errors is repaired first, and is then lost to those who had it open.
+func (c *Client) OpenVolume(ctx context.Context, id VolumeID) (*Volume, error) {
+	l, answer, mount, err := c.open(ctx, request{Op: opVolume, Spec: Spec{Volume: id}}, nil)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	return root, func() {
-		root.Close()
-		if _, _, err := l.call(request{Op: opRelease}, nil, callTimeout); err != nil {
-			l.conn.Close() // which releases it too
-		} else {
-			c.keep(l)
-		}
-	}, nil
+	root, err := os.Open("/proc/self/fd/" + strconv.Itoa(int(mount.Fd())))
+	if err != nil {
+		mount.Close()
+		l.conn.Close()
+		return nil, err
+	}
+	return &Volume{answer.Volume, root, mount, c, l}, nil
+}
+
+// Sync returns once all that has been written to the volume is on the host's disk.
+// It fails if any write since OpenVolume has been lost. It works without the helper.
+func (v *Volume) Sync() error {
+	if err := unix.Syncfs(int(v.Root.Fd())); err != nil {
+		return err
+	}
+	return v.Halted()
+}
+
+// Halted fails if an I/O error has stopped the volume. ext4 says so only to a
+// change, so this asks for one that changes nothing.
+func (v *Volume) Halted() error {
+	err := unix.Fremovexattr(int(v.Root.Fd()), "user.absent")
+	if errors.Is(err, unix.EROFS) || errors.Is(err, unix.EIO) {
+		return err
+	}
+	return nil
+}
+
+// Close gives the volume up.
+func (v *Volume) Close() {
+	v.Root.Close()
+	v.mount.Close()
+	if _, _, err := v.lease.call(request{Op: opRelease}, nil, callTimeout); err != nil {
+		v.lease.conn.Close() // which releases it too
+	} else {
+		v.client.keep(v.lease)
+	}
 }

@@ -41,12 +41,25 @@ func newDisk(dir string, sizeMB int64) (_ *disk, err error) {
 	return d, nil
 }
 
-func (d *disk) full() (bool, error) {
+func (d *disk) fill() (fill, error) {
 	var fs unix.Statfs_t
-	if err := unix.Fstatfs(int(d.root.Fd()), &fs); err != nil {
+	err := unix.Fstatfs(int(d.root.Fd()), &fs)
+	return fill{int64(fs.Blocks-fs.Bfree) * fs.Bsize, int64(fs.Bavail) * fs.Bsize, int64(fs.Ffree)}, err
+}
+
+// full is gauge. It also fails if the disk has lost writes.
+func (d *disk) full() (bool, error) {
+	if d.writes.Err() != nil {
+		if d.persistent {
+			return false, writesLost("the workspace")
+		}
+		return false, writesLost("the job's disk")
+	}
+	f, err := d.fill()
+	if err != nil {
 		return false, err
 	}
-	return d.gauge(fill{int64(fs.Blocks-fs.Bfree) * fs.Bsize, int64(fs.Bavail) * fs.Bsize, int64(fs.Ffree)})
+	return d.gauge(f)
 }
 
 // wipe deletes all that a job wrote, and reports whether the disk is worth keeping.
@@ -59,7 +72,7 @@ func (d *disk) wipe() bool {
 	taken, free, errHost := d.onHost()
 	err = errors.Join(err, errHost, unix.Fstatfs(int(d.root.Fd()), &fs))
 	// Beyond ext4's own ten, an inode in use is a deleted file that something still holds.
-	sound := err == nil && !d.starved && fs.Files-fs.Ffree <= 10 && fs.Flags&unix.ST_RDONLY == 0
+	sound := err == nil && !d.starved && d.writes.Err() == nil && fs.Files-fs.Ffree <= 10 && fs.Flags&unix.ST_RDONLY == 0
 	return sound && taken <= maxIdleBytes && free > maxIdleDisks*maxIdleBytes
 }
 

@@ -35,7 +35,11 @@ func (p *diskPool) take(sizeMB int64) (*disk, error) {
 		if d.sizeMB == sizeMB {
 			p.idle = slices.Delete(p.idle, i, i+1)
 			p.mu.Unlock()
-			return d, nil
+			if d.writes.Err() == nil {
+				return d, nil
+			}
+			d.close() // it wrote back its last job's deletions while the host was full
+			return p.take(sizeMB)
 		}
 	}
 	p.mu.Unlock()

@@ -11,7 +11,10 @@ import (
 )
 
 const (
-	mib = 1 << 20
+	mib       = 1 << 20
+	blockSize = 4096
+	// maxJournalMB bounds what an empty volume takes of the host.
+	maxJournalMB = 16
 	// hostReserve is what jobs must leave free of the host's file system.
 	hostReserve = 16 * mib
 )
@@ -23,8 +26,10 @@ type drive struct {
 	image  *os.File
 	// persistent is set if it must survive a crash, and so has a journal.
 	persistent bool
-	// starved is set once the host has lacked the room for it. Writes may have been lost.
+	// starved is set once the host has lacked the room for it.
 	starved bool
+	// usedBefore and takenBefore are the bytes that its files and its image had before the job.
+	usedBefore, takenBefore int64
 }
 
 // margin is the drive's room past its limit. ext4 can refuse a write while some
@@ -37,20 +42,21 @@ func (d *drive) bytes() int64 {
 	size := d.sizeMB*mib + d.margin()
 	size += size/31 + min(size/48, 16*mib) + 256<<10
 	if d.persistent {
-		size += (d.journalMB() + 1) * mib
+		size = max(size+(d.journalMB()+1)*mib, 17*mib/2) // mke2fs would give a smaller one no journal
 	}
-	return size &^ 4095
+	return size &^ (blockSize - 1)
 }
 
-func (d *drive) journalMB() int64 { return min(max(d.sizeMB/128, 4), 64) }
+func (d *drive) journalMB() int64 { return min(max(d.sizeMB/128, 4), maxJournalMB) }
 
-func findMkfs() (string, error) {
-	for _, path := range []string{"/usr/sbin/mke2fs", "/sbin/mke2fs"} {
+// findProgram finds one of e2fsprogs.
+func findProgram(name string) (string, error) {
+	for _, path := range []string{"/usr/sbin/" + name, "/sbin/" + name} {
 		if _, err := os.Stat(path); err == nil {
 			return path, nil
 		}
 	}
-	return "", errors.New("mke2fs is not installed (it is in e2fsprogs)")
+	return "", fmt.Errorf("%s is not installed (it is in e2fsprogs)", name)
 }
 
 // format writes next to nothing, as a sparse file's tables read as zeros already.
@@ -58,7 +64,7 @@ func (d *drive) format() error { return d.formatFor(0, 0) }
 
 // formatFor gives the root folder an owner.
 func (d *drive) formatFor(uid, gid int) error {
-	mkfs, err := findMkfs()
+	mkfs, err := findProgram("mke2fs")
 	if err == nil {
 		err = d.image.Truncate(d.bytes())
 	}
@@ -112,8 +118,11 @@ func (d *drive) gauge(f fill) (full bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	if d.starved = d.starved || f.usedBytes > mib && free-hostReserve < max(f.usedBytes-taken, 0); d.starved {
-		return false, errors.New("the file system of its state_dir has no room for what the job writes")
+	written := f.usedBytes - d.usedBefore
+	pending := max(written-(taken-d.takenBefore), 0)
+	d.starved = d.starved || written > mib && free-hostReserve < pending
+	if d.starved {
+		return false, hostFull("what the job writes")
 	}
 	return f.freeBytes < d.margin() || f.freeInodes == 0, nil
 }
@@ -125,4 +134,22 @@ func (d *drive) onHost() (taken, free int64, err error) {
 	fd := int(d.image.Fd())
 	err = errors.Join(unix.Fstatfs(fd, &host), unix.Fstat(fd, &image))
 	return image.Blocks * 512, int64(host.Bavail) * host.Bsize, err
+}
+
+// hostRoom returns how many bytes jobs may still take of the file system that holds a file.
+func hostRoom(file *os.File) int64 {
+	var host unix.Statfs_t
+	_ = unix.Fstatfs(int(file.Fd()), &host) // a file system that cannot say has no room
+	return int64(host.Bavail)*host.Bsize - hostReserve
+}
+
+// HostDiskHint is the remedy for every Problem that has HostDisk set.
+const HostDiskHint = "the operator can free room on the file system of the helper's state_dir, and check that disk and the helper's log"
+
+func hostFull(what string) *Problem {
+	return &Problem{Message: "the host's disk has no room for " + what, Hint: HostDiskHint, HostDisk: DiskFull}
+}
+
+func writesLost(what string) *Problem {
+	return &Problem{Message: "the host's disk was full or has failed, and writes to " + what + " were lost", Hint: HostDiskHint, HostDisk: DiskFailed}
 }

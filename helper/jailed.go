@@ -20,7 +20,9 @@ type jailed struct {
 	disk   *disk
 	layer  *layer
 	volume *volume
-	agent  *os.Process
+	// volumeDisk gauges what this job writes to the volume.
+	volumeDisk *disk
+	agent      *os.Process
 }
 
 func (j *jailed) start(_ context.Context, o *order) (guest *os.File, _ Features, err error) {
@@ -52,6 +54,9 @@ func (j *jailed) start(_ context.Context, o *order) (guest *os.File, _ Features,
 		config.Persistent = &jail.Persistent{Dir: o.folder, UID: os.Geteuid(), GID: os.Getegid()}
 	} else if err == nil && o.volume != "" {
 		if j.volume, err = b.volumes.join(o.volume); err == nil {
+			j.volumeDisk, err = j.volume.asDisk()
+		}
+		if err == nil {
 			config.Persistent = &jail.Persistent{UID: j.volume.uid, GID: j.volume.gid}
 			config.Persistent.Mount, err = j.volume.mount()
 			defer config.Persistent.Mount.Close()
@@ -113,7 +118,7 @@ func (j *jailed) usage() (usage Usage, err error) {
 		usage.DiskFull, err = j.disk.full()
 	}
 	if err == nil && j.volume != nil {
-		err = j.volume.check()
+		_, err = j.volumeDisk.full() // the daemon judges the quota
 	}
 	return usage, err
 }

@@ -150,10 +150,12 @@ func (l *lease) removeVolume(_ context.Context, r request, _ *os.File) (reply, *
 }
 
 func (l *lease) openVolume(_ context.Context, r request, _ *os.File) (_ reply, root *os.File, err error) {
-	if l.volume, err = l.server.builder.volumes.hold(r.Volume); err == nil {
-		root, err = l.volume.mount()
+	volumes := &l.server.builder.volumes
+	if l.volume, err = volumes.hold(r.Volume); err != nil {
+		return reply{}, nil, err
 	}
-	return reply{}, root, err
+	root, err = l.volume.mount()
+	return reply{Volume: VolumeState{HostRoom: hostRoom(l.volume.image), LastErrors: volumes.lastErrors(r.Volume)}}, root, err
 }
 
 func (l *lease) release(context.Context, request, *os.File) (reply, *os.File, error) {

@@ -5,8 +5,12 @@ import (
 	"fmt"
 	"os"
 	"strconv"
+	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/writeback"
 )
 
 // A loopFS is an ext4 file system in a file, behind a loop device. It is mounted
@@ -16,6 +20,7 @@ type loopFS struct {
 	device  string
 	options []string
 	root    *os.File // a detached mount, which keeps the file system up between jobs
+	writes  *writeback.Watch
 }
 
 // The mount options for each use of one.
@@ -23,7 +28,10 @@ var (
 	imageFS   = []string{"ro"}
 	scratchFS = []string{"noinit_itable", "nobarrier"}
 	// persistentFS gives the host back the room of what is deleted.
-	persistentFS = []string{"noinit_itable", "discard"}
+	persistentFS = []string{"noinit_itable", "discard", "errors=remount-ro"}
+	// journalledFS also commits no change before the data that belongs to it, and halts at the first write
+	// that the host refuses. A file that was being replaced then keeps its old content, and does not become zeros.
+	journalledFS = append([]string{"nodioread_nolock", "data_err=abort"}, persistentFS...)
 )
 
 func newLoopFS(image *os.File, options []string) (*loopFS, error) {
@@ -33,13 +41,24 @@ func newLoopFS(image *os.File, options []string) (*loopFS, error) {
 	}
 	defer loop.Close()
 	fs := &loopFS{device: loop.Name(), options: options}
-	if fs.root, err = fs.mount(); err != nil {
+	fs.root, err = fs.mount()
+	// A child of ours, between its fork and its exec, may have the device open for writing.
+	for tries := 0; errors.Is(err, unix.EBUSY) && tries < 100; tries++ {
+		time.Sleep(10 * time.Millisecond)
+		fs.root, err = fs.mount()
+	}
+	if err != nil {
+		return nil, err
+	}
+	if fs.writes, err = writeback.NewWatch(fs.device, fs.path()); err != nil {
+		fs.root.Close()
 		return nil, err
 	}
 	return fs, nil
 }
 
-// attachLoop gives a device that is read-only if image was opened so.
+// attachLoop gives a device that is read-only if image was opened so. The descriptor is always
+// read-only: a kernel without CONFIG_BLK_DEV_WRITE_MOUNTED mounts no device that is open for writing.
 func attachLoop(image *os.File) (*os.File, error) {
 	control, err := os.OpenFile("/dev/loop-control", os.O_RDWR, 0)
 	if err != nil {
@@ -47,18 +66,23 @@ func attachLoop(image *os.File) (*os.File, error) {
 	}
 	defer control.Close()
 	// Direct I/O keeps the data out of the page cache a second time.
-	config := unix.LoopConfig{Fd: uint32(image.Fd()), Size: 4096, Info: unix.LoopInfo64{Flags: unix.LO_FLAGS_AUTOCLEAR | unix.LO_FLAGS_DIRECT_IO}}
+	config := unix.LoopConfig{Fd: uint32(image.Fd()), Size: blockSize, Info: unix.LoopInfo64{Flags: unix.LO_FLAGS_AUTOCLEAR | unix.LO_FLAGS_DIRECT_IO}}
 	for {
 		number, err := unix.IoctlRetInt(int(control.Fd()), unix.LOOP_CTL_GET_FREE)
 		if err != nil {
 			return nil, fmt.Errorf("find a free loop device: %w", err)
 		}
 		loop, err := os.OpenFile("/dev/loop"+strconv.Itoa(number), os.O_RDWR, 0)
+		if errors.Is(err, unix.EBUSY) { // someone else has mounted it meanwhile
+			continue
+		}
 		if err != nil {
 			return nil, err
 		}
 		if err = unix.IoctlLoopConfigure(int(loop.Fd()), &config); err == nil {
-			return loop, nil
+			reader, err := os.Open(loop.Name())
+			loop.Close() // only now, since the device ends with its last descriptor
+			return reader, err
 		}
 		loop.Close()
 		switch {
@@ -80,8 +104,12 @@ func (fs *loopFS) mount() (*os.File, error) {
 	}
 	defer unix.Close(context)
 	err = unix.FsconfigSetString(context, "source", fs.device)
-	for _, flag := range fs.options {
-		err = errors.Join(err, unix.FsconfigSetFlag(context, flag))
+	for _, option := range fs.options {
+		if name, value, valued := strings.Cut(option, "="); valued {
+			err = errors.Join(err, unix.FsconfigSetString(context, name, value))
+		} else {
+			err = errors.Join(err, unix.FsconfigSetFlag(context, name))
+		}
 	}
 	fd := -1
 	if err = errors.Join(err, unix.FsconfigCreate(context)); err == nil {
@@ -96,4 +124,7 @@ func (fs *loopFS) mount() (*os.File, error) {
 // path leads this process to the file system's root.
 func (fs *loopFS) path() string { return "/proc/self/fd/" + strconv.Itoa(int(fs.root.Fd())) }
 
-func (fs *loopFS) close() { fs.root.Close() }
+func (fs *loopFS) close() {
+	fs.writes.Close()
+	fs.root.Close()
+}

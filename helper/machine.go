@@ -235,6 +235,9 @@ func (m *machine) usage() (usage Usage, err error) {
 		return usage, asProblem(err, "the microVM ended under the job: ", "")
 	}
 	usage.Usage = cgroup.Usage{CPU: time.Duration(claimed.CPUNanos), PeakMemory: claimed.PeakMemory, OOMKills: claimed.OOMKills, ForksRefused: claimed.ForksRefused}
+	if claimed.WritesLost {
+		return usage, writesLost("the job's disk")
+	}
 	taken, _, errHost := m.drive.onHost() // which a guest cannot talk down
 	usage.DiskFull, err = m.drive.gauge(fill{max(claimed.DiskUsed, taken), claimed.DiskFree, claimed.InodesFree})
 	return usage, errors.Join(err, errHost)

@@ -35,7 +35,7 @@ import (
 //	                                <-  its id, and its empty folder
 //
 //	volume(id)                      ->
-//	                                <-  its root
+//	                                <-  its state, and its root
 //	release                         ->
 //	                                <-  done
 //
@@ -78,6 +78,7 @@ type reply struct {
 	Profiles map[string]Limits `json:",omitzero"`
 	Features Features          `json:",omitzero"`
 	Layer    LayerID           `json:",omitzero"`
+	Volume   VolumeState       `json:",omitzero"`
 	Usage    Usage             `json:",omitzero"`
 }
 

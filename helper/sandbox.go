@@ -56,7 +56,19 @@ type Problem struct {
 	CopyInstead bool `json:",omitzero"`
 	// Reopen is set if a Volume is not open in this helper, which may have replaced another.
 	Reopen bool `json:",omitzero"`
+	// HostDisk is set if the cause is the disk that holds the helper's state.
+	HostDisk DiskState `json:",omitzero"`
 }
+
+// A DiskState says what is wrong with the host's disk.
+type DiskState string
+
+const (
+	// DiskFull means that the disk lacks room, and that nothing has been lost so far.
+	DiskFull DiskState = "full"
+	// DiskFailed means that writes to the disk have been lost.
+	DiskFailed DiskState = "failed"
+)
 
 func (p *Problem) Error() string { return p.Message }
 

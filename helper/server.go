@@ -90,6 +90,7 @@ func NewServer(c *Config, log *slog.Logger) (*Server, error) {
 }
 
 func newServer(c *Config, builder *Builder, log *slog.Logger) *Server {
+	builder.volumes.log = log
 	return &Server{c, builder, &pool{builder: builder, log: log, size: c.Pool.Size, keep: time.Duration(c.Pool.KeepSeconds) * time.Second}, log}
 }
 

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"strings"
@@ -35,6 +36,7 @@ func (id VolumeID) check() error {
 type volume struct {
 	id    VolumeID
 	image *os.File
+	found superblock // as it was before the mount
 	*loopFS
 	uid, gid int
 	holders  int
@@ -43,7 +45,9 @@ type volume struct {
 
 // volumes are the files in a folder, and those of them that are mounted.
 type volumes struct {
-	dir string
+	dir     string
+	log     *slog.Logger
+	reserve reserve
 
 	// turns keeps each volume's making, mounting and removal apart, and holds up no other's.
 	turns   [64]sync.Mutex
@@ -72,6 +76,9 @@ func (all *volumes) create(id VolumeID, sizeMB int64, uid, gid int) (err error) 
 	}
 	defer d.image.Close()
 	defer os.Remove(draft)
+	if hostRoom(d.image) < d.journalMB()*mib {
+		return hostFull("another workspace")
+	}
 	if err := errors.Join(d.formatFor(uid, gid), d.image.Sync()); err != nil {
 		return err
 	}
@@ -105,19 +112,30 @@ func (all *volumes) join(id VolumeID) (*volume, error) {
 	return v, nil
 }
 
-// hold mounts a volume, unless it is mounted.
+// hold mounts a volume, unless it is mounted and has had no I/O error there.
 func (all *volumes) hold(id VolumeID) (*volume, error) {
 	if err := id.check(); err != nil {
 		return nil, err
 	}
 	defer all.takeTurn(id)()
+	defer all.reserve.take(all.dir)
 	if v, err := all.join(id); err == nil {
-		return v, nil
+		failure := v.writes.Err()
+		if failure == nil {
+			return v, nil
+		}
+		all.recordErrors(id, failure)
+		if err := v.cutOff(); err != nil {
+			all.log.Warn("the repair of a volume has to wait for those who hold it", "volume", id, "cause", err)
+		}
+		all.unmount(id, true)
+		all.release(v)
 	}
-	v, err := mountVolume(id, all.path(id))
+	v, err := all.mount(id)
 	if err != nil {
-		return nil, fmt.Errorf("volume %s: %w", id, err)
+		return nil, err
 	}
+	v.reserveJournal()
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	if all.mounted == nil {
@@ -127,46 +145,89 @@ func (all *volumes) hold(id VolumeID) (*volume, error) {
 	return v, nil
 }
 
-func mountVolume(id VolumeID, path string) (_ *volume, err error) {
+// mount repairs the volume first if it needs that.
+func (all *volumes) mount(id VolumeID) (*volume, error) {
+	v, err := lockVolume(id, all.path(id))
+	if err != nil {
+		return nil, fmt.Errorf("volume %s: %w", id, err)
+	}
+	if !v.found.needsReplay() && !v.found.hasErrors() {
+		return v, v.attach()
+	}
+	if v, err = all.repair(v); err != nil {
+		return nil, &Problem{
+			Message: fmt.Sprintf("the host's disk is full or has failed, and the volume %s cannot be repaired until that is mended: %v", id, err),
+			Hint:    HostDiskHint, HostDisk: DiskFailed,
+		}
+	}
+	return v, nil
+}
+
+// lockVolume opens a volume's file, once nothing has it mounted: two mounts of one file would wreck it.
+// The loop device shares the lock, and so keeps it for as long as anything has the file system, a dead helper's jobs too.
+func lockVolume(id VolumeID, path string) (_ *volume, err error) {
 	v := &volume{id: id, holders: 1}
 	if v.image, err = os.OpenFile(path, os.O_RDWR|unix.O_NOFOLLOW, 0); err != nil {
 		return nil, err
 	}
-	// Two mounts of one file would wreck it. The loop device shares this lock, and so
-	// keeps it for as long as anything has the file system, a dead helper's jobs too.
-	err = unix.Flock(int(v.image.Fd()), unix.LOCK_EX|unix.LOCK_NB)
-	for deadline := time.Now().Add(volumePatience); errors.Is(err, unix.EWOULDBLOCK); err = unix.Flock(int(v.image.Fd()), unix.LOCK_EX|unix.LOCK_NB) {
-		if time.Sleep(10 * time.Millisecond); time.Now().After(deadline) {
-			err = errors.New("it is still mounted for a job or a call that an earlier helper served")
+	for deadline := time.Now().Add(volumePatience); ; time.Sleep(10 * time.Millisecond) {
+		if err = unix.Flock(int(v.image.Fd()), unix.LOCK_EX|unix.LOCK_NB); !errors.Is(err, unix.EWOULDBLOCK) {
+			break
+		}
+		if time.Now().After(deadline) {
+			err = errors.New("it is still mounted for an earlier job or call")
 			break
 		}
 	}
 	if err == nil {
-		v.loopFS, err = newLoopFS(v.image, persistentFS)
+		v.found, err = readSuperblock(v.image)
 	}
 	if err != nil {
 		v.image.Close()
 		return nil, err
 	}
+	return v, nil
+}
+
+// attach mounts a locked volume, and after an error closes it.
+func (v *volume) attach() (err error) {
+	options := persistentFS
+	if v.found.hasJournal() { // as all have, but those of 1 or 2 MiB in the store's format 1
+		options = journalledFS
+	}
+	if v.loopFS, err = newLoopFS(v.image, options); err != nil {
+		v.image.Close()
+		return err
+	}
 	var root unix.Stat_t
 	if err := unix.Fstat(int(v.root.Fd()), &root); err != nil {
 		v.close()
-		return nil, err
+		return err
 	}
 	v.uid, v.gid = int(root.Uid), int(root.Gid)
-	_ = os.Remove(v.path() + "/lost+found") // which only a new one has empty, and its owner could not read
-	return v, nil
+	// mke2fs and e2fsck make this directory for root alone. It stays only if it has files.
+	orphans := v.path() + "/" + LostAndFound
+	if errors.Is(unix.Rmdir(orphans), unix.ENOTEMPTY) {
+		_ = os.Lchown(orphans, v.uid, v.gid)
+	}
+	return nil
 }
+
+// LostAndFound is where a repair leaves the files that have lost their names, in a volume's root.
+const LostAndFound = "lost+found"
 
 func (v *volume) close() {
 	v.loopFS.close()
 	v.image.Close()
 }
 
-// check fails if the host has no room for what has been written to the volume.
-func (v *volume) check() error {
-	_, err := (&disk{drive{image: v.image}, v.loopFS}).full()
-	return err
+// asDisk returns the volume as the disk of a job that starts now.
+func (v *volume) asDisk() (*disk, error) {
+	d := &disk{drive{image: v.image, persistent: true}, v.loopFS}
+	f, errFill := d.fill()
+	taken, _, errHost := d.onHost()
+	d.usedBefore, d.takenBefore = f.usedBytes, taken
+	return d, errors.Join(errFill, errHost)
 }
 
 // release takes nil too.
@@ -178,7 +239,7 @@ func (all *volumes) release(v *volume) {
 	defer all.mu.Unlock()
 	switch v.holders--; {
 	case v.holders > 0:
-	case all.mounted[v.id] != v: // it has been removed
+	case all.mounted[v.id] != v: // it has been removed, or cut off
 		go v.close()
 	case v.expiry == nil:
 		v.expiry = time.AfterFunc(volumeLinger, func() { all.unmount(v.id, false) })
@@ -207,7 +268,7 @@ func (all *volumes) remove(id VolumeID) error {
 		return err
 	}
 	defer all.takeTurn(id)()
-	for _, path := range []string{all.path(id), all.path(id) + draftSuffix} {
+	for _, path := range []string{all.path(id), all.path(id) + draftSuffix, all.path(id) + errorsSuffix} {
 		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
@@ -226,4 +287,5 @@ func (all *volumes) close() {
 	for _, id := range ids {
 		all.unmount(id, false)
 	}
+	all.reserve.spend()()
 }

@@ -184,6 +184,9 @@ func describeWorkspace(w *rpc.WorkspaceInfo) [][]string {
 			rows = append(rows, []string{"limits", fmt.Sprint(limit.name, " ", *value)})
 		}
 	}
+	if e := w.DiskError; e != nil {
+		rows = append(rows, []string{"disk error", e.At.Local().Format(time.DateTime) + ": " + e.Message})
+	}
 	if w.From != "" {
 		rows = append(rows, []string{"from", w.From})
 	}

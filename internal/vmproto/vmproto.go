@@ -77,6 +77,8 @@ type Order struct {
 type Usage struct {
 	CPUNanos, PeakMemory, OOMKills, ForksRefused int64
 	DiskUsed, DiskFree, InodesFree               int64
+	// WritesLost is set once the scratch drive has refused a write.
+	WritesLost bool
 }
 
 // Send writes a message.

@@ -144,6 +144,7 @@ func (e *Engine) execute(j *job) *helper.Sandbox {
 		return nil
 	}
 	j.collect(sandbox)
+	e.confirmWrites(j, sandbox)
 	e.metrics.Took(metrics.Collect, j.lap)
 	return sandbox
 }

@@ -47,6 +47,9 @@ func explained(err error, code rpc.Code, hint string) *rpc.Error {
 	if !ok {
 		return nil
 	}
+	if problem.HostDisk != "" {
+		code = rpc.CodeStoreFailed
+	}
 	e := fault.New(code, cmp.Or(problem.Hint, hint), "%s", problem.Message)
 	if problem.Console != "" {
 		return fault.With(e, "console", fault.Tail(problem.Console))

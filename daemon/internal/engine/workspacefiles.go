@@ -1,7 +1,9 @@
 package engine
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"os"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
@@ -40,16 +42,25 @@ func (e *Engine) Grep(ctx context.Context, caller Caller, p *rpc.GrepParams) (*r
 // WriteFile replaces one, within the quota and the budget.
 func (e *Engine) WriteFile(ctx context.Context, caller Caller, p *rpc.WriteParams) (*rpc.FileInfo, error) {
 	return acting(ctx, e, caller, p.ID, func(w *workspace.Workspace, spend func() error) (*rpc.FileInfo, error) {
-		return files.Write(w.Top, *p, func(growth int64) error {
+		info, err := files.Write(w.Top, *p, func(growth int64) error {
 			usage, err := w.Usage()
 			switch {
 			case err != nil:
 				return err
 			case growth > max(usage.Room, 0):
 				return w.OverQuota("the file does not fit")
+			case !w.HostHasRoom(int64(len(p.Data) + len(*cmp.Or(p.Content, new(""))))):
+				return w.HostFull("the file")
 			}
 			return spend()
 		})
+		switch {
+		case !errors.Is(err, files.ErrNoRoom):
+			return info, err
+		case w.Volume == "":
+			return nil, w.HostFull("the file")
+		}
+		return nil, w.OverQuota("the file does not fit")
 	})
 }
 

@@ -107,7 +107,10 @@ func (e *Engine) UpdateWorkspace(ctx context.Context, caller Caller, p *rpc.Work
 
 // WorkspaceInfo describes one.
 func (e *Engine) WorkspaceInfo(ctx context.Context, caller Caller, p *rpc.WorkspaceIDParams) (*rpc.WorkspaceInfo, error) {
-	return inWorkspace(ctx, e, caller, p.ID, (*workspace.Workspace).Info)
+	if err := caller.mayEnter(p.ID); err != nil {
+		return nil, err
+	}
+	return e.workspaces.Info(ctx, caller.Name, p.ID)
 }
 
 // Workspaces lists the caller's.
@@ -139,7 +142,11 @@ func changing[R any](ctx context.Context, e *Engine, caller Caller, id rpc.Works
 		if err := caller.mayChange(w); err != nil {
 			return none, err
 		}
-		return use(w)
+		result, err := use(w)
+		if err := w.Confirm(ctx, err); err != nil {
+			return none, err
+		}
+		return result, nil
 	})
 }
 

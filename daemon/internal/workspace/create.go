@@ -92,7 +92,10 @@ func (m *Manager) withDraft(ctx context.Context, caller store.Caller, id rpc.Wor
 	if err := m.openFiles(ctx, w); err != nil {
 		return err
 	}
-	return use(w)
+	if err := use(w); err != nil {
+		return w.Confirm(ctx, err)
+	}
+	return nil
 }
 
 // makeFiles records a volume before it is made, so that no crash leaves one that nothing names.
@@ -107,7 +110,7 @@ func (m *Manager) makeFiles(ctx context.Context, w *Workspace) error {
 			return nil
 		}
 		if problem, ok := errors.AsType[*helper.Problem](err); !ok || !problem.CopyInstead {
-			return fault.From(err, rpc.CodeBackendUnavailable, "")
+			return helperFault(err, "")
 		}
 	}
 	w.Volume = ""

@@ -11,6 +11,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/jail"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -25,7 +26,8 @@ type Workspace struct {
 
 	dir, runsDir string
 	lock         *os.File
-	release      func() // the volume
+	helper       *helper.Client
+	volume       *helper.Volume // nil if the files are in a directory
 }
 
 // Open keeps a workspace from being deleted until Close.
@@ -53,23 +55,30 @@ func (m *Manager) open(ctx context.Context, caller store.Caller, id rpc.Workspac
 
 var errNoHelper = fault.New(rpc.CodeBackendUnavailable, "call the daemon that made it", "this workspace's files are with the helper, and this runner has none")
 
-func (m *Manager) openFiles(ctx context.Context, w *Workspace) (err error) {
+func (m *Manager) openFiles(ctx context.Context, w *Workspace) error {
+	w.helper = m.Helper
+	return w.openFiles(ctx)
+}
+
+func (w *Workspace) openFiles(ctx context.Context) (err error) {
 	path := w.Folder()
 	if w.Volume != "" {
-		if m.Helper == nil {
+		if w.helper == nil {
 			return errNoHelper
 		}
-		var root *os.File
-		if root, w.release, err = m.Helper.OpenVolume(ctx, w.Volume); err != nil {
-			return fault.From(err, rpc.CodeBackendUnavailable, "the operator can check that agent-runner-helper is running, and its log")
+		if w.volume, err = w.helper.OpenVolume(ctx, w.Volume); err != nil {
+			return helperFault(err, "the operator can check that agent-runner-helper is running, and its log")
 		}
-		path = pathOf(int(root.Fd()))
+		path = pathOf(int(w.volume.Root.Fd()))
 	}
 	if w.Root, err = fstree.OpenRoot(path); err != nil {
 		return err
 	}
 	if w.Top, err = openPart(w.Root, jail.WorkspaceFolder); err == nil {
 		w.Home, err = openPart(w.Root, jail.HomeFolder)
+	}
+	if err == nil {
+		w.adoptFound()
 	}
 	return err
 }
@@ -103,10 +112,10 @@ func (w *Workspace) closeFiles() {
 			folder.Close()
 		}
 	}
-	if w.release != nil {
-		w.release()
+	if w.volume != nil {
+		w.volume.Close()
 	}
-	w.Root, w.Top, w.Home, w.release = nil, nil, nil, nil
+	w.Root, w.Top, w.Home, w.volume = nil, nil, nil, nil
 }
 
 // Close releases the workspace.
@@ -120,14 +129,22 @@ func (w *Workspace) Close() {
 
 // Info describes the workspace.
 func (w *Workspace) Info() (*rpc.WorkspaceInfo, error) {
+	info, err := w.describe()
 	usage, errUsage := w.Usage()
+	info.UsedBytes, info.DiskError = usage.Used, w.DiskError()
+	return info, errors.Join(errUsage, err)
+}
+
+// describe returns the part of Info that needs none of the workspace's files.
+func (w *Workspace) describe() (*rpc.WorkspaceInfo, error) {
 	checkpoints, err := w.checkpoints()
 	info := &rpc.WorkspaceInfo{
 		WorkspaceSummary: rpc.WorkspaceSummary{ID: w.ID, CreatedAt: w.CreatedAt, WorkspaceSettings: w.Settings},
-		From:             w.Source, UsedBytes: usage.Used, Quota: "watched", Checkpoints: checkpoints,
+		From:             w.Source, Quota: "watched", Checkpoints: checkpoints,
 	}
-	if w.describeKey(info); w.Volume != "" {
+	w.describeKey(info)
+	if w.Volume != "" {
 		info.Quota = "loop_ext4"
 	}
-	return info, errors.Join(errUsage, err)
+	return info, err
 }

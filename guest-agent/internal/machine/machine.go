@@ -15,6 +15,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/internal/vmproto"
 	"github.com/agent-runner/agent-runner/internal/wire"
+	"github.com/agent-runner/agent-runner/internal/writeback"
 	"github.com/agent-runner/agent-runner/jail"
 )
 
@@ -43,9 +44,10 @@ func Main() int {
 }
 
 type machine struct {
-	plan  vmproto.Plan
-	group *cgroup.Group
-	agent *os.File // connected to the guest agent, which waits for the daemon's socket
+	plan    vmproto.Plan
+	group   *cgroup.Group
+	agent   *os.File // connected to the guest agent, which waits for the daemon's socket
+	scratch *writeback.Watch
 }
 
 func (m *machine) boot() error {
@@ -62,6 +64,9 @@ func (m *machine) boot() error {
 	}
 	defer self.Close()
 	if err := prepareSystem(m.plan.Modules); err != nil {
+		return err
+	}
+	if m.scratch, err = writeback.NewWatch(vmproto.ScratchDevice, scratchPath); err != nil {
 		return err
 	}
 	preload()
@@ -107,5 +112,6 @@ func (m *machine) usage() (vmproto.Usage, error) {
 	return vmproto.Usage{
 		CPUNanos: int64(u.CPU), PeakMemory: u.PeakMemory, OOMKills: u.OOMKills, ForksRefused: u.ForksRefused,
 		DiskUsed: int64(disk.Blocks-disk.Bfree) * disk.Bsize, DiskFree: int64(disk.Bavail) * disk.Bsize, InodesFree: int64(disk.Ffree),
+		WritesLost: m.scratch.Err() != nil,
 	}, err
 }

@@ -65,6 +65,7 @@ func mountAll() error {
 	return errors.Join(cgroups,
 		mount("devtmpfs", "/dev", "devtmpfs", 0, ""),
 		mount("proc", "/proc", "proc", 0, ""),
+		mount("sysfs", "/sys", "sysfs", unix.MS_RDONLY, ""),
 		mount(vmproto.ImageDevice, imagePath, "ext4", unix.MS_RDONLY|unix.MS_NODEV, ""),
 		mount(vmproto.ScratchDevice, scratchPath, "ext4", 0, "noinit_itable,nobarrier"),
 	)

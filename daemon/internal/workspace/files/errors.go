@@ -3,6 +3,7 @@ package files
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"golang.org/x/sys/unix"
 
@@ -11,6 +12,9 @@ import (
 )
 
 const hiddenHint = "secret paths, .gitconfig and .task_env_* are only for commands in the workspace"
+
+// ErrNoRoom is in the error of a change that the file system refused. Only the caller knows whether that is the quota.
+var ErrNoRoom = errors.New("no space left on device")
 
 var (
 	errLeadsOut      = errors.New("leads out")
@@ -42,8 +46,6 @@ var explanations = []struct {
 	{errSpecial, rpc.CodeInvalid, "is a pipe, a socket or a device", "name a regular file"},
 	{unix.ENXIO, rpc.CodeInvalid, "is a pipe, a socket or a device", "name a regular file"},
 	{unix.ENAMETOOLONG, rpc.CodeInvalid, "is too long", "a path has at most 4,095 bytes and 256 names, of 255 bytes each"},
-	{unix.ENOSPC, rpc.CodeQuotaExceeded, "does not fit in the workspace", "remove files, or raise quota_mb"},
-	{unix.EDQUOT, rpc.CodeQuotaExceeded, "does not fit in the workspace", "remove files, or raise quota_mb"},
 	{context.Canceled, rpc.CodeCancelled, "was not gone through: the call was cancelled", "call again"},
 	{context.DeadlineExceeded, rpc.CodeTimedOut, "was not gone through in time", "name a smaller folder"},
 }
@@ -52,6 +54,9 @@ var explanations = []struct {
 func explain(given string, err error) error {
 	if err == nil {
 		return nil
+	}
+	if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
+		return fmt.Errorf("%q: %w", given, ErrNoRoom)
 	}
 	for _, e := range explanations {
 		if errors.Is(err, e.cause) {

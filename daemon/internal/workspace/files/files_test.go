@@ -234,7 +234,6 @@ func TestWrite(t *testing.T) {
 	if err != nil || len(left) != 4 {
 		t.Errorf("the folder holds %q, %v", left, err)
 	}
-	f.fails(explain("x", &fs.PathError{Err: unix.ENOSPC}), rpc.CodeQuotaExceeded)
 }
 
 func TestRemove(t *testing.T) {

@@ -1,0 +1,108 @@
+package workspace
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/record"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// Confirm ends a change to the workspace, whose own error is outcome. It returns outcome once the change
+// is safe against the host's disk filling up, and otherwise an error that names that disk.
+//
+// A volume learns that the host has no room only when it writes back, so it is synced.
+// A directory needs nothing: the host's file system has refused each write that did not fit.
+func (w *Workspace) Confirm(ctx context.Context, outcome error) error {
+	if w.volume == nil || w.volume.Sync() == nil {
+		return outcome
+	}
+	// To open the volume is to repair it, which gives the host back the room of what was lost.
+	if repaired, err := w.helper.OpenVolume(context.WithoutCancel(ctx), w.Volume); err == nil {
+		repaired.Close()
+	}
+	return fault.New(rpc.CodeStoreFailed, helper.HostDiskHint+"; then do this again",
+		"the host's disk was full or has failed, and the workspace %s has not kept all of this work; earlier work is whole", w.ID)
+}
+
+// Refresh opens the workspace's files anew if its volume has halted since Open. Root, Top and Home then change.
+func (w *Workspace) Refresh(ctx context.Context) error {
+	if w.volume == nil || w.volume.Halted() == nil {
+		return nil
+	}
+	fresh := &Workspace{Record: w.Record, helper: w.helper}
+	if err := fresh.openFiles(ctx); err != nil {
+		fresh.closeFiles()
+		return err
+	}
+	w.closeFiles()
+	w.Root, w.Top, w.Home, w.volume = fresh.Root, fresh.Top, fresh.Home, fresh.volume
+	return nil
+}
+
+// HostHasRoom reports whether a write of that many bytes can be tried. One that the host refuses would halt a volume.
+func (w *Workspace) HostHasRoom(bytes int64) bool {
+	return w.volume == nil || bytes <= max(w.volume.HostRoom, 0)
+}
+
+// HostFull is the error for what fits in the quota, and not on the host's disk.
+func (w *Workspace) HostFull(what string) *rpc.Error {
+	hint := helper.HostDiskHint
+	if w.Volume == "" {
+		hint = fault.StoreHint
+	}
+	return fault.New(rpc.CodeStoreFailed, hint, "the host's disk has no room for %s", what)
+}
+
+// DiskError returns nil unless the workspace's volume has ever had I/O errors.
+func (w *Workspace) DiskError() *rpc.DiskError {
+	if w.volume == nil || w.volume.LastErrors.IsZero() {
+		return nil
+	}
+	return &rpc.DiskError{
+		At: w.volume.LastErrors.UTC().Truncate(time.Millisecond), Repaired: true,
+		Message: "the host's disk was full or had failed, and writes that were under way were lost; the workspace has been repaired",
+	}
+}
+
+// adoptFound moves the files that a repair found without names to where their owner sees them.
+func (w *Workspace) adoptFound() {
+	if e := w.DiskError(); e != nil { // few repairs find any
+		_ = unix.Renameat2(w.Root.FD(), helper.LostAndFound, w.Top.FD(), helper.LostAndFound+e.At.Format("-20060102T150405"), unix.RENAME_NOREPLACE)
+	}
+}
+
+// Info describes a workspace, even one whose volume is waiting for its repair.
+func (m *Manager) Info(ctx context.Context, caller store.Caller, id rpc.WorkspaceID) (*rpc.WorkspaceInfo, error) {
+	w, err := m.Open(ctx, caller, id)
+	if err == nil {
+		defer w.Close()
+		return w.Info()
+	}
+	if rpc.CodeOf(err) != rpc.CodeStoreFailed {
+		return nil, err
+	}
+	unrepaired := &rpc.DiskError{At: record.Now(), Message: err.Error()}
+	r, err := m.Record(caller, id)
+	if err != nil {
+		return nil, err
+	}
+	dir, _ := m.dirOf(caller, id) // Record has checked the id
+	info, err := (&Workspace{ID: id, Record: *r, dir: dir}).describe()
+	info.DiskError = unrepaired
+	return info, err
+}
+
+// helperFault makes the caller's error of the helper's.
+func helperFault(err error, hint string) *rpc.Error {
+	if problem, ok := errors.AsType[*helper.Problem](err); ok && problem.HostDisk != "" {
+		return fault.New(rpc.CodeStoreFailed, problem.Hint, "%s", problem.Message)
+	}
+	return fault.From(err, rpc.CodeBackendUnavailable, hint)
+}

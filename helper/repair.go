@@ -1,0 +1,223 @@
+package helper
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// A volume's file is sparse, so the host can refuse a write long after a job has made it. The
+// volume then halts, as after a power cut, and its next use repairs it. On a full host that takes two
+// precautions: each volume has room for its journal, and the helper holds room for one repair.
+
+// A superblock has the fields of ext4's that say how a volume was left, and where its journal is.
+type superblock struct {
+	_            [0x3a]byte
+	State        uint16
+	_            [0x5c - 0x3c]byte
+	Compatible   uint32
+	Incompatible uint32
+	_            [0x10c - 0x64]byte
+	// The rest is a copy of the root of the journal's extent tree.
+	_       uint16
+	Extents uint16
+	_       uint16
+	Depth   uint16
+	_       uint32
+	Journal [4]struct {
+		_      uint32
+		Blocks uint16
+		High   uint16
+		Low    uint32
+	}
+}
+
+func readSuperblock(image *os.File) (s superblock, err error) {
+	const at, size = 1024, 1024
+	err = binary.Read(io.NewSectionReader(image, at, size), binary.LittleEndian, &s)
+	return s, err
+}
+
+func (s *superblock) hasErrors() bool   { return s.State&0x2 != 0 }
+func (s *superblock) hasJournal() bool  { return s.Compatible&0x4 != 0 }
+func (s *superblock) needsReplay() bool { return s.Incompatible&0x4 != 0 }
+
+// reserveJournal lets files be read and removed on a full host: both write to the journal, and
+// otherwise only to blocks that the volume has already. A volume works without it.
+func (v *volume) reserveJournal() {
+	s, image := &v.found, v.image
+	if s.Depth != 0 {
+		return
+	}
+	for _, extent := range s.Journal[:min(int(s.Extents), len(s.Journal))] {
+		start, length := (int64(extent.High)<<32|int64(extent.Low))*blockSize, int64(extent.Blocks)*blockSize
+		if hostRoom(image) > length {
+			_ = unix.Fallocate(int(image.Fd()), unix.FALLOC_FL_KEEP_SIZE, start, length)
+		}
+	}
+}
+
+// repairRoom holds the metadata of a whole journal.
+const repairRoom = maxJournalMB * mib
+
+// A reserve is room on the host that the helper keeps for a repair, in a file without a name.
+type reserve struct {
+	mu   sync.Mutex
+	file *os.File
+}
+
+// take does nothing if the reserve is held already, or cannot be had now.
+func (r *reserve) take(dir string) {
+	if !r.mu.TryLock() { // a repair is using the room
+		return
+	}
+	defer r.mu.Unlock()
+	if r.file != nil {
+		return
+	}
+	file, err := os.OpenFile(dir, os.O_RDWR|unix.O_TMPFILE, 0o600)
+	if err != nil {
+		return
+	}
+	if hostRoom(file)+hostReserve < repairRoom || unix.Fallocate(int(file.Fd()), 0, 0, repairRoom) != nil {
+		file.Close()
+		return
+	}
+	r.file = file
+}
+
+// spend gives the room to the host, and keeps other repairs waiting until done is called.
+func (r *reserve) spend() (done func()) {
+	r.mu.Lock()
+	if r.file != nil {
+		// ext4 hands out freed blocks only once their release is on the disk.
+		_ = errors.Join(r.file.Truncate(0), r.file.Sync(), r.file.Close())
+		r.file = nil
+	}
+	return r.mu.Unlock
+}
+
+// errorsSuffix names an empty file beside a volume. Its time is when the volume's latest I/O errors were found.
+const errorsSuffix = ".errors"
+
+func (all *volumes) recordErrors(id VolumeID, cause any) {
+	all.log.Error("a volume has had I/O errors, and is being repaired", "volume", id, "cause", cause)
+	_ = os.WriteFile(all.path(id)+errorsSuffix, nil, 0o600) // the log has it anyway
+}
+
+// lastErrors returns the zero time for a volume that has never had any.
+func (all *volumes) lastErrors(id VolumeID) time.Time {
+	info, err := os.Stat(all.path(id) + errorsSuffix)
+	if err != nil {
+		return time.Time{}
+	}
+	return info.ModTime()
+}
+
+// repair takes a locked volume that was not unmounted cleanly, and returns it mounted.
+func (all *volumes) repair(v *volume) (_ *volume, err error) {
+	defer all.reserve.spend()()
+	id, path := v.id, all.path(v.id)
+	// The kernel replays the journal, and keeps it if that fails. e2fsck would go on without it.
+	replayErr := v.attach()
+	if replayErr == nil {
+		v.close()
+	}
+	if v, err = lockVolume(id, path); err != nil {
+		return nil, err
+	}
+	if err := all.check(v, replayErr); err != nil {
+		v.image.Close()
+		return nil, err
+	}
+	if err := v.attach(); err != nil {
+		return nil, err
+	}
+	v.trim()
+	return v, nil
+}
+
+// check runs e2fsck on a locked volume, if that needs it and the host's disk can take its writes.
+func (all *volumes) check(v *volume, replayErr error) error {
+	id, image := v.id, v.image
+	switch {
+	case errors.Is(replayErr, unix.EIO), errors.Is(replayErr, unix.ENOSPC), replayErr != nil && hostRoom(image) < 4*repairRoom:
+		return replayErr
+	case replayErr == nil && !v.found.hasErrors(): // the host had only crashed
+		return nil
+	}
+	all.recordErrors(id, "ext4 has marked it as having errors")
+	e2fsck, err := findProgram("e2fsck")
+	if err != nil {
+		return err
+	}
+	cmd := exec.Command(e2fsck, "-f", "-y", "/proc/self/fd/3")
+	cmd.Env, cmd.ExtraFiles = []string{}, []*os.File{image}
+	said, err := cmd.CombinedOutput()
+	report := strings.TrimSpace(string(said[max(len(said)-2000, 0):]))
+	const corrected = 1
+	if err != nil && cmd.ProcessState.ExitCode() != corrected {
+		all.log.Error("cannot repair a volume", "volume", id, "e2fsck", report)
+		return fmt.Errorf("e2fsck: %w", err)
+	}
+	all.log.Info("repaired a volume", "volume", id, "e2fsck", report)
+	return nil
+}
+
+// trim gives the host back the room of the writes that a halt has undone.
+func (fs *loopFS) trim() {
+	const fitrim = 0xc0185879
+	whole := struct{ start, length, least uint64 }{length: math.MaxUint64}
+	_ = fs.withRoot(func(fd int) error { // not every host's file system can take room back
+		_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), fitrim, uintptr(unsafe.Pointer(&whole)))
+		return errno
+	})
+}
+
+// cutOff parts a volume's mount from its file for good, so that the file can be mounted anew while
+// others still hold the old mount. They get EIO from now on.
+func (v *volume) cutOff() error {
+	const shutdown, withoutFlushing = 0x8004587d, 2
+	if err := v.withRoot(func(fd int) error { return unix.IoctlSetPointerInt(fd, shutdown, withoutFlushing) }); err != nil {
+		return err
+	}
+	loop, err := os.Open(v.device)
+	if err != nil {
+		return err
+	}
+	defer loop.Close()
+	status, err := unix.IoctlLoopGetStatus64(int(loop.Fd()))
+	if err != nil {
+		return err
+	}
+	// Even a file system that is shut down writes when it is unmounted. A device that starts at its file's end has no blocks.
+	info, err := v.image.Stat()
+	if err != nil {
+		return err
+	}
+	status.Offset = uint64(info.Size())
+	if err := unix.IoctlLoopSetStatus64(int(loop.Fd()), status); err != nil {
+		return err
+	}
+	return unix.Flock(int(v.image.Fd()), unix.LOCK_UN)
+}
+
+// withRoot lends use the root directory, open for reading as ioctls need it.
+func (fs *loopFS) withRoot(use func(fd int) error) error {
+	root, err := os.Open(fs.path())
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	return use(int(root.Fd()))
+}

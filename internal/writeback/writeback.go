@@ -1,0 +1,72 @@
+// Package writeback finds out whether an ext4 file system has lost writes that it had accepted.
+//
+// A write succeeds once it is in memory. If the device refuses it later, only a sync says so, and a
+// sync has to write everything out. ext4 also counts its warnings and errors, which costs
+// nothing to read, so a sync is needed only after one of those counts has moved.
+package writeback
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// A Watch follows one mounted file system, and keeps it mounted.
+type Watch struct {
+	mu               sync.Mutex
+	root             *os.File
+	warnings, errors counter
+	failure          error
+}
+
+// NewWatch starts to watch the file system on a device, which is mounted at dir.
+func NewWatch(device, dir string) (*Watch, error) {
+	root, err := os.Open(dir)
+	if err != nil {
+		return nil, err
+	}
+	counters := filepath.Join("/sys/fs/ext4", filepath.Base(device))
+	return &Watch{root: root, warnings: openCounter(counters + "/warning_count"), errors: openCounter(counters + "/errors_count")}, nil
+}
+
+// Err returns the first failure since NewWatch, if there has been one.
+func (w *Watch) Err() error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	// A job can cause a warning without any I/O error. Where sysfs is missing, each call syncs.
+	if w.failure == nil && (w.warnings.file == nil || w.warnings.moved()) {
+		w.failure = unix.Syncfs(int(w.root.Fd()))
+	}
+	if w.failure == nil && w.errors.moved() {
+		w.failure = unix.EIO
+	}
+	return w.failure
+}
+
+// Close ends the watch.
+func (w *Watch) Close() error {
+	return errors.Join(w.root.Close(), w.warnings.file.Close(), w.errors.file.Close())
+}
+
+// A counter is a file of sysfs. Its file is nil if that cannot be opened.
+type counter struct {
+	file *os.File
+	last [24]byte
+}
+
+func openCounter(path string) (c counter) {
+	c.file, _ = os.Open(path)
+	c.moved()
+	return c
+}
+
+// moved reports whether the count has changed since the last call.
+func (c *counter) moved() bool {
+	before := c.last
+	c.last = [len(before)]byte{}
+	_, _ = unix.Pread(int(c.file.Fd()), c.last[:], 0) // a failure reads as no count
+	return c.last != before
+}
