@@ -1,0 +1,132 @@
+package credential
+
+import (
+	"bytes"
+	"regexp"
+	"strings"
+)
+
+// findings are the kinds of credential in a text.
+type findings struct {
+	key   bool // a private key
+	token bool // a token with a well-known prefix
+	// setting is the evidence of the passwords in URLs, and of the values of settings such as "password".
+	setting Evidence
+	opaque  bool // a variable of any name whose value is long and random
+}
+
+func (f findings) any() bool { return f.key || f.token || f.setting != None }
+
+// search runs over every new file of a snapshot, so it gives a regular expression only what a fast scan has picked out.
+func search(text []byte, n *name) findings {
+	found := findings{key: hasPrivateKey(text), token: hasToken(text)}
+	if n.settings || !n.source {
+		found.setting = urlPasswords(text)
+	}
+	if n.settings {
+		found.settings(text, n)
+	}
+	return found
+}
+
+// keyBody matches from the end of "PRIVATE KEY" to the start of the key's data. Between them
+// may lie the headers of an encrypted key, and whatever a string literal needs to break a line.
+var keyBody = regexp.MustCompile(`^(?: BLOCK)? ?-{4,5}(?:\\+[rn]|&#\w+;|[\s"'+,\\]|[A-Za-z-]+: [^\r\n\\]*)*([A-Za-z0-9+/\\]{20,})`)
+
+func hasPrivateKey(text []byte) bool {
+	if bytes.HasPrefix(text, []byte("PuTTY-User-Key-File-")) || bytes.Contains(text[:min(len(text), 256)], []byte("-BEGIN OpenVPN Static key")) {
+		return true
+	}
+	const marker = "PRIVATE KEY"
+	for offset := 0; ; {
+		at := bytes.Index(text[offset:], []byte(marker))
+		if at < 0 {
+			return false
+		}
+		before := text[max(0, offset+at-len("BEGIN SSH2 ENCRYPTED ")) : offset+at]
+		offset += at + len(marker)
+		if !bytes.Contains(before, []byte("BEGIN ")) {
+			continue
+		}
+		body := keyBody.FindSubmatch(text[offset:min(offset+512, len(text))])
+		if body != nil && !madeUp.Match(body[1][:20]) {
+			return true
+		}
+	}
+}
+
+// minToken is the length of the shortest token that knownToken matches.
+const minToken = 20
+
+// knownToken matches the tokens whose issuers give them a prefix, so that scanners can find them.
+var knownToken = regexp.MustCompile(`^(?:` + strings.Join([]string{
+	`gh[pousr]_[A-Za-z0-9]{20}`, `github_pat_\w{20}`, `gl(?:pat|dt|rt|ptt)-[\w-]{20}`, `npm_[A-Za-z0-9]{24}`, `pypi-AgE[\w-]{20}`,
+	`rubygems_[0-9a-f]{32}`, `dckr_pat_[\w-]{20}`, `A[KS]IA[A-Z0-9]{16}$`, `ya29\.[\w-]{20}`, `GOCSPX-[\w-]{20}`,
+	`xox[abeprs]-\d[\w-]{15}`, `xapp-\d-[\w-]{15}`, `[sr]k_live_[A-Za-z0-9]{16}`, `whsec_[A-Za-z0-9]{24}`,
+	`sk-(?:ant|proj|svcacct|admin|or-v1)-[\w-]{20}`, `sk-[A-Za-z0-9]{32}`, `hf_[A-Za-z0-9]{30}`, `gsk_[A-Za-z0-9]{40}`, `xai-[A-Za-z0-9]{40}`,
+	`hv[sb]\.[\w-]{24}`, `do[por]_v1_[0-9a-f]{40}`, `dapi[0-9a-f]{32}`, `SG\.[\w-]{20,}\.[\w-]{20}`, `shp(?:at|ss|ca)_[0-9a-f]{32}`,
+	`tskey-[a-z]+-[\w-]{16}`, `sntry[su]_\w{30}`, `lin_api_\w{30}`, `pul-[0-9a-f]{40}`, `AGE-SECRET-KEY-1[A-Z0-9]{20}`,
+}, "|") + `)`)
+
+var tokenStarts = set(`ghp gho ghu ghs ghr git glp gld glr npm pyp rub dck AKI ASI ya2 GOC xox xap sk_ rk_ whs sk- hf_ gsk xai hvs hvb dop doo dor dap SG. shp tsk snt lin pul AGE`)
+
+var isWordByte = byteSet("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.")
+
+func byteSet(members string) (has [256]bool) {
+	for _, c := range []byte(members) {
+		has[c] = true
+	}
+	return has
+}
+
+// hasToken looks at long words only. It finds them from their ends, and so passes over most bytes.
+func hasToken(text []byte) bool {
+	for start := 0; start+minToken <= len(text); {
+		end := start + minToken
+		i := end
+		for i > start && isWordByte[text[i-1]] {
+			i--
+		}
+		if i > start {
+			start = i
+			continue
+		}
+		for end < len(text) && isWordByte[text[end]] {
+			end++
+		}
+		if word := text[start:end]; tokenStarts[string(word[:3])] && knownToken.Match(word) && !madeUp.Match(word) {
+			return true
+		}
+		start = end
+	}
+	return false
+}
+
+// urlPasswords returns the evidence of the passwords in a text's URLs.
+func urlPasswords(text []byte) (found Evidence) {
+	for found < Strong {
+		var more bool
+		if _, text, more = bytes.Cut(text, []byte("://")); !more {
+			break
+		}
+		user, password, _ := strings.Cut(string(userinfo(text)), ":")
+		if password != user {
+			found = max(found, weigh(password))
+		}
+	}
+	return found
+}
+
+var endsAuthority = byteSet("/ \t\r\n\"'`<>\\")
+
+// userinfo returns what comes before the "@" of the authority that text starts with, or nil.
+func userinfo(text []byte) []byte {
+	end := 0
+	for end < len(text) && !endsAuthority[text[end]] {
+		end++
+	}
+	if at := bytes.LastIndexByte(text[:end], '@'); at >= 0 {
+		return text[:at]
+	}
+	return nil
+}

@@ -1,0 +1,97 @@
+// Package credential recognises the files that a copy of a project must not have, and takes
+// the credentials out of git's own files. It opens no file itself.
+package credential
+
+import (
+	"bytes"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/agent-runner/agent-runner/internal/gitrepo"
+)
+
+// Rules names this version of the rules. It must change with them, since evidence is cached.
+const Rules = "1"
+
+// Evidence says how surely a file is a credential. Each level is withheld wherever a lower one is.
+type Evidence uint8
+
+// The levels.
+const (
+	None Evidence = iota
+	// Weak evidence counts for a file that git ignores.
+	Weak
+	// Fixture is a credential in source code or among tests. It counts for an untracked file
+	// in a repository. Elsewhere nothing tells such a file from the project.
+	Fixture
+	// Strong evidence counts for any file that git does not track.
+	Strong
+	// SecretPath is a place where credentials are kept. It counts unless the file is as git has it.
+	SecretPath
+)
+
+// Withholds reports whether a file stays out. edited says that it differs from the index.
+func (e Evidence) Withholds(git gitrepo.Status, edited bool) bool {
+	switch {
+	case git.Tracked:
+		return e == SecretPath && edited
+	case git.Ignored:
+		return e >= Weak
+	case git.Versioned:
+		return e >= Fixture
+	}
+	return e >= Strong
+}
+
+// Examine returns the evidence of a file's path and content. The start of a long file will do.
+func Examine(path string, content []byte) Evidence {
+	n := nameOf(path)
+	switch {
+	case n.class == always, bytes.HasPrefix(content, []byte("\x00GITCRYPTKEY")):
+		return SecretPath
+	case n.class == lockFile:
+		return None
+	}
+	text := asText(content)
+	found := search(text, &n)
+	lone := n.class == suggestive && !n.source && isOneValue(text)
+	switch {
+	case n.class >= wellKnown && found.any(), lone && !n.test:
+		return SecretPath
+	case found.token && !n.test:
+		return Strong
+	case found.token, lone, found.key && (n.source || n.test), found.setting == Strong && n.test:
+		return Fixture
+	case found.key, found.opaque, found.setting == Strong && !n.source && !n.template:
+		return Strong
+	case found.setting != None && !n.template:
+		return Weak
+	}
+	return n.evidence()
+}
+
+// ByName returns the evidence that a path is, whatever the file holds.
+func ByName(path string) Evidence {
+	n := nameOf(path)
+	return n.evidence()
+}
+
+// IsBinary reports whether content is something other than 8-bit text.
+func IsBinary(content []byte) bool {
+	return bytes.IndexByte(content[:min(len(content), 1024)], 0) >= 0
+}
+
+// asText returns content in UTF-8, or nil if it is no text.
+func asText(content []byte) []byte {
+	for _, mark := range []string{"\xef\xbb\xbf", "\xff\xfe", "\xfe\xff"} {
+		if bytes.HasPrefix(content, []byte(mark)) {
+			content, _, _ = transform.Bytes(unicode.BOMOverride(transform.Nop), content) // what is malformed is replaced
+			break
+		}
+	}
+	if IsBinary(content) {
+		return nil
+	}
+	return content
+}

@@ -1,0 +1,219 @@
+package credential
+
+import (
+	"encoding/json"
+	"strings"
+	"testing"
+
+	"golang.org/x/text/encoding/unicode"
+
+	"github.com/agent-runner/agent-runner/internal/gitrepo"
+)
+
+// Every credential here is made up, and put together at run time so that no scanner takes this file for one.
+var (
+	value = strings.Repeat("q7Zr", 3) + strings.Repeat("8mKd", 7)
+	key   = pem("RSA PRIVATE KEY", value)
+	fill  = strings.NewReplacer("‹v›", value, "‹V›", strings.ToUpper(value), "‹key›", key, "‹json key›", quoted(key), "‹p›", "tr0ub"+"4dor").Replace
+)
+
+func pem(label, body string) string {
+	return "-----BEGIN " + label + "-----\n" + body + "\n-----END " + label + "-----\n"
+}
+
+func quoted(text string) string {
+	encoded, _ := json.Marshal(text)
+	return string(encoded)
+}
+
+// credentials are withheld even where git knows nothing of them.
+var credentials = map[string]string{
+	".npmrc":                         "//registry.example.invalid/:_authToken=‹v›\n",
+	"web/.npmrc":                     "_auth = \"‹v›==\"\n",
+	".yarnrc":                        "\"//registry.example.invalid/:_authToken\" \"‹v›\"\n",
+	".yarnrc.yml":                    "npmAuthToken: ‹v›\n",
+	"pip.conf":                       "[global]\nindex-url = https://me:‹p›@example.invalid/simple\n",
+	".pypirc":                        "",
+	".config/pypoetry/auth.toml":     "",
+	".gem/credentials":               "",
+	".bundle/config":                 "BUNDLE_GEMS__EXAMPLE__INVALID: \"me:‹v›\"\n",
+	".cargo/credentials.toml":        "",
+	".cargo/config.toml":             "[registry]\ntoken = \"‹v›\"\n",
+	"auth.json":                      `{"github-oauth": {"example.invalid": "‹v›"}}`,
+	"settings.xml":                   "<server>\n<id>a</id><password>‹p›</password>\n</server>\n",
+	"gradle.properties":              "mavenPassword=opensesame\n",
+	"NuGet.Config":                   `<add key="ClearTextPassword" value="‹v›" />`,
+	".docker/config.json":            `{"auths":{"example.invalid":{"auth":"‹v›"}}}`,
+	"cluster.yaml":                   "users:\n- user:\n    client-key-data: ‹v›\n",
+	"kubeconfig":                     "users:\n- user:\n    token: ‹v›\n",
+	".config/helm/repositories.yaml": "- password: ‹p›\n",
+	"terraform.tfstate":              "",
+	"terraform.tfstate.1700.backup":  "",
+	"prod.auto.tfvars":               "db_password = \"‹p›\"\n",
+	".terraformrc":                   "credentials \"example.invalid\" {\n  token = \"‹v›\"\n}\n",
+	".vault_pass":                    "",
+	"ansible/vault-password.txt":     "‹p›\n",
+	".aws/credentials":               "",
+	"accessKeys.csv":                 "Access key ID,Secret access key\nAK" + "IA" + strings.ToUpper(value[:16]) + ",‹v›\n",
+	"project-1a2b.json":              `{"type": "service_account", "private_key": ‹json key›}`,
+	"client_secret_1.json":           `{"installed":{"client_secret":"‹v›"}}`,
+	".azure/msal_token_cache.json":   "",
+	"local.settings.json":            `{"Storage": "AccountName=a;AccountKey=‹v›==;Suffix=b"}`,
+	"appsettings.Development.json":   `{"Default": "Server=db;User Id=sa;Password=‹p›;"}`,
+	".config/gh/hosts.yml":           "example.invalid:\n  oauth_token: ‹v›\n",
+	".pgpass":                        "",
+	".my.cnf":                        "[client]\npassword='open sesame'\n",
+	".s3cfg":                         "",
+	"rclone.conf":                    "",
+	".vault-token":                   "",
+	"nginx/.htpasswd":                "",
+	"config/master.key":              "",
+	"config/credentials/live.key":    "",
+	"config/database.yml":            "production:\n  password: ‹p› # ours\n",
+	".dev.vars":                      "",
+	".dev.vars.staging":              "",
+	".wrangler/config/default.toml":  "oauth_token = \"‹v›\"\n",
+	".streamlit/secrets.toml":        "",
+	"prod.env":                       "STRIPE=‹v›\n",
+	".env-local":                     "DB_PASS=opensesame\n",
+	".envrc":                         "export API_TOKEN=‹v›\n",
+	"a.p12":                          "\x30\x82\x00",
+	"a.PFX":                          "",
+	"android/release.jks":            "",
+	"server.ppk":                     "",
+	"Passwords.kdbx":                 "",
+	"keys.txt":                       "# created today\nAGE-SECRET" + "-KEY-1‹V›\n",
+	"wg0.conf":                       "[Interface]\nPrivateKey = ‹v›=\n",
+	"office.ovpn":                    "client\n<auth-user-pass>\nme\n‹p›\n</auth-user-pass>\n",
+	"home.ovpn":                      "client\n<key>\n‹key›</key>\n",
+	".codex/auth.json":               "",
+	".claude/.credentials.json":      "",
+	".mcp.json":                      `{"mcpServers":{"a":{"headers":{"Authorization":"Bearer ‹v›"}}}}`,
+	".cursor/mcp.json":               `{"args": ["--api-key", "‹v›"]}`,
+	".bash_history":                  "",
+	".psql_history":                  "",
+	".msmtprc":                       "account a\npassword ‹p›\n",
+	"deploy_key":                     "‹key›",
+	"certs/server.pem":               pem("CERTIFICATE", value) + "‹key›",
+	"encrypted.pem":                  pem("RSA PRIVATE KEY", "Proc-Type: 4,ENCRYPTED\nDEK-Info: AES-128-CBC,00\n\n"+value),
+	"backup.asc":                     pem("PGP PRIVATE KEY BLOCK", "\n"+value),
+	"tls.yaml":                       "tls.key: |\n" + strings.ReplaceAll("\n"+key, "\n", "\n    "),
+	"notes.txt":                      "use gh" + "p_‹v› for now\n",
+	"bot.py":                         "client = Client('sk-" + "ant-‹v›')\n",
+	"urls.txt":                       "postgres://app:‹p›@db.example.invalid/app\n",
+	"secrets/db":                     "‹p›\n",
+	"token.txt":                      "‹v›\n",
+	".env~":                          "",
+	"#.env#":                         "",
+	".pgpass.bak":                    "",
+	"id_rsa.old":                     "",
+	"config/master.key.2024-01-31":   "",
+	".npmrc copy":                    "_password=opensesame\n",
+}
+
+// ordinaryFiles come even where git ignores them.
+var ordinaryFiles = map[string]string{
+	".npmrc":              "engine-strict=true\n//registry.example.invalid/:_authToken=${NPM_TOKEN}\nalways-auth=true\n",
+	".yarnrc.yml":         "nodeLinker: node-modules\nnpmAuthToken: \"${TOKEN-}\"\n",
+	"gradle.properties":   "org.gradle.jvmargs=-Xmx2048m\npassword=\n",
+	"local.properties":    "sdk.dir=/home/me/Android/Sdk\n",
+	".cargo/config.toml":  "[build]\ntarget = \"x86_64-unknown-linux-gnu\"\n",
+	".mcp.json":           `{"mcpServers":{"a":{"env":{"API_KEY":"${API_KEY}","TOKEN":"<your token>"}}}}`,
+	".env.example":        "SECRET_KEY=‹p›\n",
+	"sample.env":          "PASSWORD=‹p›\n",
+	"auth.py":             "def check(password, token):\n    secret = \"‹v›\"\n    return password == token\n",
+	"settings.py":         "SECRET_KEY = os.environ['SECRET_KEY']\nPASSWORD = password\nTOKEN = read_token()\n",
+	"secrets.py":          "import os\n",
+	"token.go":            "package token\n",
+	"pem.go":              "const header = \"-----BEGIN RSA PRIVATE" + " KEY-----\"\nvar aVeryLongIdentifierThatFollowsIt = 1\n",
+	"README.md":           pem("PRIVATE KEY", "...") + "export TOKEN=gh" + "p_" + strings.Repeat("x", 36) + "\nAK" + "IAIOSFODNN7EXAMPLE\n",
+	"cacert.pem":          pem("CERTIFICATE", value),
+	"deploy.pub":          "ssh-ed25519 ‹v› me@host\n",
+	"package.json":        `{"dependencies":{"jsonwebtoken":"^9.0.2","next-auth":"5.0.0-beta.25","a-secret":"workspace:*"},"exports":{"./auth":"./dist/auth2.js"}}`,
+	"package-lock.json":   `{"token": "‹v›"}`,
+	"Cargo.lock":          "secret = \"‹v›\"\n",
+	"locales/de.json":     `{"password": "Passwort1"}`,
+	"i18n/en/auth.json":   `{"password": "Password1"}`,
+	"en.json":             `{"password": "Enter it again", "token": "Token"}`,
+	"compose.yaml":        "POSTGRES_PASSWORD: postgres\nDATABASE_URL: postgres://app:app@db/app\nOTHER: redis://:${PASSWORD}@cache\n",
+	"ci.yml":              "permissions:\n  id-token: write\nwith:\n  token: ${{ secrets.TOKEN }}\n  password: !vault |\n",
+	"values.yaml":         "existingSecret: db-secret1\npassword: \"\"\napiKey: changeme123\ntoken: {{ .Values.token }}\nsecret: /run/secrets/db1\n",
+	"app.config":          `<assemblyIdentity publicKeyToken="b77a5c561934e089" />`,
+	"tokenizer.json":      `{"bos_token": "<s>", "max_tokens": 4096, "next_page_token": "‹v›"}`,
+	"pom.xml":             "<password>${env.PASSWORD}</password>\n<url>https://example.invalid:8443/a@b</url>",
+	"dist/app.js":         `fetch(u,{credentials:"include"});e.password="‹p›"`,
+	"build/app":           "\x7fELF\x00‹key›",
+	"_version.py":         "version = '1'\n",
+	"libcrypto.so.3":      "\x7fELF\x00",
+	"styles.txt":          "sk-fading-circle-with-a-rather-long-class-name npm_config_registry_with_a_long_name\n",
+	"Makefile":            "TOKEN := $(shell cat token)\nauth: build\n",
+	"messages.properties": "login.password=Mot de passe\n",
+}
+
+// saved returns a text as people's editors save it.
+func saved(text string) []string {
+	wide, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(text)
+	big, _ := unicode.UTF16(unicode.BigEndian, unicode.UseBOM).NewEncoder().String(text)
+	return []string{text, strings.ReplaceAll(text, "\n", "\r\n"), "\ufeff" + text, wide, big, strings.TrimSuffix(text, "\n"), "\n" + text + " \n"}
+}
+
+func TestCommonCredentialFilesAreWithheld(t *testing.T) {
+	for path, text := range credentials {
+		for _, content := range saved(fill(text)) {
+			if evidence := Examine(path, []byte(content)); !evidence.Withholds(gitrepo.Status{}, false) {
+				t.Errorf("%s has evidence %d: %.80q", path, evidence, content)
+				break
+			}
+		}
+	}
+}
+
+func TestOrdinaryFilesCome(t *testing.T) {
+	for path, text := range ordinaryFiles {
+		for _, content := range saved(fill(text)) {
+			if evidence := Examine(path, []byte(content)); evidence != None {
+				t.Errorf("%s has evidence %d: %.80q", path, evidence, content)
+				break
+			}
+		}
+	}
+}
+
+func TestGitSettlesWhatIsInDoubt(t *testing.T) {
+	for _, c := range []struct {
+		path, text string
+		want       Evidence
+	}{
+		{"local_settings.py", "SECRET_KEY = '‹v›'\n", Weak},
+		{"wp-config.php", "<?php define('DB_PASSWORD', '‹p›');\n", Weak},
+		{"test.env", "DEBUG=1\n", Weak},
+		{"secrets.yaml", "a: b\n", Weak},
+		{"app.ini", "password = opensesame\n", Weak},
+		{"android/debug.keystore", "\x00", Weak},
+		{"tests/client.p12", "\x00", Weak},
+		{"tls_test.go", "const key = `‹key›`\n", Fixture},
+		{"tls.c", "char *key = \"" + strings.ReplaceAll(key, "\n", "\\n\"\n\t\"") + "\";\n", Fixture},
+		{"testdata/server.pem", "‹key›", Fixture},
+		{"scan.test.js", "scan('gh" + "p_‹v›')\n", Fixture},
+		{"server.pem", "‹key›", Strong},
+		{".env.example", "KEY=gh" + "p_‹v›\n", Strong},
+		{".npmrc", "_authToken=‹v›\n", SecretPath},
+		{"tests/.env", "", SecretPath},
+		{"exported", "\x00GITCRYPTKEY\x00", SecretPath},
+	} {
+		if got := Examine(c.path, []byte(fill(c.text))); got != c.want || ByName(c.path) > got {
+			t.Errorf("%s has evidence %d, and %d by its name; want %d", c.path, got, ByName(c.path), c.want)
+		}
+	}
+}
+
+func FuzzExamine(f *testing.F) {
+	for path, text := range credentials {
+		f.Add(path, []byte(fill(text)))
+	}
+	f.Fuzz(func(t *testing.T, path string, content []byte) {
+		if Examine(path, content) < ByName(path) {
+			t.Error("the content has lowered the evidence of the name")
+		}
+	})
+}

@@ -1,0 +1,164 @@
+package credential
+
+import (
+	"bytes"
+	"regexp"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+)
+
+var (
+	// secretKey matches a setting's name, in lower case, whose value is a credential.
+	secretKey = regexp.MustCompile(`(?:passw(?:or)?d|passphrase|secret|token|credentials?|authorization|extraheader|(?:^|[^a-z])(?:pass|pwd|pat|auth|authident)|` +
+		`(?:api|app|secret|access|private|preshared|account|master|auth|admin|client|encryption|signing|license|role|subscription)[_.-]?key(?:[_-]?(?:base|data))?)$`)
+	// publicKey matches those among them whose values grant nothing.
+	publicKey = regexp.MustCompile(`(?:page|next|continuation|sync|publickey|csrf|cancel|[beu][on][sk]|pad|sep|cls|mask)[_.-]?token$|(?:existing|pull|tls)[_.-]?secret$`)
+	// keyEndings are the last three letters of what secretKey matches.
+	keyEndings = set(`ord swd ase ret ken ial als ion der ass pwd pat uth ent key ata`)
+
+	// madeUp matches what people write in place of a value.
+	madeUp = regexp.MustCompile(`(?i)example|sample|placeholder|change[_ -]?(?:me|this|it)|replace|your|dummy|fake|redacted|insecure|x{4}|0{12}|\*{3}|\.{3}`)
+	// reference matches a value that names a variable, a file, a version or a secret that is kept elsewhere.
+	reference = regexp.MustCompile(`^(?:[$%@!&*][A-Za-z_({]|[<{\[(|>]|[~.]*/[\w.-]+/|\.+/|[~^=v]*\d+\.[\dx*]|[a-z][a-z+]*:[/$*]|` +
+		`(?i:env|arn|vault|file|npm|secrets?|var|process\.env|os\.environ)[:.\[]|ENC\[|[A-Z]+(?:_[A-Z]+\d*)+$)|` +
+		`[$#%][{(]|\{\{|\w\(.*\)$|\w\($|\.(?:json|ya?ml|txt|pem|key|crt|[cm]?[jt]s|py|html|md)$`)
+	// commonValues are defaults and switches.
+	commonValues = set(`password passwd pass pwd secret token key test testing admin root user guest postgres mysql redis minio minioadmin dev development local
+		default string todo tbd none null nil undefined true false yes no on off required optional read write inherit include omit same-origin basic bearer oauth oauth2`)
+	// phrase matches words and small numbers with separators, as in the name of a resource.
+	phrase = regexp.MustCompile(`^(?:\pL+|v?\d{1,4})(?:[ _./:-]+(?:\pL+|v?\d{1,4}))+$`)
+
+	// oddSetting matches the credentials of the tools that have a syntax of their own.
+	oddSetting = regexp.MustCompile(`(?im)(?:\bpassword|_authToken"?|--?(?:api-key|token)",|^\s*user\s*=\s*"?\w+:)\s*"?([^\s"=:<>][^\s"]*)|` +
+		`<auth-user-pass>\s+\S+\s+(\S+)|^BUNDLE_\w+__[A-Z]{2,7}: "?(\w[^\s"]*)`)
+)
+
+// IsCommon reports whether a value is a default such as "postgres", which ordinary files are full of.
+func IsCommon(value string) bool { return commonValues[strings.ToLower(value)] }
+
+// weigh returns the evidence of a value that stands where a credential would.
+func weigh(value string) Evidence {
+	for _, scheme := range []string{"authorization:", "bearer ", "basic ", "token "} {
+		if len(value) > len(scheme) && strings.EqualFold(value[:len(scheme)], scheme) {
+			value = strings.TrimSpace(value[len(scheme):])
+		}
+	}
+	switch {
+	case len(value) < 4, IsCommon(value), madeUp.MatchString(value[:min(len(value), 40)]), reference.MatchString(value):
+		return None
+	case isRandom(value):
+		return Strong
+	}
+	return Weak
+}
+
+// isRandom reports whether a value looks like a token or a password, and not like a word, a name or a number.
+func isRandom(value string) bool {
+	if strings.ContainsFunc(value, func(r rune) bool { return r <= ' ' || r >= utf8.RuneSelf }) || phrase.MatchString(value) {
+		return false
+	}
+	return strings.ContainsFunc(value, unicode.IsLetter) && (len(value) >= 7 && strings.ContainsFunc(value, unicode.IsDigit) || len(value) >= 24)
+}
+
+// isOneValue reports whether a text is a password and no more.
+func isOneValue(text []byte) bool {
+	value := bytes.TrimSpace(text)
+	return len(value) <= 4096 && !bytes.ContainsAny(value, " \n") && weigh(string(value)) == Strong
+}
+
+var isSeparator = byteSet(`=:>",`)
+
+// settings looks for the secret settings of a text, in any of the usual syntaxes.
+func (f *findings) settings(text []byte, n *name) {
+	for i := 0; i < len(text) && f.setting < Strong; i++ {
+		if !isSeparator[text[i]] {
+			continue
+		}
+		key, rest := splitSetting(text, i, n)
+		if isSecretKey(key) {
+			f.setting = max(f.setting, weighSetting(rest, n))
+		} else if n.class == variables && len(key) > 0 {
+			value, _ := valueAt(rest)
+			f.opaque = f.opaque || len(value) >= minToken && !strings.ContainsAny(value, ".,:") && weigh(value) == Strong
+		}
+	}
+	if n.class == wellKnown {
+		for _, match := range oddSetting.FindAllSubmatch(text, 64) {
+			if weigh(string(bytes.Join(match[1:], nil))) == Strong {
+				f.setting = Strong
+			}
+		}
+	}
+}
+
+// splitSetting returns the key before the separator at an offset, if it has one, and the text after it.
+func splitSetting(text []byte, at int, n *name) (key, rest []byte) {
+	before, rest := text[max(0, at-128):at], text[at+1:]
+	switch text[at] {
+	case '"': // <add key="Password" value="…"/>
+		rest, found := bytes.CutPrefix(rest, []byte(" value="))
+		if !found {
+			return nil, nil
+		}
+		return lastWord(before), rest
+	case '>': // <password>…</password>
+		if key = lastWord(before); !bytes.HasSuffix(before[:len(before)-len(key)], []byte("<")) {
+			return nil, nil
+		}
+		return key, rest
+	case ',': // define('PASSWORD', '…')
+		if !n.source || !bytes.HasSuffix(before, []byte("'")) {
+			return nil, nil
+		}
+	}
+	return lastWord(bytes.TrimRight(before, " \t\"'\\]")), rest
+}
+
+func lastWord(text []byte) []byte {
+	start := len(text)
+	for start > 0 && isWordByte[text[start-1]] {
+		start--
+	}
+	return text[start:]
+}
+
+func weighSetting(rest []byte, n *name) Evidence {
+	value, quoted := valueAt(rest)
+	evidence := weigh(value)
+	isProse := strings.Contains(value, " ") && n.class < wellKnown
+	if evidence == Weak && (isProse || n.source && !quoted) { // in code, a bare word is a variable
+		return None
+	}
+	return evidence
+}
+
+func isSecretKey(key []byte) bool {
+	if len(key) < 3 {
+		return false
+	}
+	const lower = 0x20
+	if end := key[len(key)-3:]; !keyEndings[string([]byte{end[0] | lower, end[1] | lower, end[2] | lower})] {
+		return false
+	}
+	key = bytes.ToLower(key)
+	return secretKey.Match(key) && !publicKey.Match(key)
+}
+
+// valueAt returns the value that follows a separator.
+func valueAt(text []byte) (value string, quoted bool) {
+	text = bytes.TrimLeft(text[:min(len(text), 256)], " \t=>\\")
+	ends := "\r\n"
+	if quoted = len(text) > 0 && (text[0] == '"' || text[0] == '\''); quoted {
+		ends, text = ends+string(text[:1]), text[1:]
+	}
+	if end := bytes.IndexAny(text, ends); end >= 0 {
+		text = text[:end]
+	}
+	for _, end := range []string{" #", "</", ";", `"`, ", "} {
+		if !quoted {
+			text, _, _ = bytes.Cut(text, []byte(end))
+		}
+	}
+	return string(bytes.TrimRight(text, " \t,\\")), quoted
+}
