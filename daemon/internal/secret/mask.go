@@ -79,8 +79,7 @@ func (m *matcher) scan(found []span, data []byte, offset int) []span {
 func (set Set) Masker() *Masker {
 	var texts []string
 	for _, s := range set {
-		text := cmp.Or(strings.TrimSpace(s.Value), s.Value)
-		texts = append(texts, text, strings.ReplaceAll(text, "\n", "\r\n"))
+		texts = append(texts, spellings(s.Value)...)
 		if len(s.Hosts) > 0 {
 			texts = append(texts, inBase64(s.Value)...)
 		}
@@ -92,6 +91,12 @@ func (set Set) Masker() *Masker {
 		}
 	}
 	return m
+}
+
+// spellings returns a value without the white space around it, and then with CRLF line endings.
+func spellings(value string) []string {
+	text := cmp.Or(strings.TrimSpace(value), value)
+	return []string{text, strings.ReplaceAll(text, "\n", "\r\n")}
 }
 
 // inBase64 returns the characters that a value alone decides, at each place in a
