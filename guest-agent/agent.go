@@ -94,7 +94,7 @@ func (a *agent) enter(socket *os.File) (err error) {
 
 func (a *agent) seal() (err error) {
 	if err = a.cell.Seal(); err == nil {
-		a.job, err = newJob(a.cell, a.workspace.folder)
+		a.job, err = newJob(a.cell, a.workspace.root)
 	}
 	return failure(guestproto.CauseSandbox, err)
 }
@@ -130,22 +130,10 @@ func (a *agent) serve() error {
 
 func (a *agent) beforeStart(f wire.Frame) error {
 	switch f.Type {
-	case guestproto.TypeEntry:
-		entry, _, err := fstree.DecodeEntry(f.Payload)
-		if err != nil {
-			return err
-		}
-		return failure(guestproto.CauseFiles, a.workspace.add(entry, a.conn.Content()))
-	case guestproto.TypeExpect:
-		expect, err := wire.Parse[guestproto.Expect](f)
-		a.workspace.baseline = make([]fstree.Entry, 0, min(max(expect.Entries, 0), fstree.MaxEntries))
-		return err
+	case guestproto.TypeFill:
+		return failure(guestproto.CauseFiles, a.workspace.fill(a.conn))
 	case guestproto.TypeLend:
 		return a.borrow(f)
-	case guestproto.TypeKept:
-		return a.workspace.keep(f.Payload)
-	case guestproto.TypeRemove:
-		return failure(guestproto.CauseFiles, a.workspace.folder.Remove(string(f.Payload)))
 	case guestproto.TypeStart:
 		start, err := wire.Parse[guestproto.Start](f)
 		if err != nil {
@@ -157,9 +145,6 @@ func (a *agent) beforeStart(f wire.Frame) error {
 }
 
 func (a *agent) start(start *guestproto.Start) (err error) {
-	if err := a.workspace.finish(); err != nil {
-		return failure(guestproto.CauseFiles, err)
-	}
 	if a.cell.ReadOnly() {
 		if err := a.seal(); err != nil {
 			return err
@@ -201,7 +186,7 @@ func (a *agent) afterStart(f wire.Frame) error {
 		return a.giveBack(f)
 	case fstree.TypeFetch:
 		a.fetching = true
-		return a.workspace.folder.AnswerFetch(a.conn, f)
+		return fstree.AnswerFetch(a.conn, f, a.workspace.root.Contents)
 	}
 	return a.job.main.control(f)
 }

@@ -1,18 +1,15 @@
 package guestagent
 
 import (
-	"math"
-
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/mirror"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
 // A loan is a copy of a part of a persistent workspace, and how it was when it came.
 type loan struct {
-	folder  *fstree.Root
-	listing *mirror.Listing
+	root     *fstree.Root
+	baseline *fstree.Baseline
 }
 
 func (a *agent) loanOf(f wire.Frame) (*loan, error) {
@@ -27,22 +24,23 @@ func (a *agent) borrow(f wire.Frame) error {
 	if err != nil {
 		return err
 	}
-	if l.folder = a.workspace.folder; guestproto.Part(f.Payload[0]) == guestproto.PartHome {
-		l.folder, err = fstree.OpenRoot(a.cell.Env["HOME"])
+	l.root = a.workspace.root
+	if guestproto.Part(f.Payload[0]) == guestproto.PartHome {
+		l.root, err = fstree.OpenRoot(a.cell.Env["HOME"])
 	}
 	if err == nil {
-		err = mirror.Receive(a.conn, l.folder, math.MaxInt64/2) // the disk is the bound
+		_, err = fstree.Writer{Root: l.root, Room: fstree.Unbounded}.Receive(a.conn)
 	}
 	if err == nil {
-		l.listing, err = mirror.Scan(l.folder)
+		l.baseline, err = l.root.Baseline()
 	}
 	return failure(guestproto.CauseFiles, err)
 }
 
 func (a *agent) giveBack(f wire.Frame) error {
 	l, err := a.loanOf(f)
-	if err != nil || l.listing == nil {
+	if err != nil || l.baseline == nil {
 		return f.Unexpected()
 	}
-	return mirror.Send(a.conn, l.folder, l.listing)
+	return l.root.SendChanges(a.conn, l.baseline)
 }

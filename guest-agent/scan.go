@@ -1,6 +1,8 @@
 package guestagent
 
 import (
+	"slices"
+
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/internal/wire"
@@ -8,22 +10,14 @@ import (
 
 // scan reports what changed in the workspace, and what the globs match.
 func (w *workspace) scan(conn *wire.Conn, start *guestproto.Start) error {
-	s := scanner{workspace: w, conn: conn, globs: start.Globs, globsOnly: start.GlobsOnly, present: make([]bool, len(w.baseline))}
-	if err := w.folder.Walk(fstree.Visitor{Visit: s.visit, Unreadable: s.unreadable}); err != nil {
-		return err
+	s := scanner{workspace: w, conn: conn, globs: start.Globs, globsOnly: start.GlobsOnly}
+	now, err := w.root.Walk(fstree.Visitor{Visit: s.visit, Unreadable: s.unreadable})
+	if err != nil { // The workspace has too many files to compare.
+		s.MoreChanges, s.MoreMatches = true, len(s.globs) > 0
+	} else {
+		s.compare(now.Entries)
 	}
-	for i := range w.baseline {
-		if e := &w.baseline[i]; e.Kind != fstree.Dir && !s.present[i] {
-			finding := guestproto.Deleted
-			if fstree.IsVCS(e.Path) {
-				finding |= guestproto.Derived
-			}
-			if err := s.report(finding, e); err != nil {
-				return err
-			}
-		}
-	}
-	return conn.SendMessage(guestproto.TypeScanned, &s.Scanned)
+	return s.Send(conn)
 }
 
 // shortScan is how many entries the job's Exit waits for, so as to share a write with the scan's end.
@@ -31,106 +25,101 @@ const shortScan = 64
 
 type scanner struct {
 	*workspace
-	guestproto.Scanned
+	guestproto.Scan
 	conn      *wire.Conn
 	globs     fstree.Globs
 	globsOnly bool
-	present   []bool // by index in the baseline
-	derived   string // the cache or VCS folder that the walk is in, or was in last
-	// untouched is the same for what is still as its layer has it.
-	untouched string
+	// unseen is what the walk has not compared: it is still as its layer has it.
+	unseen subtrees
+	// gaps is what the walk could not read.
+	gaps subtrees
+	// derived is the version control data and the caches that the walk has met.
+	derived subtrees
 
-	visited, changes, derivedChanges, matches int
+	visited, added, addedDerived int
 }
 
-func (s *scanner) visit(n *fstree.Node) (descend bool, err error) {
-	if s.visited++; s.visited == shortScan {
-		if err := s.conn.Flush(); err != nil {
-			return false, err
-		}
+// subtrees are paths in the order of fstree.Compare, none of which is beneath another.
+type subtrees []string
+
+func covers(top, path string) bool { return top == "" || top == path || fstree.Beneath(path, top) }
+
+// endIn reports whether the last subtree has path.
+func (s subtrees) endIn(path string) bool { return len(s) > 0 && covers(s[len(s)-1], path) }
+
+func (s *subtrees) add(path string) {
+	if !s.endIn(path) {
+		*s = append(*s, path)
 	}
-	if s.globsOnly || s.isUntouched(n) { // so only the globs have anything to find
-		if n.Kind != fstree.Dir && s.globs.Match(n.Path) {
-			return false, s.report(guestproto.Matched, &n.Entry)
-		}
-		return s.globs.MayMatchBeneath(n.Path), nil
-	}
-	derived := s.derived != "" && fstree.Beneath(n.Path, s.derived)
-	if !derived && n.Derived() {
-		derived, s.derived = true, n.Path
-	}
-	if n.Kind == fstree.Dir {
-		return true, nil
-	}
-	var finding guestproto.Finding
-	if n.Kind != fstree.Special {
-		i, known := fstree.Find(s.baseline, n.Path)
-		if known = known && s.baseline[i].Kind != fstree.Dir; known {
-			s.present[i] = true
-		}
-		if !known || s.differs(&s.baseline[i], &n.Entry, s.conn.Flush) {
-			finding = guestproto.Changed
-			// A cached file that came with the snapshot was wanted, and so is an edit to it.
-			if derived && (!known || fstree.IsVCS(n.Path)) {
-				finding |= guestproto.Derived
-			}
-		}
-	}
-	if s.globs.Match(n.Path) {
-		finding |= guestproto.Matched
-	}
-	return false, s.report(finding, &n.Entry)
 }
 
-func (s *scanner) isUntouched(n *fstree.Node) bool {
-	if s.untouched != "" && fstree.Beneath(n.Path, s.untouched) {
-		return true
+// have reports whether any subtree has path.
+func (s subtrees) have(path string) bool {
+	i, found := slices.BinarySearchFunc(s, path, fstree.Compare)
+	return found || s[:i].endIn(path)
+}
+
+func (s *scanner) visit(n *fstree.Node) (fstree.Verdict, error) {
+	s.visited++
+	if s.visited == shortScan {
+		_ = s.conn.Flush() // Sending the scan meets any error again.
 	}
-	if !s.cell.Untouched(n.Path, n.Stamp.Ino, n.Stamp.CTime, n.MTime) {
-		return false
+	if n.Kind != fstree.Dir && s.globs.Match(n.Path) {
+		s.Match(&n.Entry)
 	}
-	s.untouched = n.Path
-	s.markPresent(n.Path)
-	return true
+	if s.globsOnly || s.unseen.endIn(n.Path) || s.cell.Untouched(n.Path, n.Stamp.Ino, n.Stamp.CTime, n.MTime) {
+		s.unseen.add(n.Path)
+		if s.globs.MayMatchBeneath(n.Path) {
+			return fstree.Pass, nil
+		}
+		return fstree.Skip, nil
+	}
+	derived := n.InDerived || n.Derived()
+	if derived {
+		s.derived.add(n.Path)
+	}
+	if _, known := fstree.Find(s.baseline.Entries, n.Path); known {
+		return fstree.Take, nil
+	}
+	return s.judgeNew(n, derived), nil
+}
+
+// judgeNew takes only one more of what is new than a Scan has room for, which bounds the walk's memory.
+func (s *scanner) judgeNew(n *fstree.Node, derived bool) fstree.Verdict {
+	count, most := &s.added, 2*guestproto.MaxChanges
+	if derived {
+		count, most = &s.addedDerived, guestproto.MaxDerivedChanges
+	}
+	if *count > most || derived && n.Kind == fstree.Dir || n.Kind == fstree.FIFO || n.Kind == fstree.Special {
+		return fstree.Pass
+	}
+	*count++
+	return fstree.Take
 }
 
 // unreadable notes that the scan has a gap, in which nothing counts as deleted.
 func (s *scanner) unreadable(path string, _ error) error {
 	s.MoreChanges = true
 	s.MoreMatches = s.MoreMatches || len(s.globs) > 0 && (path == "" || s.globs.MayMatchBeneath(path))
-	s.markPresent(path)
+	s.gaps = append(s.gaps, path)
 	return nil
 }
 
-// markPresent marks what the baseline has at and beneath path.
-func (s *scanner) markPresent(path string) {
-	for i, _ := fstree.Find(s.baseline, path); i < len(s.baseline); i++ {
-		if p := s.baseline[i].Path; path != "" && p != path && !fstree.Beneath(p, path) {
-			break
+func (s *scanner) compare(now []fstree.Entry) {
+	slices.SortFunc(s.gaps, fstree.Compare)
+	sameFile := s.baseline.SameIn(s.root)
+	same := func(was, is *fstree.Entry) bool {
+		if is.Size > wire.Chunk { // Reading it may take long.
+			_ = s.conn.Flush()
 		}
-		s.present[i] = true
+		return sameFile(was, is)
 	}
-}
-
-// report sends as much of a finding as the bounds have room for.
-func (s *scanner) report(finding guestproto.Finding, e *fstree.Entry) error {
-	const change = guestproto.Changed | guestproto.Deleted | guestproto.Derived
-	within := func(flags guestproto.Finding, count *int, limit int, more *bool) {
-		if *count++; *count > limit {
-			*more, finding = true, finding&^flags
+	for c := range fstree.Diff(s.baseline.Entries, now, same) {
+		path := c.Entry().Path
+		if c.Differs == 0 || c.After == nil && (s.unseen.have(path) || s.gaps.have(path)) {
+			continue
 		}
+		// A cached file that came with the snapshot was wanted, and so is an edit to it.
+		s.Note(c, fstree.IsVCS(path) || c.Before == nil && s.derived.have(path))
 	}
-	switch {
-	case finding&guestproto.Derived != 0:
-		within(change, &s.derivedChanges, guestproto.MaxDerivedChanges, &s.MoreDerivedChanges)
-	case finding&change != 0:
-		within(change, &s.changes, guestproto.MaxChanges, &s.MoreChanges)
-	}
-	if finding&guestproto.Matched != 0 {
-		within(guestproto.Matched, &s.matches, guestproto.MaxMatches, &s.MoreMatches)
-	}
-	if finding == 0 {
-		return nil
-	}
-	return s.conn.Queue(guestproto.TypeFound, e.Append([]byte{byte(finding)}))
 }

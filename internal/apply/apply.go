@@ -88,7 +88,9 @@ func conflict(paths []string) error {
 	}
 }
 
-func same(a, b *rpc.FileState) bool { return a == b || a != nil && b != nil && *a == *b }
+func same(a, b *rpc.FileState) bool {
+	return a == b || a != nil && b != nil && a.Kind == b.Kind && a.SHA256 == b.SHA256
+}
 
 // stateAt returns nil where there is no file or symlink. What else is in the
 // way, a folder or a symlink above the path, shows when the change is made.
@@ -99,14 +101,14 @@ func stateAt(root *fstree.Root, path string) (*rpc.FileState, error) {
 		return nil, nil //nolint:nilnil // nil is the state of nothing
 	case err != nil:
 		return nil, err
-	case e.Kind == fstree.Special:
+	case e.Kind == fstree.Special, e.Kind == fstree.FIFO:
 		return &rpc.FileState{}, nil
 	case e.Kind == fstree.Symlink:
 		return &rpc.FileState{Kind: rpc.KindSymlink, SizeBytes: int64(len(e.Target)), SHA256: fstree.Hash(sha256.Sum256([]byte(e.Target))).String()}, nil
 	}
 	hash, err := root.HashFile(path)
 	state := &rpc.FileState{Kind: rpc.KindFile, SizeBytes: e.Size, SHA256: hash.String()}
-	if e.Exec {
+	if e.Exec() {
 		state.Kind = rpc.KindExecutable
 	}
 	return state, err

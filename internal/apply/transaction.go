@@ -11,7 +11,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -90,7 +89,7 @@ func (t *transaction) stage(change *rpc.FileChange, staged string, fetch Fetch) 
 	case change.After.Kind == rpc.KindSymlink:
 		var target strings.Builder
 		if err = fetch(&target, change.After.SHA256); err == nil {
-			_, err = t.root.Create(&fstree.Entry{Path: staged, Kind: fstree.Symlink, Target: target.String(), MTime: time.Now().UnixNano()}, nil)
+			err = unix.Symlinkat(target.String(), t.root.FD(), staged)
 		}
 	default:
 		err = t.stageFile(change, staged, fetch)
@@ -240,9 +239,26 @@ func (t *transaction) makeFolder(dir string) error {
 }
 
 func (t *transaction) move(from, to string) error {
-	err := t.root.Move(from, to)
+	err := t.rename(from, to)
 	if err == nil {
-		t.undo = append(t.undo, func() error { return t.root.Move(to, from) })
+		t.undo = append(t.undo, func() error { return t.rename(to, from) })
 	}
 	return err
+}
+
+// rename fails with fs.ErrExist rather than replace anything.
+func (t *transaction) rename(from, to string) error {
+	fromDir, fromName := fstree.Split(from)
+	toDir, toName := fstree.Split(to)
+	source, err := t.root.OpenAt(fromDir, unix.O_PATH|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(source)
+	target, err := t.root.OpenAt(toDir, unix.O_PATH|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(target)
+	return unix.Renameat2(source, fromName, target, toName, unix.RENAME_NOREPLACE)
 }

@@ -3,16 +3,15 @@ package fstree
 import (
 	"bytes"
 	"encoding/binary"
-	"errors"
 	"slices"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
-const listFlags = unix.O_RDONLY | unix.O_DIRECTORY | unix.O_NOFOLLOW | unix.O_CLOEXEC
+const listFlags = unix.O_RDONLY | unix.O_DIRECTORY
 
-// A nameReader lists one folder after another with the same buffers, and without
+// A nameReader lists one directory after another with the same buffers, and without
 // the system calls that an os.File spends on each.
 type nameReader struct {
 	records []byte
@@ -20,18 +19,15 @@ type nameReader struct {
 	ends    []int
 }
 
-// paths returns, sorted, the paths of what is in the open folder fd, whose own is
-// dir. They share one allocation.
+// paths returns, sorted, the paths of what is in the open directory fd, whose own path
+// is dir. They share one allocation. It stops once it has more than MaxEntries.
 func (r *nameReader) paths(fd int, dir string) ([]string, error) {
 	if r.records == nil {
 		r.records = make([]byte, 32<<10)
 	}
 	r.text, r.ends = r.text[:0], r.ends[:0]
-	for {
-		n, err := unix.Getdents(fd, r.records)
-		if errors.Is(err, unix.EINTR) {
-			continue
-		}
+	for len(r.ends) <= MaxEntries {
+		n, err := uninterrupted(func() (int, error) { return unix.Getdents(fd, r.records) })
 		if err != nil {
 			return nil, err
 		}
@@ -39,6 +35,9 @@ func (r *nameReader) paths(fd int, dir string) ([]string, error) {
 			break
 		}
 		r.add(dir, r.records[:n])
+		if len(r.text) > maxPathBytes {
+			return nil, ErrTooMany
+		}
 	}
 	text, paths, start := string(r.text), make([]string, len(r.ends)), 0
 	for i, end := range r.ends {

@@ -3,89 +3,144 @@ package fstree
 import (
 	"errors"
 	"io"
-	"io/fs"
 
 	"golang.org/x/sys/unix"
 )
 
-// Open returns the content of the regular file at path, up to the size that it
-// has now, so that a file which keeps growing still has an end.
-func (f *Root) Open(path string) (io.ReadCloser, error) {
-	// O_NONBLOCK and O_NOCTTY: a pipe or terminal may have taken the file's place.
-	fd, err := f.OpenAt(path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY, 0)
+// Contents calls use with the content of each path in turn. A file that cannot be
+// read has a reader that fails. An error from use ends the calls, and is returned.
+type Contents func(paths []string, use func(i int, content io.Reader) error) error
+
+// Of calls use with the content of each file, of which it passes on no more than the entry's size.
+func (c Contents) Of(files []*Entry, use func(file *Entry, content io.Reader) error) error {
+	paths := make([]string, len(files))
+	for i, e := range files {
+		paths[i] = e.Path
+	}
+	return c(paths, func(i int, content io.Reader) error { return use(files[i], io.LimitReader(content, files[i].Size)) })
+}
+
+// Open returns the content of the regular file at path, up to the size that it has now, so that
+// a file which keeps growing still has an end. If something else is there, the error is Gone.
+func (r *Root) Open(path string) (io.ReadCloser, error) {
+	f, err := r.open(path)
 	if err != nil {
 		return nil, err
 	}
-	var st unix.Stat_t
-	if err = unix.Fstat(fd, &st); err == nil && st.Mode&unix.S_IFMT != unix.S_IFREG {
-		err = unix.EINVAL
+	return f, nil
+}
+
+func (r *Root) open(path string) (*file, error) {
+	// O_NONBLOCK and O_NOCTTY: a pipe or terminal may have taken the file's place.
+	fd, err := r.OpenAt(path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY, 0)
+	if errors.Is(err, unix.ENXIO) { // So may a socket.
+		err = failed("open", path, unix.ENOENT)
+	}
+	if err != nil {
+		return nil, err
+	}
+	st, err := fstat(fd)
+	if err == nil && kindOf(&st) != File {
+		err = unix.ENOENT
 	}
 	if err != nil {
 		unix.Close(fd)
-		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+		return nil, failed("open", path, err)
 	}
-	return &file{fd: fd, left: st.Size}, nil
+	return &file{fd: fd, size: st.Size, sparse: st.Blocks*512 < st.Size}, nil
 }
 
-// openToRemember is Open for content that will be remembered by its stamp. A write
-// through a shared mapping changes the stamp only if its page was clean, so this
-// has the kernel start to write back those that are not.
-func (f *Root) openToRemember(path string) (io.ReadCloser, error) {
-	content, err := f.Open(path)
-	if opened, ok := content.(*file); ok {
-		_ = unix.SyncFileRange(opened.fd, 0, 0, unix.SYNC_FILE_RANGE_WAIT_BEFORE|unix.SYNC_FILE_RANGE_WRITE) // the content is right either way
-	}
-	return content, err
+// Contents implements the type of that name.
+func (r *Root) Contents(paths []string, use func(int, io.Reader) error) error {
+	return r.readEach(paths, func(*file) {}, use)
 }
+
+// ReadEach is Contents for files that will be remembered by their stamps. A write through
+// a shared mapping changes the stamp only if its page was clean, so this has the kernel
+// start to write back those that are not. The content is right even if that fails.
+func (r *Root) ReadEach(paths []string, use func(int, io.Reader) error) error {
+	return r.readEach(paths, func(f *file) {
+		_ = unix.SyncFileRange(f.fd, 0, 0, unix.SYNC_FILE_RANGE_WAIT_BEFORE|unix.SYNC_FILE_RANGE_WRITE)
+	}, use)
+}
+
+func (r *Root) readEach(paths []string, prepare func(*file), use func(int, io.Reader) error) error {
+	for i, path := range paths {
+		f, err := r.open(path)
+		if err != nil {
+			err = use(i, failing{brokenBy(err)})
+		} else {
+			prepare(f)
+			err = use(i, f)
+			f.Close()
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+type failing struct{ err error }
+
+func (f failing) Read([]byte) (int, error) { return 0, f.err }
 
 // HashFile returns the digest of the regular file at path.
-func (f *Root) HashFile(path string) (Hash, error) {
-	content, err := f.Open(path)
+func (r *Root) HashFile(path string) (Hash, error) {
+	return r.digest(path, func(content io.Reader) (Hash, error) {
+		hash, _, err := CopyHashed(io.Discard, content)
+		return hash, err
+	})
+}
+
+func (r *Root) digest(path string, of func(io.Reader) (Hash, error)) (Hash, error) {
+	content, err := r.open(path)
 	if err != nil {
 		return Hash{}, err
 	}
 	defer content.Close()
-	hash, _, err := CopyHashed(io.Discard, content)
-	return hash, err
+	hash, err := of(content)
+	if err != nil {
+		return Hash{}, failed("read", path, err)
+	}
+	return hash, nil
 }
 
-// file is a plain descriptor. An os.File would spend system calls on the
+// A file is a plain descriptor. An os.File would spend system calls on the
 // poller, which counts when a tree has thousands of small files.
 type file struct {
-	fd   int
-	left int64
+	fd           int
+	size, offset int64
+	sparse       bool
 }
 
 func (f *file) Read(p []byte) (int, error) {
-	for f.left > 0 {
-		n, err := unix.Read(f.fd, p[:min(int64(len(p)), f.left)])
-		if errors.Is(err, unix.EINTR) {
-			continue
-		}
-		if err != nil {
-			return 0, err
-		}
-		if n == 0 && len(p) > 0 {
-			break
-		}
-		f.left -= int64(n)
-		return n, nil
+	if f.offset >= f.size {
+		return 0, io.EOF
 	}
-	return 0, io.EOF
+	n, err := uninterrupted(func() (int, error) { return unix.Pread(f.fd, p[:min(int64(len(p)), f.size-f.offset)], f.offset) })
+	if err != nil {
+		return 0, err
+	}
+	if n == 0 && len(p) > 0 {
+		return 0, io.EOF
+	}
+	f.offset += int64(n)
+	return n, nil
 }
 
-func (f *file) Write(p []byte) (written int, err error) {
-	for written < len(p) {
-		n, err := unix.Write(f.fd, p[written:])
-		if errors.Is(err, unix.EINTR) {
-			continue
-		}
-		if err != nil {
-			return written, err
-		}
-		written += n
+func (f *file) skipHole() int64 {
+	if !f.sparse || f.offset >= f.size {
+		return 0
 	}
-	return written, nil
+	start := f.offset
+	data, err := unix.Seek(f.fd, start, unix.SEEK_DATA)
+	if errors.Is(err, unix.ENXIO) {
+		f.offset = f.size
+	} else if err == nil { // Otherwise the file system cannot tell.
+		f.offset = max(start, min(data-data%bufferSize, f.size))
+	}
+	return f.offset - start
 }
 
 func (f *file) Close() error { return unix.Close(f.fd) }

@@ -1,96 +1,200 @@
 package fstree
 
 import (
-	"crypto/rand"
 	"errors"
-	"io"
-	"io/fs"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
 
-// removeDepth is how deep Remove goes before it moves a folder up.
-const removeDepth = 32
+// maxRemoved ends the removal of a tree that a job fills as fast.
+const maxRemoved = 16 * MaxEntries
 
-// Remove deletes the tree at path, in which nothing may be running any more.
-// Unlike os.RemoveAll it copes with what a job can leave: folders without
-// permissions, and more levels than there are descriptors.
+// ErrSpared reports a directory that stays, because it holds something that was to be spared.
+var ErrSpared = errors.New("it holds something that may not be removed")
+
+// Remove deletes whatever is at path, if anything. Unlike os.RemoveAll it copes with what a job
+// can leave: directories without permissions, and more levels than there are descriptors.
 func Remove(path string) error {
 	path = filepath.Clean(path)
-	if name := filepath.Base(path); name == "." || name == ".." || name == "/" { // "" too, which must not mean the working directory
-		return &fs.PathError{Op: "remove", Path: path, Err: unix.EINVAL}
+	name := filepath.Base(path)
+	if !validName(name) || name == "/" { // An empty path must not mean the working directory.
+		return failed("remove", path, unix.EINVAL)
 	}
-	parent, err := unix.Open(filepath.Dir(path), unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	parent, err := uninterrupted(func() (int, error) {
+		return unix.Open(filepath.Dir(path), unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	})
 	if err == nil {
-		err = remove(parent, filepath.Base(path), -1, 0)
+		err = removeAt(parent, name, nil)
 		unix.Close(parent)
 	}
-	if err != nil && !errors.Is(err, unix.ENOENT) {
-		return &fs.PathError{Op: "remove", Path: path, Err: err}
+	if errors.Is(err, unix.ENOENT) {
+		return nil
+	}
+	return failed("remove", path, err)
+}
+
+// Remove is the function Remove for a path beneath the root, but that path must exist.
+// If spare is not nil, the names in a directory that it selects stay, and the error is ErrSpared.
+// The error is ENOTEMPTY if somebody has added to a directory meanwhile.
+func (r *Root) Remove(path string, spare func(name string) bool) error {
+	if !ValidPath(path) {
+		return failed("remove", path, unix.EINVAL)
+	}
+	return r.AsOwner(func(r *Root) error {
+		p := placer{root: r, fd: -1}
+		defer p.leave()
+		return failed("remove", path, p.at(path, false, func(dir int, name string) error { return removeAt(dir, name, spare) }))
+	})
+}
+
+// A removal deletes one directory tree, in which a job may be running. It holds only the directory
+// that it is in, and returns by "..", which must lead to the directory that it came from.
+type removal struct {
+	top    int // the directory that the tree is in
+	fd     int
+	levels []level
+	spare  func(name string) bool
+	spared bool
+	left   int // of maxRemoved
+	reader nameReader
+}
+
+// A level is a directory that a removal is in, or has come through.
+type level struct {
+	name     string
+	inode    Stamp
+	mode     Mode
+	unlocked bool
+	names    []string // those still to be removed
+	more     bool     // whether it has too many names to read at once
+}
+
+func removeAt(dir int, name string, spare func(string) bool) error {
+	if err := unlink(dir, name, 0); !errors.Is(err, unix.EISDIR) {
+		return err
+	}
+	// An empty directory goes whatever its mode. A refusal here would come again at the end.
+	if err := unlink(dir, name, unix.AT_REMOVEDIR); !errors.Is(err, unix.ENOTEMPTY) {
+		return err
+	}
+	r := removal{top: dir, fd: dir, spare: spare, left: maxRemoved}
+	defer r.moveTo(dir)
+	err := r.descend(name)
+	for err == nil && len(r.levels) > 0 {
+		err = r.step()
+	}
+	if r.spared && errors.Is(err, unix.ENOTEMPTY) {
+		return ErrSpared
+	}
+	return err
+}
+
+func unlink(dir int, name string, flags int) error {
+	return again(func() error { return unix.Unlinkat(dir, name, flags) })
+}
+
+func (r *removal) moveTo(fd int) {
+	if r.fd != r.top {
+		unix.Close(r.fd)
+	}
+	r.fd = fd
+}
+
+// step removes the next name of the current directory, or goes into it, or leaves the directory.
+func (r *removal) step() error {
+	here := &r.levels[len(r.levels)-1]
+	if len(here.names) == 0 {
+		if here.more && r.left > 0 {
+			return r.read(here)
+		}
+		return r.ascend()
+	}
+	name := here.names[0]
+	here.names = here.names[1:]
+	err := unlink(r.fd, name, 0)
+	if errors.Is(err, unix.EISDIR) {
+		err = r.descend(name)
+	}
+	if Gone(err) {
+		return nil
+	}
+	return err
+}
+
+func (r *removal) descend(name string) error {
+	fd, err := openBeneath(r.fd, name, unix.O_PATH|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return err
+	}
+	st, err := fstat(fd)
+	if err != nil {
+		unix.Close(fd)
+		return err
+	}
+	next := level{name: name, inode: stampOf(&st).inode(), mode: modeOf(&st)}
+	if next.mode&0o700 != 0o700 { // If this is refused, the steps that follow say whether that matters.
+		next.unlocked = chmod(fd, next.mode|0o700) == nil
+	}
+	r.moveTo(fd)
+	r.levels = append(r.levels, next)
+	return r.read(&r.levels[len(r.levels)-1])
+}
+
+func (r *removal) read(here *level) error {
+	here.more = false
+	if r.left <= 0 {
+		return nil
+	}
+	fd, err := openBeneath(r.fd, "", listFlags, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	if here.names, err = r.reader.paths(fd, ""); err != nil {
+		return err
+	}
+	all := len(here.names)
+	r.left, here.more = r.left-all, all > MaxEntries
+	if r.spare != nil {
+		here.names = slices.DeleteFunc(here.names, r.spare)
+		r.spared = r.spared || len(here.names) < all
 	}
 	return nil
 }
 
-// Remove is the function Remove, for a path in the folder that is no deeper than a
-// valid one. It moves nothing up, which an overlay might refuse.
-func (f *Root) Remove(path string) error {
-	if !ValidPath(path) {
-		return &fs.PathError{Op: "remove", Path: path, Err: unix.EINVAL}
+// ascend leaves the current directory and removes it. One that has to stay gets its mode back.
+func (r *removal) ascend() error {
+	here := r.levels[len(r.levels)-1]
+	r.levels = r.levels[:len(r.levels)-1]
+	parent := r.top
+	if len(r.levels) > 0 {
+		var err error
+		if parent, err = openParent(r.fd, r.levels[len(r.levels)-1].inode); err != nil {
+			return err
+		}
 	}
-	return f.inParent("remove", path, func(parent int, name string) error { return remove(parent, name, -1, -MaxDepth) })
-}
-
-func remove(parent int, name string, top, depth int) error {
-	if err := unix.Unlinkat(parent, name, 0); !errors.Is(err, unix.EISDIR) {
-		return err
+	defer r.moveTo(parent)
+	err := unlink(parent, here.name, unix.AT_REMOVEDIR)
+	if err != nil && here.unlocked {
+		_ = chmod(r.fd, here.mode) // The first error is the one that matters.
 	}
-	if unix.Unlinkat(parent, name, unix.AT_REMOVEDIR) == nil {
+	if len(r.levels) > 0 && (Gone(err) || errors.Is(err, unix.ENOTEMPTY)) { // The top will be found not empty too.
 		return nil
 	}
-	// Root has no need of this, and so follows no symlink that has just taken the
-	// folder's place. If the change is refused, the steps below say whether that matters.
-	if unix.Geteuid() != 0 {
-		_ = unix.Fchmodat(parent, name, 0o700, 0)
-	}
-	if depth == removeDepth {
-		return unix.Renameat(parent, name, top, rand.Text())
-	}
-	for {
-		removed, err := empty(parent, name, top, depth)
-		if err != nil {
-			return err
-		}
-		// Folders that were moved up into this one need another round.
-		if err := unix.Unlinkat(parent, name, unix.AT_REMOVEDIR); !errors.Is(err, unix.ENOTEMPTY) || removed == 0 {
-			return err
-		}
-	}
+	return err
 }
 
-func empty(parent int, name string, top, depth int) (removed int, err error) {
-	dir, err := openDir(parent, name)
+// openParent fails with EXDEV if dir has been moved out of the directory with that inode.
+func openParent(dir int, inode Stamp) (int, error) {
+	parent, err := uninterrupted(func() (int, error) { return unix.Openat(dir, "..", unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0) })
 	if err != nil {
-		return 0, err
+		return -1, err
 	}
-	defer dir.Close()
-	fd := int(dir.Fd())
-	if depth == 0 {
-		top = fd
+	if st, err := fstat(parent); err != nil || stampOf(&st).inode() != inode {
+		unix.Close(parent)
+		return -1, unix.EXDEV
 	}
-	for {
-		names, err := dir.Readdirnames(1024)
-		if errors.Is(err, io.EOF) {
-			return removed, nil
-		}
-		if err != nil {
-			return removed, err
-		}
-		for _, name := range names {
-			if err := remove(fd, name, top, depth+1); err != nil && !errors.Is(err, unix.ENOENT) {
-				return removed, err
-			}
-			removed++
-		}
-	}
+	return parent, nil
 }

@@ -7,8 +7,13 @@ import (
 	"github.com/bmatcuk/doublestar/v4"
 )
 
-// StoreMarker is the file by which a folder is known to be a store of runs.
+// StoreMarker is the file by which a directory is known to be a store of runs.
 const StoreMarker = "agent-runner-store.json"
+
+// StagingPrefix starts the name of the directory in which an apply prepares its files. No snapshot takes one.
+const StagingPrefix = ".agent-runner-apply-"
+
+func isStaging(name string) bool { return strings.HasPrefix(name, StagingPrefix) }
 
 var (
 	secretNames = []string{
@@ -46,29 +51,30 @@ func IsVCS(path string) bool {
 
 // Derived reports whether the node is version control data or a cache.
 func (n *Node) Derived() bool {
-	return slices.Contains(vcsNames, n.name) || slices.Contains(cacheNames, n.name) ||
+	name := n.Name()
+	return slices.Contains(vcsNames, name) || slices.Contains(cacheNames, name) ||
 		n.Path == "target" && n.Kind != File || n.Holds(CacheTag)
 }
 
-// CacheTag is the file by which any folder is a cache.
+// CacheTag is the file by which any directory is a cache.
 const CacheTag = "CACHEDIR.TAG"
 
-// InCache reports whether a folder above path is one, by its name or by that file.
-func InCache(path string, isTagged func(folder string) bool) bool {
-	for folder, _ := Split(path); folder != ""; {
-		above, name := Split(folder)
-		if slices.Contains(cacheNames, name) || folder == "target" || isTagged(folder) {
+// InCache reports whether a directory above path is one, by its name or by that file.
+func InCache(path string, isTagged func(dir string) bool) bool {
+	for dir, _ := Split(path); dir != ""; {
+		above, name := Split(dir)
+		if slices.Contains(cacheNames, name) || dir == "target" || isTagged(dir) {
 			return true
 		}
-		folder = above
+		dir = above
 	}
 	return false
 }
 
-// Globs are patterns with `**`. One that matches a folder covers all that is in it.
+// Globs are patterns with `**`. One that matches a directory covers all that is in it.
 type Globs []string
 
-// Match reports whether a pattern matches path or a folder above it.
+// Match reports whether a pattern matches path or a directory above it.
 func (g Globs) Match(path string) bool {
 	for ; path != "" && len(g) > 0; path, _ = Split(path) {
 		if slices.ContainsFunc(g, func(pattern string) bool { return doublestar.MatchUnvalidated(pattern, path) }) {

@@ -1,6 +1,10 @@
 package fstree
 
-import "bytes"
+import (
+	"bytes"
+	"errors"
+	"io"
+)
 
 // BlockSize is the unit in which a usual file system gives out space.
 const BlockSize = 4096
@@ -27,4 +31,34 @@ func Pieces(offset int64, data []byte, use func(offset int64, piece []byte) erro
 		return use(offset+int64(start), data[start:])
 	}
 	return nil
+}
+
+// A holeSkipper is content that can pass over zeros without reading them.
+type holeSkipper interface {
+	// skipHole returns how many bytes it has passed over, which may be none.
+	skipHole() int64
+}
+
+// EachPiece is Pieces for all of a file's content, whose size it returns. The holes of a
+// file from a Root or from a connection cost nothing.
+func EachPiece(content io.Reader, use func(offset int64, piece []byte) error) (size int64, _ error) {
+	buffer, _ := buffers.Get().(*[bufferSize]byte)
+	defer buffers.Put(buffer)
+	skipper, _ := content.(holeSkipper)
+	for {
+		if skipper != nil {
+			size += skipper.skipHole()
+		}
+		n, readErr := content.Read(buffer[:])
+		if err := Pieces(size, buffer[:n], use); err != nil {
+			return size, err
+		}
+		size += int64(n)
+		if errors.Is(readErr, io.EOF) {
+			return size, nil
+		}
+		if readErr != nil {
+			return size, readErr
+		}
+	}
 }

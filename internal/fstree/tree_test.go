@@ -55,16 +55,16 @@ func TestFilters(t *testing.T) {
 		for _, e := range l.Entries {
 			taken = append(taken, e.Path)
 		}
-		if strings.Join(taken, " ") != c.taken || strings.Join(l.Excluded, " ") != c.excluded || CheckOrder(l.Entries) != nil {
+		if strings.Join(taken, " ") != c.taken || strings.Join(l.Excluded, " ") != c.excluded || Check(l.Entries) != nil {
 			t.Errorf("%+v took %q and excluded %q", c.filter, taken, l.Excluded)
 		}
 	}
-	if _, store := build(t, StoreMarker); !failed(store.List(Filter{})) {
+	if _, store := build(t, StoreMarker); !fails(store.List(Filter{})) {
 		t.Error("a store was listed")
 	}
 }
 
-func failed[T any](_ T, err error) bool { return err != nil }
+func fails[T any](_ T, err error) bool { return err != nil }
 
 func TestSecretsAreKnownAtAnyDepth(t *testing.T) {
 	for want, names := range map[bool]string{
@@ -108,8 +108,8 @@ func TestNoPathLeavesTheFolderOrFollowsALink(t *testing.T) {
 	defer f.Close()
 	check(errors.Join(os.Symlink("..", outer+"/in/up"), os.Symlink("d/file", outer+"/in/link"), unix.Mkfifo(outer+"/in/pipe", 0o600)))
 	for _, path := range []string{"../outside", outer + "/outside", "up/outside", "up/new", "link", "pipe", "d"} {
-		if !failed(f.Open(path)) || !failed(f.Create(&Entry{Path: path, Kind: File}, strings.NewReader("x"))) || f.Move("d/file", path) == nil {
-			t.Errorf("%s was opened, created or replaced", path)
+		if !fails(f.Open(path)) || strings.Contains(path, "/") && (Writer{Root: f, Room: Unbounded}).Put(&Entry{Path: path, Kind: File}, strings.NewReader("x")) == nil {
+			t.Errorf("%s was opened or written", path)
 		}
 	}
 }
@@ -127,7 +127,7 @@ func TestRemoveCopesWithDepthAndModesAndFollowsNoLink(t *testing.T) {
 	}
 	unix.Close(fd)
 	check(errors.Join(Remove(dir+"/job/"), Remove(dir+"/none/none")))
-	if !failed(os.Lstat(dir+"/job")) || failed(os.Lstat(dir+"/kept/file")) {
+	if !fails(os.Lstat(dir+"/job")) || fails(os.Lstat(dir+"/kept/file")) {
 		t.Error("want job gone, and kept whole")
 	}
 }
@@ -136,7 +136,7 @@ func TestRemoveRefusesAPathWithoutAName(t *testing.T) {
 	dir, _ := build(t, "a/b/file")
 	t.Chdir(dir + "/a/b")
 	for _, path := range []string{"", ".", ".."} {
-		if err := Remove(path); err == nil || failed(os.Lstat(dir+"/a/b/file")) {
+		if err := Remove(path); err == nil || fails(os.Lstat(dir+"/a/b/file")) {
 			t.Fatalf("Remove(%q) gave %v, or deleted the working directory's files", path, err)
 		}
 	}
@@ -149,9 +149,9 @@ func serve(t *testing.T, dir string) *Remote {
 	done := make(chan error)
 	go func() { done <- Serve(theirs, func() (*Root, error) { return OpenRoot(dir) }) }()
 	t.Cleanup(func() {
-		if err := errors.Join(ours.Close(), <-done, theirs.Close()); err != nil {
-			t.Error(err)
-		}
+		check(ours.Close())
+		<-done
+		check(theirs.Close())
 	})
 	return NewRemote(ours)
 }
@@ -186,21 +186,65 @@ func TestARemoteGivesWhatTheFolderDoes(t *testing.T) {
 func TestEntriesThatFormNoTreeAreRefused(t *testing.T) {
 	for _, entries := range [][]Entry{
 		{{Path: "b"}, {Path: "a"}}, {{Path: "a"}, {Path: "a"}}, {{Path: "a/b"}}, {{Path: "a", Kind: Symlink}, {Path: "a/b"}},
+		{{Path: "a", Kind: File, Link: "b"}, {Path: "b", Kind: File}}, {{Path: "a", Kind: Dir}, {Path: "b", Kind: File, Link: "a"}},
 	} {
-		if CheckOrder(entries) == nil {
+		if Check(entries) == nil {
 			t.Errorf("%v passed", entries)
 		}
 	}
 }
 
-func FuzzADecodedEntryIsLocalAndEncodesAsItCame(f *testing.F) {
+func TestAFileThatLosesItsFirstNameGoesByItsNext(t *testing.T) {
+	entries := []Entry{
+		{Path: "a", Kind: Dir}, {Path: "a/f", Kind: File}, {Path: "b", Kind: File, Link: "a/f"},
+		{Path: "c", Kind: File, Link: "a/f"}, {Path: "d", Kind: File, Link: "a/f"},
+	}
+	got := Without(entries, func(e *Entry) bool { return e.Path == "a" || e.Path == "b" })
+	if !slices.Equal(got, []Entry{{Path: "c", Kind: File}, {Path: "d", Kind: File, Link: "c"}}) {
+		t.Errorf("got %+v", got)
+	}
+}
+
+func TestAnImagesEntriesAreStoredAndComparedButNotWritten(t *testing.T) {
+	owned := Entry{Path: "ping", Kind: File, Mode: 0o4755, Attributes: &Attributes{UID: 1, GID: 2, Extended: []Xattr{{"security.capability", "\x00\x01"}}}}
+	entries := []Entry{owned, {Path: "removed", Kind: Whiteout}}
+	decoded := must(Decode(entries[1].Append(owned.Append(nil))))
+	if !reflect.DeepEqual(decoded, entries) {
+		t.Errorf("got %+v", decoded)
+	}
+	decoded[0].Attributes.Extended[0].Value = "other"
+	if plan := NewPlan(entries, decoded, SameHash); !slices.Equal(plan.Actions, []Action{SetMode, 0}) {
+		t.Errorf("the actions are %v", plan.Actions)
+	}
+	_, root := build(t)
+	for _, e := range entries {
+		if err := (Writer{Root: root, Room: Unbounded}).Apply(NewPlan(nil, []Entry{e}, nil), root.Contents); !errors.Is(err, errors.ErrUnsupported) {
+			t.Errorf("%s: %v", e.Path, err)
+		}
+	}
+}
+
+func TestAnEntryOfFormat1DecodesWithTheUsualMode(t *testing.T) {
+	for prefix, want := range map[string]Mode{"\x01\x00": 0o755, "\x02\x00": 0o644, "\x02\x01": 0o755} {
+		stored := []byte(prefix + "\x00\x01" + strings.Repeat("\x00", 2+5*8+32) + "a")
+		if e := must(Decode(stored))[0]; e.Path != "a" || e.Mode != want || !bytes.Equal(e.Append(nil), stored) {
+			t.Errorf("%q gave %+v", prefix, e)
+		}
+	}
+}
+
+func FuzzADecodedEntryIsLocalAndSurvivesEncoding(f *testing.F) {
 	for _, path := range []string{"a/b", "", ".", "/a", "a/../..", "a//b", "a\x00"} {
 		f.Add((&Entry{Path: path, Kind: Symlink, Target: "t", MTime: -1, Stamp: Stamp{1, 2, 3}, Hash: Hash{4}}).Append(nil))
+		f.Add((&Entry{Path: "f", Kind: File, Mode: 0o600, Link: path, Attributes: &Attributes{Extended: []Xattr{{"n", "v"}}}}).Append(nil))
 	}
 	f.Fuzz(func(t *testing.T, input []byte) {
-		e, rest, err := DecodeEntry(input)
-		if err == nil && (!filepath.IsLocal(e.Path) || filepath.Clean("/" + e.Path)[1:] != e.Path || !bytes.Equal(append(e.Append(nil), rest...), input)) {
-			t.Errorf("%q gave %+v", input, e)
+		entries, _ := Decode(input)
+		for _, e := range entries {
+			local := func(path string) bool { return filepath.IsLocal(path) && filepath.Clean("/" + path)[1:] == path }
+			if !local(e.Path) || e.Link != "" && !local(e.Link) || !reflect.DeepEqual(must(Decode(e.Append(nil))), []Entry{e}) {
+				t.Errorf("%q gave %+v", input, e)
+			}
 		}
 	})
 }

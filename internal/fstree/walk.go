@@ -1,121 +1,244 @@
 package fstree
 
 import (
-	"errors"
-	"io/fs"
+	"fmt"
+	"runtime"
 	"slices"
+	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 )
 
-// A Node is an entry met on a walk.
-type Node struct {
-	Entry
-	name string
-	// The node is at the path via, beneath from.
-	from   Root
-	via    string
-	reader *nameReader
+// Bounds on a Listing.
+const (
+	MaxEntries   = 1_000_000
+	MaxExcluded  = 100
+	maxPathBytes = 256 << 20
+)
 
-	// A folder is listed once, for both Holds and the walk into it.
-	listed bool
-	fd     int
-	paths  []string
-}
+// maxWalkers bounds the threads that list one tree.
+const maxWalkers = 8
 
-// list opens the node's folder and reads what is in it. close must follow.
-func (n *Node) list() error {
-	if n.listed {
-		return nil
-	}
-	fd, err := n.from.OpenAt(n.via, listFlags, 0)
-	if err != nil {
-		err = errors.Unwrap(err)
-	} else if n.paths, err = n.reader.paths(fd, n.Path); err != nil {
-		unix.Close(fd)
-	}
-	if err != nil {
-		return &fs.PathError{Op: "list", Path: n.Path + "/", Err: err}
-	}
-	n.listed, n.fd = true, fd
-	return nil
-}
+// ErrTooMany reports a tree that is past those bounds.
+var ErrTooMany = fmt.Errorf("more than %d files and directories, or %d MiB of paths", MaxEntries, maxPathBytes>>20)
 
-func (n *Node) close() {
-	if n.listed {
-		unix.Close(n.fd)
-		n.listed = false
-	}
-}
+// A Verdict says what a walk does with an entry.
+type Verdict uint8
 
-// child describes one of a listed folder's paths.
-func (n *Node) child(path string) (Node, error) {
-	if !ValidPath(path) {
-		return Node{}, &fs.PathError{Op: "stat", Path: path, Err: unix.ENAMETOOLONG}
-	}
-	_, name := Split(path)
-	entry, err := statAt(n.fd, name, path)
-	return Node{Entry: entry, name: name, from: Root{n.fd}, via: name, reader: n.reader}, err
-}
+// The verdicts.
+const (
+	// Skip leaves the entry out.
+	Skip Verdict = iota
+	// Exclude leaves the entry out, and names it in Listing.Excluded.
+	Exclude
+	// Pass walks into a directory, and takes it only if something in it is taken.
+	Pass
+	// Take takes the entry, and walks into it if it is a directory.
+	Take
+	// TakeAlone takes the entry, and does not walk into it.
+	TakeAlone
+)
 
-// Holds reports whether the node is a folder with something of that name in it.
-// It may be called only while the node is being visited.
-func (n *Node) Holds(name string) bool {
-	if n.Kind != Dir {
-		return false
-	}
-	if n.list() != nil { // the right to search it may still be there
-		_, err := n.from.Stat(Join(n.via, name))
-		return err == nil
-	}
-	_, found := slices.BinarySearch(n.paths, Join(n.Path, name))
-	return found
-}
-
-// A Visitor receives a walk. An error from either function ends it.
+// A Visitor steers a walk. An error from either function ends it.
 type Visitor struct {
-	// Visit sees each entry, and says whether to walk into it if it is a folder.
-	Visit func(n *Node) (descend bool, err error)
-	// Unreadable sees each path that could not be examined or listed.
+	// Visit judges each entry. If it is nil, all are taken.
+	Visit func(*Node) (Verdict, error)
+	// Unreadable hears of each path that could not be examined or listed. If it is nil, that is an error.
 	Unreadable func(path string, cause error) error
+	// Parallel lets several threads call the functions, in any order. Without it, the
+	// calling goroutine calls them in the order of Compare.
+	Parallel bool
 }
 
-// Walk visits everything beneath the folder, in the order of Compare and in the
-// calling goroutine. What vanishes meanwhile is passed over.
-func (f *Root) Walk(v Visitor) error {
-	root := Node{Entry: Entry{Kind: Dir}, from: *f, reader: &nameReader{}}
-	defer root.close()
-	return v.walk(&root)
+// A Listing is what a walk took from a tree.
+type Listing struct {
+	Entries  []Entry
+	Excluded []string
 }
 
-func (v Visitor) walk(dir *Node) error {
-	if err := dir.list(); err != nil {
-		return v.failed(dir.Path, err)
+// Walk visits everything beneath the root. What vanishes meanwhile is passed over.
+func (r *Root) Walk(v Visitor) (Listing, error) {
+	w := walk{Visitor: v, root: r, top: Node{Entry: Entry{Kind: Dir}, verdict: Pass}}
+	if v.Parallel {
+		w.spare = min(runtime.GOMAXPROCS(0), maxWalkers) - 1
 	}
-	for _, path := range dir.paths {
-		if err := v.step(dir, path); err != nil {
-			return err
+	w.changed.L, w.waiting = &w.mu, []*Node{&w.top}
+	w.work()
+	w.workers.Wait()
+	if w.err != nil {
+		return Listing{}, w.err
+	}
+	c := collector{firsts: map[Stamp]string{}}
+	c.Entries = slices.Grow(c.Entries, int(w.taken.Load()))
+	c.collect(&w.top)
+	if len(c.Entries) > MaxEntries {
+		return Listing{}, ErrTooMany
+	}
+	return c.Listing, nil
+}
+
+type walk struct {
+	Visitor
+	root             *Root
+	top              Node
+	taken, pathBytes atomic.Int64
+
+	mu      sync.Mutex
+	changed sync.Cond
+	workers sync.WaitGroup
+	spare   int     // workers that may still be started
+	waiting []*Node // directories yet to be visited, which hold no descriptor meanwhile
+	busy    int
+	err     error
+}
+
+// work explores waiting directories until all are done, or one has failed.
+func (w *walk) work() {
+	var reader nameReader
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for w.err == nil && len(w.waiting)+w.busy > 0 {
+		if len(w.waiting) == 0 {
+			w.changed.Wait()
+			continue
 		}
+		dir := w.waiting[len(w.waiting)-1]
+		w.waiting, w.busy = w.waiting[:len(w.waiting)-1], w.busy+1
+		if len(w.waiting) > 0 && w.spare > 0 {
+			w.spare--
+			w.workers.Go(w.work)
+		}
+		w.mu.Unlock()
+		err := w.explore(dir, &reader)
+		w.mu.Lock()
+		w.busy--
+		if w.err == nil {
+			w.err = err
+		}
+		for i := range dir.inside {
+			if w.Parallel && dir.inside[i].Kind == Dir {
+				w.waiting = append(w.waiting, &dir.inside[i])
+			}
+		}
+		w.changed.Broadcast()
 	}
-	return nil
 }
 
-func (v Visitor) step(dir *Node, path string) error {
-	n, err := dir.child(path)
+// explore visits a directory and what is in it. A parallel walk leaves the directories in it for later.
+func (w *walk) explore(dir *Node, reader *nameReader) error {
+	inside, err := w.enter(dir, reader)
 	if err != nil {
-		return v.failed(path, err)
-	}
-	defer n.close()
-	descend, err := v.Visit(&n)
-	if err != nil || !descend || n.Kind != Dir {
 		return err
 	}
-	return v.walk(&n)
+	kept := 0
+	for i := range inside {
+		n := &inside[i]
+		switch {
+		case n.Kind != Dir:
+			err = w.visit(n)
+		case w.Parallel:
+			n.verdict = Take // until it is visited
+		default:
+			err = w.explore(n, reader)
+		}
+		if err != nil {
+			return err
+		}
+		if n.verdict != Skip && (n.verdict != Pass || len(n.inside) > 0) {
+			if kept < i {
+				inside[kept] = *n
+			}
+			kept++
+		}
+	}
+	dir.inside = inside[:kept]
+	if kept < len(inside)/2 { // A walk that takes little must not keep the memory of all that it saw.
+		dir.inside = append([]Node(nil), dir.inside...)
+	}
+	return nil
 }
 
-func (v Visitor) failed(path string, err error) error {
-	if errors.Is(err, fs.ErrNotExist) {
+// enter visits a directory and, if the verdict says so, describes what is in it.
+func (w *walk) enter(dir *Node, reader *nameReader) ([]Node, error) {
+	dir.reading = &reading{root: w.root, reader: reader}
+	defer dir.close()
+	if dir != &w.top {
+		if err := w.visit(dir); err != nil || dir.verdict != Take && dir.verdict != Pass {
+			return nil, err
+		}
+	}
+	if err := dir.list(); err != nil {
+		return nil, w.unreadable("list", dir.Path, err)
+	}
+	inDerived := dir != &w.top && (dir.InDerived || dir.Derived())
+	inside := make([]Node, 0, len(dir.reading.paths))
+	for _, path := range dir.reading.paths {
+		inside = append(inside, Node{Entry: Entry{Path: path}, InDerived: inDerived})
+		n := &inside[len(inside)-1]
+		var err error = unix.ENAMETOOLONG
+		if len(path) <= MaxShortPath || ValidPath(path) {
+			err = w.root.withRights(dir.Path, 0o100, func() error { return n.stat(dir.reading.fd, n.Name()) })
+		}
+		if err == nil {
+			continue
+		}
+		inside = inside[:len(inside)-1]
+		if err := w.unreadable("stat", path, err); err != nil {
+			return nil, err
+		}
+	}
+	return inside, nil
+}
+
+func (w *walk) visit(n *Node) (err error) {
+	n.verdict = Take
+	if w.Visit != nil {
+		n.verdict, err = w.Visit(n)
+	}
+	if n.verdict >= Take && (w.taken.Add(1) > MaxEntries || w.pathBytes.Add(int64(len(n.Path))) > maxPathBytes) {
+		return ErrTooMany
+	}
+	return err
+}
+
+func (w *walk) unreadable(op, path string, cause error) error {
+	if Gone(cause) {
 		return nil
 	}
-	return v.Unreadable(path, err)
+	cause = failed(op, path, cause)
+	if w.Unreadable == nil {
+		return cause
+	}
+	return w.Unreadable(path, cause)
+}
+
+// A collector puts what a walk has taken into the order of Compare, and finds its hard links.
+type collector struct {
+	Listing
+	firsts map[Stamp]string // by inode
+}
+
+func (c *collector) collect(dir *Node) {
+	for i := range dir.inside {
+		n := &dir.inside[i]
+		if n.verdict == Exclude && len(c.Excluded) < MaxExcluded {
+			c.Excluded = append(c.Excluded, n.Path)
+		}
+		if n.verdict < Pass {
+			continue
+		}
+		if n.Shared {
+			n.Link = c.firsts[n.Stamp.inode()]
+			if n.Link == "" {
+				c.firsts[n.Stamp.inode()] = n.Path
+			}
+		}
+		c.Entries = append(c.Entries, n.Entry)
+		before := len(c.Entries)
+		c.collect(n)
+		if n.verdict == Pass && len(c.Entries) == before {
+			c.Entries = c.Entries[:before-1]
+		}
+	}
 }

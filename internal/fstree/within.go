@@ -6,23 +6,21 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 
 	"golang.org/x/sys/unix"
 )
 
-// OpenIf judges the folder that it has opened, and not the path, which symlinks can make say anything.
+// OpenIf judges the directory that it has opened, and not the path, which symlinks can make say anything.
 func OpenIf(path string, judge func(actual string) error) (*Root, error) {
 	// No magic links: /proc/PID/root of a process in another mount namespace
-	// would show its own idea of where the folder is.
-	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{
-		Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_MAGICLINKS,
-	})
+	// would show its own idea of where the directory is.
+	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_MAGICLINKS}
+	fd, err := uninterrupted(func() (int, error) { return unix.Openat2(unix.AT_FDCWD, path, &how) })
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w", path, err)
 	}
 	defer unix.Close(fd)
-	opened := "/proc/self/fd/" + strconv.Itoa(fd)
+	opened := procPath(fd)
 	actual, err := os.Readlink(opened)
 	if err == nil {
 		err = judge(actual)
@@ -30,11 +28,11 @@ func OpenIf(path string, judge func(actual string) error) (*Root, error) {
 	if err != nil {
 		return nil, err
 	}
-	folder, err := OpenRoot(opened)
+	root, err := OpenRoot(opened)
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w", path, errors.Unwrap(err))
 	}
-	return folder, nil
+	return root, nil
 }
 
 // Within reports whether a clean path is one of roots or beneath one, as those are written or as they resolve.
@@ -47,7 +45,7 @@ func Within(path string, roots ...string) bool {
 }
 
 // IsPrivate reports whether a clean, absolute path lies in a secret path or in a store.
-// A filter sees only what is beneath a folder, and so would leave nothing out there.
+// A filter sees only what is beneath a directory, and so would leave nothing out there.
 func IsPrivate(path string) bool {
 	for dir := path; dir != "/"; dir = filepath.Dir(dir) {
 		if _, err := os.Lstat(filepath.Join(dir, StoreMarker)); err == nil {

@@ -28,9 +28,6 @@ func (s *Start) Fields(c *wire.Codec) {
 }
 
 // Fields implements wire.Message.
-func (e *Expect) Fields(c *wire.Codec) { wire.Numbers(c, &e.Entries) }
-
-// Fields implements wire.Message.
 func (s *Skipped) Fields(c *wire.Codec) { wire.Numbers(c, &s.Bytes) }
 
 // Fields implements wire.Message.
@@ -39,11 +36,6 @@ func (e *Exit) Fields(c *wire.Codec) {
 	c.Bools(&e.Killed, &e.WithJob)
 	wire.Numbers(c, &e.MainCPU, &e.CPU)
 	wire.Numbers(c, &e.MaxRSS)
-}
-
-// Fields implements wire.Message.
-func (s *Scanned) Fields(c *wire.Codec) {
-	c.Bools(&s.MoreChanges, &s.MoreDerivedChanges, &s.MoreMatches)
 }
 
 // Fields implements wire.Message.

@@ -41,10 +41,8 @@ func TestEveryFieldArrivesAndNoOtherLengthParses(t *testing.T) {
 	roundTrips[Hello](t)
 	roundTrips[Failure](t)
 	roundTrips[Start](t)
-	roundTrips[Expect](t)
 	roundTrips[Skipped](t)
 	roundTrips[Exit](t)
-	roundTrips[Scanned](t)
 	roundTrips[Size](t)
 	roundTrips[Call](t)
 	roundTrips[Reply](t)
@@ -80,7 +78,7 @@ func FuzzMessages(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, payload []byte) {
 		for _, try := range []func(*testing.T, []byte){
-			isStable[Start], isStable[Size], isStable[Reply], isStable[Exit], isStable[Failure], isStable[Call], isStable[Expect], isStable[Hello], isStable[Skipped], isStable[Scanned],
+			isStable[Start], isStable[Size], isStable[Reply], isStable[Exit], isStable[Failure], isStable[Call], isStable[Hello], isStable[Skipped], isStable[Scan],
 		} {
 			try(t, payload)
 		}

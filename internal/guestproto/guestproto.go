@@ -3,15 +3,14 @@
 //
 //	daemon                           guest agent
 //	                             <-  Hello                  the sandbox is built
-//	Expect, Remove ...           ->                         what a layer has too much
-//	Entry [content], Kept ...    ->                         the snapshot, in order
+//	Fill, then fstree.Send       ->                         the snapshot, or what a layer lacks of it
 //	Start                        ->
 //	                             <-  Started
 //	Stdin, StdinEOF, Signal, Kill -> <- StdinAck, Stdout, Stderr
 //	Resize, Further, Tunnel      -> <- Further, Tunnel
 //	                             <-  Exit                   nothing of the job runs any more
-//	                             <-  Found ..., Scanned
-//	fstree.TypeFetch ...           ->
+//	                             <-  a Scan
+//	fstree.TypeFetch ...         ->
 //	                             <-  content ...
 //	hangs up                         exits
 //
@@ -31,16 +30,13 @@ import (
 )
 
 // Version changes whenever a frame does.
-const Version = 4
+const Version = 6
 
 // The frames. One that has a struct of the same name holds it as a wire.Message.
 const (
 	TypeHello wire.Type = 32 + iota
 	TypeFailure
-	TypeEntry // an encoded fstree.Entry with its hash; a file's content follows
-	TypeExpect
-	TypeKept   // encoded entries that the workspace's layer has already
-	TypeRemove // a path in that layer
+	TypeFill // empty; what fstree.Send sends follows
 	TypeStart
 	TypeStarted
 	TypeStdin    // at most wire.Chunk bytes; the next waits for StdinAck
@@ -53,13 +49,12 @@ const (
 	TypeResize   // a Size
 	TypeFurther
 	TypeTunnel        // of package tunnel, with a Call as each request
-	TypeLend          // one byte, a Part; package mirror's frames follow
-	TypeTakeBack      // the same, and they come in answer
+	TypeLend          // one byte, a Part; what fstree.Send sends follows
+	TypeTakeBack      // the same, and that comes in answer
 	TypeStdoutSkipped // a Skipped
 	TypeStderrSkipped // a Skipped
 	TypeExit
-	TypeFound // one byte of Finding, then an encoded fstree.Entry
-	TypeScanned
+	TypeScanned // the start of a Scan
 )
 
 // Hello opens the exchange.
@@ -98,9 +93,6 @@ const (
 	PartWorkspace Part = iota
 	PartHome
 )
-
-// Expect says how many entries follow.
-type Expect struct{ Entries int }
 
 // Start runs the command.
 type Start struct {
@@ -160,30 +152,4 @@ type Exit struct {
 	// CPU and MaxRSS cover every process that was reaped.
 	CPU    time.Duration
 	MaxRSS int64
-}
-
-// A Finding says why an entry is reported. It is a set of flags.
-type Finding byte
-
-// The findings.
-const (
-	Changed Finding = 1 << iota // added or modified
-	Deleted
-	Derived // in version control data or a cache
-	Matched // by a glob
-)
-
-// Bounds on a scan. Changes in caches are counted apart, so that installing
-// dependencies cannot crowd out the edits.
-const (
-	MaxChanges        = 10_000
-	MaxDerivedChanges = 1_000
-	MaxMatches        = 20_000
-)
-
-// Scanned closes a scan, and says what it could not report.
-type Scanned struct {
-	MoreChanges        bool
-	MoreDerivedChanges bool
-	MoreMatches        bool
 }

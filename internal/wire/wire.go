@@ -16,17 +16,11 @@ import (
 	"syscall"
 )
 
-// A Type says what a frame holds. Types below FirstFree carry file contents.
+// A Type says what a frame holds.
 type Type uint8
 
-const (
-	typeData Type = iota + 1
-	typeEnd
-	typeBroken
-
-	// FirstFree is the lowest type that a protocol may define.
-	FirstFree Type = 8
-)
+// FirstFree is the lowest type that a protocol may define. Those below it are package fstree's.
+const FirstFree Type = 32
 
 const (
 	// MaxPayload bounds a frame. The largest is a command with its environment.
@@ -67,8 +61,7 @@ type Conn struct {
 
 	mu      sync.Mutex
 	w       *bufio.Writer
-	chunk   []byte // SendContent's buffer
-	widened bool   // by SendTrailer
+	widened bool // by SendTrailer
 }
 
 // NewConn frames rw. Closing rw is the way to interrupt the Conn.

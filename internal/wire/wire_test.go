@@ -5,47 +5,13 @@ import (
 	"errors"
 	"io"
 	"os"
-	"strings"
-	"syscall"
 	"testing"
-	"testing/iotest"
 )
 
-func TestBadContentIsNeverTakenForItsEnd(t *testing.T) {
-	for input, want := range map[string]error{
-		"":                         io.ErrUnexpectedEOF,
-		"\x01\x00":                 io.ErrUnexpectedEOF,
-		"\x01\x00\x00\x00\x01":     io.ErrUnexpectedEOF,
-		"\x01\x00\x00\x00\x01x":    io.ErrUnexpectedEOF,
-		"\x01\x00\x80\x00\x01":     ErrProtocol,
-		"\x01\xff\xff\xff\xff":     ErrProtocol,
-		"\x09\x00\x00\x00\x00":     ErrProtocol,
-		"\x03\x00\x00\x00\x00":     ErrProtocol,
-		"\x03\x00\x00\x00\x01\x0d": syscall.EACCES,
-	} {
-		_, read := io.ReadAll(NewConn(bytes.NewBufferString(input)).Content())
-		_, copied := io.Copy(io.Discard, NewConn(bytes.NewBufferString(input)).Content())
-		if !errors.Is(read, want) || !errors.Is(copied, want) {
-			t.Errorf("%q: got %v and %v, want %v", input, read, copied, want)
-		}
-	}
-}
-
-func TestABrokenFileLeavesTheConnectionInStep(t *testing.T) {
-	c, long := NewConn(new(bytes.Buffer)), strings.Repeat("abc", Chunk)
-	readErr, sendErr := c.SendContent(io.MultiReader(strings.NewReader("x"), iotest.ErrReader(errors.New("odd"))))
-	if readErr == nil || sendErr != nil {
-		t.Fatalf("got %v and %v", readErr, sendErr)
-	}
-	readErr, sendErr = c.SendContent(iotest.DataErrReader(strings.NewReader(long)))
-	if err := errors.Join(readErr, sendErr, SendJSON(c, FirstFree, 7)); err != nil {
+func TestAMessageIsCheckedAndBounded(t *testing.T) {
+	c := NewConn(new(bytes.Buffer))
+	if err := SendJSON(c, FirstFree, 7); err != nil {
 		t.Fatal(err)
-	}
-	if got, err := io.ReadAll(c.Content()); string(got) != "x" || !errors.Is(err, syscall.EIO) {
-		t.Errorf("the broken file gave %q, %v", got, err)
-	}
-	if got, err := io.ReadAll(c.Content()); string(got) != long || err != nil {
-		t.Errorf("the next gave %d bytes, %v", len(got), err)
 	}
 	f, _ := c.Recv()
 	if n, err := Decode[int](f); n != 7 || err != nil {

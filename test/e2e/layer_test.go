@@ -19,7 +19,8 @@ func largeProject(t *testing.T, owner user) string {
 	dir := owner.folder(t)
 	owner.sh(t, dir, `mkdir -p bulk src/deep/er twin1/in twin2/in empty long$(seq -f /segment%g 36 | tr -d '\n'); (cd bulk; touch $(seq 500))
 		echo main >src/main.c; echo note >src/deep/er/note; echo hidden >src/hidden; printf '#!/bin/sh\necho ran\n' >run; chmod +x run
-		echo 1 >twin1/in/same; echo 2 >twin2/in/same; ln -s src/main.c link; find . -exec touch -hd 2020-01-01 {} +`)
+		echo 1 >twin1/in/same; echo 2 >twin2/in/same; ln -s src/main.c link
+		echo both >linked; ln linked bulk/linked; echo mine >private; chmod 600 private; mkdir shut; touch shut/f; chmod 555 shut; find . -exec touch -hd 2020-01-01 {} +`)
 	return dir
 }
 
@@ -82,7 +83,8 @@ func TestAJobOnALayerDoesAsOnACopy(t *testing.T) {
 	for text, changes := range map[string]int{
 		"./run; " + describeWorkspace:                                                                                        0,
 		"echo edit >src/deep/er/note; touch -d 2020-01-01 src/deep/er/note":                                                  1, // the same size and time
-		"touch src/main.c; chmod g+w run; : >>src/hidden":                                                                    0,
+		"echo more >>linked; cat bulk/linked; chmod 644 private; chmod 755 shut":                                             3,
+		"touch src/main.c; chmod g+w run; chmod g-w run; : >>src/hidden":                                                     0,
 		"chmod -x run; ln -sfn run link; echo new >empty/new":                                                                3,
 		"rm -r src; mkdir -p src/deep; echo main >src/main.c":                                                                2,
 		"rm -r src/deep; echo >src/deep; rm run; mkdir run; echo >run/x":                                                     4,

@@ -7,14 +7,14 @@ import (
 	"io"
 	"net/url"
 	"path/filepath"
+	"slices"
+	"strings"
 	"unicode/utf8"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
-	"github.com/agent-runner/agent-runner/daemon/internal/guest"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -48,15 +48,16 @@ func (c *Collection) skip(path, reason string) {
 
 // Collect fetches the scan's matches into dir. With an error, it returns what
 // it had by then.
-func Collect(session *guest.Session, scan *guest.Scan, rules Rules, dir string) (*Collection, error) {
+func Collect(contents fstree.Contents, scan *guestproto.Scan, rules Rules, dir string) (*Collection, error) {
 	c := &Collection{}
 	if scan.MoreMatches { // first, so that it is listed
 		c.skip("**", fmt.Sprintf("some matches were not examined: there are more than %d, or a folder is unreadable or too deep", guestproto.MaxMatches))
 	}
-	var wanted []*guest.Found
-	for i := range scan.Found {
-		f := &scan.Found[i]
-		if f.Finding&guestproto.Matched == 0 || !rules.Globs.Match(f.Path) {
+	slices.SortFunc(scan.Matches, func(a, b fstree.Entry) int { return strings.Compare(a.Path, b.Path) })
+	var wanted []*fstree.Entry
+	for i := range scan.Matches {
+		f := &scan.Matches[i]
+		if !rules.Globs.Match(f.Path) {
 			continue
 		}
 		if reason := rules.admit(f, dir); reason != "" {
@@ -65,7 +66,7 @@ func Collect(session *guest.Session, scan *guest.Scan, rules Rules, dir string) 
 			wanted = append(wanted, f)
 		}
 	}
-	return c, session.Fetch(wanted, func(f *guest.Found, content io.Reader) error {
+	return c, contents.Of(wanted, func(f *fstree.Entry, content io.Reader) error {
 		temp, err := atomicfile.Temp(dir)
 		if err != nil {
 			return err
@@ -73,7 +74,7 @@ func Collect(session *guest.Session, scan *guest.Scan, rules Rules, dir string) 
 		hash, size, err := fstree.CopyHashed(temp, content)
 		// The guest cannot make a symlink here, so a valid path stays inside dir.
 		err = atomicfile.Commit(temp, filepath.Join(dir, f.Path), err)
-		if broken, ok := errors.AsType[*wire.BrokenError](err); ok {
+		if broken, ok := errors.AsType[*fstree.BrokenError](err); ok {
 			c.skip(f.Path, "unreadable: "+broken.Error())
 			return nil
 		}
@@ -90,7 +91,7 @@ func describe(path string, size int64, hash fstree.Hash, dir string) rpc.Artifac
 }
 
 // admit takes a file's share of the limits, or says why it cannot have one.
-func (r *Rules) admit(f *guest.Found, dir string) (refusal string) {
+func (r *Rules) admit(f *fstree.Entry, dir string) (refusal string) {
 	const indentation = 48 // of an artifact's lines in result.json
 	listed, _ := codec.Indent(describe(f.Path, f.Size, fstree.Hash{}, dir))
 	switch {
@@ -104,7 +105,7 @@ func (r *Rules) admit(f *guest.Found, dir string) (refusal string) {
 		return "not a regular file"
 	case !utf8.ValidString(f.Path):
 		return "the name is not UTF-8"
-	case len(dir)+len(f.Path) >= fstree.MaxPath:
+	case len(dir)+len(f.Path) >= fstree.MaxShortPath:
 		return "the path is too long"
 	case f.Size > r.MaxFileBytes:
 		return "larger than limits.max_artifact_file_bytes"

@@ -16,11 +16,9 @@ import (
 	"unicode/utf8"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
-	"github.com/agent-runner/agent-runner/daemon/internal/guest"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -37,30 +35,55 @@ const (
 	maxLeftOutPaths = 5
 )
 
-func kindOf(f *guest.Found, before *snapshot.Snapshot) (kind rpc.ChangeKind, old *fstree.Entry) {
-	if old = before.Find(f.Path); old != nil && old.Kind == fstree.Dir {
-		old = nil
+// A sides is one path before and after a job. Nil means that nothing of the kind in question was there.
+type sides struct{ old, now *fstree.Entry }
+
+// split returns what has happened at a path to a file or symlink, and what to a directory.
+func split(f *guestproto.Found, before *snapshot.Snapshot) (file, dir sides) {
+	if old := before.Find(f.Path); old != nil && old.Kind == fstree.Dir {
+		dir.old = old
+	} else if old != nil && old.Kind != fstree.FIFO {
+		file.old = old
 	}
-	changed := f.Finding&guestproto.Changed != 0 && (f.Kind == fstree.File || f.Kind == fstree.Symlink)
 	switch {
-	case f.Finding&guestproto.Deleted != 0 && old != nil:
-		return rpc.Deleted, old
-	case changed && old != nil:
-		return rpc.Modified, old
-	case changed:
-		return rpc.Added, nil
+	case f.Deleted:
+	case f.Kind == fstree.Dir:
+		dir.now = &f.Entry
+	case f.Kind == fstree.File, f.Kind == fstree.Symlink:
+		file.now = &f.Entry
 	}
-	return "", nil
+	return file, dir
+}
+
+func (s sides) kind() rpc.ChangeKind {
+	switch {
+	case s.old != nil && s.now != nil:
+		return rpc.Modified
+	case s.old != nil:
+		return rpc.Deleted
+	case s.now != nil:
+		return rpc.Added
+	}
+	return ""
+}
+
+func (s sides) change(path string) rpc.FileChange {
+	change := rpc.FileChange{Path: path, Before: stateOf(s.old), After: stateOf(s.now)}
+	if !utf8.ValidString(path) {
+		change.RawPath = []byte(path)
+	}
+	return change
 }
 
 // List returns the changes for a result. If there are too many, those in caches go first.
-func List(scan *guest.Scan, before *snapshot.Snapshot) (list []rpc.Change, truncated bool) {
+func List(scan *guestproto.Scan, before *snapshot.Snapshot) (list []rpc.Change, truncated bool) {
 	var derived []rpc.Change
-	for i := range scan.Found {
-		f := &scan.Found[i]
-		switch kind, _ := kindOf(f, before); {
+	for i := range scan.Changes {
+		f := &scan.Changes[i]
+		file, _ := split(f, before)
+		switch kind := file.kind(); {
 		case kind == "":
-		case f.Finding&guestproto.Derived != 0:
+		case f.Derived:
 			derived = append(derived, rpc.Change{Path: f.Path, Kind: kind})
 		default:
 			list = append(list, rpc.Change{Path: f.Path, Kind: kind})
@@ -73,29 +96,24 @@ func List(scan *guest.Scan, before *snapshot.Snapshot) (list []rpc.Change, trunc
 	return list, truncated
 }
 
-// A Fetcher reads the files of a scan, as guest.Session does.
-type Fetcher interface {
-	Fetch(files []*guest.Found, use func(f *guest.Found, content io.Reader) error) error
-}
-
-// Keep fetches the changed files into dir, which it makes only if there are any.
-func Keep(session Fetcher, scan *guest.Scan, before *snapshot.Snapshot, dir string) error {
-	k := keeper{dir: dir, room: MaxBytes, pending: map[*guest.Found]rpc.FileChange{}}
+// Keep fetches the changed files into dir, which it makes only if there are any changes.
+func Keep(contents fstree.Contents, scan *guestproto.Scan, before *snapshot.Snapshot, dir string) error {
+	k := keeper{dir: dir, room: MaxBytes, before: before}
 	if scan.MoreChanges {
-		k.set.Incomplete = fmt.Sprintf("more than %d files changed, or a folder is unreadable or too deep", guestproto.MaxChanges)
+		k.set.Incomplete = fmt.Sprintf("more than %d files changed, or a directory is unreadable or too deep", guestproto.MaxChanges)
 	}
-	for i := range scan.Found {
-		if err := k.consider(&scan.Found[i], before); err != nil {
+	for i := range scan.Changes {
+		if err := k.consider(&scan.Changes[i]); err != nil {
 			return err
 		}
 	}
-	if err := session.Fetch(k.wanted, k.receive); err != nil {
+	if err := contents.Of(k.wanted, k.receive); err != nil {
 		return err
 	}
-	if err := k.findMoves(session); err != nil {
+	if err := k.findMoves(contents); err != nil {
 		return err
 	}
-	if len(k.set.Files) == 0 && k.set.LeftOut == 0 && k.set.Incomplete == "" {
+	if len(k.set.Files)+len(k.set.Directories) == 0 && k.set.LeftOut == 0 && k.set.Incomplete == "" {
 		return nil
 	}
 	slices.SortFunc(k.set.Files, func(a, b rpc.FileChange) int { return strings.Compare(a.ExactPath(), b.ExactPath()) })
@@ -104,65 +122,63 @@ func Keep(session Fetcher, scan *guest.Scan, before *snapshot.Snapshot, dir stri
 
 type keeper struct {
 	dir     string
+	before  *snapshot.Snapshot
 	set     rpc.ChangeSet
 	room    int64
-	wanted  []*guest.Found
-	pending map[*guest.Found]rpc.FileChange
-	leftOut []*guest.Found
+	wanted  []*fstree.Entry
+	leftOut []*fstree.Entry
 }
 
-func (k *keeper) consider(f *guest.Found, before *snapshot.Snapshot) error {
-	kind, old := kindOf(f, before)
-	if kind == "" {
-		return nil
-	}
+func (k *keeper) consider(f *guestproto.Found) error {
+	file, dir := split(f, k.before)
 	// A secret path that the request brought on purpose is a file like any other.
-	if f.Finding&guestproto.Derived != 0 || fstree.IsVCS(f.Path) || old == nil && fstree.IsSecret(f.Path) {
-		if k.set.LeftOut++; len(k.set.LeftOutPaths) < maxLeftOutPaths {
-			k.set.LeftOutPaths = append(k.set.LeftOutPaths, f.Path)
-		}
-		if kind != rpc.Deleted && f.Kind == fstree.File && f.Size > 0 && !fstree.IsVCS(f.Path) {
-			k.leftOut = append(k.leftOut, f)
-		}
-		return nil
-	}
-	change := rpc.FileChange{Path: f.Path, Before: stateOf(old)}
-	if !utf8.ValidString(f.Path) {
-		change.RawPath = []byte(f.Path)
+	isLeftOut := f.Derived || fstree.IsVCS(f.Path) || file.old == nil && dir.old == nil && fstree.IsSecret(f.Path)
+	if dir.kind() != "" && !isLeftOut {
+		k.set.Directories = append(k.set.Directories, dir.change(f.Path))
 	}
 	switch {
-	case kind == rpc.Deleted:
+	case file.kind() == "":
+	case isLeftOut:
+		k.leaveOut(f.Path, file.now)
+	case file.now == nil:
+		k.set.Files = append(k.set.Files, file.change(f.Path))
 	case f.Kind == fstree.Symlink:
-		change.After = stateOf(&f.Entry)
-		if err := atomicfile.Write(filepath.Join(k.dir, change.After.SHA256), []byte(f.Target)); err != nil {
-			return err
-		}
+		change := file.change(f.Path)
+		k.set.Files = append(k.set.Files, change)
+		return atomicfile.Write(filepath.Join(k.dir, change.After.SHA256), []byte(f.Target))
 	case f.Size > k.room:
 		k.lack(f.Path, fmt.Sprintf("does not fit into the %d MiB that are kept", MaxBytes>>20))
-		return nil
 	default:
 		k.room -= f.Size
-		k.wanted, k.pending[f] = append(k.wanted, f), change
-		return nil
+		k.wanted = append(k.wanted, file.now)
 	}
-	k.set.Files = append(k.set.Files, change)
 	return nil
+}
+
+func (k *keeper) leaveOut(path string, now *fstree.Entry) {
+	k.set.LeftOut++
+	if len(k.set.LeftOutPaths) < maxLeftOutPaths {
+		k.set.LeftOutPaths = append(k.set.LeftOutPaths, path)
+	}
+	if now != nil && now.Size > 0 && !fstree.IsVCS(path) {
+		k.leftOut = append(k.leftOut, now)
+	}
 }
 
 // findMoves looks for a deleted file among those that are left out. To apply
 // only the deletion of such a move would lose the file.
-func (k *keeper) findMoves(session Fetcher) error {
+func (k *keeper) findMoves(contents fstree.Contents) error {
 	sizes, deleted := map[int64]bool{}, map[string]string{}
 	for _, change := range k.set.Files {
 		if change.After == nil {
 			sizes[change.Before.SizeBytes], deleted[change.Before.SHA256] = true, change.Path
 		}
 	}
-	suspects := slices.DeleteFunc(k.leftOut, func(f *guest.Found) bool { return !sizes[f.Size] })
-	return session.Fetch(suspects, func(f *guest.Found, content io.Reader) error {
-		hash, _, _ := fstree.CopyHashed(io.Discard, content) // Fetch sees any error that matters again
+	suspects := slices.DeleteFunc(k.leftOut, func(e *fstree.Entry) bool { return !sizes[e.Size] })
+	return contents.Of(suspects, func(e *fstree.Entry, content io.Reader) error {
+		hash, _, _ := fstree.CopyHashed(io.Discard, content) // The contents meet any error that matters again.
 		if from, moved := deleted[hash.String()]; moved {
-			k.lack(from, fmt.Sprintf("was moved to %q, a cache or secret path, which is not kept", f.Path))
+			k.lack(from, fmt.Sprintf("was moved to %q, a cache or secret path, which is not kept", e.Path))
 		}
 		return nil
 	})
@@ -174,34 +190,38 @@ func (k *keeper) lack(path, why string) {
 	}
 }
 
-func (k *keeper) receive(f *guest.Found, content io.Reader) error {
+func (k *keeper) receive(e *fstree.Entry, content io.Reader) error {
 	temp, err := atomicfile.Temp(k.dir)
 	if err != nil {
 		return err
 	}
-	after := f.Entry
+	after := guestproto.Found{Entry: *e}
 	after.Hash, after.Size, err = fstree.CopyHashed(temp, content)
 	err = atomicfile.Commit(temp, filepath.Join(k.dir, after.Hash.String()), err)
-	if _, broken := errors.AsType[*wire.BrokenError](err); broken {
-		k.lack(f.Path, "is unreadable")
+	if _, broken := errors.AsType[*fstree.BrokenError](err); broken {
+		k.lack(e.Path, "is unreadable")
 		return nil
 	}
-	change := k.pending[f]
-	change.After = stateOf(&after)
-	k.set.Files = append(k.set.Files, change)
+	file, _ := split(&after, k.before)
+	k.set.Files = append(k.set.Files, file.change(e.Path))
 	return err
 }
 
 func stateOf(e *fstree.Entry) *rpc.FileState {
-	switch {
-	case e == nil:
+	if e == nil {
 		return nil
-	case e.Kind == fstree.Symlink:
-		return &rpc.FileState{Kind: rpc.KindSymlink, SizeBytes: int64(len(e.Target)), SHA256: fstree.Hash(sha256.Sum256([]byte(e.Target))).String()}
-	case e.Exec:
-		return &rpc.FileState{Kind: rpc.KindExecutable, SizeBytes: e.Size, SHA256: e.Hash.String()}
 	}
-	return &rpc.FileState{Kind: rpc.KindFile, SizeBytes: e.Size, SHA256: e.Hash.String()}
+	if e.Kind == fstree.Symlink {
+		return &rpc.FileState{Kind: rpc.KindSymlink, SizeBytes: int64(len(e.Target)), SHA256: fstree.Hash(sha256.Sum256([]byte(e.Target))).String()}
+	}
+	mode := fmt.Sprintf("%04o", e.Mode&0o777)
+	switch {
+	case e.Kind == fstree.Dir:
+		return &rpc.FileState{Kind: rpc.KindDirectory, Mode: mode}
+	case e.Exec():
+		return &rpc.FileState{Kind: rpc.KindExecutable, SizeBytes: e.Size, SHA256: e.Hash.String(), Mode: mode}
+	}
+	return &rpc.FileState{Kind: rpc.KindFile, SizeBytes: e.Size, SHA256: e.Hash.String(), Mode: mode}
 }
 
 // Load returns the changes that Keep left in dir, for a job with that result.

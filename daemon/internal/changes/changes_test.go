@@ -1,11 +1,9 @@
 package changes
 
 import (
-	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
-	"io"
-	"maps"
 	"math/rand/v2"
 	"os"
 	"os/exec"
@@ -15,11 +13,9 @@ import (
 	"testing"
 	"unicode/utf8"
 
-	"github.com/agent-runner/agent-runner/daemon/internal/guest"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -54,45 +50,28 @@ func take(t *testing.T, dir string) *snapshot.Snapshot {
 	return s
 }
 
-// keep runs Keep against a guest that answers with the contents, in order. A nil one is unreadable.
-func keep(t *testing.T, scan *guest.Scan, before *snapshot.Snapshot, contents ...io.Reader) (*rpc.ChangeSet, string) {
+// keep runs Keep on a tree that has the given files. Any other is unreadable.
+func keep(t *testing.T, scan *guestproto.Scan, before *snapshot.Snapshot, now files) (*rpc.ChangeSet, string) {
 	t.Helper()
-	var answers bytes.Buffer
-	conn, dir := wire.NewConn(&answers), t.TempDir()
-	check(conn.SendMessage(guestproto.TypeHello, &guestproto.Hello{Version: guestproto.Version}))
-	for _, content := range contents {
-		if content == nil {
-			check(conn.SendBroken(os.ErrPermission))
-		} else {
-			check(errors.Join(conn.SendContent(content)))
-		}
-	}
-	check(conn.Flush())
-	check(Keep(must(guest.Open(struct {
-		io.Reader
-		io.Writer
-	}{&answers, io.Discard})), scan, before, dir))
+	root, dir := must(fstree.OpenRoot(now.write(t))), t.TempDir()
+	defer root.Close()
+	check(Keep(root.Contents, scan, before, dir))
 	return must(Load(dir, &rpc.RunJobResult{})), dir
+}
+
+func scanBetween(before, after *snapshot.Snapshot) *guestproto.Scan {
+	var scan guestproto.Scan
+	for c := range fstree.Diff(before.Entries, after.Entries, fstree.SameHash) {
+		scan.Note(c, false)
+	}
+	return &scan
 }
 
 func checkPatch(t *testing.T, from, to files) {
 	t.Helper()
 	work := from.write(t)
 	before, after := take(t, work), take(t, to.write(t))
-	var scan guest.Scan
-	var contents []io.Reader
-	all := maps.Clone(from)
-	maps.Copy(all, to)
-	for _, path := range slices.Sorted(maps.Keys(all)) {
-		if now, exists := to[path]; !exists {
-			scan.Found = append(scan.Found, guest.Found{Entry: *before.Find(path), Finding: guestproto.Deleted})
-		} else if now != from[path] {
-			if scan.Found = append(scan.Found, guest.Found{Entry: *after.Find(path), Finding: guestproto.Changed}); now.kind != rpc.KindSymlink {
-				contents = append(contents, strings.NewReader(now.content))
-			}
-		}
-	}
-	set, dir := keep(t, &scan, before, contents...)
+	set, dir := keep(t, scanBetween(before, after), before, to)
 	patch := must(Patch(set, dir, before))
 	git := exec.CommandContext(t.Context(), "git", "apply", "--whitespace=nowarn")
 	git.Dir, git.Stdin = work, strings.NewReader(patch)
@@ -140,16 +119,33 @@ func TestGitApplyTurnsAnyTreeIntoTheOther(t *testing.T) {
 	}
 }
 
-func changed(path string, size int64, also guestproto.Finding) guest.Found {
-	return guest.Found{Entry: fstree.Entry{Path: path, Kind: fstree.File, Size: size}, Finding: guestproto.Changed | also}
+func changed(path string, size int64, derived bool) guestproto.Found {
+	return guestproto.Found{Entry: fstree.Entry{Path: path, Kind: fstree.File, Mode: 0o644, Size: size}, Derived: derived}
+}
+
+func TestPermissionsAndDirectoriesAreChangesThatNoPatchShows(t *testing.T) {
+	both := files{"f": {rpc.KindFile, "text"}, "old/g": {rpc.KindFile, "text"}, "kept/h": {rpc.KindFile, "text"}}
+	before, work := take(t, both.write(t)), both.write(t)
+	check(errors.Join(os.Chmod(work+"/f", 0o600), os.Chmod(work+"/kept", 0o700), os.RemoveAll(work+"/old"), os.Mkdir(work+"/new", 0o700)))
+	set, dir := keep(t, scanBetween(before, take(t, work)), before, both)
+	var got []string
+	for _, c := range slices.Concat(set.Files, set.Directories) {
+		got = append(got, fmt.Sprint(c.Path, " ", c.Before != nil, " ", cmp.Or(c.After, &rpc.FileState{Mode: "gone"}).Mode))
+	}
+	if want := []string{"f true 0600", "old/g true gone", "kept true 0700", "new false 0700", "old true gone"}; !slices.Equal(got, want) {
+		t.Errorf("got %q", got)
+	}
+	if patch := must(Patch(set, dir, before)); strings.Count(patch, "diff --git") != 1 {
+		t.Errorf("the patch is\n%s", patch)
+	}
 }
 
 func TestWhatIsNotKeptIsAccountedFor(t *testing.T) {
 	before := take(t, files{".env.test": {rpc.KindFile, "old"}}.write(t))
-	set, dir := keep(t, &guest.Scan{Found: []guest.Found{
-		changed(".env", 1, 0), changed(".env.test", 1, 0), changed(".git/config", 1, 0), changed("cache", 1, guestproto.Derived),
-		changed("huge", MaxBytes+1, 0), changed("unreadable", 1, 0),
-	}}, before, strings.NewReader("x"), nil)
+	set, dir := keep(t, &guestproto.Scan{Changes: []guestproto.Found{
+		changed(".env", 1, false), changed(".env.test", 1, false), changed(".git/config", 1, false), changed("cache", 1, true),
+		changed("huge", MaxBytes+1, false), changed("unreadable", 1, false),
+	}}, before, files{".env.test": {rpc.KindFile, "x"}})
 	if len(set.Files) != 1 || set.Files[0].Path != ".env.test" || set.LeftOut != 3 || !strings.Contains(set.Incomplete, "huge") {
 		t.Fatalf("got %+v", set)
 	}
@@ -163,11 +159,11 @@ func TestWhatIsNotKeptIsAccountedFor(t *testing.T) {
 }
 
 func TestCachesDoNotCrowdEditsOutOfTheList(t *testing.T) {
-	var scan guest.Scan
+	var scan guestproto.Scan
 	for i := range MaxListed {
-		scan.Found = append(scan.Found, changed(fmt.Sprintf("cache/%04d", i), 0, guestproto.Derived))
+		scan.Changes = append(scan.Changes, changed(fmt.Sprintf("cache/%04d", i), 0, true))
 	}
-	scan.Found = append(scan.Found, changed("edit", 0, 0))
+	scan.Changes = append(scan.Changes, changed("edit", 0, false))
 	if list, truncated := List(&scan, &snapshot.Snapshot{}); !truncated || len(list) != MaxListed || list[MaxListed-1] != (rpc.Change{Path: "edit", Kind: rpc.Added}) {
 		t.Errorf("got %d changes that end in %v, truncated %v", len(list), list[len(list)-1], truncated)
 	}

@@ -108,6 +108,9 @@ func readSide(state *rpc.FileState, open func() (io.ReadCloser, error), hold int
 }
 
 func writeFile(patch *strings.Builder, path string, from, to side) error {
+	if from.mode == to.mode && from.blob == to.blob { // Only permissions have changed, which git has no form for.
+		return nil
+	}
 	a, b := quote("a/"+path), quote("b/"+path)
 	fmt.Fprintf(patch, "diff --git %s %s\n", a, b)
 	sameMode := ""

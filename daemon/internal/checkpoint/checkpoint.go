@@ -1,32 +1,20 @@
 // Package checkpoint keeps exact copies of a workspace in its owner's content
-// store: Take makes one, and Restore brings it back. Removing its folder deletes it.
+// store: Take makes one, and Restore brings it back. Removing its directory deletes it.
 //
-// A checkpoint is a snapshot, and beside that the modes which a snapshot drops. A
-// file's further names are in the snapshot as symlinks to its first, and marked
-// among the modes.
+// A checkpoint is a snapshot that no filter has touched, and a record beside it.
 package checkpoint
 
 import (
-	"crypto/sha256"
-	"encoding/binary"
-	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/internal/fstree"
-	"github.com/agent-runner/agent-runner/internal/mirror"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-const (
-	recordName = "checkpoint.json"
-	// modesName holds two bytes for each of the snapshot's entries.
-	modesName = "modes"
-	hardLink  = 1 << 15
-)
+const recordName = "checkpoint.json"
 
 // Options say where a checkpoint is.
 type Options struct {
@@ -39,10 +27,12 @@ type Options struct {
 	// changed since its last checkpoint are not read again.
 	CacheKey string
 	// MaxBytes, unless zero, bounds the sum of the files' sizes, holes included.
-	// Past it, the error is mirror.ErrTooLarge.
+	// Past it, the error is fstree.ErrTooLarge.
 	MaxBytes int64
 	// Room is for Restore, with the same error.
 	Room Room
+	// Starting, unless nil, is called by Restore just before its first change.
+	Starting func() error
 }
 
 func (o *Options) maxBytes() int64 {
@@ -54,14 +44,15 @@ func (o *Options) maxBytes() int64 {
 }
 
 func (o *Options) tooLarge() error {
-	return fmt.Errorf("%w (%d bytes)", mirror.ErrTooLarge, o.MaxBytes)
+	return fmt.Errorf("%w (%d bytes)", fstree.ErrTooLarge, o.MaxBytes)
 }
 
 type record struct {
-	CreatedAt   time.Time `json:"created_at"`
-	Entries     int       `json:"entries"`
-	SizeBytes   int64     `json:"size_bytes"`
-	ModesSHA256 string    `json:"modes_sha256"`
+	CreatedAt time.Time `json:"created_at"`
+	Entries   int       `json:"entries"`
+	SizeBytes int64     `json:"size_bytes"`
+	// ModesSHA256 is set in a checkpoint of format 1.
+	ModesSHA256 string `json:"modes_sha256,omitzero"`
 }
 
 func (r *record) describe(dir string) *rpc.Checkpoint {
@@ -81,62 +72,12 @@ func readRecord(dir string) (*record, error) {
 	return atomicfile.ReadJSON[record](filepath.Join(dir, recordName))
 }
 
-// flatten returns what a snapshot is to hold of e.
-func flatten(e *mirror.Entry) fstree.Entry {
-	if e.Link != "" {
-		return fstree.Entry{Path: e.Path, Kind: fstree.Symlink, Target: e.Link}
-	}
-	return e.Entry
-}
-
-// writeRecord completes the snapshot in dir, which has stored what of listed was still there.
-func writeRecord(dir string, listed []mirror.Entry, stored []fstree.Entry) (*record, error) {
-	r := &record{CreatedAt: time.Now().UTC(), Entries: len(stored)}
-	modes := make([]byte, 0, 2*len(stored))
-	for i := range stored {
-		for listed[0].Path != stored[i].Path {
-			listed = listed[1:]
+func writeRecord(dir string, entries []fstree.Entry) (*record, error) {
+	r := &record{CreatedAt: time.Now().UTC(), Entries: len(entries)}
+	for i := range entries {
+		if entries[i].HasContent() {
+			r.SizeBytes += entries[i].Size
 		}
-		mode := uint16(listed[0].Mode & mirror.Copied)
-		if first := listed[0].Link; first != "" {
-			if _, found := fstree.Find(stored, first); !found {
-				return nil, fmt.Errorf("%w: %q", errLinkLost, first)
-			}
-			mode = hardLink
-		}
-		modes, r.SizeBytes = binary.BigEndian.AppendUint16(modes, mode), r.SizeBytes+stored[i].Size
-	}
-	r.ModesSHA256 = fstree.Hash(sha256.Sum256(modes)).String()
-	if err := atomicfile.Create(filepath.Join(dir, modesName), modes); err != nil {
-		return nil, err
 	}
 	return r, atomicfile.WriteJSON(filepath.Join(dir, recordName), r)
-}
-
-var errLinkLost = errors.New("a hard link was removed while the checkpoint was being taken")
-
-// entries is the inverse of flatten and writeRecord.
-func (r *record) entries(dir string, stored []fstree.Entry) ([]mirror.Entry, error) {
-	modes, err := os.ReadFile(filepath.Join(dir, modesName))
-	if err != nil {
-		return nil, err
-	}
-	if len(modes) != 2*len(stored) || fstree.Hash(sha256.Sum256(modes)).String() != r.ModesSHA256 {
-		return nil, errors.New("its modes do not match its record")
-	}
-	entries := make([]mirror.Entry, len(stored))
-	for i, e := range stored {
-		mode := binary.BigEndian.Uint16(modes[2*i:])
-		if mode != hardLink {
-			entries[i] = mirror.Entry{Entry: e, Mode: mirror.Mode(mode)}
-			continue
-		}
-		first, found := fstree.Find(stored[:i], e.Target)
-		if !found || stored[first].Kind != fstree.File {
-			return nil, fmt.Errorf("%q is a link to no file", e.Path)
-		}
-		entries[i] = entries[first]
-		entries[i].Path, entries[i].Link = e.Path, e.Target
-	}
-	return entries, nil
 }

@@ -17,25 +17,24 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
-	"github.com/agent-runner/agent-runner/internal/mirror"
-	"github.com/agent-runner/agent-runner/internal/mirror/mirrortest"
+	"github.com/agent-runner/agent-runner/internal/fstree/fstreetest"
 )
 
-var check = mirrortest.Check
+var check = fstreetest.Check
 
-func must[T any](v T, err error) T { return mirrortest.Must(v, err) }
+func must[T any](v T, err error) T { return fstreetest.Must(v, err) }
 
 // newTree prefers memory: each Take and Restore syncs a file system, and the disk's is shared.
-func newTree(t *testing.T) *mirrortest.Tree {
+func newTree(t *testing.T) *fstreetest.Tree {
 	t.Helper()
 	if unix.Access("/dev/shm", unix.W_OK) == nil {
-		return mirrortest.In(t, "/dev/shm")
+		return fstreetest.In(t, "/dev/shm")
 	}
-	return mirrortest.New(t)
+	return fstreetest.New(t)
 }
 
 // A shelf is a store's folder.
-type shelf struct{ *mirrortest.Tree }
+type shelf struct{ *fstreetest.Tree }
 
 func (s shelf) named(name string) Options {
 	return Options{Dir: s.Path("workspaces/w/checkpoints/" + name), RunsDir: s.Path("runs"), CacheKey: "w", MaxBytes: 1 << 30}
@@ -48,7 +47,7 @@ func (s shelf) object(text string) string {
 	return s.Path("content/" + hash[:2] + "/" + hash[2:])
 }
 
-func TestUnprivileged(t *testing.T) { mirrortest.RerunUnprivileged(t) }
+func TestUnprivileged(t *testing.T) { fstreetest.RerunUnprivileged(t) }
 
 func TestRestoreAndForkEqualTheOriginalAfterRandomEdits(t *testing.T) {
 	for seed := range uint64(12) {
@@ -65,7 +64,7 @@ func TestRestoreAndForkEqualTheOriginalAfterRandomEdits(t *testing.T) {
 				work.Expect(t, states[i])
 			}
 			for _, i := range r.Perm(len(states)) {
-				for _, into := range []*mirrortest.Tree{work, fork} {
+				for _, into := range []*fstreetest.Tree{work, fork} {
 					must(Restore(t.Context(), into.Root, s.named(fmt.Sprint(i))))
 					into.Expect(t, states[i])
 				}
@@ -91,10 +90,11 @@ func TestAProjectSurvives(t *testing.T) {
 		return all
 	}
 	before, untouched := inodes(), work.Status(".ssh/id_rsa").Ctim
-	work.Shell(`rm -rf .venv site/pkg/lib.py; cp store/lib.py site/pkg; chmod 4777 .git/HEAD
+	work.Shell(`rm -rf .venv site/pkg/lib.py; cp store/lib.py site/pkg; rm pipe; mkfifo later; chmod 4777 .git/HEAD
 		chmod u+w mod/x@v1; mkdir -p mod/x@v1/new/in; chmod 0 mod/x@v1/new/in mod/x@v1/new; chmod u-w mod/x@v1`)
 	check(os.MkdirAll(work.Path("site/"+strings.Repeat("deep/", 300)), 0o700))
-	for _, into := range []*mirrortest.Tree{work, fork} {
+	check(unix.Mknod(work.Path("socket"), unix.S_IFSOCK|0o600, 0))
+	for _, into := range []*fstreetest.Tree{work, fork} {
 		must(Restore(t.Context(), into.Root, s.named("good")))
 		into.Expect(t, want)
 		if python && into.Shell(`.venv/bin/python -B -c 'import sys; print(sys.prefix)'`) != into.Path(".venv")+"\n" {
@@ -122,6 +122,32 @@ func TestUnchangedFilesAreNeitherReadNorStoredAgain(t *testing.T) {
 	}
 }
 
+func TestAPathLongerThanASystemCallTakesIsKept(t *testing.T) {
+	s, work, fork := shelf{newTree(t)}, newTree(t), newTree(t)
+	bottom := work.Deep(300, "a-name-of-17-bytes")
+	must(Take(t.Context(), work.Root, s.named("c")))
+	must(Restore(t.Context(), fork.Root, s.named("c")))
+	fork.ExpectDeep(t, bottom)
+}
+
+func TestACheckpointOfFormat1HasItsModesAndHardLinks(t *testing.T) {
+	s, stored, fork := shelf{newTree(t)}, newTree(t), newTree(t)
+	stored.Shell("umask 022; mkdir d; echo text >d/f; ln -s d/f g; ln -s d/f h")
+	o := s.named("c")
+	must(Take(t.Context(), stored.Root, o))
+	modes := []byte{0o700 >> 8, 0o700 & 0xff, 0o640 >> 8, 0o640 & 0xff, 0x80, 0, 0, 0}
+	check(os.WriteFile(o.Dir+"/modes", modes, 0o600))
+	check(os.WriteFile(o.Dir+"/checkpoint.json", fmt.Appendf(nil, `{"entries": 4, "size_bytes": 5, "modes_sha256": "%x"}`, sha256.Sum256(modes)), 0o600))
+	must(Restore(t.Context(), fork.Root, o))
+	if got := fork.Shell("stat -c '%a %F' d g h; stat -c %h g; cat g"); got != "700 directory\n640 regular file\n777 symbolic link\n2\ntext\n" {
+		t.Errorf("got %q", got)
+	}
+	check(os.WriteFile(o.Dir+"/modes", make([]byte, 8), 0o600))
+	if _, err := Restore(t.Context(), fork.Root, o); err == nil || !strings.Contains(err.Error(), "damaged") {
+		t.Errorf("with other modes: %v", err)
+	}
+}
+
 func TestHolesStayHoles(t *testing.T) {
 	s, work, fork := shelf{newTree(t)}, newTree(t), newTree(t)
 	work.Shell("truncate -s 4M f; echo middle >>f; truncate -s 8M f")
@@ -146,7 +172,7 @@ func TestAFailedTakeLeavesNothing(t *testing.T) {
 	_, large := Take(t.Context(), work.Root, small)
 	_, ended := Take(cancelled, work.Root, s.named("late"))
 	_, missing := Restore(t.Context(), work.Root, small)
-	if !errors.Is(exists, fs.ErrExist) || !errors.Is(large, mirror.ErrTooLarge) || !errors.Is(ended, context.Canceled) || !errors.Is(missing, fs.ErrNotExist) {
+	if !errors.Is(exists, fs.ErrExist) || !errors.Is(large, fstree.ErrTooLarge) || !errors.Is(ended, context.Canceled) || !errors.Is(missing, fs.ErrNotExist) {
 		t.Errorf("got %v; %v; %v; %v", exists, large, ended, missing)
 	}
 	if left := must(os.ReadDir(filepath.Dir(first.Dir))); len(left) != 1 {
@@ -158,7 +184,6 @@ func TestADamagedCheckpointChangesNothing(t *testing.T) {
 	for name, damage := range map[string]func(s shelf) error{
 		"a lost object":    func(s shelf) error { return os.Remove(s.object("last")) },
 		"a changed object": func(s shelf) error { return os.WriteFile(s.object("last"), []byte("lost"), 0o600) },
-		"changed modes":    func(s shelf) error { return os.WriteFile(s.named("c").Dir+"/modes", make([]byte, 4), 0o600) },
 		"no snapshot":      func(s shelf) error { return os.Remove(s.named("c").Dir + "/snapshot.json") },
 	} {
 		s, work := shelf{newTree(t)}, newTree(t)
@@ -186,7 +211,7 @@ func TestSwappedSymlinksLeadNowhere(t *testing.T) {
 		_, _ = Restore(t.Context(), work.Root, s.named("full"))
 	}
 	stop()
-	if slices.Contains(s.objects(), s.object(mirrortest.Bait)) {
+	if slices.Contains(s.objects(), s.object(fstreetest.Bait)) {
 		t.Error("a file outside the tree was stored")
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"fmt"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
-	"github.com/agent-runner/agent-runner/internal/mirror"
 )
 
 // Room is what a restored tree may take. A field that is zero bounds nothing.
@@ -15,33 +14,29 @@ type Room struct {
 }
 
 // check comes before anything is removed. written is the space of the files that the plan writes.
-func (room Room) check(found, wanted []mirror.Entry, plan *mirror.Plan, written int64) error {
+func (room Room) check(r *restoration, written int64) error {
 	goes := map[string]bool{}
-	for _, path := range cleared(plan) {
-		goes[path] = true
+	for i := range r.plan.Removals {
+		goes[r.plan.Removals[i].Path] = true
 	}
-	space, counted := written, map[uint64]bool{}
-	for i := range found {
-		if e := &found[i]; !goes[e.Path] && (e.Kind != fstree.File || !counted[e.Stamp.Ino]) {
-			space, counted[e.Stamp.Ino] = space+e.Space, true
+	space := written
+	for i := range r.found {
+		if e := &r.found[i]; !goes[e.Path] && e.Link == "" {
+			space += r.space[e.Path]
 		}
 	}
-	grows := false
-	for i := range plan.Steps {
-		if s := &plan.Steps[i]; !s.SameContent {
-			if grows = true; s.Kind == fstree.Dir {
-				space += fstree.BlockSize
-			}
+	grows, inodes := false, 0
+	for i := range r.plan.Entries {
+		e, made := &r.plan.Entries[i], r.plan.Actions[i]&fstree.Make != 0
+		if e.Link == "" {
+			grows, inodes = grows || made, inodes+1
 		}
-	}
-	inodes := 0
-	for i := range wanted {
-		if wanted[i].Link == "" {
-			inodes++
+		if made && e.Kind == fstree.Dir {
+			space += fstree.BlockSize
 		}
 	}
 	if grows && (room.Bytes > 0 && space > room.Bytes || room.Entries > 0 && inodes > room.Entries) {
-		return fmt.Errorf("%w (%d bytes in %d entries)", mirror.ErrTooLarge, space, inodes)
+		return fmt.Errorf("%w (%d bytes in %d entries)", fstree.ErrTooLarge, space, inodes)
 	}
 	return nil
 }

@@ -1,10 +1,8 @@
 package checkpoint
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -12,12 +10,8 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/durable"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/internal/fstree"
-	"github.com/agent-runner/agent-runner/internal/mirror"
 	"github.com/agent-runner/agent-runner/rpc"
 )
-
-// attempts is how often Take starts over for a job that removes hard links under it.
-const attempts = 3
 
 // Take makes the checkpoint o.Dir, whole or not at all, and returns once it is on
 // the disk. The error is fs.ErrExist if there is one of that name.
@@ -25,7 +19,7 @@ func Take(ctx context.Context, from *fstree.Root, o Options) (*rpc.Checkpoint, e
 	if _, err := os.Lstat(o.Dir); err == nil {
 		return nil, &fs.PathError{Op: "create", Path: o.Dir, Err: fs.ErrExist}
 	}
-	release, err := snapshot.Hold(o.RunsDir) // to the end: a sweep might miss the folder while it is renamed
+	release, err := snapshot.Hold(o.RunsDir) // to the end: a sweep might miss the directory while it is renamed
 	if err != nil {
 		return nil, err
 	}
@@ -39,9 +33,6 @@ func Take(ctx context.Context, from *fstree.Root, o Options) (*rpc.Checkpoint, e
 		return nil, err
 	}
 	r, err := store(ctx, from, &o, temp)
-	for try := 1; try < attempts && errors.Is(err, errLinkLost); try++ {
-		r, err = store(ctx, from, &o, temp)
-	}
 	if err == nil {
 		err = publish(temp, o.Dir)
 	}
@@ -51,21 +42,25 @@ func Take(ctx context.Context, from *fstree.Root, o Options) (*rpc.Checkpoint, e
 	return r.describe(o.Dir), nil
 }
 
-func store(ctx context.Context, from *fstree.Root, o *Options, dir string) (*record, error) {
-	listed, err := mirror.List(from, nil)
-	if err = cmp.Or(err, context.Cause(ctx)); err != nil {
+func store(ctx context.Context, from *fstree.Root, o *Options, dir string) (r *record, _ error) {
+	err := from.AsOwner(func(from *fstree.Root) error {
+		s, err := snapshot.Take(ctx, snapshot.Options{
+			Source: from, Filter: fstree.Filter{Verbatim: true}, CacheKey: o.CacheKey, MaxBytes: o.maxBytes(), RunDir: dir, RunsDir: o.RunsDir,
+		})
+		if _, large := errors.AsType[*snapshot.TooLargeError](err); large {
+			return o.tooLarge()
+		}
+		if err != nil {
+			return err
+		}
+		defer s.Close()
+		r, err = writeRecord(dir, s.Entries)
+		return err
+	})
+	if err != nil {
 		return nil, err
 	}
-	files := &source{ctx: ctx, Reader: mirror.NewReader(from), entries: listed}
-	s, err := snapshot.Take(ctx, snapshot.Options{Source: files, CacheKey: o.CacheKey, MaxBytes: o.maxBytes(), RunDir: dir, RunsDir: o.RunsDir})
-	if _, large := errors.AsType[*snapshot.TooLargeError](err); large {
-		err = o.tooLarge()
-	}
-	if err = cmp.Or(err, files.Close()); err != nil {
-		return nil, err
-	}
-	defer s.Close()
-	return writeRecord(dir, listed, s.Entries)
+	return r, context.Cause(ctx)
 }
 
 // publish names a checkpoint only once a power cut can take none of it.
@@ -84,52 +79,4 @@ func publish(temp, dir string) error {
 		return errors.Join(err, os.Rename(dir, temp))
 	}
 	return nil
-}
-
-// A source shows a listed tree to snapshot.Take.
-type source struct {
-	*mirror.Reader
-	ctx     context.Context
-	entries []mirror.Entry
-}
-
-func (s *source) List(fstree.Filter) (fstree.Listing, error) {
-	flat := make([]fstree.Entry, len(s.entries))
-	for i := range flat {
-		flat[i] = flatten(&s.entries[i])
-	}
-	return fstree.Listing{Entries: flat}, nil
-}
-
-func (s *source) ReadEach(paths []string, use func(int, io.Reader) error) error {
-	for i, path := range paths {
-		f, err := s.Open(path)
-		if err == nil {
-			f.CleanPages()
-			err = errors.Join(use(i, cancellable{s.ctx, f}), f.Close())
-		} else if mirror.Gone(err) {
-			err = use(i, vanished{})
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-type vanished struct{}
-
-func (vanished) Read([]byte) (int, error) { return 0, fs.ErrNotExist }
-
-// A cancellable lets a context end the reading of a large file.
-type cancellable struct {
-	ctx context.Context
-	io.Reader
-}
-
-func (c cancellable) Read(p []byte) (int, error) {
-	if c.ctx.Err() != nil {
-		return 0, context.Cause(c.ctx)
-	}
-	return c.Reader.Read(p)
 }

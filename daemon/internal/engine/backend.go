@@ -6,9 +6,9 @@ import (
 
 	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
-	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/assets"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -34,7 +34,7 @@ func checkProfile(spec helper.Spec) error {
 }
 
 // createSandbox builds the job's, on a layer where one serves.
-func (e *Engine) createSandbox(j *job) (*helper.Sandbox, *snapshot.Delta, error) {
+func (e *Engine) createSandbox(j *job) (*helper.Sandbox, *fstree.Plan, error) {
 	spec := specFor(j.request, j.state.Image, &j.limits)
 	if err := checkProfile(spec); err != nil {
 		return nil, nil, err
@@ -43,7 +43,7 @@ func (e *Engine) createSandbox(j *job) (*helper.Sandbox, *snapshot.Delta, error)
 		return e.layers.Create(j.ctx, j.run.Caller, spec, j.files)
 	}
 	sandbox, err := e.Sandboxes.Create(j.ctx, spec)
-	return sandbox, &snapshot.Delta{}, err
+	return sandbox, fstree.NewPlan(nil, j.files.Entries, nil), err
 }
 
 // An enforcement is how one key of rpc.Isolation is enforced.

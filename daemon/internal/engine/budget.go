@@ -55,6 +55,9 @@ func acting[R any](ctx context.Context, e *Engine, caller Caller, id rpc.Workspa
 		return none, err
 	}
 	return changing(ctx, e, caller, id, func(w *workspace.Workspace) (R, error) {
+		if err := w.Whole(); err != nil {
+			return none, err
+		}
 		return use(w, func() error {
 			return e.budget.Spend(caller.payer(), e.hourlyLimit(), budget.Action("write "+rand.Text()))
 		})

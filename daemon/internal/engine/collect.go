@@ -23,6 +23,9 @@ func (j *job) collect(sandbox *helper.Sandbox) {
 		j.result.ChangesTruncated = true
 		return
 	}
+	if j.stay != nil {
+		j.stay.EndJob()
+	}
 	defer time.AfterFunc(collectTimeout, func() { sandbox.Guest.Close() }).Stop()
 	refused, err := j.fetch()
 	var problem *rpc.Error
@@ -57,7 +60,7 @@ func (j *job) fetch() (refused int, err error) {
 	}
 	if len(policy.ArtifactGlobs) > 0 {
 		room, _ := record.Room(j.request, *j.limits.MaxRunRecordBytes) // checked when the job was accepted
-		collected, err := artifact.Collect(j.session, scan, artifact.Rules{
+		collected, err := artifact.Collect(j.session.Contents, scan, artifact.Rules{
 			Globs: policy.ArtifactGlobs, DenyGlobs: policy.ArtifactDenyGlobs, RecordBytes: room,
 			MaxBytes: *j.limits.MaxArtifactBytes, MaxFileBytes: *j.limits.MaxArtifactFileBytes, Count: *j.limits.MaxArtifactCount,
 		}, j.run.Path(artifact.Folder))
@@ -69,5 +72,5 @@ func (j *job) fetch() (refused int, err error) {
 	if j.stay != nil {
 		return refused, j.compare()
 	}
-	return refused, changes.Keep(j.session, scan, j.files, j.run.Path(changes.Folder))
+	return refused, changes.Keep(j.session.Contents, scan, j.files, j.run.Path(changes.Folder))
 }

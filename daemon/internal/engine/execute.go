@@ -162,12 +162,12 @@ func (e *Engine) provide(j *job) (_ *helper.Sandbox, fill func(*guest.Session) e
 		j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeSnapshotFailed, ""))
 		return nil, nil
 	}
-	sandbox, delta, err := e.createSandbox(j)
+	sandbox, plan, err := e.createSandbox(j)
 	if err != nil {
 		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
 		return nil, nil
 	}
-	return sandbox, func(session *guest.Session) error { return session.Fill(j.files, delta) }
+	return sandbox, func(session *guest.Session) error { return session.Fill(plan, j.files.ReadEach) }
 }
 
 // loadFiles gets back the snapshot of a job that has waited.

@@ -46,7 +46,7 @@ func (e *Engine) OpenArtifact(ctx context.Context, caller Caller, id rpc.JobID, 
 	if err != nil {
 		return nil, err
 	}
-	if !fstree.ValidPath(path) {
+	if !fstree.ValidShortPath(path) {
 		return nil, fault.Invalid("path", "%.200q is not an artifact's path", path)
 	}
 	return openStored(filepath.Join(run.Path(artifact.Folder), path), fault.New(rpc.CodeNotFound, "job.artifacts lists them", "job %s has no artifact %q", id, path))

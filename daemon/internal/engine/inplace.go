@@ -19,7 +19,6 @@ import (
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/mirror"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -35,7 +34,8 @@ type stay struct {
 	before workspace.Usage
 	// copied is set if the sandbox works on a copy, whose changes are taken back at the end.
 	copied bool
-	watch  *changes.Watch // nil if the job has no snapshot
+	// recorded is the filter of the job's snapshot, or nil if it has none.
+	recorded *fstree.Filter
 }
 
 // inPlace is false for a replay, which runs on a copy of what the first job found.
@@ -97,8 +97,12 @@ func (e *Engine) enter(j *job) *helper.Sandbox {
 		j.setupFailed(rpc.StatusBackendUnavailable, e.unavailable(j.request.Backend.Kind, err))
 		return nil
 	}
-	if j.stay.before, err = w.Usage(); err != nil {
+	if err := w.Whole(); err != nil {
+		j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeConflict, ""))
+	} else if j.stay.before, err = w.Usage(); err != nil {
 		j.fail(rpc.StatusSetupFailed, storeFault(err))
+	} else if err := w.BeginJob(j.ctx); err != nil {
+		j.setupFailed(rpc.StatusSetupFailed, storeFault(err))
 	} else if j.stay.before.Full() && j.writes() && !e.onlyTidies(j.request) {
 		denial := w.OverQuota("it is full, so only commands such as rm and du run")
 		j.result.PolicyDecision = policy.Refuse(j.result.PolicyDecision, denial)
@@ -146,11 +150,10 @@ func (e *Engine) onlyTidies(r *rpc.RunJobRequest) bool {
 // recordInput takes the snapshot, for the job's changes and a replay. No file may
 // keep a command from running, or none could mend it.
 func (e *Engine) recordInput(j *job) {
-	watch := &changes.Watch{Root: j.stay.Top}
 	filter := filterOf(&j.request.Workspace)
 	filter.Exclude = slices.Concat(filter.Exclude, workspace.Hidden)
 	files, err := take(j.ctx, j.run, snapshot.Options{
-		Source: watch, Filter: filter, CacheKey: "workspace " + string(j.stay.ID), MaxBytes: min(*j.limits.DiskMB<<20, maxRecorded),
+		Source: j.stay.Top, Filter: filter, CacheKey: "workspace " + string(j.stay.ID), MaxBytes: min(*j.limits.DiskMB<<20, maxRecorded),
 		RunDir: string(j.run.Folder), SelfContained: e.SelfContained,
 	})
 	if err != nil {
@@ -159,7 +162,7 @@ func (e *Engine) recordInput(j *job) {
 		return
 	}
 	e.janitor.Grew(files.Added)
-	j.files, j.stay.watch = files, watch
+	j.files, j.stay.recorded = files, &filter
 	j.noteSnapshot()
 }
 
@@ -213,7 +216,7 @@ func (j *job) takeBack() error {
 		if err == nil {
 			err = j.session.TakeBack(part, [...]*fstree.Root{guestproto.PartWorkspace: s.Top, guestproto.PartHome: s.Home}[part], max(usage.Room, 0))
 		}
-		if _, goesOn := errors.AsType[*mirror.LeftOut](err); err != nil && !goesOn {
+		if _, goesOn := errors.AsType[*fstree.LeftOut](err); err != nil && !goesOn {
 			return s.Explain(err, "not all of the job's work was kept")
 		}
 		left[part] = err
@@ -234,13 +237,14 @@ func (j *job) compare() error {
 		j.hitDisk()
 		r.Error = cmp.Or(r.Error, s.OverQuota("the job has filled it"))
 	}
-	if r.ChangesTruncated = true; s.watch == nil {
+	r.ChangesTruncated = true
+	if s.recorded == nil {
 		return nil
 	}
-	scan, err := s.watch.Compare(j.files)
+	scan, err := changes.InPlace(s.Top, *s.recorded, j.files)
 	if err != nil {
 		return nil //nolint:nilerr // the job has left something unreadable, as it may
 	}
 	r.Changes, r.ChangesTruncated = changes.List(scan, j.files)
-	return changes.Keep(s.watch, scan, j.files, j.run.Path(changes.Folder))
+	return changes.Keep(s.Top.Contents, scan, j.files, j.run.Path(changes.Folder))
 }

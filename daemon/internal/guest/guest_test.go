@@ -1,6 +1,7 @@
 package guest
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"io"
@@ -27,12 +28,14 @@ func frame(t wire.Type, payload string) step {
 
 func message(t wire.Type, m wire.Message) step { return frame(t, string(wire.Encode(m))) }
 
-func found(finding guestproto.Finding, kind fstree.Kind, path string, size int64) step {
-	return frame(guestproto.TypeFound, string((&fstree.Entry{Path: path, Kind: kind, Size: size}).Append([]byte{byte(finding)})))
+func changed(kind fstree.Kind, path string, size int64) guestproto.Found {
+	return guestproto.Found{Entry: fstree.Entry{Path: path, Kind: kind, Size: size}}
 }
 
+func scanOf(changes ...guestproto.Found) step { return (&guestproto.Scan{Changes: changes}).Send }
+
 func content(text string) step {
-	return func(c *wire.Conn) error { return errors.Join(c.SendContent(strings.NewReader(text))) }
+	return func(c *wire.Conn) error { return errors.Join(fstree.SendContent(c, strings.NewReader(text))) }
 }
 
 func hello(c *wire.Conn) error {
@@ -72,16 +75,16 @@ func converse(t *testing.T, script ...step) string {
 			seen.WriteString(string(stream) + ":" + strings.Repeat("_", int(skipped)) + string(p) + " ")
 		})
 	}
-	var scan *Scan
+	var scan *guestproto.Scan
 	if err == nil {
 		scan, err = s.Scan()
 	}
 	if err == nil {
-		var files []*Found
-		for i := range scan.Found {
-			files = append(files, &scan.Found[i])
+		var files []*fstree.Entry
+		for i := range scan.Changes {
+			files = append(files, &scan.Changes[i].Entry)
 		}
-		err = s.Fetch(files, func(f *Found, content io.Reader) error {
+		err = fstree.Contents(s.Contents).Of(files, func(f *fstree.Entry, content io.Reader) error {
 			data, _ := io.ReadAll(content)
 			if seen.WriteString(f.Path + ":" + string(data) + " "); int64(len(data)) > f.Size {
 				t.Errorf("%s gave %d of %d bytes", f.Path, len(data), f.Size)
@@ -96,19 +99,18 @@ func converse(t *testing.T, script ...step) string {
 }
 
 func TestNothingThatAGuestSaysIsTakenOnTrust(t *testing.T) {
-	const changed = guestproto.Changed
 	exit := func(e guestproto.Exit) step { return message(guestproto.TypeExit, &e) }
 	out := func(text string) step { return frame(guestproto.TypeStdout, text) }
 	skip := func(n int64) step { return message(guestproto.TypeStdoutSkipped, &guestproto.Skipped{Bytes: n}) }
 	running := func(then ...step) []step { return append([]step{hello, frame(guestproto.TypeStarted, "")}, then...) }
 	ended := func(then ...step) []step { return append(running(exit(guestproto.Exit{})), then...) }
-	scanned, a := message(guestproto.TypeScanned, &guestproto.Scanned{}), found(changed, fstree.File, "a", 1)
+	scanned, a := scanOf(), changed(fstree.File, "a", 1)
 	for i, c := range []struct {
 		want   string
 		script []step
 	}{
 		{"stdout:o stderr:e a:1 b:2 ", running(frame(guestproto.TypeStdout, "o"), frame(guestproto.TypeStderr, "e"), exit(guestproto.Exit{}),
-			found(changed, fstree.File, "b", 1), a, scanned, content("1"), content("2"))},
+			scanOf(a, changed(fstree.File, "b", 1)), content("1"), content("2"))},
 		{"stdout:h stdout:___tl ", running(out("h"), skip(3), out("tl"), exit(guestproto.Exit{}), scanned)},
 		{"unexpected frame", running(skip(3))},
 		{"unexpected frame", running(out("h"), skip(3), out("t"))},
@@ -129,17 +131,17 @@ func TestNothingThatAGuestSaysIsTakenOnTrust(t *testing.T) {
 		{"impossible exit", running(exit(guestproto.Exit{Code: 256}))},
 		{"impossible exit", running(exit(guestproto.Exit{Signal: 65}))},
 		{"impossible exit", running(exit(guestproto.Exit{CPU: -1}))},
-		{"unexpected frame", ended(frame(guestproto.TypeFound, ""))},
-		{"unexpected frame", ended(slices.Repeat([]step{a}, guestproto.MaxChanges+guestproto.MaxDerivedChanges+guestproto.MaxMatches+1)...)},
-		{"malformed", ended(found(changed, fstree.File, "../a", 1))},
-		{"malformed", ended(found(changed, fstree.File, "/a", 1))},
-		{"malformed", ended(found(changed, fstree.File, "a", -1))},
-		{"malformed", ended(found(changed, fstree.Symlink, "a", 0))},
-		{"reported twice", ended(a, a, scanned)},
-		{"a: ", ended(found(guestproto.Matched, fstree.Special, "a", 0), found(guestproto.Deleted, fstree.File, "a", 0), scanned, content(""))},
-		{"did not end where it should", ended(a, scanned, content("too long"))},
-		{"did not end where it should", ended(a, scanned, scanned)},
-		{"did not end where it should", ended(a, scanned)},
+		{"malformed", ended(frame(guestproto.TypeScanned, ""))},
+		{"more than", ended(scanOf(slices.Repeat([]guestproto.Found{a}, 2*guestproto.MaxChanges+guestproto.MaxDerivedChanges+1)...))},
+		{"more than", ended((&guestproto.Scan{Matches: slices.Repeat([]fstree.Entry{a.Entry}, guestproto.MaxMatches+1)}).Send)},
+		{"malformed", ended(scanOf(changed(fstree.File, "../a", 1)))},
+		{"malformed", ended(scanOf(changed(fstree.File, "/a", 1)))},
+		{"malformed", ended(scanOf(changed(fstree.File, "a", -1)))},
+		{"malformed", ended(scanOf(changed(fstree.Symlink, "a", 0)))},
+		{"reported twice", ended(scanOf(a, a))},
+		{"did not end where it should", ended(scanOf(a), content("too long"))},
+		{"unexpected frame", ended(scanOf(a), scanned)},
+		{"unexpected EOF", ended(scanOf(a))},
 	} {
 		if got := converse(t, c.script...); !strings.Contains(got, c.want) {
 			t.Errorf("script %d: got %q, want %q", i, got, c.want)
@@ -151,9 +153,14 @@ func TestNothingThatAGuestSaysIsTakenOnTrust(t *testing.T) {
 func FuzzAGuestsFrames(f *testing.F) {
 	const between = "\xfe\xfe"
 	piece := func(t wire.Type, payload []byte) string { return string(append([]byte{byte(t)}, payload...)) + between }
-	exit, scanned := piece(guestproto.TypeExit, wire.Encode(&guestproto.Exit{})), piece(guestproto.TypeScanned, wire.Encode(&guestproto.Scanned{}))
+	var sent bytes.Buffer
+	conn := wire.NewConn(&sent)
+	check(scanOf(changed(fstree.File, "a/b", 1))(conn))
+	exit, scanned := piece(guestproto.TypeExit, wire.Encode(&guestproto.Exit{})), ""
+	for frame, err := conn.Recv(); err == nil; frame, err = conn.Recv() {
+		scanned += piece(frame.Type, frame.Payload)
+	}
 	f.Add(piece(guestproto.TypeStdout, []byte("h")) + piece(guestproto.TypeStdoutSkipped, wire.Encode(&guestproto.Skipped{Bytes: 3})) + piece(guestproto.TypeStdout, []byte("tl")) + exit + scanned)
-	f.Add(exit + piece(guestproto.TypeFound, (&fstree.Entry{Path: "a/b", Kind: fstree.File, Size: 1}).Append([]byte{byte(guestproto.Changed)})) + scanned)
 	f.Add(piece(guestproto.TypeTunnel, []byte{0, 0, 0, 1, 1}) + piece(guestproto.TypeTunnel, []byte{0, 0, 0, 1, 3, 'x'}) + piece(guestproto.TypeFurther, []byte{0, 0, 0, 1}))
 	f.Add(piece(guestproto.TypeFailure, wire.Encode(&guestproto.Failure{Message: "m"})))
 	f.Fuzz(func(t *testing.T, frames string) {
@@ -175,7 +182,7 @@ func FuzzAGuestsFrames(f *testing.F) {
 			return
 		}
 		scan, err := s.Scan()
-		if exit.Code < 0 || exit.Code > 255 || err == nil && slices.ContainsFunc(scan.Found, func(f Found) bool { return !filepath.IsLocal(f.Path) || f.Size < 0 }) {
+		if exit.Code < 0 || exit.Code > 255 || err == nil && slices.ContainsFunc(scan.Changes, func(f guestproto.Found) bool { return !filepath.IsLocal(f.Path) || f.Size < 0 }) {
 			t.Errorf("it was believed: %+v, %+v", exit, scan)
 		}
 	})

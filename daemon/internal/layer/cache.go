@@ -22,7 +22,7 @@ import (
 
 const (
 	// minCost is where copying a snapshot gets slower than mounting it.
-	minCost snapshot.Cost = 200
+	minCost cost = 200
 	// A layer serves a snapshot if the difference is at most this part of it.
 	maxDeltaPart = 4
 	// diskPart bounds the layers' share of their file system's room. The newest stays whatever its size.
@@ -54,11 +54,11 @@ func NewCache(h *helper.Client, bounds func() Bounds, log *slog.Logger) *Cache {
 }
 
 // Create returns a sandbox, and what its workspace lacks of the snapshot.
-func (c *Cache) Create(ctx context.Context, caller store.Caller, spec helper.Spec, files *snapshot.Snapshot) (*helper.Sandbox, *snapshot.Delta, error) {
-	if spec.Kind != helper.MicroVM && files.Cost() >= minCost {
-		sandbox, delta, err := c.createOnLayer(ctx, caller, spec, files)
+func (c *Cache) Create(ctx context.Context, caller store.Caller, spec helper.Spec, files *snapshot.Snapshot) (*helper.Sandbox, *fstree.Plan, error) {
+	if t := treeOf(files); spec.Kind != helper.MicroVM && t.cost >= minCost {
+		sandbox, plan, err := c.createOnLayer(ctx, caller, spec, t)
 		if sandbox != nil {
-			return sandbox, delta, nil
+			return sandbox, plan, nil
 		}
 		// Any other trouble has passed, or the next call meets it too.
 		if problem, ok := errors.AsType[*helper.Problem](err); ok && problem.CopyInstead {
@@ -70,18 +70,18 @@ func (c *Cache) Create(ctx context.Context, caller store.Caller, spec helper.Spe
 		}
 	}
 	sandbox, err := c.helper.Create(ctx, spec)
-	return sandbox, &snapshot.Delta{}, err
+	return sandbox, fstree.NewPlan(nil, files.Entries, nil), err
 }
 
 // createOnLayer may return no sandbox. The error is then the helper's, if that has refused.
-func (c *Cache) createOnLayer(ctx context.Context, caller store.Caller, spec helper.Spec, files *snapshot.Snapshot) (*helper.Sandbox, *snapshot.Delta, error) {
-	l, delta, isNew := c.choose(caller, files)
+func (c *Cache) createOnLayer(ctx context.Context, caller store.Caller, spec helper.Spec, t *tree) (*helper.Sandbox, *fstree.Plan, error) {
+	l, plan, isNew := c.choose(caller, t)
 	if l == nil {
 		return nil, nil, nil
 	}
 	defer c.release(l)
 	if isNew {
-		if err := c.build(ctx, l, files); err != nil {
+		if err := c.build(ctx, l, t); err != nil {
 			return nil, nil, err
 		}
 	}
@@ -95,59 +95,12 @@ func (c *Cache) createOnLayer(ctx context.Context, caller store.Caller, spec hel
 	}
 	spec.Layer = l.lease.ID
 	sandbox, err := c.helper.Create(ctx, spec)
-	return sandbox, delta, err
-}
-
-// choose holds a layer of the caller's that serves the snapshot, or a new one to build.
-func (c *Cache) choose(caller store.Caller, files *snapshot.Snapshot) (best *layer, delta *snapshot.Delta, isNew bool) {
-	bounds, cost := c.bounds(), files.Cost()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if bounds.Count == 0 || time.Now().Before(c.pausedUntil) {
-		return nil, nil, false
-	}
-	c.dropWhere((*layer).isLost)
-	best, delta = c.nearest(caller, files)
-	if best != nil && delta.Cost > 0 && best.spent > cost {
-		c.dropLocked(best)
-		best = nil
-	}
-	if isNew = best == nil; isNew {
-		best, delta = newLayer(caller, files), files.Since(files.Entries, 0)
-		fresh := best
-		best.expiry = time.AfterFunc(bounds.Idle, func() { c.drop(fresh) })
-	}
-	best.holders, best.spent = best.holders+1, best.spent+delta.Cost
-	best.expiry.Reset(bounds.Idle)
-	c.layers = append(slices.DeleteFunc(c.layers, func(l *layer) bool { return l == best }), best)
-	return best, delta, isNew
-}
-
-// nearest looks for the very tree, and then for the latest that is like it.
-func (c *Cache) nearest(caller store.Caller, files *snapshot.Snapshot) (*layer, *snapshot.Delta) {
-	for _, l := range c.layers {
-		if l.caller == caller && l.root == files.Root && l.root != (fstree.Hash{}) {
-			return l, files.Since(files.Entries, 0)
-		}
-	}
-	cost := files.Cost()
-	limit := cost / maxDeltaPart
-	for _, l := range slices.Backward(c.layers) {
-		if l.caller != caller || l.cost < cost-limit || len(files.Entries) < l.count-int(limit) {
-			continue
-		}
-		if entries, err := l.entries(); err == nil {
-			if delta := files.Since(entries, limit); delta != nil {
-				return l, delta
-			}
-		}
-	}
-	return nil, nil
+	return sandbox, plan, err
 }
 
 // build returns the helper's error alone. Whatever stops the filling, the job
 // meets again as it copies, and reports.
-func (c *Cache) build(ctx context.Context, l *layer, files *snapshot.Snapshot) error {
+func (c *Cache) build(ctx context.Context, l *layer, t *tree) error {
 	defer close(l.ready)
 	lease, err := c.helper.NewLayer(ctx)
 	if err != nil {
@@ -155,9 +108,9 @@ func (c *Cache) build(ctx context.Context, l *layer, files *snapshot.Snapshot) e
 		return err
 	}
 	c.makeRoom(l, freeBytes(lease.Folder))
-	listing, err := saveListing(lease.Folder, files.Entries)
+	listing, err := saveListing(lease.Folder, t.entries)
 	if err == nil {
-		err = fill(ctx, lease.Folder, files)
+		err = fill(ctx, lease.Folder, t)
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()

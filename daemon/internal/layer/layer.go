@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"errors"
 	"os"
+	"slices"
 	"strconv"
 	"time"
 
@@ -21,7 +22,7 @@ type layer struct {
 	bytes  int64
 	// spent is the cost of the deltas so far. Once a new layer would have been
 	// cheaper, this one has served its time.
-	cost, spent snapshot.Cost
+	cost, spent cost
 	expiry      *time.Timer
 	// holders are the list, and the jobs whose sandboxes are still to be built.
 	holders int
@@ -33,10 +34,43 @@ type layer struct {
 	ready    chan struct{}
 }
 
-func newLayer(caller store.Caller, files *snapshot.Snapshot) *layer {
-	l := &layer{caller: caller, root: files.Root, count: len(files.Entries), cost: files.Cost(), building: files.Entries, holders: 1, ready: make(chan struct{})}
+// A tree is the part of a snapshot that a layer can hold.
+type tree struct {
+	*snapshot.Snapshot
+	// entries lack the files that have several names: an overlay would part those at the first write.
+	entries []fstree.Entry
+	cost    cost
+}
+
+func treeOf(files *snapshot.Snapshot) *tree {
+	linked := map[string]bool{}
 	for i := range files.Entries {
-		l.bytes += files.Entries[i].Size + blockSize
+		if first := files.Entries[i].Link; first != "" {
+			linked[first] = true
+		}
+	}
+	t := &tree{Snapshot: files, entries: files.Entries}
+	if len(linked) > 0 {
+		t.entries = slices.DeleteFunc(slices.Clone(t.entries), func(e fstree.Entry) bool { return e.Link != "" || linked[e.Path] })
+	}
+	t.cost = costOfTree(t.entries)
+	return t
+}
+
+// planFrom returns the way from a layer's entries to the whole snapshot, and the part
+// of its cost that a layer of this very tree would spare.
+func (t *tree) planFrom(entries []fstree.Entry) (*fstree.Plan, cost) {
+	plan := fstree.NewPlan(entries, t.entries, fstree.SameHash)
+	if len(t.entries) == len(t.Entries) {
+		return plan, costOfPlan(plan)
+	}
+	return fstree.NewPlan(entries, t.Entries, fstree.SameHash), costOfPlan(plan)
+}
+
+func newLayer(caller store.Caller, t *tree) *layer {
+	l := &layer{caller: caller, root: t.Root, count: len(t.entries), cost: t.cost, building: t.entries, holders: 1, ready: make(chan struct{})}
+	for i := range t.entries {
+		l.bytes += t.entries[i].Size + fstree.BlockSize
 	}
 	return l
 }
@@ -65,6 +99,7 @@ func saveListing(dir *os.File, entries []fstree.Entry) (*os.File, error) {
 	return f, errors.Join(os.Remove(f.Name()), w.Flush())
 }
 
+// entries may be called without the mutex on a copy of a layer that is held.
 func (l *layer) entries() ([]fstree.Entry, error) {
 	if l.listing == nil {
 		return l.building, nil
@@ -73,5 +108,5 @@ func (l *layer) entries() ([]fstree.Entry, error) {
 	if err != nil {
 		return nil, err
 	}
-	return fstree.DecodeEntries(nil, encoded)
+	return fstree.Decode(encoded)
 }

@@ -175,7 +175,7 @@ func normalizeCommand(c *rpc.Command) error {
 		c.Env = nil
 	}
 	cwd := path.Clean(c.Cwd)
-	if cwd != "." && !fstree.ValidPath(cwd) {
+	if cwd != "." && !fstree.ValidShortPath(cwd) {
 		return fault.Invalid("command.cwd", "%.200q must be a relative path inside the workspace", c.Cwd)
 	}
 	c.Cwd = cwd

@@ -35,7 +35,7 @@ func normalizeWorkspace(w *rpc.Workspace) error {
 	switch local := w.Source == rpc.SourceLocalPath; {
 	case local && w.Path == "":
 		return fault.Invalid("workspace.path", "is required for the source local_path")
-	case local && (!path.IsAbs(w.Path) || len(w.Path) > fstree.MaxPath || strings.Contains(w.Path, "\x00")):
+	case local && (!path.IsAbs(w.Path) || len(w.Path) > fstree.MaxShortPath || strings.Contains(w.Path, "\x00")):
 		return fault.Invalid("workspace.path", "%.200q is not an absolute path", w.Path)
 	case !local && w.Path != "":
 		return fault.Invalid("workspace.path", "does not go with the source %s", w.Source)
@@ -56,7 +56,7 @@ func normalizeFiles(w *rpc.Workspace) error {
 	}
 	for _, given := range slices.Sorted(maps.Keys(w.Files)) {
 		name := path.Clean(given)
-		if !fstree.ValidPath(name) || strings.HasSuffix(given, "/") {
+		if !fstree.ValidShortPath(name) || strings.HasSuffix(given, "/") {
 			return fault.Invalid("workspace.files", "%.200q must be a file's relative path inside the workspace", given)
 		}
 		if _, twice := files[name]; twice {

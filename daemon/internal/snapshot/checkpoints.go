@@ -1,12 +1,10 @@
 package snapshot
 
 import (
-	"cmp"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -27,24 +25,29 @@ func LoadCheckpoint(runsDir, dir string) (*Snapshot, error) { return load(conten
 // CopyName has the folder to name the same snapshot of the content store as from does.
 func CopyName(from, to string) error {
 	text, err := os.ReadFile(filepath.Join(from, manifestName))
-	if err = cmp.Or(err, os.MkdirAll(to, 0o700)); err != nil {
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(to, 0o700); err != nil {
 		return err
 	}
 	return atomicfile.Replace(filepath.Join(to, manifestName), text, atomicfile.Synced)
 }
 
-// Recall gives their hashes to the files that are as the last snapshot of cacheKey
-// found them. They must come in the order of fstree.Compare.
-func Recall(runsDir, cacheKey string, files []*fstree.Entry) error {
+// Recall gives their hashes to the files of a tree that are as the last snapshot of cacheKey
+// found them.
+func Recall(runsDir, cacheKey string, entries []fstree.Entry) error {
 	content := contentOf(runsDir)
 	unlock, err := content.lock(unix.LOCK_SH)
 	if err != nil {
 		return err
 	}
 	defer unlock()
-	cache := loadStatCache(content, cacheKey, time.Now())
-	for _, e := range files {
-		cache.recall(e)
+	cache := loadStatCache(content, cacheKey, settledNow())
+	for i := range entries {
+		if entries[i].HasContent() {
+			cache.recall(&entries[i])
+		}
 	}
 	return nil
 }

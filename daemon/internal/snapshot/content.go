@@ -18,9 +18,6 @@ import (
 	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
-// blockSize is the most that a file wastes on a usual file system.
-const blockSize = 4096
-
 // content is one caller's store of objects, each named by its SHA-256. An object
 // is a file's bytes, or a folder's entries with the hashes of what they hold. So
 // a snapshot costs only the files that are new, and the folders above them.
@@ -73,8 +70,6 @@ func (c *content) keep(hash fstree.Hash, data []byte) error {
 	}
 	return d.finish(hash, int64(len(data)), err)
 }
-
-func (*content) begin([]fstree.Entry) error { return nil }
 
 func (c *content) putBytes(e *fstree.Entry, data []byte) error {
 	e.Hash, e.Size = sha256.Sum256(data), int64(len(data))
@@ -149,7 +144,7 @@ func loadTree(c *content, root string) (keeper, []fstree.Entry, error) {
 		return nil, nil, err
 	}
 	entries, err := c.appendFolder(nil, "", hash)
-	return c, entries, errors.Join(err, fstree.CheckOrder(entries))
+	return c, entries, errors.Join(err, fstree.Check(entries))
 }
 
 func (c *content) appendFolder(entries []fstree.Entry, dir string, hash fstree.Hash) ([]fstree.Entry, error) {
@@ -161,7 +156,7 @@ func (c *content) appendFolder(entries []fstree.Entry, dir string, hash fstree.H
 		c.discard(&fstree.Entry{Hash: hash})
 		return nil, fmt.Errorf("%s does not match its name", c.path(hash))
 	}
-	children, err := fstree.DecodeEntries(nil, object)
+	children, err := fstree.Decode(object)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", c.path(hash), err)
 	}

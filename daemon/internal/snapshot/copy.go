@@ -58,10 +58,7 @@ func copyFiles(ctx context.Context, o *Options, to keeper, files []*fstree.Entry
 	workers.SetLimit(workerCount())
 	c := copier{keeper: to, workers: workers, room: room, maxBytes: o.MaxBytes}
 	err := o.Source.ReadEach(paths, func(i int, content io.Reader) error {
-		if ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
-		return c.copy(files[i], content)
+		return c.copy(files[i], Cancellable(ctx, content))
 	})
 	if err == nil {
 		c.dispatch()
@@ -70,6 +67,21 @@ func copyFiles(ctx context.Context, o *Options, to keeper, files []*fstree.Entry
 		return workerErr
 	}
 	return err
+}
+
+// Cancellable lets a context end the reading of a large file.
+func Cancellable(ctx context.Context, content io.Reader) io.Reader { return cancellable{ctx, content} }
+
+type cancellable struct {
+	ctx context.Context
+	io.Reader
+}
+
+func (c cancellable) Read(p []byte) (int, error) {
+	if c.ctx.Err() != nil {
+		return 0, context.Cause(c.ctx)
+	}
+	return c.Reader.Read(p)
 }
 
 func (c *copier) copy(e *fstree.Entry, content io.Reader) error {
@@ -83,7 +95,7 @@ func (c *copier) copy(e *fstree.Entry, content io.Reader) error {
 	case errors.Is(err, io.EOF):
 		e.Size = int64(len(start))
 		b.files, b.used = append(b.files, e), b.used+len(start)
-	case errors.Is(err, fs.ErrNotExist) && len(start) == 0:
+	case fstree.Gone(err) && len(start) == 0:
 		e.Kind = vanished
 		return nil
 	case err != nil:

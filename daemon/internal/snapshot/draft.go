@@ -74,16 +74,10 @@ func (d *draft) Write(p []byte) (int, error) {
 }
 
 func (d *draft) writeAt(offset int64, p []byte) error {
-	for d.end = offset; len(p) > 0; {
-		n, err := unix.Pwrite(d.fd, p, d.end)
-		if errors.Is(err, unix.EINTR) {
-			continue
-		}
-		if err != nil {
-			return &fs.PathError{Op: "write a file in", Path: d.store.dir, Err: err}
-		}
-		p, d.end = p[n:], d.end+int64(n)
+	if err := fstree.WriteAt(d.fd, offset, p); err != nil {
+		return &fs.PathError{Op: "write a file in", Path: d.store.dir, Err: err}
 	}
+	d.end = offset + int64(len(p))
 	return nil
 }
 
@@ -124,7 +118,7 @@ func (d *draft) finish(hash fstree.Hash, size int64, writeErr error) error {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.added, c.written = c.added+size+blockSize, append(c.written, c.path(hash))
+	c.added, c.written = c.added+size+fstree.BlockSize, append(c.written, c.path(hash))
 	return nil
 }
 

@@ -11,12 +11,17 @@ import (
 )
 
 // folder keeps a snapshot as plain files, so that its run can be read, or moved, alone.
-type folder struct {
-	path string
-	root *fstree.Root
+type folder struct{ root *fstree.Root }
+
+func newFolder(path string) (*folder, error) {
+	if err := os.Mkdir(path, 0o700); err != nil {
+		return nil, err
+	}
+	root, err := fstree.OpenRoot(path)
+	return &folder{root}, err
 }
 
-func loadFolder(path string) (keeper, []fstree.Entry, error) {
+func loadFolder(path string, hasModes bool) (keeper, []fstree.Entry, error) {
 	root, err := fstree.OpenRoot(path)
 	if err != nil {
 		return nil, nil, err
@@ -24,56 +29,40 @@ func loadFolder(path string) (keeper, []fstree.Entry, error) {
 	listing, err := root.List(fstree.Filter{Verbatim: true})
 	for i := 0; err == nil && i < len(listing.Entries); i++ {
 		e := &listing.Entries[i]
-		if e.Stamp = (fstree.Stamp{}); e.Kind == fstree.File {
+		e.Stamp = fstree.Stamp{}
+		if !hasModes {
+			e.Mode, e.Link = fstree.UsualMode(e.Kind, e.Exec()), ""
+		}
+		if e.Kind == fstree.File {
 			e.Hash, err = root.HashFile(e.Path)
 		}
 	}
 	if err != nil {
 		return nil, nil, errors.Join(err, root.Close())
 	}
-	return &folder{path, root}, listing.Entries, nil
+	return &folder{root}, listing.Entries, nil
 }
 
-func (f *folder) begin(entries []fstree.Entry) (err error) {
-	if err := os.Mkdir(f.path, 0o700); err != nil {
-		return err
-	}
-	if f.root, err = fstree.OpenRoot(f.path); err != nil {
-		return err
-	}
-	for i := 0; err == nil && i < len(entries); i++ {
-		if entries[i].Kind != fstree.File {
-			_, err = f.root.Create(&entries[i], nil)
-		}
-	}
-	return err
-}
+func (f *folder) writer() fstree.Writer { return fstree.Writer{Root: f.root, Room: fstree.Unbounded} }
 
 func (f *folder) put(e *fstree.Entry, content io.Reader) error {
 	digest := sha256.New()
 	counted := &io.LimitedReader{R: io.TeeReader(content, digest), N: 1 << 62}
-	_, err := f.root.Create(e, counted)
+	err := f.writer().Put(e, counted)
 	e.Hash, e.Size = fstree.Hash(digest.Sum(nil)), 1<<62-counted.N
 	return err
 }
 
-func (f *folder) putBytes(e *fstree.Entry, data []byte) error {
-	e.Hash, e.Size = sha256.Sum256(data), int64(len(data))
-	_, err := f.root.Create(e, bytes.NewReader(data))
-	return err
-}
+func (f *folder) putBytes(e *fstree.Entry, data []byte) error { return f.put(e, bytes.NewReader(data)) }
 
+// end makes all that has no content.
 func (f *folder) end(entries []fstree.Entry) (fstree.Hash, error) {
-	return fstree.Hash{}, f.root.SetFolderTimes(entries)
+	plan := fstree.NewPlan(nil, entries, nil)
+	return fstree.Hash{}, f.writer().Apply(plan.Only(func(i int) bool { return !plan.Writes(i) }), nil)
 }
 
 func (f *folder) open(e *fstree.Entry) (io.ReadCloser, error) { return f.root.Open(e.Path) }
 
 func (*folder) discard(*fstree.Entry) {}
 
-func (f *folder) Close() error {
-	if f.root == nil {
-		return nil
-	}
-	return f.root.Close()
-}
+func (f *folder) Close() error { return f.root.Close() }

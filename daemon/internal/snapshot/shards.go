@@ -34,12 +34,12 @@ type shardWatch struct {
 }
 
 // untouched reports whether the shard of hash is as it was before.
-func (w *shardWatch) untouched(c *content, hash fstree.Hash, began time.Time) bool {
+func (w *shardWatch) untouched(c *content, hash fstree.Hash, settled time.Time) bool {
 	shard := hash[0]
 	if !w.looked[shard] {
 		w.looked[shard] = true
 		var st unix.Stat_t
-		if unix.Fstatat(c.fd, shardName(hash), &st, 0) == nil && settled(st.Ctim.Nano(), began) {
+		if unix.Fstatat(c.fd, shardName(hash), &st, 0) == nil && (fstree.Stamp{CTime: st.Ctim.Nano()}).Settled(settled) {
 			w.now[shard] = st.Ctim.Nano()
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"io"
 	"path/filepath"
+	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/internal/fstree"
@@ -24,7 +25,7 @@ const (
 // A Snapshot is a tree that does not change. The zero value is an empty one.
 type Snapshot struct {
 	// Entries are in the order of fstree.Compare. Files have their hashes, and in the
-	// content store folders have those of their objects.
+	// content store directories have those of their objects. After Take they have their stamps too.
 	Entries []fstree.Entry
 	// Excluded lists what the default rules left out.
 	Excluded []string
@@ -33,15 +34,14 @@ type Snapshot struct {
 	// Written are the paths of the objects that taking it added there.
 	Written []string
 	// Root names the tree in the content store. It is zero for a snapshot that is not there.
-	Root  fstree.Hash
-	files keeper
-	hash  string // what Hash returns, if Take has worked it out
+	Root    fstree.Hash
+	files   keeper
+	hash    string    // what Hash returns, if Take has worked it out
+	settled time.Time // when Take began, less the time that a write may take
 }
 
 // A keeper holds a snapshot's files.
 type keeper interface {
-	// begin prepares for the files among entries.
-	begin(entries []fstree.Entry) error
 	// put stores a file, and sets its hash and size.
 	put(e *fstree.Entry, content io.Reader) error
 	// putBytes is put for a file in memory. Both may be called from several goroutines.
@@ -59,6 +59,8 @@ type manifest struct {
 	// Tree is the root's object in the content store, or empty beside a snapshot/ folder.
 	Tree     string   `json:"tree,omitzero"`
 	Excluded []string `json:"excluded"`
+	// Modes says that the permissions in snapshot/ are those of the input. Format 1 kept only the executable bit.
+	Modes bool `json:"modes,omitzero"`
 }
 
 // Load opens the snapshot of the run in runDir. The error is fs.ErrNotExist if
@@ -72,7 +74,7 @@ func load(c *content, runDir string) (*Snapshot, error) {
 	}
 	s := &Snapshot{Excluded: m.Excluded}
 	if m.Tree == "" {
-		s.files, s.Entries, err = loadFolder(filepath.Join(runDir, folderName))
+		s.files, s.Entries, err = loadFolder(filepath.Join(runDir, folderName), m.Modes)
 	} else {
 		s.files, s.Entries, err = loadTree(c, m.Tree)
 		s.Root, _ = fstree.ParseHash(m.Tree) // as loadTree did
@@ -91,7 +93,7 @@ func (s *Snapshot) Close() error {
 	return s.files.Close()
 }
 
-// Hash covers paths, kinds, executable bits, link targets and contents, and no times.
+// Hash covers paths, kinds, executable bits, link targets and contents, and no times, hard links or other permissions.
 func (s *Snapshot) Hash() string {
 	if s.hash != "" {
 		return s.hash
@@ -115,7 +117,9 @@ func appendHashed(text []byte, e *fstree.Entry) []byte {
 	switch {
 	case e.Kind == fstree.Symlink:
 		kind = "symlink\x00"
-	case e.Kind == fstree.File && e.Exec:
+	case e.Kind == fstree.FIFO: // Only a checkpoint has one.
+		kind = "fifo\x00"
+	case e.Exec():
 		kind = "executable\x00"
 	case e.Kind == fstree.File:
 		kind = "file\x00"
@@ -125,6 +129,11 @@ func appendHashed(text []byte, e *fstree.Entry) []byte {
 		text = hex.AppendEncode(text, e.Hash[:])
 	}
 	return append(append(text, e.Target...), 0)
+}
+
+// Baseline returns what the source of a snapshot that has just been taken can be compared with later.
+func (s *Snapshot) Baseline() *fstree.Baseline {
+	return &fstree.Baseline{Entries: s.Entries, At: s.settled}
 }
 
 // Find returns the entry at path, or nil.

@@ -89,7 +89,7 @@ func TestBothKeepersGiveTheSameSnapshotAfterTheSourceIsGone(t *testing.T) {
 		loaded := must(Load(o.RunDir))
 		for _, s := range []*Snapshot{taken, loaded, take(t, options(t, loaded, !selfContained))} {
 			if s.Hash() != want || must(text(s, "a")) != "one" || !slices.Equal(s.Excluded, []string{".env"}) ||
-				s.Find("a").MTime != when.UnixNano() || s.Find("d").MTime != when.UnixNano() || s.Find("a").Stamp != (fstree.Stamp{}) {
+				s.Find("a").MTime != when.UnixNano() || s.Find("d").MTime != when.UnixNano() {
 				t.Errorf("self-contained %v: got %+v", selfContained, s)
 			}
 		}
@@ -117,10 +117,10 @@ func TestTheStatCacheSparesReadsButSeesAnEditThatKeepsSizeAndTime(t *testing.T) 
 func TestTheStatCacheDistrustsAFreshFile(t *testing.T) {
 	c, now := &content{dir: t.TempDir()}, time.Unix(1000, 5e8)
 	entry := func(path string, age time.Duration) fstree.Entry {
-		return fstree.Entry{Path: path, Kind: fstree.File, Stamp: fstree.Stamp{CTime: now.Add(-age).UnixNano()}}
+		return fstree.Entry{Path: path, Kind: fstree.File, Mode: 0o644, Stamp: fstree.Stamp{CTime: now.Add(-age).UnixNano()}}
 	}
-	loadStatCache(c, "key", now).save([]fstree.Entry{entry("fresh", time.Millisecond), entry("old", time.Second), entry("whole second", 5e8)})
-	if known := must(fstree.DecodeEntries(nil, loadStatCache(c, "key", now).base)); len(known) != 1 || known[0].Path != "old" {
+	loadStatCache(c, "key", now.Add(-settleTime)).save([]fstree.Entry{entry("fresh", time.Millisecond), entry("old", time.Second), entry("whole second", 5e8)})
+	if known := must(fstree.Decode(loadStatCache(c, "key", now).base)); len(known) != 1 || known[0].Path != "old" {
 		t.Errorf("remembered %+v", known)
 	}
 }
@@ -150,9 +150,33 @@ func TestAnOverlayReplacesAndAddsButChangesNoKindOfFolder(t *testing.T) {
 			o := options(t, newSource(t), selfContained)
 			o.Overlay = map[string]rpc.File{path: {Content: []byte("laid over"), Executable: true}}
 			s, err := Take(t.Context(), o)
-			if (err == nil) != fits || fits && (must(text(s, path)) != "laid over" || !s.Find(path).Exec || fstree.CheckOrder(s.Entries) != nil || s.Close() != nil) {
+			if (err == nil) != fits || fits && (must(text(s, path)) != "laid over" || !s.Find(path).Exec() || fstree.Check(s.Entries) != nil || s.Close() != nil) {
 				t.Errorf("%s: got %+v, %v", path, s, err)
 			}
+		}
+	}
+}
+
+func TestModesAndHardLinksAreKeptAndLeaveTheHashAlone(t *testing.T) {
+	for _, selfContained := range []bool{false, true} {
+		from := newSource(t)
+		check(errors.Join(os.WriteFile(from.dir+"/b", []byte("one"), 0o644), os.WriteFile(from.dir+"/c", []byte("one"), 0o644)))
+		plain := take(t, options(t, from, selfContained)).Hash()
+		for _, name := range []string{"/b", "/c"} {
+			check(errors.Join(os.Remove(from.dir+name), os.Link(from.dir+"/a", from.dir+name)))
+		}
+		check(errors.Join(os.Chmod(from.dir+"/a", 0o600), os.Chmod(from.dir+"/d", 0o700)))
+		o := options(t, from, selfContained)
+		take(t, o)
+		s := must(Load(o.RunDir))
+		if c := s.Find("c"); s.Hash() != plain || c.Link != "a" || c.Mode != 0o600 || s.Find("d").Mode != 0o700 || must(text(s, "c")) != "one" {
+			t.Errorf("self-contained %v: got %+v", selfContained, s.Entries)
+		}
+		check(s.Close())
+
+		from.afterList = func() { check(os.Remove(from.dir + "/a")) }
+		if s = take(t, options(t, from, selfContained)); s.Find("c").Link != "b" || must(text(s, "c")) != "one" {
+			t.Errorf("after the first name has vanished: %+v", s.Entries)
 		}
 	}
 }

@@ -13,17 +13,12 @@ import (
 	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
-// settleTime is how old a file must be for its stamp to be trusted. An edit in
-// the same tick of the file system's clock as the last would not change it.
+// settleTime is how old a file must be for its stamp to be trusted. A write
+// stamps its file when it begins, and may still be under way.
 const settleTime = 50 * time.Millisecond
 
-func settled(ctime int64, at time.Time) bool {
-	margin := settleTime
-	if ctime%int64(time.Second) == 0 {
-		margin += 2 * time.Second // a file system that counts in seconds
-	}
-	return ctime < at.Add(-margin).UnixNano()
-}
+// settledNow returns the time before which stamps can be trusted, for a listing that is about to begin.
+func settledNow() time.Time { return fstree.Now().Add(-settleTime) }
 
 const (
 	recentSuffix = ".recent"
@@ -40,7 +35,7 @@ const (
 type statCache struct {
 	content *content
 	path    string // empty to remember nothing
-	began   time.Time
+	settled time.Time
 
 	base, recent     []byte // the files, which are never changed: entries borrow from them
 	baseSum          uint32
@@ -55,8 +50,8 @@ type recentHeader struct {
 }
 
 // loadStatCache reads the cache of the source key, for a snapshot that has just begun.
-func loadStatCache(c *content, key string, began time.Time) *statCache {
-	cache := &statCache{content: c, began: began}
+func loadStatCache(c *content, key string, settled time.Time) *statCache {
+	cache := &statCache{content: c, settled: settled}
 	if key == "" {
 		return cache
 	}
@@ -88,7 +83,7 @@ func (c *statCache) recall(e *fstree.Entry) bool {
 		return false
 	}
 	// A folder's object is looked for later, when its size is known.
-	if !c.shards.untouched(c.content, known.Hash, c.began) && (e.Kind == fstree.Dir || !c.content.has(known.Hash, known.Size)) {
+	if !c.shards.untouched(c.content, known.Hash, c.settled) && (e.Kind == fstree.Dir || !c.content.has(known.Hash, known.Size)) {
 		return false
 	}
 	e.Hash = known.Hash
@@ -122,9 +117,9 @@ func (c *statCache) save(entries []fstree.Entry) {
 // remembered returns what the cache is to hold of e, if anything.
 func (c *statCache) remembered(e *fstree.Entry) (fstree.Entry, bool) {
 	if e.Kind == fstree.Dir {
-		return fstree.Entry{Path: e.Path, Kind: fstree.Dir, Hash: e.Hash}, true
+		return fstree.Entry{Path: e.Path, Kind: fstree.Dir, Mode: fstree.UsualMode(fstree.Dir, false), Hash: e.Hash}, true
 	}
-	return *e, e.Kind == fstree.File && e.Stamp != (fstree.Stamp{}) && settled(e.Stamp.CTime, c.began)
+	return *e, e.Kind == fstree.File && e.Stamp.Settled(c.settled)
 }
 
 // changes encodes how entries differ from the base, if that takes at most limit bytes.

@@ -31,7 +31,8 @@ func addFiles(from *source, count int) (paths []string) {
 func checkStored(t *testing.T, s *Snapshot, o Options, from *source) {
 	t.Helper()
 	loaded, err := Load(o.RunDir)
-	if err != nil || loaded.Root != s.Root || loaded.Hash() != s.Hash() || !slices.Equal(loaded.Entries, s.Entries) {
+	same := func(stored, taken fstree.Entry) bool { taken.Stamp = fstree.Stamp{}; return stored == taken }
+	if err != nil || loaded.Root != s.Root || loaded.Hash() != s.Hash() || !slices.EqualFunc(loaded.Entries, s.Entries, same) {
 		t.Fatalf("took %+v, but loaded %+v, %v", s, loaded, err)
 	}
 	defer loaded.Close()

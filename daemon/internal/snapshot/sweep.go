@@ -93,7 +93,7 @@ func (c *Census) addFolder(hash fstree.Hash) (bytes int64, err error) {
 	if err != nil {
 		return 0, passing(err)
 	}
-	children, _ := fstree.DecodeEntries(nil, object)
+	children, _ := fstree.Decode(object)
 	for _, e := range children {
 		var more int64
 		switch e.Kind {
@@ -101,7 +101,7 @@ func (c *Census) addFolder(hash fstree.Hash) (bytes int64, err error) {
 			more = c.addObject(e.Hash)
 		case fstree.Dir:
 			more, err = c.addFolder(e.Hash)
-		case fstree.Symlink, fstree.Special:
+		default:
 		}
 		if bytes += more; err != nil {
 			break

@@ -42,7 +42,7 @@ func (e *TooLargeError) Error() string {
 
 // Take makes and records a snapshot.
 func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
-	began := time.Now()
+	settled := settledNow()
 	content := contentBeside(o.RunDir)
 	if o.RunsDir != "" {
 		content = contentOf(o.RunsDir)
@@ -51,7 +51,7 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 		o.CacheKey = ""
 	}
 	loaded := make(chan *statCache, 1)
-	go func() { loaded <- loadStatCache(content, o.CacheKey, began) }() // while the source lists
+	go func() { loaded <- loadStatCache(content, o.CacheKey, settled) }() // while the source lists
 	var listing fstree.Listing
 	if o.Source != nil {
 		listing, err = o.Source.List(o.Filter)
@@ -60,12 +60,14 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Snapshot{Excluded: listing.Excluded}
-	if s.Entries, err = overlay(listing.Entries, o.Overlay, began); err != nil {
+	s := &Snapshot{Excluded: listing.Excluded, settled: settled}
+	if s.Entries, err = overlay(listing.Entries, o.Overlay, time.Now()); err != nil {
 		return nil, err
 	}
 	if o.SelfContained {
-		s.files = &folder{path: filepath.Join(o.RunDir, folderName)}
+		if s.files, err = newFolder(filepath.Join(o.RunDir, folderName)); err != nil {
+			return nil, err
+		}
 	} else {
 		unlock, err := content.lock(unix.LOCK_SH)
 		if err != nil {
@@ -82,57 +84,68 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 	}
 	s.Added, s.Written = content.added, content.written
 	cache.save(s.Entries)
-	for i := range s.Entries {
-		s.Entries[i].Stamp = fstree.Stamp{} // the host's inode numbers are no guest's business
-	}
 	return s, nil
 }
 
 // putFiles gives each file its hash, and reads and stores those that the cache does not know.
 func (s *Snapshot) putFiles(ctx context.Context, o *Options, cache *statCache) error {
-	var size int64
-	for i := range s.Entries {
-		if size += min(s.Entries[i].Size, o.MaxBytes+1); size > o.MaxBytes {
-			return &TooLargeError{o.MaxBytes}
-		}
-	}
-	if err := s.files.begin(s.Entries); err != nil {
-		return err
-	}
-	var given, unread []*fstree.Entry
 	room := o.MaxBytes
 	for i := range s.Entries {
 		e := &s.Entries[i]
-		e.Hash = fstree.Hash{} // the source's word for it counts for nothing
-		_, overlaid := o.Overlay[e.Path]
-		switch {
-		case e.Kind == fstree.Dir:
-			cache.recall(e)
-		case e.Kind != fstree.File:
-		case overlaid:
-			given = append(given, e)
-		case cache.recall(e):
-			room -= e.Size
-		default:
-			unread = append(unread, e)
+		e.Hash = fstree.Hash{} // The source's word for it counts for nothing.
+		e.Mode &= fstree.Copied
+		if e.HasContent() {
+			room -= min(e.Size, o.MaxBytes+1)
+		}
+		if room < 0 {
+			return &TooLargeError{o.MaxBytes}
 		}
 	}
-	for _, e := range given {
-		if err := s.files.putBytes(e, o.Overlay[e.Path].Content); err != nil {
+	for i := range s.Entries {
+		e := &s.Entries[i]
+		if file, given := o.Overlay[e.Path]; given {
+			if err := s.files.putBytes(e, file.Content); err != nil {
+				return err
+			}
+		} else if e.Kind == fstree.Dir || e.HasContent() {
+			cache.recall(e)
+		}
+	}
+	// A file that has vanished under its first name is read under its next, in another round.
+	for unread, room := s.unread(o.MaxBytes); len(unread) > 0; unread, room = s.unread(o.MaxBytes) {
+		if err := copyFiles(ctx, o, s.files, unread, room); err != nil {
 			return err
 		}
-		room -= e.Size
+		s.Entries = fstree.Without(s.Entries, func(e *fstree.Entry) bool { return e.Kind == vanished })
 	}
-	if len(unread) == 0 {
-		return nil
-	}
-	if err := copyFiles(ctx, o, s.files, unread, room); err != nil {
-		return err
-	}
-	if slices.ContainsFunc(unread, func(e *fstree.Entry) bool { return e.Kind == vanished }) {
-		s.Entries = slices.DeleteFunc(s.Entries, func(e fstree.Entry) bool { return e.Kind == vanished })
-	}
+	s.completeLinks()
 	return nil
+}
+
+// unread returns the files that are still to be read, and the room that the others leave of maxBytes.
+func (s *Snapshot) unread(maxBytes int64) (files []*fstree.Entry, room int64) {
+	room = maxBytes
+	for i := range s.Entries {
+		switch e := &s.Entries[i]; {
+		case !e.HasContent():
+		case e.Hash == fstree.Hash{}:
+			files = append(files, e)
+		default:
+			room -= e.Size
+		}
+	}
+	return files, room
+}
+
+// completeLinks gives each further name of a file what was read under its first.
+func (s *Snapshot) completeLinks() {
+	for i := range s.Entries {
+		if e := &s.Entries[i]; e.Link != "" {
+			path, link := e.Path, e.Link
+			*e = *s.Find(link)
+			e.Path, e.Link = path, link
+		}
+	}
 }
 
 // record finishes the stored tree, and writes the manifest that names it.
@@ -146,33 +159,39 @@ func (s *Snapshot) record(runDir string) (err error) {
 	m := manifest{SHA256: s.hash, Excluded: s.Excluded}
 	if s.Root != (fstree.Hash{}) {
 		m.Tree = s.Root.String()
+	} else {
+		m.Modes = true
 	}
 	return atomicfile.WriteJSON(filepath.Join(runDir, manifestName), m)
 }
 
 // overlay lays the request's files over a listing.
 func overlay(entries []fstree.Entry, files map[string]rpc.File, now time.Time) ([]fstree.Entry, error) {
+	if len(files) == 0 {
+		return entries, nil
+	}
+	entries = fstree.Without(entries, func(e *fstree.Entry) bool {
+		_, replaced := files[e.Path]
+		return replaced && e.Kind != fstree.Dir
+	})
 	added := map[string]fstree.Entry{}
 	for _, path := range slices.Sorted(maps.Keys(files)) {
-		file := fstree.Entry{Path: path, Kind: fstree.File, Exec: files[path].Executable, Size: int64(len(files[path].Content)), MTime: now.UnixNano()}
-		if i, found := fstree.Find(entries, path); !found {
-			added[path] = file
-		} else if entries[i].Kind == fstree.Dir {
+		if _, found := fstree.Find(entries, path); found {
 			return nil, fmt.Errorf("workspace.files has %q, which is a folder in the source", path)
-		} else {
-			entries[i] = file
+		}
+		added[path] = fstree.Entry{
+			Path: path, Kind: fstree.File, Mode: fstree.UsualMode(fstree.File, files[path].Executable),
+			Size: int64(len(files[path].Content)), MTime: now.UnixNano(),
 		}
 		for dir, _ := fstree.Split(path); dir != ""; dir, _ = fstree.Split(dir) {
 			if i, found := fstree.Find(entries, dir); !found {
-				added[dir] = fstree.Entry{Path: dir, Kind: fstree.Dir, MTime: now.UnixNano()}
+				added[dir] = fstree.Entry{Path: dir, Kind: fstree.Dir, Mode: fstree.UsualMode(fstree.Dir, false), MTime: now.UnixNano()}
 			} else if entries[i].Kind != fstree.Dir {
 				return nil, fmt.Errorf("workspace.files has %q, but %q is no folder in the source", path, dir)
 			}
 		}
 	}
-	if len(added) > 0 {
-		entries = slices.AppendSeq(entries, maps.Values(added))
-		slices.SortFunc(entries, func(a, b fstree.Entry) int { return fstree.Compare(a.Path, b.Path) })
-	}
+	entries = slices.AppendSeq(entries, maps.Values(added))
+	slices.SortFunc(entries, func(a, b fstree.Entry) int { return fstree.Compare(a.Path, b.Path) })
 	return entries, nil
 }

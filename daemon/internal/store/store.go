@@ -24,8 +24,9 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// Format is the version of the store's layout.
-const Format = 1
+// Format is the version of the store's layout. Format 2 has modes and hard links in the
+// entries of its trees. Each tree of format 1 is one of format 2, so an upgrade moves nothing.
+const Format = 2
 
 // A Caller owns jobs. The zero value is the store's owner.
 type Caller string
@@ -103,8 +104,13 @@ func (s *Store) open() error {
 	if err != nil {
 		return err
 	}
-	if m.Format != Format {
-		return fmt.Errorf("it has format %d, and this version of agent-runner reads format %d", m.Format, Format)
+	if m.Format < 1 || m.Format > Format {
+		return fmt.Errorf("it has format %d, and this version of agent-runner reads formats 1 to %d", m.Format, Format)
+	}
+	if m.Format < Format {
+		if err := upgrade(path); err != nil {
+			return err
+		}
 	}
 	if err := s.openPending(); err != nil {
 		return err
@@ -113,6 +119,24 @@ func (s *Store) open() error {
 		s.dirty(func(b *batch) { b.files.Add(path) })
 	}
 	return nil
+}
+
+// upgrade marks an older store as ours, so that an older release, whose collector would take our
+// trees for damaged, refuses it. The marker keeps its inode, which a daemon may have locked.
+// A store that cannot be written is read as it is.
+func upgrade(markerPath string) error {
+	f, err := os.OpenFile(markerPath, os.O_RDWR|os.O_SYNC, 0)
+	if errors.Is(err, unix.EROFS) || errors.Is(err, fs.ErrPermission) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	info, err := f.Stat()
+	if err == nil { // Spaces cover the rest of the old text, so that one write does it.
+		_, err = fmt.Fprintf(f, "%-*s\n", int(info.Size())-1, fmt.Sprintf(`{"format":%d}`, Format))
+	}
+	return errors.Join(err, f.Close())
 }
 
 // openedIndex opens the index at its first use, which for most embedded runs never comes.

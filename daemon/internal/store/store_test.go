@@ -118,8 +118,8 @@ func TestASecondDaemonAndANewerFormatAreRefused(t *testing.T) {
 	if err := open(t, dir).LockDaemon(); err == nil || !strings.Contains(err.Error(), "another daemon") {
 		t.Errorf("a second daemon: %v", err)
 	}
-	check(os.WriteFile(dir+"/"+fstree.StoreMarker, []byte(`{"format":2,"more":1}`), 0o600))
-	if _, err := Open(dir, slog.Default()); err == nil || !strings.Contains(err.Error(), "format 2") {
+	check(os.WriteFile(dir+"/"+fstree.StoreMarker, []byte(`{"format":3,"more":1}`), 0o600))
+	if _, err := Open(dir, slog.Default()); err == nil || !strings.Contains(err.Error(), "format 3") {
 		t.Errorf("a newer format: %v", err)
 	}
 }

@@ -48,20 +48,36 @@ func (w *Workspace) Checkpoint(ctx context.Context, name string, most int) (*rpc
 	if err != nil {
 		return nil, err
 	}
-	if all, err := w.checkpoints(); err != nil {
+	if err := w.Whole(); err != nil {
 		return nil, err
-	} else if len(all) >= most {
+	}
+	release, err := w.holdCheckpoints(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	all, err := w.checkpoints()
+	if err != nil {
+		return nil, err
+	}
+	if len(all) >= most {
 		return nil, fault.New(rpc.CodeQuotaExceeded, "delete one, or have the operator raise workspaces.max_checkpoints",
 			"the workspace %s has %d checkpoints", w.ID, len(all))
-	}
-	if err := os.MkdirAll(filepath.Dir(o.Dir), 0o700); err != nil {
-		return nil, err
 	}
 	c, err := checkpoint.Take(ctx, w.Root, o)
 	if errors.Is(err, fs.ErrExist) {
 		return nil, fault.With(fault.New(rpc.CodeConflict, "choose another name, or leave it out", "the workspace %s has a checkpoint %s already", w.ID, name), "field", "checkpoint")
 	}
 	return c, w.Explain(err, "its files, with their holes, are too long to record")
+}
+
+// holdCheckpoints has one call at a time, of any process, count the checkpoints and add one.
+func (w *Workspace) holdCheckpoints(ctx context.Context) (release func(), _ error) {
+	dir := filepath.Join(w.dir, checkpointsName)
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	}
+	return holdDirectory(ctx, dir)
 }
 
 // find takes the latest for an empty name.
@@ -75,22 +91,6 @@ func (w *Workspace) find(name string) (checkpoint.Options, error) {
 		err = fault.New(rpc.CodeNotFound, "workspace.info, or `agent-runner workspace info`, lists them", "%s", strings.TrimSpace("the workspace "+string(w.ID)+" has no checkpoint "+name))
 	}
 	return o, err
-}
-
-// RestoreTo makes a workspace, this one or a new one, as a checkpoint has it. This one's Turn must be held.
-func (w *Workspace) RestoreTo(ctx context.Context, name string, into *Workspace) (*rpc.Checkpoint, error) {
-	o, err := w.find(name)
-	if err != nil {
-		return nil, err
-	}
-	if o.Room, err = into.room(); err != nil {
-		return nil, err
-	}
-	if into != w {
-		o.CacheKey = ""
-	}
-	c, err := checkpoint.Restore(ctx, into.Root, o)
-	return c, w.Explain(err, "the checkpoint does not fit")
 }
 
 // DeleteCheckpoint leaves its contents for the next collection.

@@ -3,39 +3,49 @@ package workspace
 import (
 	"context"
 	"errors"
+	"io"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/mirror"
-	"github.com/agent-runner/agent-runner/internal/wire"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // CopyTo fills an empty workspace with this one's files, and syncs it.
 func (w *Workspace) CopyTo(ctx context.Context, other *Workspace) error {
-	out, in, err := wire.Pair()
-	if err != nil {
+	if err := w.Whole(); err != nil {
 		return err
 	}
-	defer context.AfterFunc(ctx, func() { in.Close() })()
-	sent := make(chan error, 1)
-	go func() {
-		defer out.Close()
-		sent <- mirror.Send(wire.NewConn(out), w.Root, nil)
-	}()
-	err = mirror.Receive(wire.NewConn(in), other.Root, other.quota())
-	in.Close()
-	if err = errors.Join(err, <-sent); err != nil {
+	err := w.Root.AsOwner(func(from *fstree.Root) error {
+		listing, err := from.List(fstree.Filter{Verbatim: true})
+		if err != nil {
+			return err
+		}
+		return fill(ctx, fstree.Writer{Root: other.Root, Room: other.quota()}, listing.Entries, from.Contents)
+	})
+	if err != nil {
 		return other.Explain(err, "the files do not fit")
 	}
 	return unix.Syncfs(other.Root.FD())
 }
 
+// fill writes a whole tree, unless ctx ends first.
+func fill(ctx context.Context, writer fstree.Writer, entries []fstree.Entry, contents fstree.Contents) error {
+	return writer.Apply(fstree.NewPlan(nil, entries, nil), func(paths []string, use func(int, io.Reader) error) error {
+		return contents(paths, func(i int, content io.Reader) error {
+			if ctx.Err() != nil {
+				return context.Cause(ctx)
+			}
+			return use(i, content)
+		})
+	})
+}
+
 // Explain turns a lack of room into the quota's error.
 func (w *Workspace) Explain(err error, what string) error {
-	if left, ok := errors.AsType[*mirror.LeftOut](err); ok {
+	if left, ok := errors.AsType[*fstree.LeftOut](err); ok {
 		return w.OverQuota(what + " (" + left.Error() + ")")
 	}
-	if errors.Is(err, mirror.ErrTooLarge) || w.Volume != "" && errors.Is(err, unix.ENOSPC) {
+	if errors.Is(err, fstree.ErrTooLarge) || w.Volume != "" && errors.Is(err, unix.ENOSPC) {
 		return w.OverQuota(what)
 	}
 	return err

@@ -37,6 +37,18 @@ func unlock(f *os.File) {
 	f.Close()
 }
 
+// holdDirectory waits until it has the only lock on a directory.
+func holdDirectory(ctx context.Context, dir string) (release func(), _ error) {
+	lock, err := os.Open(dir)
+	if err != nil {
+		return nil, err
+	}
+	if err := flock(ctx, lock, unix.LOCK_EX); err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	return func() { unlock(lock) }, nil
+}
+
 // lock holds a workspace's folder, beside others or alone.
 func (m *Manager) lock(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, alone bool) (dir string, lock *os.File, err error) {
 	if dir, err = m.dirOf(caller, id); err != nil {

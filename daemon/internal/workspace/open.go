@@ -28,6 +28,8 @@ type Workspace struct {
 	lock         *os.File
 	helper       *helper.Client
 	volume       *helper.Volume // nil if the files are in a directory
+	job          *os.File       // held from BeginJob to EndJob
+	mixture      error          // why a restore that was cut off could not be finished
 }
 
 // Open keeps a workspace from being deleted until Close.
@@ -50,6 +52,7 @@ func (m *Manager) open(ctx context.Context, caller store.Caller, id rpc.Workspac
 		w.Close()
 		return nil, err
 	}
+	w.mixture = w.finishRestore(ctx)
 	return w, nil
 }
 
@@ -120,6 +123,7 @@ func (w *Workspace) closeFiles() {
 
 // Close releases the workspace.
 func (w *Workspace) Close() {
+	w.EndJob()
 	w.closeFiles()
 	if w.lock != nil {
 		unlock(w.lock)

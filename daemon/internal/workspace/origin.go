@@ -1,11 +1,8 @@
 package workspace
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"io"
-	"os"
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
@@ -37,15 +34,22 @@ func (w *Workspace) ChangesDir() string { return w.origin(changes.Folder) }
 func (w *Workspace) CopyFrom(ctx context.Context, path string, source fstree.Source) error {
 	all, err := w.take(ctx, seenName, snapshot.Options{Source: source, Filter: fstree.Filter{KeepDerived: true}, CacheKey: path, MaxBytes: w.quota()})
 	if err == nil {
-		err = w.Explain(w.write(ctx, all), "the folder does not fit")
+		err = w.Explain(fill(ctx, fstree.Writer{Root: w.Top, Room: fstree.Unbounded}, all.Entries, all.ReadEach), "the folder does not fit")
 	}
 	if err == nil {
 		_, err = w.look(ctx)
 	}
-	if w.Source = path; err != nil {
+	if err != nil {
 		return err
 	}
-	return cmp.Or(unix.Syncfs(w.Root.FD()), writeRecord(w.dir, &w.Record), w.adoptSeen())
+	w.Source = path
+	if err := unix.Syncfs(w.Root.FD()); err != nil {
+		return err
+	}
+	if err := writeRecord(w.dir, &w.Record); err != nil {
+		return err
+	}
+	return w.adoptSeen()
 }
 
 func (w *Workspace) take(ctx context.Context, name string, o snapshot.Options) (*snapshot.Snapshot, error) {
@@ -55,22 +59,6 @@ func (w *Workspace) take(ctx context.Context, name string, o snapshot.Options) (
 		return nil, w.OverQuota("the files are too large")
 	}
 	return s, err
-}
-
-func (w *Workspace) write(ctx context.Context, s *snapshot.Snapshot) error {
-	for i := range s.Entries {
-		e, content, err := &s.Entries[i], io.NopCloser(nil), context.Cause(ctx)
-		if err == nil && e.Kind == fstree.File {
-			content, err = s.Open(e)
-		}
-		if err != nil {
-			return err
-		}
-		if err := cmp.Or(w.Top.CreateExact(e, content), content.Close()); err != nil {
-			return err
-		}
-	}
-	return w.Top.SetFolderTimes(s.Entries)
 }
 
 // look records more than can be brought back, so that no file passes for deleted by being left out.
@@ -93,14 +81,7 @@ func (w *Workspace) holdOrigin(ctx context.Context) (release func(), _ error) {
 	if w.Source == "" {
 		return nil, fault.New(rpc.CodeNotFound, "use git, or give workspace.create a folder as from", "the workspace %s was not copied from a folder", w.ID)
 	}
-	lock, err := os.Open(w.origin(""))
-	if err != nil {
-		return nil, err
-	}
-	if err := flock(ctx, lock, unix.LOCK_EX); err != nil {
-		return nil, errors.Join(err, lock.Close())
-	}
-	return func() { unlock(lock) }, nil
+	return holdDirectory(ctx, w.origin(""))
 }
 
 // Changes compares the workspace with its folder, and returns what use makes of that.
@@ -110,6 +91,9 @@ func Changes[R any](ctx context.Context, w *Workspace, use func(set *rpc.Workspa
 		return none, err
 	}
 	defer release()
+	if err := w.Whole(); err != nil {
+		return none, err
+	}
 	before, err := snapshot.LoadCheckpoint(w.runsDir, w.origin(baseName))
 	if err != nil {
 		return none, err

@@ -1,6 +1,9 @@
 package workspace
 
 import (
+	"context"
+	"errors"
+	"os"
 	"strconv"
 
 	"golang.org/x/sys/unix"
@@ -8,7 +11,6 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/checkpoint"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/internal/fstree"
-	"github.com/agent-runner/agent-runner/internal/mirror"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -23,9 +25,9 @@ func (w *Workspace) quota() int64 { return *w.Settings.QuotaMB << 20 }
 // Usage asks a volume, and walks a folder.
 func (w *Workspace) Usage() (Usage, error) {
 	if w.Volume == "" {
-		used, err := sizeOf(w.Root)
-		if err != nil { // it may have too many files to list, and then needs tidying
-			used = w.quota() + 1
+		used, err := w.measure()
+		if err != nil {
+			return Usage{}, err
 		}
 		return Usage{used, w.quota() - used}, nil
 	}
@@ -42,15 +44,73 @@ func (w *Workspace) Usage() (Usage, error) {
 	return Usage{used, room}, nil
 }
 
-// sizeOf counts a file's blocks, at least one, and once however many names it has.
-func sizeOf(root *fstree.Root) (bytes int64, _ error) {
-	entries, err := mirror.List(root, fstree.ValidPath)
-	for i := range entries {
-		if entries[i].Link == "" {
-			bytes += max(entries[i].Space, fstree.BlockSize)
-		}
+// BeginJob keeps the measuring of a directory from changing its modes, until EndJob or Close.
+func (w *Workspace) BeginJob(ctx context.Context) (err error) {
+	if w.Volume != "" {
+		return nil
 	}
+	if w.job, err = os.Open(w.Folder()); err != nil {
+		return err
+	}
+	return flock(ctx, w.job, unix.LOCK_SH)
+}
+
+// EndJob says that the job has no processes any more.
+func (w *Workspace) EndJob() {
+	if w.job != nil {
+		unlock(w.job)
+	}
+	w.job = nil
+}
+
+// measure looks into the directories that a job has locked only while no job could notice.
+func (w *Workspace) measure() (int64, error) {
+	bytes, locked, err := sizeOf(w.Root)
+	if err != nil || !locked {
+		return bytes, err
+	}
+	alone, err := os.Open(w.Folder())
+	if err != nil {
+		return 0, err
+	}
+	defer unlock(alone)
+	if unix.Flock(int(alone.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
+		return bytes, nil //nolint:nilerr // a job is running
+	}
+	err = w.Root.AsOwner(func(root *fstree.Root) (err error) {
+		bytes, _, err = sizeOf(root)
+		return err
+	})
 	return bytes, err
+}
+
+// sizeOf counts a file's blocks, at least one, and once however many names it has.
+// It reports whether a mode kept it out of a directory.
+func sizeOf(root *fstree.Root) (bytes int64, locked bool, _ error) {
+	counted := map[uint64]bool{}
+	_, err := root.Walk(fstree.Visitor{
+		Visit: func(n *fstree.Node) (fstree.Verdict, error) {
+			if !counted[n.Stamp.Ino] {
+				bytes += max(n.Space, fstree.BlockSize)
+			}
+			if n.Shared {
+				counted[n.Stamp.Ino] = true
+			}
+			return fstree.Pass, nil
+		},
+		Unreadable: func(_ string, cause error) error {
+			switch {
+			case errors.Is(cause, fstree.ErrTooMany):
+				bytes += fstree.MaxEntries * fstree.BlockSize
+			case errors.Is(cause, unix.EACCES):
+				locked = true
+			case !errors.Is(cause, unix.ENAMETOOLONG):
+				return cause
+			}
+			return nil
+		},
+	})
+	return bytes, locked, err
 }
 
 // room returns what a restore may fill.

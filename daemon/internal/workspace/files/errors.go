@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -19,7 +20,6 @@ var ErrNoRoom = errors.New("no space left on device")
 var (
 	errLeadsOut      = errors.New("leads out")
 	errLeadsToHidden = errors.New("leads to a hidden path")
-	errHoldsHidden   = errors.New("holds a hidden path")
 	errLoop          = errors.New("symlink loop")
 	errSpecial       = errors.New("not a regular file")
 	errRefilled      = errors.New("refilled")
@@ -33,7 +33,7 @@ var explanations = []struct {
 }{
 	{errLeadsOut, rpc.CodePathDenied, "leads out of the workspace, through a symlink", "a symlink's target must be inside /workspace"},
 	{errLeadsToHidden, rpc.CodePathDenied, "leads to a hidden path, through a symlink", hiddenHint},
-	{errHoldsHidden, rpc.CodePathDenied, "holds hidden paths, which stay; all else in it is removed", "remove them with a command, such as rm -r"},
+	{fstree.ErrSpared, rpc.CodePathDenied, "holds hidden paths, which stay; all else in it is removed", "remove them with a command, such as rm -r"},
 	{errLoop, rpc.CodePathDenied, "leads through too many symlinks", "look for a symlink that leads to itself"},
 	{unix.ELOOP, rpc.CodePathDenied, "was swapped with a symlink while in use", "try again when no job is changing it"},
 	{unix.EXDEV, rpc.CodePathDenied, "was moved while in use", "try again when no job is changing it"},
@@ -45,7 +45,7 @@ var explanations = []struct {
 	{unix.ENOTEMPTY, rpc.CodeInvalid, "is a folder that is not empty", "set recursive (--recursive) to remove all that is in it"},
 	{errSpecial, rpc.CodeInvalid, "is a pipe, a socket or a device", "name a regular file"},
 	{unix.ENXIO, rpc.CodeInvalid, "is a pipe, a socket or a device", "name a regular file"},
-	{unix.ENAMETOOLONG, rpc.CodeInvalid, "is too long", "a path has at most 4,095 bytes and 256 names, of 255 bytes each"},
+	{unix.ENAMETOOLONG, rpc.CodeInvalid, "is too long", "a path has at most 65,535 bytes and 4,096 names, of 255 bytes each"},
 	{context.Canceled, rpc.CodeCancelled, "was not gone through: the call was cancelled", "call again"},
 	{context.DeadlineExceeded, rpc.CodeTimedOut, "was not gone through in time", "name a smaller folder"},
 }

@@ -60,7 +60,8 @@ func grep(ctx context.Context, root *fstree.Root, p rpc.GrepParams, budget int64
 	bounded, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	// The walk starts at the top, to learn whether the path leads into a cache.
-	err = root.Walk(fstree.Visitor{Visit: func(n *fstree.Node) (bool, error) { return s.visit(bounded, n) }, Unreadable: s.unreadable})
+	visit := func(n *fstree.Node) (fstree.Verdict, error) { return s.visit(bounded, n) }
+	_, err = root.Walk(fstree.Visitor{Visit: visit, Unreadable: s.unreadable})
 	switch {
 	case ctx.Err() != nil:
 		return nil, explain(p.Path, ctx.Err())
@@ -128,25 +129,24 @@ func (s *search) onTheWay(actual string) bool {
 	return actual == "" || actual == s.at.actual || fstree.Beneath(s.at.actual, actual)
 }
 
-func (s *search) visit(ctx context.Context, n *fstree.Node) (descend bool, err error) {
-	_, name := fstree.Split(n.Path)
+func (s *search) visit(ctx context.Context, n *fstree.Node) (fstree.Verdict, error) {
 	switch {
 	case ctx.Err() != nil:
-		return false, ctx.Err()
+		return fstree.Skip, ctx.Err()
 	case s.onTheWay(n.Path):
 		s.inDerived = s.inDerived || n.Derived()
-	case s.at.actual != "" && !fstree.Beneath(n.Path, s.at.actual), hidden(name), !s.inDerived && n.Derived():
-		return false, nil
+	case s.at.actual != "" && !fstree.Beneath(n.Path, s.at.actual), hidden(n.Name()), !s.inDerived && n.Derived():
+		return fstree.Skip, nil
 	}
 	if n.Kind != fstree.File || len(n.Path) < len(s.at.actual) { // a folder above it may have become a file
-		return true, nil
+		return fstree.Pass, nil
 	}
 	if shown := s.at.show(n.Path); len(s.include) == 0 || s.include.Match(shown) {
 		if err := s.file(ctx, n.Path, shown); err != nil {
-			return false, s.unreadable(n.Path, err)
+			return fstree.Skip, s.unreadable(n.Path, err)
 		}
 	}
-	return false, nil
+	return fstree.Skip, nil
 }
 
 func (s *search) unreadable(actual string, cause error) error {

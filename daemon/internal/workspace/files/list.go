@@ -145,7 +145,7 @@ func describe(path string, e *fstree.Entry) rpc.FileInfo {
 		info.Kind = rpc.KindDirectory
 	case e.Kind == fstree.Symlink:
 		info.Kind = rpc.KindSymlink
-	case e.Exec:
+	case e.Exec():
 		info.Kind = rpc.KindExecutable
 	case e.Kind == fstree.File:
 		info.Kind = rpc.KindFile

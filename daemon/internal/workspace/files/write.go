@@ -103,7 +103,7 @@ func install(root *fstree.Root, actual string, data []byte, mode uint32) (fstree
 		_ = unix.Unlinkat(at, temporary, 0) // it may not have come to exist
 		return fstree.Entry{}, err
 	}
-	return fstree.Entry{Kind: fstree.File, Exec: mode&unix.S_IXUSR != 0, Size: int64(len(data)), MTime: info.ModTime().UnixNano()}, parent.Sync()
+	return fstree.Entry{Kind: fstree.File, Mode: fstree.Mode(mode), Size: int64(len(data)), MTime: info.ModTime().UnixNano()}, parent.Sync()
 }
 
 func fill(file *os.File, data []byte, mode uint32) (fs.FileInfo, error) {

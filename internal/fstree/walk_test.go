@@ -2,6 +2,7 @@ package fstree
 
 import (
 	"errors"
+	"fmt"
 	gobuild "go/build"
 	"io"
 	"io/fs"
@@ -11,6 +12,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -18,10 +20,10 @@ import (
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
-// withThreads gives a survey all its workers, however few cores there are.
+// withThreads gives a walk all its workers, however few cores there are.
 func withThreads(t *testing.T) {
 	t.Helper()
-	before := runtime.GOMAXPROCS(maxSurveyors)
+	before := runtime.GOMAXPROCS(maxWalkers)
 	t.Cleanup(func() { runtime.GOMAXPROCS(before) })
 }
 
@@ -43,25 +45,16 @@ func growTree(r *rand.Rand, dir string, depth int) {
 	}
 }
 
-// listSerially is List by way of Walk.
-func listSerially(f *Root, filter Filter) (l Listing) {
-	var passing []Entry
-	check(f.Walk(Visitor{Unreadable: func(_ string, cause error) error { return cause }, Visit: func(n *Node) (bool, error) {
-		passing = slices.DeleteFunc(passing, func(dir Entry) bool { return !Beneath(n.Path, dir.Path) })
-		verdict := filter.judge(n)
-		switch verdict {
-		case skip:
-		case excludeByDefault:
-			l.Excluded = append(l.Excluded, n.Path)
-		case passThrough:
-			passing = append(passing, n.Entry)
-		case take:
-			l.Entries, passing = append(append(l.Entries, passing...), n.Entry), nil
+// listSerially is List on one thread, which must meet the paths in order.
+func listSerially(f *Root, filter Filter) Listing {
+	var last string
+	return must(f.Walk(Visitor{Visit: func(n *Node) (Verdict, error) {
+		if Compare(last, n.Path) >= 0 {
+			return Skip, fmt.Errorf("%q came after %q", n.Path, last)
 		}
-		return verdict == take || verdict == passThrough, nil
+		last = n.Path
+		return filter.visit(n)
 	}}))
-	l.Excluded = l.Excluded[:min(len(l.Excluded), MaxExcluded)]
-	return l
 }
 
 func TestAParallelListingEqualsTheSerialWalk(t *testing.T) {
@@ -96,11 +89,17 @@ func TestAFailingWorkerEndsTheListingAndLeavesNothingOpen(t *testing.T) {
 	withThreads(t)
 	dir := t.TempDir()
 	growTree(rand.New(rand.NewPCG(1, 0)), dir, 2)
-	check(os.MkdirAll(dir+strings.Repeat("/d", MaxDepth+1), 0o755))
 	f := must(OpenRoot(dir))
 	defer f.Close()
 	open := len(must(os.ReadDir("/proc/self/fd")))
-	if _, err := f.List(Filter{}); !errors.Is(err, unix.ENAMETOOLONG) {
+	var visited atomic.Int32
+	failLater := func(*Node) (Verdict, error) {
+		if visited.Add(1) > 40 {
+			return Take, unix.EIO
+		}
+		return Take, nil
+	}
+	if _, err := f.Walk(Visitor{Visit: failLater, Parallel: true}); !errors.Is(err, unix.EIO) {
 		t.Errorf("got %v", err)
 	}
 	if now := len(must(os.ReadDir("/proc/self/fd"))); now > open {
@@ -108,28 +107,29 @@ func TestAFailingWorkerEndsTheListingAndLeavesNothingOpen(t *testing.T) {
 	}
 }
 
-func TestAFolderThatBecomesALinkIsNotEntered(t *testing.T) {
-	dir := t.TempDir()
-	check(errors.Join(os.MkdirAll(dir+"/real/in/deep", 0o755), os.Symlink("real", dir+"/link")))
-	s := survey{root: must(OpenRoot(dir))}
-	defer s.root.Close()
-	for _, path := range []string{"link", "link/in"} {
-		waiting := finding{Entry: Entry{Path: path, Kind: Dir}}
-		if err := s.explore(&waiting, &nameReader{}); err == nil || len(waiting.inside) > 0 {
-			t.Errorf("%s gave %v, %v", path, waiting.inside, err)
+func TestADirectoryThatBecomesALinkIsNotEntered(t *testing.T) {
+	dir, root := build(t, "a/", "real/in")
+	listing := must(root.Walk(Visitor{Visit: func(n *Node) (Verdict, error) {
+		if n.Path == "a" {
+			return Take, errors.Join(os.Remove(dir+"/a"), os.Symlink("real", dir+"/a"))
 		}
+		return Take, nil
+	}}))
+	if _, entered := Find(listing.Entries, "a/in"); entered || len(listing.Entries) != 3 {
+		t.Errorf("got %+v", listing.Entries)
 	}
 }
 
 func TestARemoteRefusesABadListing(t *testing.T) {
 	file := func(path string) []byte { return (&Entry{Path: path, Kind: File}).Append(nil) }
 	for name, frames := range map[string][][]byte{
-		"cut short": {file("a")[:fixedSize]}, "outside": {file("a"), file("b/../..")}, "out of order": {file("b"), nil, file("a")},
-		"long": {file(strings.Repeat("a", MaxPath+1))}, "no kind": {(&Entry{Path: "a"}).Append(nil)},
+		"cut short": {file("a")[:fixedSize]}, "outside": {file("a"), file("b/../..")}, "out of order": {file("b"), file("a")},
+		"long": {file(strings.Repeat("a", maxName+1))}, "no kind": {(&Entry{Path: "a"}).Append(nil)},
 	} {
 		ours, theirs, err := wire.Pair()
 		check(err)
 		peer := wire.NewConn(theirs)
+		check(peer.Queue(typeCount, []byte{0, 0, 0, byte(len(frames))}))
 		for _, frame := range frames {
 			check(peer.Queue(typeEntries, frame))
 		}

@@ -1,4 +1,4 @@
-package mirror
+package fstree_test
 
 import (
 	"bytes"
@@ -12,47 +12,49 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/mirror/mirrortest"
+	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/fstree/fstreetest"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
 const plenty = 1 << 30
 
-var check = mirrortest.Check
+var check = fstreetest.Check
 
-func must[T any](v T, err error) T { return mirrortest.Must(v, err) }
+func must[T any](v T, err error) T { return fstreetest.Must(v, err) }
 
-func sent(from *mirrortest.Tree, since *Listing) []byte {
+func sent(from *fstreetest.Tree, since *fstree.Baseline) []byte {
 	var stream bytes.Buffer
-	check(Send(wire.NewConn(&stream), from.Root, since))
+	check(from.SendChanges(wire.NewConn(&stream), since))
 	return stream.Bytes()
 }
 
-func receive(stream []byte, into *mirrortest.Tree, maxBytes int64) error {
-	return Receive(wire.NewConn(bytes.NewBuffer(stream)), into.Root, maxBytes)
+func receive(stream []byte, into *fstreetest.Tree, maxBytes int64) error {
+	_, err := fstree.Writer{Root: into.Root, Room: maxBytes, Shared: true}.Receive(wire.NewConn(bytes.NewBuffer(stream)))
+	return err
 }
 
-// settle waits until Scan trusts the stamps of what has been written.
+// settle waits until a Baseline trusts the stamps of what has been written.
 func settle() { time.Sleep(12 * time.Millisecond) }
 
 // pair returns a tree that a script has filled, a copy of it, and the copy's listing.
-func pair(t *testing.T, script string) (host, guest *mirrortest.Tree, since *Listing) {
+func pair(t *testing.T, script string) (host, guest *fstreetest.Tree, since *fstree.Baseline) {
 	t.Helper()
-	host, guest = mirrortest.New(t), mirrortest.New(t)
+	host, guest = fstreetest.New(t), fstreetest.New(t)
 	host.Shell(script)
 	check(receive(sent(host, nil), guest, plenty))
 	settle()
-	return host, guest, must(Scan(guest.Root))
+	return host, guest, must(guest.Baseline())
 }
 
-func TestUnprivileged(t *testing.T) { mirrortest.RerunUnprivileged(t) }
+func TestUnprivileged(t *testing.T) { fstreetest.RerunUnprivileged(t) }
 
 func TestTheReceiverEqualsTheSenderAfterRandomEdits(t *testing.T) {
 	for seed := range uint64(12) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			r := rand.New(rand.NewPCG(seed, 0))
-			from, into := mirrortest.New(t), mirrortest.New(t)
-			var since *Listing
+			from, into := fstreetest.New(t), fstreetest.New(t)
+			var since *fstree.Baseline
 			for _, edits := range []int{120, 1, 40, 5, 40} {
 				from.Edit(r, edits)
 				want := from.Describe()
@@ -62,14 +64,14 @@ func TestTheReceiverEqualsTheSenderAfterRandomEdits(t *testing.T) {
 				if seed%4 == 0 {
 					settle()
 				}
-				since = must(Scan(from.Root))
+				since = must(from.Baseline())
 			}
 		})
 	}
 }
 
 func TestAProjectGoesThereAndBack(t *testing.T) {
-	host, guest := mirrortest.New(t), mirrortest.New(t)
+	host, guest := fstreetest.New(t), fstreetest.New(t)
 	python := host.Project()
 	check(receive(sent(host, nil), guest, plenty))
 	guest.Expect(t, host.Describe())
@@ -78,10 +80,32 @@ func TestAProjectGoesThereAndBack(t *testing.T) {
 			t.Errorf("the copied environment has the prefix %s", prefix)
 		}
 	}
-	since := must(Scan(guest.Root))
+	since := must(guest.Baseline())
 	guest.Shell("echo more >>site/pkg/lib.py; chmod -R u+rwx mod locked; rm -r mod locked .venv -f")
 	check(receive(sent(guest, since), host, plenty))
 	host.Expect(t, guest.Describe())
+}
+
+// A job's copy is written in place, over what a layer has.
+func TestAPlanTurnsAnyTreeIntoAnyOther(t *testing.T) {
+	for seed := range uint64(12) {
+		r := rand.New(rand.NewPCG(seed, 2))
+		from, into := fstreetest.New(t), fstreetest.New(t)
+		from.Edit(r, 100)
+		into.Edit(r, 100)
+		plan := fstree.NewPlan(must(into.Baseline()).Entries, must(from.Baseline()).Entries, func(_, _ *fstree.Entry) bool { return false })
+		check(from.AsOwner(func(from *fstree.Root) error {
+			return fstree.Writer{Root: into.Root, Room: plenty}.Apply(plan, from.Contents)
+		}))
+		into.Expect(t, from.Describe())
+	}
+}
+
+func TestAPathLongerThanASystemCallTakesIsSent(t *testing.T) {
+	from, into := fstreetest.New(t), fstreetest.New(t)
+	bottom := from.Deep(1000, "a-name-of-17-bytes")
+	check(receive(sent(from, nil), into, plenty))
+	into.ExpectDeep(t, bottom)
 }
 
 func TestNoCopyIsSetuidOrSetgid(t *testing.T) {
@@ -93,7 +117,7 @@ func TestNoCopyIsSetuidOrSetgid(t *testing.T) {
 
 func TestOthersWritesSurvive(t *testing.T) {
 	host, guest, since := pair(t, "mkdir gone kept d; for f in same edited gone/f kept/f d/f; do echo old >$f; done")
-	if stream := sent(guest, since); len(stream) != 5 {
+	if stream := sent(guest, since); len(stream) > 32 {
 		t.Errorf("no change takes %d bytes", len(stream))
 	}
 	guest.Shell("echo guest | tee edited d/f >kept/new; rm -r gone")
@@ -109,20 +133,20 @@ func TestAConflictStopsNoOtherChange(t *testing.T) {
 	host, guest, since := pair(t, "mkdir d; touch d/f z")
 	guest.Shell("echo guest | tee d/f >z")
 	host.Shell("rm -r d; echo host >d")
-	if err := receive(sent(guest, since), host, plenty); !Gone(err) || host.Text("z") != "guest\n" || host.Text("d") != "host\n" {
+	if err := receive(sent(guest, since), host, plenty); !fstree.Gone(err) || host.Text("z") != "guest\n" || host.Text("d") != "host\n" {
 		t.Errorf("got %v, and z has %q", err, host.Text("z"))
 	}
 }
 
 func TestAnEditThatLeavesTheStampIsSeen(t *testing.T) {
 	host, guest, _ := pair(t, "printf old >f")
-	var since *Listing
+	var since *fstree.Baseline
 	for since == nil || since.Entries[0].Hash == [32]byte{} { // until both fall in one tick
 		guest.Write("f", "old")
-		since = must(Scan(guest.Root))
+		since = must(guest.Baseline())
 	}
 	guest.Write("f", "new")
-	now := must(List(guest.Root, nil))[0]
+	now := must(guest.Stat("f"))
 	since.Entries[0].Stamp, since.Entries[0].MTime = now.Stamp, now.MTime // as with a coarse clock
 	check(receive(sent(guest, since), host, plenty))
 	host.Expect(t, guest.Describe())
@@ -132,10 +156,10 @@ func TestAnEditThroughAMappingOnTmpfsIsSeen(t *testing.T) {
 	if unix.Access("/dev/shm", unix.W_OK) != nil {
 		t.Skip("no tmpfs")
 	}
-	host, guest := mirrortest.New(t), mirrortest.In(t, "/dev/shm")
+	host, guest := fstreetest.New(t), fstreetest.In(t, "/dev/shm")
 	guest.Write("f", "old")
 	settle()
-	since := must(Scan(guest.Root))
+	since := must(guest.Baseline())
 	f := must(os.OpenFile(guest.Path("f"), os.O_RDWR, 0))
 	defer f.Close()
 	page := must(unix.Mmap(int(f.Fd()), 0, 3, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))
@@ -162,16 +186,16 @@ func TestOnlyNetGrowthIsBounded(t *testing.T) {
 		err := receive(sent(guest, since), host, 0)
 		if fits && err == nil {
 			host.Expect(t, guest.Describe())
-		} else if fits || !errors.Is(err, ErrTooLarge) {
+		} else if fits || !errors.Is(err, fstree.ErrTooLarge) {
 			t.Errorf("%s: %v", script, err)
 		}
 	}
 }
 
 func TestHolesCostNothing(t *testing.T) {
-	host, guest := mirrortest.New(t), mirrortest.New(t)
+	host, guest := fstreetest.New(t), fstreetest.New(t)
 	guest.Shell("head -c 1000000 /dev/zero >f; truncate -s 100G f; echo middle >>f; truncate -s 200G f")
-	must(Scan(guest.Root))
+	must(guest.Baseline())
 	stream := sent(guest, nil)
 	check(receive(stream, host, 4096))
 	st, middle := host.Status("f"), host.Shell("dd if=f bs=4096 skip=26214400 count=1 status=none")
@@ -194,28 +218,28 @@ func TestABrokenStreamTearsNoFile(t *testing.T) {
 }
 
 func TestASendThatFailsEndsTheReceive(t *testing.T) {
-	from := mirrortest.New(t)
-	check(os.MkdirAll(from.Path(strings.Repeat("d/", 257)), 0o700))
+	from := fstreetest.New(t)
+	from.Deep(fstree.MaxPath/255, strings.Repeat("d", 255))
 	var stream bytes.Buffer
-	sendErr := Send(wire.NewConn(&stream), from.Root, nil)
-	if err := receive(stream.Bytes(), mirrortest.New(t), plenty); sendErr == nil || !strings.Contains(fmt.Sprint(err), "too long") {
+	sendErr := from.SendChanges(wire.NewConn(&stream), nil)
+	if err := receive(stream.Bytes(), fstreetest.New(t), plenty); sendErr == nil || !strings.Contains(fmt.Sprint(err), "too long") {
 		t.Errorf("got %v and %v", sendErr, err)
 	}
 }
 
 func TestSwappedSymlinksLeadNowhere(t *testing.T) {
-	model, raced := mirrortest.New(t), mirrortest.New(t)
+	model, raced := fstreetest.New(t), fstreetest.New(t)
 	model.Swappable()
 	fill := sent(model, nil)
-	since := must(Scan(model.Root))
+	since := must(model.Baseline())
 	model.Shell("chmod 700 d d/sub; rm -rf d f g")
 	removal := sent(model, since)
 	defer raced.Swap(t)()
 	for range 150 {
 		_ = receive(fill, raced, plenty) // it may lose the race, but not leave the tree
 		var stream bytes.Buffer
-		_ = Send(wire.NewConn(&stream), raced.Root, nil)
-		if bytes.Contains(stream.Bytes(), []byte(mirrortest.Bait)) {
+		_ = raced.SendChanges(wire.NewConn(&stream), nil)
+		if bytes.Contains(stream.Bytes(), []byte(fstreetest.Bait)) {
 			t.Fatal("a file outside the tree was sent")
 		}
 		_ = receive(removal, raced, plenty)

@@ -1,6 +1,6 @@
-// Package mirrortest makes, edits and compares trees for the tests of exact
+// Package fstreetest makes, edits and compares trees for the tests of exact
 // copies. It shares no code with what it checks.
-package mirrortest
+package fstreetest
 
 import (
 	"crypto/sha256"
@@ -30,7 +30,7 @@ func Must[T any](v T, err error) T {
 	return v
 }
 
-// A Tree is a folder that a test has made.
+// A Tree is a directory that a test has made.
 type Tree struct {
 	*fstree.Root
 	Dir string
@@ -42,24 +42,24 @@ func New(t testing.TB) *Tree {
 	return In(t, t.TempDir())
 }
 
-// In is New inside the folder parent.
+// In is New inside the directory parent.
 func In(t testing.TB, parent string) *Tree {
 	t.Helper()
 	dir := Must(os.MkdirTemp(parent, "tree")) //nolint:usetesting // the caller chooses the file system
-	folder := Must(fstree.OpenRoot(dir))
+	root := Must(fstree.OpenRoot(dir))
 	t.Cleanup(func() {
-		Check(folder.Close())
+		Check(root.Close())
 		if err := fstree.Remove(dir); err != nil {
 			t.Error(err)
 		}
 	})
-	return &Tree{folder, dir}
+	return &Tree{root, dir}
 }
 
 // Path returns the full path of a name in the tree.
 func (tr *Tree) Path(name string) string { return filepath.Join(tr.Dir, name) }
 
-// Write writes a file in place, and makes its folders.
+// Write writes a file in place, and makes its directorys.
 func (tr *Tree) Write(name, content string) {
 	Check(os.MkdirAll(filepath.Dir(tr.Path(name)), 0o755))
 	Check(os.WriteFile(tr.Path(name), []byte(content), 0o644))
@@ -85,7 +85,7 @@ func (tr *Tree) Shell(script string) string {
 	return string(out)
 }
 
-// Describe returns a line for each folder, file and symlink, with all that an exact copy keeps.
+// Describe returns a line for each entry, with all that an exact copy keeps.
 func (tr *Tree) Describe() []string { return tr.describe(nil, "", map[uint64]string{}) }
 
 func (tr *Tree) describe(lines []string, dir string, firsts map[uint64]string) []string {
@@ -106,6 +106,7 @@ func (tr *Tree) describe(lines []string, dir string, firsts map[uint64]string) [
 				lines = append(lines, fmt.Sprintf("%s %.6x, as %q", line, sha256.Sum256([]byte(tr.Text(name))), firsts[st.Ino]))
 			})
 		default:
+			lines = append(lines, line)
 		}
 	}
 	return lines

@@ -1,11 +1,13 @@
-package mirrortest
+package fstreetest
 
 import (
 	"bytes"
+	"errors"
 	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -27,10 +29,10 @@ func (tr *Tree) Edit(r *rand.Rand, n int) {
 		var st unix.Stat_t
 		_ = unix.Lstat(path, &st)
 		kind := st.Mode & unix.S_IFMT
-		switch op := r.IntN(14); {
+		switch op := r.IntN(15); {
 		case op < 3:
 			_ = os.Mkdir(path, 0o755)
-		case op < 6 && kind != unix.S_IFLNK:
+		case op < 6 && kind != unix.S_IFLNK && kind != unix.S_IFIFO:
 			content := bytes.Repeat([]byte{byte(r.IntN(3))}, sizes[r.IntN(len(sizes))])
 			_ = os.WriteFile(path, append(content, make([]byte, r.IntN(2)*9000)...), 0o644)
 		case op == 6:
@@ -44,6 +46,8 @@ func (tr *Tree) Edit(r *rand.Rand, n int) {
 			_ = syscall.Rename(path, other)
 		case op == 11 && kind != unix.S_IFLNK:
 			_ = syscall.Chmod(path, modes[r.IntN(len(modes))])
+		case op == 14:
+			_ = unix.Mkfifo(path, 0o640)
 		case op == 12:
 			at := unix.NsecToTimespec(r.Int64N(3e18) - 1e18)
 			_ = unix.UtimesNanoAt(unix.AT_FDCWD, path, []unix.Timespec{at, at}, unix.AT_SYMLINK_NOFOLLOW)
@@ -54,7 +58,7 @@ func (tr *Tree) Edit(r *rand.Rand, n int) {
 	}
 }
 
-// pick returns a path that leads through folders only.
+// pick returns a path that leads through directorys only.
 func (tr *Tree) pick(r *rand.Rand) string {
 	for path := tr.Dir; ; {
 		path = filepath.Join(path, names[r.IntN(len(names))])
@@ -75,10 +79,35 @@ func (tr *Tree) Project() (python bool) {
 	return exec.Command("python3", "-m", "venv", "--without-pip", tr.Path(".venv")).Run() == nil
 }
 
+// Deep makes a chain of directories with one name, and returns the path of the file at its bottom.
+func (tr *Tree) Deep(levels int, name string) string {
+	fd := Must(unix.Open(tr.Dir, unix.O_PATH, 0))
+	for range levels {
+		Check(unix.Mkdirat(fd, name, 0o700))
+		next := Must(unix.Openat(fd, name, unix.O_PATH, 0))
+		Check(unix.Close(fd))
+		fd = next
+	}
+	file := Must(unix.Openat(fd, "bottom", unix.O_WRONLY|unix.O_CREAT, 0o600))
+	Must(unix.Write(file, []byte("deep")))
+	Check(errors.Join(unix.Close(file), unix.Close(fd)))
+	return strings.Repeat(name+"/", levels) + "bottom"
+}
+
+// ExpectDeep fails the test unless the tree has the file that Deep made.
+func (tr *Tree) ExpectDeep(t testing.TB, path string) {
+	t.Helper()
+	root := Must(os.OpenRoot(tr.Dir))
+	defer root.Close()
+	if text, err := root.ReadFile(path); string(text) != "deep" {
+		t.Errorf("the file at the bottom has %q: %.200v", text, err)
+	}
+}
+
 // Bait is in the files outside a tree that Swap leads to.
 const Bait = "from outside"
 
-// Swap keeps exchanging the folder d and the file f with symlinks that lead out of
+// Swap keeps exchanging the directory d and the file f with symlinks that lead out of
 // the tree, as a hostile job would. stop ends that, and fails the test if anything
 // out there has been touched.
 func (tr *Tree) Swap(t testing.TB) (stop func()) {

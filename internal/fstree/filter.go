@@ -1,0 +1,80 @@
+package fstree
+
+import (
+	"errors"
+
+	"golang.org/x/sys/unix"
+)
+
+// A Filter selects what a snapshot takes. The zero value takes all but version
+// control data, caches, secrets and stores.
+type Filter struct {
+	Include      Globs // empty takes everything
+	Exclude      Globs
+	AllowSecrets Globs
+	KeepDerived  bool
+	// Verbatim switches every rule off, for a tree that must be copied exactly.
+	Verbatim bool
+}
+
+// List walks the root through a filter, on several threads. It fails if it
+// cannot read something that the filter might want.
+func (r *Root) List(filter Filter) (Listing, error) {
+	if _, err := lstat(r.fd, StoreMarker); err == nil && !filter.Verbatim {
+		return Listing{}, errors.New("the directory is a store of runs, as it has " + StoreMarker)
+	}
+	if volume := r.fileSystem(); volume == unix.PROC_SUPER_MAGIC || volume == unix.SYSFS_MAGIC {
+		return Listing{}, errors.New("the directory is part of the kernel's /proc or /sys")
+	}
+	return r.Walk(Visitor{Visit: filter.visit, Parallel: true})
+}
+
+// fileSystem returns the magic number of the root's file system, or zero.
+func (r *Root) fileSystem() int64 {
+	var volume unix.Statfs_t
+	_ = again(func() error { return unix.Fstatfs(r.fd, &volume) })
+	return volume.Type
+}
+
+func (f *Filter) visit(n *Node) (Verdict, error) {
+	if f.Verbatim && n.Kind != Special {
+		return Take, nil
+	}
+	// A build's hard links only save room. As files of their own they can lie in a layer.
+	n.Shared = n.Shared && !n.InDerived
+	// The copy belongs to the job, which can read all that the caller could.
+	if n.Kind == File {
+		n.Mode |= 0o400
+	} else if n.Kind == Dir {
+		n.Mode |= 0o500
+	}
+	return f.judge(n), nil
+}
+
+func (f *Filter) judge(n *Node) Verdict {
+	included := len(f.Include) == 0 || f.Include.Match(n.Path)
+	switch {
+	case n.Kind == Special, n.Kind == FIFO:
+		return Skip
+	case f.Exclude.Match(n.Path), !included && (n.Kind != Dir || !f.Include.MayMatchBeneath(n.Path)):
+		return Skip
+	case !f.KeepDerived && n.Derived(), n.Holds(StoreMarker), n.Kind == Dir && isStaging(n.Name()):
+		return Exclude
+	case f.withholds(n):
+		if n.Kind == Dir && f.AllowSecrets.MayMatchBeneath(n.Path) {
+			return Pass
+		}
+		return Exclude
+	case !included:
+		return Pass
+	}
+	return Take
+}
+
+// withholds reports whether n is a secret that is not allowed.
+func (f *Filter) withholds(n *Node) bool {
+	if len(f.AllowSecrets) == 0 { // Then no walk enters a secret directory, and the name decides.
+		return IsSecret(n.Name())
+	}
+	return IsSecret(n.Path) && !f.AllowSecrets.Match(n.Path)
+}

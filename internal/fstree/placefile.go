@@ -1,0 +1,109 @@
+package fstree
+
+import (
+	"errors"
+	"io"
+
+	"golang.org/x/sys/unix"
+)
+
+// A sourceError is a failure to read a file's content, and not to write it.
+type sourceError struct{ error }
+
+// write makes a file. The space of the file that it replaces counts as room, if that has no names but these.
+func (p *placer) write(e *Entry, content io.Reader, furtherNames []string) (stamp Stamp, _ error) {
+	if e.Attributes != nil {
+		return stamp, errors.ErrUnsupported
+	}
+	var credit, space int64
+	if p.shared {
+		credit = p.spaceOf(append([]string{e.Path}, furtherNames...))
+	}
+	fd := -1
+	create := func(dir int, name string) (err error) {
+		fd, err = unix.Openat(dir, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, uint32(e.Mode&Copied))
+		return err
+	}
+	err := p.replace(e.Path, create, func(int, string) (err error) {
+		if space, err = fillFile(fd, content, p.room+credit); err == nil {
+			stamp, err = finishFile(fd, e)
+		}
+		if closeErr := unix.Close(fd); err == nil {
+			err = closeErr
+		}
+		return err
+	})
+	if err == nil {
+		p.room -= space
+	}
+	return stamp, err
+}
+
+// spaceOf returns the space of the files that have no names but those given.
+func (p *placer) spaceOf(paths []string) (space int64) {
+	names, seen := map[uint64]uint64{}, map[string]bool{}
+	for _, path := range paths {
+		st := p.find(path)
+		if st == nil || kindOf(st) != File || seen[path] {
+			continue
+		}
+		seen[path] = true
+		names[st.Ino]++
+		if names[st.Ino] == uint64(st.Nlink) { //nolint:unconvert // it has 32 bits on arm64
+			space += st.Blocks * 512
+		}
+	}
+	return space
+}
+
+// fillFile returns the space that the content takes, which may be no more than room.
+func fillFile(fd int, content io.Reader, room int64) (space int64, _ error) {
+	blocksTo := func(offset int64) int64 { return (offset + BlockSize - 1) / BlockSize }
+	var end int64
+	var writeErr error
+	size, err := EachPiece(content, func(offset int64, piece []byte) error {
+		space += (blocksTo(offset+int64(len(piece))) - max(offset/BlockSize, blocksTo(end))) * BlockSize
+		end = offset + int64(len(piece))
+		writeErr = ErrTooLarge
+		if space <= room {
+			writeErr = WriteAt(fd, offset, piece)
+		}
+		return writeErr
+	})
+	switch {
+	case writeErr != nil:
+		return 0, writeErr
+	case err != nil:
+		return 0, &sourceError{err}
+	case end != size:
+		return space, again(func() error { return unix.Ftruncate(fd, size) })
+	}
+	return space, nil
+}
+
+// WriteAt writes all of data to a plain descriptor.
+func WriteAt(fd int, offset int64, data []byte) error {
+	for len(data) > 0 {
+		n, err := uninterrupted(func() (int, error) { return unix.Pwrite(fd, data, offset) })
+		if err != nil {
+			return err
+		}
+		data, offset = data[n:], offset+int64(n)
+	}
+	return nil
+}
+
+func finishFile(fd int, e *Entry) (Stamp, error) {
+	if err := setTime(fd, "", e.MTime); err != nil {
+		return Stamp{}, err
+	}
+	st, err := fstat(fd)
+	if err != nil || modeOf(&st) == e.Mode&Copied {
+		return stampOf(&st), err
+	}
+	if err := chmod(fd, e.Mode&Copied); err != nil { // The umask has taken some bits.
+		return Stamp{}, err
+	}
+	st, err = fstat(fd)
+	return stampOf(&st), err
+}

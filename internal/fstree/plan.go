@@ -1,0 +1,117 @@
+package fstree
+
+import "slices"
+
+// An Action is the set of things that a Writer does for an entry. Zero leaves the entry alone.
+type Action uint8
+
+// The actions.
+const (
+	// Make creates the entry, in place of whatever is at its path. It implies the others.
+	Make Action = 1 << iota
+	SetMode
+	SetTime
+)
+
+// A Plan turns one tree into another.
+type Plan struct {
+	// Removals come first, each before the directory that it is in.
+	Removals []Entry
+	// Entries and Actions have one length.
+	Entries []Entry
+	Actions []Action
+}
+
+// NewPlan returns the way from one tree to another. Its Entries are to itself.
+func NewPlan(from, to []Entry, same SameContent) *Plan {
+	p := &Plan{Entries: to, Actions: make([]Action, 0, len(to))}
+	altered := map[string]bool{} // the directories whose times the plan disturbs
+	for c := range Diff(from, to, same) {
+		// Anything but a directory takes another's place in one step.
+		removed := c.Before != nil && (c.After == nil || (c.Before.Kind == Dir) != (c.After.Kind == Dir))
+		if removed {
+			p.Removals = append(p.Removals, *c.Before)
+		}
+		var action Action
+		if c.After != nil {
+			action = p.actionFor(c)
+			p.Actions = append(p.Actions, action)
+		}
+		if len(from) > 0 && (removed || action&Make != 0) {
+			dir, _ := Split(c.Entry().Path)
+			altered[dir] = true
+		}
+	}
+	slices.Reverse(p.Removals)
+	for dir := range altered {
+		if i, found := Find(to, dir); found && to[i].Kind == Dir {
+			p.Actions[i] |= SetTime
+		}
+	}
+	return p
+}
+
+func (p *Plan) actionFor(c Change) (action Action) {
+	if c.Differs&(InContent|InLink) != 0 {
+		return Make
+	}
+	if c.After.Link != "" { // A further name follows the first.
+		first, _ := Find(p.Entries, c.After.Link)
+		return p.Actions[first] & Make
+	}
+	if c.Differs&InMode != 0 {
+		action |= SetMode
+	}
+	if c.Differs&InTime != 0 {
+		action |= SetTime
+	}
+	return action
+}
+
+// Writes reports whether the entry of that index needs its content.
+func (p *Plan) Writes(i int) bool { return p.Actions[i]&Make != 0 && p.Entries[i].HasContent() }
+
+// Only returns the part of the plan for the entries that keep selects, with no removals.
+func (p *Plan) Only(keep func(i int) bool) *Plan {
+	part := &Plan{}
+	for i := range p.Entries {
+		if keep(i) {
+			part.Entries, part.Actions = append(part.Entries, p.Entries[i]), append(part.Actions, p.Actions[i])
+		}
+	}
+	return part
+}
+
+func (p *Plan) contentPaths() (paths []string, indexes []int) {
+	for i := range p.Entries {
+		if p.Writes(i) {
+			paths, indexes = append(paths, p.Entries[i].Path), append(indexes, i)
+		}
+	}
+	return paths, indexes
+}
+
+// roomFirst leaves out what needs no action, and orders the rest for a tree that may fill up.
+// Files that shrink go first. Then come those that were only moved, and have left their old places.
+func (p *Plan) roomFirst(from []Entry) *Plan {
+	removed := map[Stamp]bool{}
+	for i := range p.Removals {
+		removed[p.Removals[i].Stamp.inode()] = p.Removals[i].Kind == File
+	}
+	const shrinks, moved, other = 0, 1, 2
+	rankOf := func(e *Entry) int {
+		if old, found := Find(from, e.Path); found && e.HasContent() && e.Size < from[old].Size {
+			return shrinks
+		}
+		if e.HasContent() && removed[e.Stamp.inode()] {
+			return moved
+		}
+		return other
+	}
+	ordered := &Plan{Removals: p.Removals}
+	for rank := range other + 1 {
+		part := p.Only(func(i int) bool { return p.Actions[i] != 0 && rankOf(&p.Entries[i]) == rank })
+		ordered.Entries, ordered.Actions = append(ordered.Entries, part.Entries...), append(ordered.Actions, part.Actions...)
+	}
+	return ordered
+}

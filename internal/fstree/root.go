@@ -1,0 +1,163 @@
+package fstree
+
+import (
+	"errors"
+	"io/fs"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// A Root is the open top directory of a tree.
+type Root struct {
+	fd    int
+	owner *owner // nil except within AsOwner
+}
+
+// OpenRoot opens the directory at path, following symlinks to it.
+func OpenRoot(path string) (*Root, error) {
+	fd, err := uninterrupted(func() (int, error) { return unix.Open(path, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0) })
+	if err != nil {
+		return nil, failed("open", path, err)
+	}
+	return &Root{fd: fd}, nil
+}
+
+// Close releases the directory.
+func (r *Root) Close() error { return unix.Close(r.fd) }
+
+// FD returns the directory's descriptor, which stays the Root's.
+func (r *Root) FD() int { return r.fd }
+
+// OpenAt opens a path beneath the root, "" being the root itself. It fails
+// with ELOOP where any part of the path is a symlink.
+func (r *Root) OpenAt(path string, flags int, mode uint32) (fd int, _ error) {
+	var rights Mode
+	if flags&unix.O_PATH == 0 {
+		rights = 0o400
+	}
+	err := r.withRights(path, rights, func() (err error) {
+		fd, err = openBeneath(r.fd, path, flags, mode)
+		return err
+	})
+	return fd, failed("open", path, err)
+}
+
+// openBeneath takes a long path in parts.
+func openBeneath(dir int, path string, flags int, mode uint32) (int, error) {
+	if path == "" {
+		path = "."
+	}
+	if len(path) > MaxShortPath {
+		cut := strings.LastIndexByte(path[:MaxShortPath], '/')
+		if cut <= 0 {
+			return -1, unix.ENAMETOOLONG
+		}
+		onTheWay, err := openBeneath(dir, path[:cut], unix.O_PATH|unix.O_DIRECTORY, 0)
+		if err != nil {
+			return -1, err
+		}
+		defer unix.Close(onTheWay)
+		return openBeneath(onTheWay, path[cut+1:], flags, mode)
+	}
+	how := unix.OpenHow{
+		Flags: uint64(flags | unix.O_CLOEXEC), Mode: uint64(mode),
+		Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS,
+	}
+	return uninterrupted(func() (int, error) { return unix.Openat2(dir, path, &how) })
+}
+
+// Stat describes what is at a path, without following it.
+func (r *Root) Stat(path string) (Entry, error) {
+	dir, name := Split(path)
+	parent, err := r.OpenAt(dir, unix.O_PATH|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return Entry{}, err
+	}
+	defer unix.Close(parent)
+	n := Node{Entry: Entry{Path: path}}
+	err = n.stat(parent, name)
+	return n.Entry, failed("stat", path, err)
+}
+
+func lstat(dir int, name string) (st unix.Stat_t, _ error) {
+	err := again(func() error { return unix.Fstatat(dir, name, &st, unix.AT_SYMLINK_NOFOLLOW) })
+	return st, err
+}
+
+func fstat(fd int) (st unix.Stat_t, _ error) {
+	err := again(func() error { return unix.Fstat(fd, &st) })
+	return st, err
+}
+
+func kindOf(st *unix.Stat_t) Kind {
+	switch st.Mode & unix.S_IFMT {
+	case unix.S_IFDIR:
+		return Dir
+	case unix.S_IFREG:
+		return File
+	case unix.S_IFLNK:
+		return Symlink
+	case unix.S_IFIFO:
+		return FIFO
+	}
+	return Special
+}
+
+func modeOf(st *unix.Stat_t) Mode { return Mode(st.Mode & 0o7777) }
+
+func procPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
+
+// chmod takes an O_PATH descriptor too, which fchmod does not.
+func chmod(fd int, mode Mode) error {
+	return again(func() error {
+		err := unix.Fchmod(fd, uint32(mode))
+		if errors.Is(err, unix.EBADF) {
+			err = unix.Chmod(procPath(fd), uint32(mode))
+		}
+		if errors.Is(err, unix.ENOENT) { // Without /proc, it takes Linux 6.6.
+			err = unix.Fchmodat(fd, "", uint32(mode), unix.AT_EMPTY_PATH)
+		}
+		return err
+	})
+}
+
+// setTime sets the modification time of a name in dir or, with an empty name, of dir itself.
+func setTime(dir int, name string, mtime int64) error {
+	times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, unix.NsecToTimespec(mtime)}
+	return again(func() error { return unix.UtimesNanoAt(dir, name, times, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW) })
+}
+
+func uninterrupted(call func() (int, error)) (int, error) {
+	for {
+		if n, err := call(); !errors.Is(err, unix.EINTR) {
+			return n, err
+		}
+	}
+}
+
+func again(call func() error) error {
+	_, err := uninterrupted(func() (int, error) { return 0, call() })
+	return err
+}
+
+// Gone reports whether err says that a path no longer leads to what it did.
+func Gone(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ELOOP)
+}
+
+// failed names the path in an error, in place of any that it had. It passes nil on.
+func failed(op, path string, err error) error {
+	if err == nil {
+		return nil
+	}
+	if inner, ok := errors.AsType[*fs.PathError](err); ok {
+		err = inner.Err
+	}
+	const most = 400
+	if len(path) > most {
+		path = strings.ToValidUTF8(path[:most/2]+"…"+path[len(path)-most/2:], "")
+	}
+	return &fs.PathError{Op: op, Path: path, Err: err}
+}

@@ -1,0 +1,119 @@
+package fstree
+
+import (
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+// A Source is a tree to take a snapshot of: a Root, or a Remote one that
+// another process reads with its own rights.
+type Source interface {
+	io.Closer
+	List(Filter) (Listing, error)
+	// ReadEach is a Contents. After an error from use, the Source is spent.
+	ReadEach(paths []string, use func(i int, content io.Reader) error) error
+}
+
+// A DeniedError from Serve's open function arrives as one at the Remote.
+type DeniedError string
+
+func (e DeniedError) Error() string { return string(e) }
+
+// Remote is the Source at the other end of a connection to Serve.
+//
+//	list(Filter)  ->
+//	              <-  entries, then listed(excluded paths)
+//	Fetch(path)   ->
+//	              <-  content
+type Remote struct {
+	io.Closer
+	conn *wire.Conn
+}
+
+// NewRemote takes over a connection to Serve.
+func NewRemote(socket io.ReadWriteCloser) *Remote { return &Remote{socket, wire.NewConn(socket)} }
+
+// List implements Source.
+func (r *Remote) List(filter Filter) (Listing, error) {
+	if err := wire.SendJSON(r.conn, typeList, filter); err != nil {
+		return Listing{}, err
+	}
+	entries, err := ReceiveEntries(r.conn, MaxEntries)
+	if errors.Is(err, io.ErrUnexpectedEOF) {
+		err = fmt.Errorf("the reader stopped: %w", err)
+	}
+	if err != nil {
+		return Listing{}, err
+	}
+	f, err := recv(r.conn)
+	if err != nil {
+		return Listing{}, err
+	}
+	if f.Type != typeListed {
+		return Listing{}, f.Unexpected()
+	}
+	excluded, err := wire.Decode[[]string](f)
+	if err != nil {
+		return Listing{}, err
+	}
+	return Listing{entries, excluded[:min(len(excluded), MaxExcluded)]}, Check(entries)
+}
+
+// ReadEach implements Source.
+func (r *Remote) ReadEach(paths []string, use func(int, io.Reader) error) error {
+	return Fetch(r.conn)(paths, use)
+}
+
+// Serve answers a Remote until it hangs up. open supplies the root at the
+// first request, and its error is passed on.
+func Serve(socket io.ReadWriter, open func() (*Root, error)) error {
+	conn := wire.NewConn(socket)
+	f, err := conn.Recv()
+	if err != nil {
+		return err
+	}
+	if f.Type != typeList {
+		return f.Unexpected()
+	}
+	filter, err := wire.Decode[Filter](f)
+	if err != nil {
+		return err
+	}
+	root, err := open()
+	if err != nil {
+		return giveUp(conn, err)
+	}
+	defer root.Close()
+	if err := answerList(conn, root, filter); err != nil {
+		return err
+	}
+	for {
+		f, err := conn.Recv()
+		switch {
+		case errors.Is(err, io.EOF):
+			return nil
+		case err != nil:
+			return err
+		case f.Type != TypeFetch:
+			return f.Unexpected()
+		}
+		if err := AnswerFetch(conn, f, root.ReadEach); err != nil {
+			return err
+		}
+	}
+}
+
+func answerList(conn *wire.Conn, root *Root, filter Filter) error {
+	listing, err := root.List(filter)
+	if err != nil {
+		return giveUp(conn, err)
+	}
+	withStamps := func(batch []byte, e *Entry) []byte { return e.Append(batch) }
+	if err := sendEntries(conn, listing.Entries, withStamps); err != nil {
+		return err
+	}
+	return wire.SendJSON(conn, typeListed, listing.Excluded)
+}

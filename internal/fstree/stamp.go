@@ -1,0 +1,114 @@
+package fstree
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"io"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// A Stamp changes whenever its file does. Unlike the modification time, the
+// change time cannot be set back.
+type Stamp struct {
+	Dev, Ino uint64
+	CTime    int64 // nanoseconds since 1970
+}
+
+func stampOf(st *unix.Stat_t) Stamp { return Stamp{st.Dev, st.Ino, st.Ctim.Nano()} }
+
+func (s Stamp) inode() Stamp { return Stamp{Dev: s.Dev, Ino: s.Ino} }
+
+// Now reads the clock that stamps files, which lags behind the usual one.
+func Now() time.Time {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &now) // It fails only for a clock that does not exist.
+	return time.Unix(now.Unix())
+}
+
+// Settled reports whether any edit after that reading of Now gives the file another stamp.
+// An edit in the same tick of the file system's clock as the one before would not.
+func (s Stamp) Settled(at time.Time) bool {
+	if s.CTime%int64(time.Second) == 0 { // The file system counts in seconds, or in pairs of them.
+		at = at.Add(-2 * time.Second)
+	}
+	return s.CTime != 0 && s.CTime < at.UnixNano()
+}
+
+// A Baseline is a tree as it was in a directory, with which that directory is compared later.
+type Baseline struct {
+	// Entries have the stamps that they had there, or their hashes, or both.
+	Entries []Entry
+	// At is a reading of Now from before anyone could edit them.
+	At time.Time
+	// fingerprinted is set if the hashes are those of fingerprint.
+	fingerprinted bool
+}
+
+// Baseline lists all of a tree, and reads only the files whose stamps would not show an edit.
+func (r *Root) Baseline() (*Baseline, error) {
+	b := &Baseline{At: Now(), fingerprinted: true}
+	return b, r.AsOwner(func(r *Root) error {
+		listing, err := r.List(Filter{Verbatim: true})
+		if err != nil {
+			return err
+		}
+		b.Entries = listing.Entries
+		stamped := r.stampsEveryEdit()
+		for i := range b.Entries {
+			e := &b.Entries[i]
+			if e.Link != "" {
+				first, _ := Find(b.Entries, e.Link)
+				e.Hash = b.Entries[first].Hash
+			} else if e.Kind == File && (!stamped || !e.Stamp.Settled(b.At)) {
+				if e.Hash, err = b.digest(r, e.Path); err != nil && !Gone(err) {
+					return err
+				}
+			}
+		}
+		return nil
+	})
+}
+
+// stampsEveryEdit is false on tmpfs, where a write through a mapping leaves the stamp as it was.
+func (r *Root) stampsEveryEdit() bool { return r.fileSystem() != unix.TMPFS_MAGIC }
+
+// SameIn returns the test of whether a file in root is still as the baseline has it.
+// A file that has a new stamp and no hash counts as edited, as does one that cannot be read.
+func (b *Baseline) SameIn(root *Root) SameContent {
+	stamped := root.stampsEveryEdit()
+	read := map[Stamp]Hash{} // A file may have any number of names.
+	return func(was, is *Entry) bool {
+		if stamped && was.Stamp == is.Stamp && was.Stamp.Settled(b.At) {
+			return true
+		}
+		if was.Hash == (Hash{}) {
+			return false
+		}
+		hash, known := read[is.Stamp]
+		if !known {
+			hash, _ = b.digest(root, is.Path) // It is zero after an error.
+			read[is.Stamp] = hash
+		}
+		return hash == was.Hash
+	}
+}
+
+func (b *Baseline) digest(root *Root, path string) (Hash, error) {
+	if b.fingerprinted {
+		return root.digest(path, fingerprint)
+	}
+	return root.HashFile(path)
+}
+
+// fingerprint stands for a file's content, and costs nothing for its holes.
+func fingerprint(content io.Reader) (Hash, error) {
+	digest := sha256.New()
+	_, err := EachPiece(content, func(offset int64, data []byte) error {
+		digest.Write(binary.AppendVarint(binary.AppendVarint(nil, offset), int64(len(data))))
+		digest.Write(data)
+		return nil
+	})
+	return Hash(digest.Sum(nil)), err
+}

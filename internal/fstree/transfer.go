@@ -1,0 +1,214 @@
+package fstree
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/internal/wire"
+)
+
+// Two things cross a connection: lists of entries, and contents. Send pushes a plan and then the
+// contents that it needs. A peer that wants only some contents gets a list first, and uses Fetch.
+// No receiver trusts its sender.
+
+const (
+	maxReason = 2048
+	// maxListBytes bounds a list that is received, which its receiver keeps.
+	maxListBytes = maxPathBytes + MaxEntries*fixedSize
+)
+
+func reasonIn(f wire.Frame) string {
+	return strings.ToValidUTF8(string(f.Payload[:min(len(f.Payload), maxReason)]), "")
+}
+
+// giveUp tells the peer why nothing more comes, and returns that cause.
+func giveUp(conn *wire.Conn, cause error) error {
+	frame := typeFailed
+	if _, denied := errors.AsType[DeniedError](cause); denied {
+		frame = typeDenied
+	}
+	_ = conn.Send(frame, []byte(cause.Error())) // The connection may be what has failed.
+	return cause
+}
+
+// SendEntries queues a list without its stamps: a host's inode numbers are no guest's business.
+func SendEntries(conn *wire.Conn, entries []Entry) error {
+	return sendEntries(conn, entries, func(batch []byte, e *Entry) []byte {
+		bare := *e
+		bare.Stamp = Stamp{}
+		return bare.Append(batch)
+	})
+}
+
+func sendEntries(conn *wire.Conn, entries []Entry, encode func([]byte, *Entry) []byte) error {
+	if err := conn.Queue(typeCount, binary.BigEndian.AppendUint32(nil, uint32(len(entries)))); err != nil {
+		return err
+	}
+	var batch []byte
+	for i := range entries {
+		batch = encode(batch, &entries[i])
+		if len(batch) < wire.Chunk && i < len(entries)-1 {
+			continue
+		}
+		if err := conn.Queue(typeEntries, batch); err != nil {
+			return err
+		}
+		batch = batch[:0]
+	}
+	return nil
+}
+
+// ReceiveEntries returns a list of no more than most entries. Each is valid, but they need not form a tree.
+func ReceiveEntries(conn *wire.Conn, most int) ([]Entry, error) {
+	f, err := recv(conn)
+	if err != nil {
+		return nil, err
+	}
+	if f.Type != typeCount || len(f.Payload) != 4 {
+		return nil, f.Unexpected()
+	}
+	count := int(binary.BigEndian.Uint32(f.Payload))
+	if count > most {
+		return nil, ErrTooMany
+	}
+	const trusted = 1 << 16 // Beyond this, memory is taken only for entries that have come.
+	entries := slices.Grow([]Entry(nil), min(count, trusted))
+	for bytes := 0; len(entries) < count; {
+		if f, err = recv(conn); err != nil {
+			return nil, err
+		}
+		if f.Type != typeEntries || len(f.Payload) == 0 {
+			return nil, f.Unexpected()
+		}
+		bytes += len(f.Payload)
+		if bytes > maxListBytes {
+			return nil, ErrTooMany
+		}
+		if entries, err = borrowAll(entries, slices.Clone(f.Payload), count); err != nil {
+			return nil, fmt.Errorf("%w: %w", wire.ErrProtocol, err)
+		}
+	}
+	return entries, nil
+}
+
+// Send queues a plan and its contents for Receive. If it fails, so does Receive.
+func Send(conn *wire.Conn, plan *Plan, contents Contents) error {
+	if err := send(conn, plan, contents); err != nil {
+		return giveUp(conn, err)
+	}
+	return nil
+}
+
+func send(conn *wire.Conn, plan *Plan, contents Contents) error {
+	for _, list := range [][]Entry{plan.Removals, plan.Entries} {
+		if err := SendEntries(conn, list); err != nil {
+			return err
+		}
+	}
+	actions := make([]byte, len(plan.Actions))
+	for i, action := range plan.Actions {
+		actions[i] = byte(action)
+	}
+	if err := conn.Queue(typeActions, actions); err != nil {
+		return err
+	}
+	paths, _ := plan.contentPaths()
+	return contents(paths, func(i int, content io.Reader) error {
+		readErr, sendErr := SendContent(conn, content)
+		if readErr != nil && !Gone(readErr) {
+			return unreadable(paths[i], readErr)
+		}
+		return sendErr
+	})
+}
+
+// unreadable adds the path to an error that is a bare errno.
+func unreadable(path string, cause error) error {
+	if _, bare := errors.AsType[*BrokenError](cause); bare {
+		return failed("read", path, cause)
+	}
+	return cause
+}
+
+// SendChanges sends at once how all of a tree differs from a baseline, or with nil the whole tree.
+func (r *Root) SendChanges(conn *wire.Conn, since *Baseline) error {
+	if since == nil {
+		since = &Baseline{}
+	}
+	return r.AsOwner(func(r *Root) error {
+		now, err := r.List(Filter{Verbatim: true})
+		if err != nil {
+			return giveUp(conn, err)
+		}
+		plan := NewPlan(since.Entries, now.Entries, since.SameIn(r)).roomFirst(since.Entries)
+		if err := Send(conn, plan, r.Contents); err != nil {
+			return err
+		}
+		return conn.Flush()
+	})
+}
+
+// Receive carries out the plan that Send sends, and returns it. After any error but those that
+// Writer.Shared describes, the connection is of no further use.
+func (w Writer) Receive(conn *wire.Conn) (_ *Plan, err error) {
+	var plan Plan
+	if plan.Removals, err = ReceiveEntries(conn, MaxEntries); err != nil {
+		return nil, err
+	}
+	if plan.Entries, err = ReceiveEntries(conn, MaxEntries); err != nil {
+		return nil, err
+	}
+	f, err := recv(conn)
+	if err != nil {
+		return nil, err
+	}
+	if f.Type != typeActions || len(f.Payload) != len(plan.Entries) {
+		return nil, f.Unexpected()
+	}
+	plan.Actions = make([]Action, len(f.Payload))
+	for i, action := range f.Payload {
+		plan.Actions[i] = Action(action)
+	}
+	return &plan, w.Apply(&plan, received(conn))
+}
+
+// Fetch returns the Contents of a peer that answers with AnswerFetch. After
+// an error the connection is out of step, and the caller must close it.
+func Fetch(conn *wire.Conn) Contents {
+	return func(paths []string, use func(int, io.Reader) error) error {
+		if len(paths) == 0 {
+			return nil
+		}
+		asked := make(chan error, 1)
+		go func() { asked <- ask(conn, paths) }() // This runs beside the reading, or both ends would stall on full buffers.
+		if err := received(conn)(paths, use); err != nil {
+			return err
+		}
+		return <-asked
+	}
+}
+
+func ask(conn *wire.Conn, paths []string) error {
+	for _, path := range paths {
+		if err := conn.Queue(TypeFetch, []byte(path)); err != nil {
+			return err
+		}
+	}
+	return conn.Flush()
+}
+
+// AnswerFetch sends the content that a TypeFetch frame asks for.
+func AnswerFetch(conn *wire.Conn, request wire.Frame, contents Contents) error {
+	err := contents([]string{string(request.Payload)}, func(_ int, content io.Reader) error {
+		_, sendErr := SendContent(conn, content) // The peer hears of a failure to read.
+		return sendErr
+	})
+	if err != nil {
+		return err
+	}
+	return conn.FlushIfIdle()
+}
