@@ -5,9 +5,13 @@ import (
 	"maps"
 	"os"
 	"os/exec"
+	"runtime"
 	"strconv"
 	"strings"
 	"testing"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
 )
 
 func TestLocate(t *testing.T) {
@@ -77,5 +81,46 @@ func TestAGroupLimitsAccountsAndKills(t *testing.T) {
 	}
 	if _, err := os.Stat(at.dir); err == nil {
 		t.Error("the group is still there")
+	}
+}
+
+// The kernel gives up a write to a memory limit if any signal is pending, also one whose handler has SA_RESTART.
+func TestNoSignalMakesALimitFail(t *testing.T) {
+	parent := Discover()
+	if parent.Problem != nil {
+		t.Skipf("needs a cgroup to manage: %v", parent.Problem)
+	}
+	group := parent.Group("agent-runner-test-" + rand.Text())
+	t.Cleanup(func() { _ = group.Remove() })
+	join, err := group.Create()
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, f := range join {
+		f.Close()
+	}
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	interruptOften(t)
+	for range 5000 {
+		if err := group.Limit(Limits{MemoryBytes: 64 << 20}); err != nil {
+			t.Fatal(err)
+		}
+	}
+}
+
+// interruptOften sends the calling thread the signal by which the Go runtime preempts a goroutine.
+func interruptOften(t *testing.T) {
+	t.Helper()
+	const toThread = 4 // SIGEV_THREAD_ID
+	event := [16]int32{2: int32(unix.SIGURG), 3: toThread, 4: int32(unix.Gettid())}
+	var timer int32
+	if _, _, errno := unix.Syscall(unix.SYS_TIMER_CREATE, unix.CLOCK_MONOTONIC, uintptr(unsafe.Pointer(&event)), uintptr(unsafe.Pointer(&timer))); errno != 0 {
+		t.Fatal(errno)
+	}
+	t.Cleanup(func() { _, _, _ = unix.Syscall(unix.SYS_TIMER_DELETE, uintptr(timer), 0, 0) })
+	period := unix.NsecToTimespec(200_000)
+	if _, _, errno := unix.Syscall6(unix.SYS_TIMER_SETTIME, uintptr(timer), 0, uintptr(unsafe.Pointer(&unix.ItimerSpec{Interval: period, Value: period})), 0, 0, 0); errno != 0 {
+		t.Fatal(errno)
 	}
 }

@@ -10,6 +10,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // Control files are read and written with bare system calls: os.File would add
@@ -17,9 +19,9 @@ import (
 
 func write(dir, name, value string) error {
 	path := filepath.Join(dir, name)
-	fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CLOEXEC, 0)
+	fd, err := sys.Open(path, unix.O_WRONLY|unix.O_CLOEXEC, 0)
 	if err == nil {
-		_, err = unix.Write(fd, []byte(value))
+		_, err = sys.Write(fd, []byte(value))
 		unix.Close(fd)
 	}
 	if err != nil {
@@ -39,7 +41,7 @@ func (c *counters) read(path string, buf []byte) (_ int, err error) {
 	defer c.mu.Unlock()
 	fd, known := c.open[path]
 	if !known {
-		if fd, err = unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0); err != nil {
+		if fd, err = sys.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0); err != nil {
 			return 0, err
 		}
 		if c.open == nil {
@@ -47,7 +49,7 @@ func (c *counters) read(path string, buf []byte) (_ int, err error) {
 		}
 		c.open[path] = fd
 	}
-	return unix.Pread(fd, buf, 0)
+	return sys.Pread(fd, buf, 0)
 }
 
 func (c *counters) close() {

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 const (
@@ -75,8 +77,8 @@ func (g *Group) Create() (join []*os.File, err error) {
 			name = "tasks"
 		}
 		path, fd := filepath.Join(at.dir, name), -1
-		if err = unix.Mkdir(at.dir, 0o755); err == nil {
-			fd, err = unix.Open(path, unix.O_WRONLY|unix.O_CLOEXEC, 0)
+		if err = sys.Mkdir(at.dir, 0o755); err == nil {
+			fd, err = sys.Open(path, unix.O_WRONLY|unix.O_CLOEXEC, 0)
 		}
 		if err != nil {
 			for _, f := range join {
@@ -169,8 +171,8 @@ func (g *Group) Remove() error {
 	var errs []error
 	deadline := time.Now().Add(removeTimeout)
 	for _, at := range g.distinct {
-		err := unix.Rmdir(at.dir)
-		for ; errors.Is(err, unix.EBUSY) && time.Now().Before(deadline); err = unix.Rmdir(at.dir) {
+		err := sys.Rmdir(at.dir)
+		for ; errors.Is(err, unix.EBUSY) && time.Now().Before(deadline); err = sys.Rmdir(at.dir) {
 			at.kill()
 			time.Sleep(time.Millisecond)
 		}

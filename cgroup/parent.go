@@ -15,6 +15,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A Controller is a resource that the kernel accounts by group.
@@ -94,7 +96,7 @@ func (p *Parent) note(problem error) {
 }
 
 func writable(dir string) error {
-	if err := unix.Faccessat(unix.AT_FDCWD, dir, unix.W_OK, unix.AT_EACCESS); err != nil {
+	if err := sys.Faccessat(unix.AT_FDCWD, dir, unix.W_OK, unix.AT_EACCESS); err != nil {
 		return fmt.Errorf("cannot make a cgroup in %s: %w", dir, err)
 	}
 	return nil

@@ -12,6 +12,7 @@ import (
 	"github.com/agent-runner/agent-runner/guest-agent/internal/network"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/jail"
 )
@@ -161,7 +162,7 @@ func (j *job) endsSoon() bool {
 		return false
 	}
 	return raw.Read(func(uintptr) bool {
-		ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-		return ready > 0
+		ready, _ := sys.Ready(fd, unix.POLLIN)
+		return ready != 0
 	}) == nil
 }

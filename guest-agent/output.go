@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
@@ -32,7 +33,7 @@ type outlet struct {
 func (o *outlet) forward() {
 	buffer := make([]byte, firstRead)
 	for sent := int64(0); o.Tail == 0 || sent < o.Head; {
-		n := drain(o.pipe, func(fd int) (int, error) { return unix.Read(fd, buffer) })
+		n := drain(o.pipe, func(fd int) (int, error) { return sys.Read(fd, buffer) })
 		if n == 0 || o.conn.Send(o.data, buffer[:n]) != nil {
 			return
 		}
@@ -59,7 +60,7 @@ type tail struct {
 func (t *tail) take(fd int) (int, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	n, err := unix.Read(fd, t.ring[t.gathered%t.Tail:])
+	n, err := sys.Read(fd, t.ring[t.gathered%t.Tail:])
 	if n > 0 {
 		if t.gathered == 0 {
 			time.AfterFunc(tailDelay, t.send)

@@ -4,11 +4,12 @@ import (
 	"bytes"
 	"os"
 	"strconv"
-	"syscall"
 	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // killAll sends SIGKILL to the job's processes. Outside a pid namespace that
@@ -64,10 +65,10 @@ func processLimit(allowance uint64) uint64 {
 		return 0
 	}
 	for _, pid := range processes() {
-		var st syscall.Stat_t
+		var st unix.Stat_t
 		// A task folder has two links, and one more for each thread. An undumpable
 		// process such as ours shows as root's.
-		if syscall.Stat("/proc/"+strconv.Itoa(pid)+"/task", &st) == nil && (int(st.Uid) == os.Getuid() || pid == os.Getpid()) {
+		if sys.Stat("/proc/"+strconv.Itoa(pid)+"/task", &st) == nil && (int(st.Uid) == os.Getuid() || pid == os.Getpid()) {
 			allowance += uint64(st.Nlink) - 2 //nolint:unconvert // Nlink is 32 bits on arm64
 		}
 	}

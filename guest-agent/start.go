@@ -15,6 +15,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/internal/spawn"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/jail"
 )
 
@@ -86,11 +87,11 @@ func (c *command) vet(start *guestproto.Start) (program string, err error) {
 
 // enterCwd checks the working directory, and moves the agent there to find the program.
 func enterCwd(workspace *fstree.Root, cwd string) error {
-	fd, err := unix.Openat2(workspace.FD(), cwd, &unix.OpenHow{
+	fd, err := sys.Openat2(workspace.FD(), cwd, &unix.OpenHow{
 		Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_MAGICLINKS,
 	})
 	if err == nil {
-		err = unix.Fchdir(fd)
+		err = sys.Fchdir(fd)
 		unix.Close(fd)
 	}
 	if errors.Is(err, unix.EXDEV) {
@@ -106,7 +107,7 @@ func enterCwd(workspace *fstree.Root, cwd string) error {
 // rights, where the agent's reach into all of an image.
 func findProgram(name string, cell *jail.Cell) (string, error) {
 	if strings.Contains(name, "/") {
-		if err := unix.Access(name, unix.F_OK); errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) {
+		if err := sys.Access(name, unix.F_OK); errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) {
 			return "", failure(guestproto.CauseNotFound, fmt.Errorf("%q does not exist in the sandbox", name))
 		}
 		return name, nil
@@ -133,7 +134,7 @@ func lookPath(name string, cell *jail.Cell) string {
 }
 
 func isProgram(path string) bool {
-	if unix.Access(path, unix.X_OK) != nil {
+	if sys.Access(path, unix.X_OK) != nil {
 		return false
 	}
 	info, err := os.Stat(path)
@@ -145,7 +146,7 @@ func checkDigest(program, want string) error {
 	if want == "" {
 		return nil
 	}
-	if err := unix.Access(program, unix.R_OK); err != nil {
+	if err := sys.Access(program, unix.R_OK); err != nil {
 		return failure(guestproto.CauseDigest, fmt.Errorf("read %q: %w", program, err))
 	}
 	f, err := os.OpenFile(program, os.O_RDONLY|unix.O_NONBLOCK, 0)
@@ -244,7 +245,7 @@ func spawnFailure(program string, err error) error {
 	case refused.Step != spawn.StepExec:
 	case refused.Errno == unix.ENOENT:
 		f.Hint = "the interpreter on its #! line, or its dynamic loader, is not in the sandbox"
-	case refused.Errno == unix.EACCES && unix.Access(program, unix.F_OK) != nil:
+	case refused.Errno == unix.EACCES && sys.Access(program, unix.F_OK) != nil:
 		f.Hint = "the job is a plain user, and may not enter a folder on the way there"
 	case refused.Errno == unix.EACCES:
 		f.Hint = "it is not an executable file: chmod +x it, or run it through its interpreter"

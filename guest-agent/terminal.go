@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A terminal is our end of a pseudo-terminal of the jail's own.
@@ -38,7 +39,7 @@ func (c *command) useTerminal(size guestproto.Size) error {
 
 func openTerminal(size guestproto.Size) (*terminal, error) {
 	const flags = unix.O_RDWR | unix.O_NOCTTY | unix.O_CLOEXEC
-	master, err := unix.Open("/dev/ptmx", flags|unix.O_NONBLOCK, 0)
+	master, err := sys.Open("/dev/ptmx", flags|unix.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, err
 	}
@@ -46,7 +47,7 @@ func openTerminal(size guestproto.Size) (*terminal, error) {
 	number, errNumber := unix.IoctlGetUint32(master, unix.TIOCGPTN)
 	t.path = "/dev/pts/" + strconv.Itoa(int(number))
 	if err = errors.Join(errNumber, unix.IoctlSetPointerInt(master, unix.TIOCSPTLCK, 0), t.resize(size), useUTF8(master)); err == nil {
-		t.slave, err = unix.Open(t.path, flags, 0)
+		t.slave, err = sys.Open(t.path, flags, 0)
 	}
 	if err != nil {
 		t.close()

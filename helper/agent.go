@@ -6,10 +6,10 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/jail"
 )
 
@@ -37,8 +37,8 @@ func openAgent(path string, jobsAreThisUser bool) (*os.File, error) {
 	if err != nil {
 		return nil, fmt.Errorf("guest agent: %w", err)
 	}
-	var st syscall.Stat_t
-	if syscall.Fstat(int(f.Fd()), &st) == nil && st.Mode&0o007 == 0o005 &&
+	var st unix.Stat_t
+	if sys.Fstat(int(f.Fd()), &st) == nil && st.Mode&0o007 == 0o005 &&
 		(!jobsAreThisUser || int(st.Uid) != os.Geteuid() && st.Mode&0o020 == 0) {
 		return f, nil
 	}

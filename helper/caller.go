@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/unixsock"
 )
 
@@ -54,7 +55,7 @@ func checkAccepted(fd int, publicSocket string) error {
 	}
 	defer unix.Close(bound)
 	var got, want unix.Stat_t
-	if err := errors.Join(unix.Fstat(bound, &got), unix.Lstat(publicSocket, &want)); err != nil {
+	if err := errors.Join(sys.Fstat(bound, &got), sys.Lstat(publicSocket, &want)); err != nil {
 		return err
 	}
 	if got.Dev != want.Dev || got.Ino != want.Ino {

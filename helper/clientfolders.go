@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/unixsock"
 )
 
@@ -92,7 +93,7 @@ func (c *Client) OpenVolume(ctx context.Context, id VolumeID) (*Volume, error) {
 // Sync returns once all that has been written to the volume is on the host's disk.
 // It fails if any write since OpenVolume has been lost. It works without the helper.
 func (v *Volume) Sync() error {
-	if err := unix.Syncfs(int(v.Root.Fd())); err != nil {
+	if err := sys.Syncfs(int(v.Root.Fd())); err != nil {
 		return err
 	}
 	return v.Halted()

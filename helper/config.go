@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/rootonly"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/tomlfile"
 	"github.com/agent-runner/agent-runner/jail"
 )
@@ -178,7 +179,7 @@ func (c *Config) findDaemon() (err error) {
 }
 
 func (c *Config) prepareState() (err error) {
-	if err = cmp.Or(os.MkdirAll(c.StateDir, 0o700), unix.Access(c.StateDir, unix.W_OK)); errors.Is(err, unix.EROFS) {
+	if err = cmp.Or(os.MkdirAll(c.StateDir, 0o700), sys.Access(c.StateDir, unix.W_OK)); errors.Is(err, unix.EROFS) {
 		return fmt.Errorf("state_dir: %s is read-only; under systemd, add it to the unit's ReadWritePaths=", c.StateDir)
 	} else if err != nil {
 		return err

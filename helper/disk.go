@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // diskPrefix begins a disk's name, for the moment in which it has one.
@@ -43,7 +44,7 @@ func newDisk(dir string, sizeMB int64) (_ *disk, err error) {
 
 func (d *disk) fill() (fill, error) {
 	var fs unix.Statfs_t
-	err := unix.Fstatfs(int(d.root.Fd()), &fs)
+	err := sys.Fstatfs(int(d.root.Fd()), &fs)
 	return fill{int64(fs.Blocks-fs.Bfree) * fs.Bsize, int64(fs.Bavail) * fs.Bsize, int64(fs.Ffree)}, err
 }
 
@@ -70,7 +71,7 @@ func (d *disk) wipe() bool {
 	}
 	var fs unix.Statfs_t
 	taken, free, errHost := d.onHost()
-	err = errors.Join(err, errHost, unix.Fstatfs(int(d.root.Fd()), &fs))
+	err = errors.Join(err, errHost, sys.Fstatfs(int(d.root.Fd()), &fs))
 	// Beyond ext4's own ten, an inode in use is a deleted file that something still holds.
 	sound := err == nil && !d.starved && d.writes.Err() == nil && fs.Files-fs.Ffree <= 10 && fs.Flags&unix.ST_RDONLY == 0
 	return sound && taken <= maxIdleBytes && free > maxIdleDisks*maxIdleBytes

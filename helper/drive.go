@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 const (
@@ -89,11 +91,11 @@ func (d *drive) copyFrom(source *os.File) error {
 	from, to := int(source.Fd()), int(d.image.Fd())
 	piece := make([]byte, 128<<10)
 	for at := int64(0); ; {
-		start, err := unix.Seek(from, at, unix.SEEK_DATA)
+		start, err := sys.Seek(from, at, unix.SEEK_DATA)
 		if errors.Is(err, unix.ENXIO) { // only a hole is left
-			return unix.Ftruncate(to, d.bytes())
+			return sys.Ftruncate(to, d.bytes())
 		}
-		end, errEnd := unix.Seek(from, start, unix.SEEK_HOLE)
+		end, errEnd := sys.Seek(from, start, unix.SEEK_HOLE)
 		if err := errors.Join(err, errEnd); err != nil {
 			return err
 		}
@@ -132,14 +134,14 @@ func (d *drive) onHost() (taken, free int64, err error) {
 	var host unix.Statfs_t
 	var image unix.Stat_t
 	fd := int(d.image.Fd())
-	err = errors.Join(unix.Fstatfs(fd, &host), unix.Fstat(fd, &image))
+	err = errors.Join(sys.Fstatfs(fd, &host), sys.Fstat(fd, &image))
 	return image.Blocks * 512, int64(host.Bavail) * host.Bsize, err
 }
 
 // hostRoom returns how many bytes jobs may still take of the file system that holds a file.
 func hostRoom(file *os.File) int64 {
 	var host unix.Statfs_t
-	_ = unix.Fstatfs(int(file.Fd()), &host) // a file system that cannot say has no room
+	_ = sys.Fstatfs(int(file.Fd()), &host) // a file system that cannot say has no room
 	return int64(host.Bavail)*host.Bsize - hostReserve
 }
 

@@ -14,6 +14,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A volume's file is sparse, so the host can refuse a write long after a job has made it. The
@@ -62,7 +64,7 @@ func (v *volume) reserveJournal() {
 	for _, extent := range s.Journal[:min(int(s.Extents), len(s.Journal))] {
 		start, length := (int64(extent.High)<<32|int64(extent.Low))*blockSize, int64(extent.Blocks)*blockSize
 		if hostRoom(image) > length {
-			_ = unix.Fallocate(int(image.Fd()), unix.FALLOC_FL_KEEP_SIZE, start, length)
+			_ = sys.Fallocate(int(image.Fd()), unix.FALLOC_FL_KEEP_SIZE, start, length)
 		}
 	}
 }
@@ -89,7 +91,7 @@ func (r *reserve) take(dir string) {
 	if err != nil {
 		return
 	}
-	if hostRoom(file)+hostReserve < repairRoom || unix.Fallocate(int(file.Fd()), 0, 0, repairRoom) != nil {
+	if hostRoom(file)+hostReserve < repairRoom || sys.Fallocate(int(file.Fd()), 0, 0, repairRoom) != nil {
 		file.Close()
 		return
 	}
@@ -209,7 +211,7 @@ func (v *volume) cutOff() error {
 	if err := unix.IoctlLoopSetStatus64(int(loop.Fd()), status); err != nil {
 		return err
 	}
-	return unix.Flock(int(v.image.Fd()), unix.LOCK_UN)
+	return sys.Flock(int(v.image.Fd()), unix.LOCK_UN)
 }
 
 // withRoot lends use the root directory, open for reading as ioctls need it.

@@ -14,6 +14,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 const scratchPrefix = "agent-runner-"
@@ -34,8 +35,8 @@ func prepareScratch(dir string) error {
 	if err := os.MkdirAll(dir, 0o711); err != nil {
 		return err
 	}
-	var st syscall.Stat_t
-	if err := syscall.Lstat(dir, &st); err != nil {
+	var st unix.Stat_t
+	if err := sys.Lstat(dir, &st); err != nil {
 		return &fs.PathError{Op: "stat", Path: dir, Err: err}
 	}
 	if st.Mode&syscall.S_IFMT != syscall.S_IFDIR || int(st.Uid) != os.Geteuid() || st.Mode&0o022 != 0 {
@@ -63,7 +64,7 @@ func lockScratch(path string) (*scratch, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err = unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB); err == nil {
+	if err = sys.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB); err == nil {
 		_, err = os.Lstat(path)
 	}
 	if err != nil {

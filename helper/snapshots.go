@@ -9,11 +9,11 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/internal/rootonly"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // snapshots keeps those of the designs that were used last, a folder for each.
@@ -106,7 +106,7 @@ func (s *snapshots) make(key string, save func(dir string) error) error {
 	if err := save(partial.path); err != nil {
 		return err
 	}
-	if err := syscall.Rename(partial.path, filepath.Join(s.dir, key)); !errors.Is(err, fs.ErrExist) { // another process may have been first
+	if err := sys.Rename(partial.path, filepath.Join(s.dir, key)); !errors.Is(err, fs.ErrExist) { // another process may have been first
 		return err
 	}
 	return nil

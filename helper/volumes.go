@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 const (
@@ -171,7 +173,7 @@ func lockVolume(id VolumeID, path string) (_ *volume, err error) {
 		return nil, err
 	}
 	for deadline := time.Now().Add(volumePatience); ; time.Sleep(10 * time.Millisecond) {
-		if err = unix.Flock(int(v.image.Fd()), unix.LOCK_EX|unix.LOCK_NB); !errors.Is(err, unix.EWOULDBLOCK) {
+		if err = sys.Flock(int(v.image.Fd()), unix.LOCK_EX|unix.LOCK_NB); !errors.Is(err, unix.EWOULDBLOCK) {
 			break
 		}
 		if time.Now().After(deadline) {
@@ -200,14 +202,14 @@ func (v *volume) attach() (err error) {
 		return err
 	}
 	var root unix.Stat_t
-	if err := unix.Fstat(int(v.root.Fd()), &root); err != nil {
+	if err := sys.Fstat(int(v.root.Fd()), &root); err != nil {
 		v.close()
 		return err
 	}
 	v.uid, v.gid = int(root.Uid), int(root.Gid)
 	// mke2fs and e2fsck make this directory for root alone. It stays only if it has files.
 	orphans := v.path() + "/" + LostAndFound
-	if errors.Is(unix.Rmdir(orphans), unix.ENOTEMPTY) {
+	if errors.Is(sys.Rmdir(orphans), unix.ENOTEMPTY) {
 		_ = os.Lchown(orphans, v.uid, v.gid)
 	}
 	return nil

@@ -7,6 +7,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A Base is what jails on the host's programs have in common and no job can
@@ -38,7 +40,7 @@ func NewBase(toolchains []string) (*Base, error) {
 		p.Toolchains = append(p.Toolchains, bind{Source: dir})
 	}
 	b.masked = slices.DeleteFunc(slices.Clone(maskedFiles), func(path string) bool {
-		return errors.Is(unix.Access("/"+path, unix.F_OK), unix.ENOENT)
+		return errors.Is(sys.Access("/"+path, unix.F_OK), unix.ENOENT)
 	})
 	err := inMountNamespace(func() (err error) {
 		if b.root, err = os.Open("/proc/thread-self/ns/mnt"); err != nil {

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/spawn"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
@@ -40,8 +41,8 @@ func (c *Cell) ReadOnly() bool { return c.plan.ReadOnly }
 // Enter builds the jail that Launch planned around the calling process.
 func Enter(conn *wire.Conn) (*Cell, error) {
 	// Where the host, or a cgroup above the job's, runs out of memory, the sandbox goes before its runner.
-	if fd, err := unix.Open("/proc/self/oom_score_adj", unix.O_WRONLY|unix.O_CLOEXEC, 0); err == nil {
-		_, _ = unix.Write(fd, []byte("1000")) // anyone may raise it
+	if fd, err := sys.Open("/proc/self/oom_score_adj", unix.O_WRONLY|unix.O_CLOEXEC, 0); err == nil {
+		_, _ = sys.Write(fd, []byte("1000")) // anyone may raise it
 		unix.Close(fd)
 	}
 	// top would show the number of the descriptor that this was started from.

@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // systemFolders hold the host's programs and libraries.
@@ -133,7 +135,7 @@ func StampHost(toolchains []string) HostStamp {
 	hash := fnv.New64a()
 	for _, dir := range slices.Concat(stampedFolders, toolchains) {
 		var st unix.Stat_t
-		_ = unix.Stat(dir, &st) // one that is absent has zeros
+		_ = sys.Stat(dir, &st) // one that is absent has zeros
 		_ = binary.Write(hash, binary.LittleEndian, []uint64{st.Dev, st.Ino, uint64(st.Ctim.Nano())})
 	}
 	return HostStamp(hash.Sum64())

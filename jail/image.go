@@ -8,6 +8,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // ImageIDs is how many of an image's uids and gids a jail shows as they are, from 0 on.
@@ -84,7 +86,7 @@ func (c *Cell) IsSystem(path string) bool {
 	if c.plan.Image.FD == 0 {
 		return true
 	}
-	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_XDEV})
+	fd, err := sys.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_XDEV})
 	if err == nil {
 		unix.Close(fd)
 	}

@@ -7,6 +7,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A Layer is a folder that lies beneath the workspaces of any number of jails.
@@ -87,7 +89,7 @@ func (l *launcher) mountOverlay(owners *os.File) error {
 		create([]string{"/scratch", "/lower", "/merged"}, nil),
 		unix.MoveMount(int(l.ScratchMount.Fd()), "", unix.AT_FDCWD, "scratch", unix.MOVE_MOUNT_F_EMPTY_PATH),
 		unix.MoveMount(lower, "", unix.AT_FDCWD, "lower", unix.MOVE_MOUNT_F_EMPTY_PATH),
-		unix.Mkdir("scratch/work", 0o700),
+		sys.Mkdir("scratch/work", 0o700),
 		mountNew("overlay", "merged", unix.MS_NODEV, overlayOptions),
 	)
 }
@@ -112,13 +114,13 @@ func (c *Cell) Untouched(path string, inode uint64, ctime, mtime int64) bool {
 }
 
 func statBeneath(root int, path string) (st unix.Stat_t, err error) {
-	fd, err := unix.Openat2(root, path, &unix.OpenHow{
+	fd, err := sys.Openat2(root, path, &unix.OpenHow{
 		Flags: unix.O_PATH | unix.O_NOFOLLOW | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS,
 	})
 	if err != nil {
 		return st, err
 	}
 	defer unix.Close(fd)
-	err = unix.Fstat(fd, &st)
+	err = sys.Fstat(fd, &st)
 	return st, err
 }

@@ -7,6 +7,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // The attributes of what is mounted in a jail.
@@ -45,9 +47,9 @@ func CloneMount(source string) (*os.File, error) {
 func attach(fd int, target string, attributes uint64) error {
 	defer unix.Close(fd)
 	how := &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT}
-	point, err := unix.Openat2(unix.AT_FDCWD, target, how)
+	point, err := sys.Openat2(unix.AT_FDCWD, target, how)
 	for errors.Is(err, unix.EAGAIN) { // a ".." was met while something was renamed or mounted, anywhere
-		point, err = unix.Openat2(unix.AT_FDCWD, target, how)
+		point, err = sys.Openat2(unix.AT_FDCWD, target, how)
 	}
 	if err == nil {
 		defer unix.Close(point)

@@ -7,6 +7,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // The folders of a Persistent.
@@ -66,12 +68,12 @@ func (l *launcher) persist(p *plan) error {
 
 // cloneAsJobs returns a detached mount of a folder in dir, whose owner could have made it a symlink.
 func cloneAsJobs(dir, folder string, owners *os.File) (*os.File, error) {
-	top, err := unix.Open(dir, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	top, err := sys.Open(dir, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, err
 	}
 	defer unix.Close(top)
-	source, err := unix.Openat2(top, folder, &unix.OpenHow{
+	source, err := sys.Openat2(top, folder, &unix.OpenHow{
 		Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS,
 	})
 	if err != nil {

@@ -11,6 +11,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // staging is where the new root is put together. It must exist on every host,
@@ -99,9 +101,9 @@ func create(folders []string, links map[string]string) error {
 }
 
 func writeFile(path, text string) error {
-	fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o644)
+	fd, err := sys.Open(path, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o644)
 	if err == nil {
-		_, err = unix.Write(fd, []byte(text))
+		_, err = sys.Write(fd, []byte(text))
 		unix.Close(fd)
 	}
 	if err != nil {
@@ -175,7 +177,7 @@ func bindScratch(p *plan) error {
 			return err
 		}
 	}
-	err := errors.Join(unix.Unmount(interim[1:], unix.MNT_DETACH), unix.Rmdir(interim[1:]))
+	err := errors.Join(unix.Unmount(interim[1:], unix.MNT_DETACH), sys.Rmdir(interim[1:]))
 	for place, b := range p.ownBinds() {
 		err = errors.Join(err, b.mount(place[1:], writable))
 	}

@@ -10,7 +10,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"time"
 	"unicode"
 	"unicode/utf8"
@@ -19,6 +18,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/rootonly"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // partialPrefix marks a folder that is being filled or deleted. One that nobody
@@ -89,7 +89,7 @@ func (s Shelf) Add(source string, names []string, build func(dir string) (Info, 
 
 // place keeps an asset that is there already, since jobs may be running on it.
 func (s Shelf) place(partial string, digest Digest) (*Asset, error) {
-	if err := syscall.Rename(partial, filepath.Join(s.dir, digest.hex())); err != nil && !errors.Is(err, fs.ErrExist) {
+	if err := sys.Rename(partial, filepath.Join(s.dir, digest.hex())); err != nil && !errors.Is(err, fs.ErrExist) {
 		return nil, &fs.PathError{Op: "rename", Path: partial, Err: err}
 	}
 	return s.load(digest)
@@ -109,8 +109,8 @@ func seal(dir string, a *Asset) error {
 		if e.IsDir() {
 			mode = 0o700
 		}
-		var st syscall.Stat_t
-		err = errors.Join(syscall.Lstat(path, &st), os.Chmod(path, mode), flush(path)) //nolint:gosec // only root can reach the folder
+		var st unix.Stat_t
+		err = errors.Join(sys.Lstat(path, &st), os.Chmod(path, mode), flush(path)) //nolint:gosec // only root can reach the folder
 		a.SizeBytes += st.Blocks * 512
 		return err
 	})
@@ -189,7 +189,7 @@ func lock(dir string, how int) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := unix.Flock(int(f.Fd()), how); err != nil {
+	if err := sys.Flock(int(f.Fd()), how); err != nil {
 		f.Close()
 		return nil, &fs.PathError{Op: "lock", Path: dir, Err: err}
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -28,11 +29,11 @@ func checkWritable(path string) error {
 	if path == "" {
 		return nil
 	}
-	err := unix.Access(path, unix.W_OK)
+	err := sys.Access(path, unix.W_OK)
 	if info, statErr := os.Stat(path); statErr == nil && info.IsDir() {
 		err = unix.EISDIR
 	} else if errors.Is(err, unix.ENOENT) {
-		err = unix.Access(filepath.Dir(path), unix.W_OK)
+		err = sys.Access(filepath.Dir(path), unix.W_OK)
 	}
 	if err != nil {
 		return fmt.Errorf("--out %s: %w", path, err)

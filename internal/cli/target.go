@@ -14,9 +14,11 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -131,8 +133,8 @@ func remote(socket string) *connection {
 
 func dialHint(socket string, err error) string {
 	if errors.Is(err, fs.ErrPermission) {
-		var st syscall.Stat_t
-		if syscall.Stat(socket, &st) == nil {
+		var st unix.Stat_t
+		if sys.Stat(socket, &st) == nil {
 			if group, err := user.LookupGroupId(strconv.Itoa(int(st.Gid))); err == nil {
 				return fmt.Sprintf("ask to be added to the group %s (sudo usermod -aG %[1]s $USER), then log in again", group.Name)
 			}

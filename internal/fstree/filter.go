@@ -4,6 +4,8 @@ import (
 	"errors"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A Filter selects what a snapshot takes. The zero value takes all but version
@@ -32,7 +34,7 @@ func (r *Root) List(filter Filter) (Listing, error) {
 // fileSystem returns the magic number of the root's file system, or zero.
 func (r *Root) fileSystem() int64 {
 	var volume unix.Statfs_t
-	_ = again(func() error { return unix.Fstatfs(r.fd, &volume) })
+	_ = sys.Fstatfs(r.fd, &volume)
 	return volume.Type
 }
 

@@ -7,6 +7,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 const listFlags = unix.O_RDONLY | unix.O_DIRECTORY
@@ -27,7 +29,7 @@ func (r *nameReader) paths(fd int, dir string) ([]string, error) {
 	}
 	r.text, r.ends = r.text[:0], r.ends[:0]
 	for len(r.ends) <= MaxEntries {
-		n, err := uninterrupted(func() (int, error) { return unix.Getdents(fd, r.records) })
+		n, err := sys.Getdents(fd, r.records)
 		if err != nil {
 			return nil, err
 		}

@@ -6,6 +6,8 @@ import (
 	"strconv"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // tempPrefix starts the name of what is about to take another's place.
@@ -57,13 +59,13 @@ func (p *placer) at(path string, create bool, do func(dir int, name string) erro
 	if err := p.enter(dir, create); err != nil {
 		return err
 	}
-	return p.root.withRights(dir, 0o300, func() error { return again(func() error { return do(p.fd, name) }) })
+	return p.root.withRights(dir, 0o300, func() error { return sys.Retry(func() error { return do(p.fd, name) }) })
 }
 
 // find returns the status of what is at path, or nil.
 func (p *placer) find(path string) *unix.Stat_t {
 	var st unix.Stat_t
-	if p.at(path, false, func(dir int, name string) error { return unix.Fstatat(dir, name, &st, unix.AT_SYMLINK_NOFOLLOW) }) != nil {
+	if p.at(path, false, func(dir int, name string) error { return sys.Fstatat(dir, name, &st, unix.AT_SYMLINK_NOFOLLOW) }) != nil {
 		return nil
 	}
 	return &st
@@ -73,7 +75,7 @@ func (p *placer) mkdir(dir int, name string, mode Mode) error {
 	if p.room < BlockSize {
 		return ErrTooLarge
 	}
-	err := unix.Mkdirat(dir, name, uint32(mode&Copied|0o700))
+	err := sys.Mkdirat(dir, name, uint32(mode&Copied|0o700))
 	if err == nil {
 		p.room -= BlockSize
 	}
@@ -88,7 +90,7 @@ func (p *placer) remove(e *Entry) error {
 	}
 	err := p.at(e.Path, false, func(dir int, name string) error {
 		if p.shared && e.Kind == Dir {
-			return unix.Unlinkat(dir, name, unix.AT_REMOVEDIR)
+			return sys.Unlinkat(dir, name, unix.AT_REMOVEDIR)
 		}
 		return removeAt(dir, name, nil)
 	})
@@ -153,13 +155,13 @@ func (p *placer) replace(path string, create, fill func(dir int, name string) er
 }
 
 func renameOver(dir int, from, to string) error {
-	if err := unix.Renameat(dir, from, dir, to); !errors.Is(err, unix.EISDIR) {
+	if err := sys.Renameat(dir, from, dir, to); !errors.Is(err, unix.EISDIR) {
 		return err
 	}
 	if err := removeAt(dir, to, nil); err != nil {
 		return err
 	}
-	return unix.Renameat(dir, from, dir, to)
+	return sys.Renameat(dir, from, dir, to)
 }
 
 // make creates an entry that needs no content.
@@ -173,7 +175,7 @@ func (p *placer) make(e *Entry) error {
 	case e.Kind == Symlink:
 		return p.makeSymlink(e)
 	case e.Kind == FIFO:
-		mkfifo := func(dir int, name string) error { return unix.Mkfifoat(dir, name, 0o600) }
+		mkfifo := func(dir int, name string) error { return sys.Mknodat(dir, name, unix.S_IFIFO|0o600, 0) }
 		if err := p.replace(e.Path, mkfifo, complete); err != nil {
 			return err
 		}
@@ -207,7 +209,7 @@ func (p *placer) makeSymlink(e *Entry) error {
 		return ErrTooLarge
 	}
 	err := p.replace(e.Path,
-		func(dir int, name string) error { return unix.Symlinkat(e.Target, dir, name) },
+		func(dir int, name string) error { return sys.Symlinkat(e.Target, dir, name) },
 		func(dir int, name string) error { return setTime(dir, name, e.MTime) })
 	if err == nil {
 		p.room -= space
@@ -230,7 +232,7 @@ func (p *placer) makeLink(e *Entry) error {
 	}
 	defer unix.Close(firstDir)
 	_, firstName := Split(e.Link)
-	return p.replace(e.Path, func(dir int, name string) error { return unix.Linkat(firstDir, firstName, dir, name, 0) }, complete)
+	return p.replace(e.Path, func(dir int, name string) error { return sys.Linkat(firstDir, firstName, dir, name, 0) }, complete)
 }
 
 // adjust gives what is there the entry's time and mode. A directory gets its mode when the owner's view ends.

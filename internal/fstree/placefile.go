@@ -5,6 +5,8 @@ import (
 	"io"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A sourceError is a failure to read a file's content, and not to write it.
@@ -21,7 +23,7 @@ func (p *placer) write(e *Entry, content io.Reader, furtherNames []string) (stam
 	}
 	fd := -1
 	create := func(dir int, name string) (err error) {
-		fd, err = unix.Openat(dir, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, uint32(e.Mode&Copied))
+		fd, err = sys.Openat(dir, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, uint32(e.Mode&Copied))
 		return err
 	}
 	err := p.replace(e.Path, create, func(int, string) (err error) {
@@ -76,7 +78,7 @@ func fillFile(fd int, content io.Reader, room int64) (space int64, _ error) {
 	case err != nil:
 		return 0, &sourceError{err}
 	case end != size:
-		return space, again(func() error { return unix.Ftruncate(fd, size) })
+		return space, sys.Ftruncate(fd, size)
 	}
 	return space, nil
 }
@@ -84,7 +86,7 @@ func fillFile(fd int, content io.Reader, room int64) (space int64, _ error) {
 // WriteAt writes all of data to a plain descriptor.
 func WriteAt(fd int, offset int64, data []byte) error {
 	for len(data) > 0 {
-		n, err := uninterrupted(func() (int, error) { return unix.Pwrite(fd, data, offset) })
+		n, err := sys.Pwrite(fd, data, offset)
 		if err != nil {
 			return err
 		}

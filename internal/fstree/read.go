@@ -5,6 +5,8 @@ import (
 	"io"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // Contents calls use with the content of each path in turn. A file that cannot be
@@ -60,7 +62,9 @@ func (r *Root) Contents(paths []string, use func(int, io.Reader) error) error {
 // start to write back those that are not. The content is right even if that fails.
 func (r *Root) ReadEach(paths []string, use func(int, io.Reader) error) error {
 	return r.readEach(paths, func(f *file) {
-		_ = unix.SyncFileRange(f.fd, 0, 0, unix.SYNC_FILE_RANGE_WAIT_BEFORE|unix.SYNC_FILE_RANGE_WRITE)
+		_ = sys.Retry(func() error {
+			return unix.SyncFileRange(f.fd, 0, 0, unix.SYNC_FILE_RANGE_WAIT_BEFORE|unix.SYNC_FILE_RANGE_WRITE)
+		})
 	}, use)
 }
 
@@ -118,7 +122,7 @@ func (f *file) Read(p []byte) (int, error) {
 	if f.offset >= f.size {
 		return 0, io.EOF
 	}
-	n, err := uninterrupted(func() (int, error) { return unix.Pread(f.fd, p[:min(int64(len(p)), f.size-f.offset)], f.offset) })
+	n, err := sys.Pread(f.fd, p[:min(int64(len(p)), f.size-f.offset)], f.offset)
 	if err != nil {
 		return 0, err
 	}
@@ -134,7 +138,7 @@ func (f *file) skipHole() int64 {
 		return 0
 	}
 	start := f.offset
-	data, err := unix.Seek(f.fd, start, unix.SEEK_DATA)
+	data, err := sys.Seek(f.fd, start, unix.SEEK_DATA)
 	if errors.Is(err, unix.ENXIO) {
 		f.offset = f.size
 	} else if err == nil { // Otherwise the file system cannot tell.

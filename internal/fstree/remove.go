@@ -6,6 +6,8 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // maxRemoved ends the removal of a tree that a job fills as fast.
@@ -22,9 +24,7 @@ func Remove(path string) error {
 	if !validName(name) || name == "/" { // An empty path must not mean the working directory.
 		return failed("remove", path, unix.EINVAL)
 	}
-	parent, err := uninterrupted(func() (int, error) {
-		return unix.Open(filepath.Dir(path), unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-	})
+	parent, err := sys.Open(filepath.Dir(path), unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err == nil {
 		err = removeAt(parent, name, nil)
 		unix.Close(parent)
@@ -92,7 +92,7 @@ func removeAt(dir int, name string, spare func(string) bool) error {
 }
 
 func unlink(dir int, name string, flags int) error {
-	return again(func() error { return unix.Unlinkat(dir, name, flags) })
+	return sys.Unlinkat(dir, name, flags)
 }
 
 func (r *removal) moveTo(fd int) {
@@ -188,7 +188,7 @@ func (r *removal) ascend() error {
 
 // openParent fails with EXDEV if dir has been moved out of the directory with that inode.
 func openParent(dir int, inode Stamp) (int, error) {
-	parent, err := uninterrupted(func() (int, error) { return unix.Openat(dir, "..", unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0) })
+	parent, err := sys.Openat(dir, "..", unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return -1, err
 	}

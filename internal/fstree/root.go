@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A Root is the open top directory of a tree.
@@ -17,7 +19,7 @@ type Root struct {
 
 // OpenRoot opens the directory at path, following symlinks to it.
 func OpenRoot(path string) (*Root, error) {
-	fd, err := uninterrupted(func() (int, error) { return unix.Open(path, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0) })
+	fd, err := sys.Open(path, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, failed("open", path, err)
 	}
@@ -65,7 +67,7 @@ func openBeneath(dir int, path string, flags int, mode uint32) (int, error) {
 		Flags: uint64(flags | unix.O_CLOEXEC), Mode: uint64(mode),
 		Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS,
 	}
-	return uninterrupted(func() (int, error) { return unix.Openat2(dir, path, &how) })
+	return sys.Openat2(dir, path, &how)
 }
 
 // Stat describes what is at a path, without following it.
@@ -82,12 +84,12 @@ func (r *Root) Stat(path string) (Entry, error) {
 }
 
 func lstat(dir int, name string) (st unix.Stat_t, _ error) {
-	err := again(func() error { return unix.Fstatat(dir, name, &st, unix.AT_SYMLINK_NOFOLLOW) })
+	err := sys.Fstatat(dir, name, &st, unix.AT_SYMLINK_NOFOLLOW)
 	return st, err
 }
 
 func fstat(fd int) (st unix.Stat_t, _ error) {
-	err := again(func() error { return unix.Fstat(fd, &st) })
+	err := sys.Fstat(fd, &st)
 	return st, err
 }
 
@@ -111,35 +113,20 @@ func procPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
 // chmod takes an O_PATH descriptor too, which fchmod does not.
 func chmod(fd int, mode Mode) error {
-	return again(func() error {
-		err := unix.Fchmod(fd, uint32(mode))
-		if errors.Is(err, unix.EBADF) {
-			err = unix.Chmod(procPath(fd), uint32(mode))
-		}
-		if errors.Is(err, unix.ENOENT) { // Without /proc, it takes Linux 6.6.
-			err = unix.Fchmodat(fd, "", uint32(mode), unix.AT_EMPTY_PATH)
-		}
-		return err
-	})
+	err := sys.Fchmod(fd, uint32(mode))
+	if errors.Is(err, unix.EBADF) {
+		err = sys.Chmod(procPath(fd), uint32(mode))
+	}
+	if errors.Is(err, unix.ENOENT) { // Without /proc, it takes Linux 6.6.
+		err = sys.Fchmodat(fd, "", uint32(mode), unix.AT_EMPTY_PATH)
+	}
+	return err
 }
 
 // setTime sets the modification time of a name in dir or, with an empty name, of dir itself.
 func setTime(dir int, name string, mtime int64) error {
 	times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, unix.NsecToTimespec(mtime)}
-	return again(func() error { return unix.UtimesNanoAt(dir, name, times, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW) })
-}
-
-func uninterrupted(call func() (int, error)) (int, error) {
-	for {
-		if n, err := call(); !errors.Is(err, unix.EINTR) {
-			return n, err
-		}
-	}
-}
-
-func again(call func() error) error {
-	_, err := uninterrupted(func() (int, error) { return 0, call() })
-	return err
+	return sys.UtimesNanoAt(dir, name, times, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW)
 }
 
 // Gone reports whether err says that a path no longer leads to what it did.
@@ -161,3 +148,5 @@ func failed(op, path string, err error) error {
 	}
 	return &fs.PathError{Op: op, Path: path, Err: err}
 }
+
+func uninterrupted(call func() (int, error)) (int, error) { return sys.RetryValue(call) }

@@ -8,6 +8,8 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // OpenIf judges the directory that it has opened, and not the path, which symlinks can make say anything.
@@ -15,7 +17,7 @@ func OpenIf(path string, judge func(actual string) error) (*Root, error) {
 	// No magic links: /proc/PID/root of a process in another mount namespace
 	// would show its own idea of where the directory is.
 	how := unix.OpenHow{Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_MAGICLINKS}
-	fd, err := uninterrupted(func() (int, error) { return unix.Openat2(unix.AT_FDCWD, path, &how) })
+	fd, err := sys.Openat2(unix.AT_FDCWD, path, &how)
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w", path, err)
 	}

@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // Bounds on what a Tree reads.
@@ -32,8 +34,8 @@ func (f *files) open(path string, flags int) (fd int, err error) {
 		how.Resolve |= unix.RESOLVE_IN_ROOT
 	}
 	for range 100 { // EAGAIN reports a rename, anywhere, during the look-up
-		fd, err = unix.Openat2(f.root, path, &how)
-		if !errors.Is(err, unix.EINTR) && !errors.Is(err, unix.EAGAIN) {
+		fd, err = sys.Openat2(f.root, path, &how)
+		if !errors.Is(err, unix.EAGAIN) {
 			break
 		}
 	}
@@ -46,7 +48,7 @@ func (f *files) stat(path string) (st unix.Stat_t, found bool) {
 		return st, false
 	}
 	defer unix.Close(fd)
-	err = unix.Fstat(fd, &st)
+	err = sys.Fstat(fd, &st)
 	return st, err == nil
 }
 

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/assets"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 const (
@@ -68,7 +69,7 @@ type e2fsprogs struct{ mke2fs, debugfs string }
 func findE2fsprogs(folders ...string) (e2fsprogs, error) {
 	var paths []string
 	for _, program := range []string{"mke2fs", "debugfs"} {
-		i := slices.IndexFunc(folders, func(dir string) bool { return unix.Access(filepath.Join(dir, program), unix.X_OK) == nil })
+		i := slices.IndexFunc(folders, func(dir string) bool { return sys.Access(filepath.Join(dir, program), unix.X_OK) == nil })
 		if i < 0 {
 			return e2fsprogs{}, fmt.Errorf("%s is not installed (it is in e2fsprogs)", program)
 		}
@@ -106,7 +107,7 @@ func (e e2fsprogs) write(ctx context.Context, dir string, size treeSize, progres
 		case <-ticker.C:
 			// mke2fs says nothing while it copies, but the file's holes fill.
 			var st unix.Stat_t
-			if unix.Fstat(int(f.Fd()), &st) == nil {
+			if sys.Fstat(int(f.Fd()), &st) == nil {
 				at.Done = min(max(at.Done, st.Blocks*512), at.Total)
 				progress(at)
 			}
@@ -142,9 +143,9 @@ func run(ctx context.Context, dir, program string, args ...string) error {
 // isFull tries whether dir has next to no room left. statfs would count blocks
 // that the file system holds back even from root.
 func isFull(dir string) bool {
-	fd, err := unix.Open(dir, unix.O_WRONLY|unix.O_TMPFILE|unix.O_CLOEXEC, 0o600)
+	fd, err := sys.Open(dir, unix.O_WRONLY|unix.O_TMPFILE|unix.O_CLOEXEC, 0o600)
 	if err == nil {
-		err = unix.Fallocate(fd, 0, 0, 1<<20)
+		err = sys.Fallocate(fd, 0, 0, 1<<20)
 		unix.Close(fd)
 	}
 	return errors.Is(err, unix.ENOSPC)

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 var errChanged = errors.New("it changed while it was read")
@@ -59,7 +61,7 @@ func packFolder(ctx context.Context, w io.Writer, path, own string) error {
 	}
 	defer root.Close()
 	var rootStat, ownStat unix.Stat_t
-	if err := errors.Join(unix.Fstat(int(root.Fd()), &rootStat), unix.Stat(own, &ownStat)); err != nil {
+	if err := errors.Join(sys.Fstat(int(root.Fd()), &rootStat), sys.Stat(own, &ownStat)); err != nil {
 		return err
 	}
 	if inodeOf(&rootStat) == inodeOf(&ownStat) {
@@ -115,14 +117,14 @@ func (p *packer) pack(n *node) (descend bool, err error) {
 
 // copy does not let the folder's owner swap in a symlink or a pipe for root to read.
 func (p *packer) copy(n *node) error {
-	fd, err := unix.Openat(n.parent, n.name, unix.O_RDONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK|unix.O_NOCTTY|unix.O_CLOEXEC, 0)
+	fd, err := sys.Openat(n.parent, n.name, unix.O_RDONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK|unix.O_NOCTTY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}
 	f := os.NewFile(uintptr(fd), n.name)
 	defer f.Close()
 	var st unix.Stat_t
-	if err := unix.Fstat(fd, &st); err != nil {
+	if err := sys.Fstat(fd, &st); err != nil {
 		return err
 	}
 	if inodeOf(&st) != inodeOf(&n.stat) || st.Mode != n.stat.Mode {

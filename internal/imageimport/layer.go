@@ -14,6 +14,8 @@ import (
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // tarVolumeLabel is GNU tar's type for an archive's label.
@@ -119,11 +121,11 @@ func (s *staging) put(ctx context.Context, parent *folder, name string, h *tar.H
 	case tar.TypeReg, tar.TypeCont, tar.TypeGNUSparse:
 		err = s.writeFile(ctx, parent, name, content)
 	case tar.TypeDir:
-		err = unix.Mkdirat(parent.fd, name, 0o700)
+		err = sys.Mkdirat(parent.fd, name, 0o700)
 	case tar.TypeSymlink:
-		err = unix.Symlinkat(h.Linkname, parent.fd, name)
+		err = sys.Symlinkat(h.Linkname, parent.fd, name)
 	case tar.TypeFifo:
-		err = unix.Mknodat(parent.fd, name, unix.S_IFIFO|0o600, 0)
+		err = sys.Mknodat(parent.fd, name, unix.S_IFIFO|0o600, 0)
 	case tar.TypeChar, tar.TypeBlock:
 		return nil
 	default:
@@ -137,11 +139,11 @@ func (s *staging) put(ctx context.Context, parent *folder, name string, h *tar.H
 
 func hasFolder(parent *folder, name string) bool {
 	var st unix.Stat_t
-	return unix.Fstatat(parent.fd, name, &st, unix.AT_SYMLINK_NOFOLLOW) == nil && st.Mode&unix.S_IFMT == unix.S_IFDIR
+	return sys.Fstatat(parent.fd, name, &st, unix.AT_SYMLINK_NOFOLLOW) == nil && st.Mode&unix.S_IFMT == unix.S_IFDIR
 }
 
 func (s *staging) writeFile(ctx context.Context, parent *folder, name string, content io.Reader) error {
-	fd, err := unix.Openat(parent.fd, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+	fd, err := sys.Openat(parent.fd, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
 	if err != nil {
 		return err
 	}
@@ -168,7 +170,7 @@ func (s *staging) link(ctx context.Context, parent *folder, name, target string)
 	if err := s.remove(ctx, parent, name, everything); err != nil {
 		return err
 	}
-	err = unix.Linkat(from.fd, targetName, parent.fd, name, 0)
+	err = sys.Linkat(from.fd, targetName, parent.fd, name, 0)
 	if skippedDevice := errors.Is(err, unix.ENOENT) && s.wasWritten(from, targetName); err != nil && !skippedDevice {
 		return failed(err)
 	}

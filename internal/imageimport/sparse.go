@@ -8,6 +8,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 var zeroBlock [blockBytes]byte
@@ -61,18 +63,18 @@ func dataBlocks(n *node) (blocks int64, err error) {
 	if n.stat.Blocks*512 >= n.stat.Size {
 		return ceilDiv(n.stat.Size, blockBytes), nil
 	}
-	fd, err := unix.Openat(n.parent, n.name, unix.O_RDONLY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	fd, err := sys.Openat(n.parent, n.name, unix.O_RDONLY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return 0, err
 	}
 	defer unix.Close(fd)
 	for hole := int64(0); ; {
-		data, err := unix.Seek(fd, hole, unix.SEEK_DATA)
+		data, err := sys.Seek(fd, hole, unix.SEEK_DATA)
 		if errors.Is(err, unix.ENXIO) {
 			return blocks, nil
 		}
 		if err == nil {
-			hole, err = unix.Seek(fd, data, unix.SEEK_HOLE)
+			hole, err = sys.Seek(fd, data, unix.SEEK_HOLE)
 		}
 		if err != nil {
 			return 0, err

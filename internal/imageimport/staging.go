@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 const (
@@ -48,7 +50,7 @@ func newStaging(dir string) (*staging, error) {
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		return nil, err
 	}
-	root, err := unix.Open(dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	root, err := sys.Open(dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, &fs.PathError{Op: "open", Path: dir, Err: err}
 	}
@@ -73,8 +75,8 @@ func (s *staging) open(path string, flags int) (int, error) {
 	}
 	for {
 		// EAGAIN: a rename or a mount anywhere on the host made the kernel unsure of a "..".
-		fd, err := unix.Openat2(s.root, path, &how)
-		if !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR) {
+		fd, err := sys.Openat2(s.root, path, &how)
+		if !errors.Is(err, unix.EAGAIN) {
 			return fd, err
 		}
 	}
@@ -96,7 +98,7 @@ func (s *staging) openFolder(path string) (*folder, error) {
 		return nil, err
 	}
 	f := &folder{fd: fd}
-	if err := unix.Fstat(fd, &f.stat); err != nil {
+	if err := sys.Fstat(fd, &f.stat); err != nil {
 		unix.Close(fd)
 		return nil, err
 	}
@@ -162,13 +164,13 @@ func (s *staging) implyFolder(parent *folder, name string) error {
 	if err := s.count(); err != nil {
 		return err
 	}
-	switch err := unix.Unlinkat(parent.fd, name, 0); {
+	switch err := sys.Unlinkat(parent.fd, name, 0); {
 	case errors.Is(err, unix.EISDIR): // made on the way here, by a path such as a/../a
 		return nil
 	case err != nil && !errors.Is(err, unix.ENOENT):
 		return err
 	}
-	if err := unix.Mkdirat(parent.fd, name, 0o700); err != nil {
+	if err := sys.Mkdirat(parent.fd, name, 0o700); err != nil {
 		return err
 	}
 	return plainFolder.apply(parent.fd, name)
@@ -206,11 +208,11 @@ var plainFolder = attributes{mode: 0o755, time: fixedTime}
 
 func (a attributes) apply(parent int, name string) error {
 	// The owner comes first, since a change of it clears setuid and setgid.
-	if err := unix.Fchownat(parent, name, a.uid, a.gid, unix.AT_SYMLINK_NOFOLLOW); err != nil {
+	if err := sys.Fchownat(parent, name, a.uid, a.gid, unix.AT_SYMLINK_NOFOLLOW); err != nil {
 		return err
 	}
 	if !a.symlink {
-		if err := unix.Fchmodat(parent, name, a.mode, 0); err != nil {
+		if err := sys.Fchmodat(parent, name, a.mode, 0); err != nil {
 			return err
 		}
 	}
@@ -219,5 +221,5 @@ func (a attributes) apply(parent int, name string) error {
 }
 
 func setTime(parent int, name string, t unix.Timespec) error {
-	return unix.UtimesNanoAt(parent, name, []unix.Timespec{t, t}, unix.AT_SYMLINK_NOFOLLOW)
+	return sys.UtimesNanoAt(parent, name, []unix.Timespec{t, t}, unix.AT_SYMLINK_NOFOLLOW)
 }

@@ -8,6 +8,8 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A node is something met on a walk.
@@ -37,7 +39,7 @@ func walk(ctx context.Context, parent int, name, prefix string, visit func(*node
 		if len(n.path) >= unix.PathMax {
 			return about(n.path, unix.ENAMETOOLONG)
 		}
-		if err := unix.Fstatat(n.parent, name, &n.stat, unix.AT_SYMLINK_NOFOLLOW); err != nil {
+		if err := sys.Fstatat(n.parent, name, &n.stat, unix.AT_SYMLINK_NOFOLLOW); err != nil {
 			return about(n.path, err)
 		}
 		descend, err := visit(n)
@@ -55,7 +57,7 @@ func walk(ctx context.Context, parent int, name, prefix string, visit func(*node
 
 // list opens a real folder, and returns its names in order.
 func list(parent int, name string) (*os.File, []string, error) {
-	fd, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	fd, err := sys.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -71,7 +73,7 @@ func list(parent int, name string) (*os.File, []string, error) {
 
 func readlink(parent int, name string) (string, error) {
 	target := make([]byte, unix.PathMax)
-	n, err := unix.Readlinkat(parent, name, target)
+	n, err := sys.Readlinkat(parent, name, target)
 	if err != nil {
 		return "", err
 	}

@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 const (
@@ -54,7 +56,7 @@ func (s *staging) remove(ctx context.Context, parent *folder, name string, r rea
 func (s *staging) removeAt(ctx context.Context, parent *folder, name string, r reach, depth int) error {
 	spared := r == lowerLayers && s.wasWritten(parent, name)
 	if !spared {
-		switch err := unix.Unlinkat(parent.fd, name, 0); {
+		switch err := sys.Unlinkat(parent.fd, name, 0); {
 		case errors.Is(err, unix.ENOENT):
 			return nil
 		case !errors.Is(err, unix.EISDIR):
@@ -66,7 +68,7 @@ func (s *staging) removeAt(ctx context.Context, parent *folder, name string, r r
 	if err := s.empty(ctx, parent, name, r, depth); err != nil || spared {
 		return err
 	}
-	err := unix.Unlinkat(parent.fd, name, unix.AT_REMOVEDIR)
+	err := sys.Unlinkat(parent.fd, name, unix.AT_REMOVEDIR)
 	if errors.Is(err, unix.ENOTEMPTY) {
 		// The lower folder is gone, and what remains is implied by this layer's entries.
 		return plainFolder.apply(parent.fd, name)
@@ -85,7 +87,7 @@ func (s *staging) empty(ctx context.Context, parent *folder, name string, r reac
 	}
 	defer dir.Close()
 	f := &folder{fd: int(dir.Fd())}
-	if err := unix.Fstat(f.fd, &f.stat); err != nil {
+	if err := sys.Fstat(f.fd, &f.stat); err != nil {
 		return err
 	}
 	for _, name := range names {

@@ -7,12 +7,16 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // File checks an open file.
 func File(f *os.File) error {
-	var st syscall.Stat_t
-	if err := syscall.Fstat(int(f.Fd()), &st); err != nil {
+	var st unix.Stat_t
+	if err := sys.Fstat(int(f.Fd()), &st); err != nil {
 		return &fs.PathError{Op: "stat", Path: f.Name(), Err: err}
 	}
 	if st.Uid != 0 || st.Mode&0o022 != 0 {
@@ -32,8 +36,8 @@ func Path(path string) (string, error) {
 		return "", err
 	}
 	for at := resolved; ; at = filepath.Dir(at) {
-		var st syscall.Stat_t
-		if err := syscall.Stat(at, &st); err != nil {
+		var st unix.Stat_t
+		if err := sys.Stat(at, &st); err != nil {
 			return "", &fs.PathError{Op: "stat", Path: at, Err: err}
 		}
 		// In a sticky folder such as /tmp, others cannot replace what is root's.

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 const maxPath = len(unix.RawSockaddrUnix{}.Path) - 1
@@ -38,7 +40,7 @@ func Listen(kind int, path string, owner Owner) (*net.UnixListener, error) {
 	address := &unix.SockaddrUnix{Name: path}
 	err = unix.Bind(fd, address)
 	if errors.Is(err, unix.EADDRINUSE) && stale(path) {
-		err = errors.Join(unix.Unlink(path), unix.Bind(fd, address))
+		err = errors.Join(sys.Unlink(path), unix.Bind(fd, address))
 	}
 	if err == nil {
 		err = errors.Join(os.Lchown(path, owner.UID, owner.GID), os.Chmod(path, owner.Mode), unix.Listen(fd, unix.SOMAXCONN))
@@ -103,12 +105,8 @@ func Peer(conn syscall.Conn) (peer *unix.Ucred, err error) {
 // HungUp reports whether the peer has closed both directions, and not merely
 // finished writing.
 func HungUp(fd int) bool {
-	poll := []unix.PollFd{{Fd: int32(fd)}}
-	for {
-		if _, err := unix.Poll(poll, 0); !errors.Is(err, unix.EINTR) {
-			return err != nil || poll[0].Revents != 0
-		}
-	}
+	events, err := sys.Ready(fd, 0)
+	return err != nil || events != 0
 }
 
 // Gone is HungUp for a connection, and true too of one that is closed.

@@ -7,6 +7,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // trailerBuffer is asked for a socket that carries trailers, so that its ends wake each other less often.
@@ -38,12 +40,8 @@ func (p *Pipe) Close() {
 }
 
 func splice(from, to, limit int) (int, error) {
-	for {
-		n, err := unix.Splice(from, nil, to, nil, limit, unix.SPLICE_F_NONBLOCK)
-		if !errors.Is(err, unix.EINTR) {
-			return max(int(n), 0), err
-		}
-	}
+	n, err := sys.RetryValue(func() (int64, error) { return unix.Splice(from, nil, to, nil, limit, unix.SPLICE_F_NONBLOCK) })
+	return max(int(n), 0), err
 }
 
 // Fill waits until a socket is readable, and moves up to limit bytes from it. If it moves none,
@@ -51,7 +49,7 @@ func splice(from, to, limit int) (int, error) {
 func (p *Pipe) Fill(from syscall.RawConn, limit int) (moved int, err error) {
 	if closed := from.Read(func(fd uintptr) bool {
 		if moved, err = splice(int(fd), p.in, limit); errors.Is(err, unix.EAGAIN) {
-			if ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0); ready == 0 {
+			if ready, _ := sys.Ready(int(fd), unix.POLLIN); ready == 0 {
 				return false
 			}
 			moved, err = splice(int(fd), p.in, limit) // bytes may have come between the two calls
@@ -68,7 +66,7 @@ func (p *Pipe) Fill(from syscall.RawConn, limit int) (moved int, err error) {
 
 // Read copies bytes out, which the Pipe must hold.
 func (p *Pipe) Read(b []byte) (int, error) {
-	n, err := unix.Read(p.out, b)
+	n, err := sys.Read(p.out, b)
 	return max(n, 0), err
 }
 
@@ -120,7 +118,7 @@ func (c *Conn) SendTrailer(t Type, payload []byte, from *Pipe, count int) error 
 // SpliceTrailer moves a trailer of count bytes into a Pipe, until that is full. The rest is for ReadTrailer.
 func (c *Conn) SpliceTrailer(to *Pipe, count int) (moved int, _ error) {
 	if ahead, _ := c.r.Peek(min(c.r.Buffered(), count)); len(ahead) > 0 {
-		n, _ := unix.Write(to.in, ahead) // it may be full
+		n, _ := sys.Write(to.in, ahead) // it may be full
 		if moved, _ = c.r.Discard(max(n, 0)); moved < len(ahead) {
 			return moved, nil
 		}

@@ -12,6 +12,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A Watch follows one mounted file system, and keeps it mounted.
@@ -38,7 +40,7 @@ func (w *Watch) Err() error {
 	defer w.mu.Unlock()
 	// A job can cause a warning without any I/O error. Where sysfs is missing, each call syncs.
 	if w.failure == nil && (w.warnings.file == nil || w.warnings.moved()) {
-		w.failure = unix.Syncfs(int(w.root.Fd()))
+		w.failure = sys.Syncfs(int(w.root.Fd()))
 	}
 	if w.failure == nil && w.errors.moved() {
 		w.failure = unix.EIO
@@ -67,6 +69,6 @@ func openCounter(path string) (c counter) {
 func (c *counter) moved() bool {
 	before := c.last
 	c.last = [len(before)]byte{}
-	_, _ = unix.Pread(int(c.file.Fd()), c.last[:], 0) // a failure reads as no count
+	_, _ = sys.Pread(int(c.file.Fd()), c.last[:], 0) // a failure reads as no count
 	return c.last != before
 }

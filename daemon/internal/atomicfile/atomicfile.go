@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // TempPrefix starts the name of a file that is still being written.
@@ -23,12 +24,12 @@ const TempPrefix = ".new-"
 func Temp(dir string) (*os.File, error) {
 	path := filepath.Join(dir, TempPrefix+rand.Text())
 	const flags = unix.O_WRONLY | unix.O_CREAT | unix.O_EXCL | unix.O_CLOEXEC
-	fd, err := unix.Open(path, flags, 0o600) // not os.OpenFile, which tries the poller in five more calls
+	fd, err := sys.Open(path, flags, 0o600) // not os.OpenFile, which tries the poller in five more calls
 	if errors.Is(err, unix.ENOENT) {
 		if err := os.MkdirAll(dir, 0o700); err != nil {
 			return nil, err
 		}
-		fd, err = unix.Open(path, flags, 0o600)
+		fd, err = sys.Open(path, flags, 0o600)
 	}
 	if err != nil {
 		return nil, &fs.PathError{Op: "create a file in", Path: dir, Err: err}
@@ -41,9 +42,9 @@ func Temp(dir string) (*os.File, error) {
 func Commit(temp *os.File, path string, writeErr error) error {
 	err := errors.Join(writeErr, temp.Close())
 	if err == nil {
-		if err = unix.Rename(temp.Name(), path); errors.Is(err, unix.ENOENT) {
+		if err = sys.Rename(temp.Name(), path); errors.Is(err, unix.ENOENT) {
 			if err = os.MkdirAll(filepath.Dir(path), 0o700); err == nil {
-				err = unix.Rename(temp.Name(), path)
+				err = sys.Rename(temp.Name(), path)
 			}
 		}
 		if err != nil {
@@ -70,18 +71,18 @@ func Write(path string, data []byte) error {
 func Create(path string, data []byte) error { return create(path, data, false) }
 
 func create(path string, data []byte, sync bool) error {
-	fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+	fd, err := sys.Open(path, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
 	if err != nil {
 		return &fs.PathError{Op: "create", Path: path, Err: err}
 	}
 	for n := 0; len(data) > 0 && err == nil; data = data[max(n, 0):] {
-		n, err = unix.Write(fd, data)
+		n, err = sys.Write(fd, data)
 	}
 	if sync && err == nil {
-		err = unix.Fsync(fd)
+		err = sys.Fsync(fd)
 	}
 	if err = cmp.Or(err, unix.Close(fd)); err != nil {
-		_ = unix.Unlink(path) // the first error is the one that matters
+		_ = sys.Unlink(path) // the first error is the one that matters
 		return &fs.PathError{Op: "write", Path: path, Err: err}
 	}
 	return nil
@@ -106,12 +107,12 @@ func Replace(path string, data []byte, care Care) error {
 	if err := create(temp, data, care == Synced); err != nil {
 		return err
 	}
-	if care == Hasty && unix.Renameat2(unix.AT_FDCWD, temp, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) == nil {
-		_ = unix.Unlink(temp) // the old content, which nobody reads
+	if care == Hasty && sys.Renameat2(unix.AT_FDCWD, temp, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) == nil {
+		_ = sys.Unlink(temp) // the old content, which nobody reads
 		return nil
 	}
-	if err := unix.Rename(temp, path); err != nil {
-		_ = unix.Unlink(temp) // the first error is the one that matters
+	if err := sys.Rename(temp, path); err != nil {
+		_ = sys.Unlink(temp) // the first error is the one that matters
 		return &fs.PathError{Op: "write", Path: path, Err: err}
 	}
 	return nil

@@ -25,6 +25,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/internal/inert"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -110,7 +111,7 @@ func withoutCredentials(text string) string {
 
 func (l *Log) write(line []byte, s Settings) error {
 	var st unix.Stat_t
-	if l.file == nil || unix.Fstat(int(l.file.Fd()), &st) != nil || st.Size >= s.FileBytes || st.Nlink == 0 {
+	if l.file == nil || sys.Fstat(int(l.file.Fd()), &st) != nil || st.Size >= s.FileBytes || st.Nlink == 0 {
 		torn, err := l.open(s)
 		if err != nil {
 			return err
@@ -122,7 +123,7 @@ func (l *Log) write(line []byte, s Settings) error {
 	if _, err := l.file.Write(line); err != nil || !s.Sync {
 		return err
 	}
-	return unix.Fdatasync(int(l.file.Fd()))
+	return sys.Fdatasync(int(l.file.Fd()))
 }
 
 // open takes the newest file, or the next if that is full.

@@ -6,10 +6,9 @@ import (
 	"io"
 	"os"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -159,5 +158,5 @@ func (r *restoration) apply(into *fstree.Root) error {
 	if err != nil {
 		return err
 	}
-	return os.NewSyscallError("syncfs", unix.Syncfs(into.FD()))
+	return os.NewSyscallError("syncfs", sys.Syncfs(into.FD()))
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -77,7 +78,7 @@ func (e *Engine) cancelElsewhere(run *store.Run, cause error) error {
 // hangBell does without where the store's file system has no FIFOs.
 func (j *job) hangBell() {
 	path := j.run.Path(bellName)
-	if unix.Mkfifo(path, 0o600) != nil {
+	if sys.Mkfifo(path, 0o600) != nil {
 		return
 	}
 	bell, err := os.OpenFile(path, os.O_RDWR, 0)

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 const (
@@ -46,6 +47,6 @@ func fill(ctx context.Context, dir *os.File, t *tree) error {
 // freeBytes is zero if it cannot be known.
 func freeBytes(dir *os.File) int64 {
 	var fs unix.Statfs_t
-	_ = unix.Fstatfs(int(dir.Fd()), &fs)
+	_ = sys.Fstatfs(int(dir.Fd()), &fs)
 	return int64(fs.Bavail) * fs.Bsize
 }

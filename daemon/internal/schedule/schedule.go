@@ -23,6 +23,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/queue"
 	"github.com/agent-runner/agent-runner/daemon/internal/sqlite"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -110,7 +111,7 @@ func (s *Scheduler) own() error {
 	if err != nil {
 		return err
 	}
-	if err = unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
+	if err = sys.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
 		err = errElsewhere
 	}
 	if err == nil && s.file.Exists() {
@@ -154,7 +155,7 @@ func (s *Scheduler) Close() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.lock != nil {
-		_ = unix.Flock(int(s.lock.Fd()), unix.LOCK_UN) // a forked child may hold a copy past Close
+		_ = sys.Flock(int(s.lock.Fd()), unix.LOCK_UN) // a forked child may hold a copy past Close
 		s.lock.Close()
 		s.lock = nil
 	}

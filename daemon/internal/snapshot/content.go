@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // content is one caller's store of objects, each named by its SHA-256. An object
@@ -53,7 +54,7 @@ func (c *content) path(hash fstree.Hash) string { return c.dir + "/" + objectNam
 // has also checks the size, which is what a power cut gets wrong.
 func (c *content) has(hash fstree.Hash, size int64) bool {
 	var st unix.Stat_t
-	return unix.Fstatat(c.fd, objectName(hash), &st, unix.AT_SYMLINK_NOFOLLOW) == nil && st.Size == size
+	return sys.Fstatat(c.fd, objectName(hash), &st, unix.AT_SYMLINK_NOFOLLOW) == nil && st.Size == size
 }
 
 // keep stores data, whose hash is given, unless the store has it.

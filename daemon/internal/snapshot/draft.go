@@ -12,6 +12,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A draft is an object that is being written. It gets its name only once it is
@@ -36,14 +37,14 @@ func (c *content) newDraft(dir string) (*draft, error) {
 	d := &draft{store: c}
 	err := c.inShard(dir, func() (err error) {
 		if !c.namedDrafts.Load() && canLink() {
-			d.fd, err = unix.Openat(c.fd, dir, unix.O_TMPFILE|unix.O_WRONLY|unix.O_CLOEXEC, 0o600)
+			d.fd, err = sys.Openat(c.fd, dir, unix.O_TMPFILE|unix.O_WRONLY|unix.O_CLOEXEC, 0o600)
 			if !errors.Is(err, unix.EOPNOTSUPP) {
 				return err
 			}
 			c.namedDrafts.Store(true)
 		}
 		d.temp = dir + "/" + atomicfile.TempPrefix + rand.Text()
-		d.fd, err = unix.Openat(c.fd, d.temp, unix.O_CREAT|unix.O_EXCL|unix.O_WRONLY|unix.O_CLOEXEC, 0o600)
+		d.fd, err = sys.Openat(c.fd, d.temp, unix.O_CREAT|unix.O_EXCL|unix.O_WRONLY|unix.O_CLOEXEC, 0o600)
 		return err
 	})
 	if err != nil {
@@ -58,7 +59,7 @@ func (c *content) inShard(shard string, do func() error) error {
 	if !errors.Is(err, unix.ENOENT) {
 		return err
 	}
-	if err := unix.Mkdirat(c.fd, shard, 0o700); err != nil && !errors.Is(err, unix.EEXIST) {
+	if err := sys.Mkdirat(c.fd, shard, 0o700); err != nil && !errors.Is(err, unix.EEXIST) {
 		return err
 	}
 	return do()
@@ -86,7 +87,7 @@ func (d *draft) extend() error {
 	if d.end == d.size {
 		return nil
 	}
-	return os.NewSyscallError("ftruncate", unix.Ftruncate(d.fd, d.size))
+	return os.NewSyscallError("ftruncate", sys.Ftruncate(d.fd, d.size))
 }
 
 // finish closes the draft and makes it the object hash, unless writing it gave
@@ -110,7 +111,7 @@ func (d *draft) finish(hash fstree.Hash, size int64, writeErr error) error {
 		}
 	}
 	if err = errors.Join(err, unix.Close(d.fd)); err == nil && d.temp != "" {
-		err = c.inShard(shardName(hash), func() error { return unix.Renameat(c.fd, d.temp, c.fd, objectName(hash)) })
+		err = c.inShard(shardName(hash), func() error { return sys.Renameat(c.fd, d.temp, c.fd, objectName(hash)) })
 	}
 	if err != nil {
 		d.removeTemp()
@@ -124,9 +125,9 @@ func (d *draft) finish(hash fstree.Hash, size int64, writeErr error) error {
 
 func (d *draft) link(name string, hash fstree.Hash) error {
 	return d.store.inShard(shardName(hash), func() error {
-		err := unix.Linkat(d.fd, "", d.store.fd, name, unix.AT_EMPTY_PATH)
+		err := sys.Linkat(d.fd, "", d.store.fd, name, unix.AT_EMPTY_PATH)
 		if errors.Is(err, unix.ENOENT) { // as it is without privilege, before Linux 6.10
-			err = unix.Linkat(unix.AT_FDCWD, "/proc/self/fd/"+strconv.Itoa(d.fd), d.store.fd, name, unix.AT_SYMLINK_FOLLOW)
+			err = sys.Linkat(unix.AT_FDCWD, "/proc/self/fd/"+strconv.Itoa(d.fd), d.store.fd, name, unix.AT_SYMLINK_FOLLOW)
 		}
 		return err
 	})
@@ -134,6 +135,6 @@ func (d *draft) link(name string, hash fstree.Hash) error {
 
 func (d *draft) removeTemp() {
 	if d.temp != "" {
-		_ = unix.Unlinkat(d.store.fd, d.temp, 0) // or a sweep does
+		_ = sys.Unlinkat(d.store.fd, d.temp, 0) // or a sweep does
 	}
 }

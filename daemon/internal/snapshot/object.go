@@ -1,11 +1,12 @@
 package snapshot
 
 import (
-	"errors"
 	"io"
 	"io/fs"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // An object is a stored file, open for reading. An os.File would spend more
@@ -17,24 +18,16 @@ type object struct {
 }
 
 func openObject(path string, size int64) (io.ReadCloser, error) {
-	for {
-		fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
-		if errors.Is(err, unix.EINTR) {
-			continue
-		}
-		if err != nil {
-			return nil, &fs.PathError{Op: "open", Path: path, Err: err}
-		}
-		return &object{fd: fd, left: size}, nil
+	fd, err := sys.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
+	return &object{fd: fd, left: size}, nil
 }
 
 func (o *object) Read(p []byte) (int, error) {
 	for !o.ended {
-		n, err := unix.Read(o.fd, p)
-		if errors.Is(err, unix.EINTR) {
-			continue
-		}
+		n, err := sys.Read(o.fd, p)
 		if err != nil {
 			return 0, err
 		}

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // shardTimes are the change times of the store's folders, by the first byte of a
@@ -39,7 +40,7 @@ func (w *shardWatch) untouched(c *content, hash fstree.Hash, settled time.Time) 
 	if !w.looked[shard] {
 		w.looked[shard] = true
 		var st unix.Stat_t
-		if unix.Fstatat(c.fd, shardName(hash), &st, 0) == nil && (fstree.Stamp{CTime: st.Ctim.Nano()}).Settled(settled) {
+		if sys.Fstatat(c.fd, shardName(hash), &st, 0) == nil && (fstree.Stamp{CTime: st.Ctim.Nano()}).Settled(settled) {
 			w.now[shard] = st.Ctim.Nano()
 		}
 	}

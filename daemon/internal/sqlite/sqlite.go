@@ -11,6 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 	_ "modernc.org/sqlite" // the driver
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A Durability says what a commit waits for.
@@ -64,13 +66,10 @@ func (f *File) open() (*sql.DB, error) {
 		return nil, err
 	}
 	defer dir.Close()
-	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-		err = unix.Flock(int(dir.Fd()), unix.LOCK_EX)
-	}
-	if err != nil {
+	if err := sys.Flock(int(dir.Fd()), unix.LOCK_EX); err != nil {
 		return nil, err
 	}
-	defer func() { _ = unix.Flock(int(dir.Fd()), unix.LOCK_UN) }() // a forked child may hold a copy past Close
+	defer func() { _ = sys.Flock(int(dir.Fd()), unix.LOCK_UN) }() // a forked child may hold a copy past Close
 
 	// Made here for its mode, which SQLite passes on to its other files.
 	if made, err := os.OpenFile(f.Path, os.O_CREATE|os.O_EXCL, 0o600); err == nil {

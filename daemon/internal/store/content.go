@@ -3,10 +3,9 @@ package store
 import (
 	"slices"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // An Addition is a snapshot on its way into content/. Until its objects are on
@@ -19,7 +18,7 @@ type Addition struct {
 // AddContent begins an Addition, which Wrote or Failed must end.
 func (r *Run) AddContent() (Addition, error) {
 	a := Addition{r, r.store.pending.newEntry(contentEntry, r)}
-	if unix.Link(r.store.dir+"/"+fstree.StoreMarker, a.entry) == nil { // cheaper than a new file
+	if sys.Link(r.store.dir+"/"+fstree.StoreMarker, a.entry) == nil { // cheaper than a new file
 		return a, nil
 	}
 	return a, atomicfile.Create(a.entry, nil)

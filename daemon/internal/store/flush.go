@@ -7,9 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/agent-runner/agent-runner/daemon/internal/durable"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -196,7 +195,7 @@ func (s *Store) retire(b *batch) {
 	defer unlock(turn)
 	for _, end := range b.ended {
 		ended := s.pending.newEntry(endedEntry, end.run)
-		if unix.Rename(end.entries[len(end.entries)-1], ended) == nil {
+		if sys.Rename(end.entries[len(end.entries)-1], ended) == nil {
 			s.pending.remove(end.entries...)
 		}
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/durable"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -86,7 +87,7 @@ func (r *Run) Lock() (err error) {
 		return ErrBusy
 	}
 	var st unix.Stat_t
-	if err == nil && unix.Fstat(int(r.lock.Fd()), &st) == nil && st.Nlink == 0 { // its last holder deleted it
+	if err == nil && sys.Fstat(int(r.lock.Fd()), &st) == nil && st.Nlink == 0 { // its last holder deleted it
 		r.Unlock()
 		return &fs.PathError{Op: "lock", Path: string(r.Folder), Err: fs.ErrNotExist}
 	}
@@ -123,7 +124,7 @@ func (r *Run) Accept(request *rpc.RunJobRequest, state *State) error {
 	if err := atomicfile.Create(r.Path(requestName), requestText); err != nil {
 		return err
 	}
-	if unix.Link(entry, r.Path(stateName)) != nil { // not every file system has links
+	if sys.Link(entry, r.Path(stateName)) != nil { // not every file system has links
 		if err := atomicfile.Replace(r.Path(stateName), stateText, atomicfile.Ordered); err != nil {
 			return err
 		}

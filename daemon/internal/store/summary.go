@@ -6,6 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/request"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -43,7 +44,7 @@ type stamp struct {
 // stampOf returns zero if there is no such file.
 func stampOf(path string) stamp {
 	var st unix.Stat_t
-	_ = unix.Lstat(path, &st)
+	_ = sys.Lstat(path, &st)
 	return stamp{st.Ino, st.Size, st.Mtim}
 }
 

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // CopyTo fills an empty workspace with this one's files, and syncs it.
@@ -25,7 +26,7 @@ func (w *Workspace) CopyTo(ctx context.Context, other *Workspace) error {
 	if err != nil {
 		return other.Explain(err, "the files do not fit")
 	}
-	return unix.Syncfs(other.Root.FD())
+	return sys.Syncfs(other.Root.FD())
 }
 
 // fill writes a whole tree, unless ctx ends first.

@@ -11,6 +11,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/record"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -74,7 +75,7 @@ func (w *Workspace) DiskError() *rpc.DiskError {
 // adoptFound moves the files that a repair found without names to where their owner sees them.
 func (w *Workspace) adoptFound() {
 	if e := w.DiskError(); e != nil { // few repairs find any
-		_ = unix.Renameat2(w.Root.FD(), helper.LostAndFound, w.Top.FD(), helper.LostAndFound+e.At.Format("-20060102T150405"), unix.RENAME_NOREPLACE)
+		_ = sys.Renameat2(w.Root.FD(), helper.LostAndFound, w.Top.FD(), helper.LostAndFound+e.At.Format("-20060102T150405"), unix.RENAME_NOREPLACE)
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -20,7 +21,7 @@ const busyPatience = 2 * time.Second
 // flock waits by trying again, since a blocked call could not be cancelled.
 func flock(ctx context.Context, f *os.File, how int) error {
 	for pause := time.Millisecond; ; pause = min(2*pause, 50*time.Millisecond) {
-		if err := unix.Flock(int(f.Fd()), how|unix.LOCK_NB); !errors.Is(err, unix.EWOULDBLOCK) {
+		if err := sys.Flock(int(f.Fd()), how|unix.LOCK_NB); !errors.Is(err, unix.EWOULDBLOCK) {
 			return err
 		}
 		select {
@@ -33,7 +34,7 @@ func flock(ctx context.Context, f *os.File, how int) error {
 
 // unlock does not leave it to Close: a child between fork and exec holds a copy of the lock.
 func unlock(f *os.File) {
-	_ = unix.Flock(int(f.Fd()), unix.LOCK_UN)
+	_ = sys.Flock(int(f.Fd()), unix.LOCK_UN)
 	f.Close()
 }
 

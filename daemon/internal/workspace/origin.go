@@ -5,13 +5,12 @@ import (
 	"errors"
 	"path/filepath"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/agent-runner/agent-runner/daemon/internal/changes"
 	"github.com/agent-runner/agent-runner/daemon/internal/durable"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -43,7 +42,7 @@ func (w *Workspace) CopyFrom(ctx context.Context, path string, source fstree.Sou
 		return err
 	}
 	w.Source = path
-	if err := unix.Syncfs(w.Root.FD()); err != nil {
+	if err := sys.Syncfs(w.Root.FD()); err != nil {
 		return err
 	}
 	if err := writeRecord(w.dir, &w.Record); err != nil {

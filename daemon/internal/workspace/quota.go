@@ -11,6 +11,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/checkpoint"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -32,7 +33,7 @@ func (w *Workspace) Usage() (Usage, error) {
 		return Usage{used, w.quota() - used}, nil
 	}
 	var fs unix.Statfs_t
-	if err := unix.Fstatfs(w.Root.FD(), &fs); err != nil {
+	if err := sys.Fstatfs(w.Root.FD(), &fs); err != nil {
 		return Usage{}, err
 	}
 	// A volume is a little larger than its quota, as ext4 can refuse a write while some blocks are left.
@@ -74,7 +75,7 @@ func (w *Workspace) measure() (int64, error) {
 		return 0, err
 	}
 	defer unlock(alone)
-	if unix.Flock(int(alone.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
+	if sys.Flock(int(alone.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
 		return bytes, nil //nolint:nilerr // a job is running
 	}
 	err = w.Root.AsOwner(func(root *fstree.Root) (err error) {
@@ -120,14 +121,14 @@ func (w *Workspace) room() (checkpoint.Room, error) {
 	}
 	const reserved = 12 // inodes that are ext4's own
 	var fs unix.Statfs_t
-	err := unix.Fstatfs(w.Root.FD(), &fs)
+	err := sys.Fstatfs(w.Root.FD(), &fs)
 	return checkpoint.Room{Bytes: w.quota(), Entries: int(fs.Files) - reserved}, err
 }
 
 // OverQuota is the error for what does not fit.
 func (w *Workspace) OverQuota(what string) *rpc.Error {
 	var fs unix.Statfs_t
-	if w.Volume != "" && unix.Fstatfs(w.Root.FD(), &fs) == nil && fs.Ffree == 0 {
+	if w.Volume != "" && sys.Fstatfs(w.Root.FD(), &fs) == nil && fs.Ffree == 0 {
 		what += " (it has all of the " + strconv.FormatUint(fs.Files, 10) + " files that it may)"
 	}
 	err := fault.New(rpc.CodeQuotaExceeded, "remove files, or update the workspace with a larger quota_mb",

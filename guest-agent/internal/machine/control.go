@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/vmproto"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
@@ -71,7 +72,7 @@ func (m *machine) wake(order *vmproto.Order) error {
 
 // reseed needs two steps: the pool alone would reach readers up to a minute later.
 func reseed(seed [64]byte) error {
-	random, err := unix.Open("/dev/urandom", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	random, err := sys.Open("/dev/urandom", unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}
@@ -111,13 +112,12 @@ func listen(port uint32) (listener, error) {
 }
 
 func accept(l listener) (*os.File, error) {
-	for {
+	fd, err := sys.RetryValue(func() (int, error) {
 		fd, _, err := unix.Accept4(int(l), unix.SOCK_CLOEXEC)
-		if err == nil {
-			return os.NewFile(uintptr(fd), "vsock"), nil
-		}
-		if !errors.Is(err, unix.EINTR) {
-			return nil, fmt.Errorf("accept on vsock: %w", err)
-		}
+		return fd, err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("accept on vsock: %w", err)
 	}
+	return os.NewFile(uintptr(fd), "vsock"), nil
 }

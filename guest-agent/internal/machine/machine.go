@@ -13,6 +13,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/vmproto"
 	"github.com/agent-runner/agent-runner/internal/wire"
 	"github.com/agent-runner/agent-runner/internal/writeback"
@@ -37,7 +38,7 @@ func Main() int {
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, vmproto.ConsolePrefix+err.Error())
-		_ = unix.IoctlSetInt(2, unix.TCSBRK, 1) // tcdrain, or the line is lost
+		_ = sys.Retry(func() error { return unix.IoctlSetInt(2, unix.TCSBRK, 1) }) // tcdrain, or the line is lost
 	}
 	_ = unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART) // on which Firecracker exits
 	return 1
@@ -108,7 +109,7 @@ func (m *machine) buildJail(agent *os.File) error {
 func (m *machine) usage() (vmproto.Usage, error) {
 	var disk unix.Statfs_t
 	u, err := m.group.Usage()
-	err = errors.Join(err, unix.Statfs(scratchPath, &disk))
+	err = errors.Join(err, sys.Statfs(scratchPath, &disk))
 	return vmproto.Usage{
 		CPUNanos: int64(u.CPU), PeakMemory: u.PeakMemory, OOMKills: u.OOMKills, ForksRefused: u.ForksRefused,
 		DiskUsed: int64(disk.Blocks-disk.Bfree) * disk.Bsize, DiskFree: int64(disk.Bavail) * disk.Bsize, InodesFree: int64(disk.Ffree),

@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // common are the files that nearly every command needs. They are only read:
@@ -29,7 +31,7 @@ func preload() {
 	for _, pattern := range common {
 		paths, _ := filepath.Glob(filepath.Join(imagePath, pattern))
 		for _, path := range paths[:min(len(paths), 4)] {
-			fd, err := unix.Openat2(int(root.Fd()), path[len(imagePath):], &unix.OpenHow{
+			fd, err := sys.Openat2(int(root.Fd()), path[len(imagePath):], &unix.OpenHow{
 				Flags: unix.O_RDONLY | unix.O_NONBLOCK | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT,
 			})
 			if err == nil {

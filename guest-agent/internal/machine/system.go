@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/vmproto"
 )
 
@@ -38,7 +39,8 @@ func loadModule(file string) error {
 		return err
 	}
 	defer f.Close()
-	if err := unix.FinitModule(int(f.Fd()), "", 0); err != nil && !errors.Is(err, unix.EEXIST) {
+	err = sys.Retry(func() error { return unix.FinitModule(int(f.Fd()), "", 0) })
+	if err != nil && !errors.Is(err, unix.EEXIST) {
 		return err
 	}
 	return os.Remove(file) // it takes memory

@@ -11,12 +11,12 @@ import (
 	"slices"
 	"strconv"
 	"sync"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/rootonly"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 const (
@@ -96,8 +96,8 @@ func (p *Program) find(ctx context.Context, name, title string) error {
 	if path, err = rootonly.Path(path); err != nil {
 		return err
 	}
-	var st syscall.Stat_t
-	if err := syscall.Stat(path, &st); err != nil {
+	var st unix.Stat_t
+	if err := sys.Stat(path, &st); err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
 	stamp := Stamp{st.Dev, st.Ino, st.Size, st.Ctim.Nano()}

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A Name is that of a file in the VMM's chroot. A snapshot refers to its drives by these.
@@ -114,7 +115,7 @@ func (vm *VM) Close() {
 // dial connects to one of the VMM's sockets. It goes by descriptor, so the path
 // is short however long the chroot's is, and is no link that the VMM has laid.
 func (vm *VM) dial(ctx context.Context, socket Name) (*net.UnixConn, error) {
-	fd, err := unix.Openat2(int(vm.chroot.Fd()), string(socket), &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+	fd, err := sys.Openat2(int(vm.chroot.Fd()), string(socket), &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", socket, err)
 	}

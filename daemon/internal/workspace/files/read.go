@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -52,7 +53,7 @@ func Open(root *fstree.Root, path string) (*os.File, error) {
 		return nil, explain(path, err)
 	}
 	var st unix.Stat_t
-	if err = unix.Fstat(fd, &st); err == nil {
+	if err = sys.Fstat(fd, &st); err == nil {
 		err = regular(&st)
 	}
 	if err != nil {
@@ -64,7 +65,7 @@ func Open(root *fstree.Root, path string) (*os.File, error) {
 
 func readPart(file *os.File, offset int64, length int) (*rpc.FileContent, error) {
 	var st unix.Stat_t
-	if err := unix.Fstat(int(file.Fd()), &st); err != nil {
+	if err := sys.Fstat(int(file.Fd()), &st); err != nil {
 		return nil, err
 	}
 	offset = min(offset, st.Size)
