@@ -2,12 +2,44 @@ package e2e
 
 import (
 	"fmt"
+	"os"
 	"strings"
 	"sync"
 	"testing"
 
 	"github.com/agent-runner/agent-runner/rpc"
 )
+
+func TestParallelCallsKeepToMaxPerCaller(t *testing.T) {
+	t.Parallel()
+	s, project := serve(t, "workspaces.max_per_caller = 3"), user{}.folder(t)
+	user{}.sh(t, project, "seq 200 | xargs touch")
+	var calls sync.WaitGroup
+	for range 6 {
+		create := user{}.runner(t, "workspace", "create", "--from", project, "--store-dir", s.store, "--config", s.store+"/../config.toml")
+		calls.Go(func() { _ = create.Run() })
+		calls.Go(func() { _, _ = s.CreateWorkspace(t.Context(), rpc.WorkspaceParams{From: project}) })
+	}
+	calls.Wait()
+	entries, err := os.ReadDir(s.store + "/workspaces")
+	check(t, err)
+	equal(t, "workspaces and drafts", len(entries), 3)
+}
+
+func TestAForkKeepsToTodaysQuotaCeiling(t *testing.T) {
+	t.Parallel()
+	s := serve(t, "")
+	b := newBench(t, s.Client, rpc.WorkspaceSettings{Policy: anyProgram})
+	s.configure(t, "workspaces.max_quota_mb = 4")
+	check(t, s.Reload(t.Context()))
+	fork, err := s.ForkWorkspace(t.Context(), rpc.ForkParams{ID: b.id})
+	check(t, err)
+	equal(t, "the fork's quota", *fork.QuotaMB, 4)
+	b.sh("head -c 8M /dev/urandom >large")
+	_, err = s.ForkWorkspace(t.Context(), rpc.ForkParams{ID: b.id})
+	equal(t, "a fork that does not fit", rpc.CodeOf(err), rpc.CodeQuotaExceeded)
+	contains(t, "its message", fmt.Sprint(err), "4 MiB")
+}
 
 func TestTheStateOfADeniedJobSaysSo(t *testing.T) {
 	t.Parallel()

@@ -117,3 +117,17 @@ func TestDeletingAWorkspaceCancelsTheJobsOfItsKeys(t *testing.T) {
 	}
 	equal(t, "the call", call().StatusCode, 401)
 }
+
+func TestAWorkspacesKeysGoEvenIfItsCleanUpFails(t *testing.T) {
+	t.Parallel()
+	needRoot(t)
+	s := serve(t, "", "--addr", "127.0.0.1:0")
+	b := newBench(t, s.Client, rpc.WorkspaceSettings{})
+	public := s.newKey(t, "-w", string(b.id))
+	user{}.sh(t, s.store, "cd workspaces/*; mkdir busy; mount -t tmpfs none busy")
+	defer user{}.sh(t, s.store, "umount workspaces/.gone-*/busy")
+	equal(t, "whether the clean-up failed", s.DeleteWorkspace(t.Context(), b.id) != nil, true)
+	_, err := s.CreateWorkspace(t.Context(), rpc.WorkspaceParams{ID: b.id})
+	check(t, err)
+	public.expect(401, "/workspaces/"+string(b.id), "")
+}

@@ -72,13 +72,7 @@ func (e *Engine) CreateWorkspace(ctx context.Context, caller Caller, p *rpc.Work
 }
 
 func (e *Engine) create(ctx context.Context, caller Caller, id rpc.WorkspaceID, s rpc.WorkspaceSettings, fill func(*workspace.Workspace) error) (*rpc.WorkspaceInfo, error) {
-	ids, err := e.workspaces.IDs(caller.Name)
-	if err == nil && len(ids) >= e.Config().Workspaces.MaxPerCaller {
-		err = fault.New(rpc.CodeQuotaExceeded, "delete one, or have the operator raise workspaces.max_per_caller", "you have %d workspaces", len(ids))
-	}
-	if err == nil {
-		id, err = e.workspaces.Create(ctx, caller.Name, id, s, fill)
-	}
+	id, err := e.workspaces.Create(ctx, caller.Name, id, s, e.Config().Workspaces.MaxPerCaller, fill)
 	if err != nil {
 		return nil, err
 	}
@@ -118,7 +112,7 @@ func (e *Engine) Workspaces(_ context.Context, caller Caller, p *rpc.PageParams)
 	return e.workspaces.List(caller.Name, *p)
 }
 
-// DeleteWorkspace removes one that is not in use.
+// DeleteWorkspace removes one that is not in use. Its public keys are revoked first, so that none opens the next of that id.
 func (e *Engine) DeleteWorkspace(ctx context.Context, caller Caller, p *rpc.WorkspaceIDParams) error {
 	if err := policy.MayWrite(e.Config()); err != nil {
 		return err
@@ -126,11 +120,11 @@ func (e *Engine) DeleteWorkspace(ctx context.Context, caller Caller, p *rpc.Work
 	if err := e.scheduler.NoneIn(caller.Name, p.ID); err != nil {
 		return err
 	}
-	defer e.janitor.Wake() // for its checkpoints' contents
-	if err := e.workspaces.Delete(ctx, caller.Name, p.ID); err != nil {
+	defer e.janitor.Wake() // for what its checkpoints and its jobs' records hold
+	if err := e.workspaces.Delete(ctx, caller.Name, p.ID, func() error { return e.revokeKeysTo(caller.Name, p.ID) }); err != nil {
 		return err
 	}
-	return e.revokeKeysTo(caller.Name, p.ID)
+	return e.endRevokedJobs(ctx, caller.Name)
 }
 
 // changing is inWorkspace for what the level readonly forbids.
@@ -178,6 +172,7 @@ func (e *Engine) DeleteCheckpoint(ctx context.Context, caller Caller, p *rpc.Che
 }
 
 // Fork makes a workspace with another's settings, and its files as they are or as a checkpoint has them.
+// Its quota is no more than today's ceiling.
 func (e *Engine) Fork(ctx context.Context, caller Caller, p *rpc.ForkParams) (*rpc.WorkspaceInfo, error) {
 	if p.NewID != "" {
 		if err := request.CheckName("new_id", string(p.NewID)); err != nil {
@@ -185,7 +180,9 @@ func (e *Engine) Fork(ctx context.Context, caller Caller, p *rpc.ForkParams) (*r
 		}
 	}
 	return changing(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.WorkspaceInfo, error) {
-		return e.create(ctx, caller, p.NewID, w.Settings, func(fork *workspace.Workspace) (err error) {
+		settings := w.Settings
+		settings.QuotaMB = new(min(*settings.QuotaMB, e.Config().Workspaces.MaxQuotaMB))
+		return e.create(ctx, caller, p.NewID, settings, func(fork *workspace.Workspace) (err error) {
 			if err := w.CopyKeyTo(fork); err != nil {
 				return err
 			}
@@ -193,6 +190,10 @@ func (e *Engine) Fork(ctx context.Context, caller Caller, p *rpc.ForkParams) (*r
 				_, err = w.RestoreTo(ctx, p.Checkpoint, fork)
 			} else if err = w.CopyTo(ctx, fork); rpc.CodeOf(err) == rpc.CodeQuotaExceeded {
 				err = w.OverQuota("it is too full to be copied")
+			}
+			if rpc.CodeOf(err) == rpc.CodeQuotaExceeded && *settings.QuotaMB < *w.Settings.QuotaMB {
+				return fault.New(rpc.CodeQuotaExceeded, "remove files, or have the operator raise workspaces.max_quota_mb",
+					"the files of %s do not fit into the %d MiB that a new workspace may have", w.ID, *settings.QuotaMB)
 			}
 			return err
 		})

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -37,35 +38,53 @@ func (m *Manager) sync(dirs ...string) error {
 	return set.Sync(m.Store.Dir())
 }
 
-// Create makes a workspace, whole or not at all, and returns its id. fill may be nil.
-func (m *Manager) Create(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, settings rpc.WorkspaceSettings, fill func(*Workspace) error) (rpc.WorkspaceID, error) {
+// Create makes a workspace, whole or not at all, and returns its id. The caller may have at most limit. fill may be nil.
+func (m *Manager) Create(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, settings rpc.WorkspaceSettings, limit int, fill func(*Workspace) error) (rpc.WorkspaceID, error) {
 	id = cmp.Or(id, rpc.WorkspaceID("ws_"+randomName()[:16]))
 	dir, err := m.dirOf(caller, id)
 	if err != nil {
 		return "", err
 	}
-	taken := fault.With(fault.New(rpc.CodeConflict, "choose another id, or update that one", "there is a workspace %s already", id), "field", "id")
-	if _, err := os.Lstat(dir); err == nil {
-		return "", taken
+	if err := m.checkRoom(caller, id, limit); err != nil { // before the work of filling it
+		return "", err
 	}
-	err = m.withDraft(ctx, caller, id, Record{CreatedAt: record.Now(), Settings: settings}, func(draft *Workspace) error {
+	return id, m.withDraft(ctx, caller, id, Record{CreatedAt: record.Now(), Settings: settings}, func(draft *Workspace) error {
 		if fill != nil {
 			if err := fill(draft); err != nil {
 				return err
 			}
 		}
-		err := os.Rename(draft.dir, dir) // which fails over a folder that has anything in it
-		if errors.Is(err, fs.ErrExist) {
-			return taken
+		release, err := m.lockRecords(ctx, caller)
+		if err != nil {
+			return err
 		}
-		return cmp.Or(err, m.sync(dir))
+		defer release()
+		if err := m.checkRoom(caller, id, limit); err != nil {
+			return err
+		}
+		if err := os.Rename(draft.dir, dir); err != nil {
+			return err
+		}
+		return m.sync(dir)
 	})
-	return id, err
+}
+
+// checkRoom refuses a new workspace that is one too many, or whose id is taken.
+func (m *Manager) checkRoom(caller store.Caller, id rpc.WorkspaceID, limit int) error {
+	switch ids, err := m.IDs(caller); {
+	case err != nil:
+		return err
+	case len(ids) >= limit:
+		return fault.New(rpc.CodeQuotaExceeded, "delete one, or have the operator raise workspaces.max_per_caller", "you have %d workspaces", len(ids))
+	case slices.Contains(ids, id):
+		return fault.With(fault.New(rpc.CodeConflict, "choose another id, or update that one", "there is a workspace %s already", id), "field", "id")
+	}
+	return nil
 }
 
 // withDraft makes an empty workspace under a hidden name, and discards whatever use leaves under that.
 func (m *Manager) withDraft(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, r Record, use func(draft *Workspace) error) (err error) {
-	m.sweep(ctx, caller)
+	m.Sweep(ctx, caller)
 	w := &Workspace{ID: id, Record: r, runsDir: m.Store.RunsDir(caller)}
 	for w.lock == nil || !isAt(w.lock, w.dir) { // another's sweep may come between these calls
 		w.Close()
@@ -102,7 +121,10 @@ func (m *Manager) withDraft(ctx context.Context, caller store.Caller, id rpc.Wor
 func (m *Manager) makeFiles(ctx context.Context, w *Workspace) error {
 	if m.Helper != nil {
 		w.Volume = helper.VolumeID(randomName())
-		if err := cmp.Or(writeRecord(w.dir, &w.Record), m.sync(w.dir)); err != nil {
+		if err := writeRecord(w.dir, &w.Record); err != nil {
+			return err
+		}
+		if err := m.sync(w.dir); err != nil {
 			return err
 		}
 		err := m.Helper.MakeVolume(ctx, w.Volume, *w.Settings.QuotaMB)
@@ -114,11 +136,15 @@ func (m *Manager) makeFiles(ctx context.Context, w *Workspace) error {
 		}
 	}
 	w.Volume = ""
-	return cmp.Or(os.Mkdir(w.Folder(), 0o700), writeRecord(w.dir, &w.Record))
+	if err := os.Mkdir(w.Folder(), 0o700); err != nil {
+		return err
+	}
+	return writeRecord(w.dir, &w.Record)
 }
 
-// Delete removes a workspace that nobody uses.
-func (m *Manager) Delete(ctx context.Context, caller store.Caller, id rpc.WorkspaceID) error {
+// Delete removes a workspace that nobody uses. It calls detach once nothing else can stop the
+// deletion, and keeps the workspace if that fails. So whatever detach undoes cannot outlive the workspace.
+func (m *Manager) Delete(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, detach func() error) error {
 	dir, lock, err := m.lock(ctx, caller, id, true)
 	if err != nil {
 		return err
@@ -127,11 +153,17 @@ func (m *Manager) Delete(ctx context.Context, caller store.Caller, id rpc.Worksp
 	if r, err := readRecord(dir); err == nil && r.Volume != "" && m.Helper == nil {
 		return errNoHelper
 	}
-	gone := filepath.Join(m.folder(caller), ".gone-"+randomName())
-	if err := cmp.Or(os.Rename(dir, gone), m.sync(gone)); err != nil {
+	if err := detach(); err != nil {
 		return err
 	}
-	m.sweep(ctx, caller)
+	gone := filepath.Join(m.folder(caller), ".gone-"+randomName())
+	if err := os.Rename(dir, gone); err != nil {
+		return err
+	}
+	if err := m.sync(gone); err != nil {
+		return err
+	}
+	m.Sweep(ctx, caller)
 	return m.discard(ctx, gone)
 }
 
@@ -148,8 +180,8 @@ func (m *Manager) discard(ctx context.Context, dir string) error {
 	return fstree.Remove(dir)
 }
 
-// sweep discards what a crash left of a caller's. What resists stays for the next.
-func (m *Manager) sweep(ctx context.Context, caller store.Caller) {
+// Sweep discards what a crash left of a caller's. What resists stays for the next.
+func (m *Manager) Sweep(ctx context.Context, caller store.Caller) {
 	entries, _ := os.ReadDir(m.folder(caller))
 	for _, e := range entries {
 		if !strings.HasPrefix(e.Name(), ".") {
@@ -181,6 +213,9 @@ func (m *Manager) resize(ctx context.Context, caller store.Caller, id rpc.Worksp
 			return err
 		}
 		err := unix.Renameat2(unix.AT_FDCWD, filepath.Join(draft.dir, recordName), unix.AT_FDCWD, filepath.Join(w.dir, recordName), unix.RENAME_EXCHANGE)
-		return cmp.Or(err, m.sync(draft.dir, w.dir))
+		if err != nil {
+			return err
+		}
+		return m.sync(draft.dir, w.dir)
 	})
 }
