@@ -5,12 +5,12 @@
 package audit
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -23,6 +23,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/daemon/internal/credential"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/internal/inert"
 	"github.com/agent-runner/agent-runner/internal/sys"
@@ -33,6 +34,8 @@ const (
 	suffix = ".jsonl"
 	// maxCommand and maxTrace keep one request from pushing out much of the log.
 	maxCommand, maxTrace = 8 << 10, 4 << 10
+	// maxMasked is how much of a text is searched for credentials. The rest is not logged.
+	maxMasked = 3 * maxCommand
 )
 
 // Settings are the operator's.
@@ -70,16 +73,21 @@ func (l *Log) Append(e rpc.AuditEntry) error {
 	return nil
 }
 
+// bound masks an entry's credentials, and cuts it to size.
 func bound(e *rpc.AuditEntry) {
-	e.JobID, e.Workspace, e.Subject = rpc.JobID(fault.Clip(string(e.JobID))), rpc.WorkspaceID(fault.Clip(string(e.Workspace))), fault.Clip(e.Subject)
-	if len(e.Trace) > maxTrace || len(inert.JSON(e.Trace)) > maxTrace {
-		e.Trace, e.Truncated = nil, true
+	e.JobID, e.Workspace = rpc.JobID(fault.Clip(string(e.JobID))), rpc.WorkspaceID(fault.Clip(string(e.Workspace)))
+	e.Subject, e.Message = fault.Clip(mask("", e.Subject)), mask("", e.Message)
+	if len(e.Trace) > 0 {
+		e.Trace = []byte(mask("", string(e.Trace)))
+		if len(e.Trace) > maxTrace || !json.Valid(e.Trace) || len(inert.JSON(e.Trace)) > maxTrace {
+			e.Trace, e.Truncated = nil, true
+		}
 	}
-	e.Message = withoutCredentials(e.Message)
-	whole, room := e.Command, maxCommand
+	whole, room, before := e.Command, maxCommand, ""
 	e.Command = nil
-	for _, arg := range whole {
-		arg = withoutCredentials(arg)
+	for _, given := range whole {
+		arg := mask(before, given)
+		before, e.Truncated = given, e.Truncated || len(given) > maxMasked
 		for i, r := range arg + " " {
 			if room -= weight(r); room < 0 {
 				e.Command, e.Truncated = append(e.Command, arg[:i]), true
@@ -90,6 +98,15 @@ func bound(e *rpc.AuditEntry) {
 	}
 }
 
+// mask takes a bounded time. Of a long text it drops the end, where the cut may have left half of a credential.
+func mask(before, text string) string {
+	if len(text) <= maxMasked {
+		return credential.MaskArgument(before, text)
+	}
+	shown := credential.MaskArgument(before, text[:maxMasked])
+	return shown[:max(len(shown)-maxCommand, 0)]
+}
+
 // weight is the most that a character takes in a line.
 func weight(r rune) int {
 	if !unicode.IsPrint(r) {
@@ -98,15 +115,6 @@ func weight(r rune) int {
 		return 2
 	}
 	return utf8.RuneLen(r)
-}
-
-var userinfo = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`://[^/\s@]+@`) })
-
-func withoutCredentials(text string) string {
-	if !strings.Contains(text, "://") {
-		return text
-	}
-	return userinfo().ReplaceAllLiteralString(text, "://***@")
 }
 
 func (l *Log) write(line []byte, s Settings) error {

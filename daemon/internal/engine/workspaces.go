@@ -56,6 +56,9 @@ func (e *Engine) CreateWorkspace(ctx context.Context, caller Caller, p *rpc.Work
 	if err := e.checkSettings(ctx, p); err != nil {
 		return nil, err
 	}
+	if _, err := workspace.Unmask(p.Env, nil); err != nil {
+		return nil, err
+	}
 	if p.From != "" {
 		release, err := snapshot.Hold(e.Store.RunsDir(caller.Name)) // a sweep might miss the workspace while it is renamed
 		if err != nil {

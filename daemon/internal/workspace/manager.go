@@ -113,7 +113,7 @@ func (m *Manager) List(caller store.Caller, p rpc.PageParams) (*rpc.WorkspaceLis
 		}
 		row := rpc.WorkspaceSummary{ID: id}
 		if r, err := m.Record(caller, id); err == nil {
-			row.CreatedAt, row.WorkspaceSettings = r.CreatedAt, r.Settings
+			row = r.summary(id)
 		}
 		page.Workspaces = append(page.Workspaces, row)
 	}
@@ -126,6 +126,9 @@ func randomName() string { return strings.ToLower(rand.Text()) }
 func (m *Manager) Update(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, given rpc.WorkspaceSettings) error {
 	old, err := m.Record(caller, id)
 	if err != nil {
+		return err
+	}
+	if given.Env, err = Unmask(given.Env, old.Settings.Env); err != nil {
 		return err
 	}
 	if given.QuotaMB != nil && *given.QuotaMB != *old.Settings.QuotaMB && old.Volume != "" {

@@ -143,7 +143,7 @@ func (w *Workspace) Info() (*rpc.WorkspaceInfo, error) {
 func (w *Workspace) describe() (*rpc.WorkspaceInfo, error) {
 	checkpoints, err := w.checkpoints()
 	info := &rpc.WorkspaceInfo{
-		WorkspaceSummary: rpc.WorkspaceSummary{ID: w.ID, CreatedAt: w.CreatedAt, WorkspaceSettings: w.Settings},
+		WorkspaceSummary: w.summary(w.ID),
 		From:             w.Source, Quota: "watched", Checkpoints: checkpoints,
 	}
 	w.describeKey(info)

@@ -1,0 +1,143 @@
+package credential
+
+import (
+	"regexp"
+	"strings"
+	"sync"
+	"unicode"
+)
+
+const (
+	// masked stands in a text for a credential.
+	masked = "***"
+	// maxNested is the longest value in which Mask looks for further names, such as a URL's parameters. It keeps the time linear.
+	maxNested = 512
+)
+
+// maskRules are compiled at their first use, which for most jobs never comes.
+var maskRules = sync.OnceValue(func() (r struct{ user, key, jwt, lead, likelyKey, digits *regexp.Regexp }) {
+	r.user = regexp.MustCompile(`://[^/\s]+@`)
+	r.key = regexp.MustCompile(`(BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)? ?-{4,5})(?:[\w\s+/=\\:,]|-\w){20,}`)
+	r.jwt = regexp.MustCompile(`^eyJ[\w-]{8,}\.[\w-]*\.`)
+	// lead matches from a name to its value. Its groups are the separator and the quote.
+	r.lead = regexp.MustCompile(`^(?:\\?["'])?( ?=| ?: ?| )(?: ?\\?(["']))?(?i:(?:bearer|basic|token) )?`)
+	// likelyKey matches a name whose value is a credential if it is long and random.
+	r.likelyKey = regexp.MustCompile(`(?i)(?:key|sig|signature|code|jwt|session|sid|cookie)$`)
+	r.digits = regexp.MustCompile(`\d+`)
+	return r
+})
+
+// Mask returns a command or a message without what is plainly a credential: a URL's user and password, a private key,
+// a token of a known kind, and the value of a variable, parameter, option or header that is named for a secret.
+// A value never spans words, so the commands around it stay readable.
+func Mask(text string) string {
+	if strings.Contains(text, "://") {
+		text = maskRules().user.ReplaceAllLiteralString(text, "://"+masked+"@")
+	}
+	if strings.Contains(text, "PRIVATE KEY") {
+		text = maskRules().key.ReplaceAllString(text, "${1}"+masked)
+	}
+	var shown strings.Builder
+	copied, judged := 0, 0
+	for at := 0; at < len(text); at++ {
+		start := at
+		for at < len(text) && isWordByte[text[at]] {
+			at++
+		}
+		word := text[start:at]
+		secret := isToken(word) || strings.HasSuffix(text[:start], "=") && isOpaque(word)
+		if !secret && start >= judged {
+			from, to, isSecret := valueAfter(word, text[at:])
+			if to > maxNested {
+				judged = at + to
+			}
+			if isSecret {
+				start, at, secret = at+from, at+to, true
+			}
+		}
+		if secret {
+			shown.WriteString(text[copied:start] + masked)
+			copied = at
+		}
+	}
+	return shown.String() + text[copied:]
+}
+
+// MaskArgument is Mask for an argument of a command, which may be the value of the one before it.
+func MaskArgument(before, arg string) string {
+	if strings.HasPrefix(before, "-") {
+		if shown, ok := strings.CutPrefix(Mask(before+" "+arg), before+" "); ok {
+			return shown
+		}
+	}
+	return Mask(arg)
+}
+
+// MaskVariable is Mask for a variable's value, all of which may be a credential.
+func MaskVariable(name, value string) string {
+	if isOpaque(value) || isSecretValue(name, value, Weak) {
+		return masked
+	}
+	return Mask(value)
+}
+
+// LooksMasked reports whether a variable's value is one that MaskVariable has taken something out of.
+func LooksMasked(name, value string) bool {
+	const anySecret = "a1b2c3d4e5f6a7b8"
+	return value == masked || strings.Contains(value, masked) && MaskVariable(name, strings.ReplaceAll(value, masked, anySecret)) == value
+}
+
+func isToken(word string) bool {
+	return len(word) >= minToken && (tokenStarts[word[:3]] && knownToken.MatchString(word) || word[:3] == "eyJ" && maskRules().jwt.MatchString(word))
+}
+
+// isOpaque reports whether a value is a token whatever its name. A hash, a path or an identifier is not.
+func isOpaque(value string) bool {
+	return len(value) >= 24 && !strings.ContainsAny(value, "./:,") && isRandom(value) &&
+		strings.ContainsFunc(value, unicode.IsUpper) && strings.ContainsFunc(value, unicode.IsLower) && len(maskRules().digits.FindAllString(value, 3)) == 3
+}
+
+// valueAfter finds a name's value in the text that follows the name.
+func valueAfter(name, text string) (start, end int, secret bool) {
+	isUser := name == "-u" || name == "--user"
+	if text == "" || !isUser && !isSecretKey([]byte(name)) && (text[0] != '=' || !maskRules().likelyKey.MatchString(name)) {
+		return 0, 0, false
+	}
+	lead := maskRules().lead.FindStringSubmatch(text[:min(len(text), 16)])
+	if lead == nil || lead[1] == " " && name[0] != '-' {
+		return 0, 0, false
+	}
+	ends := " \t\r\n\"'`;&|<>(){}"
+	if quote := lead[2]; quote != "" {
+		ends = " \t\r\n`" + quote
+	}
+	start = len(lead[0])
+	value := text[start:]
+	if i := strings.IndexAny(value, ends); i >= 0 {
+		value = value[:i]
+	}
+	value = strings.TrimRight(value, `\,`)
+	end = start + len(value)
+	switch {
+	case strings.Contains(value, "$("):
+		return start, end, false
+	case isUser:
+		_, password, _ := strings.Cut(value, ":")
+		return end - len(password), end, weigh(password) == Strong
+	case strings.Contains(lead[1], "="), strings.Contains(strings.ToLower(name), "passw") && lead[0] != ": ":
+		return start, end, isSecretValue(name, value, Weak)
+	}
+	return start, end, isSecretValue(name, value, Strong) // after a colon or a space, a word may be prose
+}
+
+// isSecretValue is stricter than the rules for files, since a mask that is not needed costs little.
+func isSecretValue(name, value string, enough Evidence) bool {
+	long := len(value) >= 16 && isRandom(value) && !strings.ContainsAny(value, "$.")
+	switch {
+	case name == "PWD", len(value) < 6 && !strings.ContainsFunc(value, unicode.IsLetter): // a directory; a count
+		return false
+	case isSecretKey([]byte(name)):
+		return long || weigh(value) >= enough
+	}
+	return long && maskRules().likelyKey.MatchString(name)
+}
