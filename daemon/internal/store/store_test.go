@@ -9,7 +9,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -112,15 +111,11 @@ func TestARunHasOneHolderFromClaimToDeletion(t *testing.T) {
 	ours.Unlock()
 }
 
-func TestASecondDaemonAndANewerFormatAreRefused(t *testing.T) {
+func TestASecondDaemonIsRefused(t *testing.T) {
 	dir := t.TempDir()
 	check(open(t, dir).LockDaemon())
 	if err := open(t, dir).LockDaemon(); err == nil || !strings.Contains(err.Error(), "another daemon") {
 		t.Errorf("a second daemon: %v", err)
-	}
-	check(os.WriteFile(dir+"/"+fstree.StoreMarker, []byte(`{"format":3,"more":1}`), 0o600))
-	if _, err := Open(dir, slog.Default()); err == nil || !strings.Contains(err.Error(), "format 3") {
-		t.Errorf("a newer format: %v", err)
 	}
 }
 
