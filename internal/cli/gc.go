@@ -14,9 +14,10 @@ func gcCommand(t *target) *cobra.Command {
 	var maxMB *int64
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use: "gc", Short: "Delete old runs", Args: noArguments,
+		Use: "gc", Short: "Delete old runs, and what is left of deleted workspaces", Args: noArguments,
 		Long: "Delete the oldest runs that have ended, and the snapshots that only they had, until the store is\n" +
-			"within the configuration's [retention] or the bounds given here. A daemon does so by itself.\n" +
+			"within the configuration's [retention] or the bounds given here, and remove what is left of\n" +
+			"deleted workspaces. A store that is in use does both by itself.\n" +
 			"On a daemon, root acts on everyone's runs, and any other user on their own.",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if maxMB != nil {
@@ -40,6 +41,9 @@ func gcCommand(t *target) *cobra.Command {
 			deleted := "deleted"
 			if params.DryRun {
 				deleted = "would delete"
+			}
+			if result.PurgedRuns > 0 {
+				defer note("%s the snapshots and changes of %d runs whose workspaces are gone", deleted, result.PurgedRuns)
 			}
 			return printTable([][]string{row(deleted, result.DeletedRuns, result.FreedBytes), row("kept", result.KeptRuns, result.KeptBytes)})
 		},

@@ -39,7 +39,7 @@ func (e *Engine) createSandbox(j *job) (*helper.Sandbox, *fstree.Plan, error) {
 	if err := checkProfile(spec); err != nil {
 		return nil, nil, err
 	}
-	if e.layers != nil {
+	if e.layers != nil && j.request.Workspace.ID == "" { // a replay's layer would outlive the workspace that it shows
 		return e.layers.Create(j.ctx, j.run.Caller, spec, j.files)
 	}
 	sandbox, err := e.Sandboxes.Create(j.ctx, spec)

@@ -108,6 +108,7 @@ func New(c *config.Config, o Options) (*Engine, error) {
 	e.agents = queue.New[store.Caller](0, math.MaxInt)
 	e.scheduler = schedule.New(schedule.Options{Dir: o.Store.Dir(), Settings: e.scheduling, Launch: e.launchAttempt, Clock: o.Clock, Log: o.Log})
 	e.janitor = retention.NewJanitor(o.Store, e.retention, o.Log)
+	e.janitor.Workspaces = e.workspaces
 	if o.Helper != nil {
 		e.layers = layer.NewCache(o.Helper, e.layerBounds, o.Log)
 	}
@@ -167,7 +168,10 @@ func (e *Engine) Drain(successor bool) {
 }
 
 // Close is for when no door calls any more.
-func (e *Engine) Close() error { return errors.Join(e.audit.Close(), e.Store.Close()) }
+func (e *Engine) Close() error {
+	e.janitor.Close()
+	return errors.Join(e.audit.Close(), e.Store.Close())
+}
 
 // Shutdown refuses new jobs, and lets the others go on until ctx ends. Then it
 // interrupts them. It returns when every sandbox is gone.
@@ -231,6 +235,10 @@ func (e *Engine) retire(j *job) {
 	e.refund(j)
 	j.held.Release()
 	j.closeBell()
+	// Neither recovering a run nor replaying one makes this process tidy the store, which may be someone's archive.
+	if j.result != nil && j.judged != nil && j.replay == nil && !e.isDaemon() {
+		e.janitor.Owe(j.run)
+	}
 	j.run.Unlock()
 	e.mu.Lock()
 	delete(e.live, jobKey{j.run.Caller, j.run.ID})

@@ -58,6 +58,9 @@ func (e *Engine) ReadChange(ctx context.Context, caller Caller, p rpc.ReadChange
 	if err != nil {
 		return nil, err
 	}
+	if err := run.CheckNotPurged(); err != nil {
+		return nil, err
+	}
 	hash, err := fstree.ParseHash(p.SHA256)
 	if err != nil {
 		return nil, fault.Invalid("sha256", "want 64 hexadecimal digits")
@@ -112,6 +115,9 @@ func (e *Engine) Changes(ctx context.Context, caller Caller, id rpc.JobID) (*rpc
 func (e *Engine) changeSet(ctx context.Context, caller Caller, id rpc.JobID) (*store.Run, *rpc.ChangeSet, error) {
 	run, result, err := e.ended(ctx, caller, id)
 	if err != nil {
+		return nil, nil, err
+	}
+	if err := run.CheckNotPurged(); err != nil {
 		return nil, nil, err
 	}
 	r, errRequest := run.Request()

@@ -54,9 +54,17 @@ func (e *Engine) retention() retention.Bounds {
 // KeepTidy holds the store within the configured retention, until ctx ends.
 func (e *Engine) KeepTidy(ctx context.Context) { e.janitor.Run(ctx) }
 
-// GC deletes old runs: everyone's for the operator, and else the caller's own.
+// Delivered notes that a caller has been given a job's result, so that retention need not wait for that any more.
+func (e *Engine) Delivered(caller Caller, result *rpc.RunJobResult) {
+	if result.Status.Terminal() {
+		e.janitor.Delivered(e.Store.Run(caller.Name, result.JobID))
+	}
+}
+
+// GC deletes old runs, and what is left of deleted workspaces: everyone's for the operator, and else the caller's own.
 func (e *Engine) GC(ctx context.Context, caller Caller, p rpc.GCParams) (*rpc.GCResult, error) {
 	bounds := e.retention()
+	bounds.Pins = p.MaxAgeMS == nil && p.MaxBytes == nil // a bound that is given means what it says
 	if p.MaxAgeMS != nil {
 		bounds.Age = milliseconds(min(*p.MaxAgeMS, request.MaxLimit))
 	}

@@ -60,6 +60,9 @@ func (e *Engine) ReplayFolder(ctx context.Context, caller Caller, folder store.F
 	if err != nil {
 		return nil, err
 	}
+	if err := folder.CheckNotPurged(); err != nil {
+		return nil, err
+	}
 	if state.ExecIn != "" {
 		return nil, fault.New(rpc.CodeConflict, "send it again with job.exec", "job %s cannot be replayed: it ran in the sandbox of job %s", state.JobID, state.ExecIn)
 	}

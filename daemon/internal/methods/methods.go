@@ -146,6 +146,9 @@ func define[P, R any](summary string, handle func(context.Context, Call, *P) (R,
 				return nil, err
 			}
 			describe(entry, result)
+			if job, ok := any(result).(*rpc.RunJobResult); ok {
+				c.Engine.Delivered(c.Caller, job)
+			}
 			return codec.Marshal(result)
 		},
 	}

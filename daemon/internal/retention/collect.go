@@ -2,15 +2,13 @@
 package retention
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io/fs"
 	"math"
 	"slices"
-	"syscall"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
@@ -21,171 +19,220 @@ import (
 type Bounds struct {
 	Age   time.Duration
 	Bytes int64
-	// Grace is how long the newest run that is larger than Bytes by itself is
-	// spared, so that its caller can fetch the result.
+	// Slack is how far below Bytes a store is brought once it has passed that.
+	Slack int64
+	// Grace is how long size alone deletes neither a caller's newest run, nor its newest
+	// that is larger than Bytes by itself, so that the caller can fetch them.
 	Grace time.Duration
+	// Pins spares the runs that a live process has pinned.
+	Pins bool
 }
 
 // Unbounded keeps everything.
 var Unbounded = Bounds{Age: math.MaxInt64, Bytes: math.MaxInt64}
 
-// Share returns the most that a store may take of its file system: half.
-func Share(dir string) int64 {
-	var fs syscall.Statfs_t
-	if syscall.Statfs(dir, &fs) != nil || fs.Blocks == 0 {
-		return math.MaxInt64
-	}
-	return int64(fs.Blocks) / 2 * fs.Bsize
+// Workspaces tell a collection what is left of the deleted ones.
+type Workspaces interface {
+	// Sweep finishes the deletions that were cut off.
+	Sweep(context.Context, store.Caller)
+	// Outlived reports whether a run was in a workspace that has been deleted.
+	Outlived(*store.Run) bool
 }
 
 type candidate struct {
 	*store.Run
 	// ended is never for a run that is unfinished.
 	ended time.Time
+	// size is what deleting the run would free once the older ones have gone:
+	// shared content counts towards the newest run that has it.
+	size int64
+	// position is how many additions its caller's census had before it.
+	position int
 }
 
 var never = time.Unix(1<<40, 0)
 
-// newestFirst goes by the folders and not the index, so that a damaged run grows old like any other.
-func newestFirst(s *store.Store, callers []store.Caller) []candidate {
+// newestFirst goes by the directories and not the index, so that a damaged run grows old like any other.
+func newestFirst(s *store.Store, caller store.Caller) []candidate {
 	var all []candidate
-	for _, caller := range callers {
-		for _, run := range s.Runs(caller) {
-			ended, finished := run.Ended()
-			if !finished {
-				ended = never
-			}
-			all = append(all, candidate{run, ended})
+	for _, run := range s.Runs(caller) {
+		ended, finished := run.Ended()
+		if !finished {
+			ended = never
 		}
+		all = append(all, candidate{Run: run, ended: ended})
 	}
 	slices.SortFunc(all, func(a, b candidate) int { return b.ended.Compare(a.ended) })
 	return all
 }
 
-// A collection keeps the newest runs that fit. Shared content counts towards the
-// newest run that has it, so each run's size is what deleting it would free.
+// An account is one caller's part of a collection.
+type account struct {
+	census *snapshot.Census
+	// intact is how many of the census's first additions are still in the store.
+	intact int
+	// bytes are those that count towards the size, and runs the ones that size may delete, newest first.
+	bytes int64
+	runs  []candidate
+}
+
+// A collection is one round of deletions.
 type collection struct {
 	rpc.GCResult
-	bounds Bounds
-	dryRun bool
+	store      *store.Store
+	workspaces Workspaces // may be nil
+	bounds     Bounds
+	dryRun     bool
 
-	oldest     time.Time // when the oldest run that is kept ended
-	spared     int64     // the bytes, among those kept, of a run in its grace
-	unfinished int64     // and of the runs that have not ended
-	past       bool      // once one run is past the bounds, every older one is
+	oldest time.Time // when the oldest run that may be left ended
+	// The kept bytes that the bound is for, and those of the runs that have not ended.
+	// A job counts from its end, when it is known whether it can fit at all.
+	counted, unfinished int64
+	// spared is set if a run is kept past the bounds, and so needs another look.
+	spared bool
+	errs   []error
 }
 
-func (c *collection) run(ctx context.Context, s *store.Store, callers []store.Caller) error {
+func (c *collection) run(ctx context.Context, callers []store.Caller) error {
 	c.oldest = time.Now()
-	censuses, kept := map[store.Caller]*snapshot.Census{}, map[store.Caller]int{}
-	for _, caller := range callers {
-		// Checkpoints come first and count for nothing: deleting runs frees none of what they use.
-		census := snapshot.NewCensus(s.RunsDir(caller))
-		if err := census.AddCheckpoints(); err != nil {
+	accounts := make([]*account, len(callers))
+	for i, caller := range callers {
+		var err error
+		if accounts[i], err = c.measure(ctx, caller); err != nil {
 			return err
 		}
-		censuses[caller], kept[caller] = census, census.Added()
 	}
-	var errs []error
-	for _, run := range newestFirst(s, callers) {
-		census := censuses[run.Caller]
-		shared, err := census.Add(string(run.Folder))
-		if err = errors.Join(err, ctx.Err()); err != nil {
-			return err
-		}
-		size := shared + diskUsage(string(run.Folder))
-		if c.keeps(run, size) {
-			c.KeptRuns, c.KeptBytes, kept[run.Caller] = c.KeptRuns+1, c.KeptBytes+size, census.Added()
-			continue
-		}
-		if !c.past { // older runs may be kept, and what they share with this one is theirs
-			census.Undo()
-		}
-		errs = append(errs, c.delete(run, size))
+	if c.counted > c.bounds.Bytes {
+		c.trim(ctx, accounts)
 	}
-	for caller, census := range censuses {
+	for _, a := range accounts {
+		if n := len(a.runs); n > 0 && a.runs[n-1].ended.Before(c.oldest) {
+			c.oldest = a.runs[n-1].ended
+		}
 		if !c.dryRun {
-			errs = append(errs, census.Sweep(kept[caller]))
+			c.errs = append(c.errs, a.census.Sweep(a.intact))
 		}
 	}
-	return errors.Join(errs...)
+	return errors.Join(append(c.errs, ctx.Err())...)
 }
 
-func (c *collection) keeps(run candidate, size int64) bool {
-	age := time.Since(run.ended)
-	switch {
-	case run.ended.Equal(never):
-		c.unfinished += size
-	case c.past || age > c.bounds.Age:
-		c.past = true
-	case size > c.bounds.Bytes && c.bounds.Bytes > 0: // no deletion would make room for it, so it pushes none out
-		if c.spared == 0 && age < c.bounds.Grace {
-			c.spared = size
-			return true
+// measure counts a caller's runs, and deletes those that would go whatever the other callers have.
+func (c *collection) measure(ctx context.Context, caller store.Caller) (*account, error) {
+	if c.workspaces != nil && !c.dryRun {
+		c.workspaces.Sweep(ctx, caller)
+	}
+	// Checkpoints come first and count for nothing: deleting runs frees none of what they use.
+	a := &account{census: snapshot.NewCensus(c.store.RunsDir(caller)), intact: math.MaxInt}
+	if err := a.census.AddCheckpoints(); err != nil {
+		return nil, err
+	}
+	sawOversize := false
+	for _, run := range newestFirst(c.store, caller) {
+		c.purge(run)
+		run.position = a.census.Added()
+		shared, err := a.census.Add(string(run.Folder))
+		if err = errors.Join(err, ctx.Err()); err != nil {
+			return nil, err
 		}
-		return false
-	case size > c.bounds.Bytes-c.counted():
-		c.past = true
-	default:
-		c.oldest = run.ended
+		run.size = shared + diskUsage(string(run.Folder))
+		c.KeptRuns++
+		c.KeptBytes += run.size
+		switch age := time.Since(run.ended); {
+		case run.ended.Equal(never):
+			c.unfinished += run.size
+		case age > c.bounds.Age:
+			c.delete(a, run)
+		case run.size > c.bounds.Bytes && c.bounds.Bytes > 0: // no deletion would make room for it, so it pushes none out
+			if !sawOversize && c.inGrace(run) {
+				c.spared = true
+			} else if c.delete(a, run) {
+				a.census.Undo() // what older runs share with it is theirs
+			}
+			sawOversize = true
+		default:
+			if a.bytes > 0 || !c.inGrace(run) {
+				a.runs = append(a.runs, run)
+			}
+			a.bytes += run.size
+		}
 	}
-	return !c.past
+	c.counted += a.bytes
+	return a, nil
 }
 
-// counted returns the kept bytes that the bound is for. A job under way counts
-// from when it has ended, when it is known whether it can fit at all.
-func (c *collection) counted() int64 { return c.KeptBytes - c.spared - c.unfinished }
+func (c *collection) inGrace(run candidate) bool {
+	return c.bounds.Grace > 0 && time.Since(run.ended) < c.bounds.Grace
+}
 
-func (c *collection) delete(run candidate, size int64) (err error) {
-	if !c.dryRun {
-		err = run.remove()
+// trim deletes the oldest run of whichever caller has the most, until the rest fit.
+// A caller that has no more than an equal share of the bound loses nothing.
+func (c *collection) trim(ctx context.Context, accounts []*account) {
+	over := slices.DeleteFunc(slices.Clone(accounts), func(a *account) bool { return a.bytes == 0 })
+	sharers, target := int64(len(over)), c.bounds.Bytes-c.bounds.Slack
+	over = slices.DeleteFunc(over, func(a *account) bool { return a.bytes <= c.bounds.Bytes/sharers })
+	for c.counted > target && ctx.Err() == nil {
+		over = slices.DeleteFunc(over, func(a *account) bool { return len(a.runs) == 0 || a.bytes <= target/sharers })
+		if len(over) == 0 {
+			break
+		}
+		a := slices.MaxFunc(over, func(a, b *account) int { return cmp.Compare(a.bytes, b.bytes) })
+		run := a.runs[len(a.runs)-1]
+		a.runs = a.runs[:len(a.runs)-1]
+		if c.delete(a, run) {
+			a.bytes -= run.size
+			c.counted -= run.size
+		}
 	}
+	c.spared = c.spared || c.counted > c.bounds.Bytes
+}
+
+var errPinned = errors.New("a process still needs the run")
+
+// delete reports whether the run is gone, or in a dry run would be.
+func (c *collection) delete(a *account, run candidate) bool {
+	gone := c.change(run, func() error {
+		switch {
+		case c.bounds.Pins && run.Pinned(): // under the lock, which a runner gives up only after it has pinned
+			return errPinned
+		case c.dryRun:
+			return nil
+		}
+		return run.Delete()
+	})
+	if gone {
+		a.intact = min(a.intact, run.position)
+		c.KeptRuns, c.KeptBytes = c.KeptRuns-1, c.KeptBytes-run.size
+		c.DeletedRuns, c.FreedBytes = c.DeletedRuns+1, c.FreedBytes+run.size
+	}
+	return gone
+}
+
+// purge takes its snapshot and its changes from a run whose workspace has been deleted.
+func (c *collection) purge(run candidate) {
+	if c.workspaces == nil || run.ended.Equal(never) || !c.workspaces.Outlived(run.Run) || len(run.Purgeable()) == 0 {
+		return
+	}
+	if c.dryRun || c.change(run, run.Purge) {
+		c.PurgedRuns++
+	}
+}
+
+// change calls do under the run's lock, unless the id has gone to a new job meanwhile. It reports whether do succeeded.
+func (c *collection) change(run candidate, do func() error) bool {
+	err := run.Lock()
 	if err == nil {
-		c.DeletedRuns, c.FreedBytes = c.DeletedRuns+1, c.FreedBytes+size
-	}
-	if errors.Is(err, store.ErrBusy) || errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	return err
-}
-
-// remove looks again under the lock: the id may have gone to a new job meanwhile.
-func (c candidate) remove() error {
-	if err := c.Lock(); err != nil {
-		return err
-	}
-	if ended, finished := c.Ended(); !finished || !ended.Equal(c.ended) {
-		c.Unlock()
-		return store.ErrBusy
-	}
-	return c.Delete()
-}
-
-// diskUsage runs after every job, so it does without package os and its further calls.
-func diskUsage(dir string) int64 { return usageAt(unix.AT_FDCWD, dir, make([]byte, 4096)) }
-
-func usageAt(parent int, name string, buffer []byte) int64 {
-	var st unix.Stat_t
-	if unix.Fstatat(parent, name, &st, unix.AT_SYMLINK_NOFOLLOW) != nil { // what vanishes takes no room
-		return 0
-	}
-	bytes := st.Blocks * 512
-	if st.Mode&unix.S_IFMT != unix.S_IFDIR {
-		return bytes
-	}
-	dir, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return bytes
-	}
-	defer unix.Close(dir)
-	for {
-		n, _ := unix.ReadDirent(dir, buffer)
-		if n <= 0 {
-			return bytes
-		}
-		_, _, names := unix.ParseDirent(buffer[:n], -1, nil)
-		for _, name := range names {
-			bytes += usageAt(dir, name, buffer)
+		defer run.Unlock()
+		err = store.ErrBusy
+		if ended, finished := run.Ended(); finished && ended.Equal(run.ended) {
+			err = do()
 		}
 	}
+	switch {
+	case err == nil, errors.Is(err, fs.ErrNotExist):
+	case errors.Is(err, errPinned), errors.Is(err, store.ErrBusy):
+		c.spared = true
+	default:
+		c.errs = append(c.errs, err)
+	}
+	return err == nil
 }

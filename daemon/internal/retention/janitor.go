@@ -3,6 +3,7 @@ package retention
 import (
 	"context"
 	"log/slog"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -21,19 +22,30 @@ const (
 	retryPause = time.Minute
 )
 
-// A Janitor collects when a store may have passed its bounds, and sleeps otherwise.
+// A Janitor collects when a store may have passed its bounds. A daemon's does so in Run.
+// Any other keeps count in the store's ledger, and collects after one of its own jobs.
 type Janitor struct {
-	store  *store.Store
-	bounds func() Bounds
-	log    *slog.Logger
+	// Workspaces, unless nil, has each round remove what is left of the deleted ones.
+	Workspaces Workspaces
 
+	store      *store.Store
+	bounds     func() Bounds
+	log        *slog.Logger
 	collecting sync.Mutex
-	running    atomic.Bool
-	room       atomic.Int64 // what the store may grow by before the next round
-	wake       chan struct{}
+
+	// These are for a daemon.
+	running atomic.Bool
+	room    atomic.Int64 // what the store may grow by before the next round
+	wake    chan struct{}
+
+	// These are for an embedded runner.
+	jobs      atomic.Int64 // counts the calls of Owe
+	owed      [maxOwed]atomic.Pointer[store.Run]
+	delivered atomic.Pointer[store.Run]
+	rounds    sync.WaitGroup
 }
 
-// NewJanitor returns a janitor that does nothing unasked until Run.
+// NewJanitor returns a janitor that deletes nothing unasked until Run or Owe.
 func NewJanitor(s *store.Store, bounds func() Bounds, log *slog.Logger) *Janitor {
 	return &Janitor{store: s, bounds: bounds, log: log, wake: make(chan struct{}, 1)}
 }
@@ -47,32 +59,39 @@ func (j *Janitor) Collect(ctx context.Context, callers []store.Caller, bounds Bo
 func (j *Janitor) collect(ctx context.Context, callers []store.Caller, bounds Bounds, dryRun bool) (*collection, error) {
 	j.collecting.Lock()
 	defer j.collecting.Unlock()
-	c := &collection{bounds: bounds, dryRun: dryRun}
-	err := c.run(ctx, j.store, callers)
+	c := &collection{store: j.store, workspaces: j.Workspaces, bounds: bounds, dryRun: dryRun}
+	err := c.run(ctx, callers)
 	if c.DeletedRuns > 0 && !dryRun {
 		j.log.Info("deleted old runs", "runs", c.DeletedRuns, "bytes", c.FreedBytes)
 	}
 	return c, err
 }
 
+// round is a collection that nobody has asked for.
+func (j *Janitor) round(ctx context.Context) (*collection, error) {
+	bounds := j.bounds()
+	bounds.Slack, bounds.Grace, bounds.Pins = bounds.Bytes/headroom, agePause, true
+	return j.collect(ctx, j.store.Callers(), bounds, false)
+}
+
 // Run keeps the store within its bounds until ctx ends.
 func (j *Janitor) Run(ctx context.Context) {
 	j.running.Store(true)
+	_ = os.Remove(j.ledgerPath()) // if there is one, it will lack this daemon's jobs
 	for ctx.Err() == nil {
-		bounds := j.bounds()
-		spare := bounds.Bytes / headroom
-		j.room.Store(spare)
-		c, err := j.collect(ctx, j.store.Callers(), Bounds{bounds.Age, bounds.Bytes - spare, agePause}, false)
-		sleep := max(bounds.Age-max(time.Since(c.oldest), 0), agePause)
+		slack := j.bounds().Bytes / headroom
+		j.room.Store(slack) // for the jobs that end during the round
+		c, err := j.round(ctx)
+		sleep := max(c.bounds.Age-max(time.Since(c.oldest), 0), agePause)
 		switch {
 		case ctx.Err() != nil:
 		case err != nil:
 			j.log.Warn("cannot delete all old runs", "cause", err)
 			sleep = retryPause
-		case c.spared > 0 || c.unfinished > 0:
+		case c.spared || c.unfinished > 0:
 			sleep = agePause
 		}
-		j.room.Add(max(bounds.Bytes-spare-c.counted(), 0) - c.unfinished)
+		j.room.Add(max(c.bounds.Bytes-c.counted, 0) - c.unfinished - slack)
 		select {
 		case <-ctx.Done():
 		case <-time.After(sleep):
@@ -87,6 +106,10 @@ func (j *Janitor) Run(ctx context.Context) {
 
 // Wake asks for a round soon.
 func (j *Janitor) Wake() {
+	if !j.running.Load() {
+		j.editLedger(func(l *ledger) { l.Again = true })
+		return
+	}
 	select {
 	case j.wake <- struct{}{}:
 	default:
@@ -95,14 +118,21 @@ func (j *Janitor) Wake() {
 
 // Grew notes that the store has grown.
 func (j *Janitor) Grew(bytes int64) {
-	if j.room.Add(-bytes) < 0 {
+	switch {
+	case bytes == 0:
+	case !j.running.Load():
+		j.account(bytes, false)
+	case j.room.Add(-bytes) < 0:
 		j.Wake()
 	}
 }
 
 // Recorded notes a run that has ended.
 func (j *Janitor) Recorded(run *store.Run) {
+	bytes := diskUsage(string(run.Folder))
 	if j.running.Load() {
-		j.Grew(diskUsage(string(run.Folder)))
+		j.Grew(bytes)
+	} else {
+		j.account(bytes, j.jobs.Load() > 0)
 	}
 }

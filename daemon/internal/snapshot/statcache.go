@@ -56,17 +56,36 @@ func loadStatCache(c *content, key string, settled time.Time) *statCache {
 		return cache
 	}
 	cache.path = filepath.Join(c.dir, "stat", fstree.Hash(sha256.Sum256([]byte(key))).String())
-	cache.base, _ = os.ReadFile(cache.path) // see statCache
-	cache.recent, _ = os.ReadFile(cache.path + recentSuffix)
-	cache.baseSum, cache.inBase = crc32.ChecksumIEEE(cache.base), newCursor(cache.base)
+	cache.read()
+	return cache
+}
+
+func (c *statCache) read() {
+	c.base, _ = os.ReadFile(c.path) // see statCache
+	c.recent, _ = os.ReadFile(c.path + recentSuffix)
+	c.baseSum, c.inBase = crc32.ChecksumIEEE(c.base), newCursor(c.base)
 	var header recentHeader
-	if size, err := binary.Decode(cache.recent, binary.BigEndian, &header); err == nil && header.BaseSum == cache.baseSum {
-		cache.inRecent = newCursor(cache.recent[size:])
+	if size, err := binary.Decode(c.recent, binary.BigEndian, &header); err == nil && header.BaseSum == c.baseSum {
+		c.inRecent = newCursor(c.recent[size:])
 		if header.Boot == bootID() {
-			cache.shards.before = header.Shards
+			c.shards.before = header.Shards
 		}
 	}
-	return cache
+}
+
+// hasAny reports whether the snapshot that the cache remembers has one of these objects. It uses up the cursors.
+func (c *statCache) hasAny(objects map[fstree.Hash]bool) bool {
+	for recent := c.inRecent; recent.ok; recent.next() {
+		if objects[recent.at.Hash] {
+			return true
+		}
+	}
+	for base := &c.inBase; base.ok; base.next() {
+		if objects[base.at.Hash] && c.inRecent.seek(base.at.Path) == nil {
+			return true
+		}
+	}
+	return false
 }
 
 // recall sets the hash that a file or folder had last time, if the store still has

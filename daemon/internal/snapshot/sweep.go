@@ -177,13 +177,35 @@ func (c *Census) Sweep(kept int) error {
 	if err := c.AddCheckpoints(); err != nil {
 		return err
 	}
+	maps.DeleteFunc(suspects, func(_ string, hash fstree.Hash) bool { return c.used[hash] != 0 })
+	c.dropStatCachesOf(suspects)
 	var errs []error
-	for path, hash := range suspects {
-		if c.used[hash] == 0 {
-			errs = append(errs, passing(os.Remove(path)))
-		}
+	for path := range suspects {
+		errs = append(errs, passing(os.Remove(path)))
 	}
 	return errors.Join(errs...)
+}
+
+// dropStatCachesOf removes each cache whose snapshot has one of these objects, which are about to go.
+// A cache has the names of the files, and those must not outlive a deleted workspace.
+func (c *Census) dropStatCachesOf(objects map[string]fstree.Hash) {
+	going := map[fstree.Hash]bool{}
+	for _, hash := range objects {
+		going[hash] = hash != fstree.Hash{}
+	}
+	dir := filepath.Join(c.content.dir, "stat")
+	entries, _ := os.ReadDir(dir) // there may be none
+	for _, e := range entries {
+		cache := statCache{path: filepath.Join(dir, e.Name())}
+		if strings.HasSuffix(cache.path, recentSuffix) {
+			continue
+		}
+		cache.read()
+		if cache.hasAny(going) {
+			_ = os.Remove(cache.path + recentSuffix) // a cache is only advice
+			_ = os.Remove(cache.path)
+		}
+	}
 }
 
 // unused returns, by path, the objects that no added run has. A half-written

@@ -102,7 +102,7 @@ func (p *pending) alive(owner int64) bool {
 }
 
 func (p *pending) close() {
-	p.fcntl(unix.F_OFD_SETLK, unix.F_UNLCK, p.owner) // see unlock
+	_ = unix.FcntlFlock(p.life.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_UNLCK}) // every byte; see unlock
 	p.life.Close()
 }
 

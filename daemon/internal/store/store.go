@@ -104,10 +104,12 @@ func (s *Store) open() error {
 	if err != nil {
 		return err
 	}
-	if m.Format < 1 || m.Format > Format {
-		return fmt.Errorf("it has format %d, and this version of agent-runner reads formats 1 to %d", m.Format, Format)
-	}
-	if m.Format < Format {
+	switch {
+	case m.Format > Format:
+		return fmt.Errorf("it has format %d, and this version of agent-runner reads formats 1 to %d; use a newer version, or another store", m.Format, Format)
+	case m.Format < 1:
+		return fmt.Errorf("%s names no format", fstree.StoreMarker)
+	case m.Format < Format:
 		if err := upgrade(path); err != nil {
 			return err
 		}
@@ -216,6 +218,7 @@ func (s *Store) LockDaemon() (err error) {
 	}
 	if err == nil {
 		s.flusher.daemon.Store(true)
+		s.pending.fcntl(unix.F_OFD_SETLK, unix.F_RDLCK, daemonByte)
 		if _, err := s.openedIndex(); err != nil { // the disk may be full, and a daemon is how to free it
 			s.log.Error("cannot open the index", "cause", err)
 		}
