@@ -5,7 +5,7 @@ import "time"
 // FilesParams are those of workspace.files.
 type FilesParams struct {
 	ID WorkspaceID `json:"id"`
-	// Path is a folder, by default the top.
+	// Path is a directory, by default the top.
 	Path      string `json:"path,omitzero"`
 	Recursive bool   `json:"recursive,omitzero"`
 	// Limit is at most 1,000, which is also what zero stands for.
@@ -21,12 +21,12 @@ type FileList struct {
 
 // FileInfo describes an entry of a workspace.
 type FileInfo struct {
-	// Path is from the workspace's top. Bytes that are not UTF-8 appear as U+FFFD.
+	// Path is from the workspace's top. Here and in every parameter, it is spelled as EscapePath has it.
 	Path       string    `json:"path"`
 	Kind       FileKind  `json:"kind"`
 	SizeBytes  int64     `json:"size_bytes"`
 	ModifiedAt time.Time `json:"modified_at"`
-	// Target is a symlink's.
+	// Target is a symlink's, spelled like Path.
 	Target string `json:"target,omitzero"`
 }
 
@@ -64,7 +64,7 @@ type WriteParams struct {
 type RemoveParams struct {
 	ID   WorkspaceID `json:"id"`
 	Path string      `json:"path"`
-	// Recursive is needed for a folder that is not empty.
+	// Recursive is needed for a directory that is not empty.
 	Recursive bool `json:"recursive,omitzero"`
 }
 
@@ -75,7 +75,7 @@ type GrepParams struct {
 	Pattern    string `json:"pattern"`
 	Fixed      bool   `json:"fixed,omitzero"`
 	IgnoreCase bool   `json:"ignore_case,omitzero"`
-	// Path is a folder or a file, by default the top.
+	// Path is a directory or a file, by default the top.
 	Path string `json:"path,omitzero"`
 	// Include, unless empty, are globs of the files to search. One without a slash matches at any depth.
 	Include []string `json:"include,omitzero"`

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -17,12 +18,29 @@ import (
 // maxWrite is what fits into one message as base64.
 const maxWrite = 23 << 20
 
+// onFiles makes a command whose last parameter is a path. That alone need not be UTF-8.
+func onFiles(t *target, use, short string, act func(workspaceCall) error) *cobra.Command {
+	cmd := onWorkspace(t, use, short, act)
+	checkArguments, last := cmd.Args, len(strings.Fields(use))-2
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		if last < len(args) {
+			args = slices.Clone(args)
+			args[last] = rpc.PathAsText(args[last])
+		}
+		return checkArguments(cmd, args)
+	}
+	return cmd
+}
+
+// path returns an argument that names a file of the workspace.
+func (c workspaceCall) path(i int) string { return rpc.PathAsText(c.arg(i)) }
+
 func lsCommand(t *target) *cobra.Command {
 	var recursive, asJSON bool
-	cmd := onWorkspace(t, "ls ID [PATH]", "List a workspace's files", func(c workspaceCall) error {
+	cmd := onFiles(t, "ls ID [PATH]", "List a workspace's files", func(c workspaceCall) error {
 		all := rpc.FileList{Entries: []rpc.FileInfo{}}
 		for more := true; more; more = all.NextCursor != "" {
-			page, err := c.ListFiles(c.ctx, rpc.FilesParams{ID: c.id, Path: c.arg(0), Recursive: recursive, Cursor: all.NextCursor})
+			page, err := c.ListFiles(c.ctx, rpc.FilesParams{ID: c.id, Path: c.path(0), Recursive: recursive, Cursor: all.NextCursor})
 			if err != nil {
 				return err
 			}
@@ -40,16 +58,16 @@ func lsCommand(t *target) *cobra.Command {
 		}
 		return printTable(rows)
 	})
-	cmd.Flags().BoolVarP(&recursive, "recursive", "r", false, "list the folders in it too")
+	cmd.Flags().BoolVarP(&recursive, "recursive", "r", false, "list the directories in it too")
 	addJSONFlag(cmd, &asJSON)
 	return cmd
 }
 
 func catCommand(t *target) *cobra.Command {
-	return onWorkspace(t, "cat ID PATH", "Print a workspace's file", func(c workspaceCall) error {
+	return onFiles(t, "cat ID PATH", "Print a workspace's file", func(c workspaceCall) error {
 		for part := (&rpc.FileContent{}); !part.EOF; {
 			var err error
-			if part, err = c.ReadFile(c.ctx, rpc.ReadParams{ID: c.id, Path: c.arg(0), Offset: part.NextOffset}); err != nil {
+			if part, err = c.ReadFile(c.ctx, rpc.ReadParams{ID: c.id, Path: c.path(0), Offset: part.NextOffset}); err != nil {
 				return err
 			}
 			if part.Content != nil {
@@ -66,7 +84,7 @@ func catCommand(t *target) *cobra.Command {
 func writeCommand(t *target) *cobra.Command {
 	var executable bool
 	var cmd *cobra.Command
-	cmd = onWorkspace(t, "write ID PATH", "Replace a workspace's file with stdin", func(c workspaceCall) error {
+	cmd = onFiles(t, "write ID PATH", "Replace a workspace's file with stdin", func(c workspaceCall) error {
 		data, err := io.ReadAll(io.LimitReader(os.Stdin, maxWrite+1))
 		if err != nil {
 			return err
@@ -74,7 +92,7 @@ func writeCommand(t *target) *cobra.Command {
 		if len(data) > maxWrite {
 			return hinted("for more, use: agent-runner exec --workspace ID -c 'cat >PATH'", "a write holds at most %d MiB", maxWrite>>20)
 		}
-		params := rpc.WriteParams{ID: c.id, Path: c.arg(0), Data: data}
+		params := rpc.WriteParams{ID: c.id, Path: c.path(0), Data: data}
 		if cmd.Flags().Changed("executable") {
 			params.Executable = &executable
 		}
@@ -87,18 +105,18 @@ func writeCommand(t *target) *cobra.Command {
 
 func rmCommand(t *target) *cobra.Command {
 	var recursive bool
-	cmd := onWorkspace(t, "rm ID PATH", "Delete a file or folder of a workspace", func(c workspaceCall) error {
-		return c.RemoveFile(c.ctx, rpc.RemoveParams{ID: c.id, Path: c.arg(0), Recursive: recursive})
+	cmd := onFiles(t, "rm ID PATH", "Delete a file or directory of a workspace", func(c workspaceCall) error {
+		return c.RemoveFile(c.ctx, rpc.RemoveParams{ID: c.id, Path: c.path(0), Recursive: recursive})
 	})
-	cmd.Flags().BoolVarP(&recursive, "recursive", "r", false, "also a folder that is not empty")
+	cmd.Flags().BoolVarP(&recursive, "recursive", "r", false, "also a directory that is not empty")
 	return cmd
 }
 
 func grepCommand(t *target) *cobra.Command {
 	var params rpc.GrepParams
 	var asJSON bool
-	cmd := onWorkspace(t, "grep ID PATTERN [PATH]", "Search a workspace's text files; exit 1 if nothing matches, and 2 if that fails", func(c workspaceCall) error {
-		params.ID, params.Pattern, params.Path = c.id, c.arg(0), c.arg(1)
+	cmd := onFiles(t, "grep ID PATTERN [PATH]", "Search a workspace's text files; exit 1 if nothing matches, and 2 if that fails", func(c workspaceCall) error {
+		params.ID, params.Pattern, params.Path = c.id, c.arg(0), c.path(1)
 		found, err := c.GrepFiles(c.ctx, params)
 		switch {
 		case err != nil:

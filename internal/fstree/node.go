@@ -17,9 +17,10 @@ type Node struct {
 	// InDerived is set beneath a directory that is Derived.
 	InDerived bool
 
-	verdict Verdict
-	inside  []Node
-	reading *reading // nil except while a directory is being visited
+	holdsDerived bool // what is in it is InDerived
+	verdict      Verdict
+	inside       []Node
+	reading      *reading // nil except while a directory is being visited
 }
 
 // A reading is a directory that is listed at most once, for both Holds and the walk into it.
@@ -28,6 +29,8 @@ type reading struct {
 	reader *nameReader
 	fd     int
 	paths  []string // nil until it is listed
+	// onDemand is set if only Visitor.Choose may have it listed.
+	onDemand bool
 }
 
 // Name returns the last part of the node's path.
@@ -42,7 +45,7 @@ func (n *Node) Holds(name string) bool {
 	if n.Kind != Dir {
 		return false
 	}
-	if n.list() != nil { // The right to search it may still be there.
+	if n.reading.onDemand || n.list() != nil { // The right to search it may still be there.
 		_, err := n.reading.root.Stat(Join(n.Path, name))
 		return err == nil
 	}

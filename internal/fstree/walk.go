@@ -49,7 +49,13 @@ type Visitor struct {
 	// Parallel lets several threads call the functions, in any order. Without it, the
 	// calling goroutine calls them in the order of Compare.
 	Parallel bool
+	// Choose, if not nil, says which paths in a directory the walk goes on with, and need not call list for them.
+	// They are then examined a few at a time, so a walk that ends early costs little. It is not for a parallel walk.
+	Choose func(dir string, list func() ([]string, error)) ([]string, error)
 }
+
+// chosenAtOnce is how many of the paths from Visitor.Choose are examined together.
+const chosenAtOnce = 64
 
 // A Listing is what a walk took from a tree.
 type Listing struct {
@@ -127,10 +133,33 @@ func (w *walk) work() {
 
 // explore visits a directory and what is in it. A parallel walk leaves the directories in it for later.
 func (w *walk) explore(dir *Node, reader *nameReader) error {
-	inside, err := w.enter(dir, reader)
+	inside, chosen, err := w.enter(dir, reader)
 	if err != nil {
 		return err
 	}
+	if dir.inside, err = w.visitAll(inside, reader); err != nil {
+		return err
+	}
+	for paths := range slices.Chunk(chosen, chosenAtOnce) {
+		fd, err := w.root.OpenAt(dir.Path, unix.O_PATH|unix.O_DIRECTORY, 0)
+		if err != nil {
+			return w.unreadable("list", dir.Path, err)
+		}
+		inside, err = w.examine(dir, fd, paths)
+		unix.Close(fd)
+		if err == nil {
+			inside, err = w.visitAll(inside, reader)
+		}
+		if err != nil {
+			return err
+		}
+		dir.inside = append(dir.inside, inside...)
+	}
+	return nil
+}
+
+// visitAll returns the nodes that the walk has to keep.
+func (w *walk) visitAll(inside []Node, reader *nameReader) (_ []Node, err error) {
 	kept := 0
 	for i := range inside {
 		n := &inside[i]
@@ -143,7 +172,7 @@ func (w *walk) explore(dir *Node, reader *nameReader) error {
 			err = w.explore(n, reader)
 		}
 		if err != nil {
-			return err
+			return nil, err
 		}
 		if n.verdict != Skip && (n.verdict != Pass || len(n.inside) > 0) {
 			if kept < i {
@@ -152,33 +181,48 @@ func (w *walk) explore(dir *Node, reader *nameReader) error {
 			kept++
 		}
 	}
-	dir.inside = inside[:kept]
 	if kept < len(inside)/2 { // A walk that takes little must not keep the memory of all that it saw.
-		dir.inside = append([]Node(nil), dir.inside...)
+		return append([]Node(nil), inside[:kept]...), nil
 	}
-	return nil
+	return inside[:kept], nil
 }
 
-// enter visits a directory and, if the verdict says so, describes what is in it.
-func (w *walk) enter(dir *Node, reader *nameReader) ([]Node, error) {
-	dir.reading = &reading{root: w.root, reader: reader}
+// enter visits a directory and, if the verdict says so, describes what is in it or has the visitor choose from that.
+func (w *walk) enter(dir *Node, reader *nameReader) (inside []Node, chosen []string, err error) {
+	dir.reading = &reading{root: w.root, reader: reader, onDemand: w.Choose != nil}
 	defer dir.close()
 	if dir != &w.top {
 		if err := w.visit(dir); err != nil || dir.verdict != Take && dir.verdict != Pass {
-			return nil, err
+			return nil, nil, err
 		}
 	}
-	if err := dir.list(); err != nil {
-		return nil, w.unreadable("list", dir.Path, err)
+	if w.Choose == nil {
+		err = dir.list()
+	} else {
+		chosen, err = w.Choose(dir.Path, func() ([]string, error) {
+			err := dir.list()
+			return dir.reading.paths, err
+		})
 	}
-	inDerived := dir != &w.top && (dir.InDerived || dir.Derived())
-	inside := make([]Node, 0, len(dir.reading.paths))
-	for _, path := range dir.reading.paths {
-		inside = append(inside, Node{Entry: Entry{Path: path}, InDerived: inDerived})
+	if err != nil {
+		return nil, nil, w.unreadable("list", dir.Path, err)
+	}
+	dir.holdsDerived = dir != &w.top && (dir.InDerived || dir.Derived())
+	if w.Choose == nil {
+		inside, err = w.examine(dir, dir.reading.fd, dir.reading.paths)
+	}
+	return inside, chosen, err
+}
+
+// examine describes paths in a directory, on which fd is open.
+func (w *walk) examine(dir *Node, fd int, paths []string) ([]Node, error) {
+	inside := make([]Node, 0, len(paths))
+	for _, path := range paths {
+		inside = append(inside, Node{Entry: Entry{Path: path}, InDerived: dir.holdsDerived})
 		n := &inside[len(inside)-1]
 		var err error = unix.ENAMETOOLONG
 		if len(path) <= MaxShortPath || ValidPath(path) {
-			err = w.root.withRights(dir.Path, 0o100, func() error { return n.stat(dir.reading.fd, n.Name()) })
+			err = w.root.withRights(dir.Path, 0o100, func() error { return n.stat(fd, n.Name()) })
 		}
 		if err == nil {
 			continue

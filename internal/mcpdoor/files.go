@@ -41,7 +41,7 @@ type writeResult struct {
 }
 
 type listInput struct {
-	Path      string `json:"path,omitempty" jsonschema:"a folder; by default the top"`
+	Path      string `json:"path,omitempty" jsonschema:"a directory; by default the top"`
 	Recursive bool   `json:"recursive,omitempty"`
 	Cursor    string `json:"cursor,omitempty" jsonschema:"the next_cursor of the last page"`
 }
@@ -53,7 +53,7 @@ type listResult struct {
 
 type grepInput struct {
 	Pattern    string   `json:"pattern" jsonschema:"a regular expression (RE2)"`
-	Path       string   `json:"path,omitempty" jsonschema:"a folder or file; by default the top"`
+	Path       string   `json:"path,omitempty" jsonschema:"a directory or file; by default the top"`
 	Include    []string `json:"include,omitempty" jsonschema:"globs of the files to search, such as *.py"`
 	Fixed      bool     `json:"fixed,omitempty" jsonschema:"take the pattern for plain text"`
 	IgnoreCase bool     `json:"ignore_case,omitempty"`
@@ -67,13 +67,13 @@ type grepResult struct {
 
 func (d *door) addFileTools() {
 	addInWorkspace(d, "workspace_read", reads, "Read a text file of the workspace. A long one comes in parts.", d.read)
-	addInWorkspace(d, "workspace_write", writes, "Create or replace a file of the workspace, and the folders above it.", func(c call, in *writeInput) (*writeResult, error) {
+	addInWorkspace(d, "workspace_write", writes, "Create or replace a file of the workspace, and the directories above it.", func(c call, in *writeInput) (*writeResult, error) {
 		d.editing.Lock()
 		defer d.editing.Unlock()
 		return d.write(c, in)
 	})
 	addInWorkspace(d, "workspace_edit", writes, "Replace a piece of text in a file of the workspace.", d.edit)
-	addInWorkspace(d, "workspace_list", reads, "List a folder of the workspace. Folders end in a slash.", d.list)
+	addInWorkspace(d, "workspace_list", reads, "List a directory of the workspace. Folders end in a slash.", d.list)
 	addInWorkspace(d, "workspace_grep", reads, "Search the workspace's text files. Each match is path:line:text.", d.grep)
 }
 
@@ -113,6 +113,9 @@ func (d *door) edit(c call, in *editInput) (*writeResult, error) {
 	if err != nil {
 		return nil, err
 	}
+	if endsLinesWithCRLF(*file.Content) && !strings.Contains(in.OldText+in.NewText, "\r") {
+		in.OldText, in.NewText = strings.ReplaceAll(in.OldText, "\n", "\r\n"), strings.ReplaceAll(in.NewText, "\n", "\r\n")
+	}
 	switch count := strings.Count(*file.Content, in.OldText); {
 	case !file.EOF:
 		return nil, refusal(rpc.CodeTooLarge, "change it with a command, such as sed", "%s has more than 1 MiB", in.Path)
@@ -122,6 +125,12 @@ func (d *door) edit(c call, in *editInput) (*writeResult, error) {
 		return nil, refusal(rpc.CodeConflict, "add the lines around it, or set replace_all", "old_text is in %s %d times", in.Path, count)
 	}
 	return d.write(c, &writeInput{Path: in.Path, Content: strings.ReplaceAll(*file.Content, in.OldText, in.NewText)})
+}
+
+// endsLinesWithCRLF reports whether all of a text's line ends are of that kind, which a model seldom writes.
+func endsLinesWithCRLF(text string) bool {
+	ends := strings.Count(text, "\n")
+	return ends > 0 && strings.Count(text, "\r\n") == ends
 }
 
 func (d *door) list(c call, in *listInput) (*listResult, error) {

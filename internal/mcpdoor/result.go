@@ -2,6 +2,7 @@ package mcpdoor
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"unicode/utf8"
 
@@ -44,8 +45,8 @@ func shorten(r *rpc.RunJobResult, err error) (*jobResult, error) {
 		Truncated: r.Stdout.Truncated || r.Stderr.Truncated || len(r.Stdout.Text) > maxStdout || len(r.Stderr.Text) > maxStderr,
 		Changes:   listed(r.Changes, describeChange),
 		Artifacts: listed(r.Artifacts, func(a rpc.Artifact) string { return a.Path }),
-		Notes: append(listed(r.LimitsHit, func(l rpc.LimitName) string { return fmt.Sprintf("the job met its %s limit", l) }),
-			listed(r.Network.Denied, func(c rpc.Connections) string { return "the network policy denied " + c.Host + ": " + hostHint })...),
+		Notes: slices.Concat(remarks(&r.PolicyDecision), listed(r.LimitsHit, func(l rpc.LimitName) string { return fmt.Sprintf("the job met its %s limit", l) }),
+			listed(r.Network.Denied, func(c rpc.Connections) string { return "the network policy denied " + c.Host + ": " + hostHint })),
 	}
 	return short, nil
 }
@@ -53,6 +54,9 @@ func shorten(r *rpc.RunJobResult, err error) (*jobResult, error) {
 const hostHint = "the user can allow a host by starting this server with --allow-host"
 
 func describeChange(c rpc.Change) string { return string(c.Kind) + " " + c.Path }
+
+// remarks returns the messages that follow a decision's verdict, such as that the workspace's disk has had errors.
+func remarks(d *rpc.PolicyDecision) []string { return d.Messages[min(1, len(d.Messages)):] }
 
 func listed[T any](all []T, describe func(T) string) (texts []string) {
 	for _, item := range all[:min(len(all), maxListed)] {

@@ -184,6 +184,7 @@ func TestAJobWhoseWritesAreLostSaysSoAndTheVolumeComesBack(t *testing.T) {
 		s.startHelper(t)
 		equal(t, "the files, from the disk", b.sh(sumFiles+"; cat new"), sum+"again\n")
 		contains(t, "workspace info", succeed(t, user{}.runner(t, "workspace", "info", string(b.id), "--socket", s.socket)), "host's disk")
+		contains(t, "a command's result in MCP", b.tool(s, "workspace_exec", `{"command":"true"}`), "host's disk")
 	})
 }
 

@@ -42,7 +42,12 @@ func (e *Engine) Grep(ctx context.Context, caller Caller, p *rpc.GrepParams) (*r
 // WriteFile replaces one, within the quota and the budget.
 func (e *Engine) WriteFile(ctx context.Context, caller Caller, p *rpc.WriteParams) (*rpc.FileInfo, error) {
 	return acting(ctx, e, caller, p.ID, func(w *workspace.Workspace, spend func() error) (*rpc.FileInfo, error) {
-		info, err := files.Write(w.Top, *p, func(growth int64) error {
+		release, err := w.HoldWrites(ctx)
+		if err != nil {
+			return nil, err
+		}
+		defer release()
+		info, err := files.Write(w.Top, w.Root, *p, func(growth int64) error {
 			usage, err := w.Usage()
 			switch {
 			case err != nil:

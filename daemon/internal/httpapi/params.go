@@ -101,6 +101,9 @@ func fromQuery[P any](x exchange) (*P, error) {
 		if !known {
 			return nil, fault.Invalid(name, "unknown parameter; the nearest is %s", nearest.Name(name, slices.Sorted(maps.Keys(fields))))
 		}
+		if name == "path" { // A URL can carry a name's own bytes.
+			query[name][0] = rpc.PathAsText(query[name][0])
+		}
 		if err := set(field, query[name]); err != nil {
 			return nil, fault.Invalid(name, "%v", err)
 		}

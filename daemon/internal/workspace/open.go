@@ -13,6 +13,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/jail"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -90,15 +91,15 @@ func pathOf(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
 // openPart makes the folder if it is missing, and undoes a job's locking us, and every later job, out of it.
 func openPart(root *fstree.Root, name string) (*fstree.Root, error) {
-	made := unix.Mkdirat(root.FD(), name, 0o755) == nil
+	made := sys.Mkdirat(root.FD(), name, 0o755) == nil
 	fd, err := root.OpenAt(name, unix.O_PATH|unix.O_DIRECTORY, 0)
 	if err != nil {
 		return nil, err
 	}
 	defer unix.Close(fd)
 	var st unix.Stat_t
-	if err = unix.Fstat(fd, &st); err == nil && (made || st.Mode&0o700 != 0o700) {
-		err = unix.Chmod(pathOf(fd), 0o755)
+	if err = sys.Fstat(fd, &st); err == nil && (made || st.Mode&0o700 != 0o700) {
+		err = sys.Chmod(pathOf(fd), 0o755)
 	}
 	if err != nil {
 		return nil, err
@@ -119,6 +120,22 @@ func (w *Workspace) closeFiles() {
 		w.volume.Close()
 	}
 	w.Root, w.Top, w.Home, w.volume = nil, nil, nil, nil
+}
+
+// writingName is the file whose lock HoldWrites takes. It lies where no job can lock it.
+const writingName = "writing"
+
+// HoldWrites waits until no other call is writing a file, in any process.
+// Two at once could both take the last of the quota, or separate the hard links of one file.
+func (w *Workspace) HoldWrites(ctx context.Context) (release func(), _ error) {
+	lock, err := os.OpenFile(filepath.Join(w.dir, writingName), os.O_RDONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	if err := flock(ctx, lock, unix.LOCK_EX); err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	return func() { unlock(lock) }, nil
 }
 
 // Close releases the workspace.

@@ -22,6 +22,7 @@ var (
 	errLeadsToHidden = errors.New("leads to a hidden path")
 	errLoop          = errors.New("symlink loop")
 	errSpecial       = errors.New("not a regular file")
+	errReadOnly      = errors.New("read-only")
 	errRefilled      = errors.New("refilled")
 )
 
@@ -37,17 +38,19 @@ var explanations = []struct {
 	{errLoop, rpc.CodePathDenied, "leads through too many symlinks", "look for a symlink that leads to itself"},
 	{unix.ELOOP, rpc.CodePathDenied, "was swapped with a symlink while in use", "try again when no job is changing it"},
 	{unix.EXDEV, rpc.CodePathDenied, "was moved while in use", "try again when no job is changing it"},
-	{unix.EACCES, rpc.CodePathDenied, "is closed by its permissions, or by a folder's above it", "change them with a command, such as chmod u+rwX"},
+	{unix.EACCES, rpc.CodePathDenied, "is closed by its permissions, or by a directory's above it", "change them with a command, such as chmod u+rwX"},
+	{errReadOnly, rpc.CodePathDenied, "is read-only", "if it is meant to change, first run the command chmod u+w on it"},
+	{fstree.ErrTooMany, rpc.CodeTooLarge, "takes in a directory with too many entries", "go through it with a command, such as find"},
 	{errRefilled, rpc.CodeConflict, "got new entries while it was being removed", "try again when no job is changing it"},
-	{unix.ENOENT, rpc.CodeNotFound, "does not exist", "list the folder to see what is there"},
-	{unix.ENOTDIR, rpc.CodeInvalid, "goes through something that is not a folder", "list the folders above it to see what is there"},
-	{unix.EISDIR, rpc.CodeInvalid, "is a folder", "name a file in it"},
-	{unix.ENOTEMPTY, rpc.CodeInvalid, "is a folder that is not empty", "set recursive (--recursive) to remove all that is in it"},
+	{unix.ENOENT, rpc.CodeNotFound, "does not exist", "list the directory to see what is there"},
+	{unix.ENOTDIR, rpc.CodeInvalid, "goes through something that is not a directory", "list the directories above it to see what is there"},
+	{unix.EISDIR, rpc.CodeInvalid, "is a directory", "name a file in it"},
+	{unix.ENOTEMPTY, rpc.CodeInvalid, "is a directory that is not empty", "set recursive (--recursive) to remove all that is in it"},
 	{errSpecial, rpc.CodeInvalid, "is a pipe, a socket or a device", "name a regular file"},
 	{unix.ENXIO, rpc.CodeInvalid, "is a pipe, a socket or a device", "name a regular file"},
 	{unix.ENAMETOOLONG, rpc.CodeInvalid, "is too long", "a path has at most 65,535 bytes and 4,096 names, of 255 bytes each"},
 	{context.Canceled, rpc.CodeCancelled, "was not gone through: the call was cancelled", "call again"},
-	{context.DeadlineExceeded, rpc.CodeTimedOut, "was not gone through in time", "name a smaller folder"},
+	{context.DeadlineExceeded, rpc.CodeTimedOut, "was not gone through in time", "name a smaller directory"},
 }
 
 // explain makes the caller's error of what befell a path. It passes nil on.

@@ -19,24 +19,30 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// A fixture is a workspace, with a folder "outside" beside it.
+// A fixture is a workspace, with a directory "outside" beside it.
 type fixture struct {
 	*testing.T
 	dir, outside string
-	root         *fstree.Root
+	root, all    *fstree.Root
 }
 
 // newFixture makes files from pairs of path and content. Content that starts with "->" makes a symlink.
 func newFixture(t *testing.T, pairs ...string) *fixture {
 	t.Helper()
-	base := t.TempDir()
+	return newFixtureIn(t, t.TempDir(), pairs...)
+}
+
+func newFixtureIn(t *testing.T, base string, pairs ...string) *fixture {
+	t.Helper()
 	f := &fixture{T: t, dir: filepath.Join(base, "top"), outside: filepath.Join(base, "outside")}
 	f.must(os.Mkdir(f.dir, 0o755))
 	f.put(pairs...)
 	var err error
 	f.root, err = fstree.OpenRoot(f.dir)
 	f.must(err)
-	t.Cleanup(func() { f.root.Close(); f.must(fstree.Remove(f.dir)) })
+	f.all, err = fstree.OpenRoot(base)
+	f.must(err)
+	t.Cleanup(func() { f.root.Close(); f.all.Close(); f.must(fstree.Remove(f.dir)) })
 	return f
 }
 
@@ -74,7 +80,7 @@ func (f *fixture) asOwner() {
 }
 
 func (f *fixture) write(path, content string) error {
-	_, err := Write(f.root, rpc.WriteParams{Path: path, Content: &content}, func(int64) error { return nil })
+	_, err := Write(f.root, f.all, rpc.WriteParams{Path: path, Content: &content}, func(int64) error { return nil })
 	return err
 }
 
@@ -132,7 +138,7 @@ func (f *fixture) hasMode(name string, want fs.FileMode) {
 func TestListPages(t *testing.T) {
 	f := newFixture(t, "a/b/c", "", "a/\xfe", "", "a/\xff/d", "", "a.txt", "", "a/.env", "", "a/.ssh/key", "", ".env.example", "", "l", "->a/b")
 	for limit := range 11 {
-		f.same(f.list(rpc.FilesParams{Recursive: true, Limit: limit}), ".env.example a a/b a/b/c a/\uFFFD a/\uFFFD a/\uFFFD/d a.txt l")
+		f.same(f.list(rpc.FilesParams{Recursive: true, Limit: limit}), ".env.example a a/b a/b/c a/\uFFFDFE a/\uFFFDFF a/\uFFFDFF/d a.txt l")
 		f.same(f.list(rpc.FilesParams{Limit: limit}), ".env.example a a.txt l")
 	}
 	f.same(f.list(rpc.FilesParams{Path: "./l/"}), "l/c")
@@ -193,7 +199,7 @@ func TestReadInParts(t *testing.T) {
 func TestWrite(t *testing.T) {
 	f := newFixture(t, "run", "12345", "link", "->/workspace/run", "dangling", "->made/by/link")
 	defer unix.Umask(unix.Umask(0o077))
-	f.must(os.Chmod(f.path("run"), 0o550))
+	f.must(os.Chmod(f.path("run"), 0o750))
 	f.asOwner()
 	old, err := os.Open(f.path("run"))
 	f.must(err)
@@ -201,12 +207,12 @@ func TestWrite(t *testing.T) {
 
 	var growths []int64
 	admit := func(growth int64) error { growths = append(growths, growth); return nil }
-	info, err := Write(f.root, rpc.WriteParams{Path: "link", Data: []byte{0, 1}}, admit)
+	info, err := Write(f.root, f.all, rpc.WriteParams{Path: "link", Data: []byte{0, 1}}, admit)
 	f.must(err)
 	if info.Path != "link" || info.Kind != rpc.KindExecutable || info.SizeBytes != 2 || !slices.Equal(growths, []int64{-3}) {
 		t.Errorf("%+v, after growths of %v", info, growths)
 	}
-	f.hasMode("run", 0o550)
+	f.hasMode("run", 0o750)
 	if n, _ := old.Read(make([]byte, 9)); n != 5 {
 		t.Errorf("a reader of the old file got %d bytes", n)
 	}
@@ -214,25 +220,25 @@ func TestWrite(t *testing.T) {
 	f.hasMode("made", 0o755)
 	f.hasMode("made/by/link", 0o644)
 	for executable, mode := range map[bool]fs.FileMode{true: 0o755, false: 0o644} {
-		_, err := Write(f.root, rpc.WriteParams{Path: "dangling", Data: []byte{}, Executable: &executable}, admit)
+		_, err := Write(f.root, f.all, rpc.WriteParams{Path: "dangling", Data: []byte{}, Executable: &executable}, admit)
 		f.must(err)
 		f.hasMode("made/by/link", mode)
 	}
 
 	refusal := errors.New("over the quota")
-	if _, err := Write(f.root, rpc.WriteParams{Path: "new/file", Data: []byte{}}, func(int64) error { return refusal }); !errors.Is(err, refusal) {
+	if _, err := Write(f.root, f.all, rpc.WriteParams{Path: "new/file", Data: []byte{}}, func(int64) error { return refusal }); !errors.Is(err, refusal) {
 		t.Errorf("admit's error became %v", err)
 	}
 	for _, p := range []rpc.WriteParams{
 		{Path: "x"}, {Path: "x", Content: new(""), Data: []byte{}}, {Data: []byte{}}, {Path: "made", Data: []byte{}},
 		{Path: "x/", Data: []byte{}}, {Path: "run/x", Data: []byte{}}, {Path: "x/" + strings.Repeat("n", 256), Data: []byte{}},
 	} {
-		_, err := Write(f.root, p, func(int64) error { return refusal })
+		_, err := Write(f.root, f.all, p, func(int64) error { return refusal })
 		f.fails(err, rpc.CodeInvalid)
 	}
 	left, err := filepath.Glob(f.path("*"))
 	if err != nil || len(left) != 4 {
-		t.Errorf("the folder holds %q, %v", left, err)
+		t.Errorf("the directory holds %q, %v", left, err)
 	}
 }
 

@@ -119,12 +119,13 @@ type search struct {
 	include   fstree.Globs
 	limit     int
 	budget    int64 // bytes that may still be read
+	pathText  int   // the bytes of the matches' paths
 	inDerived bool  // at is in version control data or a cache
 	lines     *bufio.Reader
 	result    rpc.GrepResult
 }
 
-// onTheWay reports whether a path is the one to search, or a folder above it.
+// onTheWay reports whether a path is the one to search, or a directory above it.
 func (s *search) onTheWay(actual string) bool {
 	return actual == "" || actual == s.at.actual || fstree.Beneath(s.at.actual, actual)
 }
@@ -138,7 +139,7 @@ func (s *search) visit(ctx context.Context, n *fstree.Node) (fstree.Verdict, err
 	case s.at.actual != "" && !fstree.Beneath(n.Path, s.at.actual), hidden(n.Name()), !s.inDerived && n.Derived():
 		return fstree.Skip, nil
 	}
-	if n.Kind != fstree.File || len(n.Path) < len(s.at.actual) { // a folder above it may have become a file
+	if n.Kind != fstree.File || len(n.Path) < len(s.at.actual) { // a directory above it may have become a file
 		return fstree.Pass, nil
 	}
 	if shown := s.at.show(n.Path); len(s.include) == 0 || s.include.Match(shown) {
@@ -206,9 +207,10 @@ func (s *search) line(ctx context.Context, line []byte, match rpc.Match) error {
 	if found == nil || ctx.Err() != nil { // an interruption looks like the line's end
 		return ctx.Err()
 	}
-	if len(s.result.Matches) == s.limit {
+	if len(s.result.Matches) == s.limit || s.pathText > maxPathText {
 		return fs.SkipAll
 	}
+	s.pathText += len(match.Path)
 	match.Text = excerpt(line, found[0])
 	s.result.Matches = append(s.result.Matches, match)
 	return nil
@@ -234,7 +236,7 @@ func excerpt(line []byte, at int) string {
 	if end-start > maxShown+margin {
 		end = characterStart(line, start+maxShown)
 	}
-	text := printable(string(line[start:end]))
+	text := strings.ToValidUTF8(string(line[start:end]), "\uFFFD")
 	if start > 0 {
 		text = "…" + text
 	}

@@ -3,112 +3,136 @@ package files
 import (
 	"cmp"
 	"context"
-	"encoding/base64"
 	"errors"
 	"io/fs"
-	"os"
+	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-const maxPage = 1000
+const (
+	maxPage = 1000
+	// maxPathText bounds the paths of one answer, so that it fits into a message however JSON escapes them.
+	maxPathText = 4 << 20
+)
 
-// List returns a page of a folder's entries, in the order of fstree.Compare, or a
-// file's own entry. It shows the symlinks in the folder, and follows none of them.
+// List returns a page of a directory's entries, in the order of fstree.Compare, or a
+// file's own entry. It shows the symlinks in the directory, and follows none of them.
 func List(ctx context.Context, root *fstree.Root, p rpc.FilesParams) (*rpc.FileList, error) {
 	if err := checkLimit(p.Limit); err != nil {
 		return nil, err
-	}
-	// A cursor is the last path given out, from the listed folder. It holds whatever changes meanwhile.
-	after, err := base64.RawURLEncoding.DecodeString(p.Cursor)
-	if err != nil || p.Cursor != "" && !fstree.ValidPath(string(after)) {
-		return nil, invalid("cursor", "leave it out to start from the beginning", "is not a next_cursor")
 	}
 	at, err := locate(root, p.Path)
 	if err != nil {
 		return nil, err
 	}
-	l := lister{root: root, at: at, recursive: p.Recursive, limit: cmp.Or(p.Limit, maxPage), page: rpc.FileList{Entries: []rpc.FileInfo{}}}
-	names, err := readNames(root, at.actual)
-	switch {
-	case err == nil:
-		err = l.folder(ctx, "", names, string(after))
-	case errors.Is(err, unix.ENOTDIR):
-		var entry fstree.Entry
-		entry, err = root.Stat(at.actual)
-		l.page.Entries = append(l.page.Entries, describe(at.asked, &entry))
+	dir, listed, err := openListed(root, at.actual)
+	if errors.Is(err, unix.ENOTDIR) {
+		entry, err := root.Stat(at.actual)
+		if err != nil {
+			return nil, explain(p.Path, err)
+		}
+		return &rpc.FileList{Entries: []rpc.FileInfo{describe(at.show(at.actual), &entry)}}, nil
 	}
-	if err != nil && !errors.Is(err, fs.SkipAll) {
+	if err != nil {
+		return nil, explain(p.Path, err)
+	}
+	defer dir.Close()
+	l := lister{at: at, recursive: p.Recursive, limit: cmp.Or(p.Limit, maxPage), page: rpc.FileList{Entries: []rpc.FileInfo{}}}
+	if l.cursor, err = parseCursor(p.Cursor, listed); err != nil {
+		return nil, err
+	}
+	visit := func(n *fstree.Node) (fstree.Verdict, error) { return l.visit(ctx, n) }
+	_, err = dir.Walk(fstree.Visitor{Choose: l.choose, Visit: visit, Unreadable: l.unreadable})
+	if errors.Is(err, fs.SkipAll) {
+		maps.DeleteFunc(l.large, func(dir string, _ []string) bool { return !l.standsIn(dir) })
+		l.page.NextCursor = l.encode(listed)
+	} else if err != nil {
 		return nil, explain(p.Path, err)
 	}
 	return &l.page, nil
 }
 
+// openListed makes a directory the root of a walk.
+func openListed(root *fstree.Root, actual string) (*fstree.Root, inode, error) {
+	fd, err := root.OpenAt(actual, unix.O_PATH|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return nil, inode{}, err
+	}
+	defer unix.Close(fd)
+	var st unix.Stat_t
+	if err := sys.Fstat(fd, &st); err != nil {
+		return nil, inode{}, err
+	}
+	dir, err := fstree.OpenRoot(descriptorPath(fd))
+	return dir, inode{st.Dev, st.Ino}, err
+}
+
+// A lister fills one page. The paths that it is given start at the listed directory.
 type lister struct {
-	root      *fstree.Root
+	cursor
 	at        place
 	recursive bool
 	limit     int
 	page      rpc.FileList
-	last      string
+	pathText  int // the bytes of the page's paths and targets
 }
 
-// folder adds the names in dir that come after the path after, which is from dir.
-// It examines nothing before that path, but the folders that lead to it.
-func (l *lister) folder(ctx context.Context, dir string, names []string, after string) error {
-	resume, rest, _ := strings.Cut(after, "/")
-	start, found := slices.BinarySearch(names, resume)
-	if found {
-		if err := l.descend(ctx, fstree.Join(dir, resume), rest); err != nil {
-			return err
-		}
-		start++
-	}
-	for _, name := range names[start:] {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		path := fstree.Join(dir, name)
-		actual := fstree.Join(l.at.actual, path)
-		entry, err := l.root.Stat(actual)
-		if !fstree.ValidPath(actual) || outOfReach(err) {
-			continue
-		}
-		if err != nil {
-			return err
-		}
-		if len(l.page.Entries) == l.limit {
-			l.page.NextCursor = base64.RawURLEncoding.EncodeToString([]byte(l.last))
-			return fs.SkipAll
-		}
-		l.page.Entries, l.last = append(l.page.Entries, describe(l.at.show(actual), &entry)), path
-		if entry.Kind == fstree.Dir {
-			if err := l.descend(ctx, path, ""); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
+// standsIn reports whether the listing has reached a directory, and may not have finished it.
+func (l *lister) standsIn(dir string) bool {
+	return dir == "" || dir == l.after || fstree.Beneath(l.after, dir)
 }
 
-func (l *lister) descend(ctx context.Context, dir, after string) error {
-	if !l.recursive {
+// choose leaves out what earlier pages have had, but for the directories that lead to the cursor.
+func (l *lister) choose(dir string, list func() ([]string, error)) (paths []string, err error) {
+	paths, known := l.large[dir]
+	if !known {
+		if paths, err = list(); err != nil {
+			return nil, err
+		}
+	}
+	if len(paths) > maxPage {
+		l.large[dir] = paths
+	}
+	start, found := slices.BinarySearchFunc(paths, l.after, fstree.Compare)
+	if !found && start > 0 && fstree.Beneath(l.after, paths[start-1]) {
+		start--
+	}
+	return paths[start:], nil
+}
+
+func (l *lister) visit(ctx context.Context, n *fstree.Node) (fstree.Verdict, error) {
+	actual := fstree.Join(l.at.actual, n.Path)
+	switch {
+	case ctx.Err() != nil:
+		return fstree.Skip, ctx.Err()
+	case hidden(n.Name()), !fstree.ValidPath(actual):
+		return fstree.Skip, nil
+	case l.standsIn(n.Path): // An earlier page has had it.
+	case len(l.page.Entries) == l.limit, l.pathText > maxPathText:
+		return fstree.Skip, fs.SkipAll
+	default:
+		info := describe(l.at.show(actual), &n.Entry)
+		l.page.Entries, l.after = append(l.page.Entries, info), n.Path
+		l.pathText += len(info.Path) + len(info.Target)
+	}
+	if l.recursive {
+		return fstree.Pass, nil
+	}
+	return fstree.Skip, nil
+}
+
+func (l *lister) unreadable(path string, cause error) error {
+	if path != "" && outOfReach(cause) {
 		return nil
 	}
-	names, err := readNames(l.root, fstree.Join(l.at.actual, dir))
-	if outOfReach(err) {
-		return nil
-	}
-	if err != nil {
-		return err
-	}
-	return l.folder(ctx, dir, names, after)
+	return cause
 }
 
 // outOfReach reports whether err is a job's doing: it has removed, replaced or locked what a walk had found.
@@ -117,29 +141,8 @@ func outOfReach(err error) bool {
 	return slices.ContainsFunc(causes, func(cause error) bool { return errors.Is(err, cause) })
 }
 
-// readNames returns, sorted, the names in a folder that are not hidden.
-func readNames(root *fstree.Root, actual string) ([]string, error) {
-	dir, err := openFolder(root, actual)
-	if err != nil {
-		return nil, err
-	}
-	defer dir.Close()
-	names, err := dir.Readdirnames(0)
-	names = slices.DeleteFunc(names, hidden)
-	slices.Sort(names)
-	return names, err
-}
-
-func openFolder(root *fstree.Root, actual string) (*os.File, error) {
-	fd, err := root.OpenAt(actual, unix.O_RDONLY|unix.O_DIRECTORY, 0)
-	if err != nil {
-		return nil, err
-	}
-	return os.NewFile(uintptr(fd), actual), nil
-}
-
 func describe(path string, e *fstree.Entry) rpc.FileInfo {
-	info := rpc.FileInfo{Path: path, Kind: rpc.KindSpecial, SizeBytes: e.Size, ModifiedAt: time.Unix(0, e.MTime).UTC(), Target: printable(e.Target)}
+	info := rpc.FileInfo{Path: path, Kind: rpc.KindSpecial, SizeBytes: e.Size, ModifiedAt: time.Unix(0, e.MTime).UTC(), Target: rpc.EscapePath(e.Target)}
 	switch {
 	case e.Kind == fstree.Dir:
 		info.Kind = rpc.KindDirectory

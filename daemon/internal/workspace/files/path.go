@@ -9,6 +9,7 @@ package files
 import (
 	"errors"
 	"io/fs"
+	"os"
 	"path"
 	"slices"
 	"strings"
@@ -16,10 +17,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
+	"github.com/agent-runner/agent-runner/rpc"
 )
 
 const (
-	// mountName is the folder in a job's / that is the workspace.
+	// mountName is the directory in a job's / that is the workspace.
 	mountName = "workspace"
 	maxLinks  = 40 // as in Linux
 )
@@ -34,13 +37,10 @@ type place struct{ asked, actual string }
 
 // show returns the caller's name for a path at or beneath p.actual.
 func (p place) show(actual string) string {
-	return printable(path.Join(p.asked, strings.TrimPrefix(actual[len(p.actual):], "/")))
+	return rpc.EscapePath(path.Join(p.asked, strings.TrimPrefix(actual[len(p.actual):], "/")))
 }
 
-// printable makes text fit for JSON.
-func printable(text string) string { return strings.ToValidUTF8(text, "\uFFFD") }
-
-// clean judges a caller's path by its text alone.
+// clean judges a caller's path by its text alone, and returns it as the file system spells it.
 func clean(given string) (string, error) {
 	const hint = "give a path from the workspace's top, such as src/main.py"
 	names := strings.Split(given, "/")
@@ -54,7 +54,7 @@ func clean(given string) (string, error) {
 	case slices.ContainsFunc(names, hidden):
 		return "", denied(given, hiddenHint, "is hidden")
 	}
-	cleaned := path.Clean(given)
+	cleaned := path.Clean(rpc.UnescapePath(given))
 	if cleaned == "." {
 		return "", nil
 	}
@@ -74,7 +74,7 @@ func locate(root *fstree.Root, given string) (place, error) {
 	return place{asked, actual}, explain(given, err)
 }
 
-// resolve follows symlinks as a job would, who sees the folder at /workspace.
+// resolve follows symlinks as a job would, who sees the directory at /workspace.
 func resolve(root *fstree.Root, asked string) (string, error) {
 	r := resolver{root: root, left: strings.Split(asked, "/")}
 	for len(r.left) > 0 {
@@ -154,8 +154,16 @@ func stat(root *fstree.Root, actual string) (st unix.Stat_t, err error) {
 		return st, err
 	}
 	defer unix.Close(fd)
-	err = unix.Fstat(fd, &st)
+	err = sys.Fstat(fd, &st)
 	return st, err
+}
+
+func openDirectory(root *fstree.Root, actual string) (*os.File, error) {
+	fd, err := root.OpenAt(actual, unix.O_RDONLY|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), actual), nil
 }
 
 // regular returns why st is not a regular file, if it is not.

@@ -9,8 +9,8 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// Remove deletes a file, a folder, or a symlink and not what that leads to. Hidden
-// paths in a folder stay, and are an error. admit is called once before anything
+// Remove deletes a file, a directory, or a symlink and not what that leads to. Hidden
+// paths in a directory stay, and are an error. admit is called once before anything
 // changes, and its error is returned as it is.
 func Remove(root *fstree.Root, p rpc.RemoveParams, admit func() error) error {
 	asked, err := clean(p.Path)
@@ -41,7 +41,7 @@ func removable(root *fstree.Root, actual string, recursive bool) error {
 	if err != nil || entry.Kind != fstree.Dir || recursive {
 		return err
 	}
-	if dir, err := openFolder(root, actual); err == nil { // else the removal will tell
+	if dir, err := openDirectory(root, actual); err == nil { // else the removal will tell
 		defer dir.Close()
 		if names, _ := dir.Readdirnames(1); len(names) > 0 {
 			return unix.ENOTEMPTY

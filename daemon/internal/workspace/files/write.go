@@ -11,18 +11,21 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
 const (
-	newFileMode   = 0o644
-	newFolderMode = 0o755
+	newFileMode      = 0o644
+	newDirectoryMode = 0o755
 )
 
-// Write replaces a file in one step, and makes the folders above it. admit is
-// called once before anything changes, with the bytes that the workspace will
+// Write replaces a file beneath root in one step, and makes the directories above it. The file's hard links
+// beneath all, which holds root, stay its links. Two writes to the same files must not run at once.
+//
+// admit is called once before anything changes, with the bytes that the workspace will
 // gain, which are negative if it shrinks. Its error is returned as it is.
-func Write(root *fstree.Root, p rpc.WriteParams, admit func(growthBytes int64) error) (*rpc.FileInfo, error) {
+func Write(root, all *fstree.Root, p rpc.WriteParams, admit func(growthBytes int64) error) (*rpc.FileInfo, error) {
 	data := p.Data
 	if (p.Content == nil) == (p.Data == nil) {
 		return nil, invalid("content", `an empty file has "content": ""`, "give either content or base64")
@@ -35,12 +38,13 @@ func Write(root *fstree.Root, p rpc.WriteParams, admit func(growthBytes int64) e
 		return nil, err
 	}
 	if strings.HasSuffix(p.Path, "/") {
-		return nil, invalid("path", "name a file: the folders above it are made", "%q ends in a slash", p.Path)
+		return nil, invalid("path", "name a file: the directories above it are made", "%q ends in a slash", p.Path)
 	}
-	mode, freed, err := replaced(root, at.actual)
+	old, err := replaced(root, all, at.actual)
 	if err != nil {
 		return nil, explain(p.Path, err)
 	}
+	mode := old.mode
 	switch {
 	case p.Executable == nil:
 	case *p.Executable:
@@ -48,44 +52,64 @@ func Write(root *fstree.Root, p rpc.WriteParams, admit func(growthBytes int64) e
 	default:
 		mode &^= 0o111
 	}
-	if err := admit(int64(len(data)) - freed); err != nil {
+	if err := admit(int64(len(data)) - old.space); err != nil {
 		return nil, err
 	}
-	entry, err := install(root, at.actual, data, mode)
+	entry, err := install(root, at.actual, data, mode, old.links)
 	if err != nil {
 		return nil, explain(p.Path, err)
 	}
-	return new(describe(at.asked, &entry)), nil
+	return new(describe(at.show(at.actual), &entry)), nil
 }
 
-// replaced returns the mode of the file at a path, and the bytes that replacing it frees.
-func replaced(root *fstree.Root, actual string) (mode uint32, freed int64, err error) {
+// An oldFile is what a write replaces, if anything.
+type oldFile struct {
+	mode  uint32
+	space int64 // the bytes that come free
+	links links
+}
+
+// links are all the names of a file that has several.
+type links struct {
+	root  *fstree.Root
+	paths []string
+}
+
+func replaced(root, all *fstree.Root, actual string) (oldFile, error) {
 	st, err := stat(root, actual)
 	if errors.Is(err, fs.ErrNotExist) {
-		return newFileMode, 0, nil
+		return oldFile{mode: newFileMode}, nil
+	}
+	if err == nil {
+		err = regular(&st)
 	}
 	if err != nil {
-		return 0, 0, err
+		return oldFile{}, err
 	}
-	if st.Nlink == 1 {
-		freed = min(st.Size, st.Blocks*512) // holes take no room
+	if st.Mode&unix.S_IWUSR == 0 { // A rename would not ask.
+		return oldFile{}, errReadOnly
 	}
-	return st.Mode & 0o777, freed, regular(&st)
+	old := oldFile{mode: st.Mode & 0o777, space: min(st.Size, st.Blocks*512), links: links{root: all}} // Holes take no room.
+	if st.Nlink > 1 {
+		old.links.paths, err = all.NamesOf(&st)
+	}
+	return old, err
 }
 
-func install(root *fstree.Root, actual string, data []byte, mode uint32) (fstree.Entry, error) {
+// install never writes into the old file, not even to keep its links: a crash or a full disk would leave half of it.
+func install(root *fstree.Root, actual string, data []byte, mode uint32, links links) (fstree.Entry, error) {
 	dir, name := fstree.Split(actual)
-	parent, err := makeFolder(root, dir)
+	parent, err := makeDirectory(root, dir)
 	if err != nil {
 		return fstree.Entry{}, err
 	}
 	defer parent.Close()
 	at, temporary := int(parent.Fd()), ".task_env_write_"+rand.Text() // a hidden name
 	// The file has no name until it is whole, so neither a job nor a crash finds half of it.
-	fd, err := unix.Openat(at, ".", unix.O_WRONLY|unix.O_TMPFILE|unix.O_CLOEXEC, 0o600)
+	fd, err := sys.Openat(at, ".", unix.O_WRONLY|unix.O_TMPFILE|unix.O_CLOEXEC, 0o600)
 	named := errors.Is(err, unix.EOPNOTSUPP)
 	if named {
-		fd, err = unix.Openat(at, temporary, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+		fd, err = sys.Openat(at, temporary, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
 	}
 	if err != nil {
 		return fstree.Entry{}, err
@@ -94,13 +118,17 @@ func install(root *fstree.Root, actual string, data []byte, mode uint32) (fstree
 	defer file.Close() // fill has synced it
 	info, err := fill(file, data, mode)
 	if err == nil && !named {
-		err = unix.Linkat(unix.AT_FDCWD, descriptorPath(fd), at, temporary, unix.AT_SYMLINK_FOLLOW)
+		err = sys.Linkat(unix.AT_FDCWD, descriptorPath(fd), at, temporary, unix.AT_SYMLINK_FOLLOW)
+	}
+	if err == nil && len(links.paths) > 0 {
+		err = links.root.Relink(fd, links.paths, temporary)
 	}
 	if err == nil {
-		err = unix.Renameat(at, temporary, at, name)
+		err = sys.Renameat(at, temporary, at, name)
 	}
+	// The name can be left after an error, and after a rename between two names of one file.
+	_ = sys.Unlinkat(at, temporary, 0)
 	if err != nil {
-		_ = unix.Unlinkat(at, temporary, 0) // it may not have come to exist
 		return fstree.Entry{}, err
 	}
 	return fstree.Entry{Kind: fstree.File, Mode: fstree.Mode(mode), Size: int64(len(data)), MTime: info.ModTime().UnixNano()}, parent.Sync()
@@ -116,32 +144,32 @@ func fill(file *os.File, data []byte, mode uint32) (fs.FileInfo, error) {
 	return file.Stat()
 }
 
-// makeFolder opens a folder, after making it and those above it where they are missing.
-func makeFolder(root *fstree.Root, actual string) (*os.File, error) {
-	folder, err := openFolder(root, actual)
+// makeDirectory opens a directory, after making it and those above it where they are missing.
+func makeDirectory(root *fstree.Root, actual string) (*os.File, error) {
+	made, err := openDirectory(root, actual)
 	if actual == "" || !errors.Is(err, fs.ErrNotExist) {
-		return folder, err
+		return made, err
 	}
 	dir, name := fstree.Split(actual)
-	parent, err := makeFolder(root, dir)
+	parent, err := makeDirectory(root, dir)
 	if err != nil {
 		return nil, err
 	}
 	defer parent.Close()
-	switch err := unix.Mkdirat(int(parent.Fd()), name, newFolderMode); {
+	switch err := sys.Mkdirat(int(parent.Fd()), name, newDirectoryMode); {
 	case errors.Is(err, unix.EEXIST):
-		return openFolder(root, actual)
+		return openDirectory(root, actual)
 	case err != nil:
 		return nil, err
 	}
-	if folder, err = openFolder(root, actual); err != nil {
+	if made, err = openDirectory(root, actual); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(folder.Chmod(newFolderMode), parent.Sync()); err != nil { // whatever the umask
-		folder.Close()
+	if err := errors.Join(made.Chmod(newDirectoryMode), parent.Sync()); err != nil { // whatever the umask
+		made.Close()
 		return nil, err
 	}
-	return folder, nil
+	return made, nil
 }
 
 // descriptorPath names the very thing that fd is open on, for calls that take no such descriptor.
