@@ -48,6 +48,10 @@ func ReaderMain(args []string) int {
 	if err != nil || len(args) == 0 {
 		return 2
 	}
+	// The caller's git configuration says what git ignores.
+	if os.Setenv("HOME", fstree.HomeOf(os.Geteuid())) != nil {
+		return 2
+	}
 	if fstree.Serve(socket, func() (*fstree.Root, error) { return openWithin(args[0], args[1:]) }) != nil {
 		return 1
 	}

@@ -56,6 +56,8 @@ type RunJobResult struct {
 	ChangesTruncated bool              `json:"changes_truncated"`
 	// Excluded lists, bounded, what the default rules kept out of the snapshot.
 	Excluded []string `json:"excluded"`
+	// Withheld lists the first 100 files whose credentials were kept out. Workspace.AllowSecretPaths lets them in.
+	Withheld []string `json:"withheld,omitzero"`
 
 	Network        NetworkReport  `json:"network"`
 	Usage          Usage          `json:"usage"`

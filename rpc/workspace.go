@@ -31,8 +31,12 @@ type WorkspaceParams struct {
 	WorkspaceSettings
 	// SSHKey is a private key for workspace.git, or empty to remove it. It is never returned, and no job can read it.
 	SSHKey *string `json:"ssh_key,omitzero"`
-	// From, for a new one, is a folder of which it starts as a copy: all but the secret paths.
+	// From, for a new one, is a directory of which it starts as a copy: all but the credentials.
 	From string `json:"from,omitzero"`
+	// Include, Exclude and AllowSecretPaths choose what is copied from there, as in a request's Workspace.
+	Include          []string `json:"include,omitzero"`
+	Exclude          []string `json:"exclude,omitzero"`
+	AllowSecretPaths []string `json:"allow_secret_paths,omitzero"`
 }
 
 // WorkspaceIDParams are those of the methods that take a workspace and no more.
@@ -51,8 +55,10 @@ type WorkspaceSummary struct {
 type WorkspaceInfo struct {
 	WorkspaceSummary
 	// From is the folder that it was copied from, if any.
-	From      string `json:"from,omitzero"`
-	UsedBytes int64  `json:"used_bytes"`
+	From string `json:"from,omitzero"`
+	// Withheld lists the first 100 of the credentials that were kept out of that copy.
+	Withheld  []string `json:"withheld,omitzero"`
+	UsedBytes int64    `json:"used_bytes"`
 	// Quota is how that is enforced during a command: "loop_ext4", or "watched".
 	Quota        Mechanism `json:"quota"`
 	SSHPublicKey string    `json:"ssh_public_key,omitzero"`

@@ -205,6 +205,7 @@ func conclude(r *rpc.RunJobResult) error {
 			note("the job met its %s limit; see %s", limit, flags[limit])
 		}
 	}
+	noteWithheld(r.Withheld, allowByFlag)
 	noteNetwork(&r.Network)
 	if r.Status == rpc.StatusTimedOut {
 		r.Error.Hint = "raise --timeout if the command needs longer"

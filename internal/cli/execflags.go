@@ -41,9 +41,7 @@ func (f *execFlags) add(cmd *cobra.Command) {
 	flags.StringVarP((*string)(&r.Workspace.ID), "workspace", "w", "", "run in the persistent workspace of this `id`, under its settings")
 	flags.StringVarP(&f.dir, "dir", "C", ".", "the `folder` to copy")
 	flags.BoolVar(&f.empty, "no-workspace", false, "start in an empty folder")
-	flags.StringArrayVar(&r.Workspace.Include, "include", nil, "copy only what matches a `glob` (repeatable)")
-	flags.StringArrayVar(&r.Workspace.Exclude, "exclude", nil, "leave out what matches a `glob` (repeatable)")
-	flags.StringArrayVar(&r.Workspace.AllowSecretPaths, "allow-secret", nil, "copy the secret paths that match a `glob` after all (repeatable)")
+	addCopyFlags(flags, &r.Workspace)
 	flags.StringVar(&r.Command.Cwd, "cwd", "", "the working `folder`, inside the copy")
 	flags.StringArrayVarP(&f.env, "env", "e", nil, "set a variable as `KEY=VALUE`, or pass on KEY from here (repeatable)")
 	flags.BoolVar(&f.readOnly, "read-only", false, "make the copy read-only")
@@ -56,6 +54,13 @@ func (f *execFlags) add(cmd *cobra.Command) {
 	addBackendFlags(cmd, &r.Backend)
 	addOutFlag(cmd, &f.out)
 	must(cmd.MarkFlagDirname("dir"))
+}
+
+// addCopyFlags adds those that choose what is copied from a directory.
+func addCopyFlags(flags *pflag.FlagSet, w *rpc.Workspace) {
+	flags.StringArrayVar(&w.Include, "include", nil, "copy only what matches a `glob` (repeatable)")
+	flags.StringArrayVar(&w.Exclude, "exclude", nil, "leave out what matches a `glob` (repeatable)")
+	flags.StringArrayVar(&w.AllowSecretPaths, "allow-secret", nil, "copy the credentials that match a `glob` after all (repeatable)")
 }
 
 func (f *execFlags) build(argv []string) (_ *rpc.RunJobRequest, err error) {
@@ -81,6 +86,9 @@ func (f *execFlags) build(argv []string) (_ *rpc.RunJobRequest, err error) {
 		}
 		r.Workspace.DefaultExcludes = rpc.ExcludeSecrets
 		if r.Workspace.Path, err = filepath.Abs(f.dir); err != nil {
+			return nil, err
+		}
+		if err := checkNotHome(r.Workspace.Path, r.Workspace.Include); err != nil {
 			return nil, err
 		}
 	}

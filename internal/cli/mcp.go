@@ -5,6 +5,7 @@ import (
 	"context"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"reflect"
 	"syscall"
 
@@ -26,7 +27,7 @@ func mcpCommand(t *target) *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
 			defer stop()
-			o := mcpdoor.Options{MayApply: !noApply}
+			o := mcpdoor.Options{MayApply: !noApply, Copied: flags.copied}
 			if o.Roots, err = absolute(roots); err != nil {
 				return err
 			}
@@ -40,6 +41,14 @@ func mcpCommand(t *target) *cobra.Command {
 			}
 			if o.Client = c.Client; len(roots) == 0 {
 				o.Roots = usualRoots(o.Workspace.From)
+			}
+			if o.Workspace.From == "" { // The globs are then for sandbox_run alone.
+				o.Workspace.Include, o.Workspace.Exclude, o.Workspace.AllowSecretPaths = nil, nil, nil
+			}
+			if flags.narrowsCopy() {
+				if o.Copied.Path, err = filepath.Abs(cmp.Or(o.Workspace.From, ".")); err != nil {
+					return err
+				}
 			}
 			left, err := mcpdoor.Serve(ctx, o)
 			if left != "" {
@@ -59,8 +68,7 @@ func mcpCommand(t *target) *cobra.Command {
 // usualRoots leave out a current folder that holds more than a project: some clients start their servers in one.
 func usualRoots(from string) []string {
 	roots := []string{os.TempDir()}
-	home, _ := os.UserHomeDir()
-	if here, err := os.Getwd(); err == nil && here != "/" && !fstree.Within(home, here) {
+	if here, err := os.Getwd(); err == nil && fstree.CheckNotHome(here, nil) == nil {
 		roots = append(roots, here)
 	}
 	if from != "" {
@@ -88,7 +96,8 @@ func chooseWorkspace(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID, fla
 		return params, hinted("name another, or delete that one", "the workspace %s is there already, and is no copy of %s", id, params.From)
 	}
 	update, err := flags.over(id, info.WorkspaceSettings)
-	if update.From = ""; err == nil && !reflect.DeepEqual(update, rpc.WorkspaceParams{ID: id}) {
+	update.From, update.Include, update.Exclude, update.AllowSecretPaths = "", nil, nil, nil // The copy has been made.
+	if err == nil && !reflect.DeepEqual(update, rpc.WorkspaceParams{ID: id}) {
 		info, err = c.UpdateWorkspace(ctx, update)
 	}
 	if err != nil {

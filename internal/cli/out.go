@@ -21,6 +21,7 @@ func printResult(result *rpc.RunJobResult, err error, out string) error {
 	if err != nil {
 		return err
 	}
+	noteWithheld(result.Withheld, allowByRequest)
 	return errors.Join(writeJSON(os.Stdout, result), saveResult(result, out))
 }
 

@@ -99,6 +99,7 @@ func createWorkspaceCommand(t *target) *cobra.Command {
 		if err != nil {
 			return err
 		}
+		noteWithheld(info.Withheld, allowByFlag)
 		return printLine(info.ID)
 	})
 	flags.add(cmd)

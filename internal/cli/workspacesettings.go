@@ -18,6 +18,7 @@ type settingsFlags struct {
 	gitName, gitEmail  string
 	sshKey, knownHosts string
 	from               string
+	copied             rpc.Workspace // the globs that go with from
 	policy             rpc.Policy
 	env, unset         []string
 	limits             limitFlags
@@ -36,6 +37,7 @@ func (f *settingsFlags) add(cmd *cobra.Command) {
 	} else {
 		f.set.StringVar(&f.from, "from", "", "start as a copy of this `folder`, without its secrets")
 		must(cmd.MarkFlagDirname("from"))
+		addCopyFlags(f.set, &f.copied)
 	}
 	f.set.StringVar(&f.sshKey, "ssh-key", "", "the `file` of a private key for workspace git; an empty name removes it")
 	f.set.StringVar(&f.knownHosts, "ssh-known-hosts", "", "the `file` of the servers' keys, as ssh-keyscan prints them")
@@ -44,15 +46,24 @@ func (f *settingsFlags) add(cmd *cobra.Command) {
 	addBackendFlags(cmd, &f.backend)
 }
 
+// narrowsCopy reports whether a flag chooses what is copied.
+func (f *settingsFlags) narrowsCopy() bool {
+	return len(f.copied.Include)+len(f.copied.Exclude)+len(f.copied.AllowSecretPaths) > 0
+}
+
 // over returns the settings that the flags change, each with what old has beside that.
 func (f *settingsFlags) over(id rpc.WorkspaceID, old rpc.WorkspaceSettings) (rpc.WorkspaceParams, error) {
 	s := rpc.WorkspaceParams{ID: id, WorkspaceSettings: rpc.WorkspaceSettings{QuotaMB: f.quotaMB}}
+	s.Include, s.Exclude, s.AllowSecretPaths = f.copied.Include, f.copied.Exclude, f.copied.AllowSecretPaths
 	if f.from != "" {
 		folders, err := absolute([]string{f.from})
 		if err != nil {
 			return s, err
 		}
 		s.From = folders[0]
+		if err := checkNotHome(s.From, s.Include); err != nil {
+			return s, err
+		}
 	}
 	if f.set.Changed("git-name") {
 		s.GitName = &f.gitName

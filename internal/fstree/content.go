@@ -25,6 +25,7 @@ const (
 	typeList
 	typeListed
 	typeDenied
+	typeGitStatus // paths with NULs between them, or the JSON that answers those
 )
 
 // maxFileSize keeps a peer's sums from overflowing.

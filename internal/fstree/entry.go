@@ -51,6 +51,8 @@ type Entry struct {
 	// Path is relative, with slashes, and may have any bytes but NUL.
 	Path string
 	Kind Kind
+	// Note is for whoever holds the entries. It is not encoded or compared.
+	Note uint8
 	// Mode is zero for a symlink.
 	Mode Mode
 	// Size is zero for anything but a file.

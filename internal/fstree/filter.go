@@ -15,6 +15,10 @@ type Filter struct {
 	Exclude      Globs
 	AllowSecrets Globs
 	KeepDerived  bool
+	// Project is for a directory of the host's, whose credentials the caller tells by more than their names.
+	// Secret files are then listed, a secret directory is entered only if something in it may come, and
+	// a home directory is refused.
+	Project bool
 	// Verbatim switches every rule off, for a tree that must be copied exactly.
 	Verbatim bool
 }
@@ -28,7 +32,18 @@ func (r *Root) List(filter Filter) (Listing, error) {
 	if volume := r.fileSystem(); volume == unix.PROC_SUPER_MAGIC || volume == unix.SYSFS_MAGIC {
 		return Listing{}, errors.New("the directory is part of the kernel's /proc or /sys")
 	}
-	return r.Walk(Visitor{Visit: filter.visit, Parallel: true})
+	if filter.Project {
+		if err := CheckNotHome(r.path, filter.Include); err != nil {
+			return Listing{}, err
+		}
+		r.git = gitView{}
+	}
+	return r.Walk(Visitor{Visit: func(n *Node) (Verdict, error) { return filter.visit(r, n), nil }, Parallel: true})
+}
+
+// Selects reports whether the globs let a file in.
+func (f *Filter) Selects(path string) bool {
+	return (len(f.Include) == 0 || f.Include.Match(path)) && !f.Exclude.Match(path)
 }
 
 // fileSystem returns the magic number of the root's file system, or zero.
@@ -38,9 +53,9 @@ func (r *Root) fileSystem() int64 {
 	return volume.Type
 }
 
-func (f *Filter) visit(n *Node) (Verdict, error) {
+func (f *Filter) visit(r *Root, n *Node) Verdict {
 	if f.Verbatim && n.Kind != Special {
-		return Take, nil
+		return Take
 	}
 	// A build's hard links only save room. As files of their own they can lie in a layer.
 	n.Shared = n.Shared && !n.InDerived
@@ -50,10 +65,10 @@ func (f *Filter) visit(n *Node) (Verdict, error) {
 	} else if n.Kind == Dir {
 		n.Mode |= 0o500
 	}
-	return f.judge(n), nil
+	return f.judge(r, n)
 }
 
-func (f *Filter) judge(n *Node) Verdict {
+func (f *Filter) judge(r *Root, n *Node) Verdict {
 	included := len(f.Include) == 0 || f.Include.Match(n.Path)
 	switch {
 	case n.Kind == Special, n.Kind == FIFO:
@@ -62,7 +77,9 @@ func (f *Filter) judge(n *Node) Verdict {
 		return Skip
 	case !f.KeepDerived && n.Derived(), n.Holds(StoreMarker), n.Kind == Dir && isStaging(n.Name()):
 		return Exclude
-	case f.withholds(n):
+	case f.Project && n.Kind == Dir && IsSecret(n.Name()) && !f.AllowSecrets.MayMatchBeneath(n.Path) && !n.Holds(VenvMarker) && !r.tracksBeneath(n.Path):
+		return TakeAlone
+	case !f.Project && f.withholds(n):
 		if n.Kind == Dir && f.AllowSecrets.MayMatchBeneath(n.Path) {
 			return Pass
 		}

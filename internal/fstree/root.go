@@ -14,7 +14,9 @@ import (
 // A Root is the open top directory of a tree.
 type Root struct {
 	fd    int
+	path  string // as it was opened
 	owner *owner // nil except within AsOwner
+	git   gitView
 }
 
 // OpenRoot opens the directory at path, following symlinks to it.
@@ -23,7 +25,7 @@ func OpenRoot(path string) (*Root, error) {
 	if err != nil {
 		return nil, failed("open", path, err)
 	}
-	return &Root{fd: fd}, nil
+	return &Root{fd: fd, path: path}, nil
 }
 
 // Close releases the directory.

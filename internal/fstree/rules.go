@@ -59,6 +59,9 @@ func (n *Node) Derived() bool {
 // CacheTag is the file by which any directory is a cache.
 const CacheTag = "CACHEDIR.TAG"
 
+// VenvMarker is the file by which a directory is a virtual environment of Python.
+const VenvMarker = "pyvenv.cfg"
+
 // InCache reports whether a directory above path is one, by its name or by that file.
 func InCache(path string, isTagged func(dir string) bool) bool {
 	for dir, _ := Split(path); dir != ""; {

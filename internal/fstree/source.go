@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/agent-runner/agent-runner/internal/gitrepo"
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
 
@@ -15,6 +16,8 @@ type Source interface {
 	List(Filter) (Listing, error)
 	// ReadEach is a Contents. After an error from use, the Source is spent.
 	ReadEach(paths []string, use func(i int, content io.Reader) error) error
+	// GitStatus returns what git knows of each path. That of a directory ends in a slash.
+	GitStatus(paths []string) ([]gitrepo.Status, error)
 }
 
 // A DeniedError from Serve's open function arrives as one at the Remote.
@@ -28,6 +31,8 @@ func (e DeniedError) Error() string { return string(e) }
 //	              <-  entries, then listed(excluded paths)
 //	Fetch(path)   ->
 //	              <-  content
+//	status(paths) ->
+//	              <-  status(answers)
 type Remote struct {
 	io.Closer
 	conn *wire.Conn
@@ -97,10 +102,14 @@ func Serve(socket io.ReadWriter, open func() (*Root, error)) error {
 			return nil
 		case err != nil:
 			return err
-		case f.Type != TypeFetch:
-			return f.Unexpected()
+		case f.Type == TypeFetch:
+			err = AnswerFetch(conn, f, root.ReadEach)
+		case f.Type == typeGitStatus:
+			err = answerGitStatus(conn, f, root)
+		default:
+			err = f.Unexpected()
 		}
-		if err := AnswerFetch(conn, f, root.ReadEach); err != nil {
+		if err != nil {
 			return err
 		}
 	}

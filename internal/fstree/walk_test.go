@@ -53,7 +53,7 @@ func listSerially(f *Root, filter Filter) Listing {
 			return Skip, fmt.Errorf("%q came after %q", n.Path, last)
 		}
 		last = n.Path
-		return filter.visit(n)
+		return filter.visit(nil, n), nil
 	}}))
 }
 

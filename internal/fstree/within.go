@@ -34,6 +34,7 @@ func OpenIf(path string, judge func(actual string) error) (*Root, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w", path, errors.Unwrap(err))
 	}
+	root.path = actual
 	return root, nil
 }
 

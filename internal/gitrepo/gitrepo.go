@@ -28,6 +28,8 @@ type Status struct {
 	Ignored bool `json:"ignored,omitzero"`
 	// Index is the path of the repository's index, if that lies in the Tree's directory.
 	Index string `json:"index,omitzero"`
+	// PrivateUmask says that git's own files are private to their owner, and so that a private file is nothing special.
+	PrivateUmask bool `json:"private_umask,omitzero"`
 }
 
 // A Tree is a directory that may be, lie in or hold repositories. It reads each of git's
@@ -79,7 +81,7 @@ func (t *Tree) Status(name string, isDir bool) (Status, error) {
 	if dir.repo == nil {
 		return Status{}, nil
 	}
-	status := Status{Versioned: true, Index: t.relative(dir.repo.gitDir + "/index")}
+	status := Status{Versioned: true, Index: t.relative(dir.repo.gitDir + "/index"), PrivateUmask: dir.repo.private}
 	for repo := dir.repo; repo != nil; repo = repo.outer {
 		index, err := repo.index()
 		if err != nil {

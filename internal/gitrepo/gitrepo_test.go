@@ -89,7 +89,7 @@ func (p place) agrees(tree *Tree) {
 	ignored := strings.Split(p.sh(find+" | git check-ignore -z --stdin || test $? = 1"), "\x00")
 	for name := range strings.SplitSeq(strings.TrimSuffix(p.sh(find), "\x00"), "\x00") {
 		got, err := tree.Status(name, false)
-		want := Status{true, blobs[name] != "", blobs[name], slices.Contains(ignored, name), got.Index}
+		want := Status{true, blobs[name] != "", blobs[name], slices.Contains(ignored, name), got.Index, false}
 		if got != want || err != nil {
 			p.Fatalf("%q is %+v, %v; git says %+v\n%s", name, got, err, want, p.sh("git check-ignore -nv '"+name+"' || true"))
 		}

@@ -19,6 +19,7 @@ const maxIncludes = 32
 type repository struct {
 	workTree string
 	gitDir   string
+	private  bool        // see Status.PrivateUmask
 	outer    *repository // the one that it is nested in, or nil
 	index    func() (*Index, error)
 	settings func() (settings, error)
@@ -44,11 +45,12 @@ func (t *Tree) repositoryAt(dir string) *repository {
 		}
 		gitDir = resolve(dir, target)
 	}
-	if _, found := t.files.stat(gitDir + "/HEAD"); !found {
+	head, found := t.files.stat(gitDir + "/HEAD")
+	if !found {
 		return nil
 	}
 	return &repository{
-		workTree: dir, gitDir: gitDir,
+		workTree: dir, gitDir: gitDir, private: head.Mode&0o077 == 0,
 		index:    sync.OnceValues(func() (*Index, error) { return t.readIndex(gitDir) }),
 		settings: sync.OnceValues(func() (settings, error) { return t.readSettings(dir, gitDir) }),
 	}

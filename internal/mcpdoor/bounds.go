@@ -73,7 +73,7 @@ func (d *door) bindSource(w *rpc.Workspace) error {
 	case w.ID != "":
 		return refusal(rpc.CodeUnauthorized, "use workspace_exec", "workspace.id: sandbox_run has no persistent workspace")
 	case len(w.AllowSecretPaths) > 0:
-		return refusal(rpc.CodePathDenied, "leave it out", "workspace.allow_secret_paths: the user's secret files are not for a model")
+		return refusal(rpc.CodePathDenied, "leave it out; "+secretHint, "workspace.allow_secret_paths: the user's secret files are not for a model")
 	case w.Path == "":
 		return nil
 	}
@@ -85,5 +85,33 @@ func (d *door) bindSource(w *rpc.Workspace) error {
 		return refusal(rpc.CodePathDenied, "the user can add a folder by starting this server with --root", "workspace.path must be within %q, and no secret path or store", d.Roots)
 	}
 	w.Path = actual
+	if err := d.bindGlobs(w); err != nil {
+		return err
+	}
+	if err := fstree.CheckNotHome(actual, w.Include); err != nil {
+		return refusal(rpc.CodePathDenied, "name a project's directory", "workspace.path: %v", err)
+	}
+	return nil
+}
+
+// bindGlobs adds the user's globs. They are relative to one directory, so a copy that
+// starts above or beneath it could have what they exclude.
+func (d *door) bindGlobs(w *rpc.Workspace) error {
+	own := &d.Copied
+	if own.Path == "" {
+		return nil
+	}
+	base, err := filepath.EvalSymlinks(own.Path)
+	switch {
+	case err != nil:
+		return err
+	case w.Path == base && len(own.Include) > 0 && len(w.Include) > 0:
+		return refusal(rpc.CodePathDenied, "leave it out, or use workspace.exclude", "workspace.include: the user has chosen %q", own.Include)
+	case w.Path == base:
+		w.Include, w.AllowSecretPaths = append(w.Include, own.Include...), own.AllowSecretPaths
+	case len(own.Include)+len(own.Exclude) > 0 && (fstree.Within(w.Path, base) || fstree.Within(base, w.Path)):
+		return refusal(rpc.CodePathDenied, "copy that directory, and set command.cwd", "workspace.path: the user has chosen what is copied of %s", base)
+	}
+	w.Exclude = append(w.Exclude, own.Exclude...)
 	return nil
 }

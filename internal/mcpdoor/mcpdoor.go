@@ -24,6 +24,8 @@ type Options struct {
 	Workspace rpc.WorkspaceParams
 	// Roots are the only folders that sandbox_run may copy.
 	Roots []string
+	// Copied has the user's globs for what sandbox_run copies of its Path, if there are any.
+	Copied rpc.Workspace
 	// MayApply offers workspace_apply, if there is a folder to write to.
 	MayApply bool
 }
@@ -36,6 +38,7 @@ type door struct {
 	id           rpc.WorkspaceID // empty until it is needed
 	made, worked bool
 	background   []rpc.JobID // the jobs that outlive their calls
+	unmentioned  []string    // the credentials that the workspace lacks, until a result has named them
 	editing      sync.Mutex
 }
 
@@ -110,7 +113,7 @@ func (d *door) workspace(ctx context.Context, e effect) (rpc.WorkspaceID, error)
 		d.made = err == nil
 	}
 	if err == nil {
-		d.id = info.ID
+		d.id, d.unmentioned = info.ID, info.Withheld
 	}
 	return d.id, err
 }

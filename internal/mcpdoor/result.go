@@ -48,10 +48,34 @@ func shorten(r *rpc.RunJobResult, err error) (*jobResult, error) {
 		Notes: slices.Concat(remarks(&r.PolicyDecision), listed(r.LimitsHit, func(l rpc.LimitName) string { return fmt.Sprintf("the job met its %s limit", l) }),
 			listed(r.Network.Denied, func(c rpc.Connections) string { return "the network policy denied " + c.Host + ": " + hostHint })),
 	}
+	short.noteWithheld(r.Withheld)
 	return short, nil
 }
 
-const hostHint = "the user can allow a host by starting this server with --allow-host"
+const (
+	hostHint   = "the user can allow a host by starting this server with --allow-host"
+	secretHint = "the user can allow a file by starting this server with --allow-secret"
+)
+
+func (r *jobResult) noteWithheld(paths []string) {
+	if len(paths) > 0 {
+		names := listed(paths, func(path string) string { return path })
+		r.Notes = append(r.Notes, "the copy lacks the credentials in "+strings.Join(names, ", ")+"; "+secretHint)
+	}
+}
+
+// shortenInWorkspace is shorten for a job in the workspace. The first such result says what the workspace's copy lacks.
+func (d *door) shortenInWorkspace(r *rpc.RunJobResult, err error) (*jobResult, error) {
+	short, err := shorten(r, err)
+	if err != nil {
+		return nil, err
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	short.noteWithheld(d.unmentioned)
+	d.unmentioned = nil
+	return short, nil
+}
 
 func describeChange(c rpc.Change) string { return string(c.Kind) + " " + c.Path }
 

@@ -39,11 +39,11 @@ func (d *door) addWorkspaceTools() {
 	addInWorkspace(d, "workspace_exec", writes|connects, "Run a Bash command line in the workspace, and return its exit code, its output and the files that it changed. "+
 		"Files last; processes, variables and the current folder do not. There is no stdin, and no network but to hosts that the user has allowed.",
 		func(c call, in *execInput) (*jobResult, error) {
-			return shorten(d.Client.WorkspaceExec(c.ctx, rpc.WorkspaceExecParams{ID: c.id, Command: in.Command, Cwd: in.Cwd, Timeout: in.Timeout}, c.progress.events()))
+			return d.shortenInWorkspace(d.Client.WorkspaceExec(c.ctx, rpc.WorkspaceExecParams{ID: c.id, Command: in.Command, Cwd: in.Cwd, Timeout: in.Timeout}, c.progress.events()))
 		})
 	addInWorkspace(d, "workspace_git", destroys|connects, "Run a git operation in the workspace. Only this tool has the workspace's credentials for push, pull and fetch.",
 		func(c call, in *gitInput) (*jobResult, error) {
-			return shorten(d.Client.WorkspaceGit(c.ctx, rpc.WorkspaceGitParams{ID: c.id, Operation: in.Operation, Args: in.Args, Cwd: in.Cwd}))
+			return d.shortenInWorkspace(d.Client.WorkspaceGit(c.ctx, rpc.WorkspaceGitParams{ID: c.id, Operation: in.Operation, Args: in.Args, Cwd: in.Cwd}))
 		})
 	addInWorkspace(d, "workspace_checkpoint", writes, "Save the workspace as it is now, before a step that you may want to undo. It gets a name if you give none.",
 		func(c call, in *checkpointInput) (*checkpointResult, error) {

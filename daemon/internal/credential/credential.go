@@ -44,6 +44,14 @@ func (e Evidence) Withholds(git gitrepo.Status, edited bool) bool {
 	return e >= Strong
 }
 
+// OfPrivateFile returns what the evidence comes to for a file that only its owner may read.
+func (e Evidence) OfPrivateFile() Evidence {
+	if e == Weak {
+		return Strong
+	}
+	return max(e, Weak)
+}
+
 // Examine returns the evidence of a file's path and content. The start of a long file will do.
 func Examine(path string, content []byte) Evidence {
 	n := nameOf(path)
@@ -63,7 +71,7 @@ func Examine(path string, content []byte) Evidence {
 		return Strong
 	case found.token, lone, found.key && (n.source || n.test), found.setting == Strong && n.test:
 		return Fixture
-	case found.key, found.opaque, found.setting == Strong && !n.source && !n.template:
+	case found.key, found.opaque, !n.source && isSecretGitConfig(text), found.setting == Strong && !n.source && !n.template:
 		return Strong
 	case found.setting != None && !n.template:
 		return Weak

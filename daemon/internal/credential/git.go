@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/gitrepo"
 )
 
@@ -22,13 +23,55 @@ var configStart = regexp.MustCompile(`^(?:\x{feff})?(?:\s|[#;].*)*\[[\w.-]+(?:\]
 // StripGitData returns a file of a git directory without its credentials. An included
 // configuration can have any name, so the content tells it from a reflog or FETCH_HEAD.
 func StripGitData(file string, content []byte) []byte {
-	switch base := path.Base(file); {
-	case IsBinary(content), strings.HasSuffix(base, "MSG"), path.Base(path.Dir(file)) == "hooks":
+	switch {
+	case !MayStrip(file, content):
 		return content
-	case configStart.Match(content):
+	case path.Base(file) == "config", configStart.Match(content):
 		return StripGitConfig(content)
 	}
 	return stripURLs(content)
+}
+
+// MayStrip reports whether StripGitData could change a file that starts so.
+func MayStrip(file string, start []byte) bool {
+	dir, base := fstree.Split(file)
+	return !IsBinary(start) && !strings.HasSuffix(base, "MSG") && base != "packed-refs" && path.Base(dir) != "hooks" &&
+		!strings.Contains(dir, "/rr-cache/") && !strings.Contains(dir, "/rebase-")
+}
+
+// IsGitLog reports whether a file of a git directory only records what git has done.
+func IsGitLog(file string) bool {
+	return strings.Contains("/"+file, "/logs/") || path.Base(file) == "FETCH_HEAD"
+}
+
+// isSecretGitConfig recognises a file of any name that a configuration may include, if it has a credential.
+func isSecretGitConfig(text []byte) bool {
+	if start := bytes.TrimSpace(text); len(start) == 0 || !strings.Contains("[#;", string(start[:1])) || !configStart.Match(text) {
+		return false
+	}
+	for s := range gitrepo.Settings(string(text)) {
+		if gitAccessKeys[s.Section+"."+s.Key] {
+			return !bytes.Equal(StripGitConfig(text), text)
+		}
+	}
+	return false
+}
+
+var gitAccessKeys = set(`url.insteadof url.pushinsteadof http.extraheader credential.helper remote.url remote.pushurl`)
+
+// ExamineGitData is Examine for a file of a git directory that has been stripped. Git's own
+// files are never evidence, though a branch or a commit's message may look like it.
+func ExamineGitData(file string, content []byte) Evidence {
+	switch dir, base := path.Split(file); {
+	case path.Base(dir) == "hooks":
+		return min(Examine(base+".sh", content), Strong)
+	case strings.Contains(dir, "git-crypt/"):
+		return Examine(file, content)
+	case IsGitLog(file), strings.Contains("/"+dir, "/refs/"), configStart.Match(content), ByName(base) == None:
+		return None
+	default:
+		return Examine(base, content)
+	}
 }
 
 // StripGitConfig returns a configuration without its credentials. All else stays as it was, byte for byte.

@@ -72,7 +72,10 @@ var (
 		.sh .bash .zsh .fish .ps1 .bat .cmd .mk .cmake .sql .tf .proto .html .css .md .rst .adoc .ipynb .patch .diff .snap`)
 	buildFiles       = set(`makefile gnumakefile justfile rakefile dockerfile containerfile jenkinsfile configure build cmakelists.txt`)
 	configExtensions = set(`.json .jsonc .json5 .yaml .yml .toml .ini .cfg .conf .config .cnf .properties .xml .plist .hcl .xcconfig .local .vars .http`)
-	templateWords    = set(`example examples sample template tmpl tpl dist schema`)
+	// productExtensions are those of what a build makes from a source such as token.c, and of pictures and fonts.
+	productExtensions = set(`.o .obj .a .so .lo .la .d .gcno .gcda .dll .exe .pdb .class .jar .pyc .pyo .rlib .rmeta .beam .hi .cmi .cmo .cmx .wasm .node
+		.svg .png .gif .jpg .jpeg .webp .ico .woff .woff2 .ttf .mo .scss .less`)
+	templateWords = set(`example examples sample template tmpl tpl dist schema`)
 	// settingsWords name source files that people keep their own settings in.
 	settingsWords   = set(`config configuration settings local env environment secret secrets credentials creds keys setenv activate postactivate`)
 	suggestiveWords = set(`secret secrets credential credentials creds password passwords passwd pass passphrase token apikey key privatekey tfvars`)
@@ -130,7 +133,7 @@ func nameOf(file string) name {
 		n.class = always
 	case strings.HasPrefix(base, ".env") && !n.source:
 		n.class = variables
-	case n.class == ordinary && (hasAny(words, suggestiveWords) || parent == "secrets" || parent == ".secrets"):
+	case n.class == ordinary && !productExtensions[extension] && (hasAny(words, suggestiveWords) || parent == "secrets" || parent == ".secrets"):
 		n.class = suggestive
 	}
 	if n.source {

@@ -174,7 +174,7 @@ func (e *Engine) provide(j *job) (_ *helper.Sandbox, fill func(*guest.Session) e
 func (j *job) loadFiles() (err error) {
 	if j.files == nil {
 		if j.files, err = snapshot.Load(string(j.run.Folder)); err == nil {
-			j.result.Excluded = j.files.Excluded
+			j.noteLeftOut()
 		}
 	}
 	return err

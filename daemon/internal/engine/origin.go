@@ -14,20 +14,22 @@ import (
 )
 
 // copyFolder fills a new workspace, with the caller's rights.
-func (e *Engine) copyFolder(ctx context.Context, caller Caller, path string, w *workspace.Workspace) error {
-	if !filepath.IsAbs(path) {
-		return fault.Invalid("from", "%.200q is not an absolute path", path)
+func (e *Engine) copyFolder(ctx context.Context, caller Caller, p *rpc.WorkspaceParams, w *workspace.Workspace) error {
+	if !filepath.IsAbs(p.From) {
+		return fault.Invalid("from", "%.200q is not an absolute path", p.From)
 	}
+	path := filepath.Clean(p.From)
+	filter := fstree.Filter{Include: p.Include, Exclude: p.Exclude, AllowSecrets: p.AllowSecretPaths, KeepDerived: true, Project: true}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer e.janitor.Wake() // for the contents that only the copying needed
-	source, err := e.openFolder(ctx, caller, filepath.Clean(path))
+	source, err := e.openFolder(ctx, caller, path)
 	if err == nil {
 		defer source.Close()
-		err = w.CopyFrom(ctx, filepath.Clean(path), source)
+		err = w.CopyFrom(ctx, path, source, filter)
 	}
 	if _, denied := errors.AsType[fstree.DeniedError](err); denied {
-		return fault.From(err, rpc.CodePathDenied, outsideRootsHint)
+		return deniedDirectory(err)
 	} else if err != nil {
 		return fault.From(err, rpc.CodeSnapshotFailed, "check the folder, and that you can read all in it")
 	}

@@ -34,7 +34,7 @@ func (e *Engine) snapshot(ctx context.Context, caller Caller, j *job) {
 	}
 	failure := fault.From(err, rpc.CodeSnapshotFailed, hint)
 	if _, denied := errors.AsType[fstree.DeniedError](err); denied {
-		failure = fault.From(err, rpc.CodePathDenied, outsideRootsHint)
+		failure = deniedDirectory(err)
 	}
 	if failure.Code == rpc.CodePathDenied {
 		j.state.PolicyDecision = policy.Refuse(j.state.PolicyDecision, failure)
@@ -46,9 +46,26 @@ func (e *Engine) snapshot(ctx context.Context, caller Caller, j *job) {
 	j.setupFailed(rpc.StatusSetupFailed, failure)
 }
 
+// deniedDirectory explains a fstree.DeniedError.
+func deniedDirectory(err error) *rpc.Error {
+	if errors.Is(err, fstree.ErrHome) {
+		return fault.From(err, rpc.CodePathDenied, "name a project's directory, or name what to copy with include")
+	}
+	return fault.From(err, rpc.CodePathDenied, outsideRootsHint)
+}
+
 func (j *job) noteSnapshot() {
 	j.state.SnapshotSHA256 = j.files.Hash()
-	j.result.Replay.WorkspaceSnapshotSHA256, j.result.Excluded = j.state.SnapshotSHA256, j.files.Excluded
+	j.result.Replay.WorkspaceSnapshotSHA256 = j.state.SnapshotSHA256
+	j.noteLeftOut()
+}
+
+// noteLeftOut says in the result what the job does not see. In a persistent workspace it sees all, whatever the snapshot lacks.
+func (j *job) noteLeftOut() {
+	j.result.Excluded = j.files.Excluded
+	if !j.inPlace() {
+		j.result.Withheld = j.files.Withheld[:min(len(j.files.Withheld), fstree.MaxExcluded)]
+	}
 }
 
 func filterOf(w *rpc.Workspace) fstree.Filter {
@@ -68,6 +85,7 @@ func (e *Engine) takeSnapshot(ctx context.Context, caller Caller, j *job) (err e
 		o.Source, err = e.openFolder(ctx, caller, w.Path)
 		o.CacheKey, o.Overlay = w.Path, w.Files
 		o.Filter = filterOf(w)
+		o.Filter.Project = true
 	default:
 		o.Overlay = w.Files
 	}

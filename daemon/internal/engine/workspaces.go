@@ -29,6 +29,9 @@ func inWorkspace[R any](ctx context.Context, e *Engine, caller Caller, id rpc.Wo
 
 // checkSettings refuses those that no job could run under.
 func (e *Engine) checkSettings(ctx context.Context, p *rpc.WorkspaceParams) error {
+	if err := request.NormalizeCopy(p); err != nil {
+		return err
+	}
 	c, s := e.Config(), &p.WorkspaceSettings
 	if err := cmp.Or(policy.MayWrite(c), workspace.CheckOwn(s, c.Workspaces.MaxQuotaMB), workspace.CheckSSH(p.SSHKey, s.SSHKnownHosts)); err != nil {
 		return err
@@ -70,7 +73,7 @@ func (e *Engine) CreateWorkspace(ctx context.Context, caller Caller, p *rpc.Work
 		if err := w.SetKey(p.SSHKey); err != nil || p.From == "" {
 			return err
 		}
-		return e.copyFolder(ctx, caller, p.From, w)
+		return e.copyFolder(ctx, caller, p, w)
 	})
 }
 

@@ -51,7 +51,7 @@ func mostBytes(r *rpc.RunJobResult) int64 {
 		return math.MaxInt64
 	}
 	size := fixedBytes + escaped*len(r.Command.Cwd)
-	for _, list := range [...][]string{r.Command.Argv, r.Excluded, r.PolicyDecision.Messages} {
+	for _, list := range [...][]string{r.Command.Argv, r.Excluded, r.Withheld, r.PolicyDecision.Messages} {
 		for _, text := range list {
 			size += itemBytes + escaped*len(text)
 		}
@@ -68,6 +68,8 @@ func shrinkLists(r *rpc.RunJobResult, maxBytes int64) (room int64, err error) {
 			return room, err
 		case len(r.Excluded) > 0:
 			r.Excluded = r.Excluded[:len(r.Excluded)/2]
+		case len(r.Withheld) > 0:
+			r.Withheld = r.Withheld[:len(r.Withheld)/2]
 		case len(r.Changes) > 0:
 			r.Changes, r.ChangesTruncated = r.Changes[:len(r.Changes)/2], true
 		case len(r.Network.Allowed)+len(r.Network.Denied) > 0:

@@ -49,6 +49,14 @@ func normalizeWorkspace(w *rpc.Workspace) error {
 	return nil
 }
 
+// NormalizeCopy checks the globs that choose what a new workspace gets of its directory.
+func NormalizeCopy(p *rpc.WorkspaceParams) error {
+	if p.From == "" && len(p.Include)+len(p.Exclude)+len(p.AllowSecretPaths) > 0 {
+		return fault.Invalid("from", "is required with include, exclude and allow_secret_paths")
+	}
+	return first(names("include", &p.Include, glob), names("exclude", &p.Exclude, glob), names("allow_secret_paths", &p.AllowSecretPaths, glob))
+}
+
 func normalizeFiles(w *rpc.Workspace) error {
 	var files map[string]rpc.File
 	if len(w.Files) > 0 {

@@ -41,22 +41,23 @@ var batches = sync.Pool{New: func() any { return new(batch) }}
 // A copier reads a source's files in turn, while its workers hash and store them.
 // It holds one batch more than it has workers.
 type copier struct {
-	keeper   keeper
-	workers  *errgroup.Group
-	filling  *batch
-	room     int64
-	maxBytes int64
+	keeper    keeper
+	inspector *inspector
+	workers   *errgroup.Group
+	filling   *batch
+	room      int64
+	maxBytes  int64
 }
 
 // copyFiles stores files from o.Source, as long as they fit into room bytes.
-func copyFiles(ctx context.Context, o *Options, to keeper, files []*fstree.Entry, room int64) error {
+func copyFiles(ctx context.Context, o *Options, to keeper, in *inspector, files []*fstree.Entry, room int64) error {
 	paths := make([]string, len(files))
 	for i, e := range files {
 		paths[i] = e.Path
 	}
 	workers, ctx := errgroup.WithContext(ctx)
 	workers.SetLimit(workerCount())
-	c := copier{keeper: to, workers: workers, room: room, maxBytes: o.MaxBytes}
+	c := copier{keeper: to, inspector: in, workers: workers, room: room, maxBytes: o.MaxBytes}
 	err := o.Source.ReadEach(paths, func(i int, content io.Reader) error {
 		return c.copy(files[i], Cancellable(ctx, content))
 	})
@@ -104,7 +105,7 @@ func (c *copier) copy(e *fstree.Entry, content io.Reader) error {
 		}
 		return &fs.PathError{Op: "read", Path: e.Path, Err: err}
 	default:
-		if err := c.keeper.put(e, struct{ io.Reader }{io.MultiReader(bytes.NewReader(start), content)}); err != nil {
+		if err := c.putLarge(e, start, content); err != nil {
 			return err
 		}
 	}
@@ -115,6 +116,33 @@ func (c *copier) copy(e *fstree.Entry, content io.Reader) error {
 		c.dispatch()
 	}
 	return nil
+}
+
+// putSmall stores a file that is in memory, unless the inspector keeps it out.
+func (c *copier) putSmall(e *fstree.Entry, content []byte) error {
+	content, admitted := c.inspector.admit(e, content)
+	if !admitted {
+		return nil
+	}
+	return c.keeper.putBytes(e, content)
+}
+
+// putLarge is putSmall for a file of which only the start has been read.
+func (c *copier) putLarge(e *fstree.Entry, start []byte, rest io.Reader) error {
+	all := struct{ io.Reader }{io.MultiReader(bytes.NewReader(start), rest)}
+	if c.inspector.needsWhole(e, start) {
+		whole, err := io.ReadAll(io.LimitReader(all, maxWhole+1))
+		if err == nil {
+			err = c.putSmall(e, whole)
+		}
+		if err != nil {
+			return err
+		}
+	} else if _, admitted := c.inspector.admit(e, start); admitted {
+		return c.keeper.put(e, all)
+	}
+	_, err := io.Copy(io.Discard, rest) // A connection must stay in step.
+	return err
 }
 
 // readStart reads until buffer is full. Unlike io.ReadFull, it keeps the end of a
@@ -138,10 +166,11 @@ func (c *copier) dispatch() {
 	c.workers.Go(func() error {
 		data := b.data[:b.used]
 		for _, e := range b.files {
-			if err := c.keeper.putBytes(e, data[:e.Size]); err != nil {
+			content := data[:e.Size]
+			data = data[e.Size:]
+			if err := c.putSmall(e, content); err != nil {
 				return err
 			}
-			data = data[e.Size:]
 		}
 		clear(b.files)
 		b.files, b.used = b.files[:0], 0

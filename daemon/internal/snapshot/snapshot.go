@@ -15,6 +15,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/gitrepo"
 )
 
 const (
@@ -29,6 +30,8 @@ type Snapshot struct {
 	Entries []fstree.Entry
 	// Excluded lists what the default rules left out.
 	Excluded []string
+	// Withheld lists the credentials among those, without a bound, and the git configurations that have lost theirs.
+	Withheld []string
 	// Added is about how many bytes taking it added to the content store.
 	Added int64
 	// Written are the paths of the objects that taking it added there.
@@ -59,6 +62,7 @@ type manifest struct {
 	// Tree is the root's object in the content store, or empty beside a snapshot/ folder.
 	Tree     string   `json:"tree,omitzero"`
 	Excluded []string `json:"excluded"`
+	Withheld []string `json:"withheld,omitzero"`
 	// Modes says that the permissions in snapshot/ are those of the input. Format 1 kept only the executable bit.
 	Modes bool `json:"modes,omitzero"`
 }
@@ -72,7 +76,7 @@ func load(c *content, runDir string) (*Snapshot, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Snapshot{Excluded: m.Excluded}
+	s := &Snapshot{Excluded: m.Excluded, Withheld: m.Withheld}
 	if m.Tree == "" {
 		s.files, s.Entries, err = loadFolder(filepath.Join(runDir, folderName), m.Modes)
 	} else {
@@ -157,6 +161,11 @@ func (s *Snapshot) Open(e *fstree.Entry) (io.ReadCloser, error) {
 // List implements fstree.Source, so that a replay can take a snapshot of a snapshot.
 func (s *Snapshot) List(fstree.Filter) (fstree.Listing, error) {
 	return fstree.Listing{Entries: append([]fstree.Entry(nil), s.Entries...), Excluded: s.Excluded}, nil
+}
+
+// GitStatus implements fstree.Source. A snapshot has been judged already, and lies in no repository.
+func (*Snapshot) GitStatus(paths []string) ([]gitrepo.Status, error) {
+	return make([]gitrepo.Status, len(paths)), nil
 }
 
 // ReadEach implements fstree.Source.

@@ -119,7 +119,7 @@ func TestTheStatCacheDistrustsAFreshFile(t *testing.T) {
 	entry := func(path string, age time.Duration) fstree.Entry {
 		return fstree.Entry{Path: path, Kind: fstree.File, Mode: 0o644, Stamp: fstree.Stamp{CTime: now.Add(-age).UnixNano()}}
 	}
-	loadStatCache(c, "key", now.Add(-settleTime)).save([]fstree.Entry{entry("fresh", time.Millisecond), entry("old", time.Second), entry("whole second", 5e8)})
+	loadStatCache(c, "key", now.Add(-settleTime)).save([]fstree.Entry{entry("fresh", time.Millisecond), entry("old", time.Second), entry("whole second", 5e8)}, nil)
 	if known := must(fstree.Decode(loadStatCache(c, "key", now).base)); len(known) != 1 || known[0].Path != "old" {
 		t.Errorf("remembered %+v", known)
 	}

@@ -5,8 +5,11 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"hash/crc32"
+	"iter"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
@@ -31,7 +34,7 @@ const (
 //
 // So that an edit does not rewrite it all, it is two files of sorted entries. The
 // base is seldom written. The recent one has a header, then what differs from the
-// base, where the zero hash takes an entry back.
+// base, where the zero hash takes an entry back. A file has no target, so that field keeps its Note.
 type statCache struct {
 	content *content
 	path    string // empty to remember nothing
@@ -88,17 +91,23 @@ func (c *statCache) hasAny(objects map[fstree.Hash]bool) bool {
 	return false
 }
 
-// recall sets the hash that a file or folder had last time, if the store still has
-// that object and the file has not changed. Calls must come in the order of fstree.Compare.
+// recall sets the note that a file had last time if it has not changed, and its hash or a directory's if
+// the store still has that object. Calls must come in the order of fstree.Compare.
 func (c *statCache) recall(e *fstree.Entry) bool {
 	known := c.inRecent.seek(e.Path)
 	if known == nil {
 		known = c.inBase.seek(e.Path)
 	}
-	if known == nil || known.Kind != e.Kind || known.Hash == (fstree.Hash{}) {
+	if known == nil || known.Kind != e.Kind {
 		return false
 	}
 	if e.Kind == fstree.File && (known.Stamp != e.Stamp || known.Size != e.Size || known.MTime != e.MTime) {
+		return false
+	}
+	if len(known.Target) == 1 && strings.Contains(notes, known.Target) {
+		e.Note = known.Target[0]
+	}
+	if known.Hash == (fstree.Hash{}) {
 		return false
 	}
 	// A folder's object is looked for later, when its size is known.
@@ -109,18 +118,17 @@ func (c *statCache) recall(e *fstree.Entry) bool {
 	return true
 }
 
-// save remembers a snapshot, all of whose objects are in the store.
-func (c *statCache) save(entries []fstree.Entry) {
+// save remembers a snapshot, all of whose objects are in the store, and the evidence against the files that it has withheld.
+func (c *statCache) save(stored, withheld []fstree.Entry) {
 	if c.path == "" {
 		return
 	}
+	entries := c.remembered(stored, withheld)
 	changes, few := c.changes(entries, min(maxRecent, len(c.base)/2))
 	if !few {
 		base := make([]byte, 0, len(c.base))
-		for i := range entries {
-			if kept, ok := c.remembered(&entries[i]); ok {
-				base = kept.Append(base)
-			}
+		for e := range entries {
+			base = e.Append(base)
 		}
 		if atomicfile.Write(c.path, base) != nil {
 			return
@@ -133,32 +141,54 @@ func (c *statCache) save(entries []fstree.Entry) {
 	}
 }
 
-// remembered returns what the cache is to hold of e, if anything.
-func (c *statCache) remembered(e *fstree.Entry) (fstree.Entry, bool) {
-	if e.Kind == fstree.Dir {
-		return fstree.Entry{Path: e.Path, Kind: fstree.Dir, Mode: fstree.UsualMode(fstree.Dir, false), Hash: e.Hash}, true
+// remembered yields, in order, what the cache is to hold. Each entry is valid until the next.
+func (c *statCache) remembered(stored, withheld []fstree.Entry) iter.Seq[*fstree.Entry] {
+	withheld = slices.DeleteFunc(withheld, func(e fstree.Entry) bool { return e.Note == 0 })
+	slices.SortFunc(withheld, func(a, b fstree.Entry) int { return fstree.Compare(a.Path, b.Path) })
+	return func(yield func(*fstree.Entry) bool) {
+		var e fstree.Entry
+		for stored, withheld := stored, withheld; len(stored)+len(withheld) > 0; {
+			if len(withheld) > 0 && (len(stored) == 0 || fstree.Compare(withheld[0].Path, stored[0].Path) < 0) {
+				e, withheld = withheld[0], withheld[1:]
+				e.Hash = fstree.Hash{}
+			} else {
+				e, stored = stored[0], stored[1:]
+			}
+			switch {
+			case e.Kind == fstree.Dir:
+				e = fstree.Entry{Path: e.Path, Kind: fstree.Dir, Mode: fstree.UsualMode(fstree.Dir, false), Hash: e.Hash}
+			case !e.HasContent() || !e.Stamp.Settled(c.settled):
+				continue
+			case e.Note != 0:
+				e.Target, e.Note = notes[e.Note:][:1], 0
+			}
+			if !yield(&e) {
+				return
+			}
+		}
 	}
-	return *e, e.Kind == fstree.File && e.Stamp.Settled(c.settled)
 }
+
+// notes has each Note at its own offset, which spares making a string for every file.
+const notes = "\x00\x01\x02\x03\x04\x05"
 
 // changes encodes how entries differ from the base, if that takes at most limit bytes.
 // What they lack is taken back, since nobody has looked whether its object is still there.
-func (c *statCache) changes(entries []fstree.Entry, limit int) (changes []byte, few bool) {
+func (c *statCache) changes(entries iter.Seq[*fstree.Entry], limit int) (changes []byte, few bool) {
 	base := newCursor(c.base)
 	takeBack := func() {
 		changes = (&fstree.Entry{Path: base.at.Path, Kind: base.at.Kind}).Append(changes)
 		base.next()
 	}
-	for i := 0; i < len(entries) && len(changes) <= limit; i++ {
-		kept, ok := c.remembered(&entries[i])
-		if !ok {
-			continue
+	for kept := range entries {
+		if len(changes) > limit {
+			break
 		}
 		for base.before(kept.Path) {
 			takeBack()
 		}
 		listed := base.ok && base.at.Path == kept.Path
-		if !listed || base.at != kept {
+		if !listed || base.at != *kept {
 			changes = kept.Append(changes)
 		}
 		if listed {

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/daemon/internal/credential"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -50,6 +51,9 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 	if o.SelfContained {
 		o.CacheKey = ""
 	}
+	if o.Filter.Project && o.CacheKey != "" {
+		o.CacheKey = "examined under the rules " + credential.Rules + ": " + o.CacheKey
+	}
 	loaded := make(chan *statCache, 1)
 	go func() { loaded <- loadStatCache(content, o.CacheKey, settled) }() // while the source lists
 	var listing fstree.Listing
@@ -61,6 +65,9 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 		return nil, err
 	}
 	s := &Snapshot{Excluded: listing.Excluded, settled: settled}
+	if replayed, ok := o.Source.(*Snapshot); ok {
+		s.Withheld = replayed.Withheld
+	}
 	if s.Entries, err = overlay(listing.Entries, o.Overlay, time.Now()); err != nil {
 		return nil, err
 	}
@@ -76,49 +83,70 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 		defer unlock()
 		s.files = content
 	}
-	if err = s.putFiles(ctx, &o, cache); err == nil {
+	withheld, err := s.putFiles(ctx, &o, cache)
+	if err == nil {
 		err = s.record(o.RunDir)
 	}
 	if err != nil {
 		return nil, errors.Join(err, s.Close(), fstree.Remove(filepath.Join(o.RunDir, folderName)))
 	}
 	s.Added, s.Written = content.added, content.written
-	cache.save(s.Entries)
+	cache.save(s.Entries, withheld)
 	return s, nil
 }
 
 // putFiles gives each file its hash, and reads and stores those that the cache does not know.
-func (s *Snapshot) putFiles(ctx context.Context, o *Options, cache *statCache) error {
-	room := o.MaxBytes
+// It returns the entries that it has withheld.
+func (s *Snapshot) putFiles(ctx context.Context, o *Options, cache *statCache) (withheld []fstree.Entry, err error) {
 	for i := range s.Entries {
 		e := &s.Entries[i]
-		e.Hash = fstree.Hash{} // The source's word for it counts for nothing.
+		e.Hash, e.Note = fstree.Hash{}, 0 // The source's word for them counts for nothing.
 		e.Mode &= fstree.Copied
-		if e.HasContent() {
+		if _, given := o.Overlay[e.Path]; !given && (e.Kind == fstree.Dir || e.HasContent()) {
+			cache.recall(e)
+		}
+	}
+	in := newInspector(o, s.Entries)
+	if s.Entries, err = in.judge(s.Entries); err != nil {
+		return nil, err
+	}
+	if err := s.putOverlay(o); err != nil {
+		return nil, err
+	}
+	// A file needs another round if it has vanished under its first name, or if git had to be asked about it.
+	for unread, room := s.unread(o.MaxBytes); len(unread) > 0; unread, room = s.unread(o.MaxBytes) {
+		if err := copyFiles(ctx, o, s.files, in, unread, room); err != nil {
+			return nil, err
+		}
+		s.Entries = fstree.Without(s.Entries, func(e *fstree.Entry) bool { return e.Kind == vanished })
+		if s.Entries, err = in.judge(s.Entries); err != nil {
+			return nil, err
+		}
+	}
+	s.completeLinks()
+	if in == nil {
+		return nil, nil
+	}
+	in.report(s)
+	return in.withheld, in.markAbsent(s)
+}
+
+// putOverlay stores the request's own files, once it is known that the whole tree fits.
+func (s *Snapshot) putOverlay(o *Options) error {
+	room := o.MaxBytes
+	for i := range s.Entries {
+		if e := &s.Entries[i]; e.HasContent() {
 			room -= min(e.Size, o.MaxBytes+1)
 		}
 		if room < 0 {
 			return &TooLargeError{o.MaxBytes}
 		}
 	}
-	for i := range s.Entries {
-		e := &s.Entries[i]
-		if file, given := o.Overlay[e.Path]; given {
-			if err := s.files.putBytes(e, file.Content); err != nil {
-				return err
-			}
-		} else if e.Kind == fstree.Dir || e.HasContent() {
-			cache.recall(e)
-		}
-	}
-	// A file that has vanished under its first name is read under its next, in another round.
-	for unread, room := s.unread(o.MaxBytes); len(unread) > 0; unread, room = s.unread(o.MaxBytes) {
-		if err := copyFiles(ctx, o, s.files, unread, room); err != nil {
+	for path, file := range o.Overlay {
+		if err := s.files.putBytes(s.Find(path), file.Content); err != nil {
 			return err
 		}
-		s.Entries = fstree.Without(s.Entries, func(e *fstree.Entry) bool { return e.Kind == vanished })
 	}
-	s.completeLinks()
 	return nil
 }
 
@@ -156,7 +184,7 @@ func (s *Snapshot) record(runDir string) (err error) {
 	if s.hash = <-hashed; err != nil {
 		return err
 	}
-	m := manifest{SHA256: s.hash, Excluded: s.Excluded}
+	m := manifest{SHA256: s.hash, Excluded: s.Excluded, Withheld: s.Withheld}
 	if s.Root != (fstree.Hash{}) {
 		m.Tree = s.Root.String()
 	} else {

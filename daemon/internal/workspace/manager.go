@@ -53,6 +53,8 @@ type Record struct {
 	Volume helper.VolumeID `json:"volume,omitzero"`
 	// Source is the folder that it was copied from, if any.
 	Source string `json:"source,omitzero"`
+	// Withheld are the first of the credentials that the copy lacks.
+	Withheld []string `json:"withheld,omitzero"`
 }
 
 func (m *Manager) folder(caller store.Caller) string {

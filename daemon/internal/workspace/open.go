@@ -161,7 +161,7 @@ func (w *Workspace) describe() (*rpc.WorkspaceInfo, error) {
 	checkpoints, err := w.checkpoints()
 	info := &rpc.WorkspaceInfo{
 		WorkspaceSummary: w.summary(w.ID),
-		From:             w.Source, Quota: "watched", Checkpoints: checkpoints,
+		From:             w.Source, Withheld: w.Withheld, Quota: "watched", Checkpoints: checkpoints,
 	}
 	w.describeKey(info)
 	if w.Volume != "" {

@@ -29,9 +29,9 @@ func (w *Workspace) origin(name string) string { return filepath.Join(w.dir, ori
 // ChangesDir holds the new contents of the latest Changes.
 func (w *Workspace) ChangesDir() string { return w.origin(changes.Folder) }
 
-// CopyFrom fills a new workspace with all of a folder but its secrets. The content store must be held until Create has returned.
-func (w *Workspace) CopyFrom(ctx context.Context, path string, source fstree.Source) error {
-	all, err := w.take(ctx, seenName, snapshot.Options{Source: source, Filter: fstree.Filter{KeepDerived: true}, CacheKey: path, MaxBytes: w.quota()})
+// CopyFrom fills a new workspace with what a filter selects of a directory. The content store must be held until Create has returned.
+func (w *Workspace) CopyFrom(ctx context.Context, path string, source fstree.Source, filter fstree.Filter) error {
+	all, err := w.take(ctx, seenName, snapshot.Options{Source: source, Filter: filter, CacheKey: path, MaxBytes: w.quota()})
 	if err == nil {
 		err = w.Explain(fill(ctx, fstree.Writer{Root: w.Top, Room: fstree.Unbounded}, all.Entries, all.ReadEach), "the folder does not fit")
 	}
@@ -41,7 +41,7 @@ func (w *Workspace) CopyFrom(ctx context.Context, path string, source fstree.Sou
 	if err != nil {
 		return err
 	}
-	w.Source = path
+	w.Source, w.Withheld = path, all.Withheld[:min(len(all.Withheld), fstree.MaxExcluded)]
 	if err := sys.Syncfs(w.Root.FD()); err != nil {
 		return err
 	}

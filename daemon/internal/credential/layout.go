@@ -1,0 +1,113 @@
+package credential
+
+import (
+	"strings"
+
+	"github.com/agent-runner/agent-runner/internal/fstree"
+)
+
+// A Zone is a kind of directory, which decides how the files beneath it are examined.
+type Zone uint8
+
+// The zones.
+const (
+	// Project is all that the user writes.
+	Project Zone = iota
+	// A Cache is written by a tool, so neither a file's permissions nor Weak evidence count there.
+	Cache
+	// Packages are other people's published code, whose keys are test data. Only the secret paths count there.
+	Packages
+	// GitData is a git directory, whose files come without their credentials.
+	GitData
+	// GitObjects is the part of a git directory that holds the history, which comes as it is.
+	GitObjects
+)
+
+// packageDirs are the names of directories, alone or after their parent's, into which package managers install.
+var packageDirs = set(`node_modules bower_components jspm_packages site-packages dist-packages __pypackages__ __pycache__ .eggs .pnpm-store
+	.yarn/cache .yarn/unplugged .yarn/releases vendor/bundle vendor/cache .terraform/providers .terraform/modules .m2/repository .gradle/caches
+	.gradle/wrapper .cargo/registry .nuget/packages .build/checkouts Carthage/Checkouts .pub-cache`)
+
+// packageMarkers are the files by which a directory of a more common name is known for one of those.
+var packageMarkers = map[string][]string{"vendor": {"modules.txt", "autoload.php"}, "Pods": {"Manifest.lock"}, "mod": {"cache/download"}}
+
+// A Layout tells the zones of a tree's files. It is not safe for concurrent use.
+type Layout struct {
+	entries []fstree.Entry
+	dirs    map[string]place
+	// lastDir saves a look-up for all but the first file of a directory.
+	lastDir   string
+	lastPlace place
+}
+
+type place struct {
+	zone Zone
+	// venv is the virtual environment of Python that the directory is or lies in, with a slash at its end.
+	venv string
+}
+
+// NewLayout returns the Layout of entries, which must not change while it is in use.
+func NewLayout(entries []fstree.Entry) *Layout {
+	l := &Layout{entries: entries, dirs: map[string]place{}}
+	if l.isGitDir("") {
+		l.lastPlace.zone = GitData
+	}
+	l.dirs[""] = l.lastPlace
+	return l
+}
+
+// Of returns a file's zone, and the name to examine it by. That is its path, less
+// a virtual environment's, which people also call .env.
+func (l *Layout) Of(path string) (_ Zone, name string) {
+	if dir, _ := fstree.Split(path); dir != l.lastDir {
+		l.lastDir, l.lastPlace = dir, l.placeOf(dir)
+	}
+	return l.lastPlace.zone, path[len(l.lastPlace.venv):]
+}
+
+func (l *Layout) placeOf(dir string) place {
+	p, known := l.dirs[dir]
+	if known {
+		return p
+	}
+	parent, name := fstree.Split(dir)
+	_, parentName := fstree.Split(parent)
+	switch p = l.placeOf(parent); {
+	case p.zone == GitObjects:
+	case p.zone == GitData:
+		if name == "objects" && (parentName == "lfs" || parentName == "annex" || l.holds(parent, "HEAD")) {
+			p.zone = GitObjects
+		}
+	case name == ".git":
+		p.zone = GitData
+	case fstree.IsSecret(name) && !l.holds(dir, fstree.VenvMarker):
+		p.zone = Project
+	case p.zone == Packages:
+	case l.isGitDir(dir):
+		p.zone = GitData
+	case packageDirs[name], packageDirs[parentName+"/"+name], l.holds(dir, packageMarkers[name]...),
+		parentName == "lib" && strings.HasPrefix(name, "python3."):
+		p.zone = Packages
+	case l.holds(dir, fstree.VenvMarker):
+		p.venv = dir + "/"
+	case l.holds(dir, fstree.CacheTag):
+		p.zone = Cache
+	}
+	l.dirs[dir] = p
+	return p
+}
+
+// isGitDir recognises a bare repository as git does.
+func (l *Layout) isGitDir(dir string) bool {
+	return l.holds(dir, "HEAD") && l.holds(dir, "objects") && l.holds(dir, "refs")
+}
+
+// holds reports whether dir has any of the names.
+func (l *Layout) holds(dir string, names ...string) bool {
+	for _, name := range names {
+		if _, found := fstree.Find(l.entries, fstree.Join(dir, name)); found {
+			return true
+		}
+	}
+	return false
+}
