@@ -93,7 +93,7 @@ type ReadArtifactParams struct {
 // ReadChangeParams are those of job.read_change.
 type ReadChangeParams struct {
 	JobID JobID `json:"job_id"`
-	// SHA256 is that of a FileChange's After.
+	// SHA256 is that of a FileChange's Before or After.
 	SHA256 string `json:"sha256"`
 	Offset int64  `json:"offset,omitzero"`
 	Length int64  `json:"length,omitzero"`
@@ -112,6 +112,8 @@ type ChangeSet struct {
 	Files  []FileChange `json:"files"`
 	// Directories are those that were made or removed, or whose permissions changed.
 	Directories []FileChange `json:"directories,omitzero"`
+	// Moved are the deletions that seem to be moves into a path that is left out. They are not in Files, since they would lose the file.
+	Moved []Move `json:"moved,omitzero"`
 	// LeftOut counts the changes that are never kept: those to secrets and
 	// version control data, and new files in caches.
 	LeftOut int `json:"left_out"`
@@ -119,6 +121,12 @@ type ChangeSet struct {
 	LeftOutPaths []string `json:"left_out_paths"`
 	// Incomplete, unless empty, says why Files lacks other changes.
 	Incomplete string `json:"incomplete,omitzero"`
+}
+
+// A Move is the deletion of a file whose content seems to be at the path To now.
+type Move struct {
+	FileChange
+	To string `json:"to"`
 }
 
 // A FileChange is one path, before and after a job. Nil means that nothing was there.
@@ -152,6 +160,7 @@ type Diff struct {
 	// Patch is in the format of git diff --binary.
 	Patch string `json:"patch"`
 	// The rest is as in the ChangeSet.
+	Moved        []Move   `json:"moved,omitzero"`
 	LeftOut      int      `json:"left_out"`
 	LeftOutPaths []string `json:"left_out_paths"`
 	Incomplete   string   `json:"incomplete,omitzero"`

@@ -1,6 +1,6 @@
 // Package changes records what a job did to its workspace, and renders it as a patch.
 //
-// A run's changes/ folder has changes.json, an rpc.ChangeSet, and the new
+// A run's changes/ directory has changes.json, an rpc.ChangeSet, and the new
 // contents under their SHA-256. The old contents are in the snapshot.
 package changes
 
@@ -98,7 +98,10 @@ func List(scan *guestproto.Scan, before *snapshot.Snapshot) (list []rpc.Change, 
 
 // Keep fetches the changed files into dir, which it makes only if there are any changes.
 func Keep(contents fstree.Contents, scan *guestproto.Scan, before *snapshot.Snapshot, dir string) error {
-	k := keeper{dir: dir, room: MaxBytes, before: before}
+	return newKeeper(before, dir).keep(contents, scan)
+}
+
+func (k *keeper) keep(contents fstree.Contents, scan *guestproto.Scan) error {
 	if scan.MoreChanges {
 		k.set.Incomplete = fmt.Sprintf("more than %d files changed, or a directory is unreadable or too deep", guestproto.MaxChanges)
 	}
@@ -113,11 +116,11 @@ func Keep(contents fstree.Contents, scan *guestproto.Scan, before *snapshot.Snap
 	if err := k.findMoves(contents); err != nil {
 		return err
 	}
-	if len(k.set.Files)+len(k.set.Directories) == 0 && k.set.LeftOut == 0 && k.set.Incomplete == "" {
+	if len(k.set.Files)+len(k.set.Directories)+len(k.set.Moved) == 0 && k.set.LeftOut == 0 && k.set.Incomplete == "" {
 		return nil
 	}
 	slices.SortFunc(k.set.Files, func(a, b rpc.FileChange) int { return strings.Compare(a.ExactPath(), b.ExactPath()) })
-	return atomicfile.WriteJSON(filepath.Join(dir, setName), &k.set)
+	return atomicfile.WriteJSON(filepath.Join(k.dir, setName), &k.set)
 }
 
 type keeper struct {
@@ -127,6 +130,11 @@ type keeper struct {
 	room    int64
 	wanted  []*fstree.Entry
 	leftOut []*fstree.Entry
+	lacking []string
+}
+
+func newKeeper(before *snapshot.Snapshot, dir string) *keeper {
+	return &keeper{dir: dir, room: MaxBytes, before: before}
 }
 
 func (k *keeper) consider(f *guestproto.Found) error {
@@ -165,26 +173,8 @@ func (k *keeper) leaveOut(path string, now *fstree.Entry) {
 	}
 }
 
-// findMoves looks for a deleted file among those that are left out. To apply
-// only the deletion of such a move would lose the file.
-func (k *keeper) findMoves(contents fstree.Contents) error {
-	sizes, deleted := map[int64]bool{}, map[string]string{}
-	for _, change := range k.set.Files {
-		if change.After == nil {
-			sizes[change.Before.SizeBytes], deleted[change.Before.SHA256] = true, change.Path
-		}
-	}
-	suspects := slices.DeleteFunc(k.leftOut, func(e *fstree.Entry) bool { return !sizes[e.Size] })
-	return contents.Of(suspects, func(e *fstree.Entry, content io.Reader) error {
-		hash, _, _ := fstree.CopyHashed(io.Discard, content) // The contents meet any error that matters again.
-		if from, moved := deleted[hash.String()]; moved {
-			k.lack(from, fmt.Sprintf("was moved to %q, a cache or secret path, which is not kept", e.Path))
-		}
-		return nil
-	})
-}
-
 func (k *keeper) lack(path, why string) {
+	k.lacking = append(k.lacking, path)
 	if k.set.Incomplete == "" {
 		k.set.Incomplete = fmt.Sprintf("%q %s", path, why)
 	}

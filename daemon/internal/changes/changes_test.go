@@ -179,3 +179,60 @@ func check(err error) {
 		panic(err)
 	}
 }
+
+func text(content string) file { return file{rpc.KindFile, content} }
+
+func TestAMoveIntoAPathThatIsLeftOutIsNoDeletion(t *testing.T) {
+	const source = "import os\nimport sys\nprint(os.getcwd())\nsys.exit(main())\n"
+	for name, c := range map[string]struct {
+		old   string
+		now   files
+		moved bool
+	}{
+		"as it was":          {source, files{"target/b": text(source)}, true},
+		"binary":             {"\x00\x00", files{"target/b": text("\x00\x00")}, true},
+		"with more lines":    {"A=1\n", files{".env": text("A=1\nB=2\n")}, true},
+		"with another value": {"A=1\n", files{".env": text("A=2\n")}, true},
+		"with CRLF":          {source, files{"target/b": text(strings.ReplaceAll(source, "\n", "\r\n"))}, true},
+		"much grown":         {source, files{"node_modules/a": text(source + strings.Repeat("more\n", 1000))}, true},
+		"unrelated":          {source, files{".env": text("A=1\n"), "target/a": text("import os\n")}, false},
+		"in a bundle":        {source, files{"target/all": text(source + strings.Repeat("more\n", 1000))}, false},
+		"also renamed":       {source, files{"b": text(source + "edit\n"), "target/b": text(source)}, false},
+	} {
+		before, after := take(t, files{"a": text(c.old)}.write(t)), take(t, c.now.write(t))
+		set := must(Between(before, after, func(fstree.Change) bool { return false }, t.TempDir()))
+		isDeleted := slices.ContainsFunc(set.Files, func(c rpc.FileChange) bool { return c.Path == "a" })
+		if len(set.Moved) == 1 != c.moved || isDeleted == c.moved || set.Incomplete != "" {
+			t.Errorf("%s: got %+v", name, set)
+		}
+	}
+}
+
+func TestABaselineMovesByWhatWasAppliedAndBack(t *testing.T) {
+	first := take(t, files{"edited": text("1"), "held": text("1"), "link": {rpc.KindSymlink, "a"}, "gone/x": text("1"), "swap": text("1")}.write(t))
+	seen := take(t, files{"edited": text("2"), "held": text("2"), "link": {rpc.KindSymlink, "b"}, "new/y": text("2")}.write(t))
+	set := must(Between(first, seen, func(c fstree.Change) bool { return c.Entry().Path == "held" }, t.TempDir()))
+	b, applied := Baseline{Current: first, Replaced: &snapshot.Snapshot{}, Seen: seen}, all(&set.ChangeSet)
+	move := func(like *snapshot.Snapshot) (differing []string) {
+		current, replaced := b.Move(applied)
+		check(fstree.Check(current))
+		b.Current, b.Replaced = &snapshot.Snapshot{Entries: current}, &snapshot.Snapshot{Entries: replaced}
+		for c := range fstree.Diff(current, like.Entries, fstree.SameHash) {
+			if c.Differs&^fstree.InTime != 0 {
+				differing = append(differing, c.Entry().Path)
+			}
+		}
+		return differing
+	}
+	for range 2 {
+		if got := move(seen); !slices.Equal(got, []string{"held"}) {
+			t.Errorf("after the changes, %q differ", got)
+		}
+	}
+	for i, c := range applied {
+		applied[i].Before, applied[i].After = c.After, c.Before
+	}
+	if got := move(first); got != nil {
+		t.Errorf("after their reversal, %q differ", got)
+	}
+}

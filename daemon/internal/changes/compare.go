@@ -21,25 +21,32 @@ func InPlace(root *fstree.Root, filter fstree.Filter, before *snapshot.Snapshot)
 	return &scan, nil
 }
 
-// Between is Keep and Load for two snapshots. It leaves out what is in a cache, a secret path or hidden, and replaces what dir had.
-func Between(before, after *snapshot.Snapshot, hidden fstree.Globs, dir string) (*rpc.ChangeSet, error) {
+// Between is Keep and Load for two snapshots, and replaces what dir had. It leaves out what is in a cache or a secret path,
+// and what isLeftOut selects. Those changes count against no bound.
+func Between(before, after *snapshot.Snapshot, isLeftOut func(fstree.Change) bool, dir string) (*rpc.WorkspaceChanges, error) {
 	if err := fstree.Remove(dir); err != nil {
 		return nil, err
 	}
 	isTagged := func(dir string) bool {
 		return before.Find(dir+"/"+fstree.CacheTag) != nil || after.Find(dir+"/"+fstree.CacheTag) != nil
 	}
+	k := newKeeper(before, dir)
 	var scan guestproto.Scan
 	for c := range fstree.Diff(before.Entries, after.Entries, fstree.SameHash) {
-		if c.Differs == 0 {
+		if c.Differs&(fstree.InContent|fstree.InMode) == 0 {
 			continue
 		}
 		e := c.Entry()
 		inCache := fstree.InCache(e.Path, isTagged) || e.Kind == fstree.Dir && fstree.InCache(e.Path+"/", isTagged)
-		scan.Note(c, inCache || fstree.IsSecret(e.Path) || hidden.Match(e.Path))
+		switch {
+		case !inCache && !fstree.IsSecret(e.Path) && !isLeftOut(c):
+			scan.Note(c, false)
+		case e.Kind != fstree.Dir:
+			k.leaveOut(e.Path, c.After)
+		}
 	}
-	if err := Keep(after.ReadEach, &scan, before, dir); err != nil {
+	if err := k.keep(after.ReadEach, &scan); err != nil {
 		return nil, err
 	}
-	return Load(dir, &rpc.RunJobResult{})
+	return &rpc.WorkspaceChanges{ChangeSet: k.set, Snapshot: after.Hash(), Lacking: k.lacking}, nil
 }

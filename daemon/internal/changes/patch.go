@@ -30,6 +30,12 @@ const (
 
 var modes = map[rpc.FileKind]string{rpc.KindFile: "100644", rpc.KindExecutable: "100755", rpc.KindSymlink: "120000"}
 
+// Diff returns the changes in dir as a patch, with what that lacks.
+func Diff(set *rpc.ChangeSet, dir string, before *snapshot.Snapshot) (*rpc.Diff, error) {
+	patch, err := Patch(set, dir, before)
+	return &rpc.Diff{Patch: patch, Moved: set.Moved, LeftOut: set.LeftOut, LeftOutPaths: set.LeftOutPaths, Incomplete: set.Incomplete}, err
+}
+
 // Patch renders the changes in dir for git apply. The patch is UTF-8: a file
 // that is not, goes in git's binary form.
 func Patch(set *rpc.ChangeSet, dir string, before *snapshot.Snapshot) (string, error) {

@@ -52,7 +52,7 @@ func (e *Engine) OpenArtifact(ctx context.Context, caller Caller, id rpc.JobID, 
 	return openStored(filepath.Join(run.Path(artifact.Folder), path), fault.New(rpc.CodeNotFound, "job.artifacts lists them", "job %s has no artifact %q", id, path))
 }
 
-// ReadChange returns a part of a changed file's new content.
+// ReadChange returns a part of a changed file's old or new content.
 func (e *Engine) ReadChange(ctx context.Context, caller Caller, p rpc.ReadChangeParams) (*rpc.Chunk, error) {
 	run, _, err := e.find(ctx, caller, p.JobID)
 	if err != nil {
@@ -65,8 +65,23 @@ func (e *Engine) ReadChange(ctx context.Context, caller Caller, p rpc.ReadChange
 	if err != nil {
 		return nil, fault.Invalid("sha256", "want 64 hexadecimal digits")
 	}
-	return readChunk(filepath.Join(run.Path(changes.Folder), hash.String()), p.Offset, p.Length,
-		fault.New(rpc.CodeNotFound, "job.changes lists them", "job %s kept no file with the hash %s", p.JobID, hash))
+	missing := fault.New(rpc.CodeNotFound, "job.changes lists them", "job %s kept no file with the hash %s", p.JobID, hash)
+	openOld := func() (io.ReadCloser, error) {
+		_, set, err := e.changeSet(ctx, caller, p.JobID)
+		if err != nil {
+			return nil, err
+		}
+		before, err := snapshot.Load(string(run.Folder))
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil, missing
+		}
+		if err != nil {
+			return nil, err
+		}
+		defer before.Close() // a content that is open stays so
+		return changes.OpenOld(set, before, hash)
+	}
+	return readChange(filepath.Join(run.Path(changes.Folder), hash.String()), openOld, p.Offset, p.Length, missing)
 }
 
 func openStored(path string, missing *rpc.Error) (*os.File, error) {
@@ -89,15 +104,23 @@ func readChunk(path string, offset, length int64, missing *rpc.Error) (*rpc.Chun
 	return chunkOf(f, offset, length)
 }
 
-func chunkOf(f *os.File, offset, length int64) (*rpc.Chunk, error) {
-	info, err := f.Stat()
+func checkRange(offset, length int64) error {
 	switch {
-	case err != nil:
-		return nil, err
 	case offset < 0:
-		return nil, fault.Invalid("offset", "must not be negative")
+		return fault.Invalid("offset", "must not be negative")
 	case length < 0:
-		return nil, fault.Invalid("length", "must not be negative")
+		return fault.Invalid("length", "must not be negative")
+	}
+	return nil
+}
+
+func chunkOf(f *os.File, offset, length int64) (*rpc.Chunk, error) {
+	if err := checkRange(offset, length); err != nil {
+		return nil, err
+	}
+	info, err := f.Stat()
+	if err != nil {
+		return nil, err
 	}
 	data := make([]byte, max(min(cmp.Or(length, maxChunk), maxChunk, info.Size()-offset), 0))
 	if _, err := f.ReadAt(data, offset); err != nil && !errors.Is(err, io.EOF) {
@@ -142,6 +165,5 @@ func (e *Engine) Diff(ctx context.Context, caller Caller, id rpc.JobID) (*rpc.Di
 		}
 		defer before.Close()
 	}
-	patch, err := changes.Patch(set, run.Path(changes.Folder), before)
-	return &rpc.Diff{Patch: patch, LeftOut: set.LeftOut, LeftOutPaths: set.LeftOutPaths, Incomplete: set.Incomplete}, err
+	return changes.Diff(set, run.Path(changes.Folder), before)
 }

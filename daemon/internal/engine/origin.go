@@ -1,8 +1,10 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"io"
 	"path/filepath"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/changes"
@@ -37,36 +39,64 @@ func (e *Engine) copyFolder(ctx context.Context, caller Caller, p *rpc.Workspace
 }
 
 // WorkspaceChanges says how a workspace differs from the folder that it was copied from.
-func (e *Engine) WorkspaceChanges(ctx context.Context, caller Caller, p *rpc.WorkspaceIDParams) (*rpc.WorkspaceChanges, error) {
+func (e *Engine) WorkspaceChanges(ctx context.Context, caller Caller, p *rpc.CompareParams) (*rpc.WorkspaceChanges, error) {
 	return inWorkspace(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.WorkspaceChanges, error) {
-		return workspace.Changes(ctx, w, func(set *rpc.WorkspaceChanges, _ *snapshot.Snapshot) (*rpc.WorkspaceChanges, error) { return set, nil })
+		return workspace.Changes(ctx, w, p.Ignored, func(set *rpc.WorkspaceChanges, _ *snapshot.Snapshot) (*rpc.WorkspaceChanges, error) { return set, nil })
 	})
 }
 
 // WorkspaceDiff returns the same as a patch.
-func (e *Engine) WorkspaceDiff(ctx context.Context, caller Caller, p *rpc.WorkspaceIDParams) (*rpc.Diff, error) {
+func (e *Engine) WorkspaceDiff(ctx context.Context, caller Caller, p *rpc.CompareParams) (*rpc.Diff, error) {
 	return inWorkspace(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.Diff, error) {
-		return workspace.Changes(ctx, w, func(set *rpc.WorkspaceChanges, before *snapshot.Snapshot) (*rpc.Diff, error) {
-			patch, err := changes.Patch(&set.ChangeSet, w.ChangesDir(), before)
-			return &rpc.Diff{Patch: patch, LeftOut: set.LeftOut, LeftOutPaths: set.LeftOutPaths, Incomplete: set.Incomplete}, err
+		return workspace.Changes(ctx, w, p.Ignored, func(set *rpc.WorkspaceChanges, before *snapshot.Snapshot) (*rpc.Diff, error) {
+			return changes.Diff(&set.ChangeSet, w.ChangesDir(), before)
 		})
 	})
 }
 
-// ReadWorkspaceChange returns a part of a new content of the latest comparison's.
+// ReadWorkspaceChange returns a part of an old or new content of the latest comparison.
 func (e *Engine) ReadWorkspaceChange(ctx context.Context, caller Caller, p *rpc.WorkspaceChangeParams) (*rpc.Chunk, error) {
 	hash, err := fstree.ParseHash(p.SHA256)
 	if err != nil {
 		return nil, fault.Invalid("sha256", "want 64 hexadecimal digits")
 	}
 	return inWorkspace(ctx, e, caller, p.ID, func(w *workspace.Workspace) (*rpc.Chunk, error) {
-		return readChunk(filepath.Join(w.ChangesDir(), hash.String()), p.Offset, p.Length,
+		openOld := func() (io.ReadCloser, error) { return w.OpenOld(hash) }
+		return readChange(filepath.Join(w.ChangesDir(), hash.String()), openOld, p.Offset, p.Length,
 			fault.New(rpc.CodeNotFound, "workspace.changes lists them anew", "the latest changes of %s have no file with the hash %s", p.ID, hash))
 	})
 }
 
+// readChange returns a part of the new content at path or, if there is none, of the old content that openOld finds.
+func readChange(path string, openOld func() (io.ReadCloser, error), offset, length int64, missing *rpc.Error) (*rpc.Chunk, error) {
+	chunk, err := readChunk(path, offset, length, missing)
+	if !errors.Is(err, missing) {
+		return chunk, err
+	}
+	if err := checkRange(offset, length); err != nil {
+		return nil, err
+	}
+	old, err := openOld()
+	if err != nil {
+		return nil, err
+	}
+	if old == nil {
+		return nil, missing
+	}
+	defer old.Close()
+	if _, err := io.CopyN(io.Discard, old, offset); err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	length = min(cmp.Or(length, maxChunk), maxChunk)
+	data, err := io.ReadAll(io.LimitReader(old, length+1))
+	if int64(len(data)) > length {
+		return &rpc.Chunk{Data: data[:length]}, err
+	}
+	return &rpc.Chunk{Data: data, EOF: true}, err
+}
+
 // MarkApplied hears that the folder has those changes.
 func (e *Engine) MarkApplied(ctx context.Context, caller Caller, p *rpc.MarkAppliedParams) error {
-	_, err := inWorkspace(ctx, e, caller, p.ID, func(w *workspace.Workspace) (struct{}, error) { return struct{}{}, w.MarkApplied(ctx, p.Snapshot) })
+	_, err := inWorkspace(ctx, e, caller, p.ID, func(w *workspace.Workspace) (struct{}, error) { return struct{}{}, w.MarkApplied(ctx, p) })
 	return err
 }

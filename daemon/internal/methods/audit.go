@@ -59,6 +59,8 @@ func describe[T any](e *rpc.AuditEntry, value T) {
 		}
 	case *rpc.WorkspaceIDParams:
 		e.Workspace = v.ID
+	case *rpc.CompareParams:
+		e.Workspace = v.ID
 	case *rpc.MarkAppliedParams:
 		e.Workspace = v.ID
 	case *rpc.WorkspaceExecParams:

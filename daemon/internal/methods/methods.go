@@ -98,7 +98,7 @@ var Table = map[string]Method{
 		func(ctx context.Context, c Call, p *rpc.ReadArtifactParams) (*rpc.Chunk, error) {
 			return c.Engine.ReadArtifact(ctx, c.Caller, *p)
 		}),
-	"job.read_change": define("Read a part of a changed file's new content.",
+	"job.read_change": define("Read a part of a changed file's old or new content.",
 		func(ctx context.Context, c Call, p *rpc.ReadChangeParams) (*rpc.Chunk, error) {
 			return c.Engine.ReadChange(ctx, c.Caller, *p)
 		}),

@@ -34,8 +34,8 @@ var workspaceMethods = map[string]Method{
 	"workspace.delete_checkpoint": silent("Remove a checkpoint.", (*engine.Engine).DeleteCheckpoint),
 	"workspace.changes":           plain("Return how a workspace differs from the folder that it was copied from.", (*engine.Engine).WorkspaceChanges),
 	"workspace.diff":              plain("Return the same as a patch for git apply.", (*engine.Engine).WorkspaceDiff),
-	"workspace.read_change":       plain("Read a part of a new content in a workspace's latest changes.", (*engine.Engine).ReadWorkspaceChange),
-	"workspace.mark_applied":      silent("Say that the folder has a workspace's latest changes, so that the next start from there.", (*engine.Engine).MarkApplied),
+	"workspace.read_change":       plain("Read a part of an old or new content in a workspace's latest changes.", (*engine.Engine).ReadWorkspaceChange),
+	"workspace.mark_applied":      silent("Say that the folder has all or some of a workspace's latest changes, so that the next start from there.", (*engine.Engine).MarkApplied),
 	"workspace.fork":              plain("Make a new workspace with another's files and settings.", (*engine.Engine).Fork),
 }
 

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/daemon/internal/durable"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
@@ -32,6 +33,35 @@ func CopyName(from, to string) error {
 		return err
 	}
 	return atomicfile.Replace(filepath.Join(to, manifestName), text, atomicfile.Synced)
+}
+
+// Compose has the directory dir name a tree whose files are all in the content store.
+// The name changes only once the tree is on the disk.
+func Compose(runsDir, dir string, entries []fstree.Entry) error {
+	for i := range entries {
+		if entries[i].Kind == fstree.Dir {
+			entries[i].Hash = fstree.Hash{}
+		}
+	}
+	content := contentOf(runsDir)
+	unlock, err := content.lock(unix.LOCK_SH)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	draft := dir + ".draft"
+	if err := (&Snapshot{Entries: entries, files: content}).record(draft); err != nil {
+		return err
+	}
+	var all durable.Set
+	all.AddAll()
+	if err := all.Sync(draft); err != nil {
+		return err
+	}
+	if err := CopyName(draft, dir); err != nil {
+		return err
+	}
+	return fstree.Remove(draft)
 }
 
 // Recall gives their hashes to the files of a tree that are as the last snapshot of cacheKey

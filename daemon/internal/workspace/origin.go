@@ -3,6 +3,8 @@ package workspace
 import (
 	"context"
 	"errors"
+	"io"
+	"io/fs"
 	"path/filepath"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/changes"
@@ -10,15 +12,18 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/gitrepo"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// A workspace that was copied from a folder has two snapshots in originName: what
-// that folder is known to have, and what the latest comparison saw.
+// A workspace that was copied from a directory has these snapshots in originName. The base is what that directory is
+// known to have, and seen is what the latest comparison saw. The others exist once the base has moved: first is the
+// base as it was copied, and replaced is as in changes.Baseline.
 const (
-	originName         = "origin"
-	baseName, seenName = "base", "seen"
+	originName              = "origin"
+	baseName, seenName      = "base", "seen"
+	firstName, replacedName = "first", "replaced"
 )
 
 // Hidden are the globs of what no method shows, beside the secret paths.
@@ -83,8 +88,17 @@ func (w *Workspace) holdOrigin(ctx context.Context) (release func(), _ error) {
 	return holdDirectory(ctx, w.origin(""))
 }
 
-// Changes compares the workspace with its folder, and returns what use makes of that.
-func Changes[R any](ctx context.Context, w *Workspace, use func(set *rpc.WorkspaceChanges, before *snapshot.Snapshot) (R, error)) (none R, _ error) {
+// loadOrigin returns one of the origin's snapshots, or fallback if that has not been made yet.
+func (w *Workspace) loadOrigin(name string, fallback *snapshot.Snapshot) (*snapshot.Snapshot, error) {
+	s, err := snapshot.LoadCheckpoint(w.runsDir, w.origin(name))
+	if fallback != nil && errors.Is(err, fs.ErrNotExist) {
+		return fallback, nil
+	}
+	return s, err
+}
+
+// Changes compares the workspace with its source directory, but for the ignored paths, and returns what use makes of that.
+func Changes[R any](ctx context.Context, w *Workspace, ignored []string, use func(set *rpc.WorkspaceChanges, before *snapshot.Snapshot) (R, error)) (none R, _ error) {
 	release, err := w.holdOrigin(ctx)
 	if err != nil {
 		return none, err
@@ -93,7 +107,11 @@ func Changes[R any](ctx context.Context, w *Workspace, use func(set *rpc.Workspa
 	if err := w.Whole(); err != nil {
 		return none, err
 	}
-	before, err := snapshot.LoadCheckpoint(w.runsDir, w.origin(baseName))
+	before, err := w.loadOrigin(baseName, nil)
+	if err != nil {
+		return none, err
+	}
+	first, err := w.loadOrigin(firstName, before)
 	if err != nil {
 		return none, err
 	}
@@ -101,27 +119,95 @@ func Changes[R any](ctx context.Context, w *Workspace, use func(set *rpc.Workspa
 	if err != nil {
 		return none, err
 	}
-	set, err := changes.Between(before, now, Hidden, w.ChangesDir())
+	set, err := changes.Between(before, now, w.leavesOut(ignored), w.ChangesDir())
 	if err != nil {
 		return none, err
 	}
-	set.Source = w.Source
-	return use(&rpc.WorkspaceChanges{ChangeSet: *set, Snapshot: now.Hash()}, before)
+	set.Source, set.Applied = w.Source, changes.Applied(&set.ChangeSet, first, before)
+	return use(set, before)
 }
 
-// MarkApplied has later Changes start from the latest, if that has this hash.
-func (w *Workspace) MarkApplied(ctx context.Context, hash string) error {
+// leavesOut selects the hidden paths, the given ones, and the new ones that the workspace's own repositories ignore.
+// A job can rewrite those repositories, so they have no say over a path that the source directory has.
+func (w *Workspace) leavesOut(ignored []string) func(fstree.Change) bool {
+	given := make(map[string]bool, len(ignored))
+	for _, path := range ignored {
+		given[path] = true
+	}
+	repositories := gitrepo.Confined(w.Top.FD())
+	return func(c fstree.Change) bool {
+		e := c.Entry()
+		for path := string([]rune(e.Path)); path != ""; path, _ = fstree.Split(path) {
+			if given[path] {
+				return true
+			}
+		}
+		if fstree.Globs(Hidden).Match(e.Path) {
+			return true
+		}
+		if c.Before != nil {
+			return false
+		}
+		status, _ := repositories.Status(e.Path, e.Kind == fstree.Dir) // a damaged repository ignores nothing
+		return status.Ignored
+	}
+}
+
+// OpenOld returns a content that a path of the latest Changes had before them, or when it was copied. It returns nil if there is none.
+func (w *Workspace) OpenOld(hash fstree.Hash) (io.ReadCloser, error) {
+	set, err := changes.Load(w.ChangesDir(), &rpc.RunJobResult{})
+	if err != nil {
+		return nil, err
+	}
+	for _, name := range []string{baseName, firstName} {
+		s, err := w.loadOrigin(name, &snapshot.Snapshot{})
+		if err != nil {
+			return nil, err
+		}
+		content, err := changes.OpenOld(set, s, hash)
+		if content != nil || err != nil {
+			return content, err
+		}
+	}
+	return nil, nil //nolint:nilnil // as changes.OpenOld
+}
+
+// MarkApplied moves the base by the given changes or, without any, to the latest comparison if that has the given hash.
+func (w *Workspace) MarkApplied(ctx context.Context, p *rpc.MarkAppliedParams) error {
 	release, err := w.holdOrigin(ctx)
 	if err != nil {
 		return err
 	}
 	defer release()
-	seen, err := snapshot.LoadCheckpoint(w.runsDir, w.origin(seenName))
+	releaseStore, err := snapshot.Hold(w.runsDir) // a sweep might miss content on its way from one snapshot to another
 	if err != nil {
 		return err
 	}
-	if seen.Hash() != hash {
+	defer releaseStore()
+	var b changes.Baseline
+	if b.Seen, err = w.loadOrigin(seenName, nil); err != nil {
+		return err
+	}
+	if len(p.Changes) == 0 && b.Seen.Hash() != p.Snapshot {
 		return fault.New(rpc.CodeConflict, "apply its changes again", "the workspace %s has changed, and been compared again, since that snapshot", w.ID)
 	}
-	return w.adoptSeen()
+	if _, err := w.loadOrigin(firstName, nil); errors.Is(err, fs.ErrNotExist) {
+		if err := snapshot.CopyName(w.origin(baseName), w.origin(firstName)); err != nil {
+			return err
+		}
+	}
+	if len(p.Changes) == 0 {
+		return w.adoptSeen()
+	}
+	if b.Current, err = w.loadOrigin(baseName, nil); err != nil {
+		return err
+	}
+	if b.Replaced, err = w.loadOrigin(replacedName, &snapshot.Snapshot{}); err != nil {
+		return err
+	}
+	current, replaced := b.Move(p.Changes)
+	if err := snapshot.Compose(w.runsDir, w.origin(replacedName), replaced); err != nil {
+		return err
+	}
+	return snapshot.Compose(w.runsDir, w.origin(baseName), current)
 }
