@@ -1,0 +1,83 @@
+package diff3
+
+import (
+	"slices"
+	"strings"
+)
+
+// Merge returns base with the edits of both ours and theirs. Where those differ and overlap or touch,
+// the result has both between conflict markers, which carry the two labels.
+func Merge(base, ours, theirs, ourLabel, theirLabel string) (merged string, conflicts int) {
+	lines := split(base)
+	sides := [2][]hunk{hunks(lines, split(ours)), hunks(lines, split(theirs))}
+	newline := "\n"
+	if first, _, found := strings.Cut(ours, "\n"); found && strings.HasSuffix(first, "\r") {
+		newline = "\r\n"
+	}
+	var out []string
+	done := 0
+	for len(sides[0])+len(sides[1]) > 0 {
+		start, end, taken := takeRegion(&sides)
+		out, done = append(out, lines[done:start]...), end
+		a, b := patched(lines, start, end, taken[0]), patched(lines, start, end, taken[1])
+		switch {
+		case len(taken[0]) == 0:
+			out = append(out, b...)
+		case len(taken[1]) == 0, slices.Equal(a, b):
+			out = append(out, a...)
+		default:
+			conflicts++
+			out = append(out, marked(a, b, ourLabel, theirLabel, newline)...)
+		}
+	}
+	return strings.Join(append(out, lines[done:]...), ""), conflicts
+}
+
+// takeRegion removes from sides the first hunk, and all that are joined to it by overlapping or touching.
+func takeRegion(sides *[2][]hunk) (start, end int, taken [2][]hunk) {
+	first := 0
+	if len(sides[0]) == 0 || len(sides[1]) > 0 && sides[1][0].start < sides[0][0].start {
+		first = 1
+	}
+	start = sides[first][0].start
+	end = start
+	for grown := true; grown; {
+		grown = false
+		for i, side := range sides {
+			if len(side) > 0 && side[0].start <= end {
+				taken[i], sides[i] = append(taken[i], side[0]), side[1:]
+				end, grown = max(end, side[0].end), true
+			}
+		}
+	}
+	return start, end, taken
+}
+
+// patched returns the lines of base from start to end, with the edits made.
+func patched(base []string, start, end int, edits []hunk) (lines []string) {
+	for _, h := range edits {
+		lines = append(append(lines, base[start:h.start]...), h.lines...)
+		start = h.end
+	}
+	return append(lines, base[start:end]...)
+}
+
+// marked writes a conflict. The lines with which both sides begin and end stay outside the markers.
+func marked(a, b []string, aLabel, bLabel, newline string) []string {
+	head, tail := 0, 0
+	for head < min(len(a), len(b)) && a[head] == b[head] {
+		head++
+	}
+	for head+tail < min(len(a), len(b)) && a[len(a)-1-tail] == b[len(b)-1-tail] {
+		tail++
+	}
+	middle := func(lines []string) string {
+		text := strings.Join(lines[head:len(lines)-tail], "")
+		if text != "" && !strings.HasSuffix(text, "\n") {
+			text += newline
+		}
+		return text
+	}
+	conflict := "<<<<<<< " + aLabel + newline + middle(a) + "=======" + newline + middle(b) + ">>>>>>> " + bLabel + newline
+	return slices.Concat(a[:head], []string{conflict}, a[len(a)-tail:])
+}
