@@ -7,69 +7,26 @@ import (
 	"io/fs"
 	"maps"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/agent-runner/agent-runner/daemon"
+	"github.com/agent-runner/agent-runner/internal/fstree/fstreetest"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// A disk is an ext4 of the test's own, on a loop device.
-type disk struct{ image, dir string }
+// A disk holds a store.
+type disk struct{ *fstreetest.Disk }
 
 func newDisk(t *testing.T) *disk {
 	t.Helper()
-	if os.Geteuid() != 0 {
-		t.Skip("mounts a file system, which needs root")
-	}
 	t.Parallel()
-	home := t.TempDir()
-	d := &disk{home + "/image", home + "/mount"}
-	check(t, os.Mkdir(d.dir, 0o700))
-	if out, err := exec.Command("mkfs.ext4", "-q", "-b", "4096", "-E", "lazy_journal_init,nodiscard", d.image, "32M").CombinedOutput(); err != nil {
-		t.Skipf("cannot make a file system: %v: %s", err, out)
-	}
-	if err := d.mount(); err != nil {
-		t.Skip(err)
-	}
-	t.Cleanup(func() { check(t, unix.Unmount(d.dir, unix.MNT_DETACH)) })
-	return d
+	return &disk{fstreetest.NewDisk(t)}
 }
 
-// mount leaves the journal no commits of its own, so that only a sync saves anything.
-func (d *disk) mount() error {
-	if out, err := exec.Command("mount", "-o", "loop,commit=600", d.image, d.dir).CombinedOutput(); err != nil {
-		return fmt.Errorf("cannot mount a loop device: %w: %s", err, out)
-	}
-	return nil
-}
-
-// cut stops the file system without writing anything, ends the runner, and mounts what is left.
-func (d *disk) cut(t *testing.T, stop func()) {
-	t.Helper()
-	const shutdown, noLogFlush = 0x8004587d, 2 // EXT4_IOC_SHUTDOWN
-	root, err := os.Open(d.dir)
-	check(t, err)
-	var st unix.Stat_t
-	check(t, unix.Fstat(int(root.Fd()), &st))
-	backing, _ := os.ReadFile(fmt.Sprintf("/sys/dev/block/%d:%d/loop/backing_file", unix.Major(st.Dev), unix.Minor(st.Dev)))
-	if strings.TrimSpace(string(backing)) != d.image {
-		t.Fatalf("%s is not on the test's own image, but on %q", d.dir, backing)
-	}
-	check(t, errors.Join(unix.IoctlSetPointerInt(int(root.Fd()), shutdown, noLogFlush), root.Close()))
-	stop()
-	// A copy, since another test's sandbox may hold the old mount for a moment.
-	check(t, exec.Command("cp", "--sparse=always", d.image, d.image+"2").Run())
-	d.image += "2"
-	check(t, errors.Join(unix.Unmount(d.dir, unix.MNT_DETACH), d.mount()))
-}
-
-func (d *disk) store() string { return d.dir + "/store" }
+func (d *disk) store() string { return d.Dir + "/store" }
 
 // open returns a runner's client, and what closes it. After a cut that gives errors.
 func (d *disk) open(t *testing.T, config string) (*rpc.Client, func()) {
@@ -85,7 +42,7 @@ func (d *disk) serve(t *testing.T) (*rpc.Client, func()) {
 	runner, err := daemon.Open(daemon.Options{StoreDir: d.store(), ConfigFile: configFile(t, "[queue]\ndrain_seconds = 0")})
 	check(t, err)
 	ctx, cancel := context.WithCancel(t.Context())
-	socket, served := filepath.Dir(d.image)+"/s", make(chan error, 1)
+	socket, served := filepath.Dir(d.Dir)+"/s", make(chan error, 1)
 	go func() { served <- runner.Serve(ctx, daemon.Doors{Socket: socket}) }()
 	stop := once(t, func() { cancel(); check(t, <-served); runner.Close() })
 	await(t, "the daemon listens", func() bool { _, err := os.Stat(socket); return err == nil })
@@ -126,7 +83,7 @@ func (d *disk) files(t *testing.T) map[string]string {
 func (d *disk) survives(t *testing.T, stop func()) {
 	t.Helper()
 	before := d.files(t)
-	d.cut(t, stop)
+	d.Cut(t, stop)
 	if after := d.files(t); !maps.Equal(before, after) {
 		t.Fatalf("before the cut:\n%.40q\nafter it:\n%.40q", before, after)
 	}
@@ -231,7 +188,7 @@ func TestPowerCutRunsNoJobTwice(t *testing.T) {
 	_, err := client.Submit(t.Context(), shell("job", "echo begun; sleep 600"))
 	check(t, err)
 	await(t, "the job has begun", func() bool { r, err := client.Get(t.Context(), "job"); return err == nil && r.Stdout.TotalBytes > 0 })
-	d.cut(t, stop)
+	d.Cut(t, stop)
 	client, _ = d.serve(t)
 	if got := listing(t, client); got != "job interrupted;" {
 		t.Errorf("the listing is %q", got)
@@ -243,10 +200,10 @@ func TestPowerCutBeforeAFlush(t *testing.T) {
 	d := newDisk(t)
 	client, stop := d.open(t, "")
 	runJob(t, client, 1)
-	other, err := os.Create(d.dir + "/other")
+	other, err := os.Create(d.Dir + "/other")
 	check(t, err)
 	check(t, errors.Join(other.Sync(), other.Close()))
-	d.cut(t, stop)
+	d.Cut(t, stop)
 	client, _ = d.open(t, "")
 	got := listing(t, client)
 	_, err = os.Stat(d.store() + "/runs/job")

@@ -13,7 +13,7 @@ func TestPowerCutAfterAWorkspacesUpdate(t *testing.T) {
 	check(t, err)
 	_, err = client.UpdateWorkspace(t.Context(), rpc.WorkspaceParams{ID: "w", WorkspaceSettings: rpc.WorkspaceSettings{Env: map[string]string{"A": "a"}}})
 	check(t, err)
-	d.cut(t, stop)
+	d.Cut(t, stop)
 	client, _ = d.open(t, "")
 	info, err := client.WorkspaceInfo(t.Context(), "w")
 	check(t, err)

@@ -1,7 +1,6 @@
 package apply
 
 import (
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
@@ -9,10 +8,12 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/fstree/fstreetest"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -21,7 +22,7 @@ type files map[string]string
 
 func build(t *testing.T, f files) string {
 	t.Helper()
-	dir := t.TempDir()
+	dir := newTree(t).Dir
 	for name, content := range f {
 		path, mode := filepath.Join(dir, name), fs.FileMode(0o644)
 		ok(os.MkdirAll(filepath.Dir(path), 0o755))
@@ -37,51 +38,12 @@ func build(t *testing.T, f files) string {
 	return dir
 }
 
-// read also reports folders, so that none is left over unnoticed.
-func read(dir string) files {
-	f := files{}
-	ok(filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
-		switch name := path[len(dir):]; {
-		case err != nil:
-		case info.IsDir():
-			f[name] = "/"
-		case info.Mode()&fs.ModeSymlink != 0:
-			f[name] = "@" + must(os.Readlink(path))
-		default:
-			f[name] = fmt.Sprint(info.Mode()&0o100 != 0, string(must(fs.ReadFile(os.DirFS(dir), name[1:]))))
-		}
-		return err
-	}))
-	return f
+func jobOf(t *testing.T, before, after files) *fakeJob {
+	t.Helper()
+	return between(read(build(t, before)), read(build(t, after)))
 }
 
-func between(before, after files) (changes []rpc.FileChange, fetch Fetch) {
-	contents := map[string]string{}
-	state := func(content string) *rpc.FileState {
-		if content == "" {
-			return nil
-		}
-		kind := rpc.KindFile
-		if special, found := map[byte]rpc.FileKind{'@': rpc.KindSymlink, '!': rpc.KindExecutable}[content[0]]; found {
-			kind, content = special, content[1:]
-		}
-		hash := fmt.Sprintf("%x", sha256.Sum256([]byte(content)))
-		contents[hash] = content
-		return &rpc.FileState{Kind: kind, SizeBytes: int64(len(content)), SHA256: hash}
-	}
-	all := files{}
-	maps.Copy(all, before)
-	maps.Copy(all, after)
-	for _, path := range slices.Sorted(maps.Keys(all)) {
-		if before[path] != after[path] {
-			changes = append(changes, rpc.FileChange{Path: path, Before: state(before[path]), After: state(after[path])})
-		}
-	}
-	return changes, func(w io.Writer, hash string) error {
-		_, err := io.WriteString(w, contents[hash])
-		return err
-	}
-}
+func TestAllOfThatHoldsWithoutRoot(t *testing.T) { fstreetest.RerunUnprivileged(t) }
 
 func TestAnyTreeBecomesAnyOtherAndASecondTimeChangesNothing(t *testing.T) {
 	trees := []files{
@@ -90,91 +52,178 @@ func TestAnyTreeBecomesAnyOtherAndASecondTimeChangesNothing(t *testing.T) {
 	for _, before := range trees {
 		for _, after := range trees {
 			dir, want := build(t, before), read(build(t, after))
-			changes, fetch := between(before, after)
-			for _, due := range []int{len(changes), 0} {
-				if applied, err := Changes(dir, changes, fetch); err != nil || len(applied) != due || !maps.Equal(read(dir), want) {
-					t.Errorf("%v to %v: applied %v, %v; got %v", before, after, applied, err, read(dir))
+			job := jobOf(t, before, after)
+			for _, isDue := range []bool{len(job.set.Files) > 0, false} {
+				r := must(job.apply(t, dir, Options{}))
+				if len(r.Changed) > 0 != isDue || !maps.Equal(read(dir), want) {
+					t.Errorf("%v to %v: applied %v; got %v", before, after, r.Changed, read(dir))
 				}
 			}
 		}
 	}
 }
 
-func TestARefusalLeavesTheFolderAsItWas(t *testing.T) {
+func TestAConflictIsRefusedAndThenLosesNeitherSide(t *testing.T) {
 	for _, c := range []struct {
 		before, here, after files
-		want                string
+		why                 string
+		both                files
 	}{
-		{files{"z": "1"}, files{"z": "mine"}, files{"z": "2"}, "changed here"},
-		{files{"z": "1"}, files{"z": "!1"}, files{}, "changed here"},
-		{files{"z": "1"}, files{}, files{"z": "2"}, "changed here"},
-		{files{}, files{"z": "mine"}, files{"z": "2"}, "changed here"},
-		{files{}, files{"z/mine": "1"}, files{"z": "2"}, "changed here"},
-		{files{}, files{"z": "mine"}, files{"z/y": "2"}, "changed here"},
-		{files{}, files{"z": "@y", "y/x": "1"}, files{"z/new": "2"}, "behind a symlink"},
-		{files{}, files{}, files{"z": "@new", "z/y": "2"}, "behind a symlink"},
-		{files{}, files{}, files{"z/.GIT/config": "2"}, "version control"},
-		{files{}, files{}, files{"../z": "2"}, "outside"},
+		{files{"z": "1\n"}, files{"z": "mine\n"}, files{"z": "2\n"}, "same lines", files{"z": "<<<<<<< yours\nmine\n=======\n2\n>>>>>>> sandbox\n"}},
+		{files{}, files{"z": "mine"}, files{"z": "2"}, "same lines", files{"z": "<<<<<<< yours\nmine\n=======\n2\n>>>>>>> sandbox\n"}},
+		{files{"z": "1"}, files{"z": "\x00mine"}, files{"z": "2"}, "not text", files{"z": "\x00mine", "z.from-sandbox": "2"}},
+		{files{"z": "1"}, files{"z": "!1"}, files{}, "deleted in the sandbox", files{"z": "!1"}},
+		{files{"z": "1"}, files{}, files{"z": "2"}, "deleted here", files{"z.from-sandbox": "2"}},
+		{files{}, files{"z/mine": "1"}, files{"z": "2"}, "changed here", files{"z/mine": "1", "z.from-sandbox": "2"}},
+		{files{}, files{"z": "mine", "z.from-sandbox": "too"}, files{"z/y": "2"}, "beneath a file", files{"z": "mine", "z.from-sandbox": "too", "z.from-sandbox-2/y": "2"}},
+		{files{"z/x": "1"}, files{"z": "@y", "y/x": "1"}, files{"z/x": "1", "z/new": "2"}, "behind a symlink", files{"z": "@y", "y/x": "1", "z.from-sandbox/new": "2"}},
 	} {
-		c.before["edited"], c.here["edited"], c.after["edited"] = "1", "1", "2"
-		c.before["gone/x"], c.here["gone/x"], c.after["new/x"] = "1", "1", "2"
-		dir := build(t, c.here)
-		want := read(dir)
-		changes, fetch := between(c.before, c.after)
-		if _, err := Changes(dir, changes, fetch); err == nil || !strings.Contains(err.Error(), c.want) || !maps.Equal(read(dir), want) {
-			t.Errorf("%v: got %v and %v, want %s", c.after, err, read(dir), c.want)
+		c.before["edited"], c.here["edited"], c.after["edited"], c.both["edited"] = "1", "1", "2", "2"
+		c.before["gone/x"], c.here["gone/x"], c.after["new/x"], c.both["new/x"] = "1", "1", "2", "2"
+		dir, job := build(t, c.here), jobOf(t, c.before, c.after)
+		start := read(dir)
+		_, err := job.apply(t, dir, Options{})
+		if _, isConflict := errors.AsType[*ConflictError](err); !isConflict || !strings.Contains(err.Error(), c.why) {
+			t.Errorf("%v: got %v, want %s", c.after, err, c.why)
+		}
+		expect(t, "after the refusal", dir, start)
+		if r := must(job.apply(t, dir, Options{KeepBoth: true})); len(r.Conflicts) == 0 {
+			t.Errorf("%v: no conflict is named", c.after)
+		}
+		expect(t, "with both sides", dir, read(build(t, c.both)))
+		must(undo(t, dir))
+		expect(t, "after the undo", dir, start)
+	}
+}
+
+func TestAListFromAJobLeadsNowhereElse(t *testing.T) {
+	for _, path := range []string{"z/.GIT/config", "../z", "/z", "link/z"} {
+		outside, job := build(t, files{}), jobOf(t, files{}, files{"link": "@x", "z": "2"})
+		dir := build(t, files{})
+		job.contents[hashOf(outside)], job.set.Files[0].After.SHA256, job.set.Files[1].Path = outside, hashOf(outside), path
+		if _, err := job.apply(t, dir, Options{Force: true}); err == nil || len(read(dir))+len(read(outside)) > 0 {
+			t.Errorf("%s: got %v, %v and %v", path, err, read(dir), read(outside))
 		}
 	}
 }
 
 func TestTroubleWhileFetchingAppliesNothing(t *testing.T) {
-	before := files{"a": "1", "b": "1"}
-	changes, fetch := between(before, files{"a": "2"})
+	before := files{"a": "1", "b": "1", "c": "3"}
 	for want, trouble := range map[string]func(dir string, w io.Writer) error{
 		"hung up":      func(string, io.Writer) error { return errors.New("hung up") },
 		"damaged":      func(_ string, w io.Writer) error { _, err := w.Write([]byte("x")); return err },
-		"changed here": func(dir string, _ io.Writer) error { return os.WriteFile(dir+"/b", []byte("mine"), 0o644) },
+		"changed here": func(dir string, _ io.Writer) error { return os.WriteFile(dir+"/c", []byte("mine"), 0o644) },
 	} {
-		dir := build(t, before)
-		_, err := Changes(dir, changes, func(w io.Writer, hash string) error { return errors.Join(fetch(w, hash), trouble(dir, w)) })
-		if got := read(dir); err == nil || !strings.Contains(err.Error(), want) || len(got) != 3 || got["/a"] != read(build(t, before))["/a"] {
+		dir, job := build(t, before), jobOf(t, before, files{"a": "2"})
+		fetch := func(w io.Writer, hash string) error { return errors.Join(job.read(w, hash), trouble(dir, w)) }
+		_, err := applyJob(t.Context(), "j", &job.set, "", fetch, Options{Dir: dir})
+		if got := read(dir); err == nil || !strings.Contains(err.Error(), want) || len(got) != 3 || got["a"].content != "1" {
 			t.Errorf("got %v and %v, want %s", err, got, want)
 		}
 	}
 }
 
-func TestAFileReplacesAFolderThatHoldsEmptyOnes(t *testing.T) {
+func TestAFileReplacesADirectoryThatHoldsEmptyOnes(t *testing.T) {
 	before, after := files{"a/b": "1"}, files{"a": "2"}
 	dir := build(t, before)
 	ok(os.MkdirAll(dir+"/a/empty/too", 0o755))
-	changes, fetch := between(before, after)
-	if _, err := Changes(dir, changes, fetch); err != nil || !maps.Equal(read(dir), read(build(t, after))) {
-		t.Errorf("got %v, %v", read(dir), err)
+	must(jobOf(t, before, after).apply(t, dir, Options{}))
+	expect(t, "after the apply", dir, read(build(t, after)))
+}
+
+// worked returns a tree that setUp has made, and a job that has run script in a copy of it.
+func worked(t *testing.T, setUp, script string) (*fstreetest.Tree, *fakeJob) {
+	t.Helper()
+	host, copied := newTree(t), newTree(t)
+	host.Shell(setUp)
+	copied.Shell(setUp)
+	before := read(copied.Dir)
+	copied.Shell(script)
+	return host, between(before, read(copied.Dir))
+}
+
+func wantOutput(t *testing.T, tr *fstreetest.Tree, script, want string) {
+	t.Helper()
+	if got := strings.Join(strings.Fields(tr.Shell(script)), " "); got != want {
+		t.Errorf("%s: got %q, want %q", script, got, want)
 	}
 }
 
-func TestFilesAndFoldersKeepTheirModes(t *testing.T) {
-	before := files{"d/edited": "1", "d/gone": "1", "e/f/old": "1", "script": "1"}
-	dir := build(t, before)
-	for path, mode := range map[string]fs.FileMode{"d": 0o710, "d/edited": 0o600, "e": 0o710, "script": 0o640} {
-		ok(os.Chmod(filepath.Join(dir, path), mode))
+func TestOnlyTheModeBitsThatChangedAreApplied(t *testing.T) {
+	host, job := worked(t, "mkdir d diary; echo 1 | tee d/edited diary/day notes open script; chmod 700 diary; chmod 600 notes",
+		"echo 2 >d/edited; chmod u+x script; chmod 600 open; mv notes notes2; mv diary diary2; mkdir new; echo 3 >new/usual; umask 077; echo 4 >private")
+	host.Shell("chmod 710 d; chmod 640 d/edited script")
+	defer unix.Umask(unix.Umask(0o007))
+	must(job.apply(t, host.Dir, Options{}))
+	wantOutput(t, host, "stat -c %a d d/edited script open notes2 diary2 private new new/usual", "710 640 740 600 600 700 600 770 660")
+}
+
+func TestARecordWithoutModesChangesTheExecutableBit(t *testing.T) {
+	host, job := worked(t, "echo 1 | tee script private; chmod 640 script; chmod 600 private", "chmod +x script; echo 2 >private")
+	for _, c := range job.set.Files {
+		c.Before.Mode, c.After.Mode = "", ""
 	}
-	changes, fetch := between(before, files{"d/edited": "2", "e/g/new": "1", "script": "!1"})
-	must(Changes(dir, changes, fetch))
-	for path, want := range map[string]fs.FileMode{"d": 0o710, "d/edited": 0o600, "e": 0o710, "script": 0o750} {
-		if got := must(os.Stat(filepath.Join(dir, path))).Mode().Perm(); got != want {
-			t.Errorf("%s has mode %o, want %o", path, got, want)
-		}
+	must(job.apply(t, host.Dir, Options{}))
+	wantOutput(t, host, "stat -c %a script private", "750 600")
+}
+
+func TestNewFilesGetTheGroupAndACLOfTheirDirectory(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("gives files away, which needs root")
+	}
+	host, job := worked(t, "mkdir shared; echo 1 >shared/edited", "cd shared; echo 2 >edited; mkdir sub; echo 3 | tee new sub/new ../top; ln -s new link")
+	host.Shell("chgrp 4242 shared; chmod g+s shared; chown 4243:4244 shared/edited")
+	// user::rwx, group::rwx, other::---
+	ok(unix.Setxattr(host.Path("shared"), "system.posix_acl_default", []byte("\x02\x00\x00\x00\x01\x00\x07\x00\xff\xff\xff\xff\x04\x00\x07\x00\xff\xff\xff\xff\x20\x00\x00\x00\xff\xff\xff\xff"), 0))
+	must(job.apply(t, host.Dir, Options{}))
+	wantOutput(t, host, "cd shared; stat -c %u:%g:%a edited new sub sub/new link ../top", "4243:4244:644 0:4242:660 0:4242:2770 0:4242:660 0:4242:777 0:0:644")
+}
+
+func TestHardLinksLastThroughAnApplyAndItsUndo(t *testing.T) {
+	host, job := worked(t, "echo 1 >a; ln a b; echo 1 >c; ln c d", "echo 2 >>a; sed -i s/1/3/ c")
+	must(job.apply(t, host.Dir, Options{}))
+	wantOutput(t, host, "stat -c %h a b c d; cat b c d", "2 2 1 1 1 2 3 1")
+	must(undo(t, host.Dir))
+	wantOutput(t, host, "stat -c %h a b c d; cat a b c d", "2 2 2 2 1 1 1 1")
+}
+
+func TestAMergeIsNotRepeated(t *testing.T) {
+	host, job := worked(t, "seq 9 >a", "echo job >>a")
+	host.Shell("sed -i s/1/user/ a")
+	if r := must(job.apply(t, host.Dir, Options{})); fmt.Sprint(r.Merged) != "[a]" {
+		t.Errorf("merged %v", r.Merged)
+	}
+	must(job.apply(t, host.Dir, Options{}))
+	wantOutput(t, host, "cat a", "user 2 3 4 5 6 7 8 9 job")
+}
+
+func TestAnUndoSparesWhatHasBeenEditedSince(t *testing.T) {
+	host, job := worked(t, "echo old | tee edited plain gone again", "rm gone again; mkdir new; echo job | tee edited plain new/a new/b")
+	must(job.apply(t, host.Dir, Options{}))
+	host.Shell("echo user | tee edited again new/b")
+	r := must(undo(t, host.Dir))
+	wantOutput(t, host, "grep -r . | sort", "again:user edited:user gone:old new/b:user plain:old")
+	var spared []string
+	for _, n := range r.Spared {
+		spared = append(spared, n.Path)
+	}
+	if got := strings.Join(spared, " "); got != "again edited new new/b" {
+		t.Fatalf("spared %s", got)
+	}
+	_, kept, _ := strings.Cut(r.Spared[1].Text, " is in ")
+	wantOutput(t, host, "cat "+kept, "old")
+	if _, err := undo(t, host.Dir); !errors.Is(err, ErrNothingToUndo) {
+		t.Errorf("a second undo gave %v", err)
 	}
 }
 
-func must[T any](v T, err error) T {
-	ok(err)
-	return v
-}
-
-func ok(err error) {
-	if err != nil {
-		panic(err)
+func TestAnotherApplyWaitsForOneThatWasInterrupted(t *testing.T) {
+	host, job := worked(t, "echo old | tee a b", "echo new | tee a b")
+	for step := 1; host.Text("a") == "old\n"; step++ {
+		killedAt(step, func() { must(job.apply(t, host.Dir, Options{})) })
+	}
+	_, err := applyJob(t.Context(), "other", &rpc.ChangeSet{}, "", job.read, Options{Dir: host.Dir})
+	if _, isUnfinished := errors.AsType[*UnfinishedError](err); !isUnfinished {
+		t.Errorf("got %v", err)
 	}
 }

@@ -3,34 +3,208 @@ package apply
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
+	"maps"
+	"slices"
 
+	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/gitrepo"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// Workspace applies a persistent one's changes to dir, by default the folder that it was copied from, which
-// is then the set's Source. If it is that folder, the workspace's next changes start from here.
-func Workspace(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID, dir string) (_ *rpc.ChangeSet, applied []rpc.Change, _ error) {
-	set, err := c.WorkspaceChanges(ctx, id)
+// A workspace is a persistent one, with the directory that its work goes to.
+type workspace struct {
+	client *rpc.Client
+	origin Origin
+	dir    string
+	// isSource is set if dir is the directory that was copied, and so the one that the baseline stands for.
+	isSource bool
+}
+
+func findWorkspace(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID, o Options) (*workspace, error) {
+	info, err := c.WorkspaceInfo(ctx, id)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	if set.Incomplete != "" {
-		return nil, nil, &rpc.Error{
-			Code: rpc.CodeTooLarge, Message: "nothing was applied, as not all changes can be: " + set.Incomplete,
-			Hint: "put that file back, or move large files and build output into $HOME",
+	if info.From == "" {
+		_, err := c.WorkspaceChanges(ctx, id) // which explains that
+		return nil, err
+	}
+	w := &workspace{client: c, origin: Origin{Runner: o.Runner, Workspace: id}, dir: cmp.Or(o.Dir, info.From)}
+	source, _ := realPath(info.From) // it may be gone
+	dir, err := realPath(w.dir)
+	if err == nil {
+		w.dir, w.isSource = dir, dir == source
+	}
+	return w, nil
+}
+
+func (w *workspace) source(ctx context.Context) source {
+	return func(to io.Writer, sha256 string) error {
+		return w.client.ReadWorkspaceChange(ctx, to, w.origin.Workspace, sha256)
+	}
+}
+
+func (w *workspace) advance(ctx context.Context) func([]rpc.FileChange) error {
+	return func(changes []rpc.FileChange) error {
+		return w.client.MarkWorkspaceApplied(context.WithoutCancel(ctx), rpc.MarkAppliedParams{ID: w.origin.Workspace, Changes: changes})
+	}
+}
+
+// compare returns the workspace's changes, with the parameters that gave them. Only this side can see the user's index and
+// ignore rules, so it asks again for as long as the answer has paths that git ignores here.
+func (w *workspace) compare(ctx context.Context) (*rpc.WorkspaceChanges, rpc.CompareParams, error) {
+	params := rpc.CompareParams{ID: w.origin.Workspace}
+	known := map[string]bool{}
+	for {
+		set, err := w.client.CompareWorkspace(ctx, params)
+		if err != nil || isGone(w.dir) {
+			return set, params, err
+		}
+		if err := w.addIgnored(known, set); err != nil {
+			return nil, params, fmt.Errorf("cannot tell what git ignores in %s: %w", w.dir, err)
+		}
+		if len(known) == len(params.Ignored) {
+			return set, params, nil
+		}
+		params.Ignored = slices.Sorted(maps.Keys(known))
+	}
+}
+
+// addIgnored adds to known the highest path that git ignores at or above each of the set's.
+func (w *workspace) addIgnored(known map[string]bool, set *rpc.WorkspaceChanges) error {
+	host, err := gitrepo.Open(w.dir, gitrepo.CurrentUser())
+	if err != nil {
+		return err
+	}
+	changes := slices.Concat(set.Files, set.Directories, deletionsOf(set.Moved))
+	for _, path := range set.Lacking {
+		changes = append(changes, rpc.FileChange{Path: path})
+	}
+	repos := repositories{w.dir, map[string]string{}}
+	for _, c := range changes {
+		path, highest := c.ExactPath(), ""
+		if !fstree.ValidPath(path) || repos.topOf(path) == "" {
+			continue
+		}
+		// A rule for directories alone covers one that a job has replaced with a file.
+		for isDir := nodeOf(c.Before).isDir() || nodeOf(c.After).isDir(); path != ""; isDir = true {
+			status, err := host.Status(path, isDir)
+			if err != nil {
+				return err
+			}
+			if !status.Ignored {
+				break
+			}
+			highest = path
+			path, _ = fstree.Split(path)
+		}
+		if highest != "" {
+			known[string([]rune(highest))] = true
 		}
 	}
-	folder := cmp.Or(dir, set.Source)
-	applied, err = Changes(folder, set.Files, func(w io.Writer, sha256 string) error { return c.ReadWorkspaceChange(ctx, w, id, sha256) })
-	if conflict, ok := errors.AsType[*rpc.Error](err); ok && conflict.Code == rpc.CodeConflict {
-		conflict.Hint = fmt.Sprintf("merge by hand: agent-runner workspace diff %s | git apply --3way; then: agent-runner workspace apply %[1]s --merged", id)
+	return nil
+}
+
+// WorkspaceDiff returns the work that the copied directory does not have, without what git ignores there.
+func WorkspaceDiff(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID) (*rpc.Diff, error) {
+	w, err := findWorkspace(ctx, c, id, Options{})
+	if err != nil {
+		return nil, err
 	}
-	if err == nil && folder == set.Source {
-		err = c.MarkWorkspaceApplied(context.WithoutCancel(ctx), rpc.MarkAppliedParams{ID: id, Snapshot: set.Snapshot})
+	if !isGone(w.dir) { // a comparison takes the place of the one that an apply is reading
+		h, err := openHistory(ctx, w.dir)
+		if err == nil {
+			defer h.close()
+		}
 	}
-	set.Source = folder
-	return &set.ChangeSet, applied, err
+	_, params, err := w.compare(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return c.DiffWorkspace(ctx, params)
+}
+
+// Workspace applies a persistent workspace's work, but for what it holds back, and first finishes an interrupted apply of it.
+// In the directory that was copied, the workspace's next changes start from what has been applied.
+// It returns a result with its error if it has finished the earlier apply, and then failed.
+func Workspace(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID, o Options) (*Result, error) {
+	w, err := findWorkspace(ctx, c, id, o)
+	if err != nil {
+		return nil, err
+	}
+	s, err := openSession(ctx, w.dir)
+	if err != nil {
+		return nil, err
+	}
+	defer s.close()
+	j, err := s.interrupted(w.origin)
+	if err != nil {
+		return nil, err
+	}
+	var finished *Result
+	if j != nil {
+		if finished, err = s.finish(ctx, j, w.advance(ctx)); err != nil {
+			return nil, err
+		}
+	}
+	if err := w.finishRewind(ctx, s); err != nil {
+		return finished, err
+	}
+	set, _, err := w.compare(ctx)
+	if err != nil || j != nil && (j.Snapshot == set.Snapshot && !o.Force || len(finished.Spared) > 0) {
+		return finished, err
+	}
+	result, err := w.apply(ctx, s, set, o)
+	if finished == nil || err != nil {
+		return cmp.Or(result, finished), err
+	}
+	result.Resumed, result.Changed = true, append(finished.Changed, result.Changed...)
+	result.Merged, result.Conflicts = append(finished.Merged, result.Merged...), append(finished.Conflicts, result.Conflicts...)
+	return result, nil
+}
+
+// finishRewind moves the baseline back for an undo that could not reach the runner.
+func (w *workspace) finishRewind(ctx context.Context, s *session) error {
+	j, err := load[journal](s.history, undone)
+	if err != nil || j == nil || j.Origin.Workspace != w.origin.Workspace || len(j.Baseline) == 0 {
+		return err
+	}
+	return s.rewind(ctx, w.client, j)
+}
+
+func incomplete(set *rpc.WorkspaceChanges) error {
+	if set.Incomplete == "" {
+		return nil
+	}
+	return &rpc.Error{
+		Code: rpc.CodeTooLarge, Message: "nothing was applied, as not all changes can be: " + set.Incomplete,
+		Hint: IncompleteWorkspaceHint,
+	}
+}
+
+func (w *workspace) apply(ctx context.Context, s *session, set *rpc.WorkspaceChanges, o Options) (*Result, error) {
+	if err := incomplete(set); err != nil {
+		return nil, err
+	}
+	changes, holds, err := s.readSet(&set.ChangeSet, o.Force)
+	if err != nil {
+		return nil, err
+	}
+	b := &batch{origin: w.origin, snapshot: set.Snapshot, read: w.source(ctx), keepBoth: o.KeepBoth, result: Result{LeftOut: set.LeftOut, LeftOutPaths: set.LeftOutPaths}}
+	if !o.Force {
+		g := guard{tree: s.tree, dir: s.dir, read: b.read, holds: holds, copied: map[string]node{}}
+		for _, earlier := range set.Applied {
+			g.copied[earlier.ExactPath()] = nodeOf(earlier.Before)
+		}
+		if err := g.check(ctx, changes); err != nil {
+			return nil, nothingApplied(err)
+		}
+	}
+	b.changes, b.result.Held = holds.divide(changes)
+	if w.isSource {
+		b.advance = w.advance(ctx)
+	}
+	return s.apply(ctx, b)
 }

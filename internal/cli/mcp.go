@@ -39,7 +39,8 @@ func mcpCommand(t *target) *cobra.Command {
 			if o.Workspace, err = chooseWorkspace(ctx, c.Client, rpc.WorkspaceID(id), &flags); err != nil {
 				return err
 			}
-			if o.Client = c.Client; len(roots) == 0 {
+			o.Client, o.Runner = c.Client, t.runnerOf(c)
+			if len(roots) == 0 {
 				o.Roots = usualRoots(o.Workspace.From)
 			}
 			if o.Workspace.From == "" { // The globs are then for sandbox_run alone.

@@ -12,6 +12,7 @@ import (
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
+	"github.com/agent-runner/agent-runner/internal/apply"
 	"github.com/agent-runner/agent-runner/internal/version"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -28,6 +29,8 @@ type Options struct {
 	Copied rpc.Workspace
 	// MayApply offers workspace_apply, if there is a folder to write to.
 	MayApply bool
+	// Runner is where Client leads, for the journal of an apply.
+	Runner apply.Runner
 }
 
 type door struct {

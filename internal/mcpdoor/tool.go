@@ -152,7 +152,6 @@ var hints = map[string]string{
 	"to that list, or":        "use another program, or ask the user to start this server with --allow-command; sandbox_run can name it in policy.allowed_commands",
 	"for a longer command":    "split the work into steps of at most 300 seconds",
 	"workspace.info":          "give the name that workspace_checkpoint returned",
-	"merge by hand":           "tell the user: they can merge with `agent-runner workspace diff` and `agent-runner workspace apply --merged`",
 }
 
 func explain(err error) map[string]*problem {

@@ -2,7 +2,10 @@ package mcpdoor
 
 import (
 	"cmp"
+	"context"
+	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/agent-runner/agent-runner/internal/apply"
@@ -62,14 +65,23 @@ type diffInput struct {
 type diffResult struct {
 	Patch      string   `json:"patch"`
 	NextOffset int      `json:"next_offset,omitempty" jsonschema:"present if there is more"`
-	LeftOut    []string `json:"left_out,omitempty" jsonschema:"changed files in caches or secret paths, which never reach the folder"`
-	Incomplete string   `json:"incomplete,omitempty" jsonschema:"why the changes cannot be applied"`
+	LeftOut    []string `json:"left_out,omitempty" jsonschema:"changed files that git ignores, or in caches or secret paths, which never reach the folder"`
+	Moved      []string `json:"moved,omitempty" jsonschema:"deleted files that seem to have been moved to such a path, and so stay in the folder"`
+	Incomplete string   `json:"incomplete,omitempty" jsonschema:"why the patch lacks some changes"`
+}
+
+type applyInput struct {
+	KeepBoth bool `json:"keep_both,omitempty" jsonschema:"after a conflict, and if the user agrees: apply all, and write both sides of each conflict for the user to resolve"`
 }
 
 type applyResult struct {
-	Folder  string   `json:"folder"`
-	Applied []string `json:"applied"`
-	LeftOut []string `json:"left_out,omitempty"`
+	Folder    string   `json:"folder"`
+	Applied   []string `json:"applied"`
+	Merged    []string `json:"merged,omitempty" jsonschema:"applied files that have edits of the user's too, which the workspace lacks"`
+	Conflicts []string `json:"conflicts,omitempty" jsonschema:"files that the user has to resolve"`
+	Held      []string `json:"held,omitempty" jsonschema:"changes that were not applied, each with the reason; they stay in workspace_diff"`
+	LeftOut   []string `json:"left_out,omitempty"`
+	Notes     []string `json:"notes,omitempty"`
 }
 
 func leftOut(count int, first []string) []string {
@@ -81,14 +93,15 @@ func leftOut(count int, first []string) []string {
 
 func (d *door) addFolderTools() {
 	addInWorkspace(d, "workspace_diff", reads, "The workspace is a copy of the user's folder. Show, as a patch, the work that the folder does not have yet. "+
-		"Commits, caches and secret files are not part of it.",
+		"Commits, git-ignored files, caches and secret files are not part of it.",
 		func(c call, in *diffInput) (*diffResult, error) {
-			diff, err := d.Client.WorkspaceDiff(c.ctx, c.id)
+			diff, err := apply.WorkspaceDiff(c.ctx, d.Client, c.id)
 			if err != nil {
 				return nil, err
 			}
 			from := min(max(in.Offset, 0), len(diff.Patch))
 			result := &diffResult{Patch: diff.Patch[from:], LeftOut: leftOut(diff.LeftOut, diff.LeftOutPaths), Incomplete: diff.Incomplete}
+			result.Moved = listed(diff.Moved, func(m rpc.Move) string { return m.Path + " to " + m.To })
 			if len(result.Patch) > maxPatch {
 				size := wholeCharacters([]byte(result.Patch[:maxPatch]))
 				result.Patch, result.NextOffset = result.Patch[:size], from+size
@@ -99,18 +112,45 @@ func (d *door) addFolderTools() {
 		return
 	}
 	addInWorkspace(d, "workspace_apply", destroys, "Write what workspace_diff shows into the user's real folder, outside the sandbox. Use it when the work is done. "+
-		"If the user has changed one of the same files, nothing is written.",
-		func(c call, _ *struct{}) (*applyResult, error) {
-			d.editing.Lock()
-			defer d.editing.Unlock()
-			set, applied, err := apply.Workspace(c.ctx, d.Client, c.id, d.Workspace.From)
-			changed := append([]string{}, listed(applied, describeChange)...)
-			if err == nil || rpc.CodeOf(err) == rpc.CodeConflict {
-				d.report(c.ctx, rpc.ReportParams{Action: "workspace_apply", Workspace: c.id, Subject: d.Workspace.From, Message: strings.Join(changed, ", ")}, err)
-			}
-			if err != nil {
-				return nil, err
-			}
-			return &applyResult{set.Source, changed, leftOut(set.LeftOut, set.LeftOutPaths)}, nil
-		})
+		"The user's own edits are merged with it; if both have changed the same lines, nothing is written. It holds back, and names, what would destroy the user's "+
+		"uncommitted work, and what their host would run by itself, such as editors' settings and hooks.", d.apply)
+}
+
+func (d *door) apply(c call, in *applyInput) (*applyResult, error) {
+	d.editing.Lock()
+	defer d.editing.Unlock()
+	// A cancelled call must not leave the user's directory half-way.
+	r, err := apply.Workspace(context.WithoutCancel(c.ctx), d.Client, c.id, apply.Options{Dir: d.Workspace.From, Runner: d.Runner, KeepBoth: in.KeepBoth})
+	err = explainRefusal(err)
+	r = cmp.Or(r, &apply.Result{})
+	changed := append([]string{}, listed(r.Changed, describeChange)...)
+	if err == nil || rpc.CodeOf(err) == rpc.CodeConflict {
+		d.report(c.ctx, rpc.ReportParams{Action: "workspace_apply", Workspace: c.id, Subject: d.Workspace.From, Message: strings.Join(changed, ", ")}, err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	describe := func(n apply.Note) string { return n.Path + ": " + n.Text }
+	result := &applyResult{
+		Folder: d.Workspace.From, Applied: changed, Merged: listed(r.Merged, func(path string) string { return path }),
+		Conflicts: listed(r.Conflicts, describe), Held: listed(slices.Concat(r.Spared, r.Held), describe), LeftOut: leftOut(r.LeftOut, r.LeftOutPaths),
+	}
+	if r.Resumed {
+		result.Notes = append(result.Notes, "this has finished an apply that was interrupted")
+	}
+	if len(r.Held) > 0 {
+		result.Notes = append(result.Notes, "tell the user what was held back; only they can apply it, with: "+r.Origin.Command("agent-runner", "--force"))
+	}
+	return result, nil
+}
+
+// explainRefusal gives the errors of an apply the hints that a model can act on.
+func explainRefusal(err error) error {
+	if _, ok := errors.AsType[*apply.ConflictError](err); ok {
+		return refusal(rpc.CodeConflict, "ask the user; with keep_both, the rest is applied and both sides of each conflict are written for them to resolve", "%s", err)
+	}
+	if e, ok := errors.AsType[*apply.UnfinishedError](err); ok {
+		return refusal(rpc.CodeConflict, "tell the user to "+e.Remedy("agent-runner"), "%s", err)
+	}
+	return err
 }

@@ -1,0 +1,210 @@
+package apply
+
+import (
+	"io/fs"
+	"maps"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/internal/fstree"
+)
+
+// autoRun has the paths that a program on the host acts on without being asked to: when it opens or enters
+// the directory, or when the user commits. Each counts at any depth and in any letter case, with all beneath it.
+var autoRun = strings.Fields(`
+	.claude .claude.json .claude-plugin .mcp.json .cursor .codex .gemini .qwen .windsurf .codeium .continue .roo .kilocode .kiro
+	.amazonq .augment .factory .junie .trae .clinerules/hooks .opencode opencode.json opencode.jsonc .crush.json crush.json .aider.conf.yml
+	.github/hooks .github/copilot
+
+	.vscode *.code-workspace .devcontainer .devcontainer.json .theia .idea .run *.ipr *.iws .fleet .zed .helix .vs
+	*.sublime-project .externaltoolbuilders
+	.exrc .vimrc _vimrc .gvimrc .nvimrc .nvim.lua .lvimrc .lazy.lua .neoconf.json .vim .nvim .dir-locals.el .dir-locals-2.el .ycm_extra_conf.py
+
+	.envrc .envrc.* .direnv .autoenv .autoenv.zsh .autoenv_leave.zsh .rvmrc .rprofile .gdbinit .lldbinit
+	mise.toml mise.*.toml .mise.toml .mise.*.toml .mise mise/config*.toml mise/conf.d .config/mise .config/mise*.toml .rtx.toml .rtx.*.toml
+
+	.husky .huskyrc .huskyrc.* husky.config.* .githooks .git-hooks .git_hooks .hooks githooks git-hooks .overcommit.yml
+	.pre-commit-config.y*ml prek.toml lefthook.y*ml lefthook.toml lefthook.json* lefthook-local.* .lefthook .lefthook.* .lefthook-local .lefthook-local.* .config/lefthook*
+	.simple-git-hooks.* simple-git-hooks.* .lintstagedrc .lintstagedrc.* lint-staged.config.* hk.pkl
+	.gitconfig .jj .sl
+`)
+
+// isAutoRun reports whether a path is in autoRun. With partly, it also takes a directory with which an entry begins.
+func isAutoRun(p string, partly bool) bool {
+	names := strings.Split(strings.ToLower(p), "/")
+	for _, pattern := range autoRun {
+		first, second, isPair := strings.Cut(pattern, "/")
+		for i, name := range names {
+			if matches(first, name) && (!isPair || i+1 < len(names) && matches(second, names[i+1]) || i+1 == len(names) && partly) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func matches(pattern, name string) bool {
+	matched, _ := path.Match(pattern, name) // the patterns are ours
+	return matched
+}
+
+const runsByItself = "a program on your host would run it by itself"
+
+// checkAutoRun holds back the changes to autoRun and to git's control paths, by whatever symlinks those are reached,
+// and the links that lead out of the project.
+func (g *guard) checkAutoRun(changes []pending, control []string) error {
+	if len(changes) == 0 {
+		return nil
+	}
+	existing := map[string]string{}
+	err := g.walk("", func(n *fstree.Node) bool {
+		if n.Kind == fstree.Symlink {
+			existing[filepath.Join(g.dir, n.Path)] = n.Target
+		}
+		return !fstree.IsVCS(n.Name())
+	})
+	if err != nil {
+		return err
+	}
+	for _, dir := range control {
+		entries, _ := os.ReadDir(dir) // most are files
+		for _, entry := range entries {
+			if entry.Type() == fs.ModeSymlink {
+				control = append(control, dir+"/"+entry.Name())
+			}
+		}
+	}
+	for _, p := range changes {
+		if isAutoRun(p.path, p.after.isLink()) {
+			g.holds.add(p.path, runsByItself)
+		}
+	}
+	// Each link that is held back changes where the others lead.
+	for held := -1; held != len(g.holds); {
+		held = len(g.holds)
+		v := g.viewAfter(changes, existing)
+		for _, view := range []*view{{g.dir, existing}, v} {
+			g.holdReached(view, changes, control)
+		}
+		g.holdEscapes(v, changes)
+	}
+	return nil
+}
+
+// viewAfter returns the symlinks that there will be once the changes that are not held back have been made.
+func (g *guard) viewAfter(changes []pending, existing map[string]string) *view {
+	v := &view{g.dir, maps.Clone(existing)}
+	for _, p := range changes {
+		if g.holds[p.path] != "" {
+			continue
+		}
+		delete(v.links, filepath.Join(g.dir, p.path))
+		if !p.after.isLink() {
+			continue
+		}
+		var target strings.Builder
+		if err := g.read.verified(&target, p.after.SHA256); err != nil {
+			g.holds.add(p.path, "its target cannot be read: "+err.Error())
+		}
+		v.links[filepath.Join(g.dir, p.path)] = target.String()
+	}
+	return v
+}
+
+// holdReached holds back the changes to what the control paths and the symlinks in autoRun lead to, and lead through.
+func (g *guard) holdReached(v *view, changes []pending, control []string) {
+	queue := slices.Clone(control)
+	for link := range v.links {
+		if path, _ := v.relative(link); isAutoRun(path, true) {
+			queue = append(queue, link)
+		}
+	}
+	ends, passed := map[string]bool{}, map[string]bool{}
+	for ; len(queue) > 0; queue = queue[1:] {
+		end, trail := v.resolve(queue[0])
+		for _, place := range trail {
+			passed[strings.ToLower(place)] = true
+		}
+		if ends[strings.ToLower(end)] {
+			continue
+		}
+		ends[strings.ToLower(end)] = true
+		for link := range v.links {
+			if fstree.Beneath(link, end) && fstree.Beneath(end, g.dir) {
+				queue = append(queue, link)
+			}
+		}
+	}
+	for _, p := range changes {
+		absolute := func(path string) string { return strings.ToLower(filepath.Join(g.dir, path)) }
+		dir, _ := fstree.Split(p.path)
+		reached := ends[absolute(p.path)] || ends[absolute(dir)] || passed[absolute(p.path)] && (p.after.isLink() || p.now.isLink())
+		for dir := range parents(p.path) {
+			reached = reached || ends[absolute(dir)]
+		}
+		if reached {
+			g.holds.add(p.path, runsByItself)
+		}
+	}
+}
+
+// holdEscapes holds back each new symlink on a way that leaves the directory, or enters version control data.
+func (g *guard) holdEscapes(v *view, changes []pending) {
+	isNew := map[string]bool{}
+	for _, p := range changes {
+		isNew[p.path] = p.after.isLink() && g.holds[p.path] == ""
+	}
+	for link := range v.links {
+		_, trail := v.resolve(link)
+		var followed []string // the new links so far
+		for _, place := range trail {
+			path, inside := v.relative(place)
+			if inside && !fstree.IsVCS(path) {
+				if isNew[path] {
+					followed = append(followed, path)
+				}
+				continue
+			}
+			for _, path := range followed {
+				g.holds.add(path, "it is a link that leads outside the directory, or into version control data")
+			}
+		}
+	}
+}
+
+// A view is the host's file system, with given symlinks in one directory.
+type view struct {
+	dir   string
+	links map[string]string // all that are in dir, but not in its version control data, by absolute path
+}
+
+func (v *view) relative(absolute string) (path string, inside bool) {
+	path, _ = filepath.Rel(v.dir, absolute) // both are absolute
+	return path, filepath.IsLocal(path)
+}
+
+// resolve returns where an absolute path leads, and every place on the way. No part of it need exist.
+func (v *view) resolve(path string) (end string, trail []string) {
+	const maxLinks = 40 // as in the kernel
+	end, names := "/", strings.Split(path, "/")
+	for followed := 0; len(names) > 0 && followed <= maxLinks; {
+		next := filepath.Join(end, names[0])
+		names, trail = names[1:], append(trail, next)
+		target := v.links[next]
+		if path, inside := v.relative(next); !inside || fstree.IsVCS(path) {
+			target, _ = os.Readlink(next) // empty for anything else
+		}
+		if target == "" {
+			end = next
+			continue
+		}
+		if filepath.IsAbs(target) {
+			end = "/"
+		}
+		names, followed = append(strings.Split(target, "/"), names...), followed+1
+	}
+	return end, trail
+}

@@ -1,0 +1,84 @@
+package apply
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+)
+
+// A source copies the content with a hash to w.
+type source func(w io.Writer, sha256 string) error
+
+// verified fails unless the source gives the content that was asked for.
+func (read source) verified(w io.Writer, want string) error {
+	digest := sha256.New()
+	if err := read(io.MultiWriter(w, digest), want); err != nil {
+		return err
+	}
+	if hex.EncodeToString(digest.Sum(nil)) != want {
+		return errDamaged
+	}
+	return nil
+}
+
+var errDamaged = errors.New("the stored copy is damaged")
+
+// maxText is the size of the largest file that is compared by lines.
+const maxText = 16 << 20
+
+// text returns a node's content, which is empty for nothing. It reports false for what is no text file.
+func (read source) text(n node) (_ string, isText bool, _ error) {
+	if !n.isFile() || n.Size > maxText {
+		return "", !n.exists(), nil
+	}
+	var content strings.Builder
+	err := read.verified(&content, n.SHA256)
+	return content.String(), !strings.Contains(content.String(), "\x00"), err
+}
+
+// at returns the source of whatever a path holds.
+func (t tree) at(path string) source {
+	return func(w io.Writer, _ string) error { return t.copyTo(w, path) }
+}
+
+func literal(content string) source {
+	return func(w io.Writer, _ string) error {
+		_, err := io.WriteString(w, content)
+		return err
+	}
+}
+
+// contents is the path of a directory that holds the old and new files of a journal, each under its hash.
+type contents string
+
+func (c contents) path(sha256 string) string { return filepath.Join(string(c), filepath.Base(sha256)) }
+
+// add trusts a file that is there already, as history.tidy leaves only those that were synced.
+func (c contents) add(sha256 string, read source) error {
+	beforeWrite()
+	f, err := os.OpenFile(c.path(sha256), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if errors.Is(err, fs.ErrExist) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	return errors.Join(read.verified(f, sha256), f.Close())
+}
+
+func (c contents) copyTo(w io.Writer, sha256 string) error {
+	f, err := os.Open(c.path(sha256))
+	if err != nil {
+		return errDamaged
+	}
+	defer f.Close()
+	return source(func(w io.Writer, _ string) error {
+		_, err := io.Copy(w, f)
+		return err
+	}).verified(w, sha256)
+}

@@ -1,0 +1,277 @@
+package apply
+
+import (
+	"bytes"
+	"context"
+	"encoding/gob"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// A journal is all that it takes to finish or undo one apply, with the files in its history's contents.
+type journal struct {
+	Dir    string
+	Origin Origin
+	// Digest identifies the changes that are applied. Snapshot identifies the state of the job or workspace that they come from.
+	Digest, Snapshot string
+	Staging          string
+	Steps            []step
+	// Baseline has the changes by which a workspace's baseline moves. In an undone journal, it has those that are still to be moved back.
+	Baseline []rpc.FileChange
+	Result   Result
+}
+
+// A journal's state is the name of its file, and changes by a rename.
+const (
+	applying = "applying"
+	applied  = "applied"
+	undoing  = "undoing"
+	undone   = "undone"
+)
+
+// states has the more recent first. A history has at most one journal in each.
+var states = []string{undoing, applying, applied, undone}
+
+// These bound the histories of directories other than the one in use. One with unfinished work stays while its directory does.
+const (
+	maxAge       = 30 * 24 * time.Hour
+	maxHistories = 100
+	maxBytes     = 1 << 30
+)
+
+// A history is the user's private record of the applies to one directory. It is locked while it is open.
+type history struct {
+	path string
+	lock *os.File
+}
+
+// historiesDir returns the directory of all histories. A user who has no home to write in gets one in /var/tmp.
+func historiesDir() (string, error) {
+	const name = "agent-runner-applies"
+	state := os.Getenv("XDG_STATE_HOME")
+	if !filepath.IsAbs(state) && isDirectory(os.Getenv("HOME")) {
+		state = filepath.Join(os.Getenv("HOME"), ".local", "state")
+	}
+	dir := filepath.Join(state, name)
+	if filepath.IsAbs(dir) && os.MkdirAll(dir, 0o700) == nil && unix.Access(dir, unix.W_OK) == nil {
+		return dir, nil
+	}
+	dir = "/var/tmp/" + name + "-" + strconv.Itoa(os.Geteuid())
+	_ = os.Mkdir(dir, 0o700) // what is there afterwards is checked
+	var st unix.Stat_t
+	if unix.Lstat(dir, &st) != nil || st.Mode&(unix.S_IFMT|0o077) != unix.S_IFDIR || int(st.Uid) != os.Geteuid() {
+		return "", &rpc.Error{Message: "there is no place for the journal of an apply", Hint: "set $XDG_STATE_HOME to a directory that you can write in"}
+	}
+	return dir, nil
+}
+
+func historyPath(histories, dir string) string { return filepath.Join(histories, hashOf(dir)[:32]) }
+
+// openHistory waits for any other apply to dir.
+func openHistory(ctx context.Context, dir string) (*history, error) {
+	const timeout, pause = 2 * time.Minute, 20 * time.Millisecond
+	histories, err := historiesDir()
+	if err != nil {
+		return nil, err
+	}
+	path := historyPath(histories, dir)
+	for deadline := time.Now().Add(timeout); time.Now().Before(deadline); time.Sleep(pause) {
+		if err := context.Cause(ctx); err != nil {
+			return nil, err
+		}
+		if err := os.MkdirAll(filepath.Join(path, "contents"), 0o700); err != nil {
+			return nil, err
+		}
+		h, err := tryLock(path)
+		if !errors.Is(err, unix.EWOULDBLOCK) && !errors.Is(err, fs.ErrNotExist) {
+			return h, err
+		}
+	}
+	return nil, &rpc.Error{Code: rpc.CodeConflict, Message: "another apply is at work in " + dir, Hint: "let it end, and try again"}
+}
+
+func tryLock(path string) (*history, error) {
+	lock, err := os.OpenFile(filepath.Join(path, "lock"), os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	var st unix.Stat_t
+	err = errors.Join(unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB), unix.Fstat(int(lock.Fd()), &st))
+	if err == nil && st.Nlink == 0 { // its last holder has removed the history
+		err = fs.ErrNotExist
+	}
+	if err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	return &history{path, lock}, nil
+}
+
+func (h *history) close() { h.lock.Close() }
+
+func (h *history) file(name string) string { return filepath.Join(h.path, name) }
+func (h *history) contents() contents      { return contents(h.file("contents")) }
+
+// load reads a file of the history. It returns nil if there is none.
+func load[T any](h *history, name string) (*T, error) {
+	encoded, err := os.ReadFile(h.file(name))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil //nolint:nilnil // most of a history's files are absent most of the time
+	}
+	if err != nil {
+		return nil, err
+	}
+	value := new(T)
+	if err := gob.NewDecoder(bytes.NewReader(encoded)).Decode(value); err != nil {
+		return nil, &rpc.Error{Message: fmt.Sprintf("the journal %s is damaged: %v", h.file(name), err), Hint: "remove it; the old files are in " + string(h.contents())}
+	}
+	return value, nil
+}
+
+// save replaces a file of the history, once that and the contents are on the disk. The encoding keeps names that are not UTF-8.
+func save[T any](h *history, name string, value *T) error {
+	const draft = "draft"
+	var encoded bytes.Buffer
+	if err := gob.NewEncoder(&encoded).Encode(value); err != nil {
+		return err
+	}
+	beforeWrite()
+	if err := os.WriteFile(h.file(draft), encoded.Bytes(), 0o600); err != nil {
+		return err
+	}
+	if err := unix.Syncfs(int(h.lock.Fd())); err != nil {
+		return os.NewSyscallError("syncfs", err)
+	}
+	return h.move(draft, name)
+}
+
+func (h *history) move(from, to string) error {
+	beforeWrite()
+	if err := os.Chtimes(h.file(from), time.Time{}, time.Now()); err != nil { // which orders the histories
+		return err
+	}
+	if err := os.Rename(h.file(from), h.file(to)); err != nil {
+		return err
+	}
+	dir, err := os.Open(h.path)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return dir.Sync()
+}
+
+func (h *history) drop(name string) error {
+	beforeWrite()
+	if err := os.Remove(h.file(name)); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// latest returns the most recent journal, or nil.
+func (h *history) latest() (_ *journal, state string, _ error) {
+	for _, state := range states {
+		j, err := load[journal](h, state)
+		if err != nil || j != nil {
+			return j, state, err
+		}
+	}
+	return nil, "", nil
+}
+
+// tidy removes the contents that no journal needs.
+func (h *history) tidy() error {
+	needed := map[string]bool{}
+	for _, state := range states {
+		j, err := load[journal](h, state)
+		if err != nil {
+			return err
+		}
+		for i := 0; j != nil && i < len(j.Steps); i++ {
+			needed[j.Steps[i].From.SHA256] = true
+			if state == applying {
+				needed[j.Steps[i].To.SHA256] = true
+			}
+		}
+	}
+	entries, err := os.ReadDir(string(h.contents()))
+	for _, entry := range entries {
+		if !needed[entry.Name()] {
+			err = errors.Join(err, os.Remove(h.contents().path(entry.Name())))
+		}
+	}
+	return err
+}
+
+// A listed is a history that has not been opened.
+type listed struct {
+	path string
+	used time.Time // zero if it has no journal
+}
+
+// listHistories returns the most recently used first.
+func listHistories(histories string) []listed {
+	entries, _ := os.ReadDir(histories) // historiesDir has made it
+	all := make([]listed, len(entries))
+	for i, entry := range entries {
+		all[i].path = filepath.Join(histories, entry.Name())
+		for _, state := range states {
+			info, err := os.Stat(filepath.Join(all[i].path, state))
+			if err == nil {
+				all[i].used = info.ModTime()
+				break
+			}
+		}
+	}
+	slices.SortFunc(all, func(a, b listed) int { return b.used.Compare(a.used) })
+	return all
+}
+
+// expireOthers removes the histories that are past the bounds. One that is in use, or resists, waits for the next time.
+func (h *history) expireOthers() {
+	var total int64
+	for i, l := range listHistories(filepath.Dir(h.path)) {
+		if l.path == h.path {
+			continue
+		}
+		files, _ := os.ReadDir(filepath.Join(l.path, "contents"))
+		for _, file := range files {
+			info, err := file.Info()
+			if err == nil {
+				total += info.Size()
+			}
+		}
+		info, err := os.Stat(l.path)
+		if err != nil || i < maxHistories && total <= maxBytes && time.Since(info.ModTime()) <= maxAge {
+			continue
+		}
+		other, err := tryLock(l.path)
+		if err != nil {
+			continue
+		}
+		j, state, _ := other.latest()
+		if j == nil || state == applied || state == undone || isGone(j.Dir) {
+			for _, state := range states { // first, so that no journal outlives its contents
+				_ = other.drop(state)
+			}
+			_ = os.RemoveAll(l.path)
+		}
+		other.close()
+	}
+}
+
+func isGone(path string) bool {
+	_, err := os.Lstat(path)
+	return fstree.Gone(err)
+}

@@ -1,0 +1,78 @@
+package apply
+
+import (
+	"fmt"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// holds maps the paths whose changes are held back to the reasons.
+type holds map[string]string
+
+// add keeps the first reason for a path.
+func (h holds) add(path, why string) {
+	if h[path] == "" {
+		h[path] = why
+	}
+}
+
+// readSet returns all of a set's changes, and the holds that the runner has put on them.
+func (t tree) readSet(set *rpc.ChangeSet, force bool) ([]rpc.FileChange, holds, error) {
+	h := holds{}
+	for _, m := range set.Moved {
+		now, err := t.look(m.ExactPath())
+		if !force && (err != nil || !now.sameContent(nodeOf(m.After))) {
+			h.add(m.ExactPath(), fmt.Sprintf("it seems to have been moved to %q, which is left out", m.To))
+		}
+	}
+	changes, err := listChanges(set.Files, deletionsOf(set.Moved), set.Directories)
+	if err != nil {
+		return nil, nil, nothingApplied(err)
+	}
+	return changes, h, nil
+}
+
+func deletionsOf(moves []rpc.Move) (changes []rpc.FileChange) {
+	for _, m := range moves {
+		changes = append(changes, m.FileChange)
+	}
+	return changes
+}
+
+// divide returns the changes that can go ahead, and notes on the others. A change waits with a held one that it needs:
+// a file with the directory that it replaces, and a directory's contents with the file that the directory replaces.
+func (h holds) divide(changes []rpc.FileChange) (free []rpc.FileChange, notes []Note) {
+	holding, blocking := map[string]string{}, map[string]bool{} // directories above a held path; held paths that are no directory yet
+	for _, c := range changes {
+		if path := c.ExactPath(); h[path] != "" {
+			blocking[path] = !nodeOf(c.Before).isDir()
+			for dir := range parents(path) {
+				holding[dir] = c.Path
+			}
+		}
+	}
+	for _, c := range changes {
+		path, before, after := c.ExactPath(), nodeOf(c.Before), nodeOf(c.After)
+		why := h[path]
+		for dir := range parents(path) {
+			if why == "" && blocking[dir] {
+				why = fmt.Sprintf("it needs the change to %q", dir)
+			}
+		}
+		if why == "" && holding[path] != "" && before.isDir() && !after.isDir() {
+			why = fmt.Sprintf("it needs the change to %q", holding[path])
+		}
+		onlyDirectory := (before.isDir() || !before.exists()) && (after.isDir() || !after.exists())
+		switch {
+		case onlyDirectory && holding[path] != "" && (why != "" || !before.exists() && newNode(c.After).Umask):
+			// The held paths in it are named, and anything else that comes into it will make it.
+		case why == "":
+			free = append(free, c)
+		case onlyDirectory:
+			notes = append(notes, Note{c.Path + "/", why})
+		default:
+			notes = append(notes, Note{c.Path, why})
+		}
+	}
+	return free, notes
+}

@@ -1,0 +1,102 @@
+package apply
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// IncompleteHint is the remedy for a job whose changes were too large to keep.
+const IncompleteHint = "collect large files with policy.artifact_globs or --artifact, and have the job write others to /tmp"
+
+// IncompleteWorkspaceHint is the same for a workspace.
+const IncompleteWorkspaceHint = "have git ignore build output, or move it into $HOME"
+
+// A CutShortError refuses the changes of a job that did not reach its own end. Options.Force gets past it.
+type CutShortError struct {
+	Job rpc.JobID
+	How string
+	// Held are the deletions that Options.Force would let through as well.
+	Held []Note
+}
+
+func (e *CutShortError) Error() string {
+	text := fmt.Sprintf("nothing was applied: job %s %s, so its files may be half written", e.Job, e.How)
+	if len(e.Held) > 0 {
+		text += "; it also deletes " + summary(e.Held)
+	}
+	return text
+}
+
+// cutShort says how a job was ended from outside, or returns "".
+func cutShort(r *rpc.RunJobResult) string {
+	switch r.Status {
+	case rpc.StatusCompleted:
+	case rpc.StatusTimedOut:
+		return "timed out"
+	case rpc.StatusCancelled, rpc.StatusInterrupted:
+		return "was " + string(r.Status)
+	default:
+		return "ended as " + string(r.Status)
+	}
+	for _, limit := range r.LimitsHit {
+		if limit != rpc.LimitProcesses || r.ExitCode == nil || *r.ExitCode != 0 { // a refused fork can be tried again
+			return fmt.Sprintf("met its %s limit", limit)
+		}
+	}
+	if r.Signal != nil {
+		return "was killed by " + *r.Signal
+	}
+	return ""
+}
+
+// Job applies a job's changes, or finishes an interrupted apply of them.
+func Job(ctx context.Context, c *rpc.Client, id rpc.JobID, o Options) (*Result, error) {
+	set, err := c.Changes(ctx, id)
+	switch {
+	case err != nil:
+		return nil, err
+	case set.Incomplete != "":
+		return nil, &rpc.Error{Message: "nothing was applied, as not all changes were kept: " + set.Incomplete, Hint: IncompleteHint + "; `agent-runner diff` prints what was kept"}
+	case o.Dir == "" && set.Source == "":
+		return nil, &rpc.Error{Message: fmt.Sprintf("job %s was not copied from a directory", id), Hint: "name one with --dir"}
+	}
+	outcome, err := c.Get(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	read := func(w io.Writer, sha256 string) error { return c.ReadChange(ctx, w, id, sha256) }
+	return applyJob(ctx, id, set, cutShort(outcome), read, o)
+}
+
+func applyJob(ctx context.Context, id rpc.JobID, set *rpc.ChangeSet, cutShort string, read source, o Options) (*Result, error) {
+	s, err := openSession(ctx, cmp.Or(o.Dir, set.Source))
+	if err != nil {
+		return nil, err
+	}
+	defer s.close()
+	origin := Origin{Runner: o.Runner, Job: id}
+	j, err := s.interrupted(origin)
+	if err != nil {
+		return nil, err
+	}
+	changes, holds, err := s.readSet(set, o.Force)
+	if err != nil {
+		return nil, err
+	}
+	b := &batch{origin: origin, read: read, keepBoth: o.KeepBoth, result: Result{LeftOut: set.LeftOut, LeftOutPaths: set.LeftOutPaths}}
+	b.changes, b.result.Held = holds.divide(changes)
+	switch {
+	case j != nil && j.Snapshot != digestOf(changes): // another store's job of the same name
+		return nil, &UnfinishedError{Dir: s.dir, Origin: j.Origin}
+	case j != nil:
+		return s.finish(ctx, j, nil)
+	case cutShort != "" && !o.Force && len(changes) > 0:
+		return nil, &CutShortError{id, cutShort, b.result.Held}
+	}
+	b.snapshot = digestOf(changes)
+	return s.apply(ctx, b)
+}

@@ -1,0 +1,262 @@
+package apply
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"iter"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// A node is what a path holds. The zero value is nothing.
+type node struct {
+	Kind   rpc.FileKind // never rpc.KindExecutable
+	SHA256 string       // of a file's content or a symlink's target
+	Size   int64
+	Mode   uint32
+	// Umask is set if the umask, or the directory's default ACL, is still to narrow Mode.
+	Umask bool
+	// Owner is nil for a new node, which belongs to whoever its directory says.
+	Owner *owner
+	// Inode is set for a file with several names. Nodes that agree in it, in content and in mode are hard links.
+	Inode inode
+}
+
+type inode struct{ Dev, Ino uint64 }
+
+func inodeOf(s fstree.Stamp) inode { return inode{s.Dev, s.Ino} }
+
+// An owner is what a replacement takes over from a file besides its mode.
+type owner struct {
+	UID, GID   int
+	Attributes map[string][]byte
+}
+
+const permissions = 0o777
+
+func (n node) exists() bool { return n.Kind != "" }
+func (n node) isDir() bool  { return n.Kind == rpc.KindDirectory }
+func (n node) isFile() bool { return n.Kind == rpc.KindFile }
+func (n node) isLink() bool { return n.Kind == rpc.KindSymlink }
+
+func (n node) sameContent(other node) bool { return n.Kind == other.Kind && n.SHA256 == other.SHA256 }
+
+func (n node) same(other node) bool {
+	return n.sameContent(other) && (n.Umask || other.Umask || (n.Mode^other.Mode)&permissions == 0)
+}
+
+// defaultMode is what the sandbox's umask gives a new file or directory.
+func defaultMode(kind rpc.FileKind) uint32 {
+	if kind == rpc.KindFile {
+		return 0o644
+	}
+	return 0o755
+}
+
+// nodeOf returns a state as the sandbox had it, but readable to its owner.
+func nodeOf(state *rpc.FileState) node {
+	if state == nil {
+		return node{}
+	}
+	n := node{Kind: state.Kind, SHA256: state.SHA256, Size: state.SizeBytes, Mode: defaultMode(state.Kind)}
+	mode, err := strconv.ParseUint(state.Mode, 8, 32)
+	if err == nil {
+		n.Mode = uint32(mode)&permissions | 0o400 // an undo has to read it
+	}
+	switch state.Kind {
+	case rpc.KindExecutable:
+		n.Kind = rpc.KindFile
+	case rpc.KindSymlink:
+		n.Mode = 0
+	case rpc.KindDirectory:
+		n.SHA256, n.Size, n.Mode = "", 0, n.Mode|0o100
+	default:
+	}
+	return n
+}
+
+// newNode returns what a state becomes at a path that had nothing of its kind.
+func newNode(state *rpc.FileState) node {
+	n := nodeOf(state)
+	if n.exists() && n.Mode == defaultMode(state.Kind) {
+		n.Mode, n.Umask = n.Mode|0o022, true
+	}
+	return n
+}
+
+// changedMode returns mode with those bits changed that the job changed.
+func changedMode(mode uint32, c *rpc.FileChange) uint32 {
+	from, to := nodeOf(c.Before), nodeOf(c.After)
+	if from.Kind != to.Kind { // both sides made the path
+		from.Mode = defaultMode(c.After.Kind)
+	}
+	changed := from.Mode ^ to.Mode
+	if c.After.Mode == "" { // the record has only the executable bit, which goes to those who may read
+		to.Mode &= 0o100 | mode&0o044>>2
+	}
+	return mode&^changed | to.Mode&changed
+}
+
+func hashOf(content string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(content))) }
+
+// A tree is the directory that an apply writes into.
+type tree struct{ *fstree.Root }
+
+// procPath names an open descriptor, for the system calls that refuse one of O_PATH.
+func procPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
+
+// with calls use with an O_PATH descriptor of path itself.
+func (t tree) with(path string, use func(fd int) error) error {
+	fd, err := t.OpenAt(path, unix.O_PATH|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	return use(fd)
+}
+
+// look returns what is at path. Nothing is at a path that lies behind a symlink.
+func (t tree) look(path string) (n node, _ error) {
+	err := t.with(path, func(fd int) error {
+		var st unix.Stat_t
+		if err := unix.Fstat(fd, &st); err != nil {
+			return err
+		}
+		n = node{Kind: rpc.KindSpecial, Mode: st.Mode &^ unix.S_IFMT, Owner: &owner{UID: int(st.Uid), GID: int(st.Gid)}}
+		switch st.Mode & unix.S_IFMT {
+		case unix.S_IFDIR:
+			n.Kind, n.Owner.Attributes = rpc.KindDirectory, attributesOf(procPath(fd))
+		case unix.S_IFLNK:
+			e, err := t.Stat(path)
+			n.Kind, n.Mode, n.SHA256, n.Size = rpc.KindSymlink, 0, hashOf(e.Target), int64(len(e.Target))
+			return err
+		case unix.S_IFREG:
+			if st.Nlink > 1 {
+				n.Inode = inode{st.Dev, st.Ino}
+			}
+			hash, err := t.HashFile(path)
+			n.Kind, n.SHA256, n.Size, n.Owner.Attributes = rpc.KindFile, hash.String(), st.Size, attributesOf(procPath(fd))
+			return err
+		}
+		return nil
+	})
+	if fstree.Gone(err) {
+		return node{}, nil
+	}
+	return n, err
+}
+
+// copyTo writes the content of the file or symlink at path to w.
+func (t tree) copyTo(w io.Writer, path string) error {
+	e, err := t.Stat(path)
+	if err != nil {
+		return err
+	}
+	if e.Kind == fstree.Symlink {
+		_, err := io.WriteString(w, e.Target)
+		return err
+	}
+	content, err := t.Open(path)
+	if err != nil {
+		return err
+	}
+	defer content.Close()
+	_, err = io.Copy(w, content)
+	return err
+}
+
+// walk visits all that the user may list beneath dir. It enters the directories for which visit says so.
+func (t tree) walk(dir string, visit func(n *fstree.Node) (enter bool)) error {
+	return t.with(dir, func(fd int) error {
+		root, err := fstree.OpenRoot(procPath(fd))
+		if err != nil {
+			return err
+		}
+		defer root.Close()
+		_, err = root.Walk(fstree.Visitor{
+			Visit: func(n *fstree.Node) (fstree.Verdict, error) {
+				if visit(n) && n.Kind == fstree.Dir {
+					return fstree.Pass, nil
+				}
+				return fstree.Skip, nil
+			},
+			Unreadable: func(string, error) error { return nil }, // what cannot be listed cannot be written either
+		})
+		return err
+	})
+}
+
+// names lists a directory.
+func (t tree) names(dir string) (names []string, _ error) {
+	err := t.walk(dir, func(n *fstree.Node) bool {
+		names = append(names, n.Path)
+		return false
+	})
+	return names, err
+}
+
+// nearestDirectory returns the closest directory above path that exists.
+func (t tree) nearestDirectory(path string) string {
+	for dir := range parents(path) {
+		e, err := t.Stat(dir)
+		if err == nil && e.Kind == fstree.Dir {
+			return dir
+		}
+	}
+	return ""
+}
+
+// parents yields the directories above path, the nearest first, without the top.
+func parents(path string) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		for dir, _ := fstree.Split(path); dir != "" && yield(dir); {
+			dir, _ = fstree.Split(dir)
+		}
+	}
+}
+
+var aclAttributes = []string{"system.posix_acl_access", "system.posix_acl_default"}
+
+// attributesOf returns a file's ACLs, its security label and its user's extended attributes, as far as they can be read.
+func attributesOf(path string) map[string][]byte {
+	size, err := unix.Listxattr(path, nil)
+	if err != nil || size == 0 {
+		return nil
+	}
+	const largest = 64 << 10 // the kernel's bound on a list and on a value
+	buffer, all := make([]byte, largest), map[string][]byte{}
+	size, _ = unix.Listxattr(path, buffer)
+	for name := range strings.SplitSeq(string(buffer[:max(size, 0)]), "\x00") {
+		if !strings.HasPrefix(name, "user.") && !strings.HasPrefix(name, "system.") && name != "security.selinux" {
+			continue
+		}
+		n, err := unix.Getxattr(path, name, buffer)
+		if err == nil {
+			all[name] = append([]byte{}, buffer[:n]...)
+		}
+	}
+	return all
+}
+
+// give hands the open node to the owner, as far as the user may and the file system can.
+func (o *owner) give(fd int) {
+	for _, name := range aclAttributes {
+		_ = unix.Removexattr(procPath(fd), name) // inherited from the directory
+	}
+	for name, value := range o.Attributes {
+		_ = unix.Setxattr(procPath(fd), name, value, 0)
+	}
+	o.chown(fd)
+}
+
+func (o *owner) chown(fd int) {
+	if unix.Fchownat(fd, "", o.UID, o.GID, unix.AT_EMPTY_PATH) != nil {
+		_ = unix.Fchownat(fd, "", -1, o.GID, unix.AT_EMPTY_PATH)
+	}
+}

@@ -1,0 +1,293 @@
+package apply
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"iter"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/fstree"
+)
+
+// A step takes one path from one node to another. A step whose nodes are the same names a read-only directory
+// in which other steps work, or a further name of a hard-linked file.
+type step struct {
+	Path     string
+	From, To node
+	// Mount is the directory at the top of the path's file system, since no rename can leave that.
+	Mount string
+}
+
+func (s *step) changes() bool { return !s.From.same(s.To) }
+
+// inPlace reports whether the step needs no new file: at most a mode changes, and for no other name.
+func (s *step) inPlace() bool {
+	return s.From.sameContent(s.To) && (s.From.Inode == inode{} || !s.changes())
+}
+
+// workingMode is a directory's mode while steps work in it: open to its owner, and to others no more than before or after.
+func (s *step) workingMode() uint32 {
+	mode := uint32(permissions)
+	for _, n := range []node{s.From, s.To} {
+		if n.isDir() {
+			mode &= n.Mode
+		}
+	}
+	return mode | 0o700
+}
+
+func reversed(steps []step) []step {
+	back := slices.Clone(steps)
+	for i := range back {
+		back[i].From, back[i].To = back[i].To, back[i].From
+	}
+	return back
+}
+
+// beforeWrite is called before each system call that changes the directory or its journal. Tests kill an apply there.
+var beforeWrite = func() {}
+
+// A transition takes each of its steps that is still due. It goes by what it finds and keeps no account of its own progress,
+// so it can be run again from wherever it was killed, in either direction. A path that is at neither end of its step is spared.
+type transition struct {
+	tree
+	steps    []step // in the order of fstree.Compare
+	staging  string // the name of the staging directory at the top of each mount
+	contents contents
+
+	due    []bool
+	modes  map[int]uint32 // the permissions with which each directory is to be left
+	spared map[string]bool
+}
+
+// run returns the paths that it has spared.
+func (t *transition) run(ctx context.Context) (spared map[string]bool, _ error) {
+	t.due, t.modes, t.spared = make([]bool, len(t.steps)), map[int]uint32{}, map[string]bool{}
+	// What is added comes before what is deleted, so that a moved file is always in one of its places.
+	down, up := slices.All[[]step], slices.Backward[[]step]
+	pass := func(order func([]step) iter.Seq2[int, step], do func(int, *step) error) func() error {
+		return func() error {
+			for i, s := range order(t.steps) {
+				if err := context.Cause(ctx); err != nil {
+					return err
+				}
+				if err := t.sparing(i, do(i, &s)); err != nil {
+					return err
+				}
+			}
+			return nil
+		}
+	}
+	for _, phase := range []func() error{
+		t.rescueEdits, t.removeStaging, pass(down, t.survey), func() error { return t.stage(ctx) },
+		pass(down, t.put), pass(up, t.remove), pass(up, t.closeDirectory), t.removeStaging, t.sync,
+	} {
+		if err := phase(); err != nil {
+			return nil, err
+		}
+	}
+	return t.spared, nil
+}
+
+var errEdited = errors.New("edited meanwhile")
+
+// sparing returns an error of step i, unless it only says that someone else has been at the path.
+func (t *transition) sparing(i int, err error) error {
+	switch s := &t.steps[i]; {
+	case err == nil:
+	case errors.Is(err, errEdited), errors.Is(err, fs.ErrExist), fstree.Gone(err): // ErrExist covers a directory that is not empty
+		t.due[i] = false
+		if s.changes() {
+			t.spared[s.Path] = true
+		}
+	default:
+		return &fs.PathError{Op: "write", Path: s.Path, Err: errnoOf(err)}
+	}
+	return nil
+}
+
+// errnoOf strips an error of the names of descriptors and staged files.
+func errnoOf(err error) error {
+	if errno, ok := errors.AsType[unix.Errno](err); ok {
+		return errno
+	}
+	return err
+}
+
+// survey decides whether a step is due, and opens its directory for work.
+func (t *transition) survey(i int, s *step) error {
+	now, err := t.look(s.Path)
+	switch {
+	case err != nil:
+		return err
+	case now.isDir() && (s.From.isDir() || s.To.isDir()):
+		t.due[i] = !s.To.isDir()
+		return t.openDirectory(i, s, now.Mode&permissions)
+	case now.same(s.To):
+	case now.same(s.From), !now.exists() && s.From.isDir() != s.To.isDir(): // a file and a directory trade places in two moves
+		t.due[i] = true
+	default:
+		return errEdited
+	}
+	return nil
+}
+
+func (t *transition) openDirectory(i int, s *step, found uint32) (edited error) {
+	working := s.workingMode()
+	switch ours := !s.From.isDir() || found == working || found == s.From.Mode&permissions; {
+	case s.To.Umask:
+		return nil
+	case !ours || s.From.Umask:
+		t.modes[i], working = found, found|0o700
+		if s.To.isDir() && found != s.To.Mode&permissions {
+			edited = errEdited
+		}
+	case s.To.isDir():
+		t.modes[i] = s.To.Mode & permissions
+	default:
+		t.modes[i] = s.From.Mode & permissions // in case it is not empty in the end
+	}
+	if err := t.chmod(s.Path, working); err != nil {
+		return err
+	}
+	return edited
+}
+
+// put makes a step's directory, or puts its file in place, unless a directory has to go first.
+func (t *transition) put(i int, s *step) error {
+	switch {
+	case !t.due[i] || !s.To.exists() || s.From.isDir() && !s.To.isDir():
+		return nil
+	case s.To.isDir():
+		return t.makeDirectory(i, s)
+	case s.inPlace():
+		return t.chmod(s.Path, s.To.Mode)
+	case !s.From.exists():
+		return t.rename(t.slot(ready, i), s.Path, unix.RENAME_NOREPLACE)
+	}
+	return t.displace(i, s, func(slot string) error { return t.rename(slot, s.Path, unix.RENAME_EXCHANGE) })
+}
+
+// makeDirectory works in place, so that the directory inherits its parent's group, setgid bit and default ACL.
+func (t *transition) makeDirectory(i int, s *step) error {
+	if s.From.exists() {
+		if err := t.removeFile(i, s); err != nil && !fstree.Gone(err) {
+			return err
+		}
+	}
+	if !s.To.Umask {
+		t.modes[i] = s.To.Mode & permissions
+	}
+	err := t.inParent(s.Path, func(parent int, name string) error { return unix.Mkdirat(parent, name, s.workingMode()) })
+	if err != nil {
+		delete(t.modes, i)
+	}
+	return err
+}
+
+// remove deletes what a step deletes, and puts a file where a directory was.
+func (t *transition) remove(i int, s *step) error {
+	switch {
+	case !t.due[i] || s.To.isDir():
+		return nil
+	case s.From.isDir():
+		err := t.inParent(s.Path, func(parent int, name string) error { return unix.Unlinkat(parent, name, unix.AT_REMOVEDIR) })
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		delete(t.modes, i)
+		if s.To.exists() {
+			return t.rename(t.slot(ready, i), s.Path, unix.RENAME_NOREPLACE)
+		}
+	case !s.To.exists():
+		return t.removeFile(i, s)
+	}
+	return nil
+}
+
+func (t *transition) removeFile(i int, s *step) error {
+	return t.displace(i, s, func(slot string) error { return t.rename(s.Path, slot, unix.RENAME_NOREPLACE) })
+}
+
+// displace has move take a file into the step's slot, and looks at it there, where nobody can save over it any more.
+func (t *transition) displace(i int, s *step, move func(slot string) error) error {
+	slot := t.slot(ready, i)
+	err := move(slot)
+	if errors.Is(err, errNoExchange) { // then the last look has to come before the rename
+		now, err := t.look(s.Path)
+		if err != nil || !now.same(s.From) {
+			return errors.Join(errEdited, err)
+		}
+		return t.rename(slot, s.Path, 0)
+	}
+	if err != nil {
+		return err
+	}
+	old, err := t.look(slot)
+	if err == nil && old.sameContent(s.From) {
+		return nil
+	}
+	if err := t.putBack(i); err != nil {
+		return err
+	}
+	return errEdited
+}
+
+// closeDirectory gives a directory its final mode, and one that has come back its owner too.
+func (t *transition) closeDirectory(i int, s *step) error {
+	mode, isOpen := t.modes[i]
+	switch {
+	case !isOpen:
+		return nil
+	case s.From.isDir() || s.To.Owner == nil:
+		return t.chmod(s.Path, mode)
+	}
+	return t.with(s.Path, func(fd int) error {
+		beforeWrite()
+		s.To.Owner.give(fd)
+		return unix.Chmod(procPath(fd), s.To.Mode)
+	})
+}
+
+// chmod sets a path's permissions, and keeps its setgid and sticky bits.
+func (t tree) chmod(path string, mode uint32) error {
+	return t.with(path, func(fd int) error {
+		var st unix.Stat_t
+		if err := unix.Fstat(fd, &st); err != nil || (st.Mode^mode)&permissions == 0 {
+			return err
+		}
+		beforeWrite()
+		return unix.Chmod(procPath(fd), st.Mode&^(unix.S_IFMT|permissions)|mode&permissions)
+	})
+}
+
+func (t tree) inParent(path string, write func(parent int, name string) error) error {
+	dir, name := fstree.Split(path)
+	return t.with(dir, func(parent int) error {
+		beforeWrite()
+		return write(parent, name)
+	})
+}
+
+var errNoExchange = errors.New("the file system cannot exchange two names")
+
+func (t tree) rename(from, to string, flags uint) error {
+	dir, fromName := fstree.Split(from)
+	return t.with(dir, func(fromParent int) error {
+		return t.inParent(to, func(toParent int, toName string) error {
+			err := unix.Renameat2(fromParent, fromName, toParent, toName, flags)
+			switch { // NFS, for one, has neither flag
+			case !errors.Is(err, unix.EINVAL):
+				return err
+			case flags == unix.RENAME_EXCHANGE:
+				return errNoExchange
+			case unix.Fstatat(toParent, toName, new(unix.Stat_t), unix.AT_SYMLINK_NOFOLLOW) == nil:
+				return unix.EEXIST
+			}
+			return unix.Renameat(fromParent, fromName, toParent, toName)
+		})
+	})
+}

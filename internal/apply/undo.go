@@ -1,0 +1,157 @@
+package apply
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// UndoOptions say which apply to undo.
+type UndoOptions struct {
+	// Dir is the directory, or lies in it. If Dir is empty, the current directory is tried, and then the user's latest apply.
+	Dir string
+	// Job or Workspace, if set, must be the origin of that apply.
+	Job       rpc.JobID
+	Workspace rpc.WorkspaceID
+	// Connect calls use with a client of a workspace's runner.
+	Connect func(r Runner, use func(*rpc.Client) error) error
+}
+
+// ErrNothingToUndo reports that the latest apply has been undone, or that there was none.
+var ErrNothingToUndo = errors.New("nothing to undo")
+
+// Undo reverses the latest apply to a directory, also a half-finished one, and spares what has been edited since.
+// It returns a result with its error if the files are back, but the workspace's baseline is not.
+func Undo(ctx context.Context, o UndoOptions) (*Result, error) {
+	dir, err := o.findDir()
+	if err != nil {
+		return nil, err
+	}
+	s, err := openSession(ctx, dir)
+	if err != nil {
+		return nil, err
+	}
+	defer s.close()
+	j, state, err := s.history.latest()
+	switch {
+	case err != nil:
+		return nil, err
+	case j == nil:
+		return nil, fmt.Errorf("%w in %s", ErrNothingToUndo, dir)
+	case !o.accepts(j.Origin):
+		return nil, &rpc.Error{Message: fmt.Sprintf("the latest apply in %s was that of %s", dir, j.Origin), Hint: "only the latest can be undone; to do so, name no job or workspace"}
+	case state == undone && len(j.Baseline) == 0:
+		return nil, fmt.Errorf("%w: the apply of %s in %s has been undone", ErrNothingToUndo, j.Origin, dir)
+	}
+	result := &Result{Dir: dir, Origin: j.Origin, Resumed: state == undoing || state == undone}
+	if state != undone {
+		if err := s.revert(ctx, j, state, result); err != nil {
+			return nil, &UnfinishedError{Dir: dir, Origin: j.Origin, Undo: true, Cause: cmp.Or(ctx.Err(), err)}
+		}
+	}
+	if len(j.Baseline) == 0 {
+		return result, nil
+	}
+	err = o.Connect(j.Origin.Runner, func(c *rpc.Client) error { return s.rewind(ctx, c, j) })
+	if err != nil {
+		err = &rpc.Error{
+			Message: fmt.Sprintf("the files are back, but the diff of %s does not show its work yet: %v", j.Origin, err),
+			Hint:    "undo again once its runner can be reached; its next apply mends that too",
+		}
+	}
+	return result, err
+}
+
+func (o *UndoOptions) accepts(origin Origin) bool {
+	return o.Job == "" && o.Workspace == "" || o.Job == origin.Job && o.Workspace == origin.Workspace
+}
+
+func (o *UndoOptions) findDir() (string, error) {
+	histories, err := historiesDir()
+	if err != nil {
+		return "", err
+	}
+	start, err := realPath(o.Dir) // the current directory for ""
+	if err != nil {
+		return "", err
+	}
+	all := slices.DeleteFunc(listHistories(histories), func(l listed) bool { return l.used.IsZero() })
+	for dir := start; o.Dir != "" || o.Job == "" && o.Workspace == ""; dir = filepath.Dir(dir) {
+		if slices.ContainsFunc(all, func(l listed) bool { return l.path == historyPath(histories, dir) }) {
+			return dir, nil
+		}
+		if dir == "/" {
+			break
+		}
+	}
+	if o.Dir != "" {
+		return "", fmt.Errorf("%w in %s", ErrNothingToUndo, start)
+	}
+	for _, l := range all {
+		j, _, err := (&history{path: l.path}).latest()
+		if err != nil {
+			return "", err
+		}
+		if j != nil && o.accepts(j.Origin) {
+			return j.Dir, nil
+		}
+	}
+	if o.Job != "" || o.Workspace != "" {
+		return "", &rpc.Error{Message: fmt.Sprintf("%s is not the latest to have been applied anywhere", Origin{Job: o.Job, Workspace: o.Workspace}), Hint: "only the latest apply to a directory can be undone"}
+	}
+	return "", ErrNothingToUndo
+}
+
+// revert takes a journal's steps back, and leaves it undone.
+func (s *session) revert(ctx context.Context, j *journal, state string, result *Result) error {
+	if err := s.history.move(state, undoing); err != nil {
+		return err
+	}
+	steps := reversed(j.Steps)
+	spared, err := s.take(ctx, j, steps)
+	if err != nil {
+		return err
+	}
+	result.Changed = listSteps(steps, spared)
+	for _, step := range steps {
+		if !spared[step.Path] {
+			continue
+		}
+		text := "it has changed since"
+		if step.To.isFile() && !step.inPlace() {
+			text += "; what it held before the apply is in " + s.history.contents().path(step.To.SHA256)
+		}
+		result.Spared = append(result.Spared, Note{displayed(step.Path), text})
+	}
+	j.Baseline = except(j.Baseline, spared)
+	// An earlier apply is forgotten, so that an undo that is repeated after a signal cannot go further back.
+	if err := s.history.drop(applied); err != nil {
+		return err
+	}
+	if err := save(s.history, undone, j); err != nil {
+		return err
+	}
+	if err := s.history.drop(undoing); err != nil {
+		return err
+	}
+	return s.history.tidy()
+}
+
+// rewind moves a workspace's baseline back by an undone journal.
+func (s *session) rewind(ctx context.Context, c *rpc.Client, j *journal) error {
+	back := slices.Clone(j.Baseline)
+	for i := range back {
+		back[i].Before, back[i].After = back[i].After, back[i].Before
+	}
+	err := c.MarkWorkspaceApplied(ctx, rpc.MarkAppliedParams{ID: j.Origin.Workspace, Changes: back})
+	if err != nil && rpc.CodeOf(err) != rpc.CodeNotFound { // a deleted workspace has no baseline
+		return err
+	}
+	j.Baseline = nil
+	return save(s.history, undone, j)
+}
