@@ -118,6 +118,7 @@ const (
 
 func TestFinishedWorkSurvivesTheHostFillingUp(t *testing.T) {
 	onSmallHosts(t, func(t *testing.T, s *service, host smallDisk) {
+		t.Helper()
 		b := newBench(t, s.Client, rpc.WorkspaceSettings{Policy: anyProgram})
 		sum := b.sh(makeFiles + sumFiles)
 		survives := func(what string, b bench) {
@@ -151,6 +152,7 @@ func TestFinishedWorkSurvivesTheHostFillingUp(t *testing.T) {
 
 func TestAJobWhoseWritesAreLostSaysSoAndTheVolumeComesBack(t *testing.T) {
 	onSmallHosts(t, func(t *testing.T, s *service, host smallDisk) {
+		t.Helper()
 		b := newBench(t, s.Client, rpc.WorkspaceSettings{Policy: anyProgram})
 		sum := b.sh(makeFiles + sumFiles)
 		// These two keep the volume open throughout.
@@ -190,9 +192,12 @@ func TestAJobWhoseWritesAreLostSaysSoAndTheVolumeComesBack(t *testing.T) {
 
 func TestOnAFullHostAWorkspaceCanBeReadAndTidied(t *testing.T) {
 	onSmallHosts(t, func(t *testing.T, s *service, host smallDisk) {
+		t.Helper()
 		b := newBench(t, s.Client, rpc.WorkspaceSettings{Policy: anyProgram})
 		sum := b.sh(makeFiles + "head -c 40M /dev/zero >large; echo old >text; " + sumFiles)
 		host.fill()
+		s.remount(t) // as after half a minute without a call
+		host.fill()  // with the room that the helper gave up as it stopped
 		_, err := b.WriteFile(t.Context(), rpc.WriteParams{ID: b.id, Path: "text", Content: new("new")})
 		blamesTheHost(t, "a write", err)
 		_, err = b.ForkWorkspace(t.Context(), rpc.ForkParams{ID: b.id})
@@ -209,6 +214,7 @@ func TestOnAFullHostAWorkspaceCanBeReadAndTidied(t *testing.T) {
 
 func TestAWorkspaceThatOverfillsTheHostIsNotStuck(t *testing.T) {
 	onSmallHosts(t, func(t *testing.T, s *service, host smallDisk) {
+		t.Helper()
 		b := newBench(t, s.Client, rpc.WorkspaceSettings{Policy: anyProgram})
 		sum := b.sh(makeFiles + sumFiles)
 		room := host.roomMB()
@@ -240,6 +246,7 @@ func TestADamagedVolumeIsRepaired(t *testing.T) {
 
 func TestAJobWhoseDiskLosesWritesHasNoChangesOrArtifacts(t *testing.T) {
 	onSmallHosts(t, func(t *testing.T, s *service, host smallDisk) {
+		t.Helper()
 		// The job writes little, and the host has room again by its end.
 		r := onDisk(20, "echo begun; read; seq 9999 >out; sync -f .; echo synced; read")
 		r.Command.Interactive, r.Policy.ArtifactGlobs = true, []string{"out"}
