@@ -189,7 +189,7 @@ var contractCases = []jobCase{
 		}},
 	{name: "a snapshot keeps modes, times, links and empty folders",
 		setup:  "mkdir d; touch f x; chmod 700 x; ln -s nowhere l; mkfifo p; touch -h -d @1000000000 d f x l",
-		script: "stat -c '%n %A %Y' *", stdout: "d drwxr-xr-x 1000000000\nf -rw-r--r-- 1000000000\nl lrwxrwxrwx 1000000000\nx -rwxr-xr-x 1000000000\n"},
+		script: "stat -c '%n %A %Y' *", stdout: "d drwxr-xr-x 1000000000\nf -rw-r--r-- 1000000000\nl lrwxrwxrwx 1000000000\nx -rwx------ 1000000000\n"},
 	{name: "files are laid over the folder", setup: "echo old >a; echo kept >b", script: "cat a b; t/run", stdout: "new\nkept\nhidden\n",
 		edit: func(r *rpc.RunJobRequest) {
 			r.Workspace.Files = map[string]rpc.File{"a": {Content: []byte("new\n")}, "t/run": {Content: []byte("#!/bin/sh\necho hidden"), Executable: true}}

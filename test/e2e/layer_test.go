@@ -20,7 +20,7 @@ func largeProject(t *testing.T, owner user) string {
 	owner.sh(t, dir, `mkdir -p bulk src/deep/er twin1/in twin2/in empty long$(seq -f /segment%g 36 | tr -d '\n'); (cd bulk; touch $(seq 500))
 		echo main >src/main.c; echo note >src/deep/er/note; echo hidden >src/hidden; printf '#!/bin/sh\necho ran\n' >run; chmod +x run
 		echo 1 >twin1/in/same; echo 2 >twin2/in/same; ln -s src/main.c link
-		echo both >linked; ln linked bulk/linked; echo mine >private; chmod 600 private; mkdir shut; touch shut/f; chmod 555 shut; find . -exec touch -hd 2020-01-01 {} +`)
+		echo both >linked; ln linked bulk/linked; echo mine >private; chmod 604 private; mkdir shut; touch shut/f; chmod 555 shut; find . -exec touch -hd 2020-01-01 {} +`)
 	return dir
 }
 
@@ -165,8 +165,8 @@ func TestLayersKeepToTheirBounds(t *testing.T) {
 		check(t, s.Reload(t.Context()))
 	}
 	first := s.layers()[0]
-	user{}.sh(t, project+"/bulk", "touch $(seq 60)")
-	for range 6 { // each of which pays a fifth of a new layer
+	user{}.sh(t, project+"/bulk", "touch $(seq 110)")
+	for range 7 { // each of which pays a fifth of a new layer
 		s.run(t, in(project, "true"))
 	}
 	layersBecome("a layer that has grown costly is replaced", func(l []string) bool { return len(l) == 1 && l[0] != first })
