@@ -19,7 +19,7 @@ func noteLeftOut(count int, first []string) {
 		first = append(first, "…")
 	}
 	if count > 0 {
-		note("left out: %d changes in version control data, caches, or ignored or secret paths: %s", count, strings.Join(first, ", "))
+		note("left out: %d changes in version control data, caches or ignored paths, or with credentials: %s", count, strings.Join(first, ", "))
 	}
 }
 

@@ -65,7 +65,7 @@ type diffInput struct {
 type diffResult struct {
 	Patch      string   `json:"patch"`
 	NextOffset int      `json:"next_offset,omitempty" jsonschema:"present if there is more"`
-	LeftOut    []string `json:"left_out,omitempty" jsonschema:"changed files that git ignores, or in caches or secret paths, which never reach the folder"`
+	LeftOut    []string `json:"left_out,omitempty" jsonschema:"changed files that git ignores, that are in caches or that have credentials, which never reach the directory"`
 	Moved      []string `json:"moved,omitempty" jsonschema:"deleted files that seem to have been moved to such a path, and so stay in the folder"`
 	Incomplete string   `json:"incomplete,omitempty" jsonschema:"why the patch lacks some changes"`
 }

@@ -180,6 +180,15 @@ func TestGitNeverSeesAWithheldOrExcludedFileAsDeleted(t *testing.T) {
 	p.storeIsClean()
 }
 
+func TestAnEditToATrackedSecretPathIsApplied(t *testing.T) {
+	t.Parallel()
+	p := newProject(t, "put .env.test A=1; commit")
+	p.cli("workspace", "create", "w", "--from", ".")
+	p.exec("echo B=2 >>.env.test", "-w", "w")
+	p.cli("workspace", "apply", "w")
+	equal(t, "the file", p.host("cat .env.test"), "A=1\nB=2\n")
+}
+
 func TestEveryGitConfigurationLosesItsCredentials(t *testing.T) {
 	t.Parallel()
 	p := newProject(t, `put lib/x 1; (cd lib; commit); git init -q; git submodule -q add ./lib sub; put .gitignore '*'

@@ -13,6 +13,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/daemon/internal/secret"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -30,6 +31,8 @@ type Rules struct {
 	MaxBytes, MaxFileBytes, Count int64
 	// RecordBytes is the room that the list of artifacts has in the result.
 	RecordBytes int64
+	// Secrets finds the values that no artifact may hold.
+	Secrets *secret.Finder
 }
 
 // A Collection is what came of the matches.
@@ -61,7 +64,7 @@ func Collect(contents fstree.Contents, scan *guestproto.Scan, rules Rules, dir s
 			continue
 		}
 		if reason := rules.admit(f, dir); reason != "" {
-			c.skip(f.Path, reason)
+			c.skip(rules.Secrets.Mask(f.Path), reason)
 		} else {
 			wanted = append(wanted, f)
 		}
@@ -71,9 +74,13 @@ func Collect(contents fstree.Contents, scan *guestproto.Scan, rules Rules, dir s
 		if err != nil {
 			return err
 		}
-		hash, size, err := fstree.CopyHashed(temp, content)
+		hash, size, err := fstree.CopyHashed(temp, rules.Secrets.Guard(content))
 		// The guest cannot make a symlink here, so a valid path stays inside dir.
 		err = atomicfile.Commit(temp, filepath.Join(dir, f.Path), err)
+		if errors.Is(err, secret.ErrFound) {
+			c.skip(f.Path, "holds the value of a secret")
+			return nil
+		}
 		if broken, ok := errors.AsType[*fstree.BrokenError](err); ok {
 			c.skip(f.Path, "unreadable: "+broken.Error())
 			return nil
@@ -97,6 +104,8 @@ func (r *Rules) admit(f *fstree.Entry, dir string) (refusal string) {
 	switch {
 	case fstree.IsSecret(f.Path):
 		return "a secret path"
+	case r.Secrets.InName(f.Path):
+		return "the name holds the value of a secret"
 	case r.DenyGlobs.Match(f.Path):
 		return "matches policy.artifact_deny_globs"
 	case f.Kind == fstree.Symlink:

@@ -16,6 +16,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/daemon/internal/secret"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/guestproto"
@@ -97,8 +98,9 @@ func List(scan *guestproto.Scan, before *snapshot.Snapshot) (list []rpc.Change, 
 }
 
 // Keep fetches the changed files into dir, which it makes only if there are any changes.
-func Keep(contents fstree.Contents, scan *guestproto.Scan, before *snapshot.Snapshot, dir string) error {
-	return newKeeper(before, dir).keep(contents, scan)
+// It leaves out those in which secrets finds a value.
+func Keep(contents fstree.Contents, scan *guestproto.Scan, before *snapshot.Snapshot, secrets *secret.Finder, dir string) error {
+	return newKeeper(before, secrets, dir).keep(contents, scan)
 }
 
 func (k *keeper) keep(contents fstree.Contents, scan *guestproto.Scan) error {
@@ -126,6 +128,7 @@ func (k *keeper) keep(contents fstree.Contents, scan *guestproto.Scan) error {
 type keeper struct {
 	dir     string
 	before  *snapshot.Snapshot
+	secrets *secret.Finder
 	set     rpc.ChangeSet
 	room    int64
 	wanted  []*fstree.Entry
@@ -133,14 +136,15 @@ type keeper struct {
 	lacking []string
 }
 
-func newKeeper(before *snapshot.Snapshot, dir string) *keeper {
-	return &keeper{dir: dir, room: MaxBytes, before: before}
+func newKeeper(before *snapshot.Snapshot, secrets *secret.Finder, dir string) *keeper {
+	return &keeper{dir: dir, room: MaxBytes, before: before, secrets: secrets}
 }
 
 func (k *keeper) consider(f *guestproto.Found) error {
 	file, dir := split(f, k.before)
 	// A secret path that the request brought on purpose is a file like any other.
-	isLeftOut := f.Derived || fstree.IsVCS(f.Path) || file.old == nil && dir.old == nil && fstree.IsSecret(f.Path)
+	isNewSecret := file.old == nil && dir.old == nil && (fstree.IsSecret(f.Path) || k.before.Withholds(f.Path))
+	isLeftOut := f.Derived || fstree.IsVCS(f.Path) || isNewSecret || k.secrets.InName(f.Path) || k.secrets.InName(f.Target)
 	if dir.kind() != "" && !isLeftOut {
 		k.set.Directories = append(k.set.Directories, dir.change(f.Path))
 	}
@@ -166,7 +170,7 @@ func (k *keeper) consider(f *guestproto.Found) error {
 func (k *keeper) leaveOut(path string, now *fstree.Entry) {
 	k.set.LeftOut++
 	if len(k.set.LeftOutPaths) < maxLeftOutPaths {
-		k.set.LeftOutPaths = append(k.set.LeftOutPaths, path)
+		k.set.LeftOutPaths = append(k.set.LeftOutPaths, k.secrets.Mask(path))
 	}
 	if now != nil && now.Size > 0 && !fstree.IsVCS(path) {
 		k.leftOut = append(k.leftOut, now)
@@ -186,8 +190,12 @@ func (k *keeper) receive(e *fstree.Entry, content io.Reader) error {
 		return err
 	}
 	after := guestproto.Found{Entry: *e}
-	after.Hash, after.Size, err = fstree.CopyHashed(temp, content)
+	after.Hash, after.Size, err = fstree.CopyHashed(temp, k.secrets.Guard(content))
 	err = atomicfile.Commit(temp, filepath.Join(k.dir, after.Hash.String()), err)
+	if errors.Is(err, secret.ErrFound) {
+		k.leaveOut(e.Path, e)
+		return nil
+	}
 	if _, broken := errors.AsType[*fstree.BrokenError](err); broken {
 		k.lack(e.Path, "is unreadable")
 		return nil

@@ -55,7 +55,7 @@ func keep(t *testing.T, scan *guestproto.Scan, before *snapshot.Snapshot, now fi
 	t.Helper()
 	root, dir := must(fstree.OpenRoot(now.write(t))), t.TempDir()
 	defer root.Close()
-	check(Keep(root.Contents, scan, before, dir))
+	check(Keep(root.Contents, scan, before, nil, dir))
 	return must(Load(dir, &rpc.RunJobResult{})), dir
 }
 

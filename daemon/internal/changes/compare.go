@@ -21,8 +21,8 @@ func InPlace(root *fstree.Root, filter fstree.Filter, before *snapshot.Snapshot)
 	return &scan, nil
 }
 
-// Between is Keep and Load for two snapshots, and replaces what dir had. It leaves out what is in a cache or a secret path,
-// and what isLeftOut selects. Those changes count against no bound.
+// Between is Keep and Load for two snapshots, and replaces what dir had. It leaves out what is in a cache, new secret paths,
+// what after withholds, and what isLeftOut selects. Those changes count against no bound.
 func Between(before, after *snapshot.Snapshot, isLeftOut func(fstree.Change) bool, dir string) (*rpc.WorkspaceChanges, error) {
 	if err := fstree.Remove(dir); err != nil {
 		return nil, err
@@ -30,7 +30,7 @@ func Between(before, after *snapshot.Snapshot, isLeftOut func(fstree.Change) boo
 	isTagged := func(dir string) bool {
 		return before.Find(dir+"/"+fstree.CacheTag) != nil || after.Find(dir+"/"+fstree.CacheTag) != nil
 	}
-	k := newKeeper(before, dir)
+	k := newKeeper(before, after.Secrets, dir)
 	var scan guestproto.Scan
 	for c := range fstree.Diff(before.Entries, after.Entries, fstree.SameHash) {
 		if c.Differs&(fstree.InContent|fstree.InMode) == 0 {
@@ -38,8 +38,9 @@ func Between(before, after *snapshot.Snapshot, isLeftOut func(fstree.Change) boo
 		}
 		e := c.Entry()
 		inCache := fstree.InCache(e.Path, isTagged) || e.Kind == fstree.Dir && fstree.InCache(e.Path+"/", isTagged)
+		isSecret := c.Before == nil && fstree.IsSecret(e.Path) || after.Withholds(e.Path)
 		switch {
-		case !inCache && !fstree.IsSecret(e.Path) && !isLeftOut(c):
+		case !inCache && !isSecret && !isLeftOut(c):
 			scan.Note(c, false)
 		case e.Kind != fstree.Dir:
 			k.leaveOut(e.Path, c.After)

@@ -45,7 +45,7 @@ func (k *keeper) findMoves(contents fstree.Contents) error {
 	moved := map[string]string{} // the new path, by the old one
 	note := func(e *fstree.Entry, content io.Reader) error {
 		for _, gone := range d.foundIn(e.Path, e.Size, content) {
-			moved[gone.ExactPath()] = cmp.Or(moved[gone.ExactPath()], e.Path)
+			moved[gone.ExactPath()] = cmp.Or(moved[gone.ExactPath()], k.secrets.Mask(e.Path))
 		}
 		return nil
 	}

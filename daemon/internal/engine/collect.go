@@ -9,7 +9,9 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/changes"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/record"
+	"github.com/agent-runner/agent-runner/daemon/internal/secret"
 	"github.com/agent-runner/agent-runner/helper"
+	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -53,15 +55,18 @@ func (j *job) fetch() (refused int, err error) {
 	if err != nil {
 		return 0, err
 	}
+	secrets := j.secrets.Finder()
 	if j.stay == nil {
-		r.Changes, r.ChangesTruncated = changes.List(scan, j.files)
+		j.listChanges(scan, secrets)
 	} else if err := j.takeBack(); err != nil {
+		return 0, err
+	} else if secrets, err = j.stay.Secrets(); err != nil {
 		return 0, err
 	}
 	if len(policy.ArtifactGlobs) > 0 {
 		room, _ := record.Room(j.request, *j.limits.MaxRunRecordBytes) // checked when the job was accepted
 		collected, err := artifact.Collect(j.session.Contents, scan, artifact.Rules{
-			Globs: policy.ArtifactGlobs, DenyGlobs: policy.ArtifactDenyGlobs, RecordBytes: room,
+			Globs: policy.ArtifactGlobs, DenyGlobs: policy.ArtifactDenyGlobs, RecordBytes: room, Secrets: secrets,
 			MaxBytes: *j.limits.MaxArtifactBytes, MaxFileBytes: *j.limits.MaxArtifactFileBytes, Count: *j.limits.MaxArtifactCount,
 		}, j.run.Path(artifact.Folder))
 		r.Artifacts, r.SkippedArtifacts, refused = collected.Artifacts, collected.Skipped, collected.Refused
@@ -70,7 +75,15 @@ func (j *job) fetch() (refused int, err error) {
 		}
 	}
 	if j.stay != nil {
-		return refused, j.compare()
+		return refused, j.compare(secrets)
 	}
-	return refused, changes.Keep(j.session.Contents, scan, j.files, j.run.Path(changes.Folder))
+	return refused, changes.Keep(j.session.Contents, scan, j.files, secrets, j.run.Path(changes.Folder))
+}
+
+func (j *job) listChanges(scan *guestproto.Scan, secrets *secret.Finder) {
+	r := j.result
+	r.Changes, r.ChangesTruncated = changes.List(scan, j.files)
+	for i := range r.Changes {
+		r.Changes[i].Path = secrets.Mask(r.Changes[i].Path)
+	}
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/guest"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/daemon/internal/secret"
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/helper"
@@ -101,6 +102,8 @@ func (e *Engine) enter(j *job) *helper.Sandbox {
 		j.fail(rpc.StatusSetupFailed, fault.From(err, rpc.CodeConflict, ""))
 	} else if j.stay.before, err = w.Usage(); err != nil {
 		j.fail(rpc.StatusSetupFailed, storeFault(err))
+	} else if err := w.NoteSecrets(j.ctx, j.secrets); err != nil {
+		j.setupFailed(rpc.StatusSetupFailed, storeFault(err))
 	} else if err := w.BeginJob(j.ctx); err != nil {
 		j.setupFailed(rpc.StatusSetupFailed, storeFault(err))
 	} else if j.stay.before.Full() && j.writes() && !e.onlyTidies(j.request) {
@@ -152,10 +155,14 @@ func (e *Engine) onlyTidies(r *rpc.RunJobRequest) bool {
 func (e *Engine) recordInput(j *job) {
 	filter := filterOf(&j.request.Workspace)
 	filter.Exclude = slices.Concat(filter.Exclude, workspace.Hidden)
-	files, err := take(j.ctx, j.run, snapshot.Options{
-		Source: j.stay.Top, Filter: filter, CacheKey: "workspace " + string(j.stay.ID), MaxBytes: min(*j.limits.DiskMB<<20, maxRecorded),
-		RunDir: string(j.run.Folder), SelfContained: e.SelfContained,
-	})
+	var files *snapshot.Snapshot
+	secrets, err := j.stay.Secrets()
+	if err == nil {
+		files, err = take(j.ctx, j.run, snapshot.Options{
+			Source: j.stay.Top, Filter: filter, CacheKey: "workspace " + string(j.stay.ID), MaxBytes: min(*j.limits.DiskMB<<20, maxRecorded),
+			Secrets: secrets, RunDir: string(j.run.Folder), SelfContained: e.SelfContained,
+		})
+	}
 	if err != nil {
 		j.result.PolicyDecision.Messages = append(slices.Clip(j.result.PolicyDecision.Messages),
 			fault.Clip(fmt.Sprint("the job has no snapshot, and so no changes or replay: ", err)))
@@ -231,7 +238,7 @@ func (j *job) hitDisk() {
 }
 
 // compare finds the changes, and says if the job has run into the quota.
-func (j *job) compare() error {
+func (j *job) compare(secrets *secret.Finder) error {
 	s, r := j.stay, j.result
 	if usage, err := s.Usage(); err == nil && s.overran(usage) {
 		j.hitDisk()
@@ -241,10 +248,10 @@ func (j *job) compare() error {
 	if s.recorded == nil {
 		return nil
 	}
-	scan, err := changes.InPlace(s.Top, *s.recorded, j.files)
+	scan, err := changes.InPlace(s.Top, *s.recorded, j.files.WithUnkept(s.Top))
 	if err != nil {
 		return nil //nolint:nilerr // the job has left something unreadable, as it may
 	}
-	r.Changes, r.ChangesTruncated = changes.List(scan, j.files)
-	return changes.Keep(s.Top.Contents, scan, j.files, j.run.Path(changes.Folder))
+	j.listChanges(scan, secrets)
+	return changes.Keep(s.Top.Contents, scan, j.files, secrets, j.run.Path(changes.Folder))
 }

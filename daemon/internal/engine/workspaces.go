@@ -192,6 +192,9 @@ func (e *Engine) Fork(ctx context.Context, caller Caller, p *rpc.ForkParams) (*r
 			if err := w.CopyKeyTo(fork); err != nil {
 				return err
 			}
+			if err := w.CopySecretsTo(fork); err != nil {
+				return err
+			}
 			if p.Checkpoint != "" {
 				_, err = w.RestoreTo(ctx, p.Checkpoint, fork)
 			} else if err = w.CopyTo(ctx, fork); rpc.CodeOf(err) == rpc.CodeQuotaExceeded {

@@ -121,10 +121,11 @@ func (f *Finder) find(data []byte) []byte {
 	return nil
 }
 
-// In reports whether one of the texts holds a value.
-func (f *Finder) In(texts ...string) bool {
-	return f != nil && slices.ContainsFunc(texts, func(text string) bool { return f.find([]byte(text)) != nil })
-}
+// In reports whether content holds a value.
+func (f *Finder) In(content []byte) bool { return f.find(content) != nil }
+
+// InName is In for a path, or for the target of a symlink.
+func (f *Finder) InName(name string) bool { return f != nil && f.In([]byte(name)) }
 
 // Mask returns a short text, such as a path, without the values.
 func (f *Finder) Mask(text string) string {

@@ -25,7 +25,7 @@ func TestStoredPrintsFindAValueHoweverItIsCut(t *testing.T) {
 		finder, rest := loaded.Finder(), strings.NewReader(text)
 		passed, err := io.ReadAll(finder.Guard(iotest.OneByteReader(rest)))
 		holds := strings.Contains(text, value)
-		if errors.Is(err, ErrFound) != holds || finder.In(text) != holds || !holds && string(passed) != text || rest.Len() > 0 {
+		if errors.Is(err, ErrFound) != holds || finder.InName(text) != holds || !holds && string(passed) != text || rest.Len() > 0 {
 			t.Fatalf("%q passed, then %v", passed, err)
 		}
 		if strings.Contains(string(passed)+" "+finder.Mask(text), value) {
@@ -37,7 +37,7 @@ func TestStoredPrintsFindAValueHoweverItIsCut(t *testing.T) {
 func TestPrintsFindBase64AndPassOverCommonWords(t *testing.T) {
 	value := strings.Repeat("q7Zr", 4)
 	finder := Set{{Value: value}, {Value: "postgres"}, {Value: "1"}}.Finder()
-	if !finder.In(base64.StdEncoding.EncodeToString([]byte("me:"+value))) || finder.In("image: postgres:16") {
+	if !finder.InName(base64.StdEncoding.EncodeToString([]byte("me:"+value))) || finder.InName("image: postgres:16") {
 		t.Error("the wrong texts were found")
 	}
 }

@@ -3,6 +3,7 @@ package snapshot
 import (
 	"bytes"
 	"context"
+	"crypto/sha256"
 	"errors"
 	"io"
 	"io/fs"
@@ -11,6 +12,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/secret"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
@@ -43,6 +45,7 @@ var batches = sync.Pool{New: func() any { return new(batch) }}
 type copier struct {
 	keeper    keeper
 	inspector *inspector
+	secrets   *secret.Finder
 	workers   *errgroup.Group
 	filling   *batch
 	room      int64
@@ -57,7 +60,7 @@ func copyFiles(ctx context.Context, o *Options, to keeper, in *inspector, files 
 	}
 	workers, ctx := errgroup.WithContext(ctx)
 	workers.SetLimit(workerCount())
-	c := copier{keeper: to, inspector: in, workers: workers, room: room, maxBytes: o.MaxBytes}
+	c := copier{keeper: to, inspector: in, secrets: o.Secrets, workers: workers, room: room, maxBytes: o.MaxBytes}
 	err := o.Source.ReadEach(paths, func(i int, content io.Reader) error {
 		return c.copy(files[i], Cancellable(ctx, content))
 	})
@@ -124,6 +127,10 @@ func (c *copier) putSmall(e *fstree.Entry, content []byte) error {
 	if !admitted {
 		return nil
 	}
+	if c.secrets.In(content) || c.secrets.InName(e.Path) {
+		e.Kind, e.Hash = unkept, sha256.Sum256(content)
+		return nil
+	}
 	return c.keeper.putBytes(e, content)
 }
 
@@ -139,9 +146,28 @@ func (c *copier) putLarge(e *fstree.Entry, start []byte, rest io.Reader) error {
 			return err
 		}
 	} else if _, admitted := c.inspector.admit(e, start); admitted {
-		return c.keeper.put(e, all)
+		return c.putGuarded(e, all)
 	}
 	_, err := io.Copy(io.Discard, rest) // A connection must stay in step.
+	return err
+}
+
+// putGuarded stores a large file, unless it turns out to hold a secret's value.
+func (c *copier) putGuarded(e *fstree.Entry, content io.Reader) error {
+	if c.secrets == nil {
+		return c.keeper.put(e, content)
+	}
+	digest, listed := sha256.New(), e.Size
+	content = io.TeeReader(content, digest)
+	var err error
+	if c.secrets.InName(e.Path) {
+		_, err = io.Copy(io.Discard, content)
+	} else if err = c.keeper.put(e, c.secrets.Guard(content)); errors.Is(err, secret.ErrFound) {
+		err = nil
+	} else {
+		return err
+	}
+	e.Kind, e.Hash, e.Size = unkept, fstree.Hash(digest.Sum(nil)), listed
 	return err
 }
 

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/daemon/internal/secret"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/gitrepo"
 )
@@ -30,8 +31,10 @@ type Snapshot struct {
 	Entries []fstree.Entry
 	// Excluded lists what the default rules left out.
 	Excluded []string
-	// Withheld lists the credentials among those, without a bound, and the git configurations that have lost theirs.
+	// Withheld lists, without a bound, the files that are left out for their credentials, or have lost those.
 	Withheld []string
+	// Secrets are those of the Options that it has just been taken with.
+	Secrets *secret.Finder
 	// Added is about how many bytes taking it added to the content store.
 	Added int64
 	// Written are the paths of the objects that taking it added there.
@@ -39,8 +42,9 @@ type Snapshot struct {
 	// Root names the tree in the content store. It is zero for a snapshot that is not there.
 	Root    fstree.Hash
 	files   keeper
-	hash    string    // what Hash returns, if Take has worked it out
-	settled time.Time // when Take began, less the time that a write may take
+	unkept  []fstree.Entry // the files that hold a secret's value, which only Take knows
+	hash    string         // what Hash returns, if Take has worked it out
+	settled time.Time      // when Take began, less the time that a write may take
 }
 
 // A keeper holds a snapshot's files.

@@ -144,7 +144,7 @@ func (c *statCache) save(stored, withheld []fstree.Entry) {
 // remembered yields, in order, what the cache is to hold. Each entry is valid until the next.
 func (c *statCache) remembered(stored, withheld []fstree.Entry) iter.Seq[*fstree.Entry] {
 	withheld = slices.DeleteFunc(withheld, func(e fstree.Entry) bool { return e.Note == 0 })
-	slices.SortFunc(withheld, func(a, b fstree.Entry) int { return fstree.Compare(a.Path, b.Path) })
+	slices.SortFunc(withheld, byPath)
 	return func(yield func(*fstree.Entry) bool) {
 		var e fstree.Entry
 		for stored, withheld := stored, withheld; len(stored)+len(withheld) > 0; {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/daemon/internal/credential"
+	"github.com/agent-runner/agent-runner/daemon/internal/secret"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -26,6 +27,8 @@ type Options struct {
 	// changed since its last snapshot are not read again.
 	CacheKey string
 	Overlay  map[string]rpc.File
+	// Secrets finds the values that no stored file may hold.
+	Secrets  *secret.Finder
 	MaxBytes int64
 	RunDir   string
 	// RunsDir names the content store for a RunDir that is a checkpoint's, and so lies elsewhere.
@@ -64,7 +67,7 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Snapshot{Excluded: listing.Excluded, settled: settled}
+	s := &Snapshot{Excluded: listing.Excluded, Secrets: o.Secrets, settled: settled}
 	if replayed, ok := o.Source.(*Snapshot); ok {
 		s.Withheld = replayed.Withheld
 	}
@@ -118,7 +121,7 @@ func (s *Snapshot) putFiles(ctx context.Context, o *Options, cache *statCache) (
 		if err := copyFiles(ctx, o, s.files, in, unread, room); err != nil {
 			return nil, err
 		}
-		s.Entries = fstree.Without(s.Entries, func(e *fstree.Entry) bool { return e.Kind == vanished })
+		s.setUnkeptAside()
 		if s.Entries, err = in.judge(s.Entries); err != nil {
 			return nil, err
 		}
@@ -220,6 +223,6 @@ func overlay(entries []fstree.Entry, files map[string]rpc.File, now time.Time) (
 		}
 	}
 	entries = slices.AppendSeq(entries, maps.Values(added))
-	slices.SortFunc(entries, func(a, b fstree.Entry) int { return fstree.Compare(a.Path, b.Path) })
+	slices.SortFunc(entries, byPath)
 	return entries, nil
 }

@@ -68,7 +68,15 @@ func (w *Workspace) take(ctx context.Context, name string, o snapshot.Options) (
 // look records more than can be brought back, so that no file passes for deleted by being left out.
 func (w *Workspace) look(ctx context.Context) (*snapshot.Snapshot, error) {
 	all := fstree.Filter{KeepDerived: true, AllowSecrets: []string{"**"}, Exclude: []string{"**/.git", "**/.hg", "**/.svn"}}
-	return w.take(ctx, seenName, snapshot.Options{Source: w.Top, Filter: all, CacheKey: "changes of " + string(w.ID), MaxBytes: w.quota() + slack})
+	secrets, err := w.Secrets()
+	if err != nil {
+		return nil, err
+	}
+	seen, err := w.take(ctx, seenName, snapshot.Options{Source: w.Top, Filter: all, Secrets: secrets, CacheKey: "changes of " + string(w.ID), MaxBytes: w.quota() + slack})
+	if err != nil {
+		return nil, err
+	}
+	return seen.WithUnkept(w.Top), nil
 }
 
 func (w *Workspace) adoptSeen() error {
@@ -119,6 +127,7 @@ func Changes[R any](ctx context.Context, w *Workspace, ignored []string, use fun
 	if err != nil {
 		return none, err
 	}
+	before.Withheld = w.Withheld // The directory has those, and no apply may replace them.
 	set, err := changes.Between(before, now, w.leavesOut(ignored), w.ChangesDir())
 	if err != nil {
 		return none, err
