@@ -55,8 +55,13 @@ func (m *machine) start(ctx context.Context, o *order) (guest *os.File, _ Featur
 		return nil, Features{}, asProblem(err, "cannot start a microVM: ",
 			"the operator can check the profile's kernel and boot_args, and that KVM works on this host")
 	}
+	filtered, err := m.vm.Filtered()
+	if err != nil {
+		guest.Close()
+		return nil, Features{}, fmt.Errorf("read the VMM's seccomp status: %w", err)
+	}
 	v2 := cgroup.V2 // the guest's
-	return guest, Features{MicroVM: true, Unfiltered: m.programs.Firecracker.Unfiltered, Memory: v2, CPU: v2, Pids: v2, CPUAcct: v2, Disk: true}, nil
+	return guest, Features{MicroVM: true, Unfiltered: !filtered, Memory: v2, CPU: v2, Pids: v2, CPUAcct: v2, Disk: true}, nil
 }
 
 // confine makes the cgroup that holds the site's VMMs.

@@ -104,7 +104,7 @@ type Features struct {
 	Image assets.Digest
 	// MicroVM is set if the cgroups and the disk below are a guest kernel's.
 	MicroVM bool
-	// Unfiltered is set if its Firecracker was built without a seccomp filter.
+	// Unfiltered is set if its Firecracker runs without a seccomp filter of its own.
 	Unfiltered bool
 	// The hierarchy of each controller; zero where there is none.
 	Memory, CPU, Pids, CPUAcct cgroup.Version

@@ -129,7 +129,12 @@ func (h *installation) vmmIsConfined(t *testing.T) {
 	if drives := asRoot(t, "cat /sys/block/loop*/loop/backing_file 2>/dev/null | grep /scratch$ || :"); drives != "" {
 		t.Errorf("the host has a guest's drive behind a loop device: %s", drives)
 	}
+	syscalls := rpc.Mechanism("seccomp")
+	if procField(t, pid, "Seccomp_filters") == procField(t, procField(t, pid, "PPid"), "Seccomp_filters") { // it has only those of the helper's unit
+		syscalls = "guest_seccomp"
+	}
 	r := h.letGo(t, first)
+	equal(t, "isolation.syscalls", r.Isolation.Syscalls, syscalls)
 	equal(t, "the guest's network and CPUs", r.Stdout.Text, "begun\nInter-|\nface\nlo:\ncpu\ncpu\n")
 	equal(t, "isolation", r.Isolation.Filesystem+" "+r.Isolation.Network+" "+r.Isolation.Processes, "microvm microvm guest_cgroup_v2")
 	h.letGo(t, second)

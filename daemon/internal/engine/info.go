@@ -135,7 +135,7 @@ func shortcomings(f helper.Features) (problems []rpc.Error) {
 		note("leave out --isolation reduced where the host allows user namespaces", "isolation is reduced: there are no namespaces")
 	}
 	if f.Unfiltered {
-		note("install an official release of Firecracker", "this Firecracker was built against glibc, and so has no seccomp filter of its own")
+		note("install an official release of Firecracker", "this Firecracker runs without a seccomp filter of its own, as a debug build or one against glibc does")
 	}
 	if f.CgroupProblem != "" {
 		note(cgroupHint, "memory, CPU or processes are not limited for the job as a whole: %s", f.CgroupProblem)

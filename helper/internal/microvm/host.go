@@ -49,9 +49,6 @@ func CheckKVM() error {
 type Program struct {
 	Path    string
 	Version string
-	// Unfiltered is set for a build against glibc. Firecracker has a seccomp filter
-	// for musl alone, which the official releases use.
-	Unfiltered bool
 	// Stamp changes whenever the file does.
 	Stamp Stamp
 }
@@ -108,15 +105,20 @@ func (p *Program) find(ctx context.Context, name, title string) error {
 	if found.Version, err = version(ctx, path, title); err != nil {
 		return err
 	}
-	if f, err := elf.Open(path); err == nil {
-		defer f.Close()
-		if title == "Firecracker" && f.Section(".interp") != nil {
-			return fmt.Errorf("%s is linked dynamically, and its chroot has no libraries", path)
-		}
-		found.Unfiltered = f.Section(".note.ABI-tag") != nil
+	if title == "Firecracker" && isDynamic(path) {
+		return fmt.Errorf("%s is linked dynamically, and its chroot has no libraries", path)
 	}
 	*p = found
 	return nil
+}
+
+func isDynamic(path string) bool {
+	f, err := elf.Open(path)
+	if err != nil {
+		return false
+	}
+	defer f.Close()
+	return f.Section(".interp") != nil
 }
 
 func version(ctx context.Context, path, title string) (string, error) {
