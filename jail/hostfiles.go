@@ -33,6 +33,9 @@ var etcPaths = map[string][]string{
 	"maven":           {"m2.conf", "logging"},
 }
 
+// suseAuthorities is where the links in openSUSE's /etc/ssl lead.
+const suseAuthorities = "/var/lib/ca-certificates"
+
 var devices = []string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"}
 
 // hostFiles returns what a job may read of the host, toolchains aside. Some of
@@ -47,7 +50,7 @@ func hostFiles() ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	paths := slices.Clone(systemFolders)
+	paths := append(slices.Clone(systemFolders), suseAuthorities)
 	for _, name := range names {
 		if slices.ContainsFunc(etcNames, func(pattern string) bool {
 			prefix, open := strings.CutSuffix(pattern, "*")

@@ -1,10 +1,12 @@
 package network
 
 import (
+	"bytes"
 	"encoding/binary"
 	"encoding/pem"
 	"errors"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -12,7 +14,13 @@ import (
 )
 
 // systemBundles are where distributions keep the authorities that they trust.
-var systemBundles = []string{"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}
+var systemBundles = []string{
+	"/etc/ssl/certs/ca-certificates.crt",                // Debian, Alpine and Arch
+	"/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", // Fedora and RHEL
+	"/etc/pki/tls/certs/ca-bundle.crt",                  // older ones of that family
+	"/etc/ssl/ca-bundle.pem",                            // openSUSE
+	"/etc/ssl/cert.pem",
+}
 
 // bundleVariables name such a file to OpenSSL, Go, Ruby and uv, and then to the programs that go their own way.
 var bundleVariables = []string{
@@ -26,13 +34,7 @@ func trust(authority string, env map[string]string) error {
 		return nil
 	}
 	const bundlePath, storePath, wgetPath = guestproto.NetworkFolder + "/ca.pem", guestproto.NetworkFolder + "/ca.jks", guestproto.NetworkFolder + "/wgetrc"
-	bundle := []byte(authority)
-	for _, path := range append([]string{env["SSL_CERT_FILE"]}, systemBundles...) { // an image may name its own
-		if system, err := os.ReadFile(path); err == nil {
-			bundle = append(bundle, system...)
-			break
-		}
-	}
+	bundle := append([]byte(authority), trustedSoFar(env)...)
 	for _, key := range bundleVariables {
 		env[key] = bundlePath
 	}
@@ -41,6 +43,32 @@ func trust(authority string, env map[string]string) error {
 	//nolint:gosec // the paths are constants
 	return errors.Join(os.MkdirAll(guestproto.NetworkFolder, 0o755), os.WriteFile(bundlePath, bundle, 0o444),
 		os.WriteFile(storePath, keyStore(bundle), 0o444), os.WriteFile(wgetPath, []byte("ca_certificate = "+bundlePath+"\n"), 0o444))
+}
+
+// trustedSoFar returns the system's bundle, and any that an image names in the variables that trust replaces.
+func trustedSoFar(env map[string]string) []byte {
+	var bundles [][]byte
+	add := func(path string) bool {
+		text, _ := os.ReadFile(path) // what cannot be read is trusted by no program
+		if !bytes.Contains(text, []byte("CERTIFICATE-----")) {
+			return false
+		}
+		if !slices.ContainsFunc(bundles, func(known []byte) bool { return bytes.Equal(known, text) }) {
+			bundles = append(bundles, text)
+		}
+		return true
+	}
+	if !add(env["SSL_CERT_FILE"]) {
+		for _, path := range systemBundles {
+			if add(path) {
+				break
+			}
+		}
+	}
+	for _, key := range bundleVariables {
+		add(env[key])
+	}
+	return bytes.Join(bundles, []byte("\n")) // a file may lack its last newline
 }
 
 // keyStore puts certificates into Java's JKS format. Given no password, Java does not check the digest at its end.
