@@ -37,22 +37,18 @@ func newJob(cell *jail.Cell, workspace *fstree.Root) (_ *job, err error) {
 		return nil, err
 	}
 	defer theirs.close()
-	return j, j.main.script.Fork() // which closes our descriptors, as startAfresh does
+	return j, j.main.script.Fork() // which closes our descriptors, as startFurther does
 }
 
 func (j *job) startMain(conn *wire.Conn, start *guestproto.Start) (err error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if !start.Network.On {
-		return j.main.start(start)
+	if start.Network.On {
+		if j.network, err = network.Open(conn, &start.Network, j.cell.Env); err != nil {
+			return failure(guestproto.CauseNetwork, err)
+		}
 	}
-	j.main.script.Abandon() // it was forked without the trap
-	j.main.closeStreams()
-	if j.network, err = network.Open(conn, &start.Network, j.cell.Env); err != nil {
-		return failure(guestproto.CauseNetwork, err)
-	}
-	j.main, err = j.startAfresh(start)
-	return err
+	return j.main.start(start)
 }
 
 // startFurther does not fork ahead: the child would share our memory while the job runs beside it.
@@ -62,10 +58,6 @@ func (j *job) startFurther(start *guestproto.Start) (*command, error) {
 	if j.main.ended {
 		return nil, errors.New("the job has ended")
 	}
-	return j.startAfresh(start)
-}
-
-func (j *job) startAfresh(start *guestproto.Start) (*command, error) {
 	c, theirs, err := j.newCommand()
 	if err != nil {
 		return nil, failure(guestproto.CauseSpawn, err)
@@ -73,12 +65,7 @@ func (j *job) startAfresh(start *guestproto.Start) (*command, error) {
 	defer theirs.close()
 	// On exec would be too late: a path such as /proc/self/fd/4 would still resolve.
 	c.script.Call("close our descriptors", unix.SYS_CLOSE_RANGE, 3, math.MaxUint32, 0)
-	if j.network == nil {
-		err = c.start(start)
-	} else {
-		j.network.Within(func() { err = c.start(start) })
-	}
-	if err != nil {
+	if err := c.start(start); err != nil {
 		c.closeStreams()
 		return nil, err
 	}

@@ -165,9 +165,9 @@ func only(mask uint32) *capabilities {
 }
 
 // agentCapabilities are good in the jail's user namespace only. They let the agent
-// read what the job made unreadable, and see where an undumpable process connects to.
+// read what the job made unreadable, and route and answer the job's connections.
 // Having any also stops the job from changing the agent's priority or affinity.
-const agentCapabilities = 1<<unix.CAP_DAC_READ_SEARCH | 1<<unix.CAP_SYS_PTRACE
+const agentCapabilities = 1<<unix.CAP_DAC_READ_SEARCH | 1<<unix.CAP_NET_ADMIN | 1<<unix.CAP_NET_RAW
 
 // shedCapabilities leaves the agent those, and one to empty the job's bounding set.
 func shedCapabilities() error {

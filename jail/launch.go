@@ -208,6 +208,6 @@ func (l *launcher) attributes() *syscall.SysProcAttr {
 		attr.GidMappings = append(attr.GidMappings, l.Image.owners()...)
 	}
 	// The agent is not uid 0 inside, so capabilities survive the exec only as ambient ones.
-	attr.AmbientCaps = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_NET_ADMIN, unix.CAP_SETPCAP, unix.CAP_DAC_READ_SEARCH, unix.CAP_SYS_PTRACE}
+	attr.AmbientCaps = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_NET_ADMIN, unix.CAP_NET_RAW, unix.CAP_SETPCAP, unix.CAP_DAC_READ_SEARCH}
 	return attr
 }

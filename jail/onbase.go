@@ -17,31 +17,28 @@ const agentSlack, jobSlack = 250_000, 50_000
 // startOnBase builds the jail between the agent's fork and its exec. That spares
 // a copy of this process and of the host's mounts. As the building is root's, the
 // jail's namespaces belong to the host's user namespace, and the agent never has
-// power over them.
+// power over them. The network's alone is the jail's own, as the agent sets its routes.
 func (l *launcher) startOnBase(p *plan, program string) (*os.Process, error) {
 	users, err := l.Base.userNamespace(l.Agent, l.ID)
 	if err != nil {
 		return nil, err
 	}
-	s := &spawn.Script{Namespaces: namespaces &^ (unix.CLONE_NEWUSER | unix.CLONE_NEWNS)}
+	s := &spawn.Script{Namespaces: namespaces &^ (unix.CLONE_NEWUSER | unix.CLONE_NEWNS | unix.CLONE_NEWNET)}
 	s.Call("enter the base", unix.SYS_SETNS, l.Base.root.Fd(), unix.CLONE_NEWNS)
 	s.Call("copy its mounts", unix.SYS_UNSHARE, unix.CLONE_NEWNS)
 	usersFD, spareFD := inherit(s, l.files, users)
 	scriptMounts(s, p, l.Base.masked)
 	s.Call("set the host name", unix.SYS_SETHOSTNAME, s.Text(hostName), uintptr(len(hostName)))
-	s.Call("free the low ports", unix.SYS_OPENAT, 0, s.Text(lowPortsPath), unix.O_WRONLY)
-	s.Call("free the low ports", unix.SYS_WRITE, spareFD, s.Text("0"), 1)
-	s.Call("free the low ports", unix.SYS_CLOSE, spareFD)
-	s.Call("open a socket", unix.SYS_SOCKET, unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC)
-	s.Call("bring up the loopback", unix.SYS_IOCTL, spareFD, unix.SIOCSIFFLAGS, spawn.Ref(s, loopbackFlags()))
+	s.Call("set the timer slack", unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, agentSlack)
+	s.Call("disable core dumps", unix.SYS_PRLIMIT64, 0, unix.RLIMIT_CORE, spawn.Ref(s, noCoreDumps()), 0)
+	scriptUser(s, usersFD)
+	scriptNetwork(s, spareFD)
 	for _, mount := range []int{p.Scratch.FD, p.Workspace.FD, p.Home.FD} {
 		if mount != 0 {
 			s.Call("close a mount", unix.SYS_CLOSE, uintptr(mount))
 		}
 	}
-	s.Call("set the timer slack", unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, agentSlack)
-	s.Call("disable core dumps", unix.SYS_PRLIMIT64, 0, unix.RLIMIT_CORE, spawn.Ref(s, noCoreDumps()), 0)
-	scriptSeal(s, usersFD)
+	scriptSeal(s)
 	pid, err := s.Exec(program, []string{AgentName}, agentEnv)
 	runtime.KeepAlive(l)
 	if err != nil {
@@ -102,18 +99,32 @@ func scriptMounts(s *spawn.Script, p *plan, masked []string) {
 	}
 }
 
-// scriptSeal is Cell.Seal. It leaves the agent the agentCapabilities.
-func scriptSeal(s *spawn.Script, userNamespace uintptr) {
+// scriptUser makes the child the job's user, with every capability in the jail's user namespace.
+func scriptUser(s *spawn.Script, userNamespace uintptr) {
 	s.Call("start a session", unix.SYS_SETSID)
 	s.Call("drop root's groups", unix.SYS_SETGROUPS, 0, 0)
 	s.Call("enter the user namespace", unix.SYS_SETNS, userNamespace, unix.CLONE_NEWUSER)
 	s.Call("take the job's gid", unix.SYS_SETRESGID, insideID, insideID, insideID)
 	s.Call("take the job's uid", unix.SYS_SETRESUID, insideID, insideID, insideID)
+}
+
+// scriptNetwork makes the network namespace. spareFD is the lowest descriptor that is free.
+func scriptNetwork(s *spawn.Script, spareFD uintptr) {
+	s.Call("make a network namespace", unix.SYS_UNSHARE, unix.CLONE_NEWNET)
+	s.Call("free the low ports", unix.SYS_OPENAT, 0, s.Text(lowPortsPath), unix.O_WRONLY)
+	s.Call("free the low ports", unix.SYS_WRITE, spareFD, s.Text("0"), 1)
+	s.Call("free the low ports", unix.SYS_CLOSE, spareFD)
+	s.Call("open a socket", unix.SYS_SOCKET, unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC)
+	s.Call("bring up the loopback", unix.SYS_IOCTL, spareFD, unix.SIOCSIFFLAGS, spawn.Ref(s, loopbackFlags()))
+}
+
+// scriptSeal is Cell.Seal. It leaves the agent the agentCapabilities.
+func scriptSeal(s *spawn.Script) {
 	// Of these, only the ambient ones survive the exec.
 	caps := only(agentCapabilities | 1<<unix.CAP_SETPCAP)
 	caps.data[0].Inheritable = agentCapabilities
 	s.Call("drop capabilities", unix.SYS_CAPSET, spawn.Ref(s, &caps.header), spawn.Ref(s, &caps.data))
-	for _, capability := range []uintptr{unix.CAP_DAC_READ_SEARCH, unix.CAP_SYS_PTRACE} {
+	for _, capability := range []uintptr{unix.CAP_DAC_READ_SEARCH, unix.CAP_NET_ADMIN, unix.CAP_NET_RAW} {
 		s.Call("keep a capability", unix.SYS_PRCTL, unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_RAISE, capability)
 	}
 	emptyBoundingSet(s)

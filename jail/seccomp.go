@@ -47,8 +47,10 @@ func filter(reduced bool) verdict {
 	netlink := load(low(2), oneOf([]uint32{unix.NETLINK_ROUTE, unix.NETLINK_SOCK_DIAG}, allow, noFamily))
 	// With another type, protocol 0 would stand for SCTP or DCCP.
 	noProtocol := ret(unix.SECCOMP_RET_ERRNO | uint32(unix.EPROTONOSUPPORT))
+	// A raw socket is for the agent's network. The kernel refuses it to the job, which has no CAP_NET_RAW.
+	raw := oneOf([]uint32{unix.SOCK_RAW}, load(low(2), oneOf([]uint32{unix.IPPROTO_TCP}, allow, noProtocol)), noProtocol)
 	inet := load(low(1), masked(0xf, oneOf([]uint32{unix.SOCK_STREAM, unix.SOCK_DGRAM},
-		load(low(2), oneOf([]uint32{0, unix.IPPROTO_TCP, unix.IPPROTO_UDP}, allow, noProtocol)), noProtocol)))
+		load(low(2), oneOf([]uint32{0, unix.IPPROTO_TCP, unix.IPPROTO_UDP}, allow, noProtocol)), raw)))
 	set(load(low(0), oneOf([]uint32{unix.AF_UNIX}, allow,
 		oneOf([]uint32{unix.AF_INET, unix.AF_INET6}, inet,
 			oneOf([]uint32{unix.AF_NETLINK}, netlink, noFamily)))), unix.SYS_SOCKET, unix.SYS_SOCKETPAIR)

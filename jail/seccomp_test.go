@@ -55,6 +55,8 @@ func TestFilter(t *testing.T) {
 		{"TCP", unix.SYS_SOCKET, []uint64{unix.AF_INET6, unix.SOCK_STREAM}, allowed, eperm},
 		{"SCTP", unix.SYS_SOCKET, []uint64{unix.AF_INET, unix.SOCK_STREAM, unix.IPPROTO_SCTP}, fails(unix.EPROTONOSUPPORT), eperm},
 		{"SCTP by its type", unix.SYS_SOCKET, []uint64{unix.AF_INET, unix.SOCK_SEQPACKET}, fails(unix.EPROTONOSUPPORT), eperm},
+		{"raw TCP", unix.SYS_SOCKET, []uint64{unix.AF_INET, unix.SOCK_RAW, unix.IPPROTO_TCP}, allowed, eperm},
+		{"raw ICMP", unix.SYS_SOCKET, []uint64{unix.AF_INET, unix.SOCK_RAW, unix.IPPROTO_ICMP}, fails(unix.EPROTONOSUPPORT), eperm},
 		{"UDP, with a flag", unix.SYS_SOCKET, []uint64{unix.AF_INET, unix.SOCK_DGRAM | unix.SOCK_NONBLOCK}, allowed, eperm},
 		{"setting the limit on core dumps", unix.SYS_SETRLIMIT, []uint64{unix.RLIMIT_CORE, 0x1000}, fails(0), fails(0)},
 		{"reading that", unix.SYS_PRLIMIT64, []uint64{0, unix.RLIMIT_CORE, 0, 0x1000}, allowed, allowed},

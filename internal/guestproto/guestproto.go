@@ -30,7 +30,7 @@ import (
 )
 
 // Version changes whenever a frame does.
-const Version = 6
+const Version = 7
 
 // The frames. One that has a struct of the same name holds it as a wire.Message.
 const (

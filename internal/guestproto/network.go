@@ -11,7 +11,12 @@ type Network struct {
 	KnownHosts string
 	// Runner has RunnerPath lead to the daemon's API.
 	Runner bool
+	// HostPorts are the ports of the host's loopback that the request names, or AnyPort.
+	HostPorts []int
 }
+
+// AnyPort stands for every port in HostPorts.
+const AnyPort = 0
 
 // Where a job finds those.
 const (
@@ -31,8 +36,11 @@ const (
 	PurposeRunner
 	PurposeLookup
 	// PurposeOwnPort says that the job itself listens on a loopback port, and so has
-	// been denied nothing there. The Reply has EADDRINUSE if the host's is allowed too.
+	// been denied nothing there.
 	PurposeOwnPort
+	// PurposeRefused is for the report. The sandbox has refused a connection by itself, because
+	// nothing listens on that loopback port, or because the job has too many connections.
+	PurposeRefused
 )
 
 // A Call opens a stream of the tunnel.
@@ -41,16 +49,14 @@ type Call struct {
 	// Address has 4 or 16 bytes.
 	Address string
 	Port    int
-	// Blocking is set if the program waits in its connect, and so can be told how that went.
-	Blocking bool
 	// Query is a DNS message.
 	Query string
 }
 
 // A Reply answers a Call.
 type Reply struct {
-	// Errno, unless zero, is what the connect fails with.
-	Errno int
+	// Refused is set if the stream leads nowhere. The job's report says why.
+	Refused bool
 	// Response is a DNS message, or empty for none.
 	Response string
 }
@@ -59,6 +65,7 @@ type Reply struct {
 func (n *Network) Fields(c *wire.Codec) {
 	c.Bools(&n.On, &n.Runner)
 	wire.Text(c, &n.Authority, &n.KnownHosts)
+	wire.List(c, &n.HostPorts, func(port *int) { wire.Numbers(c, port) })
 }
 
 // Fields implements wire.Message.
@@ -66,11 +73,10 @@ func (m *Call) Fields(c *wire.Codec) {
 	wire.Numbers(c, &m.Purpose)
 	wire.Numbers(c, &m.Port)
 	wire.Text(c, &m.Address, &m.Query)
-	c.Bools(&m.Blocking)
 }
 
 // Fields implements wire.Message.
 func (r *Reply) Fields(c *wire.Codec) {
-	wire.Numbers(c, &r.Errno)
+	c.Bools(&r.Refused)
 	wire.Text(c, &r.Response)
 }

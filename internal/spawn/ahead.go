@@ -3,7 +3,6 @@ package spawn
 import (
 	"errors"
 	"math"
-	"runtime"
 	"slices"
 	"syscall"
 
@@ -49,13 +48,6 @@ func (s *Script) Fork() error {
 	}
 	s.waiting = &waiting{pid, ends[0], len(s.calls) - 1, &s.calls[0]}
 	return nil
-}
-
-// Abandon ends and reaps the child of Fork, in place of Exec.
-func (s *Script) Abandon() {
-	unix.Close(s.waiting.gate)
-	_, _ = unix.Wait4(s.waiting.pid, nil, 0, nil) // its status says nothing new
-	runtime.KeepAlive(s)
 }
 
 // release returns once the child is done with our memory.

@@ -32,11 +32,11 @@ func TestAJobMarksNothingThatTheNextOneHas(t *testing.T) {
 	equal(t, "what a later job sees", after.Stdout.Text, before.Stdout.Text)
 }
 
-func TestUnderTheHelperTheAgentHasTwoCapabilitiesAndNoneOfItsDescriptors(t *testing.T) {
+func TestUnderTheHelperTheAgentHasThreeCapabilitiesAndNoneOfItsDescriptors(t *testing.T) {
 	s := serveWithDisks(t)
 	s.submitRunning(t, "sleep 600")
 	agent := s.spareAgents(t, 1)[0] // which this job has
-	for field, want := range map[string]string{"CapPrm": "0000000000080004", "CapBnd": "0000000000000000", "NoNewPrivs": "1"} {
+	for field, want := range map[string]string{"CapPrm": "0000000000003004", "CapBnd": "0000000000000000", "NoNewPrivs": "1"} {
 		equal(t, field, procField(t, agent, field), want)
 	}
 	equal(t, "its groups", strings.TrimSpace(user{}.sh(t, "/", "sed -n 's/^Groups://p' /proc/"+agent+"/status")), "")

@@ -5,6 +5,7 @@ package e2e
 
 import (
 	"testing"
+	"time"
 
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -32,6 +33,7 @@ func (h *installation) network(t *testing.T, kind rpc.BackendKind) {
 		for _, client := range []string{"curl", "git", "pip", "npm"} {
 			h.step(t, client, func(t *testing.T) { o.fetchWith(t, client) })
 		}
+		h.step(t, "no signal makes a connection fail", func(t *testing.T) { o.connectUnderSignals(t, 20*time.Millisecond, 10) })
 		h.step(t, "a workspace clones and pushes", func(t *testing.T) {
 			b := o.cloneAndPush(t)
 			t.Log("over HTTPS")

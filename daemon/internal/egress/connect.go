@@ -5,49 +5,39 @@ import (
 	"errors"
 	"net"
 	"net/netip"
-	"sync"
 	"syscall"
-	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/internal/tunnel"
 )
 
-// nearPatience is how long a connect that should not block is held up, to learn whether a near server is there.
-const nearPatience = time.Second
-
-// connect serves one connection of the job's, to its end.
-func (p *Proxy) connect(s *tunnel.Stream, to netip.AddrPort, blocking bool) {
+// admit judges a connection and enters it in the report. It returns no route for one that cannot be made.
+func (p *Proxy) admit(to netip.AddrPort) (*route, *account) {
 	e, n := p.endpointOf(to)
 	r, err := p.routeTo(e, n)
 	if d, denied := errors.AsType[*denial](err); denied {
-		errno := unix.EACCES
-		if p.ledger.deny(e, *d); to.Addr().IsLoopback() || to.Addr().IsUnspecified() {
-			errno = unix.ECONNREFUSED // as without a network
-		}
-		refuse(s, errno)
-		return
+		p.ledger.deny(e, *d)
+		return nil, nil
 	}
 	account := p.ledger.allow(e)
 	if err != nil {
 		account.fail(plain(err))
-		refuse(s, err)
-		return
+		return nil, nil
 	}
-	// An event loop must not wait for a far server. It is told yes, and sees a failure as a reset.
-	var answered sync.Once
-	agree := func() { answered.Do(func() { answer(s, guestproto.Reply{}) }) }
-	if !blocking && r.isNear() {
-		defer time.AfterFunc(nearPatience, agree).Stop()
-	} else if !blocking {
-		agree()
+	return r, account
+}
+
+// connect serves one connection of the job's, to its end.
+func (p *Proxy) connect(s *tunnel.Stream, to netip.AddrPort) {
+	r, account := p.admit(to)
+	if r == nil {
+		refuse(s)
+		return
 	}
 	server, err := p.dialFor(s, r)
 	if err != nil {
 		account.fail(plain(err))
-		answered.Do(func() { refuse(s, err) })
+		refuse(s)
 		return
 	}
 	// A server must not take what was cut short for the whole.
@@ -58,8 +48,8 @@ func (p *Proxy) connect(s *tunnel.Stream, to netip.AddrPort, blocking bool) {
 			account.fail("the job ended before the server had taken all that it had written")
 		}
 	}()
-	agree()
-	if secrets := p.secretsFor(e); len(secrets) > 0 {
+	answer(s, guestproto.Reply{})
+	if secrets := p.secretsFor(r.Endpoint); len(secrets) > 0 {
 		var isTLS bool
 		if server, isTLS = sniff(s, server); isTLS {
 			(&injector{Proxy: p, route: r, secrets: secrets, account: account}).serve(s, server)
@@ -73,16 +63,14 @@ func (p *Proxy) connect(s *tunnel.Stream, to netip.AddrPort, blocking bool) {
 	}
 }
 
-// dialFor gives up when the job does, unless that has left something to send.
+// dialFor gives up when the job ends.
 func (p *Proxy) dialFor(s *tunnel.Stream, r *route) (net.Conn, error) {
 	ctx, cancel := context.WithCancel(p.ctx)
 	defer cancel()
 	go func() {
 		select {
 		case <-s.Gone():
-			if !s.HasUnread() {
-				cancel()
-			}
+			cancel()
 		case <-ctx.Done():
 		}
 	}()

@@ -9,7 +9,6 @@ package egress
 import (
 	"context"
 	"crypto/x509"
-	"errors"
 	"net"
 	"net/netip"
 	"net/url"
@@ -18,7 +17,6 @@ import (
 
 	"golang.org/x/crypto/ssh"
 	"golang.org/x/net/http/httpproxy"
-	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/hosts"
@@ -122,7 +120,7 @@ func (p *Proxy) Serve(s *tunnel.Stream, request []byte) {
 	select {
 	case p.slots <- struct{}{}:
 	default: // the guest leaves streams faster than their servers take what was written to them
-		go refuse(s, unix.ENOBUFS)
+		go refuse(s)
 		return
 	}
 	p.serving.Go(func() {
@@ -130,9 +128,15 @@ func (p *Proxy) Serve(s *tunnel.Stream, request []byte) {
 		defer s.Close()
 		call, _ := wire.Parse[guestproto.Call](wire.Frame{Payload: request}) // a malformed one has no purpose
 		addr, isAddr := netip.AddrFromSlice([]byte(call.Address))
+		to, isEndpoint := netip.AddrPortFrom(addr.Unmap(), uint16(call.Port)), isAddr && call.Port > 0 && call.Port <= 0xffff
 		switch {
-		case call.Purpose == guestproto.PurposeConnect && isAddr && call.Port > 0 && call.Port <= 0xffff:
-			p.connect(s, netip.AddrPortFrom(addr.Unmap(), uint16(call.Port)), call.Blocking)
+		case call.Purpose == guestproto.PurposeConnect && isEndpoint:
+			p.connect(s, to)
+		case call.Purpose == guestproto.PurposeRefused && isEndpoint:
+			if r, account := p.admit(to); r != nil {
+				account.fail(tunnel.ErrTooMany.Error())
+			}
+			answer(s, guestproto.Reply{})
 		case call.Purpose == guestproto.PurposeLookup:
 			answer(s, guestproto.Reply{Response: string(p.lookUp([]byte(call.Query)))})
 		case call.Purpose == guestproto.PurposeSSHAgent && p.SSHKey != nil:
@@ -141,13 +145,10 @@ func (p *Proxy) Serve(s *tunnel.Stream, request []byte) {
 		case call.Purpose == guestproto.PurposeRunner && p.Runner != nil:
 			serveRunner(s, p.Runner)
 		case call.Purpose == guestproto.PurposeOwnPort:
-			if p.ledger.forgetLoopback(uint16(call.Port)); p.allowsLoopback(uint16(call.Port)) {
-				refuse(s, unix.EADDRINUSE)
-			} else {
-				answer(s, guestproto.Reply{})
-			}
+			p.ledger.forgetLoopback(uint16(call.Port))
+			answer(s, guestproto.Reply{})
 		default:
-			refuse(s, unix.ECONNREFUSED)
+			refuse(s)
 		}
 	})
 }
@@ -156,12 +157,8 @@ func answer(s *tunnel.Stream, reply guestproto.Reply) {
 	_ = s.Answer(wire.Encode(&reply)) // if the guest is gone, its Session says so
 }
 
-func refuse(s *tunnel.Stream, cause error) {
-	errno, known := errors.AsType[unix.Errno](cause)
-	if !known {
-		errno = unix.EHOSTUNREACH
-	}
-	answer(s, guestproto.Reply{Errno: int(errno)})
+func refuse(s *tunnel.Stream) {
+	answer(s, guestproto.Reply{Refused: true})
 	s.Close()
 }
 

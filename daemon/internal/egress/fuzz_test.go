@@ -18,9 +18,10 @@ func FuzzAGuestsCalls(f *testing.F) {
 	}
 	for _, c := range []*guestproto.Call{
 		{Purpose: guestproto.PurposeLookup, Query: string(query)},
-		{Purpose: guestproto.PurposeConnect, Address: "\x01\x00\x00\x01", Port: 443, Blocking: true},
-		{Purpose: guestproto.PurposeConnect, Address: "\x01\x00\x00\x02", Port: 443, Blocking: true},
-		{Purpose: guestproto.PurposeConnect, Address: "\x01\x00\x00\x01", Port: 443 + 1<<16, Blocking: true},
+		{Purpose: guestproto.PurposeConnect, Address: "\x01\x00\x00\x01", Port: 443},
+		{Purpose: guestproto.PurposeConnect, Address: "\x01\x00\x00\x02", Port: 443},
+		{Purpose: guestproto.PurposeConnect, Address: "\x01\x00\x00\x01", Port: 443 + 1<<16},
+		{Purpose: guestproto.PurposeRefused, Address: "\x01\x00\x00\x02", Port: 443},
 		{Purpose: guestproto.PurposeSSHAgent}, {Purpose: guestproto.PurposeRunner}, {Purpose: guestproto.PurposeOwnPort, Port: -1},
 	} {
 		f.Add(wire.Encode(c))

@@ -62,7 +62,7 @@ func withServer(t *testing.T, handler http.HandlerFunc, protocols []string, trus
 		TLSClientConfig: &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12}, ForceAttemptHTTP2: http2,
 		HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: 64 << 10},
 		DialContext: func(_ context.Context, _, to string) (net.Conn, error) {
-			s, err := w.connect(to, false)
+			s, err := w.connect(to)
 			if err != nil {
 				return nil, err
 			}
@@ -153,7 +153,7 @@ func TestOtherProtocolsReachASecretsHostAsTheyAre(t *testing.T) {
 
 	echo := listen(t, func(conn net.Conn) { _, _ = io.Copy(conn, conn) })
 	w = (&world{allowed: "*", ceiling: "*", zone: secretsZone, secrets: secrets, server: echo}).start(t)
-	s, err := w.connect("example.com:80", true)
+	s, err := w.connect("example.com:80")
 	check(t, err)
 	const request = "GET / HTTP/1.0\r\nAuthorization: "
 	fmt.Fprint(s, request, placeA)

@@ -19,9 +19,6 @@ type route struct {
 	addrs    []netip.Addr
 }
 
-// isNear reports whether it stays on the host or its own network.
-func (r *route) isNear() bool { return r.upstream == nil && !hosts.IsPublic(r.addrs[0]) }
-
 // A denial is why an endpoint may not be reached.
 type denial struct {
 	// private, unless zero, is the address that an allowed name has.
@@ -51,12 +48,15 @@ func (p *Proxy) endpointOf(to netip.AddrPort) (hosts.Endpoint, *name) {
 	return e, nil
 }
 
-// allowsLoopback reports whether the request names that port of the host's.
-func (p *Proxy) allowsLoopback(port uint16) bool {
-	return slices.ContainsFunc(p.Allowed, func(allowed hosts.Pattern) bool {
-		addr, _ := allowed.Host.Addr()
-		return (addr.IsLoopback() || allowed.Host == hosts.Localhost) && (allowed.Port == 0 || allowed.Port == port)
-	})
+// HostPorts returns the ports of the host's loopback that the request names, as guestproto.Network has them.
+func (p *Proxy) HostPorts() (ports []int) {
+	for _, allowed := range p.Allowed {
+		if addr, _ := allowed.Host.Addr(); addr.IsLoopback() || allowed.Host == hosts.Localhost {
+			ports = append(ports, int(allowed.Port))
+		}
+	}
+	slices.Sort(ports)
+	return slices.Compact(ports)
 }
 
 func (p *Proxy) upstreamFor(e hosts.Endpoint) (*url.URL, error) {

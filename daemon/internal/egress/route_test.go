@@ -3,9 +3,7 @@ package egress
 import (
 	"bufio"
 	"cmp"
-	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"strings"
@@ -16,7 +14,6 @@ import (
 	"golang.org/x/net/http/httpproxy"
 
 	"github.com/agent-runner/agent-runner/internal/guestproto"
-	"github.com/agent-runner/agent-runner/internal/tunnel"
 )
 
 var zone = map[string]string{
@@ -26,7 +23,7 @@ var zone = map[string]string{
 }
 
 func TestOnlyWhatIsAllowedIsResolvedAndOnlyACheckedAddressIsDialled(t *testing.T) {
-	const denied, refused, toOperator = "permission denied", "connection refused", "to the operator's [network] allowed_hosts"
+	const refused, toOperator = "connection refused", "to the operator's [network] allowed_hosts"
 	for _, c := range []struct{ allowed, ceiling, to, heard, traffic, hint string }{
 		{"a.test", "*", "a.test:22", "hello", "[a.test.] [1.0.0.1:22]", ""},
 		{"*.a.test", "*", "b.a.test:443", "hello", "[b.a.test.] [1.0.0.2:443]", ""},
@@ -35,25 +32,25 @@ func TestOnlyWhatIsAllowedIsResolvedAndOnlyACheckedAddressIsDialled(t *testing.T
 		{"*", "*", "mixed.test:80", "hello", "[mixed.test.] [1.0.0.3:80]", ""},
 		{"*", "*", "absent.test:80", "RCodeNameError", "[absent.test.] []", ""},
 
-		{"a.test", "*", "b.a.test:443", denied, "[] []", `add "b.a.test:443" to policy.allowed_hosts`},
-		{"*.a.test", "*.a.test", "a.test:443", denied, "[] []", toOperator},
-		{"a.test:443", "*", "a.test:80", denied, "[a.test.] []", `add "a.test:80"`},
-		{"a.test", "*", "1.0.0.1:443", denied, "[] []", `add "1.0.0.1:443"`},
-		{"*", "*", "198.18.0.77:80", denied, "[] []", toOperator},
+		{"a.test", "*", "b.a.test:443", refused, "[] []", `add "b.a.test:443" to policy.allowed_hosts`},
+		{"*.a.test", "*.a.test", "a.test:443", refused, "[] []", toOperator},
+		{"a.test:443", "*", "a.test:80", refused, "[a.test.] []", `add "a.test:80"`},
+		{"a.test", "*", "1.0.0.1:443", refused, "[] []", `add "1.0.0.1:443"`},
+		{"*", "*", "198.18.0.77:80", refused, "[] []", toOperator},
 
-		{"*", "*", "link.test:80", denied, "[link.test.] []", `add "169.254.169.254:80" ` + toOperator},
-		{"link.test", "link.test", "link.test:80", denied, "[link.test.] []", toOperator},
-		{"*", "*", "loop.test:80", denied, "[loop.test.] []", `add "127.0.0.1:80"`},
-		{"*", "*", "ula.test:80", denied, "[ula.test.] []", `add "[fd00::1]:80"`},
-		{"*", "*", "zero.test:80", denied, "[zero.test.] []", toOperator},
-		{"*", "*", "self.test:80", denied, "[self.test.] []", "the host's own"},
-		{"*", "*", "1.0.0.9:80", denied, "[] []", "the host's own"},
-		{"*", "* 10.0.0.5 127.0.0.1", "10.0.0.5:80", denied, "[] []", `add "10.0.0.5:80" to policy.allowed_hosts`},
+		{"*", "*", "link.test:80", refused, "[link.test.] []", `add "169.254.169.254:80" ` + toOperator},
+		{"link.test", "link.test", "link.test:80", refused, "[link.test.] []", toOperator},
+		{"*", "*", "loop.test:80", refused, "[loop.test.] []", `add "127.0.0.1:80"`},
+		{"*", "*", "ula.test:80", refused, "[ula.test.] []", `add "[fd00::1]:80"`},
+		{"*", "*", "zero.test:80", refused, "[zero.test.] []", toOperator},
+		{"*", "*", "self.test:80", refused, "[self.test.] []", "the host's own"},
+		{"*", "*", "1.0.0.9:80", refused, "[] []", "the host's own"},
+		{"*", "* 10.0.0.5 127.0.0.1", "10.0.0.5:80", refused, "[] []", `add "10.0.0.5:80" to policy.allowed_hosts`},
 		{"*", "* 127.0.0.1", "localhost:80", refused, "[] []", "nothing in the sandbox listens"},
 
 		{"db", "* 10.0.0.0/24", "db:5432", "hello", "[db] [10.0.0.5:5432]", ""},
-		{"db", "* 10.0.0.5:5432", "db:22", denied, "[db] []", `add "10.0.0.5:22"`},
-		{"*.a.test", "* 10.0.0.5", "db.a.test:80", denied, "[db.a.test.] []", "no wildcard allows"},
+		{"db", "* 10.0.0.5:5432", "db:22", refused, "[db] []", `add "10.0.0.5:22"`},
+		{"*.a.test", "* 10.0.0.5", "db.a.test:80", refused, "[db.a.test.] []", "no wildcard allows"},
 		{"*.a.test 10.0.0.5", "* 10.0.0.5", "db.a.test:80", "hello", "[db.a.test.] [10.0.0.5:80]", ""},
 		{"127.0.0.1:80", "127.0.0.1:80", "[::1]:80", "hello", "[] [127.0.0.1:80]", ""},
 		{"localhost:80", "[::1]:80", "0.0.0.0:80", "hello", "[] [[::1]:80]", ""},
@@ -77,23 +74,15 @@ func TestANameThatChangesItsAddressIsCheckedAgain(t *testing.T) {
 	w.zone["a.test"] = "127.0.0.1"
 	equal(t, "while it is remembered", w.hear("a.test:80"), "hello")
 	w.proxy.names.all[0].resolvedAt = time.Time{}
-	equal(t, "then", w.hear("a.test:80"), "permission denied")
+	equal(t, "then", w.hear("a.test:80"), "connection refused")
 	equal(t, "traffic", w.traffic(), "[a.test. a.test.] [1.0.0.1:80 1.0.0.1:80]")
 }
 
 func TestAServerThatIsDown(t *testing.T) {
 	for _, address := range []string{"1.0.0.8", "10.0.0.8"} {
 		w := (&world{allowed: address, ceiling: address, down: address}).start(t)
-		equal(t, "a blocking connect", w.hear(address+":80"), "connection refused")
-		s, err := w.connect(address+":80", false)
-		if near := address == "10.0.0.8"; near == (err == nil) {
-			t.Errorf("one to %s that does not block: %v", address, err)
-		} else if !near {
-			if _, err := io.ReadAll(s); !errors.Is(err, tunnel.ErrReset) {
-				t.Errorf("reading from it: %v", err)
-			}
-		}
-		equal(t, "the report", fmt.Sprint(w.proxy.Report().Allowed), "[{"+address+" 80 2 0 0 connection refused }]")
+		equal(t, "a connect", w.hear(address+":80"), "connection refused")
+		equal(t, "the report", fmt.Sprint(w.proxy.Report().Allowed), "[{"+address+" 80 1 0 0 connection refused }]")
 	}
 }
 
@@ -110,7 +99,7 @@ func TestNoOtherQueryLeaves(t *testing.T) {
 		{Purpose: guestproto.PurposeLookup, Query: "junk"}, {Purpose: guestproto.PurposeSSHAgent}, {Purpose: 99},
 		{Purpose: guestproto.PurposeConnect, Address: "\x01\x00\x00", Port: 80}, {Purpose: guestproto.PurposeConnect, Address: "\x01\x00\x00\x01", Port: 65536 + 80},
 	} {
-		if s, reply := w.call(&call); reply.Response != "" || reply.Errno == 0 && call.Query == "" {
+		if s, reply := w.call(&call); reply.Response != "" || !reply.Refused && call.Query == "" {
 			t.Errorf("%+v got %+v", call, reply)
 		} else {
 			s.Close()
@@ -143,10 +132,10 @@ func TestAnUpstreamProxy(t *testing.T) {
 	}).start(t)
 	equal(t, "a host, with what it says first", w.hear("a.test:22"), "CONNECT a.test:22 Basic bWU6cHc=")
 	equal(t, "one that only the proxy can resolve", w.hear("far.test:443"), "CONNECT far.test:443 Basic bWU6cHc=")
-	equal(t, "one with a private address among others", w.hear("mixed.test:443"), "permission denied")
-	equal(t, "one that the proxy refuses", w.hear("closed.test:443"), "no route to host")
+	equal(t, "one with a private address among others", w.hear("mixed.test:443"), "connection refused")
+	equal(t, "one that the proxy refuses", w.hear("closed.test:443"), "connection refused")
 	equal(t, "why", w.proxy.Report().Allowed[1].Error, "the upstream proxy: it answered 403 Forbidden")
-	s, err := w.connect("b.a.test:443", true)
+	s, err := w.connect("b.a.test:443")
 	check(t, err)
 	s.Close()
 	equal(t, "traffic", w.traffic(), "[a.test. far.test. mixed.test. closed.test. b.a.test.] [proxy.test:3128 proxy.test:3128 proxy.test:3128 1.0.0.2:443]")

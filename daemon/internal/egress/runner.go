@@ -14,7 +14,7 @@ import (
 func serveRunner(s *tunnel.Stream, serve func(net.Conn)) {
 	ours, theirs, err := socketPair()
 	if err != nil {
-		refuse(s, err)
+		refuse(s)
 		return
 	}
 	var serving sync.WaitGroup

@@ -142,7 +142,7 @@ func (w *world) ask(name string, kind dnsmessage.Type) (response dnsmessage.Mess
 }
 
 // connect does as a job's program and its guest agent would.
-func (w *world) connect(to string, blocking bool) (*tunnel.Stream, error) {
+func (w *world) connect(to string) (*tunnel.Stream, error) {
 	p, err := hosts.Parse(to)
 	check(w.t, err)
 	addr, isAddr := p.Host.Addr()
@@ -154,17 +154,17 @@ func (w *world) connect(to string, blocking bool) (*tunnel.Stream, error) {
 		a, _ := response.Answers[0].Body.(*dnsmessage.AResource)
 		addr = netip.AddrFrom4(a.A)
 	}
-	s, reply := w.call(&guestproto.Call{Purpose: guestproto.PurposeConnect, Address: string(addr.AsSlice()), Port: int(p.Port), Blocking: blocking})
-	if reply.Errno != 0 {
+	s, reply := w.call(&guestproto.Call{Purpose: guestproto.PurposeConnect, Address: string(addr.AsSlice()), Port: int(p.Port)})
+	if reply.Refused {
 		s.Close()
-		return nil, unix.Errno(reply.Errno)
+		return nil, unix.ECONNREFUSED
 	}
 	return s, nil
 }
 
 // hear returns what a server says, or why there is none.
 func (w *world) hear(to string) string {
-	s, err := w.connect(to, true)
+	s, err := w.connect(to)
 	if err != nil {
 		return err.Error()
 	}

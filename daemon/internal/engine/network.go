@@ -38,7 +38,7 @@ func (e *Engine) openNetwork(j *job, session *guest.Session, features helper.Fea
 	if err != nil {
 		return guestproto.Network{}, fault.From(err, rpc.CodeInternal, "")
 	}
-	j.proxy, wanted.Authority = proxy, proxy.Authority()
+	j.proxy, wanted.Authority, wanted.HostPorts = proxy, proxy.Authority(), proxy.HostPorts()
 	session.OpenTunnel(proxy.Serve)
 	return wanted, nil
 }

@@ -11,97 +11,128 @@ import (
 )
 
 const (
-	// handshake bounds one on the loopback, which only the program itself can stall.
+	// handshake bounds one on the loopback, which ends at once unless the program has given up.
 	handshake = 5 * time.Second
 	// socketBuffer is small, so that a program that has finished its writes has little left to be sent.
 	socketBuffer = 128 << 10
+	// maxPending bounds the SYNs that are being answered. A further one is answered when the program's kernel repeats it.
+	maxPending = 4 * tunnel.MaxStreams
 )
 
-// answerConnects does nothing but take them: until then, a signal can interrupt one.
-func (n *Network) answerConnects() {
-	for {
-		t, err := n.nextTrapped()
-		if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EINTR) { // a signal came first
-			continue
-		}
-		if err != nil {
-			n.listener.Close() // so that connects fail, and do not hang
-			return
-		}
-		go n.sort(t)
+// watch acts on what a tap sees, until its deadline has passed.
+func (n *Network) watch(t *tap) {
+	take := func(fd int) error {
+		segments, err := t.receive(fd)
+		n.sort(t, segments)
+		return err
+	}
+	persist(func() error { return await(t.File, take) })
+	for control(t.File, take) == nil { //nolint:revive // take does the work: the report lacks the job's last refusals
 	}
 }
 
-// sort leaves to the kernel what stays inside the sandbox.
-func (n *Network) sort(t *trapped) {
-	if to, isIP := t.destination(); isIP && (!to.isLocal() || !n.jobListens(to.port)) {
-		if fd, err := t.socket(); err == nil && isFreshTCP(fd, to.family) {
-			n.connect(t, fd, to)
-			return
-		} else if err == nil {
-			unix.Close(fd)
+// sort starts to answer the SYNs that the kernel leaves unanswered, and notes what the kernel has answered itself.
+func (n *Network) sort(t *tap, segments []segment) {
+	var fresh []segment
+	for _, s := range segments {
+		switch inside := s.from.isLoopback() && s.to.isLoopback(); {
+		case s.flags == flagSYN && (!s.to.isLoopback() || n.hostPorts.has(s.to.port)):
+			if n.pending.add(s) {
+				fresh = append(fresh, s)
+			}
+		case !inside:
+		case s.flags == flagSYN|flagACK && n.hostPorts.has(s.from.port):
+			n.pending.remove(segment{from: s.to, to: s.from, sequence: s.acknowledgment - 1, flags: flagSYN})
+		case n.hostPorts.has(s.to.port): // the program's answer to a SYN of ours
+		case s.flags == flagSYN|flagACK:
+			n.noteListener(s.from.port)
+		case s.flags == flagRST|flagACK && s.sequence == 0:
+			n.noteNoListener(s.from)
 		}
 	}
-	n.letThrough(t)
+	for _, syn := range fresh {
+		if n.pending.has(syn) {
+			go n.connect(t, syn)
+		}
+	}
 }
 
-// connect answers a trapped call, and closes fd, which is a copy of its socket.
-func (n *Network) connect(t *trapped, fd int, to destination) {
-	flags, _ := unix.FcntlInt(uintptr(fd), unix.F_GETFL, 0) // it is open
-	stream, reply, err := n.call(&guestproto.Call{
-		Purpose: guestproto.PurposeConnect, Address: string(to.address), Port: to.port, Blocking: flags&unix.O_NONBLOCK == 0,
-	})
-	if errors.Is(err, tunnel.ErrTooMany) {
-		err = unix.ENOBUFS
-	}
+// connect answers a SYN as the daemon decides. If the agent itself fails, the SYN stays unanswered, and comes again.
+func (n *Network) connect(t *tap, syn segment) {
+	defer n.pending.remove(syn)
+	ours, taken, err := bindAs(syn.to)
 	if err != nil {
-		unix.Close(fd)
-		n.finish(t, err)
+		return
+	}
+	if taken && syn.to.isLoopback() && (jobListens(syn.to.port) || !n.pending.has(syn)) {
+		ours.Close()
+		return
+	}
+	stream, reply, err := n.call(&guestproto.Call{Purpose: guestproto.PurposeConnect, Address: syn.to.address, Port: syn.to.port})
+	if err != nil || reply.Refused {
+		if err == nil {
+			stream.Close()
+		} else if errors.Is(err, tunnel.ErrTooMany) {
+			n.reportRefusal(syn.to)
+		}
+		ours.Close()
+		t.refuse(syn)
 		return
 	}
 	n.handovers.RLock()
 	defer n.handovers.RUnlock()
-	var ours socket
-	if err = unix.Errno(reply.Errno); reply.Errno == 0 && n.stillWaits(t) {
-		ours, err = n.pairWith(fd, to)
-	}
-	unix.Close(fd)
-	if ours.File != nil {
-		stream.StartBridge(ours)
-	} else {
+	if err := ours.meet(syn.from); err != nil {
 		stream.Close()
+		ours.Close()
+		return
 	}
-	n.finish(t, err)
+	stream.StartBridge(ours)
 }
 
-// pairWith connects the program's socket to a new one of ours. The error is the
-// connect's own, so with EINPROGRESS there is a socket too.
-func (n *Network) pairWith(fd int, to destination) (socket, error) {
-	v4, v6 := &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}, &unix.SockaddrInet6{Addr: [16]byte{15: 1}}
-	family, at := unix.AF_INET, unix.Sockaddr(v4)
-	if len(to.address) == 16 {
-		family, at = unix.AF_INET6, v6
+// bindAs returns a socket that has a server's address. taken reports that a socket of the job's has that port too.
+func bindAs(server endpoint) (s socket, taken bool, err error) {
+	if s, err = foreignSocket(server.family(), unix.SOCK_STREAM); err != nil {
+		return socket{}, false, err
 	}
-	listener, port, done, err := n.ports.listen(family, at)
+	err = control(s.File, func(fd int) error {
+		// None of these options can be refused.
+		share := func() { _ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1) }
+		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer)
+		_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
+		// The host's default may pace its packets, which on a loopback only costs timers. Every kernel has Reno.
+		_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
+		if !server.isLoopback() {
+			_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_MAXSEG, outsideSegment)
+		}
+		share()
+		err := unix.Bind(fd, server.sockaddr())
+		if taken = errors.Is(err, unix.EADDRINUSE); !taken {
+			return err
+		}
+		defer share() // the end of repair mode undoes it
+		// In repair mode a socket can bind any port.
+		return errors.Join(unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_REPAIR, unix.TCP_REPAIR_ON),
+			unix.Bind(fd, server.sockaddr()), unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_REPAIR, unix.TCP_REPAIR_OFF))
+	})
 	if err != nil {
-		return socket{}, err
+		s.Close()
+		return socket{}, false, err
 	}
-	defer done()
-	if v4.Port, v6.Port = port, port; family != to.family {
-		v6.Addr, at = [16]byte(append(mappedPrefix[:12:12], v4.Addr[:]...)), v6
-	}
-	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer) // neither can fail
-	_ = control(listener.File, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer) })
-	// The host's default may pace its packets, which on a loopback only costs timers. Every kernel has Reno.
-	_ = control(listener.File, func(fd int) error { return unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") })
-	outcome := unix.Connect(fd, at)
-	if outcome != nil && !errors.Is(outcome, unix.EINPROGRESS) {
-		return socket{}, outcome
-	}
-	_ = listener.SetDeadline(time.Now().Add(handshake)) // it is in the poller
-	ours, err := listener.accept()
+	return s, taken, nil
+}
+
+// meet connects to a socket that is itself connecting to this one. That is TCP's simultaneous open, which needs no listener.
+func (s socket) meet(program endpoint) error {
+	raw, err := s.SyscallConn()
 	if err != nil {
-		return socket{}, err
+		return err
 	}
-	return ours, outcome
+	_ = s.SetWriteDeadline(time.Now().Add(handshake)) // it is in the poller
+	waiting := raw.Write(func(fd uintptr) bool {
+		if err = unix.Connect(int(fd), program.sockaddr()); errors.Is(err, unix.EINPROGRESS) {
+			err = unix.Connect(int(fd), program.sockaddr()) // as a rule, the handshake is over by now
+		}
+		return !errors.Is(err, unix.EALREADY)
+	})
+	return errors.Join(waiting, err, s.SetWriteDeadline(time.Time{}))
 }

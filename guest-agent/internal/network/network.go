@@ -1,23 +1,27 @@
 // Package network gives a job whose only interface is its loopback a way out,
 // through the daemon. No program need know.
 //
-// Names are answered on 127.0.0.1:53, by the daemon. Each connect is trapped, and
-// one that is for the outside is put to the daemon. If that agrees, the program's
-// own socket is connected to one of ours, which is bridged to a stream of the
-// tunnel. Nothing here decides what may be reached.
+// Names are answered on 127.0.0.1:53, by the daemon. TCP for the outside is routed
+// to the loopback, where the kernel cannot answer it. The agent sees each SYN on a
+// raw socket, and puts it to the daemon. If that agrees, a socket with the server's
+// address completes the handshake, and is bridged to a stream of the tunnel.
+// Nothing here decides what may be reached.
+//
+// No system call of the job's is intercepted. A signal can interrupt a call that waits
+// for a seccomp listener, and a connect then fails with EINTR without having begun.
 package network
 
 import (
 	"errors"
-	"os"
-	"runtime"
+	"fmt"
 	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/internal/tunnel"
 	"github.com/agent-runner/agent-runner/internal/wire"
-	"github.com/agent-runner/agent-runner/jail"
 )
 
 // What a job wrote just before its end may stall, and may take, this long to be
@@ -26,49 +30,70 @@ const lastWordsStall, lastWords = 2 * time.Second, 8 * time.Second
 
 // A Network is a job's. It lasts as long as the agent.
 type Network struct {
-	tunnel *tunnel.Tunnel
-	starts chan func()
-	// handovers are connects that have been answered, and whose bridge has yet to start.
+	tunnel    *tunnel.Tunnel
+	taps      []*tap
+	watching  sync.WaitGroup
+	hostPorts hostPorts
+	pending   pending
+	reports   reports
+	// handovers are connections whose handshake has begun, and whose bridge has yet to start.
 	handovers sync.RWMutex
-	listener  *os.File // of trapped connects
 	dns       socket
 	services  map[guestproto.Purpose]socket
-	ports     ports
 }
 
 // Open sets the sandbox up, and adds to env what leads programs to the Authority.
 func Open(conn *wire.Conn, wanted *guestproto.Network, env map[string]string) (*Network, error) {
-	n := &Network{tunnel: tunnel.Guest(conn, guestproto.TypeTunnel), starts: make(chan func()), services: map[guestproto.Purpose]socket{}}
-	trapped := make(chan error)
-	go func() {
-		runtime.LockOSThread() // for good: a connect of this thread's own would wait for us
-		var err error
-		n.listener, err = jail.TrapConnects()
-		trapped <- err
-		for start := range n.starts {
-			start()
+	n := &Network{
+		tunnel: tunnel.Guest(conn, guestproto.TypeTunnel), hostPorts: newHostPorts(wanted.HostPorts), services: map[guestproto.Purpose]socket{},
+		pending: pending{syns: map[segment]bool{}}, reports: reports{ports: map[int]portState{}},
+	}
+	if err := n.divert(); err != nil {
+		return nil, fmt.Errorf("route the job's connections: %w", err)
+	}
+	return n, errors.Join(n.listenForNames(), trust(wanted.Authority, env), n.offer(wanted))
+}
+
+// divert leads the job's SYNs to the taps. Where the kernel lacks what IPv6 needs, only IPv4 leaves.
+func (n *Network) divert() error {
+	for _, family := range []int{unix.AF_INET, unix.AF_INET6} {
+		if family == unix.AF_INET6 && !hasIPv6() {
+			continue
 		}
-	}()
-	return n, errors.Join(<-trapped, n.listenForNames(), trust(wanted.Authority, env), n.offer(wanted))
+		supported, err := route(family, n.hostPorts)
+		switch {
+		case err != nil:
+			return err
+		case !supported && family == unix.AF_INET:
+			return errors.New("the kernel was built without CONFIG_IP_MULTIPLE_TABLES")
+		case !supported:
+			continue
+		}
+		t, err := openTap(family)
+		if err != nil {
+			return err
+		}
+		n.taps = append(n.taps, t)
+	}
+	return tune(n.hostPorts)
+}
+
+// hasIPv6 reports whether the loopback has the address ::1.
+func hasIPv6() bool {
+	s, err := bind(unix.AF_INET6, unix.SOCK_DGRAM, endpoint{address: loopbackOf(unix.AF_INET6)}.sockaddr())
+	s.Close()
+	return err == nil
 }
 
 // Serve starts to answer the job. Until then no frame is sent.
 func (n *Network) Serve() {
-	go n.answerConnects()
+	for _, t := range n.taps {
+		n.watching.Go(func() { n.watch(t) })
+	}
 	go n.answerNames()
 	for purpose, listener := range n.services {
 		go n.relay(purpose, listener)
 	}
-}
-
-// Within calls start on the thread whose children have the network.
-func (n *Network) Within(start func()) {
-	done := make(chan struct{})
-	n.starts <- func() {
-		defer close(done)
-		start()
-	}
-	<-done
 }
 
 // Receive takes a Tunnel frame.
@@ -76,6 +101,10 @@ func (n *Network) Receive(f wire.Frame) error { return n.tunnel.Receive(f) }
 
 // Close is for when the job's processes are gone. No frame follows its return.
 func (n *Network) Close() {
+	for _, t := range n.taps {
+		_ = t.SetReadDeadline(time.Now()) // it is in the poller
+	}
+	n.watching.Wait()
 	n.handovers.Lock()
 	defer n.handovers.Unlock()
 	n.tunnel.Finish(lastWordsStall, lastWords)

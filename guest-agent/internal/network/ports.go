@@ -3,84 +3,83 @@ package network
 import (
 	"bufio"
 	"fmt"
+	"math"
 	"os"
 	"slices"
 	"strings"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/agent-runner/agent-runner/internal/guestproto"
 )
 
-// A portState says whose a port of the loopback is: the job's own, or perhaps the host's.
+// hostPorts are the ports of the loopback that lead to the host's, unless the job listens there.
+type hostPorts struct {
+	all   bool
+	named []int
+}
+
+func newHostPorts(ports []int) hostPorts {
+	// A routing rule cannot name the last port. The daemon still judges each connection.
+	if slices.Contains(ports, guestproto.AnyPort) || slices.Contains(ports, math.MaxUint16) {
+		return hostPorts{all: true}
+	}
+	return hostPorts{named: ports}
+}
+
+func (h hostPorts) has(port int) bool { return h.all || slices.Contains(h.named, port) }
+
+// A portState is what has been seen of one of the other ports.
 type portState byte
 
 const (
-	portOwn portState = iota + 1
-	// portShared is the job's while that listens there, and else the host's.
-	portShared
+	// portRefused has had no listener so far, and is in the job's report.
+	portRefused portState = iota + 1
+	// portOwn has had a listener of the job's.
+	portOwn
 )
 
-// ports is what is known of the loopback.
-type ports struct {
-	mu      sync.Mutex
-	states  map[int]portState
-	pairing []int // where we listen ourselves
+// reports tell the daemon, one at a time, of connections that it has not judged.
+type reports struct {
+	mu    sync.Mutex
+	ports map[int]portState
 }
 
-// jobListens looks, and remembers a yes: the job's own connections are then spared all this.
-func (n *Network) jobListens(port int) bool {
-	p := &n.ports
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	switch state := p.states[port]; {
-	case state == portOwn:
-		return true
-	case slices.Contains(p.pairing, port), !listed("/proc/net/tcp", port) && !listed("/proc/net/tcp6", port):
-		return false
-	case state == portShared:
-		return true
-	}
-	if p.states == nil {
-		p.states = map[int]portState{}
-	}
-	p.states[port] = portOwn
-	if reply, _ := n.ask(&guestproto.Call{Purpose: guestproto.PurposeOwnPort, Port: port}); reply.Errno != 0 {
-		p.states[port] = portShared
-	}
-	return true
+// reportRefusal enters a connection in the job's report that the sandbox has refused by itself.
+func (n *Network) reportRefusal(server endpoint) {
+	n.reports.mu.Lock()
+	defer n.reports.mu.Unlock()
+	_, _ = n.ask(&guestproto.Call{Purpose: guestproto.PurposeRefused, Address: server.address, Port: server.port}) // it fails once the job has ended
 }
 
-// listen returns a listener of ours, on a free port of that address. done closes it.
-func (p *ports) listen(family int, at unix.Sockaddr) (listener socket, port int, done func(), err error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if listener, err = bind(family, unix.SOCK_STREAM, at); err != nil {
-		return socket{}, 0, nil, err
+// noteNoListener reports a refusal, unless the port is known to be the job's own.
+func (n *Network) noteNoListener(server endpoint) {
+	n.reports.mu.Lock()
+	own := n.reports.ports[server.port] == portOwn
+	if !own {
+		n.reports.ports[server.port] = portRefused
 	}
-	_ = control(listener.File, func(fd int) (err error) { // it is open
-		at, err = unix.Getsockname(fd)
-		return err
-	})
-	switch at := at.(type) {
-	case *unix.SockaddrInet4:
-		port = at.Port
-	case *unix.SockaddrInet6:
-		port = at.Port
+	n.reports.mu.Unlock()
+	if !own {
+		n.reportRefusal(server)
 	}
-	p.pairing = append(p.pairing, port)
-	return listener, port, func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		listener.Close()
-		i := slices.Index(p.pairing, port)
-		p.pairing = slices.Delete(p.pairing, i, i+1)
-	}, nil
 }
 
-// listed reads no further than the listeners, which come first. Trying to bind
-// the port would be quicker, but could make a server's own bind fail.
+// noteListener withdraws the port's refusals: the job was only waiting for its own server.
+func (n *Network) noteListener(port int) {
+	n.reports.mu.Lock()
+	defer n.reports.mu.Unlock()
+	if n.reports.ports[port] == portRefused {
+		_, _ = n.ask(&guestproto.Call{Purpose: guestproto.PurposeOwnPort, Port: port}) // it fails once the job has ended
+	}
+	n.reports.ports[port] = portOwn
+}
+
+// jobListens takes milliseconds, as the kernel walks a table of all the host's sockets. It is for a port that is known to be taken.
+func jobListens(port int) bool {
+	return listed("/proc/net/tcp", port) || listed("/proc/net/tcp6", port)
+}
+
+// listed reads no further than the listeners, which come first.
 func listed(table string, port int) bool {
 	f, err := os.Open(table)
 	if err != nil {

@@ -27,14 +27,14 @@ func (n *Network) listenForNames() (err error) {
 // answerNames passes DNS queries to the daemon, unread.
 func (n *Network) answerNames() {
 	buffer, slots := make([]byte, maxQuery), make(chan struct{}, maxLookups)
-	for {
+	persist(func() error {
 		var size int
 		var from unix.Sockaddr
-		if await(n.dns.File, func(fd int) (err error) {
+		if err := await(n.dns.File, func(fd int) (err error) {
 			size, from, err = unix.Recvfrom(fd, buffer, 0)
 			return err
-		}) != nil {
-			return
+		}); err != nil {
+			return err
 		}
 		query := &guestproto.Call{Purpose: guestproto.PurposeLookup, Query: string(buffer[:size])}
 		slots <- struct{}{}
@@ -44,7 +44,8 @@ func (n *Network) answerNames() {
 				_ = control(n.dns.File, func(fd int) error { return unix.Sendto(fd, []byte(reply.Response), 0, from) })
 			}
 		}()
-	}
+		return nil
+	})
 }
 
 // offer makes the Unix sockets that lead to the daemon.
@@ -70,15 +71,16 @@ func (n *Network) listenFor(purpose guestproto.Purpose, path string) (err error)
 
 // relay bridges each client of such a socket.
 func (n *Network) relay(purpose guestproto.Purpose, listener socket) {
-	for {
+	persist(func() error {
 		client, err := listener.accept()
 		if err != nil {
-			return
+			return err
 		}
 		if stream, _, err := n.call(&guestproto.Call{Purpose: purpose}); err == nil {
 			stream.StartBridge(client)
 		} else {
 			client.Close()
 		}
-	}
+		return nil
+	})
 }

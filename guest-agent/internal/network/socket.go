@@ -3,6 +3,7 @@ package network
 import (
 	"errors"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -26,6 +27,43 @@ func bind(family, kind int, at unix.Sockaddr) (socket, error) {
 		return socket{}, err
 	}
 	return socket{os.NewFile(uintptr(fd), "socket")}, nil
+}
+
+// foreignSocket returns a TCP socket, raw or not, that may send from any address.
+func foreignSocket(family, kind int) (socket, error) {
+	fd, err := unix.Socket(family, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.IPPROTO_TCP)
+	if err != nil {
+		return socket{}, err
+	}
+	level, transparent := unix.IPPROTO_IP, unix.IP_TRANSPARENT
+	if family == unix.AF_INET6 {
+		level, transparent = unix.IPPROTO_IPV6, unix.IPV6_TRANSPARENT
+	}
+	if err := errors.Join(unix.SetsockoptInt(fd, level, transparent, 1), unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MARK, ourMark)); err != nil {
+		unix.Close(fd)
+		return socket{}, err
+	}
+	return socket{os.NewFile(uintptr(fd), "socket")}, nil
+}
+
+// A loop whose step fails waits this long before the next, and twice as long each time, up to a limit.
+const firstPause, longestPause = time.Millisecond, 250 * time.Millisecond
+
+// persist repeats step until its socket is closed or past its deadline. An error of the
+// kernel's, such as EMFILE, ENOBUFS or ECONNABORTED, only delays the next step.
+func persist(step func() error) {
+	for pause := firstPause; ; {
+		err := step()
+		if err == nil {
+			pause = firstPause
+			continue
+		}
+		if _, passing := errors.AsType[unix.Errno](err); !passing {
+			return
+		}
+		time.Sleep(pause)
+		pause = min(2*pause, longestPause)
+	}
 }
 
 // await calls try whenever the file may be readable, until that says something other than EAGAIN.
@@ -58,7 +96,6 @@ func (s socket) accept() (accepted socket, _ error) {
 	err := await(s.File, func(listener int) error {
 		fd, _, err := unix.Accept4(listener, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
 		if err == nil {
-			_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1) // it may be a Unix socket
 			accepted.File = os.NewFile(uintptr(fd), "socket")
 		}
 		return err

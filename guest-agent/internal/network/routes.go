@@ -1,0 +1,173 @@
+package network
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
+)
+
+const (
+	// ourMark is on the packets of the agent's own sockets. The job lacks the capability to set one.
+	ourMark = 1
+	// outsideTable has one route, which delivers any address to the loopback.
+	outsideTable = 100
+	// The kernel sizes a program's send buffer by its congestion window, in segments, and by their size.
+	// These keep it small, so that a program that has finished its writes has little left to be sent.
+	outsideWindow, outsideSegment = 16, 7 << 10
+)
+
+// The priorities of the routing rules, which are tried in this order.
+const (
+	priorityOurs = 1 + iota
+	priorityForeignSource
+	prioritySockets
+	priorityHostPorts
+	priorityLocal
+	priorityOutside
+)
+
+// route has a SYN for the outside, or for a port of the host's, go unanswered by
+// the kernel, so that the agent can answer it. It reports whether the kernel has
+// policy routing for that family.
+func route(family int, host hostPorts) (supported bool, _ error) {
+	loopback := loopbackOf(family)
+	lookUp := func(priority, table uint32, conditions ...attribute) request {
+		return rule(family, priority, unix.FR_ACT_TO_TBL, 0, append(conditions, number(unix.FRA_TABLE, table))...)
+	}
+	tcp, uid := attribute{unix.FRA_IP_PROTO, []byte{unix.IPPROTO_TCP}}, uint32(os.Getuid())
+	first := lookUp(0, unix.RT_TABLE_LOCAL)
+	first.kind, first.flags = unix.RTM_DELRULE, 0
+	requests := []request{
+		lookUp(priorityOurs, unix.RT_TABLE_LOCAL, number(unix.FRA_FWMARK, ourMark)),
+		// The job's sockets skip the rules for the host's ports. A reset for a port without a listener has no socket, and not this uid.
+		rule(family, prioritySockets, unix.FR_ACT_GOTO, 0, number(unix.FRA_GOTO, priorityLocal), number(unix.FRA_UID_RANGE, uid, uid)),
+		lookUp(priorityLocal, unix.RT_TABLE_LOCAL),
+		lookUp(priorityOutside, outsideTable, tcp),
+		first,
+		{
+			kind: unix.RTM_NEWROUTE, flags: unix.NLM_F_CREATE,
+			header: unix.RtMsg{Family: uint8(family), Table: outsideTable, Protocol: unix.RTPROT_STATIC, Scope: unix.RT_SCOPE_HOST, Type: unix.RTN_LOCAL},
+			attributes: []attribute{number(unix.RTA_OIF, loopbackIndex), {unix.RTA_PREFSRC, []byte(loopback)}, {
+				unix.RTA_METRICS, encode(number(unix.RTAX_LOCK, 1<<unix.RTAX_CWND), number(unix.RTAX_CWND, outsideWindow)),
+			}},
+		},
+	}
+	if family == unix.AF_INET6 {
+		// Neither a reset nor a listener of the job's may answer for an outside address. IPv4 refuses such a source by itself.
+		foreign := rule(family, priorityForeignSource, unix.FR_ACT_BLACKHOLE, unix.FIB_RULE_INVERT|unix.FIB_RULE_FIND_SADDR, attribute{unix.FRA_SRC, []byte(loopback)})
+		foreign.header.Src_len = 128
+		requests = append(requests, foreign)
+	}
+	if host.all {
+		requests = append(requests, rule(family, priorityHostPorts, unix.FR_ACT_BLACKHOLE, 0, tcp))
+	}
+	for _, port := range host.named {
+		ports := binary.NativeEndian.AppendUint16(binary.NativeEndian.AppendUint16(nil, uint16(port)), uint16(port))
+		requests = append(requests, rule(family, priorityHostPorts, unix.FR_ACT_BLACKHOLE, 0, tcp, attribute{unix.FRA_SPORT_RANGE, ports}))
+	}
+	err := send(requests)
+	if errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP) {
+		return false, nil
+	}
+	return true, err
+}
+
+// tune sets the options of the sandbox's TCP that those routes need.
+func tune(host hostPorts) error {
+	reserved := make([]string, len(host.named))
+	for i, port := range host.named {
+		reserved[i] = strconv.Itoa(port)
+	}
+	for name, value := range map[string]string{
+		// A socket of ours in TIME_WAIT would keep the job from binding the server's port, and from using its own port again.
+		"tcp_max_tw_buckets": "0",
+		// A closed socket then lasts as long as its peer, and resets that if it writes.
+		"tcp_fin_timeout": "86400",
+		// A program that got a port of the host's as its source port would connect to itself.
+		"ip_local_reserved_ports": strings.Join(reserved, ",") + "\n",
+	} {
+		if err := os.WriteFile("/proc/sys/net/ipv4/"+name, []byte(value), 0); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// loopbackIndex is the number of the interface lo in every network namespace.
+const loopbackIndex = 1
+
+// A request is a message of rtnetlink about a route or a rule, whose headers have the same layout.
+type request struct {
+	kind, flags uint16
+	header      unix.RtMsg
+	attributes  []attribute
+}
+
+type attribute struct {
+	kind  uint16
+	value []byte
+}
+
+func number(kind uint16, values ...uint32) attribute {
+	a := attribute{kind: kind}
+	for _, value := range values {
+		a.value = binary.NativeEndian.AppendUint32(a.value, value)
+	}
+	return a
+}
+
+func rule(family int, priority uint32, action uint8, flags uint32, attributes ...attribute) request {
+	return request{
+		kind: unix.RTM_NEWRULE, flags: unix.NLM_F_CREATE,
+		header:     unix.RtMsg{Family: uint8(family), Type: action, Flags: flags},
+		attributes: append(attributes, number(unix.FRA_PRIORITY, priority)),
+	}
+}
+
+func encode(attributes ...attribute) (encoded []byte) {
+	for _, a := range attributes {
+		header, _ := binary.Append(nil, binary.NativeEndian, unix.RtAttr{Len: uint16(unix.SizeofRtAttr + len(a.value)), Type: a.kind}) // its size is fixed
+		encoded = slices.Concat(encoded, header, a.value, make([]byte, -len(a.value)&(unix.RTA_ALIGNTO-1)))
+	}
+	return encoded
+}
+
+func (r *request) encode() []byte {
+	native := binary.NativeEndian
+	body, _ := binary.Append(nil, native, r.header) // its size is fixed
+	body = append(body, encode(r.attributes...)...)
+	header, _ := binary.Append(nil, native, unix.NlMsghdr{
+		Len: uint32(unix.SizeofNlMsghdr + len(body)), Type: r.kind, Flags: r.flags | unix.NLM_F_REQUEST | unix.NLM_F_ACK,
+	})
+	return append(header, body...)
+}
+
+// send makes the requests in order, until the kernel refuses one.
+func send(requests []request) error {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	for i, r := range requests {
+		var ack [unix.SizeofNlMsghdr + unix.SizeofNlMsgerr]byte
+		if err := sys.Retry(func() error { return unix.Send(fd, r.encode(), 0) }); err != nil {
+			return err
+		}
+		if _, err := sys.Read(fd, ack[:]); err != nil {
+			return err
+		}
+		if errno := -int32(binary.NativeEndian.Uint32(ack[unix.SizeofNlMsghdr:])); errno != 0 {
+			return fmt.Errorf("routing request %d: %w", i, unix.Errno(errno))
+		}
+	}
+	return nil
+}
