@@ -22,8 +22,14 @@ func (b bearer) submit(request string) string {
 	return string(decode[rpc.Submission](b.t, b.expect(202, "/v1/jobs", request)).JobID)
 }
 
+// A rawResponse is one whose connection is closed when the test ends.
+type rawResponse struct {
+	StatusCode int
+	Body       io.Reader
+}
+
 // begin sends a request whose body lacks that many bytes, and returns the way to get its response.
-func (b bearer) begin(method, path, body string, lacking int) func() *http.Response {
+func (b bearer) begin(method, path, body string, lacking int) func() rawResponse {
 	b.t.Helper()
 	conn, err := net.Dial("tcp", strings.TrimPrefix(b.url, "http://"))
 	check(b.t, err)
@@ -31,10 +37,10 @@ func (b bearer) begin(method, path, body string, lacking int) func() *http.Respo
 	_, err = fmt.Fprintf(conn, "%s %s HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer %s\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s",
 		method, path, b.key, len(body)+lacking, body)
 	check(b.t, err)
-	return func() *http.Response {
-		r, err := http.ReadResponse(bufio.NewReader(conn), nil)
+	return func() rawResponse {
+		r, err := http.ReadResponse(bufio.NewReader(conn), nil) //nolint:bodyclose // closing it would read it to its end
 		check(b.t, err)
-		return r
+		return rawResponse{r.StatusCode, r.Body}
 	}
 }
 

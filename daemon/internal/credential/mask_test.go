@@ -53,7 +53,7 @@ func TestAnArgumentIsMaskedByTheOptionBeforeIt(t *testing.T) {
 }
 
 func TestAMaskedVariableIsKnownAgain(t *testing.T) {
-	for name, sample := range map[string]string{
+	for name, sample := range map[string]string{ //nolint:gosec // the values are made up
 		"NPM_TOKEN": "«abc123def456»", "PASSPHRASE": "«two words; and more»", "GH": "«" + githubToken + "»", "ANYTHING": "«Zx81Qm4TbW9cLp2VnR7yKd3H»",
 		"DATABASE_URL": "postgres://«u:pw»@db/x?sslmode=require", "HOOK": "https://h.test/?token=«abc123def456»",
 		"COLOUR": "blue", "BANNER": "*** hello ***", "GOOGLE_APPLICATION_CREDENTIALS": "/etc/keys/service1.json", "TOKEN": "",

@@ -69,11 +69,11 @@ func TestAnUnknownFormatIsRefusedAndLeftAlone(t *testing.T) {
 }
 
 func TestProcessesThatOpenFormatOneAtOnceAllSucceed(t *testing.T) {
-	const variable = "STORE_TO_OPEN"
-	if dir := os.Getenv(variable); dir != "" {
+	const variable = "OPEN_THE_STORE"
+	if os.Getenv(variable) != "" {
 		must(os.Stdout.WriteString("."))
 		must(io.ReadAll(os.Stdin)) // which ends for all of the processes at once
-		open(t, dir)
+		open(t, ".")
 		return
 	}
 	dir, markerPath := storeMarked(t, formatOne)
@@ -83,7 +83,7 @@ func TestProcessesThatOpenFormatOneAtOnceAllSucceed(t *testing.T) {
 	var ends []func()
 	for range 6 {
 		cmd := exec.CommandContext(t.Context(), must(os.Executable()), "-test.run=^"+t.Name()+"$")
-		cmd.Env, cmd.Stdin = append(os.Environ(), variable+"="+dir), start
+		cmd.Dir, cmd.Env, cmd.Stdin = dir, append(os.Environ(), variable+"=1"), start
 		out := must(cmd.StdoutPipe())
 		check(cmd.Start())
 		must(out.Read(make([]byte, 1)))
