@@ -76,7 +76,7 @@ func (w *Workspace) measure() (int64, error) {
 	}
 	defer unlock(alone)
 	if sys.Flock(int(alone.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
-		return bytes, nil //nolint:nilerr // a job is running
+		return bytes, nil // A job is running.
 	}
 	err = w.Root.AsOwner(func(root *fstree.Root) (err error) {
 		bytes, _, err = sizeOf(root)
