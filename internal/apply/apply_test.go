@@ -81,7 +81,7 @@ func TestAConflictIsRefusedAndThenLosesNeitherSide(t *testing.T) {
 		c.before["edited"], c.here["edited"], c.after["edited"], c.both["edited"] = "1", "1", "2", "2"
 		c.before["gone/x"], c.here["gone/x"], c.after["new/x"], c.both["new/x"] = "1", "1", "2", "2"
 		dir, job := build(t, c.here), jobOf(t, c.before, c.after)
-		start := read(dir)
+		start, both := read(dir), read(build(t, c.both))
 		_, err := job.apply(t, dir, Options{})
 		if _, isConflict := errors.AsType[*ConflictError](err); !isConflict || !strings.Contains(err.Error(), c.why) {
 			t.Errorf("%v: got %v, want %s", c.after, err, c.why)
@@ -90,7 +90,7 @@ func TestAConflictIsRefusedAndThenLosesNeitherSide(t *testing.T) {
 		if r := must(job.apply(t, dir, Options{KeepBoth: true})); len(r.Conflicts) == 0 {
 			t.Errorf("%v: no conflict is named", c.after)
 		}
-		expect(t, "with both sides", dir, read(build(t, c.both)))
+		expect(t, "with both sides", dir, both)
 		must(undo(t, dir))
 		expect(t, "after the undo", dir, start)
 	}

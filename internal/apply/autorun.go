@@ -78,7 +78,7 @@ func (g *guard) checkAutoRun(changes []pending, control []string) error {
 		}
 	}
 	for _, p := range changes {
-		if isAutoRun(p.path, p.after.isLink()) {
+		if isAutoRun(p.path, p.after.isLink()) || g.controlsBareRepository(p) {
 			g.holds.add(p.path, runsByItself)
 		}
 	}
@@ -92,6 +92,25 @@ func (g *guard) checkAutoRun(changes []pending, control []string) error {
 		g.holdEscapes(v, changes)
 	}
 	return nil
+}
+
+// controlsBareRepository reports whether a change makes a repository that has no .git, or sets what one runs.
+// Git finds such a repository from within, as when a shell's prompt asks for the branch.
+func (g *guard) controlsBareRepository(p pending) bool {
+	for _, path := range append(slices.Collect(parents(p.path)), p.path) {
+		switch dir, name := fstree.Split(path); name {
+		case "HEAD":
+			if path == p.path && !p.now.exists() && !p.after.isDir() {
+				return true
+			}
+		case "config", "commondir", "hooks":
+			head, err := g.Stat(fstree.Join(dir, "HEAD"))
+			if err == nil && head.Kind != fstree.Dir {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // viewAfter returns the symlinks that there will be once the changes that are not held back have been made.

@@ -87,7 +87,7 @@ func undoAny(t *testing.T, dir string) {
 }
 
 func TestAnApplyThatIsKilledAtAnyStepCanBeFinishedOrUndone(t *testing.T) {
-	for seed := range uint64(seeds) {
+	for seed := range uint64(12) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			dir, job, sandbox := randomJob(t, seed)
 			start, apply := read(dir), func() { must(job.apply(t, dir, Options{})) }
@@ -119,8 +119,6 @@ func TestAnApplyThatIsKilledAtAnyStepCanBeFinishedOrUndone(t *testing.T) {
 		})
 	}
 }
-
-const seeds = 12
 
 func TestAFileThatTheUserSavesDuringAnApplyIsNotLost(t *testing.T) {
 	for _, script := range []string{"echo job >a", "rm a", "rm a; mkdir a"} {

@@ -19,15 +19,14 @@ import (
 const inMemory = "/dev/shm"
 
 func TestMain(m *testing.M) {
-	state := must(os.MkdirTemp(inMemory, "applies"))
-	defer os.RemoveAll(state)
-	ok(os.Setenv("XDG_STATE_HOME", state))
 	syscall.Umask(0o022)
 	m.Run()
 }
 
+// newTree also starts a new place for journals, so a test makes all of its trees before it applies anything.
 func newTree(t *testing.T) *fstreetest.Tree {
 	t.Helper()
+	t.Setenv("XDG_STATE_HOME", fstreetest.In(t, inMemory).Dir)
 	return fstreetest.In(t, inMemory)
 }
 

@@ -18,10 +18,10 @@ func commit(d *fstreetest.Disk) {
 // The journal and the directory are on different disks, so that neither is saved by a sync of the other.
 func TestAnApplyOutlastsAPowerCut(t *testing.T) {
 	home, work := fstreetest.NewDisk(t), fstreetest.NewDisk(t)
-	t.Setenv("XDG_STATE_HOME", home.Dir)
 	const setUp = "echo old >edited; echo gone >gone"
 	_, job := worked(t, setUp, "echo new >edited; rm gone; echo added >added")
 	final := read(build(t, files{"edited": "new\n", "added": "added\n"}))
+	t.Setenv("XDG_STATE_HOME", home.Dir)
 	for step, killed := 1, true; killed; step++ {
 		host := fstreetest.In(t, inMemory)
 		host.Shell(setUp)

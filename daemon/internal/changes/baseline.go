@@ -134,8 +134,8 @@ func all(set *rpc.ChangeSet) []rpc.FileChange {
 // OpenOld returns the content with that hash which a snapshot has at a path of the set, or nil.
 func OpenOld(set *rpc.ChangeSet, before *snapshot.Snapshot, hash fstree.Hash) (io.ReadCloser, error) {
 	for _, c := range all(set) {
-		state := stateOf(before.Find(c.ExactPath()))
-		if state != nil && state.SHA256 == hash.String() {
+		e := before.Find(c.ExactPath())
+		if e != nil && (e.Kind == fstree.File && e.Hash == hash || e.Kind == fstree.Symlink && sha256.Sum256([]byte(e.Target)) == hash) {
 			return openOld(before, c.ExactPath())
 		}
 	}
