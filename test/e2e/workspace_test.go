@@ -222,10 +222,11 @@ func TestAWorkspacesDefaultsEnvironmentAndBounds(t *testing.T) {
 	env := b.sh("env; ulimit -n")
 	for _, want := range []string{
 		"COLOUR=blue", "WORKSPACE_ID=" + string(b.id), "HOME=/home/job", "LANG=C.UTF-8", "GIT_CONFIG_GLOBAL=/home/job/.gitconfig", "npm_config_cache=/home/job/.npm",
-		"PYTHONDONTWRITEBYTECODE=1", "PYTHONUNBUFFERED=1", "NODE_ENV=test", "GIT_TERMINAL_PROMPT=0", "PAGER=cat", "GIT_EDITOR=true", "99",
+		"PYTHONDONTWRITEBYTECODE=1", "PYTHONUNBUFFERED=1", "GIT_TERMINAL_PROMPT=0", "PAGER=cat", "GIT_EDITOR=true", "99",
 	} {
 		contains(t, "the environment", "\n"+env, "\n"+want+"\n")
 	}
+	equal(t, "NODE_ENV, which changes what a build makes", strings.Contains(env, "NODE_ENV"), false)
 	equal(t, "a program outside @dev", codeOf(b.try("perl -v")), rpc.CodeCommandDenied)
 	flood := b.try(`awk 'BEGIN { for (i = 0; i < 99999; i++) print i }' | tee /dev/stderr`)
 	if out, errs := len(flood.Stdout.Text), len(flood.Stderr.Text); out > 100_000 || out < 99_900 || errs > 50_000 || errs < 49_900 {

@@ -17,7 +17,7 @@ var unattended = strings.Fields(`EDITOR=true VISUAL=true GIT_EDITOR=true GIT_SEQ
 // Env returns the others, which lie beneath the request's. On a terminal somebody can answer.
 func Env(id rpc.WorkspaceID, terminal bool) []string {
 	env := []string{
-		"WORKSPACE_ID=" + string(id), "PYTHONDONTWRITEBYTECODE=1", "PYTHONUNBUFFERED=1", "NODE_ENV=test",
+		"WORKSPACE_ID=" + string(id), "PYTHONDONTWRITEBYTECODE=1", "PYTHONUNBUFFERED=1",
 		"EMAIL=" + string(id) + "@workspace.invalid", // git's last resort, so that a commit always has an author
 	}
 	if !terminal {
