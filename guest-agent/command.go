@@ -2,6 +2,7 @@ package guestagent
 
 import (
 	"os"
+	"slices"
 	"sync"
 	"time"
 
@@ -25,6 +26,7 @@ type command struct {
 	terminal              *terminal
 	input                 chan []byte
 	inputEnded            bool
+	progress              progress
 
 	// The job's mutex guards these.
 	ended, killed bool
@@ -65,14 +67,19 @@ func (c *command) signal(sig unix.Signal) {
 	}
 }
 
+// kill ends the command or, if its own process has ended already, the grace of what that left.
 func (c *command) kill() {
 	c.job.mu.Lock()
 	defer c.job.mu.Unlock()
-	if !c.ended {
-		c.killed = true
-		if _ = unix.Kill(c.pid, unix.SIGKILL); c == c.job.main {
-			killAll()
-		}
+	again := c.killed
+	c.killed = true
+	if c.ended || again {
+		return
+	}
+	_ = unix.Kill(c.pid, unix.SIGKILL) // it has not been reaped
+	if c == c.job.main {
+		c.exit.KilledProcesses = len(slices.DeleteFunc(descendants(), func(p process) bool { return p.pid == c.pid }))
+		killAll()
 	}
 }
 
@@ -82,9 +89,9 @@ func (c *command) supervise(conn *wire.Conn, start *guestproto.Start, wait func(
 		defer time.AfterFunc(start.Timeout, c.kill).Stop()
 	}
 	var streams sync.WaitGroup
-	streams.Go((&outlet{conn, c.stdout, guestproto.TypeStdout, guestproto.TypeStdoutSkipped, start.Stdout}).forward)
+	streams.Go((&outlet{conn, c.stdout, guestproto.TypeStdout, guestproto.TypeStdoutSkipped, start.Stdout, &c.progress}).forward)
 	if c.stderr != nil {
-		streams.Go((&outlet{conn, c.stderr, guestproto.TypeStderr, guestproto.TypeStderrSkipped, start.Stderr}).forward)
+		streams.Go((&outlet{conn, c.stderr, guestproto.TypeStderr, guestproto.TypeStderrSkipped, start.Stderr, &c.progress}).forward)
 	}
 	if c.stdin != nil {
 		streams.Go(func() { c.feed(conn) })

@@ -72,19 +72,22 @@ func (j *job) startFurther(start *guestproto.Start) (*command, error) {
 	return c, nil
 }
 
-// reap collects children until the main process ends, then kills and collects the rest.
+// reap collects children until the main process ends. The rest get a grace, and are then killed and collected.
 func (j *job) reap() {
-	for {
-		pid, err := nextZombie(j.reapMode())
-		if errors.Is(err, unix.ECHILD) {
-			break
-		}
-		if pid != 0 {
+	for !j.main.ended { // no lock is needed, since only this goroutine ends a command
+		if pid, err := nextZombie(0); err == nil {
 			j.collect(pid)
-		} else if err == nil { // some are left, and none has ended
-			killAll()
-			_, _ = nextZombie(0) // the next round sees the same
 		}
+	}
+	if j.collectEnded() {
+		j.main.awaitLeftovers(func() []process {
+			j.collectEnded()
+			return descendants()
+		})
+	}
+	for j.collectEnded() {
+		killAll()
+		_, _ = nextZombie(0) // the next round sees the same
 	}
 	var usage unix.Rusage
 	_ = unix.Getrusage(unix.RUSAGE_CHILDREN, &usage) // fails only on a bad argument
@@ -92,12 +95,17 @@ func (j *job) reap() {
 	close(j.main.reaped)
 }
 
-// reapMode needs no lock, since only reap's goroutine ends a command.
-func (j *job) reapMode() int {
-	if j.main.ended {
-		return unix.WNOHANG
+// collectEnded collects children that have ended, and reports whether any child may be left.
+func (j *job) collectEnded() (more bool) {
+	const most = 4096 // or processes that fork and exit without end would never be killed
+	for range most {
+		pid, err := nextZombie(unix.WNOHANG)
+		if pid == 0 {
+			return !errors.Is(err, unix.ECHILD)
+		}
+		j.collect(pid)
 	}
-	return 0
+	return true
 }
 
 func (j *job) collect(pid int) {
@@ -123,8 +131,7 @@ func (j *job) collect(pid int) {
 	if c.exit.Killed = byUs && c.killed; c != j.main {
 		c.exit.WithJob = byUs && (j.main.ended || j.main.killed)
 		c.account(&usage)
-		killSession(pid)
-		close(c.reaped)
+		go c.endSession()
 	}
 }
 

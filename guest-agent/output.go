@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -26,6 +27,17 @@ type outlet struct {
 	pipe          *os.File
 	data, skipped wire.Type
 	guestproto.Keep
+	progress *progress
+}
+
+// progress shows whether a command's outlets are waiting for the daemon to take their output.
+type progress struct{ sending, sent atomic.Int64 }
+
+func (o *outlet) pass(data []byte) error {
+	o.progress.sending.Add(1)
+	defer o.progress.sending.Add(-1)
+	defer o.progress.sent.Add(int64(len(data)))
+	return o.conn.Send(o.data, data)
 }
 
 // forward sends what comes out of the pipe, until its end. Once the pipe's
@@ -34,7 +46,7 @@ func (o *outlet) forward() {
 	buffer := make([]byte, firstRead)
 	for sent := int64(0); o.Tail == 0 || sent < o.Head; {
 		n := drain(o.pipe, func(fd int) (int, error) { return sys.Read(fd, buffer) })
-		if n == 0 || o.conn.Send(o.data, buffer[:n]) != nil {
+		if n == 0 || o.pass(buffer[:n]) != nil {
 			return
 		}
 		if sent += int64(n); n == firstRead && len(buffer) == firstRead {

@@ -3,6 +3,7 @@ package guestagent
 import (
 	"bytes"
 	"os"
+	"slices"
 	"strconv"
 	"time"
 	"unsafe"
@@ -19,33 +20,73 @@ func killAll() {
 		_ = unix.Kill(-1, unix.SIGKILL) // ESRCH: none is left
 		return
 	}
-	killWhere(statParent, os.Getpid()) // whose pids stay ours until we reap them
-}
-
-// killSession ends what a further command left running, short of what made a
-// session of its own. A session's id is not reused while it has members.
-func killSession(id int) {
-	const rounds = 10 // against one that forks meanwhile
-	for i := 0; i < rounds && killWhere(statSession, id); i++ {
-		time.Sleep(time.Millisecond)
-	}
-}
-
-// Fields of /proc/PID/stat, counted from the one after the name.
-const statState, statParent, statSession = 0, 1, 3
-
-// killWhere kills the processes whose field has that value, and reports whether there were any.
-func killWhere(field, value int) (some bool) {
-	want := strconv.Itoa(value)
-	for _, pid := range processes() {
-		stat, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
-		fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:]) // the name may hold anything
-		if len(fields) > field && string(fields[field]) == want {
-			_ = unix.Kill(pid, unix.SIGKILL)
-			some = some || string(fields[statState]) != "Z"
+	for _, p := range living() {
+		if p.parent == os.Getpid() { // so its pid stays ours until we reap it
+			_ = unix.Kill(p.pid, unix.SIGKILL)
 		}
 	}
-	return some
+}
+
+// A process is what /proc/PID/stat says of one.
+type process struct {
+	pid, parent, session, threads int
+	state                         byte
+}
+
+// readStat reads the stat file of a process or a thread. It reports false for one that is gone.
+func readStat(dir string) (process, bool) {
+	const state, parent, session, threads = 0, 1, 3, 17 // counted from the field after the name
+	stat, _ := os.ReadFile(dir + "/stat")
+	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:]) // the name may hold anything
+	if len(fields) <= threads {
+		return process{}, false
+	}
+	number := func(field int) int {
+		n, _ := strconv.Atoi(string(fields[field])) // the kernel writes digits
+		return n
+	}
+	return process{parent: number(parent), session: number(session), threads: number(threads), state: fields[state][0]}, true
+}
+
+func procPath(pid int) string { return "/proc/" + strconv.Itoa(pid) }
+
+// living returns the processes that have not ended. A zombie counts only while it has other threads.
+func living() (all []process) {
+	for _, pid := range processes() {
+		p, there := readStat(procPath(pid))
+		if there && (p.state != 'Z' || p.threads > 1) {
+			p.pid = pid
+			all = append(all, p)
+		}
+	}
+	return all
+}
+
+// descendants returns the job's living processes. Outside a pid namespace, /proc shows the host's too.
+func descendants() []process {
+	children := map[int][]process{}
+	for _, p := range living() {
+		children[p.parent] = append(children[p.parent], p)
+	}
+	found := children[os.Getpid()]
+	for i := 0; i < len(found); i++ {
+		found = append(found, children[found[i].pid]...)
+	}
+	return found
+}
+
+// isBusy reports whether any of its threads runs, or waits for a disk.
+func (p process) isBusy() bool {
+	atWork := func(thread process) bool { return thread.state == 'R' || thread.state == 'D' }
+	if p.threads == 1 {
+		return atWork(p)
+	}
+	tasks := procPath(p.pid) + "/task/"
+	entries, _ := os.ReadDir(tasks) // it may have ended
+	return slices.ContainsFunc(entries, func(e os.DirEntry) bool {
+		thread, _ := readStat(tasks + e.Name())
+		return atWork(thread)
+	})
 }
 
 func processes() (pids []int) {
@@ -68,7 +109,7 @@ func processLimit(allowance uint64) uint64 {
 		var st unix.Stat_t
 		// A task folder has two links, and one more for each thread. An undumpable
 		// process such as ours shows as root's.
-		if sys.Stat("/proc/"+strconv.Itoa(pid)+"/task", &st) == nil && (int(st.Uid) == os.Getuid() || pid == os.Getpid()) {
+		if sys.Stat(procPath(pid)+"/task", &st) == nil && (int(st.Uid) == os.Getuid() || pid == os.Getpid()) {
 			allowance += uint64(st.Nlink) - 2 //nolint:unconvert // Nlink is 32 bits on arm64
 		}
 	}

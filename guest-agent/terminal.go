@@ -106,5 +106,11 @@ func (t *terminal) endInput(midLine bool) {
 
 func (t *terminal) close() {
 	t.master.Close()
+	t.releaseSlave()
+}
+
+// releaseSlave lets the master hang up once no process has the terminal open.
+func (t *terminal) releaseSlave() {
 	unix.Close(t.slave)
+	t.slave = -1
 }

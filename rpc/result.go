@@ -59,6 +59,9 @@ type RunJobResult struct {
 	// Withheld lists the first 100 files whose credentials were kept out. Workspace.AllowSecretPaths lets them in.
 	Withheld []string `json:"withheld,omitzero"`
 
+	// KilledProcesses counts those, beside the command's own, that were still running at its end.
+	KilledProcesses int `json:"killed_processes"`
+
 	Network        NetworkReport  `json:"network"`
 	Usage          Usage          `json:"usage"`
 	LimitsHit      []LimitName    `json:"limits_hit"`

@@ -206,6 +206,9 @@ func conclude(r *rpc.RunJobResult) error {
 		}
 	}
 	noteWithheld(r.Withheld, allowByFlag)
+	if r.KilledProcesses > 0 && r.Status == rpc.StatusCompleted {
+		note("the command left processes running, and they were killed: %d; end it with `wait` if they should finish", r.KilledProcesses)
+	}
 	noteNetwork(&r.Network)
 	if r.Status == rpc.StatusTimedOut {
 		r.Error.Hint = "raise --timeout if the command needs longer"

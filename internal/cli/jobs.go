@@ -182,6 +182,9 @@ func describe(r *rpc.RunJobResult) [][]string {
 	for _, limit := range r.LimitsHit {
 		rows = append(rows, []string{"limit hit", string(limit)})
 	}
+	if r.KilledProcesses > 0 {
+		rows = append(rows, []string{"killed processes", fmt.Sprint(r.KilledProcesses)})
+	}
 	if r.Replay.Of != "" {
 		rows = append(rows, []string{"replay of", string(r.Replay.Of)}, []string{"differences", cmp.Or(strings.Join(r.Replay.Differences, ", "), "none")})
 	}

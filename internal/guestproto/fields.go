@@ -32,7 +32,7 @@ func (s *Skipped) Fields(c *wire.Codec) { wire.Numbers(c, &s.Bytes) }
 
 // Fields implements wire.Message.
 func (e *Exit) Fields(c *wire.Codec) {
-	wire.Numbers(c, &e.Code, &e.Signal)
+	wire.Numbers(c, &e.Code, &e.Signal, &e.KilledProcesses)
 	c.Bools(&e.Killed, &e.WithJob)
 	wire.Numbers(c, &e.MainCPU, &e.CPU)
 	wire.Numbers(c, &e.MaxRSS)

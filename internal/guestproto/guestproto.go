@@ -147,6 +147,8 @@ type Exit struct {
 	Killed bool
 	// WithJob is set if it was a further command, and the job's end was its own.
 	WithJob bool
+	// KilledProcesses counts the others that were still running at the end, and were killed.
+	KilledProcesses int
 	// MainCPU is the main process's own time, as RLIMIT_CPU counts it.
 	MainCPU time.Duration
 	// CPU and MaxRSS cover every process that was reaped.

@@ -27,6 +27,7 @@ type jobResult struct {
 	DurationMS int64      `json:"duration_ms"`
 	Changes    []string   `json:"changes,omitempty"`
 	Artifacts  []string   `json:"artifacts,omitempty"`
+	Killed     int        `json:"killed_processes,omitempty" jsonschema:"how many processes the command left running; they were killed"`
 	// Notes have what the command's own output will not explain.
 	Notes []string `json:"notes,omitempty"`
 	Error *problem `json:"error,omitempty"`
@@ -43,6 +44,7 @@ func shorten(r *rpc.RunJobResult, err error) (*jobResult, error) {
 		JobID: r.JobID, Status: r.Status, ExitCode: r.ExitCode, Signal: r.Signal, DurationMS: r.DurationMS, Error: problemOf(r.Error),
 		Stdout: cut(r.Stdout.Text, maxStdout), Stderr: cut(r.Stderr.Text, maxStderr),
 		Truncated: r.Stdout.Truncated || r.Stderr.Truncated || len(r.Stdout.Text) > maxStdout || len(r.Stderr.Text) > maxStderr,
+		Killed:    r.KilledProcesses,
 		Changes:   listed(r.Changes, describeChange),
 		Artifacts: listed(r.Artifacts, func(a rpc.Artifact) string { return a.Path }),
 		Notes: slices.Concat(remarks(&r.PolicyDecision), listed(r.LimitsHit, func(l rpc.LimitName) string { return fmt.Sprintf("the job met its %s limit", l) }),

@@ -118,7 +118,7 @@ func TestFaultsKillingAnyProcessLosesNoJobAndLeavesNothing(t *testing.T) {
 	b, project, state := newBench(t, s.Client, rpc.WorkspaceSettings{QuotaMB: new(int64(16))}), largeProject(t, user{}), s.helperHome+"/state"
 	b.write("ran", "")
 	l := startLoad(t, s.Client, 6, func(random *rand.Rand, id rpc.JobID) *rpc.RunJobRequest {
-		r := script(fmt.Sprintf("echo %s >>ran; sleep 9200 & sleep 0.%02d; echo done", id, random.IntN(8)))
+		r := script(fmt.Sprintf("echo %s >>ran; sleep 9200 &>/dev/null & sleep 0.%02d; echo done", id, random.IntN(8)))
 		switch r.Policy.ArtifactGlobs = []string{"ran"}; random.IntN(4) {
 		case 0, 1:
 			r.Workspace.ID, r.Policy.ArtifactGlobs = b.id, nil

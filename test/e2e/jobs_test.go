@@ -36,6 +36,13 @@ func argv(words ...string) func(*rpc.RunJobRequest) {
 	return func(r *rpc.RunJobRequest) { r.Command.Argv = words }
 }
 
+func killed(want int) func(*testing.T, *rpc.RunJobResult, string) {
+	return func(t *testing.T, r *rpc.RunJobResult, _ string) {
+		t.Helper()
+		equal(t, "killed_processes", r.KilledProcesses, want)
+	}
+}
+
 func TestJobs(t *testing.T) {
 	t.Run("embedded", func(t *testing.T) { runCases(t, user{}, "--store-dir", user{}.folder(t)) })
 	t.Run("embedded as a plain user", func(t *testing.T) {
@@ -135,7 +142,15 @@ var contractCases = []jobCase{
 	{name: "what the command leaves running is killed", script: "setsid sleep 9000.$PORT >&2 & until grep -qs sleep /proc/$!/comm; do :; done; echo 9000.$PORT",
 		check: func(t *testing.T, r *rpc.RunJobResult, _ string) {
 			equal(t, "survivors", len(hostProcesses("sleep", strings.TrimSpace(r.Stdout.Text))), 0)
+			equal(t, "killed_processes", r.KilledProcesses, 1)
 		}},
+	{name: "output on its way through tee arrives", script: "exec > >(sleep 0.05; tee log); echo PASSED", stdout: "PASSED\n", check: killed(0)},
+	{name: "a file on its way through gzip is whole", script: "exec &>/dev/null; seq 20000 > >(sort -n | gzip | gzip -d >o)",
+		edit: func(r *rpc.RunJobRequest) { r.Policy.ArtifactGlobs = []string{"o"} },
+		check: func(t *testing.T, r *rpc.RunJobResult, _ string) {
+			equal(t, "its size, and killed_processes", fmt.Sprint(r.Artifacts[0].SizeBytes, r.KilledProcesses), "108894 0")
+		}},
+	{name: "what is left is counted, idle or not", script: "exec &>/dev/null; sleep 600 & (while :; do :; done) & true & wait $!", check: killed(2)},
 	{name: "orphans are reaped", script: `pid=$(sh -c 'true & echo $!'); while test -e /proc/$pid; do sleep 0.01; done; echo gone`, stdout: "gone\n"},
 	{name: "stdin is the null device", script: "readlink /proc/self/fd/0", stdout: "/dev/null\n"},
 	{name: "stdin may be larger than a pipe", script: "wc -c", stdout: "300000\n",

@@ -93,6 +93,7 @@ func (j *job) follow(hangUp func(), watch func(running context.Context, beside *
 }
 
 func (j *job) setExit(exit guestproto.Exit) {
+	j.result.KilledProcesses = exit.KilledProcesses
 	if exit.Signal != 0 {
 		j.result.Signal = new(signalName(unix.Signal(exit.Signal)))
 	} else {

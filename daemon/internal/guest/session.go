@@ -135,7 +135,7 @@ func (s *Session) Wait(output func(_ rpc.Stream, skipped int64, data []byte)) (g
 			}
 		default:
 			exit, err := wire.Parse[guestproto.Exit](f)
-			if err == nil && (exit.Code < 0 || exit.Code > 255 || exit.Signal < 0 || exit.Signal > 64 || exit.CPU < 0 || exit.MaxRSS < 0) {
+			if err == nil && (exit.Code < 0 || exit.Code > 255 || exit.Signal < 0 || exit.Signal > 64 || exit.CPU < 0 || exit.MaxRSS < 0 || exit.KilledProcesses < 0) {
 				err = fmt.Errorf("%w: an impossible exit", wire.ErrProtocol)
 			}
 			return exit, err

@@ -23,11 +23,12 @@ type outcome struct {
 	Truncated  bool       `json:"truncated"`
 	JobID      *rpc.JobID `json:"job_id"`
 	TimedOut   bool       `json:"timed_out,omitzero"`
+	Killed     int        `json:"killed_processes,omitzero"`
 	Error      *rpc.Error `json:"error,omitzero"`
 }
 
 func outcomeOf(r *rpc.RunJobResult) outcome {
-	o := outcome{-1, r.Stdout.Text, r.Stderr.Text, r.DurationMS, r.Stdout.Truncated || r.Stderr.Truncated, &r.JobID, false, r.Error}
+	o := outcome{-1, r.Stdout.Text, r.Stderr.Text, r.DurationMS, r.Stdout.Truncated || r.Stderr.Truncated, &r.JobID, false, r.KilledProcesses, r.Error}
 	switch {
 	case r.Status == rpc.StatusTimedOut:
 		o.TimedOut, o.Error = true, nil
