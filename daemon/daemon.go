@@ -26,6 +26,7 @@ import (
 	"sync/atomic"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
+	"github.com/agent-runner/agent-runner/daemon/internal/credential"
 	"github.com/agent-runner/agent-runner/daemon/internal/engine"
 	"github.com/agent-runner/agent-runner/daemon/internal/httpapi"
 	"github.com/agent-runner/agent-runner/daemon/internal/jsonrpc"
@@ -215,6 +216,9 @@ func (r *Runner) awaitHangUps() {
 // ParseRequest reads a request as the daemon would: strictly, with an
 // *rpc.Error that names the field. It does not fill in defaults.
 func ParseRequest(data []byte) (*rpc.RunJobRequest, error) { return request.Parse(data) }
+
+// IsToken reports whether a variable's value is plainly a credential, and so belongs among a request's secrets.
+func IsToken(name, value string) bool { return credential.IsToken(name, value) }
 
 // Validate is Client.Validate under o's configuration, with no store.
 func Validate(o Options, r *rpc.RunJobRequest) (*rpc.Validation, error) {

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/agent-runner/agent-runner/daemon"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -101,12 +102,25 @@ func (f *execFlags) build(argv []string) (_ *rpc.RunJobRequest, err error) {
 	if r.Command.Env, err = parseEnv(f.env); err != nil {
 		return nil, err
 	}
-	r.Policy.AllowedEnv = slices.Sorted(maps.Keys(r.Command.Env))
 	if r.Secrets, err = f.secrets.read(); err != nil {
 		return nil, err
 	}
+	if f.in == "" {
+		f.passTokensAsSecrets(r)
+	}
+	r.Policy.AllowedEnv = slices.Sorted(maps.Keys(r.Command.Env))
 	ensureID(r)
 	return r, checkText(append([]string{r.Workspace.Path, r.Command.Cwd}, argv...)...)
+}
+
+// passTokensAsSecrets keeps out of the record a token that --env passes on from our own environment.
+func (f *execFlags) passTokensAsSecrets(r *rpc.RunJobRequest) {
+	for _, name := range f.env {
+		if value, isPassedOn := r.Command.Env[name]; isPassedOn && daemon.IsToken(name, value) {
+			r.Secrets = append(r.Secrets, rpc.Secret{Env: name, Value: value})
+			delete(r.Command.Env, name)
+		}
+	}
 }
 
 // checkCombination refuses the flags that would have no effect.

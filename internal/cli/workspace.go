@@ -191,6 +191,9 @@ func describeWorkspace(w *rpc.WorkspaceInfo) [][]string {
 	if w.From != "" {
 		rows = append(rows, []string{"from", w.From})
 	}
+	for _, path := range w.Withheld {
+		rows = append(rows, []string{"withheld", path})
+	}
 	if w.Policy != nil && w.Policy.AllowedCommands != nil {
 		rows = append(rows, []string{"commands", cmp.Or(strings.Join(w.Policy.AllowedCommands, " "), "none")})
 	}

@@ -35,7 +35,7 @@ func (f *settingsFlags) add(cmd *cobra.Command) {
 	if cmd.Name() == "update" {
 		f.set.StringArrayVar(&f.unset, "unset", nil, "remove the variable `KEY` (repeatable)")
 	} else {
-		f.set.StringVar(&f.from, "from", "", "start as a copy of this `folder`, without its secrets")
+		f.set.StringVar(&f.from, "from", "", "start as a copy of this `directory`, without its credentials")
 		must(cmd.MarkFlagDirname("from"))
 		addCopyFlags(f.set, &f.copied)
 	}

@@ -53,6 +53,17 @@ func TestASecretInAWorkspacesFileStaysThere(t *testing.T) {
 	equal(t, "the file, once the secret has gone", p.host("cat settings"), "a=2\n")
 }
 
+func TestATokenThatEnvPassesOnIsASecret(t *testing.T) {
+	t.Parallel()
+	p := newProject(t, "")
+	p.cli("workspace", "create", "w", "-e", "TOKEN=other")
+	for _, flags := range [][]string{{"--no-workspace"}, {"-w", "w"}} {
+		got := p.exec(`echo "$TOKEN ${#TOKEN} $HOST_CANARY"`, append(flags, "-e", "TOKEN", "-e", "HOST_CANARY")...).stdout
+		equal(t, "the output", got, fmt.Sprintf("*** %d leaked\n", len(madeUp)))
+	}
+	p.storeIsClean()
+}
+
 func TestApplyLeavesAWithheldFileAlone(t *testing.T) {
 	t.Parallel()
 	p := newProject(t, `put .npmrc "_authToken=$T"; key certs/key.pem; put certs/notes renew-yearly; put code 1`)

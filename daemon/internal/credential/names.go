@@ -82,6 +82,7 @@ var (
 	testDirs        = set(`test tests testdata test-data test_data testing fixture fixtures __tests__ __fixtures__ spec`)
 	translationDirs = set(`locale locales lang langs languages i18n l10n translations messages _locales`)
 
+	manSection = regexp.MustCompile(`^man\d$`)
 	// backupSuffix is what editors, tools and people add to the name of a copy.
 	backupSuffix = regexp.MustCompile(`(~|#|[._-](bak|bkp|backup|old|orig|save|copy|tmp|sw[op]|\d[\d_-]*)| copy( \d+)?| ?\(\d+\))$`)
 )
@@ -118,7 +119,7 @@ func nameOf(file string) name {
 	dirs := strings.Split(dir, "/")
 	translation := hasAny(dirs, translationDirs)
 	n := name{
-		class: max(classes[base], classes["*"+extension], classes[parent+"/"+base]), source: sourceExtensions[extension] || buildFiles[base],
+		class: max(classes[base], classes["*"+extension], classes[parent+"/"+base]), source: sourceExtensions[extension] || buildFiles[base] || manSection.MatchString(parent),
 		test: hasAny(dirs, testDirs), template: hasAny(words, templateWords),
 	}
 	n.test = n.test || (n.source || n.template) && (slices.Contains(words, "test") || slices.Contains(words, "spec"))

@@ -37,6 +37,12 @@ var (
 // IsCommon reports whether a value is a default such as "postgres", which ordinary files are full of.
 func IsCommon(value string) bool { return commonValues[strings.ToLower(value)] }
 
+// IsToken reports whether a variable is strong evidence.
+func IsToken(name, value string) bool {
+	text := []byte(value)
+	return hasToken(text) || hasPrivateKey(text) || urlPasswords(text) == Strong || isSecretKey([]byte(name)) && weigh(value) == Strong
+}
+
 // weigh returns the evidence of a value that stands where a credential would.
 func weigh(value string) Evidence {
 	for _, scheme := range []string{"authorization:", "bearer ", "basic ", "token "} {

@@ -60,6 +60,9 @@ func Apply(s *rpc.WorkspaceSettings, r *rpc.RunJobRequest) {
 	}
 	if len(s.Env) > 0 {
 		env := maps.Clone(s.Env)
+		for _, secret := range r.Secrets {
+			delete(env, secret.Env)
+		}
 		maps.Copy(env, r.Command.Env)
 		r.Command.Env, r.Policy.AllowedEnv = env, slices.Concat(r.Policy.AllowedEnv, slices.Sorted(maps.Keys(s.Env)))
 	}
