@@ -201,7 +201,7 @@ func (r *repository) controlPaths(ctx context.Context) ([]string, error) {
 		case key == "core.hookspath":
 			paths = append(paths, r.absolute(value))
 		case commandSetting.MatchString(key):
-			for _, word := range strings.Fields(value) {
+			for word := range strings.FieldsSeq(value) {
 				if word = strings.Trim(word, `"'`); strings.ContainsAny(word, "/.") && !isDirectory(r.absolute(word)) {
 					paths = append(paths, r.absolute(word))
 				}
@@ -216,6 +216,6 @@ var commandSetting = regexp.MustCompile(`^(core\.(fsmonitor|sshcommand|pager|edi
 	`(filter|diff|merge|hook)\..*\.(clean|smudge|process|textconv|command|driver))$`)
 
 func isDirectory(path string) bool {
-	info, err := os.Stat(path)
+	info, err := os.Stat(path) //nolint:gosec // it only looks, with the user's own rights
 	return err == nil && info.IsDir()
 }

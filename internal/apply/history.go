@@ -64,7 +64,7 @@ func historiesDir() (string, error) {
 		state = filepath.Join(os.Getenv("HOME"), ".local", "state")
 	}
 	dir := filepath.Join(state, name)
-	if filepath.IsAbs(dir) && os.MkdirAll(dir, 0o700) == nil && unix.Access(dir, unix.W_OK) == nil {
+	if filepath.IsAbs(dir) && os.MkdirAll(dir, 0o700) == nil && unix.Access(dir, unix.W_OK) == nil { //nolint:gosec // the user's own environment names it
 		return dir, nil
 	}
 	dir = "/var/tmp/" + name + "-" + strconv.Itoa(os.Geteuid())

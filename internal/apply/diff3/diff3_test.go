@@ -60,7 +60,7 @@ func TestMergeAgreesWithGit(t *testing.T) {
 		if conflicts == 0 {
 			clean++
 		}
-		for _, word := range strings.Fields(strings.ReplaceAll(texts["ours"]+"\n"+texts["theirs"], "\uFEFF", "")) {
+		for word := range strings.FieldsSeq(strings.ReplaceAll(texts["ours"]+"\n"+texts["theirs"], "\uFEFF", "")) {
 			if !strings.HasPrefix(word, "line") && !strings.HasPrefix(word, "both") && !strings.Contains(got, word) {
 				t.Errorf("seed %d: %q is lost from %q", seed, word, got)
 			}

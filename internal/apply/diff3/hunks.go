@@ -60,12 +60,12 @@ func anchors(a, b []string) []anchor {
 		}
 		tails[n] = l
 	}
+	if len(tails) == 0 {
+		return nil
+	}
 	series := make([]anchor, len(tails))
-	for n := len(tails) - 1; n >= 0; n-- {
-		series[n] = tails[n].anchor
-		if n > 0 {
-			tails[n-1] = tails[n].previous
-		}
+	for l, n := tails[len(tails)-1], len(tails)-1; l != nil; l, n = l.previous, n-1 {
+		series[n] = l.anchor
 	}
 	return series
 }
@@ -86,7 +86,7 @@ func uniqueLines(lines []string) map[string]int {
 // the same effect. An edit that both sides made is then in one place, and is merged once.
 func slideDown(base []string, all []hunk) []hunk {
 	var slid []hunk
-	for i := 0; i < len(all); i++ {
+	for i := range all {
 		h, limit := all[i], len(base)
 		if i+1 < len(all) {
 			limit = all[i+1].start
