@@ -17,6 +17,9 @@ func (w *workspace) scan(conn *wire.Conn, start *guestproto.Start) error {
 	} else {
 		s.compare(now.Entries)
 	}
+	if s.MoreDerivedChanges {
+		s.addMoved()
+	}
 	return s.Send(conn)
 }
 
