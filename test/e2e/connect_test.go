@@ -117,3 +117,12 @@ s = socket.create_connection(own.getsockname()); own.accept()[0].sendall(b"own")
 	result := s.run(t, r)
 	equal(t, "the job", result.Stdout.Text+result.Stderr.Text+endpoints(result.Network.Allowed), "b'host'\nb'own'\nlocalhost:"+port)
 }
+
+func TestALookupForConfiguredFamiliesFindsBoth(t *testing.T) {
+	t.Parallel()
+	runOnline(t, `
+def look_up(host, family): return socket.getaddrinfo(host, 1, family, flags=socket.AI_ADDRCONFIG)[0][4][0]
+assert look_up("`+remoteName+`", socket.AF_INET) == FAR
+assert socket.create_connection((FAR, PORT)).getsockname()[0] == "127.0.0.1"
+if os.path.exists("/proc/net/if_inet6"): assert look_up("::1", socket.AF_UNSPEC) == "::1"`)
+}

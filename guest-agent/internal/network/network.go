@@ -60,6 +60,9 @@ func (n *Network) divert() error {
 		if family == unix.AF_INET6 && !hasIPv6() {
 			continue
 		}
+		if err := addSecondAddress(family); err != nil {
+			return err
+		}
 		supported, err := route(family, n.hostPorts)
 		switch {
 		case err != nil:

@@ -40,7 +40,7 @@ const (
 func route(family int, host hostPorts) (supported bool, _ error) {
 	loopback := loopbackOf(family)
 	lookUp := func(priority, table uint32, conditions ...attribute) request {
-		return rule(family, priority, unix.FR_ACT_TO_TBL, 0, append(conditions, number(unix.FRA_TABLE, table))...)
+		return rule(family, priority, unix.FR_ACT_TO_TBL, append(conditions, number(unix.FRA_TABLE, table))...)
 	}
 	tcp, uid := attribute{unix.FRA_IP_PROTO, []byte{unix.IPPROTO_TCP}}, uint32(os.Getuid())
 	first := lookUp(0, unix.RT_TABLE_LOCAL)
@@ -48,7 +48,7 @@ func route(family int, host hostPorts) (supported bool, _ error) {
 	requests := []request{
 		lookUp(priorityOurs, unix.RT_TABLE_LOCAL, number(unix.FRA_FWMARK, ourMark)),
 		// The job's sockets skip the rules for the host's ports. A reset for a port without a listener has no socket, and not this uid.
-		rule(family, prioritySockets, unix.FR_ACT_GOTO, 0, number(unix.FRA_GOTO, priorityLocal), number(unix.FRA_UID_RANGE, uid, uid)),
+		rule(family, prioritySockets, unix.FR_ACT_GOTO, number(unix.FRA_GOTO, priorityLocal), number(unix.FRA_UID_RANGE, uid, uid)),
 		lookUp(priorityLocal, unix.RT_TABLE_LOCAL),
 		lookUp(priorityOutside, outsideTable, tcp),
 		first,
@@ -62,22 +62,35 @@ func route(family int, host hostPorts) (supported bool, _ error) {
 	}
 	if family == unix.AF_INET6 {
 		// Neither a reset nor a listener of the job's may answer for an outside address. IPv4 refuses such a source by itself.
-		foreign := rule(family, priorityForeignSource, unix.FR_ACT_BLACKHOLE, unix.FIB_RULE_INVERT|unix.FIB_RULE_FIND_SADDR, attribute{unix.FRA_SRC, []byte(loopback)})
-		foreign.header.Src_len = 128
+		foreign := rule(family, priorityForeignSource, unix.FR_ACT_BLACKHOLE, attribute{unix.FRA_SRC, []byte(loopback)})
+		foreign.header = unix.RtMsg{Family: unix.AF_INET6, Src_len: 128, Type: unix.FR_ACT_BLACKHOLE, Flags: unix.FIB_RULE_INVERT | unix.FIB_RULE_FIND_SADDR}
 		requests = append(requests, foreign)
 	}
 	if host.all {
-		requests = append(requests, rule(family, priorityHostPorts, unix.FR_ACT_BLACKHOLE, 0, tcp))
+		requests = append(requests, rule(family, priorityHostPorts, unix.FR_ACT_BLACKHOLE, tcp))
 	}
 	for _, port := range host.named {
 		ports := binary.NativeEndian.AppendUint16(binary.NativeEndian.AppendUint16(nil, uint16(port)), uint16(port))
-		requests = append(requests, rule(family, priorityHostPorts, unix.FR_ACT_BLACKHOLE, 0, tcp, attribute{unix.FRA_SPORT_RANGE, ports}))
+		requests = append(requests, rule(family, priorityHostPorts, unix.FR_ACT_BLACKHOLE, tcp, attribute{unix.FRA_SPORT_RANGE, ports}))
 	}
 	err := send(requests)
 	if errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP) {
 		return false, nil
 	}
 	return true, err
+}
+
+// addSecondAddress has the C library count a family as configured, as AI_ADDRCONFIG asks. It ignores 127.0.0.1 and ::1.
+func addSecondAddress(family int) error {
+	address := []byte{127, 0, 0, 2}
+	if family == unix.AF_INET6 {
+		address = []byte{0: 0xfe, 1: 0x80, 15: 1}
+	}
+	return send([]request{{
+		kind: unix.RTM_NEWADDR, flags: unix.NLM_F_CREATE,
+		header:     unix.IfAddrmsg{Family: uint8(family), Prefixlen: uint8(8 * len(address)), Scope: unix.RT_SCOPE_HOST, Index: loopbackIndex},
+		attributes: []attribute{{unix.IFA_LOCAL, address}},
+	}})
 }
 
 // tune sets the options of the sandbox's TCP that those routes need.
@@ -104,10 +117,10 @@ func tune(host hostPorts) error {
 // loopbackIndex is the number of the interface lo in every network namespace.
 const loopbackIndex = 1
 
-// A request is a message of rtnetlink about a route or a rule, whose headers have the same layout.
+// A request is a message of rtnetlink about an address, a route or a rule. The last two have the same header.
 type request struct {
 	kind, flags uint16
-	header      unix.RtMsg
+	header      any // of a fixed size
 	attributes  []attribute
 }
 
@@ -124,10 +137,10 @@ func number(kind uint16, values ...uint32) attribute {
 	return a
 }
 
-func rule(family int, priority uint32, action uint8, flags uint32, attributes ...attribute) request {
+func rule(family int, priority uint32, action uint8, attributes ...attribute) request {
 	return request{
 		kind: unix.RTM_NEWRULE, flags: unix.NLM_F_CREATE,
-		header:     unix.RtMsg{Family: uint8(family), Type: action, Flags: flags},
+		header:     unix.RtMsg{Family: uint8(family), Type: action},
 		attributes: append(attributes, number(unix.FRA_PRIORITY, priority)),
 	}
 }
