@@ -126,3 +126,18 @@ assert look_up("`+remoteName+`", socket.AF_INET) == FAR
 assert socket.create_connection((FAR, PORT)).getsockname()[0] == "127.0.0.1"
 if os.path.exists("/proc/net/if_inet6"): assert look_up("::1", socket.AF_UNSPEC) == "::1"`)
 }
+
+// A microVM's jail is built in the same way.
+func TestAJailOnAnImageHasItsNetwork(t *testing.T) {
+	t.Parallel()
+	s := serveWithDisks(t)
+	s.importImage(t, smallRoot(t, ""))
+	port, got := echoOnTheHost(t)
+	s.configure(t, "network.allowed_hosts = ['localhost']")
+	check(t, s.Reload(t.Context()))
+	r := on(rpc.Container, "", "echo sent >/dev/tcp/127.0.0.1/"+port+" && ! echo >/dev/tcp/192.0.2.1/80")
+	r.Policy.AllowedHosts = []string{"localhost:" + port}
+	result := s.run(t, r)
+	bench{t: t}.succeeded(result)
+	equal(t, "what the host got, and what was denied", <-got+endpoints(result.Network.Denied), "sent\n192.0.2.1:80")
+}
