@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -64,13 +65,13 @@ func historiesDir() (string, error) {
 		state = filepath.Join(os.Getenv("HOME"), ".local", "state")
 	}
 	dir := filepath.Join(state, name)
-	if filepath.IsAbs(dir) && os.MkdirAll(dir, 0o700) == nil && unix.Access(dir, unix.W_OK) == nil { //nolint:gosec // the user's own environment names it
+	if filepath.IsAbs(dir) && os.MkdirAll(dir, 0o700) == nil && sys.Access(dir, unix.W_OK) == nil { //nolint:gosec // the user's own environment names it
 		return dir, nil
 	}
 	dir = "/var/tmp/" + name + "-" + strconv.Itoa(os.Geteuid())
 	_ = os.Mkdir(dir, 0o700) // what is there afterwards is checked
 	var st unix.Stat_t
-	if unix.Lstat(dir, &st) != nil || st.Mode&(unix.S_IFMT|0o077) != unix.S_IFDIR || int(st.Uid) != os.Geteuid() {
+	if sys.Lstat(dir, &st) != nil || st.Mode&(unix.S_IFMT|0o077) != unix.S_IFDIR || int(st.Uid) != os.Geteuid() {
 		return "", &rpc.Error{Message: "there is no place for the journal of an apply", Hint: "set $XDG_STATE_HOME to a directory that you can write in"}
 	}
 	return dir, nil
@@ -107,7 +108,7 @@ func tryLock(path string) (*history, error) {
 		return nil, err
 	}
 	var st unix.Stat_t
-	err = errors.Join(unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB), unix.Fstat(int(lock.Fd()), &st))
+	err = errors.Join(sys.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB), sys.Fstat(int(lock.Fd()), &st))
 	if err == nil && st.Nlink == 0 { // its last holder has removed the history
 		err = fs.ErrNotExist
 	}
@@ -149,7 +150,7 @@ func save[T any](h *history, name string, value *T) error {
 	if err := os.WriteFile(h.file(draft), encoded.Bytes(), 0o600); err != nil {
 		return err
 	}
-	if err := unix.Syncfs(int(h.lock.Fd())); err != nil {
+	if err := sys.Syncfs(int(h.lock.Fd())); err != nil {
 		return os.NewSyscallError("syncfs", err)
 	}
 	return h.move(draft, name)

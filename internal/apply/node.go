@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -125,7 +126,7 @@ func (t tree) with(path string, use func(fd int) error) error {
 func (t tree) look(path string) (n node, _ error) {
 	err := t.with(path, func(fd int) error {
 		var st unix.Stat_t
-		if err := unix.Fstat(fd, &st); err != nil {
+		if err := sys.Fstat(fd, &st); err != nil {
 			return err
 		}
 		n = node{Kind: rpc.KindSpecial, Mode: st.Mode &^ unix.S_IFMT, Owner: &owner{UID: int(st.Uid), GID: int(st.Gid)}}
@@ -225,18 +226,18 @@ var aclAttributes = []string{"system.posix_acl_access", "system.posix_acl_defaul
 
 // attributesOf returns a file's ACLs, its security label and its user's extended attributes, as far as they can be read.
 func attributesOf(path string) map[string][]byte {
-	size, err := unix.Listxattr(path, nil)
+	size, err := sys.Listxattr(path, nil)
 	if err != nil || size == 0 {
 		return nil
 	}
 	const largest = 64 << 10 // the kernel's bound on a list and on a value
 	buffer, all := make([]byte, largest), map[string][]byte{}
-	size, _ = unix.Listxattr(path, buffer)
+	size, _ = sys.Listxattr(path, buffer)
 	for name := range strings.SplitSeq(string(buffer[:max(size, 0)]), "\x00") {
 		if !strings.HasPrefix(name, "user.") && !strings.HasPrefix(name, "system.") && name != "security.selinux" {
 			continue
 		}
-		n, err := unix.Getxattr(path, name, buffer)
+		n, err := sys.Getxattr(path, name, buffer)
 		if err == nil {
 			all[name] = append([]byte{}, buffer[:n]...)
 		}
@@ -247,16 +248,16 @@ func attributesOf(path string) map[string][]byte {
 // give hands the open node to the owner, as far as the user may and the file system can.
 func (o *owner) give(fd int) {
 	for _, name := range aclAttributes {
-		_ = unix.Removexattr(procPath(fd), name) // inherited from the directory
+		_ = sys.Removexattr(procPath(fd), name) // inherited from the directory
 	}
 	for name, value := range o.Attributes {
-		_ = unix.Setxattr(procPath(fd), name, value, 0)
+		_ = sys.Setxattr(procPath(fd), name, value, 0)
 	}
 	o.chown(fd)
 }
 
 func (o *owner) chown(fd int) {
-	if unix.Fchownat(fd, "", o.UID, o.GID, unix.AT_EMPTY_PATH) != nil {
-		_ = unix.Fchownat(fd, "", -1, o.GID, unix.AT_EMPTY_PATH)
+	if sys.Fchownat(fd, "", o.UID, o.GID, unix.AT_EMPTY_PATH) != nil {
+		_ = sys.Fchownat(fd, "", -1, o.GID, unix.AT_EMPTY_PATH)
 	}
 }

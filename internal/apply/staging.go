@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A staging directory has a slot for each step, in a subdirectory that is renamed once all slots are on the disk. So a slot
@@ -39,7 +40,7 @@ func (t tree) mountOf(path string) (string, error) {
 	identify := func(dir string) (id [3]uint64, _ error) {
 		err := t.with(dir, func(fd int) error {
 			var st unix.Statx_t
-			err := unix.Statx(fd, "", unix.AT_EMPTY_PATH, unix.STATX_MNT_ID, &st)
+			err := sys.Statx(fd, "", unix.AT_EMPTY_PATH, unix.STATX_MNT_ID, &st)
 			id = [3]uint64{st.Mnt_id, uint64(st.Dev_major), uint64(st.Dev_minor)} // a subvolume has a device of its own
 			return err
 		})
@@ -114,7 +115,7 @@ func groupOf(n node) linkGroup { return linkGroup{n.Inode, n.SHA256, n.Mode} }
 
 func (t *transition) makeStaging(dir string) error {
 	for _, path := range []string{dir, dir + "/" + writing} {
-		if err := t.inParent(path, func(parent int, name string) error { return unix.Mkdirat(parent, name, 0o700) }); err != nil {
+		if err := t.inParent(path, func(parent int, name string) error { return sys.Mkdirat(parent, name, 0o700) }); err != nil {
 			return err
 		}
 	}
@@ -123,7 +124,7 @@ func (t *transition) makeStaging(dir string) error {
 
 func (t tree) link(fd int, path string) error {
 	return t.inParent(path, func(parent int, name string) error {
-		return unix.Linkat(unix.AT_FDCWD, procPath(fd), parent, name, unix.AT_SYMLINK_FOLLOW)
+		return sys.Linkat(unix.AT_FDCWD, procPath(fd), parent, name, unix.AT_SYMLINK_FOLLOW)
 	})
 }
 
@@ -141,7 +142,7 @@ func (t *transition) stageNode(s *step, slot string) error {
 		s.To.Owner.give(int(f.Fd()))
 	}
 	if err == nil && !s.To.Umask {
-		err = unix.Fchmod(int(f.Fd()), s.To.Mode)
+		err = sys.Fchmod(int(f.Fd()), s.To.Mode)
 		if errors.Is(err, unix.EPERM) || errors.Is(err, unix.ENOTSUP) { // a file system without modes
 			err = nil
 		}
@@ -154,7 +155,7 @@ func (t *transition) stageSymlink(n node, dir, slot string) error {
 	if err := t.contents.copyTo(&target, n.SHA256); err != nil {
 		return err
 	}
-	if err := t.inParent(slot, func(parent int, name string) error { return unix.Symlinkat(target.String(), parent, name) }); err != nil {
+	if err := t.inParent(slot, func(parent int, name string) error { return sys.Symlinkat(target.String(), parent, name) }); err != nil {
 		return err
 	}
 	return t.with(slot, func(fd int) error {
@@ -256,7 +257,7 @@ func (t *transition) sync() error {
 		if err != nil {
 			return err
 		}
-		err = unix.Syncfs(fd)
+		err = sys.Syncfs(fd)
 		unix.Close(fd)
 		if err != nil {
 			return os.NewSyscallError("syncfs", err)

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A step takes one path from one node to another. A step whose nodes are the same names a read-only directory
@@ -181,7 +182,7 @@ func (t *transition) makeDirectory(i int, s *step) error {
 	if !s.To.Umask {
 		t.modes[i] = s.To.Mode & permissions
 	}
-	err := t.inParent(s.Path, func(parent int, name string) error { return unix.Mkdirat(parent, name, s.workingMode()) })
+	err := t.inParent(s.Path, func(parent int, name string) error { return sys.Mkdirat(parent, name, s.workingMode()) })
 	if err != nil {
 		delete(t.modes, i)
 	}
@@ -194,7 +195,7 @@ func (t *transition) remove(i int, s *step) error {
 	case !t.due[i] || s.To.isDir():
 		return nil
 	case s.From.isDir():
-		err := t.inParent(s.Path, func(parent int, name string) error { return unix.Unlinkat(parent, name, unix.AT_REMOVEDIR) })
+		err := t.inParent(s.Path, func(parent int, name string) error { return sys.Unlinkat(parent, name, unix.AT_REMOVEDIR) })
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
@@ -248,7 +249,7 @@ func (t *transition) closeDirectory(i int, s *step) error {
 	return t.with(s.Path, func(fd int) error {
 		beforeWrite()
 		s.To.Owner.give(fd)
-		return unix.Chmod(procPath(fd), s.To.Mode)
+		return sys.Chmod(procPath(fd), s.To.Mode)
 	})
 }
 
@@ -256,11 +257,11 @@ func (t *transition) closeDirectory(i int, s *step) error {
 func (t tree) chmod(path string, mode uint32) error {
 	return t.with(path, func(fd int) error {
 		var st unix.Stat_t
-		if err := unix.Fstat(fd, &st); err != nil || (st.Mode^mode)&permissions == 0 {
+		if err := sys.Fstat(fd, &st); err != nil || (st.Mode^mode)&permissions == 0 {
 			return err
 		}
 		beforeWrite()
-		return unix.Chmod(procPath(fd), st.Mode&^(unix.S_IFMT|permissions)|mode&permissions)
+		return sys.Chmod(procPath(fd), st.Mode&^(unix.S_IFMT|permissions)|mode&permissions)
 	})
 }
 
@@ -278,16 +279,16 @@ func (t tree) rename(from, to string, flags uint) error {
 	dir, fromName := fstree.Split(from)
 	return t.with(dir, func(fromParent int) error {
 		return t.inParent(to, func(toParent int, toName string) error {
-			err := unix.Renameat2(fromParent, fromName, toParent, toName, flags)
+			err := sys.Renameat2(fromParent, fromName, toParent, toName, flags)
 			switch { // NFS, for one, has neither flag
 			case !errors.Is(err, unix.EINVAL):
 				return err
 			case flags == unix.RENAME_EXCHANGE:
 				return errNoExchange
-			case unix.Fstatat(toParent, toName, new(unix.Stat_t), unix.AT_SYMLINK_NOFOLLOW) == nil:
+			case sys.Fstatat(toParent, toName, new(unix.Stat_t), unix.AT_SYMLINK_NOFOLLOW) == nil:
 				return unix.EEXIST
 			}
-			return unix.Renameat(fromParent, fromName, toParent, toName)
+			return sys.Renameat(fromParent, fromName, toParent, toName)
 		})
 	})
 }

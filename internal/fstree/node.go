@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A Node is an entry as a walk meets it.
@@ -93,7 +95,7 @@ func (n *Node) stat(dir int, name string) error {
 		n.Size, n.Shared = st.Size, st.Nlink > 1
 	case Symlink:
 		target := make([]byte, MaxShortPath)
-		length, err := uninterrupted(func() (int, error) { return unix.Readlinkat(dir, name, target) })
+		length, err := sys.Readlinkat(dir, name, target)
 		if errors.Is(err, unix.EINVAL) { // The link has gone, and something else has its name.
 			err = unix.ENOENT
 		}

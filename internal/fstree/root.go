@@ -150,5 +150,3 @@ func failed(op, path string, err error) error {
 	}
 	return &fs.PathError{Op: op, Path: path, Err: err}
 }
-
-func uninterrupted(call func() (int, error)) (int, error) { return sys.RetryValue(call) }

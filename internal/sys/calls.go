@@ -77,12 +77,20 @@ func Getdents(fd int, records []byte) (int, error) {
 	return RetryValue(func() (int, error) { return unix.Getdents(fd, records) })
 }
 
+func Getxattr(path, name string, value []byte) (int, error) {
+	return RetryValue(func() (int, error) { return unix.Getxattr(path, name, value) })
+}
+
 func Link(from, to string) error {
 	return Retry(func() error { return unix.Link(from, to) })
 }
 
 func Linkat(fromDir int, from string, toDir int, to string, flags int) error {
 	return Retry(func() error { return unix.Linkat(fromDir, from, toDir, to, flags) })
+}
+
+func Listxattr(path string, names []byte) (int, error) {
+	return RetryValue(func() (int, error) { return unix.Listxattr(path, names) })
 }
 
 func Lstat(path string, st *unix.Stat_t) error {
@@ -133,6 +141,10 @@ func Readlinkat(dir int, path string, target []byte) (int, error) {
 	return RetryValue(func() (int, error) { return unix.Readlinkat(dir, path, target) })
 }
 
+func Removexattr(path, name string) error {
+	return Retry(func() error { return unix.Removexattr(path, name) })
+}
+
 func Rename(from, to string) error {
 	return Retry(func() error { return unix.Rename(from, to) })
 }
@@ -153,12 +165,20 @@ func Seek(fd int, offset int64, whence int) (int64, error) {
 	return RetryValue(func() (int64, error) { return unix.Seek(fd, offset, whence) })
 }
 
+func Setxattr(path, name string, value []byte, flags int) error {
+	return Retry(func() error { return unix.Setxattr(path, name, value, flags) })
+}
+
 func Stat(path string, st *unix.Stat_t) error {
 	return Retry(func() error { return unix.Stat(path, st) })
 }
 
 func Statfs(path string, st *unix.Statfs_t) error {
 	return Retry(func() error { return unix.Statfs(path, st) })
+}
+
+func Statx(dir int, path string, flags, mask int, st *unix.Statx_t) error {
+	return Retry(func() error { return unix.Statx(dir, path, flags, mask, st) })
 }
 
 func Symlinkat(target string, dir int, path string) error {

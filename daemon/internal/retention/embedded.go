@@ -3,7 +3,6 @@ package retention
 import (
 	"context"
 	"encoding/binary"
-	"errors"
 	"io"
 	"os"
 	"path/filepath"
@@ -12,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 const (
@@ -46,12 +46,10 @@ func (j *Janitor) editLedger(edit func(*ledger)) {
 	f, err := os.OpenFile(j.ledgerPath(), os.O_RDWR|os.O_CREATE, 0o600)
 	if err == nil {
 		defer f.Close()
-		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-			err = unix.Flock(int(f.Fd()), unix.LOCK_EX)
-		}
+		err = sys.Flock(int(f.Fd()), unix.LOCK_EX)
 	}
 	if err == nil {
-		defer func() { _ = unix.Flock(int(f.Fd()), unix.LOCK_UN) }() // a forked child may hold a copy past Close
+		defer func() { _ = sys.Flock(int(f.Fd()), unix.LOCK_UN) }() // a forked child may hold a copy past Close
 		var l ledger
 		_ = binary.Read(f, binary.LittleEndian, &l) // a short file leaves it zero
 		edit(&l)

@@ -4,12 +4,14 @@ import (
 	"math"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // Share returns the most that a store may take of its file system: half.
 func Share(dir string) int64 {
 	var fs unix.Statfs_t
-	if unix.Statfs(dir, &fs) != nil || fs.Blocks == 0 {
+	if sys.Statfs(dir, &fs) != nil || fs.Blocks == 0 {
 		return math.MaxInt64
 	}
 	return int64(fs.Blocks) / 2 * fs.Bsize
@@ -20,20 +22,20 @@ func diskUsage(dir string) int64 { return usageAt(unix.AT_FDCWD, dir, make([]byt
 
 func usageAt(parent int, name string, buffer []byte) int64 {
 	var st unix.Stat_t
-	if unix.Fstatat(parent, name, &st, unix.AT_SYMLINK_NOFOLLOW) != nil { // what vanishes takes no room
+	if sys.Fstatat(parent, name, &st, unix.AT_SYMLINK_NOFOLLOW) != nil { // what vanishes takes no room
 		return 0
 	}
 	bytes := st.Blocks * 512
 	if st.Mode&unix.S_IFMT != unix.S_IFDIR {
 		return bytes
 	}
-	dir, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	dir, err := sys.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return bytes
 	}
 	defer unix.Close(dir)
 	for {
-		n, _ := unix.ReadDirent(dir, buffer)
+		n, _ := sys.Getdents(dir, buffer)
 		if n <= 0 {
 			return bytes
 		}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // keptStatCaches is for how many source folders a sweep leaves the stat cache.
@@ -28,19 +29,16 @@ func (c *content) lock(how int) (unlock func(), err error) {
 	if err := os.MkdirAll(c.dir, 0o700); err != nil {
 		return nil, err
 	}
-	fd, err := unix.Open(c.dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	fd, err := sys.Open(c.dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, &fs.PathError{Op: "open", Path: c.dir, Err: err}
 	}
-	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-		err = unix.Flock(fd, how)
-	}
-	if err != nil {
+	if err := sys.Flock(fd, how); err != nil {
 		unix.Close(fd)
 		return nil, &fs.PathError{Op: "lock", Path: c.dir, Err: err}
 	}
 	c.fd = fd
-	return func() { c.fd = -1; _ = unix.Flock(fd, unix.LOCK_UN); unix.Close(fd) }, nil
+	return func() { c.fd = -1; _ = sys.Flock(fd, unix.LOCK_UN); unix.Close(fd) }, nil
 }
 
 // A Census finds which objects of one caller's content store its runs and checkpoints use.
@@ -116,7 +114,7 @@ func (c *Census) addObject(hash fstree.Hash) int64 {
 	}
 	c.used[hash], c.last = c.added, append(c.last, hash)
 	var st unix.Stat_t
-	_ = unix.Lstat(c.content.path(hash), &st)
+	_ = sys.Lstat(c.content.path(hash), &st)
 	return st.Blocks * 512
 }
 

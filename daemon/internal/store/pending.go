@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -91,7 +92,7 @@ func (s *Store) rebuildPending() error {
 // dead, which costs time and no more: a run's own lock is what guards it.
 func (p *pending) fcntl(command int, kind int16, owner int64) int16 {
 	lock := unix.Flock_t{Type: kind, Start: owner, Len: 1}
-	if unix.FcntlFlock(p.life.Fd(), command, &lock) != nil {
+	if sys.FcntlFlock(p.life.Fd(), command, &lock) != nil {
 		return unix.F_UNLCK
 	}
 	return lock.Type
@@ -102,7 +103,7 @@ func (p *pending) alive(owner int64) bool {
 }
 
 func (p *pending) close() {
-	_ = unix.FcntlFlock(p.life.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_UNLCK}) // every byte; see unlock
+	_ = sys.FcntlFlock(p.life.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_UNLCK}) // every byte; see unlock
 	p.life.Close()
 }
 
@@ -137,7 +138,7 @@ func (p *pending) ownRun(path string) *Run {
 // remove takes entries out. One that stays is dealt with again by a later process.
 func (p *pending) remove(paths ...string) {
 	for _, path := range paths {
-		_ = unix.Unlink(path)
+		_ = sys.Unlink(path)
 		p.mu.Lock()
 		delete(p.own, path)
 		p.mu.Unlock()
@@ -151,7 +152,7 @@ func (r *Run) enter() {
 		return
 	}
 	entry := r.store.pending.newEntry(runEntry, r)
-	if unix.Link(r.Path(stateName), entry) != nil {
+	if sys.Link(r.Path(stateName), entry) != nil {
 		_ = atomicfile.Create(entry, nil)
 	}
 	r.entered(entry)

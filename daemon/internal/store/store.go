@@ -21,6 +21,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/atomicfile"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -189,14 +190,11 @@ func (s *Store) create(dir *os.File) error {
 }
 
 func lock(path string, flags int) (*os.File, error) {
-	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	fd, err := sys.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
-	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-		err = unix.Flock(fd, unix.LOCK_EX|flags)
-	}
-	if err != nil {
+	if err := sys.Flock(fd, unix.LOCK_EX|flags); err != nil {
 		unix.Close(fd)
 		return nil, &fs.PathError{Op: "lock", Path: path, Err: err}
 	}
@@ -206,7 +204,7 @@ func lock(path string, flags int) (*os.File, error) {
 // unlock does not leave it to Close: a child that is between fork and exec
 // holds a copy of every descriptor, and so of the lock.
 func unlock(f *os.File) {
-	_ = unix.Flock(int(f.Fd()), unix.LOCK_UN)
+	_ = sys.Flock(int(f.Fd()), unix.LOCK_UN)
 	f.Close()
 }
 

@@ -20,6 +20,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -189,7 +190,7 @@ func (m *Manager) Sweep(ctx context.Context, caller store.Caller) {
 		}
 		dir := filepath.Join(m.folder(caller), e.Name())
 		if lock, err := os.Open(dir); err == nil {
-			if unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil {
+			if sys.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil {
 				_ = m.discard(ctx, dir)
 			}
 			unlock(lock)
@@ -212,7 +213,7 @@ func (m *Manager) resize(ctx context.Context, caller store.Caller, id rpc.Worksp
 		if err := w.CopyTo(ctx, draft); err != nil {
 			return err
 		}
-		err := unix.Renameat2(unix.AT_FDCWD, filepath.Join(draft.dir, recordName), unix.AT_FDCWD, filepath.Join(w.dir, recordName), unix.RENAME_EXCHANGE)
+		err := sys.Renameat2(unix.AT_FDCWD, filepath.Join(draft.dir, recordName), unix.AT_FDCWD, filepath.Join(w.dir, recordName), unix.RENAME_EXCHANGE)
 		if err != nil {
 			return err
 		}
