@@ -189,6 +189,9 @@ func describe(r *rpc.RunJobResult) [][]string {
 		rows = append(rows, []string{"replay of", string(r.Replay.Of)}, []string{"differences", cmp.Or(strings.Join(r.Replay.Differences, ", "), "none")})
 	}
 	rows = append(rows, describeNetwork(&r.Network)...)
+	for _, path := range r.Withheld {
+		rows = append(rows, []string{"withheld", path})
+	}
 	for _, a := range r.Artifacts {
 		rows = append(rows, []string{"artifact", fmt.Sprintf("%s (%d bytes)", a.Path, a.SizeBytes)})
 	}

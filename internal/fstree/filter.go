@@ -60,10 +60,12 @@ func (f *Filter) visit(r *Root, n *Node) Verdict {
 	// A build's hard links only save room. As files of their own they can lie in a layer.
 	n.Shared = n.Shared && !n.InDerived
 	// The copy belongs to the job, which can read all that the caller could.
-	if n.Kind == File {
+	switch n.Kind {
+	case File:
 		n.Mode |= 0o400
-	} else if n.Kind == Dir {
+	case Dir:
 		n.Mode |= 0o500
+	default:
 	}
 	return f.judge(r, n)
 }

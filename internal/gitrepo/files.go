@@ -56,7 +56,7 @@ func (f *files) stat(path string) (st unix.Stat_t, found bool) {
 func (f *files) read(path string, flags int, limit int64) (string, error) {
 	fd, err := f.open(path, flags|unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY)
 	if err != nil {
-		return "", nil //nolint:nilerr // git goes on without such a file too
+		return "", nil // git goes on without such a file too
 	}
 	file := os.NewFile(uintptr(fd), path)
 	defer file.Close()

@@ -64,23 +64,21 @@ func (p project) exec(script string, flags ...string) outcome {
 	return p.cli(append(append([]string{"exec"}, flags...), "--", "sh", "-ec", script)...)
 }
 
-// storeIsClean fails the test if the store has a credential, other than in the places that spared match.
-func (p project) storeIsClean(spared ...string) {
+// storeIsClean fails the test if the store has a credential, other than in a workspace's own files.
+func (p project) storeIsClean() {
 	p.t.Helper()
-	search := "grep -rlF " + madeUp + " ."
-	for _, pattern := range spared {
-		search += " | grep -v " + pattern
-	}
+	const search = "grep -rlF " + madeUp + " . | grep -v '/workspaces/[a-z]*/files/'"
 	equal(p.t, "the store's files with a credential", user{}.sh(p.t, p.store, search+" || true"), "")
 }
 
 const (
-	// findCredentials does not spell one out, since a command is stored.
-	findCredentials = "grep -rl q7Zr8mKd . || true"
-	listFiles       = "find . -name .git -prune -o ! -type d -print | cut -c3- | LC_ALL=C sort | xargs"
-	gitAsA          = "git -c user.name=A -c user.email=a@example.invalid "
+	// findMadeUp does not spell one out, since a command is stored.
+	findMadeUp = "grep -rl q7Zr8mKd . || true"
+	listFiles  = "find . -name .git -prune -o ! -type d -print | cut -c3- | LC_ALL=C sort | xargs"
+	gitAsA     = "git -c user.name=A -c user.email=a@example.invalid "
 )
 
+//nolint:gosec // Its credentials are made up.
 const mixedProject = `put .gitignore "$(printf '%s\n' '*.local' state node_modules venv build _version.py)"
 	put .env.test A=1; fixture tests/server.pem; put .aws/config '[default]'; put code 1; commit
 	put .npmrc "//registry.example.invalid/:_authToken=$T"; put .aws/credentials "$T"; put .ssh/any "$T"; key deploy; put .env "A=$T"
@@ -113,25 +111,39 @@ func TestCredentialsStayOutWhicheverWayADirectoryComesIn(t *testing.T) {
 			t.Parallel()
 			p := open(t)
 			for _, id := range []string{"new", "known"} {
-				o := p.exec(findCredentials+"; "+listFiles, "--job-id", id)
+				o := p.exec(findMadeUp+"; "+listFiles, "--job-id", id)
 				equal(t, "the files", o.stdout, mixedFiles)
 				contains(t, "the note", o.stderr, "withheld the credentials in .aws/credentials, .env, .git/config, .npmrc, .ssh and 5 more; --allow-secret")
 				equal(t, "its lines", strings.Count(o.stderr, "\n"), 1)
 			}
+			contains(t, "the record", strings.Join(strings.Fields(p.cli("show", "known").stdout), " "), "withheld .npmrc")
 			replayed := decode[rpc.RunJobResult](t, p.cli("replay", "--run", "known").stdout)
 			equal(t, "a replay", fmt.Sprint(replayed.Withheld, replayed.Stdout.Text), mixedWithheld+mixedFiles)
 
-			r := script(findCredentials + "; ls -A . tests | xargs")
+			r := script(findMadeUp + "; ls -A . tests | xargs")
 			r.Workspace.Path = p.dir
 			result := p.owner.run(t, r, p.flags...)
 			equal(t, "a copy without .git", result.Stdout.Text, ".: .aws .gitignore _version.py build code mine py tests venv tests: server.pem\n")
 
 			contains(t, "a new workspace's note", p.cli("workspace", "create", "w", "--from", ".").stderr, ".npmrc")
-			equal(t, "its files", p.exec(findCredentials+"; "+listFiles, "-w", "w").stdout, mixedFiles)
+			equal(t, "its files", p.exec(findMadeUp+"; "+listFiles, "-w", "w").stdout, mixedFiles)
 			equal(t, "its list", fmt.Sprint(decode[rpc.WorkspaceInfo](t, p.cli("workspace", "info", "w", "--json").stdout).Withheld), mixedWithheld)
 			p.storeIsClean()
 		})
 	}
+}
+
+func TestHTTPTakesGlobsAndNamesWhatIsWithheld(t *testing.T) {
+	t.Parallel()
+	p, s := newProject(t, `put .npmrc "_authToken=$T"; key deploy; fixture allowed.pem; key excluded.pem`), serve(t, "", "--addr", "127.0.0.1:0")
+	globs := `"` + p.dir + `","exclude":["excluded.pem"],"allow_secret_paths":["allowed.pem"]`
+	const want = `"withheld":[".npmrc","deploy"]`
+	contains(t, "a new workspace", fetch(t, s.url(t)+"/workspaces", `{"from":`+globs+`}`).body, want)
+	fetch(t, s.url(t)+"/v1/jobs", `{"job_id":"j","command":{"argv":["true"]},"workspace":{"path":`+globs+`}}`)
+	s.wait(t, "j")
+	contains(t, "a job", fetch(t, s.url(t)+"/v1/jobs/j", "").body, want)
+	p.store = s.store
+	p.storeIsClean()
 }
 
 func TestMCPNamesWhatIsWithheldAndTakesTheUsersGlobs(t *testing.T) {
@@ -172,7 +184,7 @@ func TestGitNeverSeesAWithheldOrExcludedFileAsDeleted(t *testing.T) {
 	p := newProject(t, `put lib/.env A=1; put lib/x 1; (cd lib; commit); git init -q; git submodule -q add ./lib sub; rm -rf lib
 		put .env.test A=1; put .npmrc a=1; put docs/big 1; put gone 1; put code 1; commit; git update-index --split-index
 		put .env.test "A=$T"; put .npmrc "_authToken=$T"; put sub/.env "A=$T"; rm gone`)
-	const work = findCredentials + "; git status -s; git -C sub status -s; echo 2 >code; git add -A; " + gitAsA + "commit -qam edit; git show --name-status --format="
+	const work = findMadeUp + "; git status -s; git -C sub status -s; echo 2 >code; git add -A; " + gitAsA + "commit -qam edit; git show --name-status --format="
 	const want = " D gone\nM\tcode\nD\tgone\n"
 	equal(t, "in a job", p.exec(work, "--exclude", "docs").stdout, want)
 	p.cli("workspace", "create", "w", "--from", ".", "--exclude", "docs")
@@ -200,11 +212,11 @@ func TestEveryGitConfigurationLosesItsCredentials(t *testing.T) {
 		put .git/FETCH_HEAD "$(git rev-parse HEAD)		branch 'main' of $U"; put .git/credentials "$U"
 		line=$(tail -1 .git/logs/HEAD); yes "$line" | head -5000 >>.git/logs/HEAD; echo "$line $U" >>.git/logs/HEAD`)
 	for range 2 {
-		got := p.exec(findCredentials + "; git status -s; git branch --list fix-token; for d in . sub lib bare; do git -C $d config remote.backup.url; done").stdout
+		got := p.exec(findMadeUp + "; git status -s; git branch --list fix-token; for d in . sub lib bare; do git -C $d config remote.backup.url; done").stdout
 		equal(t, "the job's output", got, "+ fix-token\n"+strings.Repeat("https://example.invalid/r.git\n", 4))
 	}
 	p.storeIsClean()
-	equal(t, "when allowed", p.exec(findCredentials, "--allow-secret", ".git/config").stdout, "./.git/config\n")
+	equal(t, "when allowed", p.exec(findMadeUp, "--allow-secret", ".git/config").stdout, "./.git/config\n")
 }
 
 func TestAHomeDirectoryIsCopiedOnlyInPart(t *testing.T) {

@@ -8,14 +8,14 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// writeSecret puts $TOKEN into a file of the user's, a small and a large new one, a name and a link, beside one clean edit.
-const writeSecret = `echo "token=$TOKEN" >>settings; printf 'me:%s' "$TOKEN" | base64 >encoded; { seq 100000; echo "$TOKEN"; } >large
+// writeItDown puts $TOKEN into a file of the user's, a small and a large new one, a name and a link, beside one clean edit.
+const writeItDown = `echo "token=$TOKEN" >>settings; printf 'me:%s' "$TOKEN" | base64 >encoded; { seq 100000; echo "$TOKEN"; } >large
 	echo 2 >code; ln -s "$TOKEN" link`
 
 func TestASecretThatAJobWritesDownIsNeitherKeptNorApplied(t *testing.T) {
 	t.Parallel()
 	p := newProject(t, "put settings a=1; put code 1; seq 50 >template")
-	p.exec(writeSecret+`; touch "page?token=$TOKEN"`, "--job-id", "j", "--secret", "TOKEN", "--artifact", "*[edg]", "--artifact", "settings")
+	p.exec(writeItDown+`; touch "page?token=$TOKEN"`, "--job-id", "j", "--secret", "TOKEN", "--artifact", "*[edg]", "--artifact", "settings")
 	result := decode[rpc.RunJobResult](t, p.cli("show", "j", "--json").stdout)
 	equal(t, "the refused artifacts", fmt.Sprint(result.SkippedArtifacts),
 		"[{encoded holds the value of a secret} {large holds the value of a secret} {settings holds the value of a secret}]")
@@ -35,7 +35,7 @@ func TestASecretInAWorkspacesFileStaysThere(t *testing.T) {
 	t.Parallel()
 	p := newProject(t, "put settings a=1; put code 1")
 	p.cli("workspace", "create", "w", "--from", ".")
-	p.exec(strings.TrimSuffix(writeSecret, `; ln -s "$TOKEN" link`), "-w", "w", "--secret", "TOKEN")
+	p.exec(strings.TrimSuffix(writeItDown, `; ln -s "$TOKEN" link`), "-w", "w", "--secret", "TOKEN")
 	p.cli("workspace", "fork", "w", "twin")
 	for _, id := range []string{"w", "twin"} {
 		equal(t, "what a later job sees", p.exec("grep -c token settings; cp settings copy", "-w", id, "--job-id", id).stdout, "1\n")
@@ -46,7 +46,7 @@ func TestASecretInAWorkspacesFileStaysThere(t *testing.T) {
 	contains(t, "the note", diff.stderr, "copy, encoded, large, settings")
 	p.cli("workspace", "apply", "w")
 	equal(t, "the directory", p.host("ls; cat code settings"), "code\nsettings\n2\na=1\n")
-	p.storeIsClean("/workspaces/[a-z]*/files/")
+	p.storeIsClean()
 
 	p.exec("echo a=2 >settings", "-w", "w")
 	p.cli("workspace", "apply", "w")

@@ -23,10 +23,17 @@ func search(text []byte, n *name) findings {
 	if n.settings || !n.source {
 		found.setting = urlPasswords(text)
 	}
+	found.token = found.token || isCookieJar(text)
 	if n.settings {
 		found.settings(text, n)
 	}
 	return found
+}
+
+// isCookieJar recognises the file in which curl and wget keep sessions, once it has any.
+func isCookieJar(text []byte) bool {
+	text = bytes.TrimSpace(text)
+	return (bytes.HasPrefix(text, []byte("# Netscape HTTP Cookie File")) || bytes.HasPrefix(text, []byte("# HTTP Cookie File"))) && bytes.IndexByte(text, '\t') >= 0
 }
 
 // keyBody matches from the end of "PRIVATE KEY" to the start of the key's data. Between them
@@ -109,8 +116,10 @@ func urlPasswords(text []byte) (found Evidence) {
 		if _, text, more = bytes.Cut(text, []byte("://")); !more {
 			break
 		}
-		user, password, _ := strings.Cut(string(userinfo(text)), ":")
-		if password != user {
+		switch user, password, _ := strings.Cut(string(userinfo(text)), ":"); {
+		case password == "" && len(user) >= minToken: // A token may stand in the user's place.
+			found = max(found, min(weigh(user), Weak))
+		case password != user:
 			found = max(found, weigh(password))
 		}
 	}

@@ -71,7 +71,7 @@ func Examine(path string, content []byte) Evidence {
 		return Strong
 	case found.token, lone, found.key && (n.source || n.test), found.setting == Strong && n.test:
 		return Fixture
-	case found.key, found.opaque, !n.source && isSecretGitConfig(text), found.setting == Strong && !n.source && !n.template:
+	case found.key, found.opaque, !n.source && isSecretGitConfig(text), found.setting == Strong && !n.template:
 		return Strong
 	case found.setting != None && !n.template:
 		return Weak

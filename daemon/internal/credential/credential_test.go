@@ -27,6 +27,8 @@ func quoted(text string) string {
 }
 
 // credentials are withheld even where git knows nothing of them.
+//
+//nolint:gosec // They are made up.
 var credentials = map[string]string{
 	".npmrc":                         "//registry.example.invalid/:_authToken=‹v›\n",
 	"web/.npmrc":                     "_auth = \"‹v›==\"\n",
@@ -94,6 +96,15 @@ var credentials = map[string]string{
 	".psql_history":                  "",
 	".msmtprc":                       "account a\npassword ‹p›\n",
 	"team.inc":                       "[url \"https://‹v›@example.invalid/\"]\ninsteadOf = team:\n",
+	"local_settings.py":              "SECRET_KEY = '‹v›'\n",
+	"setenv.sh":                      "export API_TOKEN=‹v›\n",
+	"secrets.yml":                    "stripe: ‹v›\n",
+	"k8s/db.yaml":                    "apiVersion: v1\nkind: Secret\ndata:\n  url: ‹v›\n",
+	"cypress.env.json":               `{"pw": "‹v›"}`,
+	"cookies.txt":                    "# Netscape HTTP Cookie File\nexample.invalid\tTRUE\t/\tTRUE\t0\tid\t‹v›\n",
+	".pip/pip.conf":                  "index-url = https://‹v›@example.invalid\n",
+	"redis.conf":                     "requirepass ‹v›\n",
+	"wallet.json":                    `{"mnemonic": "‹v›"}`,
 	"deploy_key":                     "‹key›",
 	"certs/server.pem":               pem("CERTIFICATE", value) + "‹key›",
 	"encrypted.pem":                  pem("RSA PRIVATE KEY", "Proc-Type: 4,ENCRYPTED\nDEK-Info: AES-128-CBC,00\n\n"+value),
@@ -113,6 +124,8 @@ var credentials = map[string]string{
 }
 
 // ordinaryFiles come even where git ignores them.
+//
+//nolint:gosec // They only look like credentials.
 var ordinaryFiles = map[string]string{
 	".npmrc":              "engine-strict=true\n//registry.example.invalid/:_authToken=${NPM_TOKEN}\nalways-auth=true\n",
 	".yarnrc.yml":         "nodeLinker: node-modules\nnpmAuthToken: \"${TOKEN-}\"\n",
@@ -188,7 +201,7 @@ func TestGitSettlesWhatIsInDoubt(t *testing.T) {
 		path, text string
 		want       Evidence
 	}{
-		{"local_settings.py", "SECRET_KEY = '‹v›'\n", Weak},
+		{"local_settings.py", "SECRET_KEY = '‹p›'\n", Weak},
 		{"wp-config.php", "<?php define('DB_PASSWORD', '‹p›');\n", Weak},
 		{"test.env", "DEBUG=1\n", Weak},
 		{"secrets.yaml", "a: b\n", Weak},

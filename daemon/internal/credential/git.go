@@ -46,7 +46,7 @@ func IsGitLog(file string) bool {
 
 // isSecretGitConfig recognises a file of any name that a configuration may include, if it has a credential.
 func isSecretGitConfig(text []byte) bool {
-	if start := bytes.TrimSpace(text); len(start) == 0 || !strings.Contains("[#;", string(start[:1])) || !configStart.Match(text) {
+	if start := bytes.TrimSpace(text); len(start) == 0 || !startsConfig[start[0]] || !configStart.Match(text) {
 		return false
 	}
 	for s := range gitrepo.Settings(string(text)) {
@@ -57,7 +57,10 @@ func isSecretGitConfig(text []byte) bool {
 	return false
 }
 
-var gitAccessKeys = set(`url.insteadof url.pushinsteadof http.extraheader credential.helper remote.url remote.pushurl`)
+var (
+	startsConfig  = byteSet("[#;")
+	gitAccessKeys = set(`url.insteadof url.pushinsteadof http.extraheader credential.helper remote.url remote.pushurl`)
+)
 
 // ExamineGitData is Examine for a file of a git directory that has been stripped. Git's own
 // files are never evidence, though a branch or a commit's message may look like it.

@@ -29,7 +29,7 @@ const (
 // The classes by name, in lower case. A pattern is a base name, a base name with its directory, or "*" and an extension.
 var classes = table(map[class]string{
 	always: `
-		id_dsa id_ecdsa id_ecdsa_sk id_ed25519_sk _netrc .authinfo .gitcookies git/credentials .cvspass .erlang.cookie
+		id_dsa id_ecdsa id_ecdsa_sk id_ed25519_sk _netrc netrc .authinfo .gitcookies git/credentials .cvspass .erlang.cookie
 		.pgpass pgpass.conf .mylogin.cnf .htpasswd htpasswd .htdigest .smbcredentials .passwd-s3fs .davfs2/secrets
 		.vault-token .vault_pass .vault_pass.txt .vault-pass .vault_password .vault-password .vault_password.txt vault_pass.txt
 		master.key .dev.vars .streamlit/secrets.toml .kamal/secrets .secrets .env.keys
@@ -38,7 +38,7 @@ var classes = table(map[class]string{
 		application_default_credentials.json gcloud/credentials.db gcloud/access_tokens.db
 		.azure/accesstokens.json .azure/msal_token_cache.json .azure/msal_token_cache.bin *.publishsettings
 		.claude/.credentials.json .codex/auth.json .gemini/oauth_creds.json huggingface/token .huggingface/token token.pickle
-		*.p12 *.pfx *.jks *.keystore *.ppk *.kdbx *.kdb *.keytab *.keychain *.keychain-db *.agekey secring.gpg logins.json key4.db
+		*.p8 *.pk8 *.p12 *.pfx *.jks *.keystore *.ppk *.kdbx *.kdb *.keytab *.keychain *.keychain-db *.agekey secring.gpg logins.json key4.db
 		.bash_history .zsh_history .sh_history .history .histfile fish_history .python_history .node_repl_history .irb_history
 		.psql_history .mysql_history .sqlite_history .rediscli_history .dbshell consolehost_history.txt`,
 	variables: `*.env .envrc .flaskenv .renviron .secret auth.json env.yaml env.yml env.json local.settings.json`,
@@ -50,7 +50,7 @@ var classes = table(map[class]string{
 		gh/hosts.yml glab-cli/config.yml .config/hub .databrickscfg .dbt/profiles.yml .oci/config doctl/config.yaml clouds.yaml
 		.my.cnf my.cnf .pg_service.conf .sentryclirc sentry.properties .wakatime.cfg .curlrc .wgetrc .msmtprc .fetchmailrc hgrc .hgrc
 		.mcp.json mcp.json claude_desktop_config.json .claude.json .claude/settings.local.json .aider.conf.yml
-		sftp.json sftp-config.json .ftpconfig *.ovpn credentials credentials.json token.json`,
+		redis.conf .htaccess sftp.json sftp-config.json .ftpconfig *.ovpn credentials credentials.json token.json`,
 	lockFile: `*.lock *.lockb *.sum package-lock.json npm-shrinkwrap.json pnpm-lock.yaml packages.lock.json .terraform.lock.hcl`,
 })
 
@@ -78,7 +78,10 @@ var (
 	templateWords = set(`example examples sample template tmpl tpl dist schema`)
 	// settingsWords name source files that people keep their own settings in.
 	settingsWords   = set(`config configuration settings local env environment secret secrets credentials creds keys setenv activate postactivate`)
-	suggestiveWords = set(`secret secrets credential credentials creds password passwords passwd pass passphrase token apikey key privatekey tfvars`)
+	suggestiveWords = set(`secret secrets credential credentials creds password passwords passwd pass passphrase token apikey key privatekey privkey tfvars`)
+	// storeWords name files in which every value may be a credential, whatever its key.
+	storeWords      = set(`secret secrets credentials creds`)
+	shellExtensions = set(`.sh .bash .zsh .fish .bat .cmd`)
 	testDirs        = set(`test tests testdata test-data test_data testing fixture fixtures __tests__ __fixtures__ spec`)
 	translationDirs = set(`locale locales lang langs languages i18n l10n translations messages _locales`)
 
@@ -96,6 +99,10 @@ type name struct {
 	template bool
 	// settings says that the file's lines of the form KEY=VALUE configure something.
 	settings bool
+	// store says that a long, random value counts under any key.
+	store bool
+	// shell marks source code in which a value needs no quotes.
+	shell bool
 }
 
 func (n *name) evidence() Evidence {
@@ -132,11 +139,13 @@ func nameOf(file string) name {
 		n.class = suggestive
 	case parent == "credentials" && extension == ".key", strings.HasPrefix(base, ".dev.vars."):
 		n.class = always
-	case strings.HasPrefix(base, ".env") && !n.source:
+	case strings.HasPrefix(base, ".env") && !n.source, slices.Contains(words, "env") && configExtensions[extension]:
 		n.class = variables
-	case n.class == ordinary && !productExtensions[extension] && (hasAny(words, suggestiveWords) || parent == "secrets" || parent == ".secrets"):
+	case n.class == ordinary && !productExtensions[extension] && (hasAny(words, suggestiveWords) || parent == "secrets" || parent == ".secrets" || parent == ".auth"):
 		n.class = suggestive
 	}
+	n.store = n.class == variables || n.class >= suggestive && !n.source && !n.test && hasAny(words, storeWords)
+	n.shell = shellExtensions[extension]
 	if n.source {
 		n.settings = hasAny(words, settingsWords)
 	} else {

@@ -10,12 +10,12 @@ import (
 
 var (
 	// secretKey matches a setting's name, in lower case, whose value is a credential.
-	secretKey = regexp.MustCompile(`(?:passw(?:or)?d|passphrase|secret|token|credentials?|authorization|extraheader|(?:^|[^a-z])(?:pass|pwd|pat|auth|authident)|` +
+	secretKey = regexp.MustCompile(`(?:passw(?:or)?d|passphrase|mnemonic|secret|token|credentials?|authorization|extraheader|(?:^|[^a-z])(?:pass|pwd|pat|auth|authident)|` +
 		`(?:api|app|secret|access|private|preshared|account|master|auth|admin|client|encryption|signing|license|role|subscription)[_.-]?key(?:[_-]?(?:base|data))?)$`)
 	// publicKey matches those among them whose values grant nothing.
 	publicKey = regexp.MustCompile(`(?:page|next|continuation|sync|publickey|csrf|cancel|[beu][on][sk]|pad|sep|cls|mask)[_.-]?token$|(?:existing|pull|tls)[_.-]?secret$`)
 	// keyEndings are the last three letters of what secretKey matches.
-	keyEndings = set(`ord swd ase ret ken ial als ion der ass pwd pat uth ent key ata`)
+	keyEndings = set(`ord swd ase ret ken ial als ion der ass pwd pat uth ent key ata nic`)
 
 	// madeUp matches what people write in place of a value.
 	madeUp = regexp.MustCompile(`(?i)example|sample|placeholder|change[_ -]?(?:me|this|it)|replace|your|dummy|fake|redacted|insecure|x{4}|0{12}|\*{3}|\.{3}`)
@@ -30,7 +30,7 @@ var (
 	phrase = regexp.MustCompile(`^(?:\pL+|v?\d{1,4})(?:[ _./:-]+(?:\pL+|v?\d{1,4}))+$`)
 
 	// oddSetting matches the credentials of the tools that have a syntax of their own.
-	oddSetting = regexp.MustCompile(`(?im)(?:\bpassword|_authToken"?|--?(?:api-key|token)",|^\s*user\s*=\s*"?\w+:)\s*"?([^\s"=:<>][^\s"]*)|` +
+	oddSetting = regexp.MustCompile(`(?im)(?:(?:\b|_)password|requirepass|_authToken"?|--?(?:api-key|token)",|^\s*user\s*=\s*"?\w+:)\s*"?([^\s"=:<>][^\s"]*)|` +
 		`<auth-user-pass>\s+\S+\s+(\S+)|^BUNDLE_\w+__[A-Z]{2,7}: "?(\w[^\s"]*)`)
 )
 
@@ -77,6 +77,7 @@ var isSeparator = byteSet(`=:>",`)
 
 // settings looks for the secret settings of a text, in any of the usual syntaxes.
 func (f *findings) settings(text []byte, n *name) {
+	store := n.store || !n.source && !n.test && !n.template && kubernetesSecret(text)
 	for i := 0; i < len(text) && f.setting < Strong; i++ {
 		if !isSeparator[text[i]] {
 			continue
@@ -84,7 +85,7 @@ func (f *findings) settings(text []byte, n *name) {
 		key, rest := splitSetting(text, i, n)
 		if isSecretKey(key) {
 			f.setting = max(f.setting, weighSetting(rest, n))
-		} else if n.class == variables && len(key) > 0 {
+		} else if store && len(key) > 0 {
 			value, _ := valueAt(rest)
 			f.opaque = f.opaque || len(value) >= minToken && !strings.ContainsAny(value, ".,:") && weigh(value) == Strong
 		}
@@ -96,6 +97,14 @@ func (f *findings) settings(text []byte, n *name) {
 			}
 		}
 	}
+}
+
+func kubernetesSecret(text []byte) bool {
+	_, rest, found := bytes.Cut(text, []byte("\nkind: Secret"))
+	if !found {
+		rest, found = bytes.CutPrefix(text, []byte("kind: Secret"))
+	}
+	return found && (len(rest) == 0 || !isWordByte[rest[0]])
 }
 
 // splitSetting returns the key before the separator at an offset, if it has one, and the text after it.
@@ -129,12 +138,18 @@ func lastWord(text []byte) []byte {
 	return text[start:]
 }
 
+// minCoded is the length from which a value in source code is more than a default for development.
+const minCoded = 16
+
 func weighSetting(rest []byte, n *name) Evidence {
 	value, quoted := valueAt(rest)
 	evidence := weigh(value)
 	isProse := strings.Contains(value, " ") && n.class < wellKnown
 	if evidence == Weak && (isProse || n.source && !quoted) { // in code, a bare word is a variable
 		return None
+	}
+	if n.source && (len(value) < minCoded || !quoted && !n.shell) {
+		return min(evidence, Weak)
 	}
 	return evidence
 }

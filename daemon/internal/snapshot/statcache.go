@@ -93,29 +93,28 @@ func (c *statCache) hasAny(objects map[fstree.Hash]bool) bool {
 
 // recall sets the note that a file had last time if it has not changed, and its hash or a directory's if
 // the store still has that object. Calls must come in the order of fstree.Compare.
-func (c *statCache) recall(e *fstree.Entry) bool {
+func (c *statCache) recall(e *fstree.Entry) {
 	known := c.inRecent.seek(e.Path)
 	if known == nil {
 		known = c.inBase.seek(e.Path)
 	}
 	if known == nil || known.Kind != e.Kind {
-		return false
+		return
 	}
 	if e.Kind == fstree.File && (known.Stamp != e.Stamp || known.Size != e.Size || known.MTime != e.MTime) {
-		return false
+		return
 	}
 	if len(known.Target) == 1 && strings.Contains(notes, known.Target) {
 		e.Note = known.Target[0]
 	}
 	if known.Hash == (fstree.Hash{}) {
-		return false
+		return
 	}
 	// A folder's object is looked for later, when its size is known.
 	if !c.shards.untouched(c.content, known.Hash, c.settled) && (e.Kind == fstree.Dir || !c.content.has(known.Hash, known.Size)) {
-		return false
+		return
 	}
 	e.Hash = known.Hash
-	return true
 }
 
 // save remembers a snapshot, all of whose objects are in the store, and the evidence against the files that it has withheld.
