@@ -66,7 +66,7 @@ for i in range(ROUNDS):
             s.connect(server.getsockname()); s.sendall(b"x"); server.accept()[0].close()
 signal.setitimer(signal.ITIMER_REAL, 0)`)
 	for _, c := range result.Network.Allowed {
-		equal(t, "connections to "+c.Host, fmt.Sprint(int64(c.Count) >= 2*rounds, c.Error), "true")
+		equal(t, "connections to "+c.Host, fmt.Sprint(c.Count >= 2*rounds, c.Error), "true")
 	}
 	equal(t, "hosts", len(result.Network.Allowed), 2)
 }

@@ -40,7 +40,6 @@ func trust(authority string, env map[string]string) error {
 	}
 	env["SYSTEM_WGETRC"] = wgetPath
 	env["JAVA_TOOL_OPTIONS"] = strings.TrimSpace(env["JAVA_TOOL_OPTIONS"] + " -Djavax.net.ssl.trustStore=" + storePath)
-	//nolint:gosec // the paths are constants
 	return errors.Join(os.MkdirAll(guestproto.NetworkFolder, 0o755), os.WriteFile(bundlePath, bundle, 0o444),
 		os.WriteFile(storePath, keyStore(bundle), 0o444), os.WriteFile(wgetPath, []byte("ca_certificate = "+bundlePath+"\n"), 0o444))
 }
