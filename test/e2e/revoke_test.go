@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	sleeper     = `{"command":{"argv":["sleep","600"]},"limits":{"timeout_ms":600000}}`
+	sleeperJob  = `{"command":{"argv":["sleep","600"]},"limits":{"timeout_ms":600000}}`
 	sleeperExec = `{"command":"sleep 290","timeout":300}`
 )
 
@@ -67,11 +67,11 @@ func TestRevokingAKeyEndsAllThatItHasUnderWay(t *testing.T) {
 			public := s.newKey(t, "-w", "w", "--owner", key.id())
 			upload := key.begin("POST", "/workspaces/w/files/write", "{", 100)
 			download := key.begin("GET", "/workspaces/w/files/download?path=large", "", 0)()
-			other.submit(sleeper)
-			stream := key.begin("GET", "/v1/jobs/"+key.submit(sleeper)+"/output", "", 0)()
+			other.submit(sleeperJob)
+			stream := key.begin("GET", "/v1/jobs/"+key.submit(sleeperJob)+"/output", "", 0)()
 			call := public.begin("POST", "/workspaces/w/exec", sleeperExec, 0)
 			s.awaitOutcomes(t, "1 completed 3 running")
-			queued := key.submit(sleeper)
+			queued := key.submit(sleeperJob)
 
 			succeed(t, user{}.runner(t, through, map[string]string{"--socket": s.socket, "--store-dir": s.store}[through], "key", "revoke", key.id()))
 			equal(t, "the jobs, once the command has returned", outcomes(t, s.store), "3 cancelled 1 completed 1 running")
