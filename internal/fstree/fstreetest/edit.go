@@ -58,7 +58,7 @@ func (tr *Tree) Edit(r *rand.Rand, n int) {
 	}
 }
 
-// pick returns a path that leads through directorys only.
+// pick returns a path that leads through directories only.
 func (tr *Tree) pick(r *rand.Rand) string {
 	for path := tr.Dir; ; {
 		path = filepath.Join(path, names[r.IntN(len(names))])

@@ -59,7 +59,7 @@ func In(t testing.TB, parent string) *Tree {
 // Path returns the full path of a name in the tree.
 func (tr *Tree) Path(name string) string { return filepath.Join(tr.Dir, name) }
 
-// Write writes a file in place, and makes its directorys.
+// Write writes a file in place, and makes its directories.
 func (tr *Tree) Write(name, content string) {
 	Check(os.MkdirAll(filepath.Dir(tr.Path(name)), 0o755))
 	Check(os.WriteFile(tr.Path(name), []byte(content), 0o644))
