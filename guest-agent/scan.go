@@ -62,6 +62,16 @@ func (s subtrees) have(path string) bool {
 	return found || s[:i].endIn(path)
 }
 
+// advanceTo is have for paths that come in order. It drops the subtrees that they have passed.
+func (s *subtrees) advanceTo(path string) bool {
+	for ; len(*s) > 0; *s = (*s)[1:] {
+		if top := (*s)[0]; covers(top, path) || fstree.Compare(top, path) > 0 {
+			return covers(top, path)
+		}
+	}
+	return false
+}
+
 func (s *scanner) visit(n *fstree.Node) (fstree.Verdict, error) {
 	s.visited++
 	if s.visited == shortScan {
@@ -117,9 +127,10 @@ func (s *scanner) compare(now []fstree.Entry) {
 		}
 		return sameFile(was, is)
 	}
+	unseen := s.unseen
 	for c := range fstree.Diff(s.baseline.Entries, now, same) {
 		path := c.Entry().Path
-		if c.Differs == 0 || c.After == nil && (s.unseen.have(path) || s.gaps.have(path)) {
+		if c.Differs == 0 || c.After == nil && (unseen.advanceTo(path) || s.gaps.have(path)) {
 			continue
 		}
 		// A cached file that came with the snapshot was wanted, and so is an edit to it.

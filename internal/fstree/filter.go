@@ -26,19 +26,27 @@ type Filter struct {
 // List walks the root through a filter, on several threads. It fails if it
 // cannot read something that the filter might want.
 func (r *Root) List(filter Filter) (Listing, error) {
+	found, err := r.find(filter)
+	if err != nil {
+		return Listing{}, err
+	}
+	return found.listing(), nil
+}
+
+func (r *Root) find(filter Filter) (*findings, error) {
 	if _, err := lstat(r.fd, StoreMarker); err == nil && !filter.Verbatim {
-		return Listing{}, errors.New("the directory is a store of runs, as it has " + StoreMarker)
+		return nil, errors.New("the directory is a store of runs, as it has " + StoreMarker)
 	}
 	if volume := r.fileSystem(); volume == unix.PROC_SUPER_MAGIC || volume == unix.SYSFS_MAGIC {
-		return Listing{}, errors.New("the directory is part of the kernel's /proc or /sys")
+		return nil, errors.New("the directory is part of the kernel's /proc or /sys")
 	}
 	if filter.Project {
 		if err := CheckNotHome(r.path, filter.Include); err != nil {
-			return Listing{}, err
+			return nil, err
 		}
 		r.git = gitView{}
 	}
-	return r.Walk(Visitor{Visit: func(n *Node) (Verdict, error) { return filter.visit(r, n), nil }, Parallel: true})
+	return r.walk(Visitor{Visit: func(n *Node) (Verdict, error) { return filter.visit(r, n), nil }, Parallel: true})
 }
 
 // Selects reports whether the globs let a file in.

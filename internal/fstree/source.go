@@ -95,6 +95,10 @@ func Serve(socket io.ReadWriter, open func() (*Root, error)) error {
 	if err := answerList(conn, root, filter); err != nil {
 		return err
 	}
+	if filter.Project {
+		// Any question has git's index read, and this one comes while the peer is still busy with the list.
+		_, _ = root.GitStatus([]string{".gitignore"})
+	}
 	for {
 		f, err := conn.Recv()
 		switch {
@@ -116,13 +120,12 @@ func Serve(socket io.ReadWriter, open func() (*Root, error)) error {
 }
 
 func answerList(conn *wire.Conn, root *Root, filter Filter) error {
-	listing, err := root.List(filter)
+	found, err := root.find(filter)
 	if err != nil {
 		return giveUp(conn, err)
 	}
-	withStamps := func(batch []byte, e *Entry) []byte { return e.Append(batch) }
-	if err := sendEntries(conn, listing.Entries, withStamps); err != nil {
+	if err := sendEntries(conn, found.count, found.entries); err != nil {
 		return err
 	}
-	return wire.SendJSON(conn, typeListed, listing.Excluded)
+	return wire.SendJSON(conn, typeListed, found.excluded)
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"slices"
 	"strings"
 
@@ -37,21 +38,27 @@ func giveUp(conn *wire.Conn, cause error) error {
 
 // SendEntries queues a list without its stamps: a host's inode numbers are no guest's business.
 func SendEntries(conn *wire.Conn, entries []Entry) error {
-	return sendEntries(conn, entries, func(batch []byte, e *Entry) []byte {
-		bare := *e
-		bare.Stamp = Stamp{}
-		return bare.Append(batch)
+	return sendEntries(conn, len(entries), func(yield func(*Entry) bool) {
+		var bare Entry
+		for i := range entries {
+			bare = entries[i]
+			bare.Stamp = Stamp{}
+			if !yield(&bare) {
+				return
+			}
+		}
 	})
 }
 
-func sendEntries(conn *wire.Conn, entries []Entry, encode func([]byte, *Entry) []byte) error {
-	if err := conn.Queue(typeCount, binary.BigEndian.AppendUint32(nil, uint32(len(entries)))); err != nil {
+func sendEntries(conn *wire.Conn, count int, entries iter.Seq[*Entry]) error {
+	if err := conn.Queue(typeCount, binary.BigEndian.AppendUint32(nil, uint32(count))); err != nil {
 		return err
 	}
 	var batch []byte
-	for i := range entries {
-		batch = encode(batch, &entries[i])
-		if len(batch) < wire.Chunk && i < len(entries)-1 {
+	for e := range entries {
+		batch = e.Append(batch)
+		count--
+		if len(batch) < wire.Chunk && count > 0 {
 			continue
 		}
 		if err := conn.Queue(typeEntries, batch); err != nil {

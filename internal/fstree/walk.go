@@ -65,6 +65,14 @@ type Listing struct {
 
 // Walk visits everything beneath the root. What vanishes meanwhile is passed over.
 func (r *Root) Walk(v Visitor) (Listing, error) {
+	found, err := r.walk(v)
+	if err != nil {
+		return Listing{}, err
+	}
+	return found.listing(), nil
+}
+
+func (r *Root) walk(v Visitor) (*findings, error) {
 	w := walk{Visitor: v, root: r, top: Node{Entry: Entry{Kind: Dir}, verdict: Pass}}
 	if v.Parallel {
 		w.spare = min(runtime.GOMAXPROCS(0), maxWalkers) - 1
@@ -73,15 +81,14 @@ func (r *Root) Walk(v Visitor) (Listing, error) {
 	w.work()
 	w.workers.Wait()
 	if w.err != nil {
-		return Listing{}, w.err
+		return nil, w.err
 	}
-	c := collector{firsts: map[Stamp]string{}}
-	c.Entries = slices.Grow(c.Entries, int(w.taken.Load()))
-	c.collect(&w.top)
-	if len(c.Entries) > MaxEntries {
-		return Listing{}, ErrTooMany
+	found := &findings{top: &w.top, firsts: map[Stamp]string{}}
+	found.complete(found.top)
+	if found.count > MaxEntries {
+		return nil, ErrTooMany
 	}
-	return c.Listing, nil
+	return found, nil
 }
 
 type walk struct {
@@ -255,34 +262,4 @@ func (w *walk) unreadable(op, path string, cause error) error {
 		return cause
 	}
 	return w.Unreadable(path, cause)
-}
-
-// A collector puts what a walk has taken into the order of Compare, and finds its hard links.
-type collector struct {
-	Listing
-	firsts map[Stamp]string // by inode
-}
-
-func (c *collector) collect(dir *Node) {
-	for i := range dir.inside {
-		n := &dir.inside[i]
-		if n.verdict == Exclude && len(c.Excluded) < MaxExcluded {
-			c.Excluded = append(c.Excluded, n.Path)
-		}
-		if n.verdict < Pass {
-			continue
-		}
-		if n.Shared {
-			n.Link = c.firsts[n.Stamp.inode()]
-			if n.Link == "" {
-				c.firsts[n.Stamp.inode()] = n.Path
-			}
-		}
-		c.Entries = append(c.Entries, n.Entry)
-		before := len(c.Entries)
-		c.collect(n)
-		if n.verdict == Pass && len(c.Entries) == before {
-			c.Entries = c.Entries[:before-1]
-		}
-	}
 }

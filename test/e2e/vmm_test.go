@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -92,6 +93,19 @@ func needKVM(t *testing.T) {
 	}
 }
 
+// awaitVMM returns once a stand-in that sleeps has been moved into its cgroup, by which a sweep finds it.
+func awaitVMM(t *testing.T, seconds string) {
+	t.Helper()
+	eventually(t, "the VMM hangs in its cgroup", func() bool {
+		pids := hostProcesses("/bin/sleep", seconds)
+		if len(pids) != 1 {
+			return false
+		}
+		groups, _ := os.ReadFile("/proc/" + pids[0] + "/cgroup")
+		return regexp.MustCompile(`(?m)/agent-runner-[a-z0-9]{16}$`).Match(groups)
+	})
+}
+
 func TestAVMMThatFailsOrHangsLeavesItsWordsAndNothingElse(t *testing.T) {
 	needKVM(t)
 	s := serveWithStandIns(t, "[profiles.hasty]\nboot_timeout_seconds = 2\n[profiles.default]\nboot_timeout_seconds = 180")
@@ -119,7 +133,7 @@ func TestAVMMThatFailsOrHangsLeavesItsWordsAndNothingElse(t *testing.T) {
 
 	hang := func() rpc.JobID {
 		id := s.submit(t, on(rpc.Firecracker, "", "true"))
-		eventually(t, "the VMM hangs", func() bool { return len(hostProcesses("/bin/sleep", "9400")) == 1 })
+		awaitVMM(t, "9400")
 		return id
 	}
 	r, err := s.Cancel(t.Context(), hang())
@@ -155,7 +169,7 @@ func TestTheVMMOfAKilledRunIsEndedFromAnotherCgroup(t *testing.T) {
 	gate, err := killed.StdinPipe()
 	check(t, errors.Join(err, killed.Start()))
 	check(t, errors.Join(session.Add(killed.Process.Pid), gate.Close()))
-	eventually(t, "the VMM hangs", func() bool { return len(hostProcesses("/bin/sleep", "9401")) == 1 })
+	awaitVMM(t, "9401")
 	check(t, killed.Process.Kill())
 	_ = killed.Wait()
 
