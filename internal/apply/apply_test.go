@@ -227,3 +227,53 @@ func TestAnotherApplyWaitsForOneThatWasInterrupted(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+// The store's format 1 has no changes of directories.
+func TestAFileAndADirectoryTradePlacesInARecordWithoutDirectories(t *testing.T) {
+	trees := []files{{"a": "1"}, {"a": "@b"}, {"a/b": "1"}, {"a/b/c": "1"}}
+	for _, before := range trees {
+		for _, after := range trees {
+			job, want, dir := jobOf(t, before, after), read(build(t, after)), build(t, before)
+			start := read(dir)
+			job.set.Directories = nil
+			must(job.apply(t, dir, Options{}))
+			expect(t, fmt.Sprint(before, " to ", after), dir, want)
+			undoAny(t, dir)
+			expect(t, fmt.Sprint(after, " back to ", before), dir, start)
+		}
+	}
+}
+
+func TestACopyThatWasCutShortIsNotKeptForAnUndo(t *testing.T) {
+	edit := jobOf(t, files{"a": "!old"}, files{"a": "!new"})
+	chmod, dir := jobOf(t, files{"a": "old"}, files{"a": "!old"}), build(t, files{"a": "old"})
+	must(chmod.apply(t, dir, Options{}))
+	truncate := func() { ok(os.Truncate(dir+"/a", 1)) }
+	atStep(1, truncate, func() {
+		if _, err := edit.apply(t, dir, Options{}); err == nil {
+			t.Fatal("a file that changed while it was read was replaced")
+		}
+	})
+	ok(os.WriteFile(dir+"/a", []byte("old"), 0))
+	start := read(dir)
+	must(edit.apply(t, dir, Options{}))
+	undoAny(t, dir)
+	expect(t, "after the undo", dir, start)
+}
+
+func TestAnUndoTakesTheLatestApplyAboveOrBeneathTheCurrentDirectory(t *testing.T) {
+	for _, c := range []struct{ earlier, latest string }{{".", "sub"}, {"sub", "."}} {
+		job, elsewhere := jobOf(t, files{}, files{"new": "1"}), build(t, files{})
+		top := build(t, files{"sub/x": "1"})
+		for _, dir := range []string{filepath.Join(top, c.earlier), filepath.Join(top, c.latest), elsewhere} {
+			must(job.apply(t, dir, Options{}))
+		}
+		t.Chdir(filepath.Join(top, c.earlier))
+		if r := must(undo(t, "")); r.Dir != filepath.Join(top, c.latest) {
+			t.Errorf("in %s, it undid the apply in %s", c.earlier, r.Dir)
+		}
+		if _, err := undo(t, ""); !errors.Is(err, ErrNothingToUndo) {
+			t.Errorf("a second undo gave %v", err)
+		}
+	}
+}

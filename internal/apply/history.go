@@ -199,10 +199,16 @@ func (h *history) tidy() error {
 		if err != nil {
 			return err
 		}
-		for i := 0; j != nil && i < len(j.Steps); i++ {
-			needed[j.Steps[i].From.SHA256] = true
+		if j == nil {
+			continue
+		}
+		for _, s := range j.Steps {
+			if s.inPlace() { // Its content was never kept, so a file of that name is a later copy that was cut short.
+				continue
+			}
+			needed[s.From.SHA256] = true
 			if state == applying {
-				needed[j.Steps[i].To.SHA256] = true
+				needed[s.To.SHA256] = true
 			}
 		}
 	}

@@ -227,7 +227,9 @@ func (p *plan) addParents() error {
 			continue
 		}
 		for dir := range parents(s.Path) {
-			if seen[dir] || p.steps[dir] != nil {
+			// A record of the store's format 1 does not say that a directory takes a deleted file's place.
+			isMissing := s.To.exists() && p.removes(dir)
+			if !isMissing && (seen[dir] || p.steps[dir] != nil) {
 				break
 			}
 			seen[dir] = true
@@ -235,7 +237,7 @@ func (p *plan) addParents() error {
 			if err != nil {
 				return err
 			}
-			if !now.exists() {
+			if isMissing || !now.exists() {
 				p.add(dir, now, newNode(&rpc.FileState{Kind: rpc.KindDirectory}))
 				continue
 			}

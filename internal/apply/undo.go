@@ -5,15 +5,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
 
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // UndoOptions say which apply to undo.
 type UndoOptions struct {
-	// Dir is the directory, or lies in it. If Dir is empty, the current directory is tried, and then the user's latest apply.
+	// Dir is the directory, or lies in it. If Dir is empty, the undo takes the latest apply in, above or beneath
+	// the current directory or, if there was none, the user's latest anywhere.
 	Dir string
 	// Job or Workspace, if set, must be the origin of that apply.
 	Job       rpc.JobID
@@ -81,27 +82,31 @@ func (o *UndoOptions) findDir() (string, error) {
 		return "", err
 	}
 	all := slices.DeleteFunc(listHistories(histories), func(l listed) bool { return l.used.IsZero() })
-	for dir := start; o.Dir != "" || o.Job == "" && o.Workspace == ""; dir = filepath.Dir(dir) {
-		if slices.ContainsFunc(all, func(l listed) bool { return l.path == historyPath(histories, dir) }) {
-			return dir, nil
-		}
-		if dir == "/" {
-			break
-		}
-	}
 	if o.Dir != "" {
+		for _, dir := range slices.Concat([]string{start}, slices.Collect(parents(start)), []string{"/"}) {
+			if slices.ContainsFunc(all, func(l listed) bool { return l.path == historyPath(histories, dir) }) {
+				return dir, nil
+			}
+		}
 		return "", fmt.Errorf("%w in %s", ErrNothingToUndo, start)
 	}
+	isNamed, elsewhere := o.Job != "" || o.Workspace != "", ""
 	for _, l := range all {
 		j, _, err := (&history{path: l.path}).latest()
-		if err != nil {
+		switch {
+		case err != nil:
 			return "", err
-		}
-		if j != nil && o.accepts(j.Origin) {
+		case j == nil, !o.accepts(j.Origin):
+		case isNamed, j.Dir == start, fstree.Beneath(start, j.Dir), fstree.Beneath(j.Dir, start):
 			return j.Dir, nil
+		case elsewhere == "":
+			elsewhere = j.Dir
 		}
 	}
-	if o.Job != "" || o.Workspace != "" {
+	if elsewhere != "" {
+		return elsewhere, nil
+	}
+	if isNamed {
 		return "", &rpc.Error{Message: fmt.Sprintf("%s is not the latest to have been applied anywhere", Origin{Job: o.Job, Workspace: o.Workspace}), Hint: "only the latest apply to a directory can be undone"}
 	}
 	return "", ErrNothingToUndo
