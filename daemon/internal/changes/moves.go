@@ -47,6 +47,7 @@ func (k *keeper) findMoves(contents fstree.Contents) error {
 		for _, gone := range d.foundIn(e.Path, e.Size, content) {
 			moved[gone.ExactPath()] = cmp.Or(moved[gone.ExactPath()], k.secrets.Mask(e.Path))
 		}
+		_, _ = io.Copy(io.Discard, content) // A connection must stay in step, and tells if it is not.
 		return nil
 	}
 	if err := contents.Of(suspects, note); err != nil {
@@ -122,11 +123,13 @@ func (d *deletions) suspects(leftOut []*fstree.Entry) []*fstree.Entry {
 		}
 	}
 	room := maxSuspected + grownSize(d.largest)
-	others = slices.DeleteFunc(others, func(e *fstree.Entry) bool {
+	return slices.DeleteFunc(append(likely, others...), func(e *fstree.Entry) bool {
+		if e.Size > room {
+			return true
+		}
 		room -= e.Size
-		return room < 0
+		return false
 	})
-	return append(likely, others...)
 }
 
 // piecesOf returns the hashes of a content's distinct lines, in order. A setting's name and value
