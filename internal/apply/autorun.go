@@ -1,6 +1,7 @@
 package apply
 
 import (
+	"fmt"
 	"io/fs"
 	"maps"
 	"os"
@@ -100,7 +101,7 @@ func (g *guard) controlsBareRepository(p pending) bool {
 	for _, path := range append(slices.Collect(parents(p.path)), p.path) {
 		switch dir, name := fstree.Split(path); name {
 		case "HEAD":
-			if path == p.path && !p.now.exists() && !p.after.isDir() {
+			if path == p.path && (!p.now.exists() || p.now.isDir()) && p.after.exists() && !p.after.isDir() {
 				return true
 			}
 		case "config", "commondir", "hooks":
@@ -171,24 +172,28 @@ func (g *guard) holdReached(v *view, changes []pending, control []string) {
 }
 
 // holdEscapes holds back each new symlink on a way that leaves the directory, or enters version control data.
+// It does the same for a symlink that goes, since a ".." after its name then leads elsewhere.
 func (g *guard) holdEscapes(v *view, changes []pending) {
-	isNew := map[string]bool{}
+	const escapes = "leads outside the directory, or into version control data"
+	isNew, goes := map[string]bool{}, map[string]bool{}
 	for _, p := range changes {
 		isNew[p.path] = p.after.isLink() && g.holds[p.path] == ""
+		goes[p.path] = p.now.isLink() && !p.after.isLink()
 	}
 	for link := range v.links {
+		start, _ := v.relative(link)
 		_, trail := v.resolve(link)
-		var followed []string // the new links so far
+		causes := holds{} // the changes on the way so far
 		for _, place := range trail {
-			path, inside := v.relative(place)
-			if inside && !fstree.IsVCS(path) {
-				if isNew[path] {
-					followed = append(followed, path)
+			switch path, inside := v.relative(place); {
+			case !inside, fstree.IsVCS(path):
+				for path, why := range causes {
+					g.holds.add(path, why)
 				}
-				continue
-			}
-			for _, path := range followed {
-				g.holds.add(path, "it is a link that leads outside the directory, or into version control data")
+			case isNew[path]:
+				causes[path] = "it is a link that " + escapes
+			case goes[path] && !isNew[start]:
+				causes[path] = fmt.Sprintf("without it, the link %q %s", start, escapes)
 			}
 		}
 	}
