@@ -30,7 +30,7 @@ func (s *scanner) addMoved() {
 		switch {
 		case n.Kind == fstree.Dir && !fstree.IsVCS(n.Name()) && !s.unseen.have(n.Path):
 			return fstree.Pass, nil
-		case n.Kind != fstree.File, known, listed[n.Path], !n.InDerived:
+		case n.Kind != fstree.File, known, listed[n.Path], !n.InDerived, len(n.Path) > fstree.MaxShortPath:
 		case inodes[n.Stamp.Ino] && len(sameInode) < maxMoved:
 			sameInode = append(sameInode, guestproto.Found{Entry: n.Entry, Derived: true})
 		case names[n.Name()] && len(sameName) < maxMoved:

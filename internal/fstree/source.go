@@ -46,7 +46,7 @@ func (r *Remote) List(filter Filter) (Listing, error) {
 	if err := wire.SendJSON(r.conn, typeList, filter); err != nil {
 		return Listing{}, err
 	}
-	entries, err := ReceiveEntries(r.conn, MaxEntries)
+	entries, err := ReceiveEntries(r.conn, MaxEntries, maxPathBytes)
 	if errors.Is(err, io.ErrUnexpectedEOF) {
 		err = fmt.Errorf("the reader stopped: %w", err)
 	}

@@ -16,11 +16,7 @@ import (
 // contents that it needs. A peer that wants only some contents gets a list first, and uses Fetch.
 // No receiver trusts its sender.
 
-const (
-	maxReason = 2048
-	// maxListBytes bounds a list that is received, which its receiver keeps.
-	maxListBytes = maxPathBytes + MaxEntries*fixedSize
-)
+const maxReason = 2048
 
 func reasonIn(f wire.Frame) string {
 	return strings.ToValidUTF8(string(f.Payload[:min(len(f.Payload), maxReason)]), "")
@@ -69,8 +65,9 @@ func sendEntries(conn *wire.Conn, count int, entries iter.Seq[*Entry]) error {
 	return nil
 }
 
-// ReceiveEntries returns a list of no more than most entries. Each is valid, but they need not form a tree.
-func ReceiveEntries(conn *wire.Conn, most int) ([]Entry, error) {
+// ReceiveEntries returns a list of no more than most entries, whose paths and other texts have about
+// textBytes at most. Each entry is valid, but they need not form a tree.
+func ReceiveEntries(conn *wire.Conn, most, textBytes int) ([]Entry, error) {
 	f, err := recv(conn)
 	if err != nil {
 		return nil, err
@@ -92,7 +89,7 @@ func ReceiveEntries(conn *wire.Conn, most int) ([]Entry, error) {
 			return nil, f.Unexpected()
 		}
 		bytes += len(f.Payload)
-		if bytes > maxListBytes {
+		if bytes > textBytes+most*fixedSize {
 			return nil, ErrTooMany
 		}
 		if entries, err = borrowAll(entries, slices.Clone(f.Payload), count); err != nil {
@@ -163,10 +160,10 @@ func (r *Root) SendChanges(conn *wire.Conn, since *Baseline) error {
 // Writer.Shared describes, the connection is of no further use.
 func (w Writer) Receive(conn *wire.Conn) (_ *Plan, err error) {
 	var plan Plan
-	if plan.Removals, err = ReceiveEntries(conn, MaxEntries); err != nil {
+	if plan.Removals, err = ReceiveEntries(conn, MaxEntries, maxPathBytes); err != nil {
 		return nil, err
 	}
-	if plan.Entries, err = ReceiveEntries(conn, MaxEntries); err != nil {
+	if plan.Entries, err = ReceiveEntries(conn, MaxEntries, maxPathBytes); err != nil {
 		return nil, err
 	}
 	f, err := recv(conn)

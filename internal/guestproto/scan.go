@@ -13,6 +13,8 @@ const (
 	MaxChanges        = 10_000
 	MaxDerivedChanges = 1_000
 	MaxMatches        = 20_000
+	// MaxText bounds the bytes of the paths and targets in each of those lists. One path can have 64 KiB.
+	MaxText = 4 << 20
 )
 
 // A Found is a path that a job has changed. It is described as it is now or, if it is Deleted, as it was.
@@ -32,7 +34,20 @@ type Scan struct {
 	// These say what the scan could not report.
 	MoreChanges, MoreDerivedChanges, MoreMatches bool
 
-	files, directories, derived int
+	files, directories, derived, matches tally
+}
+
+// A tally is what one list of a Scan has so far.
+type tally struct{ entries, text int }
+
+// admit counts an entry, unless the list has no room for it.
+func (t *tally) admit(e *fstree.Entry, most int) bool {
+	text := t.text + len(e.Path) + len(e.Target) + len(e.Link)
+	if t.entries == most || text > MaxText {
+		return false
+	}
+	t.entries, t.text = t.entries+1, text
+	return true
 }
 
 // Note adds a change, if it is one of content or permissions and the bounds have room for it.
@@ -53,17 +68,16 @@ func (s *Scan) Note(c fstree.Change, derived bool) {
 	} else if e.Kind == fstree.Dir {
 		count = &s.directories
 	}
-	if *count == most {
+	if !count.admit(e, most) {
 		*more = true
 		return
 	}
-	*count++
 	s.Changes = append(s.Changes, Found{Entry: *e, Deleted: c.After == nil, Derived: derived})
 }
 
 // Match adds a match, if the bounds have room for it.
 func (s *Scan) Match(e *fstree.Entry) {
-	if len(s.Matches) == MaxMatches {
+	if !s.matches.admit(e, MaxMatches) {
 		s.MoreMatches = true
 		return
 	}
@@ -120,7 +134,8 @@ func ReceiveScan(conn *wire.Conn, scanned wire.Frame) (*Scan, error) {
 }
 
 func receiveSorted(conn *wire.Conn, most int) ([]fstree.Entry, error) {
-	entries, err := fstree.ReceiveEntries(conn, most)
+	const textBytes = 4 * MaxText // for three lists of changes, and the files that a guest adds as moved
+	entries, err := fstree.ReceiveEntries(conn, most, textBytes)
 	for i := 1; i < len(entries); i++ {
 		if fstree.Compare(entries[i-1].Path, entries[i].Path) >= 0 {
 			return nil, fmt.Errorf("%w: %.200q was reported twice, or out of order", wire.ErrProtocol, entries[i].Path)

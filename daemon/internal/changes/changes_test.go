@@ -169,6 +169,17 @@ func TestCachesDoNotCrowdEditsOutOfTheList(t *testing.T) {
 	}
 }
 
+func TestLongPathsDoNotSwellTheRecord(t *testing.T) {
+	var scan guestproto.Scan
+	deep := strings.Repeat(strings.Repeat("n", 255)+"/", 250)
+	for i := range MaxListed {
+		scan.Note(fstree.Change{Before: &fstree.Entry{Path: fmt.Sprint(deep, i), Kind: fstree.File}, Differs: fstree.InContent}, false)
+	}
+	if !scan.MoreChanges || len(scan.Changes) != guestproto.MaxText/(len(deep)+2) {
+		t.Errorf("got %d changes, and more: %v", len(scan.Changes), scan.MoreChanges)
+	}
+}
+
 func must[T any](v T, err error) T {
 	check(err)
 	return v

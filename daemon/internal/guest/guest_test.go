@@ -134,6 +134,7 @@ func TestNothingThatAGuestSaysIsTakenOnTrust(t *testing.T) {
 		{"malformed", ended(frame(guestproto.TypeScanned, ""))},
 		{"more than", ended(scanOf(slices.Repeat([]guestproto.Found{a}, 2*guestproto.MaxChanges+guestproto.MaxDerivedChanges+1)...))},
 		{"more than", ended((&guestproto.Scan{Matches: slices.Repeat([]fstree.Entry{a.Entry}, guestproto.MaxMatches+1)}).Send)},
+		{"more than", ended(scanOf(slices.Repeat([]guestproto.Found{changed(fstree.File, strings.Repeat(strings.Repeat("n", 255)+"/", 250)+"a", 1)}, 400)...))},
 		{"malformed", ended(scanOf(changed(fstree.File, "../a", 1)))},
 		{"malformed", ended(scanOf(changed(fstree.File, "/a", 1)))},
 		{"malformed", ended(scanOf(changed(fstree.File, "a", -1)))},
