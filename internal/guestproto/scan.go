@@ -18,6 +18,7 @@ const (
 )
 
 // A Found is a path that a job has changed. It is described as it is now or, if it is Deleted, as it was.
+// A file of which only the mode has changed has its Hash.
 type Found struct {
 	fstree.Entry
 	Deleted bool
@@ -72,7 +73,11 @@ func (s *Scan) Note(c fstree.Change, derived bool) {
 		*more = true
 		return
 	}
-	s.Changes = append(s.Changes, Found{Entry: *e, Deleted: c.After == nil, Derived: derived})
+	found := Found{Entry: *e, Deleted: c.After == nil, Derived: derived}
+	if c.Differs&fstree.InContent == 0 {
+		found.Hash = c.Before.Hash
+	}
+	s.Changes = append(s.Changes, found)
 }
 
 // Match adds a match, if the bounds have room for it.

@@ -68,6 +68,11 @@ func (s sides) kind() rpc.ChangeKind {
 	return ""
 }
 
+// keepsContent reports whether only a file's mode has changed.
+func (s sides) keepsContent() bool {
+	return s.old != nil && s.old.Kind == fstree.File && s.now.Kind == fstree.File && s.old.Size == s.now.Size && s.old.Hash == s.now.Hash
+}
+
 func (s sides) change(path string) rpc.FileChange {
 	change := rpc.FileChange{Path: path, Before: stateOf(s.old), After: stateOf(s.now)}
 	if !utf8.ValidString(path) {
@@ -152,7 +157,7 @@ func (k *keeper) consider(f *guestproto.Found) error {
 	case file.kind() == "":
 	case isLeftOut:
 		k.leaveOut(f.Path, file.now)
-	case file.now == nil:
+	case file.now == nil, file.keepsContent():
 		k.set.Files = append(k.set.Files, file.change(f.Path))
 	case f.Kind == fstree.Symlink:
 		change := file.change(f.Path)

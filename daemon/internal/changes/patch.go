@@ -43,13 +43,7 @@ func Patch(set *rpc.ChangeSet, dir string, before *snapshot.Snapshot) (string, e
 	for i := range set.Files {
 		change := &set.Files[i]
 		path := change.ExactPath()
-		from, err := readSide(change.Before, func() (io.ReadCloser, error) { return openOld(before, path) }, maxText)
-		if err != nil {
-			return "", err
-		}
-		to, err := readSide(change.After, func() (io.ReadCloser, error) {
-			return os.Open(filepath.Join(dir, filepath.Base(change.After.SHA256)))
-		}, MaxBytes)
+		from, to, err := readSides(change, dir, before)
 		if err != nil {
 			return "", err
 		}
@@ -87,6 +81,22 @@ var absent = side{blob: noBlob, text: true}
 
 func (s side) exists() bool { return s.mode != "" }
 func (s side) isLink() bool { return s.mode == modes[rpc.KindSymlink] }
+
+// readSides reads nothing for a change of mode alone, for which dir has no content.
+func readSides(c *rpc.FileChange, dir string, before *snapshot.Snapshot) (from, to side, err error) {
+	if c.Before != nil && c.After != nil && c.Before.SHA256 == c.After.SHA256 {
+		from, to = side{mode: modes[c.Before.Kind]}, side{mode: modes[c.After.Kind]}
+		if from.isLink() == to.isLink() {
+			return from, to, nil
+		}
+	}
+	from, err = readSide(c.Before, func() (io.ReadCloser, error) { return openOld(before, c.ExactPath()) }, maxText)
+	if err != nil {
+		return from, to, err
+	}
+	to, err = readSide(c.After, func() (io.ReadCloser, error) { return os.Open(filepath.Join(dir, filepath.Base(c.After.SHA256))) }, MaxBytes)
+	return from, to, err
+}
 
 func readSide(state *rpc.FileState, open func() (io.ReadCloser, error), hold int64) (side, error) {
 	if state == nil {
