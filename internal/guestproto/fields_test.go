@@ -2,6 +2,7 @@ package guestproto
 
 import (
 	"errors"
+	"fmt"
 	"math/rand"
 	"reflect"
 	"testing"
@@ -22,12 +23,8 @@ func roundTrips[T any, P interface {
 		sent, _ := reflect.TypeAssert[T](value)
 		payload := wire.Encode(P(&sent))
 		got, err := wire.Parse[T, P](wire.Frame{Payload: payload})
-		for i := range value.NumField() {
-			want, have := value.Field(i), reflect.ValueOf(got).Field(i)
-			bothEmpty := want.Kind() == reflect.Slice && want.Len()+have.Len() == 0
-			if err != nil || !bothEmpty && !reflect.DeepEqual(want.Interface(), have.Interface()) {
-				t.Fatalf("%T: sent %v, got %v, %v", sent, want, have, err)
-			}
+		if want, have := fmt.Sprintf("%+v", sent), fmt.Sprintf("%+v", got); err != nil || want != have { // An empty slice prints as nil does.
+			t.Fatalf("%T: sent %s, got %s, %v", sent, want, have, err)
 		}
 		for _, bad := range [][]byte{payload[:random.Intn(len(payload))], append(payload, 0)} {
 			if _, err := wire.Parse[T, P](wire.Frame{Payload: bad}); !errors.Is(err, wire.ErrProtocol) {
