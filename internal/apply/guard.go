@@ -69,7 +69,29 @@ func (g *guard) check(ctx context.Context, changes []rpc.FileChange) error {
 		}
 		control = append(control, paths...)
 	}
+	if err := g.holdConflictingLinks(changes); err != nil {
+		return err
+	}
 	return g.checkAutoRun(all, control)
+}
+
+// holdConflictingLinks holds back the symlinks that Options.KeepBoth would write under other names,
+// since checkAutoRun judges each link at its own path.
+func (g *guard) holdConflictingLinks(changes []rpc.FileChange) error {
+	isLink := func(c rpc.FileChange) bool { return nodeOf(c.After).isLink() }
+	if !slices.ContainsFunc(changes, isLink) {
+		return nil
+	}
+	p := &plan{tree: g.tree, read: g.read}
+	if _, err := p.make(changes); err != nil {
+		return err
+	}
+	for _, c := range p.conflicts {
+		if isLink(*c.change) {
+			g.holds.add(c.change.ExactPath(), "it is a link, and something of yours is in its way")
+		}
+	}
+	return nil
 }
 
 // checkRepository holds back what would cost the user work that git cannot restore. It returns the repository's control paths.
