@@ -86,7 +86,7 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 		defer unlock()
 		s.files = content
 	}
-	withheld, err := s.putFiles(ctx, &o, cache)
+	withheld, err := s.putFiles(ctx, &o, cache, listing.Entries)
 	if err == nil {
 		err = s.record(o.RunDir)
 	}
@@ -99,8 +99,8 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 }
 
 // putFiles gives each file its hash, and reads and stores those that the cache does not know.
-// It returns the entries that it has withheld.
-func (s *Snapshot) putFiles(ctx context.Context, o *Options, cache *statCache) (withheld []fstree.Entry, err error) {
+// listed is the source without the overlay. putFiles returns the entries that it has withheld.
+func (s *Snapshot) putFiles(ctx context.Context, o *Options, cache *statCache, listed []fstree.Entry) (withheld []fstree.Entry, err error) {
 	for i := range s.Entries {
 		e := &s.Entries[i]
 		e.Hash, e.Note = fstree.Hash{}, 0 // The source's word for them counts for nothing.
@@ -109,7 +109,7 @@ func (s *Snapshot) putFiles(ctx context.Context, o *Options, cache *statCache) (
 			cache.recall(e)
 		}
 	}
-	in := newInspector(o, s.Entries)
+	in := newInspector(o, s.Entries, listed)
 	if s.Entries, err = in.judge(s.Entries); err != nil {
 		return nil, err
 	}
@@ -196,12 +196,12 @@ func (s *Snapshot) record(runDir string) (err error) {
 	return atomicfile.WriteJSON(filepath.Join(runDir, manifestName), m)
 }
 
-// overlay lays the request's files over a listing.
+// overlay lays the request's files over a listing, which it leaves as it is.
 func overlay(entries []fstree.Entry, files map[string]rpc.File, now time.Time) ([]fstree.Entry, error) {
 	if len(files) == 0 {
 		return entries, nil
 	}
-	entries = fstree.Without(entries, func(e *fstree.Entry) bool {
+	entries = fstree.Without(slices.Clone(entries), func(e *fstree.Entry) bool {
 		_, replaced := files[e.Path]
 		return replaced && e.Kind != fstree.Dir
 	})

@@ -41,12 +41,13 @@ type suspect struct {
 }
 
 // newInspector finds the suspects among entries that have what the cache knows of them.
-func newInspector(o *Options, entries []fstree.Entry) *inspector {
+// The zones come from listed, so that no file of the request's can pass a directory off as git's or a package's.
+func newInspector(o *Options, entries, listed []fstree.Entry) *inspector {
 	if !o.Filter.Project {
 		return nil
 	}
 	in := &inspector{source: o.Source, filter: &o.Filter, suspects: map[string]*suspect{}}
-	layout := credential.NewLayout(entries)
+	layout := credential.NewLayout(listed)
 	for i := range entries {
 		e := &entries[i]
 		private := e.Kind == fstree.File && e.Mode&0o077 == 0 && e.Size > 0

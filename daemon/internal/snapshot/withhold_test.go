@@ -10,6 +10,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/secret"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/rpc"
 )
 
 var madeUpToken = "gh" + "p_" + strings.Repeat("q7Zr", 9)
@@ -27,6 +28,21 @@ func TestEvidenceIsRememberedButAnUnexaminedHashIsNotTrusted(t *testing.T) {
 		s := take(t, o)
 		if !slices.Equal(s.Withheld, []string{".env", "notes"}) || s.Find("notes") != nil || !slices.Equal(from.read, wantRead) {
 			t.Errorf("it withheld %q after reading %q", s.Withheld, from.read)
+		}
+	}
+}
+
+func TestARequestsFilesDoNotChangeHowTheSourceIsExamined(t *testing.T) {
+	from := newSource(t)
+	check(errors.Join(os.Mkdir(from.dir+"/vendor", 0o755), os.WriteFile(from.dir+"/vendor/notes", []byte(madeUpToken), 0o644)))
+	for _, markers := range []string{"HEAD objects/x refs/x", "vendor/modules.txt"} {
+		o := options(t, from, false)
+		o.Filter.Project, o.Overlay = true, map[string]rpc.File{}
+		for path := range strings.FieldsSeq(markers) {
+			o.Overlay[path] = rpc.File{}
+		}
+		if s := take(t, o); !slices.Equal(s.Withheld, []string{".env", "vendor/notes"}) {
+			t.Errorf("beside %s, it withheld %q", markers, s.Withheld)
 		}
 	}
 }
