@@ -219,6 +219,16 @@ func TestEveryGitConfigurationLosesItsCredentials(t *testing.T) {
 	equal(t, "when allowed", p.exec(findMadeUp, "--allow-secret", ".git/config").stdout, "./.git/config\n")
 }
 
+func TestARepositoryLosesItsCredentialsWhereverItLies(t *testing.T) {
+	t.Parallel()
+	const repositories = "tools/rebase-helper hooks vendor/bundle/cache/gem testdata/tracked.git"
+	p := newProject(t, `git init -q tools/rebase-helper; for d in hooks vendor/bundle/cache/gem testdata/tracked.git; do git init -q --bare $d; done
+		for d in `+repositories+`; do git -C $d config remote.origin.url "https://me:$T@example.invalid/r.git"; done
+		put .gitignore '*'; git init -q; git add -f testdata; commit`)
+	got := p.exec(findMadeUp + "; git status -s; for d in " + repositories + "; do git -C $d config remote.origin.url; done").stdout
+	equal(t, "the job's output", got, strings.Repeat("https://example.invalid/r.git\n", 4))
+}
+
 func TestAHomeDirectoryIsCopiedOnlyInPart(t *testing.T) {
 	t.Parallel()
 	p := newProject(t, `put home/.tool/state "$T"; put home/src/code 1; ln -s home link`)

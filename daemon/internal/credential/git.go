@@ -35,9 +35,18 @@ func StripGitData(file string, content []byte) []byte {
 // MayStrip reports whether StripGitData could change a file that starts so.
 func MayStrip(file string, start []byte) bool {
 	dir, base := fstree.Split(file)
-	return !IsBinary(start) && !strings.HasSuffix(base, "MSG") && base != "packed-refs" && path.Base(dir) != "hooks" &&
-		!strings.Contains(dir, "/rr-cache/") && !strings.Contains(dir, "/rebase-")
+	above, parent := fstree.Split(dir)
+	switch {
+	case IsBinary(start):
+		return false
+	case base == "config", base == "config.worktree": // A repository can have the name of one of git's own directories.
+		return true
+	}
+	return !strings.HasSuffix(base, "MSG") && base != "packed-refs" && !usersTextDirs[parent] && path.Base(above) != "rr-cache"
 }
+
+// usersTextDirs are the directories in which git keeps the user's own scripts, patches and messages.
+var usersTextDirs = set(`hooks rebase-merge rebase-apply`)
 
 // IsGitLog reports whether a file of a git directory only records what git has done.
 func IsGitLog(file string) bool {
@@ -138,7 +147,8 @@ var (
 	urlParameter = regexp.MustCompile(`(?i)([?&][\w-]*(?:token|password|secret|key|sig)=)[^&\s"\\#;]+`)
 )
 
-// stripURLs takes the user and the password out of URLs, since either may be a token. The user of ssh stays.
+// stripURLs takes the user and the password out of URLs, since either may be a token.
+// The user of ssh stays, and so does a plain name without a password.
 func stripURLs(text []byte) []byte {
 	if bytes.Contains(text, []byte("://")) && bytes.Contains(text, []byte("?")) {
 		text = urlParameter.ReplaceAll(text, []byte("$1"))
@@ -156,9 +166,10 @@ func stripURLs(text []byte) []byte {
 func withoutUser(url []byte) []byte {
 	match := urlUser.FindSubmatch(url)
 	start := match[1]
-	if !bytes.Contains(start, []byte("ssh")) {
+	user, _, hasPassword := bytes.Cut(match[2], []byte(":"))
+	isName := !hasPassword && len(user) < minToken && !isRandom(string(user))
+	if !isName && !bytes.Contains(start, []byte("ssh")) {
 		return start
 	}
-	user, _, _ := bytes.Cut(match[2], []byte(":"))
 	return slices.Concat(start, user, []byte("@"))
 }

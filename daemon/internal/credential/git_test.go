@@ -16,6 +16,7 @@ const gitConfig = `# Cloned from https://⟦me:‹v›@⟧example.invalid/r.git
 [remote "origin"]
 	url = https://⟦me:p@‹v›@⟧example.invalid/r.git
 	pushurl = "https://⟦‹v›@⟧example.invalid/@scope/r.git?private_token=⟦‹v›⟧"
+	url = https://me@example.invalid/r.git
 	url = git@example.invalid:r.git
 	url = ssh://git@example.invalid/r.git
 	url = ssh://git⟦:‹p›⟧@example.invalid/r.git

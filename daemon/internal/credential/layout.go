@@ -82,9 +82,9 @@ func (l *Layout) placeOf(dir string) place {
 		p.zone = GitData
 	case fstree.IsSecret(name) && !l.holds(dir, fstree.VenvMarker):
 		p.zone = Project
-	case p.zone == Packages:
-	case l.isGitDir(dir):
+	case l.isGitDir(dir): // Bundler and Go keep bare clones among their packages.
 		p.zone = GitData
+	case p.zone == Packages:
 	case packageDirs[name], packageDirs[parentName+"/"+name], l.holds(dir, packageMarkers[name]...),
 		parentName == "lib" && strings.HasPrefix(name, "python3."):
 		p.zone = Packages

@@ -6,7 +6,6 @@ import (
 	"path"
 	"slices"
 
-	"github.com/agent-runner/agent-runner/daemon/internal/credential"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/gitrepo"
 )
@@ -16,7 +15,7 @@ import (
 func (in *inspector) markAbsent(s *Snapshot) error {
 	mayBeTracked := func(path string) bool {
 		file := in.suspects[path]
-		return file.zone != credential.GitData && (file.stripped || file.git != nil && file.git.Tracked)
+		return !fstree.IsVCS(path) && (file.stripped || file.git != nil && file.git.Tracked)
 	}
 	if !in.filter.KeepDerived || len(in.filter.Include)+len(in.filter.Exclude) == 0 && !slices.ContainsFunc(s.Withheld, mayBeTracked) {
 		return nil
