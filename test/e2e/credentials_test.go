@@ -173,6 +173,17 @@ func TestAKnownFileIsJudgedAgainWhenGitOrTheFlagsChange(t *testing.T) {
 	equal(t, "tracked", files(), ".npmrc app.ini key.pem\n")
 }
 
+func TestBytecodeStaysOutWithItsSource(t *testing.T) {
+	t.Parallel()
+	p := newProject(t, `put .gitignore __pycache__; put app/local.py A=1; commit; put app/local_settings.py "SECRET_KEY = '$T'"
+		put app/__pycache__/local.cpython-312.pyc 1; put app/__pycache__/local_settings.cpython-312.pyc "$T"; sleep 0.1`)
+	for _, tree := range []string{"a new tree", "a known tree"} {
+		equal(t, tree, p.exec(listFiles).stdout, ".gitignore app/__pycache__/local.cpython-312.pyc app/local.py\n")
+	}
+	p.storeIsClean()
+	contains(t, "when allowed", p.exec(listFiles, "--allow-secret", "app/local_settings.py").stdout, "local_settings.cpython-312.pyc")
+}
+
 func TestAPrivateUmaskMakesNoFileACredential(t *testing.T) {
 	t.Parallel()
 	p := newProject(t, `umask 077; put .gitignore built; commit; put built 1; key deploy`)

@@ -25,6 +25,8 @@ type inspector struct {
 	// suspects are the files that are yet to be examined, and those that have something against them.
 	// While files are being read, the map does not change, and each suspect is one goroutine's.
 	suspects map[string]*suspect
+	// bytecode has the source of each .pyc file that waits for its source to be judged.
+	bytecode map[string]string
 	// withheld are the entries that have been taken out of the snapshot.
 	withheld []fstree.Entry
 }
@@ -89,6 +91,7 @@ func newInspector(o *Options, entries, listed []fstree.Entry) *inspector {
 		}
 		in.suspects[e.Path] = &suspect{zone: zone, name: name, evidence: evidence, private: private && zone == credential.Project}
 	}
+	in.findBytecode(o, entries)
 	return in
 }
 
@@ -140,6 +143,7 @@ func (in *inspector) judge(entries []fstree.Entry) ([]fstree.Entry, error) {
 			in.withheld, out[path] = append(in.withheld, *e), true
 		}
 	}
+	in.judgeBytecode(entries, out)
 	if len(out) == 0 {
 		return entries, nil
 	}
@@ -194,7 +198,7 @@ func (in *inspector) suspect(e *fstree.Entry) *suspect {
 func (in *inspector) admit(e *fstree.Entry, content []byte) (_ []byte, admitted bool) {
 	s := in.suspect(e)
 	if s == nil {
-		return content, true
+		return content, in == nil || in.bytecode[e.Path] == ""
 	}
 	kept, examine := content, credential.Examine
 	switch {
