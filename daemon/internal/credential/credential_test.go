@@ -165,6 +165,12 @@ var ordinaryFiles = map[string]string{
 	"styles.txt":          "sk-fading-circle-with-a-rather-long-class-name npm_config_registry_with_a_long_name\n",
 	"Makefile":            "TOKEN := $(shell cat token)\nauth: build\n",
 	"messages.properties": "login.password=Mot de passe\n",
+
+	"data/token_counts.csv":               "the,12\n",
+	"data/key_frames.npy":                 "\x93NUMPY\x01\x00",
+	"logs/first-pass.log":                 "done\n",
+	"target/classes/password-policy.xml":  "<policy/>\n",
+	".next/server/app/reset-password.rsc": "0:[]\n",
 }
 
 // saved returns a text as people's editors save it.
@@ -205,6 +211,10 @@ func TestGitSettlesWhatIsInDoubt(t *testing.T) {
 		{"wp-config.php", "<?php define('DB_PASSWORD', '‹p›');\n", Weak},
 		{"test.env", "DEBUG=1\n", Weak},
 		{"secrets.yaml", "a: b\n", Weak},
+		{"secrets-eu.yaml", "a: b\n", Weak},
+		{"api_key.prod.json", "{}", Weak},
+		{"signing.key", "\x00", Weak},
+		{"token_for_ci.txt", "‹v›\n", SecretPath},
 		{"app.ini", "password = opensesame\n", Weak},
 		{"android/debug.keystore", "\x00", Weak},
 		{"tests/client.p12", "\x00", Weak},

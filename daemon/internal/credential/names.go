@@ -16,7 +16,7 @@ const (
 	ordinary class = iota
 	// A lockFile is generated, full of digests, and needed for a build.
 	lockFile
-	// A suggestive name has a word such as "secrets" in it.
+	// A suggestive name has a word such as "secrets" or "token" in it.
 	suggestive
 	// A wellKnown file is a tool's configuration, which may or may not hold a token.
 	wellKnown
@@ -72,13 +72,15 @@ var (
 		.sh .bash .zsh .fish .ps1 .bat .cmd .mk .cmake .sql .tf .proto .html .css .md .rst .adoc .ipynb .patch .diff .snap`)
 	buildFiles       = set(`makefile gnumakefile justfile rakefile dockerfile containerfile jenkinsfile configure build cmakelists.txt`)
 	configExtensions = set(`.json .jsonc .json5 .yaml .yml .toml .ini .cfg .conf .config .cnf .properties .xml .plist .hcl .xcconfig .local .vars .http`)
-	// productExtensions are those of what a build makes from a source such as token.c, and of pictures and fonts.
+	// productExtensions are those of what a build makes from a source such as token.c, and of logs, media and fonts.
 	productExtensions = set(`.o .obj .a .so .lo .la .d .gcno .gcda .dll .exe .pdb .class .jar .pyc .pyo .rlib .rmeta .beam .hi .cmi .cmo .cmx .wasm .node
-		.svg .png .gif .jpg .jpeg .webp .ico .woff .woff2 .ttf .mo .scss .less`)
+		.svg .png .gif .jpg .jpeg .webp .ico .woff .woff2 .ttf .otf .avif .mp3 .mp4 .wav .ogg .mo .scss .less .rsc .meta .log`)
 	templateWords = set(`example examples sample template tmpl tpl dist schema`)
 	// settingsWords name source files that people keep their own settings in.
 	settingsWords   = set(`config configuration settings local env environment secret secrets credentials creds keys setenv activate postactivate`)
 	suggestiveWords = set(`secret secrets credential credentials creds password passwords passwd pass passphrase token apikey key privatekey privkey tfvars`)
+	// stageWords say which of several such files one is.
+	stageWords = set(`prod production live staging stage dev development test local auto private old new`)
 	// storeWords name files in which every value may be a credential, whatever its key.
 	storeWords      = set(`secret secrets credentials creds`)
 	shellExtensions = set(`.sh .bash .zsh .fish .bat .cmd`)
@@ -95,6 +97,8 @@ type name struct {
 	class class
 	// source marks code and prose, and test a file among a project's tests.
 	source, test bool
+	// incidental marks a suggestive name whose word only qualifies another, as in token_counts.csv. Its content alone counts.
+	incidental bool
 	// template marks a file that shows how to write the real one.
 	template bool
 	// settings says that the file's lines of the form KEY=VALUE configure something.
@@ -109,7 +113,7 @@ func (n *name) evidence() Evidence {
 	switch {
 	case n.class == always:
 		return SecretPath
-	case n.class == variables, n.class == suggestive && !n.source:
+	case n.class == variables, n.class == suggestive && !n.source && !n.incidental:
 		return Weak
 	}
 	return None
@@ -141,8 +145,11 @@ func nameOf(file string) name {
 		n.class = always
 	case strings.HasPrefix(base, ".env") && !n.source, slices.Contains(words, "env") && configExtensions[extension]:
 		n.class = variables
-	case n.class == ordinary && !productExtensions[extension] && (hasAny(words, suggestiveWords) || parent == "secrets" || parent == ".secrets" || parent == ".auth"):
+	case n.class != ordinary, productExtensions[extension]:
+	case parent == "secrets", parent == ".secrets", parent == ".auth":
 		n.class = suggestive
+	case hasAny(words, suggestiveWords):
+		n.class, n.incidental = suggestive, !hasAny(words, storeWords) && !endsSuggestively(words, extension)
 	}
 	n.store = n.class == variables || n.class >= suggestive && !n.source && !n.test && hasAny(words, storeWords)
 	n.shell = shellExtensions[extension]
@@ -153,6 +160,19 @@ func nameOf(file string) name {
 			(n.class == suggestive || configExtensions[extension] || extension == "" || extension == base || hasAny(words, settingsWords))
 	}
 	return n
+}
+
+// endsSuggestively reports whether a name's extension is a suggestive word, or its last word before that and any stageWords.
+func endsSuggestively(words []string, extension string) bool {
+	for _, word := range slices.Backward(words) {
+		if suggestiveWords[word] {
+			return true
+		}
+		if !stageWords[word] && "."+word != extension {
+			break
+		}
+	}
+	return false
 }
 
 func hasAny(words []string, among map[string]bool) bool {
