@@ -16,7 +16,8 @@ const (
 
 // maskRules are compiled at their first use, which for most jobs never comes.
 var maskRules = sync.OnceValue(func() (r struct{ user, key, jwt, lead, likelyKey, digits *regexp.Regexp }) {
-	r.user = regexp.MustCompile(`://[^/\s]+@`)
+	// user stops where a string of JSON ends, or it would reach to the "@" of a later field.
+	r.user = regexp.MustCompile(`://(?:[^/\s"]|"[^/\s,:\]}])+"?@`)
 	r.key = regexp.MustCompile(`(BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)? ?-{4,5})(?:[\w\s+/=\\:,]|-\w){20,}`)
 	r.jwt = regexp.MustCompile(`^eyJ[\w-]{8,}\.[\w-]*\.`)
 	// lead matches from a name to its value. Its groups are the separator and the quote.

@@ -35,6 +35,8 @@ func TestMaskHidesCredentialsAndNothingElse(t *testing.T) {
 		`TOKEN=$OTHER SECRET="$(cat f)" PASSWORD=${P} MAX_TOKEN=4096 USE_AUTH=true PWD=/workspace TOKEN_FILE=/run/t`,
 		`go test -run=TestFormat1OpensWholeAndMore ./... && docker run -u 1000:1000 i && sort --key=2`,
 		`the token: must be given; git push --no-auth origin; echo password please`,
+		`{"origin":"https://h.test","user":"me@h.test","hosts":["https://h.test"],"by":"a@b"}`,
+		`git clone https://«me:"p4ss"»@h.test/r`,
 		`token=`, `--token`, `é=é`, ``,
 	} {
 		given, want := givenAndShown(sample)
