@@ -73,7 +73,7 @@ func (d *door) addFileTools() {
 		return d.write(c, in)
 	})
 	addInWorkspace(d, "workspace_edit", writes, "Replace a piece of text in a file of the workspace.", d.edit)
-	addInWorkspace(d, "workspace_list", reads, "List a directory of the workspace. Folders end in a slash.", d.list)
+	addInWorkspace(d, "workspace_list", reads, "List a directory of the workspace. Directories end in a slash.", d.list)
 	addInWorkspace(d, "workspace_grep", reads, "Search the workspace's text files. Each match is path:line:text.", d.grep)
 }
 
