@@ -184,6 +184,14 @@ func TestBytecodeStaysOutWithItsSource(t *testing.T) {
 	contains(t, "when allowed", p.exec(listFiles, "--allow-secret", "app/local_settings.py").stdout, "local_settings.cpython-312.pyc")
 }
 
+func TestADirectorysOwnNameCountsForItsFiles(t *testing.T) {
+	t.Parallel()
+	p := newProject(t, `put secrets/db "$T"; put secrets/README 'One file for each password.'`)
+	equal(t, "a job's files", p.exec(listFiles, "-C", "secrets").stdout, "README\n")
+	p.cli("workspace", "create", "w", "--from", "secrets")
+	equal(t, "a workspace's files", p.exec(listFiles, "-w", "w").stdout, "README\n")
+}
+
 func TestAPrivateUmaskMakesNoFileACredential(t *testing.T) {
 	t.Parallel()
 	p := newProject(t, `umask 077; put .gitignore built; commit; put built 1; key deploy`)

@@ -12,7 +12,7 @@ import (
 )
 
 // Rules names this version of the rules. It must change with them, since evidence is cached.
-const Rules = "2"
+const Rules = "3"
 
 // Evidence says how surely a file is a credential. Each level is withheld wherever a lower one is.
 type Evidence uint8

@@ -34,6 +34,7 @@ var packageMarkers = map[string][]string{"vendor": {"modules.txt", "autoload.php
 // A Layout tells the zones of a tree's files. It is not safe for concurrent use.
 type Layout struct {
 	entries []fstree.Entry
+	top     string // the name of the tree's own directory
 	dirs    map[string]place
 	// lastDir saves a look-up for all but the first file of a directory.
 	lastDir   string
@@ -46,9 +47,9 @@ type place struct {
 	venv string
 }
 
-// NewLayout returns the Layout of entries, which must not change while it is in use.
-func NewLayout(entries []fstree.Entry) *Layout {
-	l := &Layout{entries: entries, dirs: map[string]place{}}
+// NewLayout returns the Layout of a directory that is named top. Its entries must not change while the Layout is in use.
+func NewLayout(top string, entries []fstree.Entry) *Layout {
+	l := &Layout{entries: entries, top: top, dirs: map[string]place{}}
 	if l.isGitDir("") {
 		l.lastPlace.zone = GitData
 	}
@@ -57,10 +58,16 @@ func NewLayout(entries []fstree.Entry) *Layout {
 }
 
 // Of returns a file's zone, and the name to examine it by. That is its path, less
-// a virtual environment's, which people also call .env.
+// a virtual environment's, which people also call .env. A file at the top gets its
+// directory's name if that speaks against it, as in .docker/config.json.
 func (l *Layout) Of(path string) (_ Zone, name string) {
 	if dir, _ := fstree.Split(path); dir != l.lastDir {
 		l.lastDir, l.lastPlace = dir, l.placeOf(dir)
+	}
+	if l.lastDir == "" && !fstree.IsSecret(l.top) {
+		if within := fstree.Join(l.top, path); nameOf(within).class > nameOf(path).class {
+			return l.lastPlace.zone, within
+		}
 	}
 	return l.lastPlace.zone, path[len(l.lastPlace.venv):]
 }

@@ -83,7 +83,7 @@ func (e *Engine) takeSnapshot(ctx context.Context, caller Caller, j *job) (err e
 		o.Source, err = j.replay.input()
 	case w.Source == rpc.SourceLocalPath:
 		o.Source, err = e.openFolder(ctx, caller, w.Path)
-		o.CacheKey, o.Overlay = w.Path, w.Files
+		o.SourceName, o.CacheKey, o.Overlay = filepath.Base(w.Path), w.Path, w.Files
 		o.Filter = filterOf(w)
 		o.Filter.Project = true
 	default:

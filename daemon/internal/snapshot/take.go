@@ -22,7 +22,9 @@ import (
 type Options struct {
 	// Source may be nil, for a workspace of Overlay alone.
 	Source fstree.Source
-	Filter fstree.Filter
+	// SourceName is the last name in the path of a source on the host.
+	SourceName string
+	Filter     fstree.Filter
 	// CacheKey, unless empty, names the source, so that files which have not
 	// changed since its last snapshot are not read again.
 	CacheKey string

@@ -49,7 +49,7 @@ func newInspector(o *Options, entries, listed []fstree.Entry) *inspector {
 		return nil
 	}
 	in := &inspector{source: o.Source, filter: &o.Filter, suspects: map[string]*suspect{}}
-	layout := credential.NewLayout(listed)
+	layout := credential.NewLayout(o.SourceName, listed)
 	for i := range entries {
 		e := &entries[i]
 		private := e.Kind == fstree.File && e.Mode&0o077 == 0 && e.Size > 0

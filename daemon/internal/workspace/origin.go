@@ -36,7 +36,7 @@ func (w *Workspace) ChangesDir() string { return w.origin(changes.Folder) }
 
 // CopyFrom fills a new workspace with what a filter selects of a directory. The content store must be held until Create has returned.
 func (w *Workspace) CopyFrom(ctx context.Context, path string, source fstree.Source, filter fstree.Filter) error {
-	all, err := w.take(ctx, seenName, snapshot.Options{Source: source, Filter: filter, CacheKey: path, MaxBytes: w.quota()})
+	all, err := w.take(ctx, seenName, snapshot.Options{Source: source, SourceName: filepath.Base(path), Filter: filter, CacheKey: path, MaxBytes: w.quota()})
 	if err == nil {
 		err = w.Explain(fill(ctx, fstree.Writer{Root: w.Top, Room: fstree.Unbounded}, all.Entries, all.ReadEach), "the folder does not fit")
 	}
