@@ -27,10 +27,9 @@ type Node struct {
 
 // A reading is a directory that is listed at most once, for both Holds and the walk into it.
 type reading struct {
-	root   *Root
-	reader *nameReader
-	fd     int
-	paths  []string // nil until it is listed
+	*walker
+	fd    int
+	paths []string // nil until it is listed
 	// onDemand is set if only Visitor.Choose may have it listed.
 	onDemand bool
 }
@@ -60,11 +59,11 @@ func (n *Node) list() error {
 	if r.paths != nil {
 		return nil
 	}
-	fd, err := r.root.OpenAt(n.Path, listFlags, 0)
+	fd, err := r.openToList(n.Path)
 	if err != nil {
 		return err
 	}
-	paths, err := r.reader.paths(fd, n.Path)
+	paths, err := r.names.paths(fd, n.Path)
 	if err == nil && len(paths) > MaxEntries {
 		err = ErrTooMany
 	}

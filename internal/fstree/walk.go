@@ -106,9 +106,16 @@ type walk struct {
 	err     error
 }
 
+// A walker is what one thread of a walk keeps from one directory to the next.
+type walker struct {
+	trail
+	names nameReader
+}
+
 // work explores waiting directories until all are done, or one has failed.
 func (w *walk) work() {
-	var reader nameReader
+	own := &walker{trail: trail{root: w.root}}
+	defer own.close()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for w.err == nil && len(w.waiting)+w.busy > 0 {
@@ -123,7 +130,7 @@ func (w *walk) work() {
 			w.workers.Go(w.work)
 		}
 		w.mu.Unlock()
-		err := w.explore(dir, &reader)
+		err := w.explore(dir, own)
 		w.mu.Lock()
 		w.busy--
 		if w.err == nil {
@@ -139,12 +146,12 @@ func (w *walk) work() {
 }
 
 // explore visits a directory and what is in it. A parallel walk leaves the directories in it for later.
-func (w *walk) explore(dir *Node, reader *nameReader) error {
-	inside, chosen, err := w.enter(dir, reader)
+func (w *walk) explore(dir *Node, own *walker) error {
+	inside, chosen, err := w.enter(dir, own)
 	if err != nil {
 		return err
 	}
-	if dir.inside, err = w.visitAll(inside, reader); err != nil {
+	if dir.inside, err = w.visitAll(inside, own); err != nil {
 		return err
 	}
 	for paths := range slices.Chunk(chosen, chosenAtOnce) {
@@ -155,7 +162,7 @@ func (w *walk) explore(dir *Node, reader *nameReader) error {
 		inside, err = w.examine(dir, fd, paths)
 		unix.Close(fd)
 		if err == nil {
-			inside, err = w.visitAll(inside, reader)
+			inside, err = w.visitAll(inside, own)
 		}
 		if err != nil {
 			return err
@@ -166,7 +173,7 @@ func (w *walk) explore(dir *Node, reader *nameReader) error {
 }
 
 // visitAll returns the nodes that the walk has to keep.
-func (w *walk) visitAll(inside []Node, reader *nameReader) (_ []Node, err error) {
+func (w *walk) visitAll(inside []Node, own *walker) (_ []Node, err error) {
 	kept := 0
 	for i := range inside {
 		n := &inside[i]
@@ -176,7 +183,7 @@ func (w *walk) visitAll(inside []Node, reader *nameReader) (_ []Node, err error)
 		case w.Parallel:
 			n.verdict = Take // until it is visited
 		default:
-			err = w.explore(n, reader)
+			err = w.explore(n, own)
 		}
 		if err != nil {
 			return nil, err
@@ -195,8 +202,8 @@ func (w *walk) visitAll(inside []Node, reader *nameReader) (_ []Node, err error)
 }
 
 // enter visits a directory and, if the verdict says so, describes what is in it or has the visitor choose from that.
-func (w *walk) enter(dir *Node, reader *nameReader) (inside []Node, chosen []string, err error) {
-	dir.reading = &reading{root: w.root, reader: reader, onDemand: w.Choose != nil}
+func (w *walk) enter(dir *Node, own *walker) (inside []Node, chosen []string, err error) {
+	dir.reading = &reading{walker: own, onDemand: w.Choose != nil}
 	defer dir.close()
 	if dir != &w.top {
 		if err := w.visit(dir); err != nil || dir.verdict != Take && dir.verdict != Pass {
