@@ -68,8 +68,8 @@ func (h *installation) firstCall(t *testing.T) {
 	}
 	equal(t, "before", states(), "inactive inactive")
 	cmd := h.member.runner(t, "exec", "--job-id", "first", "--", "cat", "notes")
-	cmd.Dir = "/home/member"
-	h.member.sh(t, cmd.Dir, "chmod 700 .; echo private >notes")
+	cmd.Dir = "/home/member/project"
+	h.member.sh(t, "/home/member", "chmod 700 .; mkdir project; echo private >project/notes")
 	equal(t, "output", succeed(t, cmd), "private\n")
 	equal(t, "after", states(), "active active")
 	h.fed = watchdogTimes(t)

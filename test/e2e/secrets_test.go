@@ -82,7 +82,7 @@ func TestTheCommandLineTakesSecretsFromItsEnvironment(t *testing.T) {
 	equal(t, "stdout", o.stdout, "*** agent_runner\n")
 	contains(t, "stderr", o.stderr, `***.test:443 was denied: add "***.test:443" to --allow-host`)
 	contains(t, "a replay", run("replay", "--run", "first", "--secret", "TOKEN", "--secret", "BOUND").stdout, `"matches": true`)
-	equal(t, "a value in place of a name", run("exec", "--secret", token, "--", "true").stderr,
+	equal(t, "a value in place of a name", run("exec", "--no-workspace", "--secret", token, "--", "true").stderr,
 		"agent-runner: --secret names no variable that has a value here\nhint: export the variable, and give its name alone\n")
 	nothingHasTheToken(t, store)
 }
