@@ -118,6 +118,14 @@ func (g *guard) checkRepository(ctx context.Context, top string, changes []pendi
 		case kind == "" && p.now.isDir() && !p.after.exists() && !g.isEmpty(p.path): // its files decide
 		case kind == "" && p.copied.exists() && p.now.exists() && p.before.Kind != p.after.Kind:
 			g.holds.add(p.path, "it would be deleted, and git has no commit with it")
+		case kind == "" && p.copied.isFile() && p.now.isFile() && p.after.isFile() && !p.before.sameContent(p.after):
+			lost, err := g.losesMost(p)
+			if err != nil {
+				return control, err
+			}
+			if lost {
+				g.holds.add(p.path, "most of its content would be lost, and git has no commit with it")
+			}
 		case kind != "" && kind != rpc.KindDirectory && !p.copied.exists() && !p.before.exists() && !p.now.exists() && !p.after.isDir():
 			g.holds.add(p.path, "it would reverse your uncommitted deletion")
 		case kind != "" && p.copied.exists() && (p.now.isFile() || p.now.isLink()):
@@ -125,6 +133,22 @@ func (g *guard) checkRepository(ctx context.Context, top string, changes []pendi
 		}
 	}
 	return control, g.checkEdits(ctx, repo, tracked, inHead)
+}
+
+// losesMost judges a new content for a file of the user's that is not committed.
+func (g *guard) losesMost(p pending) (bool, error) {
+	if p.now.sameContent(p.copied) && max(p.now.Size, p.after.Size) > maxText {
+		return 2*p.after.Size < p.now.Size, nil
+	}
+	var texts []string
+	for _, v := range []version{{g.at(p.path), p.now}, {g.read, p.copied}, {g.read, p.before}, {g.read, p.after}} {
+		text, _, err := v.read.text(v.node) // a binary file has words of a sort too
+		if err != nil {
+			return false, err
+		}
+		texts = append(texts, text)
+	}
+	return diff3.DropsMost(diff3.Versions{Current: texts[0], Copied: texts[1], Before: texts[2], After: texts[3]}), nil
 }
 
 func (t tree) isEmpty(dir string) bool {
