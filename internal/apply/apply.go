@@ -126,6 +126,8 @@ type session struct {
 	tree
 	history *history
 	dir     string
+	// taken is the journal whose steps have all been taken. It counts as unfinished until conclude, as a sequel may join it.
+	taken *journal
 }
 
 // realPath returns the one name under which a directory has its history.
@@ -150,7 +152,7 @@ func openSession(ctx context.Context, dir string) (*session, error) {
 	if err != nil {
 		return nil, errors.Join(err, root.Close())
 	}
-	return &session{tree{root}, h, dir}, nil
+	return &session{tree: tree{root}, history: h, dir: dir}, nil
 }
 
 func (s *session) close() {
@@ -202,10 +204,8 @@ func (s *session) apply(ctx context.Context, b *batch) (*Result, error) {
 	if len(j.Steps) > 0 {
 		return s.finish(ctx, j, b.advance)
 	}
-	if len(j.Baseline) > 0 {
-		err = b.advance(j.Baseline)
-	}
-	return &j.Result, err
+	j.Result.Changed = listSteps(j.netSteps(), nil)
+	return &j.Result, j.moveBaseline(b.advance, nil)
 }
 
 func nothingApplied(cause error) error { return fmt.Errorf("nothing was applied: %w", cause) }
@@ -222,6 +222,9 @@ func (s *session) prepare(b *batch) (*journal, error) {
 	if err != nil {
 		return nil, err
 	}
+	if s.taken != nil {
+		last = s.taken
+	}
 	if last != nil && last.Digest == j.Digest { // to merge a file twice could repeat an edit
 		for _, step := range last.Steps {
 			p.settled[step.Path] = step.To
@@ -234,6 +237,9 @@ func (s *session) prepare(b *batch) (*journal, error) {
 		return nil, s.refuse(b.origin, p.conflicts)
 	}
 	p.describe(j)
+	if s.taken != nil {
+		j.follow(s.taken)
+	}
 	if len(j.Steps) == 0 {
 		return j, nil
 	}
@@ -243,7 +249,11 @@ func (s *session) prepare(b *batch) (*journal, error) {
 	if err := p.keep(s.history.contents(), j.Steps); err != nil {
 		return nil, err
 	}
-	return j, save(s.history, applying, j)
+	if err := save(s.history, applying, j); err != nil {
+		return nil, err
+	}
+	s.taken = nil
+	return j, nil
 }
 
 // describe adds the plan's merges and conflicts to the journal's result.
@@ -260,8 +270,17 @@ func (p *plan) describe(j *journal) {
 	}
 }
 
-// finish takes the steps of a journal that is being applied. If one fails, it takes the others back.
+// finish carries out a journal that is being applied, and concludes it.
 func (s *session) finish(ctx context.Context, j *journal, advance func([]rpc.FileChange) error) (*Result, error) {
+	result, err := s.carryOut(ctx, j, advance)
+	if err != nil {
+		return nil, err
+	}
+	return result, s.conclude()
+}
+
+// carryOut takes a journal's steps. If one fails, it takes the others back.
+func (s *session) carryOut(ctx context.Context, j *journal, advance func([]rpc.FileChange) error) (*Result, error) {
 	unfinished := func(cause error) error { return &UnfinishedError{Dir: s.dir, Origin: j.Origin, Cause: cause} }
 	spared, err := s.take(ctx, j, j.Steps)
 	if err != nil {
@@ -271,23 +290,42 @@ func (s *session) finish(ctx context.Context, j *journal, advance func([]rpc.Fil
 		if _, failed := s.take(ctx, j, reversed(j.Steps)); failed != nil && !s.isAtStart(j) {
 			return nil, unfinished(err)
 		}
-		return nil, errors.Join(nothingApplied(err), s.history.drop(applying), s.history.tidy())
+		return nil, errors.Join(nothingApplied(err), s.abandon(j), s.history.tidy())
 	}
-	if arrived := except(j.Baseline, spared); len(arrived) > 0 {
-		if err := advance(arrived); err != nil {
-			return nil, unfinished(err)
-		}
-	}
-	if err := s.history.move(applying, applied); err != nil {
+	if err := j.moveBaseline(advance, spared); err != nil {
 		return nil, unfinished(err)
 	}
+	s.taken = j
 	result := j.Result
-	result.Changed = listSteps(j.Steps, spared)
+	result.Changed = listSteps(j.netSteps(), spared)
 	for _, path := range slices.SortedFunc(maps.Keys(spared), fstree.Compare) {
 		result.Spared = append(result.Spared, Note{displayed(path), "it changed here during the apply"})
 	}
+	return &result, nil
+}
+
+// abandon forgets a journal whose steps have been taken back. The apply that it followed stands.
+func (s *session) abandon(j *journal) error {
+	if j.Earlier != nil {
+		if err := save(s.history, applied, j.Earlier); err != nil {
+			return err
+		}
+	}
+	return s.history.drop(applying)
+}
+
+// conclude records the journal that has been carried out, if there is one, as applied.
+func (s *session) conclude() error {
+	j := s.taken
+	if j == nil {
+		return nil
+	}
+	s.taken = nil
+	if err := s.history.move(applying, applied); err != nil {
+		return &UnfinishedError{Dir: s.dir, Origin: j.Origin, Cause: err}
+	}
 	s.history.expireOthers()
-	return &result, s.history.tidy()
+	return s.history.tidy()
 }
 
 func (s *session) take(ctx context.Context, j *journal, steps []step) (spared map[string]bool, _ error) {

@@ -31,6 +31,14 @@ type journal struct {
 	// Baseline has the changes by which a workspace's baseline moves. In an undone journal, it has those that are still to be moved back.
 	Baseline []rpc.FileChange
 	Result   Result
+
+	// Earlier is the interrupted apply that the same command has finished first. The two count as one, and Baseline covers both.
+	Earlier *journal
+	// Superseded has the changes of the earlier Baseline whose paths change again.
+	Superseded []rpc.FileChange
+	// TakenBack is set once an undo is done with Steps and has turned to Earlier. Spared has the paths that it left.
+	TakenBack bool
+	Spared    map[string]bool
 }
 
 // A journal's state is the name of its file, and changes by a rename.
@@ -202,7 +210,7 @@ func (h *history) tidy() error {
 		if j == nil {
 			continue
 		}
-		for _, s := range j.Steps {
+		for _, s := range j.allSteps() {
 			if s.inPlace() { // Its content was never kept, so a file of that name is a later copy that was cut short.
 				continue
 			}

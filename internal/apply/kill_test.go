@@ -153,3 +153,39 @@ func TestAFileThatTheUserSavesDuringAnApplyIsNotLost(t *testing.T) {
 		}
 	}
 }
+
+func TestOneUndoReversesAnInterruptedApplyAndItsSequel(t *testing.T) {
+	for seed := range uint64(4) {
+		dir, copied := newTree(t).Dir, newTree(t).Dir
+		edit(dir, rand.New(rand.NewPCG(seed, 0)), 30)
+		edit(copied, rand.New(rand.NewPCG(seed, 0)), 30)
+		start := read(dir)
+		var jobs []*fakeJob
+		for round := range uint64(3) {
+			before := read(copied)
+			edit(copied, rand.New(rand.NewPCG(seed, round+1)), 10)
+			jobs = append(jobs, between(before, read(copied)))
+		}
+		// As in Workspace, each part is carried out before the next is planned, and only the last is concluded.
+		apply := func() {
+			s := must(openSession(t.Context(), dir))
+			defer s.close()
+			for _, job := range jobs {
+				j := must(s.prepare(&batch{origin: Origin{Job: "j"}, changes: must(listChanges(job.set.Files, job.set.Directories)), read: job.read}))
+				if len(j.Steps) > 0 {
+					must(s.carryOut(t.Context(), j, nil))
+				}
+			}
+			ok(s.conclude())
+		}
+		for step, killed := 1, true; killed; step++ {
+			killed = killedAt(step, apply)
+			undoAny(t, dir)
+			expect(t, fmt.Sprint("seed ", seed, ", killed at step ", step, " and undone"), dir, start)
+			apply()
+			killedAt(step, func() { undoAny(t, dir) })
+			undoAny(t, dir)
+			expect(t, fmt.Sprint("seed ", seed, ", killed at step ", step, " of the undo"), dir, start)
+		}
+	}
+}

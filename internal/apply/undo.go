@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
@@ -117,11 +118,11 @@ func (s *session) revert(ctx context.Context, j *journal, state string, result *
 	if err := s.history.move(state, undoing); err != nil {
 		return err
 	}
-	steps := reversed(j.Steps)
-	spared, err := s.take(ctx, j, steps)
+	spared, err := s.takeBack(ctx, j)
 	if err != nil {
 		return err
 	}
+	steps := reversed(j.netSteps())
 	result.Changed = listSteps(steps, spared)
 	for _, step := range steps {
 		if !spared[step.Path] {
@@ -133,7 +134,7 @@ func (s *session) revert(ctx context.Context, j *journal, state string, result *
 		}
 		result.Spared = append(result.Spared, Note{displayed(step.Path), text})
 	}
-	j.Baseline = except(j.Baseline, spared)
+	j.Baseline = except(slices.Concat(j.Baseline, j.Superseded), spared) // the baseline is at the end of one or the other
 	// An earlier apply is forgotten, so that an undo that is repeated after a signal cannot go further back.
 	if err := s.history.drop(applied); err != nil {
 		return err
@@ -147,13 +148,35 @@ func (s *session) revert(ctx context.Context, j *journal, state string, result *
 	return s.history.tidy()
 }
 
+// takeBack reverses the steps of a journal, and then of each earlier one. It returns the paths that it has spared.
+func (s *session) takeBack(ctx context.Context, j *journal) (map[string]bool, error) {
+	spared := map[string]bool{}
+	for part := j; part != nil; part = part.Earlier {
+		if !part.TakenBack {
+			var err error
+			if part.Spared, err = s.take(ctx, part, reversed(part.Steps)); err != nil {
+				return nil, err
+			}
+		}
+		if !part.TakenBack && part.Earlier != nil { // a second attempt would mistake the earlier steps' work for the user's
+			part.TakenBack = true
+			if err := save(s.history, undoing, j); err != nil {
+				return nil, err
+			}
+		}
+		for _, step := range part.Steps {
+			if step.changes() {
+				delete(spared, step.Path)
+			}
+		}
+		maps.Copy(spared, part.Spared)
+	}
+	return spared, nil
+}
+
 // rewind moves a workspace's baseline back by an undone journal.
 func (s *session) rewind(ctx context.Context, c *rpc.Client, j *journal) error {
-	back := slices.Clone(j.Baseline)
-	for i := range back {
-		back[i].Before, back[i].After = back[i].After, back[i].Before
-	}
-	err := c.MarkWorkspaceApplied(ctx, rpc.MarkAppliedParams{ID: j.Origin.Workspace, Changes: back})
+	err := c.MarkWorkspaceApplied(ctx, rpc.MarkAppliedParams{ID: j.Origin.Workspace, Changes: inverse(j.Baseline)})
 	if err != nil && rpc.CodeOf(err) != rpc.CodeNotFound { // a deleted workspace has no baseline
 		return err
 	}

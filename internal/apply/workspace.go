@@ -145,24 +145,27 @@ func Workspace(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID, o Options
 	}
 	var finished *Result
 	if j != nil {
-		if finished, err = s.finish(ctx, j, w.advance(ctx)); err != nil {
+		if finished, err = s.carryOut(ctx, j, w.advance(ctx)); err != nil {
 			return nil, err
 		}
 	}
+	result, err := w.applyNews(ctx, s, finished, o)
+	if failed := s.conclude(); err == nil {
+		err = failed
+	}
+	return cmp.Or(result, finished), err
+}
+
+// applyNews applies what the workspace has beyond the apply that has just been finished, if there was one.
+func (w *workspace) applyNews(ctx context.Context, s *session, finished *Result, o Options) (*Result, error) {
 	if err := w.finishRewind(ctx, s); err != nil {
-		return finished, err
+		return nil, err
 	}
 	set, _, err := w.compare(ctx)
-	if err != nil || j != nil && (j.Snapshot == set.Snapshot && !o.Force || len(finished.Spared) > 0) {
+	if err != nil || finished != nil && (s.taken.Snapshot == set.Snapshot && !o.Force || len(finished.Spared) > 0) {
 		return finished, err
 	}
-	result, err := w.apply(ctx, s, set, o)
-	if finished == nil || err != nil {
-		return cmp.Or(result, finished), err
-	}
-	result.Resumed, result.Changed = true, append(finished.Changed, result.Changed...)
-	result.Merged, result.Conflicts = append(finished.Merged, result.Merged...), append(finished.Conflicts, result.Conflicts...)
-	return result, nil
+	return w.apply(ctx, s, set, o)
 }
 
 // finishRewind moves the baseline back for an undo that could not reach the runner.

@@ -68,10 +68,13 @@ func TestAnApplyOutlastsASignal(t *testing.T) {
 		signal syscall.Signal
 		apply  []string
 		undo   bool
+		// more is what the agent does before the apply is finished.
+		more string
 	}{
-		{syscall.SIGINT, []string{"apply", "j"}, false},
-		{syscall.SIGKILL, []string{"workspace", "apply", "w"}, true},
-		{syscall.SIGKILL, []string{"workspace", "apply", "w"}, false},
+		{syscall.SIGINT, []string{"apply", "j"}, false, ""},
+		{syscall.SIGKILL, []string{"workspace", "apply", "w"}, true, ""},
+		{syscall.SIGKILL, []string{"workspace", "apply", "w"}, false, ""},
+		{syscall.SIGKILL, []string{"workspace", "apply", "w"}, false, "echo newer >src/1999; echo x >late"},
 	} {
 		eventually(t, "a signal comes in time", func() bool {
 			inTime := interrupt(c.signal, c.apply)
@@ -80,13 +83,19 @@ func TestAnApplyOutlastsASignal(t *testing.T) {
 			}
 			return inTime
 		})
+		want := "1000 new src"
+		if c.more != "" {
+			succeed(t, p.runner("workspace", "exec", "w", c.more))
+			want = "999 new 1 newer late src"
+		}
 		if !c.undo {
 			contains(t, "the same apply again", finish(t, p.runner(c.apply...)).stderr, "finished the interrupted apply")
-			equal(t, "the files after that", contents(), "1000 new src")
+			equal(t, "the files after that", contents(), want)
 		}
 		succeed(t, p.runner("apply", "--undo"))
 		equal(t, "the files after an undo", contents(), "1000 old src")
 	}
+	equal(t, "the old lines in the diff", strings.Count(succeed(t, p.runner("workspace", "diff", "w")), "\n-old\n"), 1000)
 }
 
 func TestAModelCannotForceAnApply(t *testing.T) {
