@@ -50,6 +50,9 @@ func cutShort(r *rpc.RunJobResult) string {
 	if r.Signal != nil {
 		return "was killed by " + *r.Signal
 	}
+	if r.KilledProcesses > 0 {
+		return fmt.Sprintf("left processes running, which were killed (%d)", r.KilledProcesses)
+	}
 	return ""
 }
 
