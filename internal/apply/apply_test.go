@@ -264,7 +264,7 @@ func TestACopyThatWasCutShortIsNotKeptForAnUndo(t *testing.T) {
 func TestAnUndoTakesTheLatestApplyAboveOrBeneathTheCurrentDirectory(t *testing.T) {
 	for _, c := range []struct{ earlier, latest string }{{".", "sub"}, {"sub", "."}} {
 		job, elsewhere := jobOf(t, files{}, files{"new": "1"}), build(t, files{})
-		top := build(t, files{"sub/x": "1"})
+		top := build(t, files{"sub/x": "1", ".git/HEAD": "1"})
 		for _, dir := range []string{filepath.Join(top, c.earlier), filepath.Join(top, c.latest), elsewhere} {
 			must(job.apply(t, dir, Options{}))
 		}

@@ -14,8 +14,8 @@ import (
 
 // UndoOptions say which apply to undo.
 type UndoOptions struct {
-	// Dir is the directory, or lies in it. If Dir is empty, the undo takes the latest apply in, above or beneath
-	// the current directory or, if there was none, the user's latest anywhere.
+	// Dir is the directory, or lies in it. If Dir is empty, the undo takes the latest apply in or above
+	// the current directory, or beneath it in the same repository.
 	Dir string
 	// Job or Workspace, if set, must be the origin of that apply.
 	Job       rpc.JobID
@@ -27,12 +27,29 @@ type UndoOptions struct {
 // ErrNothingToUndo reports that the latest apply has been undone, or that there was none.
 var ErrNothingToUndo = errors.New("nothing to undo")
 
+// An ElsewhereError refuses an undo in a directory that has had no apply.
+type ElsewhereError struct {
+	// Here is the current directory, and Latest is where the user's latest apply was.
+	Here, Latest string
+}
+
+func (e *ElsewhereError) Error() string {
+	return fmt.Sprintf("nothing was undone: there has been no apply in %s; your latest was in %s", e.Here, e.Latest)
+}
+
+func goneError(dir string) error {
+	return &rpc.Error{Message: fmt.Sprintf("nothing was undone: %s no longer exists", dir), Hint: "if you have renamed or moved it, put it back there for the undo"}
+}
+
 // Undo reverses the latest apply to a directory, also a half-finished one, and spares what has been edited since.
 // It returns a result with its error if the files are back, but the workspace's baseline is not.
 func Undo(ctx context.Context, o UndoOptions) (*Result, error) {
 	dir, err := o.findDir()
 	if err != nil {
 		return nil, err
+	}
+	if isGone(dir) {
+		return nil, goneError(dir)
 	}
 	s, err := openSession(ctx, dir)
 	if err != nil {
@@ -78,6 +95,9 @@ func (o *UndoOptions) findDir() (string, error) {
 	if err != nil {
 		return "", err
 	}
+	if o.Dir != "" && isGone(o.Dir) {
+		return "", goneError(o.Dir)
+	}
 	start, err := realPath(o.Dir) // the current directory for ""
 	if err != nil {
 		return "", err
@@ -92,20 +112,30 @@ func (o *UndoOptions) findDir() (string, error) {
 		return "", fmt.Errorf("%w in %s", ErrNothingToUndo, start)
 	}
 	isNamed, elsewhere := o.Job != "" || o.Workspace != "", ""
+	repos := repositories{start, map[string]string{}}
+	isPart := func(dir string) bool {
+		return fstree.Beneath(dir, start) && repos.topAt(start) != "" && repos.topAt(dir) == repos.topAt(start)
+	}
 	for _, l := range all {
-		j, _, err := (&history{path: l.path}).latest()
+		j, state, err := (&history{path: l.path}).latest()
 		switch {
 		case err != nil:
 			return "", err
 		case j == nil, !o.accepts(j.Origin):
-		case isNamed, j.Dir == start, fstree.Beneath(start, j.Dir), fstree.Beneath(j.Dir, start):
+		case isNamed, j.Dir == start, fstree.Beneath(start, j.Dir), isPart(j.Dir):
 			return j.Dir, nil
-		case elsewhere == "":
+		case elsewhere == "" && state != undone:
 			elsewhere = j.Dir
 		}
 	}
+	if elsewhere != "" && isGone(elsewhere) {
+		return "", &rpc.Error{
+			Message: (&ElsewhereError{start, elsewhere}).Error() + ", which no longer exists",
+			Hint:    "if you have renamed or moved that directory, put it back there for the undo",
+		}
+	}
 	if elsewhere != "" {
-		return elsewhere, nil
+		return "", &ElsewhereError{start, elsewhere}
 	}
 	if isNamed {
 		return "", &rpc.Error{Message: fmt.Sprintf("%s is not the latest to have been applied anywhere", Origin{Job: o.Job, Workspace: o.Workspace}), Hint: "only the latest apply to a directory can be undone"}

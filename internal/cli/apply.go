@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/kballard/go-shellquote"
 	"github.com/spf13/cobra"
 
 	"github.com/agent-runner/agent-runner/internal/apply"
@@ -183,6 +184,9 @@ func (a *applyRun) withHint(err error) error {
 	}
 	if _, ok := errors.AsType[*apply.CutShortError](err); ok {
 		return hinted("read its diff; to apply it all the same, run: "+a.again("--force"), "%s", err)
+	}
+	if e, ok := errors.AsType[*apply.ElsewhereError](err); ok {
+		return hinted("to undo that one, run: "+shellquote.Join(os.Args[0], "apply", "--undo", "-C", e.Latest), "%s", err)
 	}
 	if e, ok := errors.AsType[*apply.UnfinishedError](err); ok {
 		return hinted(e.Remedy(os.Args[0]), "%s", err)
