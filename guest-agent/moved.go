@@ -10,8 +10,9 @@ import (
 // maxMoved is how many of a scan's changes in caches may give way to files that seem to have been moved there.
 const maxMoved = guestproto.MaxDerivedChanges / 2
 
-// addMoved is for a scan that had no room for all that is new in caches. It lists those files that have the inode or
-// the name of a deleted one, in place of others, so that the daemon can tell a move from a deletion.
+// addMoved is for a scan that had no room for all that is new in caches and version control data.
+// It lists those files that have the inode or the name of a deleted one, in place of others,
+// so that the daemon can tell a move from a deletion.
 func (s *scanner) addMoved() {
 	inodes, names, listed := map[uint64]bool{}, map[string]bool{}, map[string]bool{}
 	for _, c := range s.Changes {
@@ -28,9 +29,9 @@ func (s *scanner) addMoved() {
 	visit := func(n *fstree.Node) (fstree.Verdict, error) {
 		_, known := fstree.Find(s.baseline.Entries, n.Path)
 		switch {
-		case n.Kind == fstree.Dir && !fstree.IsVCS(n.Name()) && !s.unseen.have(n.Path):
+		case n.Kind == fstree.Dir && !fstree.IsVCSBookkeeping(n.Path) && !s.unseen.have(n.Path):
 			return fstree.Pass, nil
-		case n.Kind != fstree.File, known, listed[n.Path], !n.InDerived, len(n.Path) > fstree.MaxShortPath:
+		case n.Kind != fstree.File, known, listed[n.Path], !n.InDerived && !fstree.IsVCS(n.Path), len(n.Path) > fstree.MaxShortPath:
 		case inodes[n.Stamp.Ino] && len(sameInode) < maxMoved:
 			sameInode = append(sameInode, guestproto.Found{Entry: n.Entry, Derived: true})
 		case names[n.Name()] && len(sameName) < maxMoved:

@@ -49,6 +49,13 @@ func IsVCS(path string) bool {
 	return false
 }
 
+// bookkeeping has the patterns of what git, Mercurial and Subversion write in their directories by themselves.
+var bookkeeping = Globs{"**/.{git,hg,svn}/{objects,lfs/objects,modules,worktrees,refs,logs,rr-cache,store,pristine," +
+	"index,config,description,packed-refs,HEAD,*_HEAD,*_MSG,*_EDITMSG,hooks/*.sample}"}
+
+// IsVCSBookkeeping reports whether path is version control data of a kind that nobody moves a file into, such as git's objects.
+func IsVCSBookkeeping(path string) bool { return IsVCS(path) && bookkeeping.Match(path) }
+
 // Derived reports whether the node is version control data or a cache.
 func (n *Node) Derived() bool {
 	name := n.Name()

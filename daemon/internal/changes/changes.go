@@ -139,6 +139,8 @@ type keeper struct {
 	wanted  []*fstree.Entry
 	leftOut []*fstree.Entry
 	lacking []string
+	// root, unless nil, has version control data that the changes do not tell of.
+	root *fstree.Root
 }
 
 func newKeeper(before *snapshot.Snapshot, secrets *secret.Finder, dir string) *keeper {
@@ -177,7 +179,7 @@ func (k *keeper) leaveOut(path string, now *fstree.Entry) {
 	if len(k.set.LeftOutPaths) < maxLeftOutPaths {
 		k.set.LeftOutPaths = append(k.set.LeftOutPaths, k.secrets.Mask(path))
 	}
-	if now != nil && now.Size > 0 && !fstree.IsVCS(path) {
+	if now != nil && now.Size > 0 && !fstree.IsVCSBookkeeping(path) {
 		k.leftOut = append(k.leftOut, now)
 	}
 }

@@ -211,7 +211,7 @@ func TestAMoveIntoAPathThatIsLeftOutIsNoDeletion(t *testing.T) {
 		"also renamed":       {source, files{"b": text(source + "edit\n"), "target/b": text(source)}, false},
 	} {
 		before, after := take(t, files{"a": text(c.old)}.write(t)), take(t, c.now.write(t))
-		set := must(Between(before, after, func(fstree.Change) bool { return false }, t.TempDir()))
+		set := must(Between(before, after, nil, func(fstree.Change) bool { return false }, t.TempDir()))
 		isDeleted := slices.ContainsFunc(set.Files, func(c rpc.FileChange) bool { return c.Path == "a" })
 		if len(set.Moved) == 1 != c.moved || isDeleted == c.moved || set.Incomplete != "" {
 			t.Errorf("%s: got %+v", name, set)
@@ -222,7 +222,7 @@ func TestAMoveIntoAPathThatIsLeftOutIsNoDeletion(t *testing.T) {
 func TestABaselineMovesByWhatWasAppliedAndBack(t *testing.T) {
 	first := take(t, files{"edited": text("1"), "held": text("1"), "link": {rpc.KindSymlink, "a"}, "gone/x": text("1"), "swap": text("1")}.write(t))
 	seen := take(t, files{"edited": text("2"), "held": text("2"), "link": {rpc.KindSymlink, "b"}, "new/y": text("2")}.write(t))
-	set := must(Between(first, seen, func(c fstree.Change) bool { return c.Entry().Path == "held" }, t.TempDir()))
+	set := must(Between(first, seen, nil, func(c fstree.Change) bool { return c.Entry().Path == "held" }, t.TempDir()))
 	b, applied := Baseline{Current: first, Replaced: &snapshot.Snapshot{}, Seen: seen}, all(&set.ChangeSet)
 	move := func(like *snapshot.Snapshot) (differing []string) {
 		current, replaced := b.Move(applied)

@@ -23,7 +23,8 @@ func InPlace(root *fstree.Root, filter fstree.Filter, before *snapshot.Snapshot)
 
 // Between is Keep and Load for two snapshots, and replaces what dir had. It leaves out what is in a cache, new secret paths,
 // what after withholds, and what isLeftOut selects. Those changes count against no bound.
-func Between(before, after *snapshot.Snapshot, isLeftOut func(fstree.Change) bool, dir string) (*rpc.WorkspaceChanges, error) {
+// Root is the directory of which after was taken. Its version control data is searched for moved files.
+func Between(before, after *snapshot.Snapshot, root *fstree.Root, isLeftOut func(fstree.Change) bool, dir string) (*rpc.WorkspaceChanges, error) {
 	if err := fstree.Remove(dir); err != nil {
 		return nil, err
 	}
@@ -31,6 +32,7 @@ func Between(before, after *snapshot.Snapshot, isLeftOut func(fstree.Change) boo
 		return before.Find(dir+"/"+fstree.CacheTag) != nil || after.Find(dir+"/"+fstree.CacheTag) != nil
 	}
 	k := newKeeper(before, after.Secrets, dir)
+	k.root = root
 	var scan guestproto.Scan
 	for c := range fstree.Diff(before.Entries, after.Entries, fstree.SameHash) {
 		if c.Differs&(fstree.InContent|fstree.InMode) == 0 {

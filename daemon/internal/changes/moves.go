@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -30,8 +31,11 @@ func (k *keeper) findMoves(contents fstree.Contents) error {
 			d.add(c)
 		}
 	}
-	suspects := d.suspects(k.leftOut)
-	if len(suspects) == 0 {
+	if len(d.all) == 0 {
+		return nil
+	}
+	suspects, inVCS := d.suspects(k.leftOut), d.suspects(k.vcsFiles())
+	if len(suspects)+len(inVCS) == 0 {
 		return nil
 	}
 	for _, gone := range d.all {
@@ -53,6 +57,13 @@ func (k *keeper) findMoves(contents fstree.Contents) error {
 	if err := contents.Of(suspects, note); err != nil {
 		return err
 	}
+	for _, e := range inVCS {
+		content, err := k.root.Open(e.Path)
+		if err == nil { // A job may be at work there.
+			_ = note(e, io.LimitReader(content, maxCompared))
+			content.Close()
+		}
+	}
 	if err := k.forgetRenamed(&d, moved); err != nil {
 		return err
 	}
@@ -64,6 +75,25 @@ func (k *keeper) findMoves(contents fstree.Contents) error {
 		return isMoved
 	})
 	return nil
+}
+
+// vcsFiles returns the files in the root's version control data that someone may have moved there.
+func (k *keeper) vcsFiles() (files []*fstree.Entry) {
+	if k.root == nil {
+		return nil
+	}
+	visit := func(n *fstree.Node) (fstree.Verdict, error) {
+		switch {
+		case fstree.IsVCSBookkeeping(n.Path):
+		case n.Kind == fstree.Dir:
+			return fstree.Pass, nil
+		case n.Size > 0 && fstree.IsVCS(n.Path) && len(files) < guestproto.MaxChanges:
+			files = append(files, new(n.Entry))
+		}
+		return fstree.Skip, nil
+	}
+	_, _ = k.root.Walk(fstree.Visitor{Visit: visit, Unreadable: func(string, error) error { return nil }}) // The snapshot has met any error.
+	return files
 }
 
 // forgetRenamed removes from moved the files that also arrive under a new name, such as a source of which a build has made a copy.
@@ -109,9 +139,6 @@ func grownSize(size int64) int64 { return 4*size + 1024 }
 
 // suspects returns the left-out files that are worth reading, the likeliest first.
 func (d *deletions) suspects(leftOut []*fstree.Entry) []*fstree.Entry {
-	if len(d.all) == 0 {
-		return nil
-	}
 	var likely, others []*fstree.Entry
 	for _, e := range leftOut {
 		switch {

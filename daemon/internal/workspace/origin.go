@@ -128,7 +128,7 @@ func Changes[R any](ctx context.Context, w *Workspace, ignored []string, use fun
 		return none, err
 	}
 	before.Withheld = w.Withheld // The directory has those, and no apply may replace them.
-	set, err := changes.Between(before, now, w.leavesOut(ignored), w.ChangesDir())
+	set, err := changes.Between(before, now, w.Top, w.leavesOut(ignored), w.ChangesDir())
 	if err != nil {
 		return none, err
 	}
