@@ -233,8 +233,11 @@ func (s *session) prepare(b *batch) (*journal, error) {
 	if j.Steps, err = p.make(b.changes); err != nil {
 		return nil, err
 	}
+	if err := s.remember(b, p); err != nil {
+		return nil, err
+	}
 	if len(p.conflicts) > 0 && !b.keepBoth {
-		return nil, s.refuse(b.origin, p.conflicts)
+		return nil, refusalOf(p.conflicts)
 	}
 	p.describe(j)
 	if s.taken != nil {

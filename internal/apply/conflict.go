@@ -19,6 +19,8 @@ type conflict struct {
 	found  node
 	why    string
 	remedy string // how both sides are kept
+	// lines are the spans of a text's old version that both sides have edited.
+	lines []diff3.Span
 }
 
 // A ConflictError refuses changes that conflict with the user's. Options.KeepBoth gets past it.
@@ -26,6 +28,14 @@ type ConflictError struct{ Conflicts []Note }
 
 func (e *ConflictError) Error() string {
 	return "nothing was applied: changed here since the copy was taken: " + summary(e.Conflicts)
+}
+
+func refusalOf(conflicts []conflict) error {
+	refusal := &ConflictError{}
+	for _, c := range conflicts {
+		refusal.Conflicts = append(refusal.Conflicts, Note{c.change.Path, c.why})
+	}
+	return refusal
 }
 
 // summary names the first few of the notes in one line.
@@ -56,7 +66,7 @@ func (p *plan) merge(c *rpc.FileChange, now node) error {
 	}
 	merged, conflicts := diff3.Merge(texts[1], texts[0], texts[2], "yours", "sandbox")
 	if conflicts > 0 {
-		p.conflicts = append(p.conflicts, conflict{c, now, "in the same lines", "both versions are in it, between conflict markers"})
+		p.conflicts = append(p.conflicts, conflict{c, now, "in the same lines", "both versions are in it, between conflict markers", diff3.Conflicts(texts[1], texts[0], texts[2])})
 	}
 	sha256 := hashOf(merged)
 	p.merged[sha256] = merged
@@ -107,7 +117,7 @@ func (p *plan) writeBeside(c *rpc.FileChange, now node, obstacle, why string) er
 	if !there.exists() {
 		p.add(side, there, to)
 	}
-	p.conflicts = append(p.conflicts, conflict{c, now, why, fmt.Sprintf("the sandbox's version is %q", side)})
+	p.conflicts = append(p.conflicts, conflict{c, now, why, fmt.Sprintf("the sandbox's version is %q", side), nil})
 	return err
 }
 

@@ -2,15 +2,23 @@ package apply
 
 import (
 	"context"
+	"fmt"
+	"strings"
 
+	"github.com/agent-runner/agent-runner/internal/apply/diff3"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // reportedName is the file in which a history has the conflicts that the user has been told of.
-const reportedName = "conflicts"
+const reportedName = "reported"
 
-// reported maps each such conflict to what its path held when it was first reported.
-type reported map[conflictKey]node
+type reported map[conflictKey]report
+
+// A report has what a conflict's path held when it was first reported, and the lines that conflicted the last time.
+type report struct {
+	Found node
+	Lines []diff3.Span
+}
 
 type conflictKey struct {
 	Workspace    rpc.WorkspaceID
@@ -29,32 +37,34 @@ func (s *session) reported() (reported, error) {
 	return *r, nil
 }
 
-// refuse returns the error for conflicts, and remembers those of a workspace for AcceptMerged.
-func (s *session) refuse(origin Origin, conflicts []conflict) error {
+// remember records a workspace's conflicts for AcceptMerged. A file into which both sides are written counts as edited only after that.
+func (s *session) remember(b *batch, p *plan) error {
+	if b.origin.Workspace == "" || len(p.conflicts) == 0 {
+		return nil
+	}
 	earlier, err := s.reported()
 	if err != nil {
 		return err
 	}
-	refusal, now := &ConflictError{}, reported{}
-	for _, c := range conflicts {
-		refusal.Conflicts = append(refusal.Conflicts, Note{c.change.Path, c.why})
-		key := keyOf(origin, c.change)
-		first, found := earlier[key]
-		if !found {
-			first = c.found
+	now := reported{}
+	for _, c := range p.conflicts {
+		key, found := keyOf(b.origin, c.change), c.found
+		if first, isKnown := earlier[key]; isKnown {
+			found = first.Found
 		}
-		now[key] = first
-	}
-	if origin.Workspace != "" {
-		if err := save(s.history, reportedName, &now); err != nil {
-			return err
+		if step := p.steps[key.Path]; step != nil && b.keepBoth {
+			found = step.To
 		}
+		now[key] = report{found, c.lines}
 	}
-	return refusal
+	return save(s.history, reportedName, &now)
 }
 
-// missing says, for each change that has not arrived, how that shows.
-func (s *session) missing(origin Origin, changes []rpc.FileChange, read source) (map[string]string, error) {
+// A verdict says why a change has not arrived, or where the user's side stands in its place. The zero value is a change that has arrived.
+type verdict struct{ missing, overruled string }
+
+// review judges the changes that the user claims to have merged, by path.
+func (s *session) review(origin Origin, changes []rpc.FileChange, read source) (map[string]verdict, error) {
 	told, err := s.reported()
 	if err != nil {
 		return nil, err
@@ -64,29 +74,51 @@ func (s *session) missing(origin Origin, changes []rpc.FileChange, read source) 
 	if err != nil {
 		return nil, err
 	}
-	missing := map[string]string{}
+	verdicts := map[string]verdict{}
 	for _, step := range steps {
 		if step.changes() {
-			missing[step.Path] = "never applied"
+			verdicts[step.Path] = verdict{missing: "never applied"}
 		}
 	}
 	for _, c := range p.conflicts {
-		missing[c.change.ExactPath()] = "in conflict, and not edited since an apply reported that"
+		v := verdict{missing: "in conflict, and not edited since an apply reported that"}
+		then, wasReported := told[keyOf(origin, c.change)]
+		if wasReported && !c.found.sameContent(then.Found) && !c.found.sameContent(nodeOf(c.change.Before)) { // which only drops the user's side
+			if v, err = p.reviewEdited(c, then.Lines); err != nil {
+				return nil, err
+			}
+		}
+		verdicts[c.change.ExactPath()] = v
 	}
-	for _, c := range changes {
-		then, wasReported := told[keyOf(origin, &c)]
-		if !wasReported {
-			continue
-		}
-		now, err := s.look(c.ExactPath())
-		if err != nil {
-			return nil, err
-		}
-		if !now.sameContent(then) && !now.sameContent(nodeOf(c.Before)) { // which only drops the user's side
-			delete(missing, c.ExactPath())
-		}
+	return verdicts, nil
+}
+
+// reviewEdited judges a conflict whose file the user has edited since those lines were reported.
+func (p *plan) reviewEdited(c conflict, known []diff3.Span) (verdict, error) {
+	if len(known) == 0 || !c.found.isFile() {
+		return verdict{overruled: "the sandbox's change is dropped"}, nil
 	}
-	return missing, nil
+	texts, allText, err := readTexts(version{p.read, nodeOf(c.change.Before)}, version{p.at(c.change.ExactPath()), c.found}, version{p.read, nodeOf(c.change.After)})
+	if err != nil || !allText {
+		return verdict{overruled: "the sandbox's change is dropped"}, err
+	}
+	switch lacking, overruled := diff3.Review(texts[0], texts[1], texts[2], known); {
+	case len(lacking) > 0:
+		return verdict{missing: "it lacks an edit that is in no conflict, at " + lineList(lacking)}, nil
+	case changedMode(c.found.Mode, c.change) != c.found.Mode:
+		return verdict{missing: "it lacks the change of mode"}, nil
+	case len(overruled) > 0:
+		return verdict{overruled: "the sandbox's edit is dropped at " + lineList(overruled)}, nil
+	}
+	return verdict{}, nil
+}
+
+func lineList(numbers []int) string {
+	var list []string
+	for _, n := range numbers {
+		list = append(list, fmt.Sprint("line ", n))
+	}
+	return strings.Join(list, ", ")
 }
 
 // A MissingError names work that was said to be merged, and is not in the directory.
@@ -96,49 +128,54 @@ func (e *MissingError) Error() string {
 	return "not in the directory, and so still in the diff: " + summary(e.Missing)
 }
 
-// AcceptMerged takes out of a workspace's diff each change that the directory has, or whose file the user
-// has edited since an apply reported its conflict. It writes nothing, and its error names the other changes.
-func AcceptMerged(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID, o Options) error {
+// AcceptMerged takes out of a workspace's diff each change that the directory has. So it does with a reported conflict, once the user
+// has edited the file, and that has all the edits that did not conflict. It writes nothing.
+// Its notes name the conflicts in which the user's side stands, and its error names the changes that stay.
+func AcceptMerged(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID, o Options) (overruled []Note, _ error) {
 	w, err := findWorkspace(ctx, c, id, o)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	s, err := openSession(ctx, w.dir)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer s.close()
 	if _, err := s.interrupted(Origin{}); err != nil {
-		return err
+		return nil, err
 	}
 	set, _, err := w.compare(ctx)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	changes, _, err := s.readSet(&set.ChangeSet, true)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	missing, err := s.missing(w.origin, changes, w.source(ctx))
+	verdicts, err := s.review(w.origin, changes, w.source(ctx))
 	if err != nil {
-		return err
+		return nil, err
 	}
 	var arrived []rpc.FileChange
 	var notes []Note
 	for _, c := range changes {
-		if why := missing[c.ExactPath()]; why != "" {
-			notes = append(notes, Note{c.Path, why})
-		} else {
-			arrived = append(arrived, c)
+		v := verdicts[c.ExactPath()]
+		if v.missing != "" {
+			notes = append(notes, Note{c.Path, v.missing})
+			continue
+		}
+		arrived = append(arrived, c)
+		if v.overruled != "" {
+			overruled = append(overruled, Note{c.Path, v.overruled})
 		}
 	}
 	if len(arrived) > 0 {
 		if err := w.advance(ctx)(arrived); err != nil {
-			return err
+			return nil, err
 		}
 	}
 	if len(notes) > 0 {
-		return &MissingError{notes}
+		return overruled, &MissingError{notes}
 	}
-	return incomplete(set)
+	return overruled, incomplete(set)
 }

@@ -108,7 +108,7 @@ func (p *plan) planRemoval(c *rpc.FileChange, now node) error {
 	case now.sameContent(before) && (now.Mode^before.Mode)&0o100 == 0:
 		p.add(path, now, node{})
 	default:
-		p.conflicts = append(p.conflicts, conflict{c, now, "changed here, and deleted in the sandbox", "yours stays"})
+		p.conflicts = append(p.conflicts, conflict{c, now, "changed here, and deleted in the sandbox", "yours stays", nil})
 	}
 	return nil
 }

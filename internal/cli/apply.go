@@ -68,7 +68,9 @@ func workspaceApplyCommand(t *target) *cobra.Command {
 		a.Runner = t.runnerOf(c)
 		a.origin = apply.Origin{Runner: a.Runner, Workspace: id}
 		if a.merged {
-			return a.withHint(apply.AcceptMerged(ctx, c.Client, id, a.Options))
+			overruled, err := apply.AcceptMerged(ctx, c.Client, id, a.Options)
+			noteEach("your side stands", overruled)
+			return a.withHint(err)
 		}
 		return a.report(apply.Workspace(ctx, c.Client, id, a.Options))
 	})

@@ -9,28 +9,48 @@ import (
 // the result has both between conflict markers, which carry the two labels.
 func Merge(base, ours, theirs, ourLabel, theirLabel string) (merged string, conflicts int) {
 	lines := split(base)
-	sides := [2][]hunk{hunks(lines, split(ours)), hunks(lines, split(theirs))}
 	newline := "\n"
 	if first, _, found := strings.Cut(ours, "\n"); found && strings.HasSuffix(first, "\r") {
 		newline = "\r\n"
 	}
 	var out []string
 	done := 0
-	for len(sides[0])+len(sides[1]) > 0 {
-		start, end, taken := takeRegion(&sides)
-		out, done = append(out, lines[done:start]...), end
-		a, b := patched(lines, start, end, taken[0]), patched(lines, start, end, taken[1])
+	for _, r := range regions(lines, ours, theirs) {
+		out, done = append(out, lines[done:r.Start]...), r.End
 		switch {
-		case len(taken[0]) == 0:
-			out = append(out, b...)
-		case len(taken[1]) == 0, slices.Equal(a, b):
-			out = append(out, a...)
-		default:
+		case r.conflicts():
 			conflicts++
-			out = append(out, marked(a, b, ourLabel, theirLabel, newline)...)
+			out = append(out, marked(r.ours, r.theirs, ourLabel, theirLabel, newline)...)
+		case len(r.edits[0]) == 0:
+			out = append(out, r.theirs...)
+		default:
+			out = append(out, r.ours...)
 		}
 	}
 	return strings.Join(append(out, lines[done:]...), ""), conflicts
+}
+
+// A Span is the lines of a base from Start up to End, counted from 0.
+type Span struct{ Start, End int }
+
+// A region is a span that one side or both have edited, with what each has made of it.
+type region struct {
+	Span
+	edits        [2][]hunk
+	ours, theirs []string
+}
+
+func (r *region) conflicts() bool {
+	return len(r.edits[0]) > 0 && len(r.edits[1]) > 0 && !slices.Equal(r.ours, r.theirs)
+}
+
+func regions(base []string, ours, theirs string) (all []region) {
+	sides := [2][]hunk{hunks(base, split(ours)), hunks(base, split(theirs))}
+	for len(sides[0])+len(sides[1]) > 0 {
+		start, end, taken := takeRegion(&sides)
+		all = append(all, region{Span{start, end}, taken, patched(base, start, end, taken[0]), patched(base, start, end, taken[1])})
+	}
+	return all
 }
 
 // takeRegion removes from sides the first hunk, and all that are joined to it by overlapping or touching.

@@ -1,0 +1,50 @@
+package diff3
+
+import (
+	"slices"
+	"strings"
+)
+
+// Conflicts returns the spans of base that Merge would mark.
+func Conflicts(base, ours, theirs string) (spans []Span) {
+	for _, r := range regions(split(base), ours, theirs) {
+		if r.conflicts() {
+			spans = append(spans, r.Span)
+		}
+	}
+	return spans
+}
+
+// Review compares a merge that was made by hand with their edits. It returns the numbers of the lines of merged at which
+// one of those is not: as overruled if the edit was in one of the known conflicts, and otherwise as lacking.
+func Review(base, merged, theirs string, known []Span) (lacking, overruled []int) {
+	lines, shift := split(base), 1
+	for _, r := range regions(lines, merged, theirs) {
+		line := r.Start + shift
+		shift += len(r.ours) - (r.End - r.Start)
+		if slices.Equal(r.ours, r.theirs) {
+			continue
+		}
+		for _, h := range r.edits[1] {
+			switch {
+			case len(r.edits[0]) > 0 && shows(r.ours, h, lines[h.start:h.end]):
+			case slices.ContainsFunc(known, func(s Span) bool { return s.Start <= h.start && h.end <= s.End }):
+				overruled = append(overruled, line)
+			default:
+				lacking = append(lacking, line)
+			}
+		}
+	}
+	return slices.Compact(lacking), slices.Compact(overruled)
+}
+
+// shows reports whether some lines have those that a hunk writes or, if it only deletes, no longer have the deleted ones.
+func shows(lines []string, h hunk, replaced []string) bool {
+	has := func(part []string) bool {
+		return strings.Contains("\n"+strings.Join(lines, ""), "\n"+strings.Join(part, ""))
+	}
+	if len(h.lines) == 0 {
+		return !has(replaced)
+	}
+	return has(h.lines)
+}
