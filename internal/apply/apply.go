@@ -167,6 +167,7 @@ type batch struct {
 	changes  []rpc.FileChange // from listChanges, without those that are held back
 	read     source
 	keepBoth bool
+	uncopied map[string]bool // as in a plan
 	// result has what is known before the apply.
 	result Result
 	// advance, unless nil, moves a workspace's baseline.
@@ -217,7 +218,7 @@ func (s *session) prepare(b *batch) (*journal, error) {
 	if b.advance != nil {
 		j.Baseline = b.changes
 	}
-	p := &plan{tree: s.tree, read: b.read, settled: map[string]node{}}
+	p := &plan{tree: s.tree, read: b.read, uncopied: b.uncopied, settled: map[string]node{}}
 	last, err := load[journal](s.history, applied)
 	if err != nil {
 		return nil, err

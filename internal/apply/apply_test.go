@@ -70,7 +70,7 @@ func TestAConflictIsRefusedAndThenLosesNeitherSide(t *testing.T) {
 		both                files
 	}{
 		{files{"z": "1\n"}, files{"z": "mine\n"}, files{"z": "2\n"}, "same lines", files{"z": "<<<<<<< yours\nmine\n=======\n2\n>>>>>>> sandbox\n"}},
-		{files{}, files{"z": "mine"}, files{"z": "2"}, "same lines", files{"z": "<<<<<<< yours\nmine\n=======\n2\n>>>>>>> sandbox\n"}},
+		{files{}, files{"z": "mine"}, files{"z": "2"}, "the copy did not have", files{"z": "mine", "z.from-sandbox": "2"}},
 		{files{"z": "1"}, files{"z": "\x00mine"}, files{"z": "2"}, "not text", files{"z": "\x00mine", "z.from-sandbox": "2"}},
 		{files{"z": "1"}, files{"z": "!1"}, files{}, "deleted in the sandbox", files{"z": "!1"}},
 		{files{"z": "1"}, files{}, files{"z": "2"}, "deleted here", files{"z.from-sandbox": "2"}},

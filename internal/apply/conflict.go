@@ -13,6 +13,9 @@ import (
 // sideSuffix ends the name of the sandbox's version of a file, where that cannot be merged with the user's.
 const sideSuffix = ".from-sandbox"
 
+// notCopied is the cause of a conflict with a file that was excluded from the copy, or made later. Such a file never gets markers.
+const notCopied = "you have a file there that the copy did not have"
+
 // A conflict is a change that cannot be made without losing something of the user's.
 type conflict struct {
 	change *rpc.FileChange
@@ -24,16 +27,30 @@ type conflict struct {
 }
 
 // A ConflictError refuses changes that conflict with the user's. Options.KeepBoth gets past it.
-type ConflictError struct{ Conflicts []Note }
+type ConflictError struct {
+	// Changed are the paths that the user has changed, and Uncopied those that the sandbox never got.
+	Changed, Uncopied []Note
+}
 
 func (e *ConflictError) Error() string {
-	return "nothing was applied: changed here since the copy was taken: " + summary(e.Conflicts)
+	var causes []string
+	if len(e.Changed) > 0 {
+		causes = append(causes, "changed here since the copy was taken: "+summary(e.Changed))
+	}
+	if len(e.Uncopied) > 0 {
+		causes = append(causes, "written in the sandbox too: "+summary(e.Uncopied))
+	}
+	return "nothing was applied: " + strings.Join(causes, "; ")
 }
 
 func refusalOf(conflicts []conflict) error {
 	refusal := &ConflictError{}
 	for _, c := range conflicts {
-		refusal.Conflicts = append(refusal.Conflicts, Note{c.change.Path, c.why})
+		if c.why == notCopied {
+			refusal.Uncopied = append(refusal.Uncopied, Note{c.change.Path, c.why})
+		} else {
+			refusal.Changed = append(refusal.Changed, Note{c.change.Path, c.why})
+		}
 	}
 	return refusal
 }
@@ -55,7 +72,7 @@ func summary(notes []Note) string {
 func (p *plan) merge(c *rpc.FileChange, now node) error {
 	path, before := c.ExactPath(), nodeOf(c.Before)
 	if !before.isFile() {
-		before = node{}
+		return p.writeBeside(c, now, path, notCopied)
 	}
 	texts, allText, err := readTexts(version{p.at(path), now}, version{p.read, before}, version{p.read, nodeOf(c.After)})
 	if err != nil {
@@ -65,6 +82,9 @@ func (p *plan) merge(c *rpc.FileChange, now node) error {
 		return p.writeBeside(c, now, path, "not text")
 	}
 	merged, conflicts := diff3.Merge(texts[1], texts[0], texts[2], "yours", "sandbox")
+	if conflicts > 0 && p.uncopied[path] {
+		return p.writeBeside(c, now, path, notCopied)
+	}
 	if conflicts > 0 {
 		p.conflicts = append(p.conflicts, conflict{c, now, "in the same lines", "both versions are in it, between conflict markers", diff3.Conflicts(texts[1], texts[0], texts[2])})
 	}

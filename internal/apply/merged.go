@@ -42,6 +42,9 @@ func (s *session) remember(b *batch, p *plan) error {
 	if b.origin.Workspace == "" || len(p.conflicts) == 0 {
 		return nil
 	}
+	if err := s.rememberUncopied(b.origin.Workspace, p.conflicts); err != nil {
+		return err
+	}
 	earlier, err := s.reported()
 	if err != nil {
 		return err

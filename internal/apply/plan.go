@@ -18,6 +18,8 @@ type plan struct {
 	read source
 	// settled has what an earlier apply of the same changes left at each path.
 	settled map[string]node
+	// uncopied has the user's files that the sandbox never got, although its baseline now has a file of its own there.
+	uncopied map[string]bool
 
 	steps  map[string]*step
 	merged map[string]string // the texts that merging has made, by hash
@@ -154,6 +156,8 @@ func (p *plan) planWrite(c *rpc.FileChange, now node) error {
 	case isFree:
 		p.add(path, now, newNode(c.After))
 		return nil
+	case now.isFile() && !before.exists():
+		return p.writeBeside(c, now, path, notCopied)
 	case now.exists():
 		return p.writeBeside(c, now, path, "changed here")
 	}

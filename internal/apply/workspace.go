@@ -196,6 +196,9 @@ func (w *workspace) apply(ctx context.Context, s *session, set *rpc.WorkspaceCha
 		return nil, err
 	}
 	b := &batch{origin: w.origin, snapshot: set.Snapshot, read: w.source(ctx), keepBoth: o.KeepBoth, result: Result{LeftOut: set.LeftOut, LeftOutPaths: set.LeftOutPaths}}
+	if b.uncopied, err = s.uncopiedPaths(w.origin.Workspace, set); err != nil {
+		return nil, err
+	}
 	if !o.Force {
 		g := guard{tree: s.tree, dir: s.dir, read: b.read, holds: holds, copied: map[string]node{}}
 		for _, earlier := range set.Applied {
