@@ -124,8 +124,16 @@ func (d *door) apply(c call, in *applyInput) (*applyResult, error) {
 	err = explainRefusal(err)
 	r = cmp.Or(r, &apply.Result{})
 	changed := append([]string{}, listed(r.Changed, describeChange)...)
-	if err == nil || rpc.CodeOf(err) == rpc.CodeConflict {
-		d.report(c.ctx, rpc.ReportParams{Action: "workspace_apply", Workspace: c.id, Subject: d.Workspace.From, Message: strings.Join(changed, ", ")}, err)
+	entry := rpc.ReportParams{Action: "workspace_apply", Workspace: c.id, Subject: d.Workspace.From, Message: strings.Join(changed, ", ")}
+	if err == nil || len(changed) > 0 {
+		d.report(c.ctx, entry, nil)
+	}
+	if rpc.CodeOf(err) == rpc.CodeConflict {
+		d.report(c.ctx, entry, err)
+	}
+	if err != nil && len(changed) > 0 {
+		p := explain(err)["error"]
+		return nil, refusal(p.Code, p.Hint, "an interrupted apply was finished first (%s); of the newer work, %s", entry.Message, p.Message)
 	}
 	if err != nil {
 		return nil, err

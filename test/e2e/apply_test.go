@@ -29,6 +29,20 @@ func (p *applyProject) runner(args ...string) *exec.Cmd {
 	return cmd
 }
 
+// signalMidway runs an apply, and signals it once src/1000 has changed.
+func (p *applyProject) signalMidway(cmd *exec.Cmd, signal syscall.Signal) {
+	check(p.t, cmd.Start())
+	ended := make(chan error, 1)
+	go func() { ended <- cmd.Wait() }()
+	for first := "old\n"; first == "old\n" && len(ended) == 0; {
+		content, err := os.ReadFile(p.dir + "/src/1000")
+		check(p.t, err)
+		first = string(content)
+	}
+	_ = cmd.Process.Signal(signal) // it may have ended
+	<-ended
+}
+
 func TestAnApplyOutlastsASignal(t *testing.T) {
 	t.Parallel()
 	p := newApplyProject(t, "mkdir src; cd src; echo old | tee $(seq 1000 1999) >/dev/null")
@@ -45,16 +59,7 @@ func TestAnApplyOutlastsASignal(t *testing.T) {
 		cmd := p.runner(apply...)
 		var stderr strings.Builder
 		cmd.Stderr = &stderr
-		check(t, cmd.Start())
-		ended := make(chan error, 1)
-		go func() { ended <- cmd.Wait() }()
-		for first := "old\n"; first == "old\n" && len(ended) == 0; {
-			content, err := os.ReadFile(p.dir + "/src/1000")
-			check(t, err)
-			first = string(content)
-		}
-		_ = cmd.Process.Signal(signal) // it may have ended
-		<-ended
+		p.signalMidway(cmd, signal)
 		equal(t, "the files after a signal", user{}.sh(t, p.dir, "cat src/* | grep -cxE 'old|new'; ls -A src | wc -l"), "1000\n1000\n")
 		if !strings.Contains(contents(), "old") {
 			return false
@@ -114,6 +119,29 @@ func TestAModelCannotForceAnApply(t *testing.T) {
 		contains(t, "the answer", answer, want)
 	}
 	equal(t, "the directory", user{}.sh(t, p.dir, "ls -A"), ".git\nfix\nnotes\n")
+}
+
+func TestAModelIsToldOfAnApplyThatWasFinishedBeforeAFailure(t *testing.T) {
+	t.Parallel()
+	p := newApplyProject(t, "mkdir src; cd src; echo old | tee $(seq 1000 1499) >/dev/null")
+	succeed(t, p.runner("workspace", "create", "w", "--from", "."))
+	succeed(t, p.runner("workspace", "exec", "w", "echo new | tee src/* >/dev/null"))
+	eventually(t, "a signal comes in time", func() bool {
+		p.signalMidway(p.runner("workspace", "apply", "w"), syscall.SIGKILL)
+		inTime := user{}.sh(t, p.dir, "cat src/1499") == "old\n"
+		if !inTime {
+			succeed(t, p.runner("apply", "--undo"))
+		}
+		return inTime
+	})
+	succeed(t, p.runner("exec", "-w", "w", "--", "sh", "-c", "truncate -s 40M large"))
+	cmd := p.runner("mcp", "--workspace", "w", "--from", ".")
+	cmd.Stdin = strings.NewReader(mcpHandshake + toolCall("workspace_apply", "{}") + "\n")
+	answer := succeed(t, cmd)
+	for _, want := range []string{"finished first (modified src/1000", "does not fit"} {
+		contains(t, "the answer", answer, want)
+	}
+	contains(t, "the audit log", succeed(t, p.runner("audit", "--json")), "modified src/1000")
 }
 
 func TestAPatchOnATerminalHidesNoLine(t *testing.T) {
