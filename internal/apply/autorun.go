@@ -55,21 +55,8 @@ func matches(pattern, name string) bool {
 const runsByItself = "a program on your host would run it by itself"
 
 // checkAutoRun holds back the changes to autoRun and to git's control paths, by whatever symlinks those are reached,
-// and the links that lead out of the project.
-func (g *guard) checkAutoRun(changes []pending, control []string) error {
-	if len(changes) == 0 {
-		return nil
-	}
-	existing := map[string]string{}
-	err := g.walk("", func(n *fstree.Node) bool {
-		if n.Kind == fstree.Symlink {
-			existing[filepath.Join(g.dir, n.Path)] = n.Target
-		}
-		return !fstree.IsVCS(n.Name())
-	})
-	if err != nil {
-		return err
-	}
+// and the links that lead out of the project. Existing has the targets of the directory's symlinks, by absolute path.
+func (g *guard) checkAutoRun(changes []pending, control []string, existing map[string]string) {
 	for _, dir := range control {
 		entries, _ := os.ReadDir(dir) // most are files
 		for _, entry := range entries {
@@ -92,7 +79,6 @@ func (g *guard) checkAutoRun(changes []pending, control []string) error {
 		}
 		g.holdEscapes(v, changes)
 	}
-	return nil
 }
 
 // controlsBareRepository reports whether a change makes a repository that has no .git, or sets what one runs.

@@ -50,11 +50,17 @@ func (g *guard) check(ctx context.Context, changes []rpc.FileChange) error {
 		all = append(all, p)
 		top := repos.topOf(p.path)
 		byTop[top] = append(byTop[top], p)
-		for fstree.Beneath(top, g.dir) { // an outer repository's hooks may lie in an inner one
-			top = repos.topAt(filepath.Dir(top))
-			if byTop[top] == nil {
-				byTop[top] = []pending{}
-			}
+	}
+	if len(all) == 0 {
+		return nil
+	}
+	links, tops, err := g.survey(&repos)
+	if err != nil {
+		return err
+	}
+	for _, top := range tops { // one repository's hooks may lie in another
+		if byTop[top] == nil {
+			byTop[top] = []pending{}
 		}
 	}
 	delete(byTop, "")
@@ -72,7 +78,23 @@ func (g *guard) check(ctx context.Context, changes []rpc.FileChange) error {
 	if err := g.holdConflictingLinks(changes); err != nil {
 		return err
 	}
-	return g.checkAutoRun(all, control)
+	g.checkAutoRun(all, control, links)
+	return nil
+}
+
+// survey returns the targets of the directory's symlinks, and the tops of the repositories in and around it. All paths are absolute.
+func (g *guard) survey(repos *repositories) (links map[string]string, tops []string, _ error) {
+	links, tops = map[string]string{}, []string{repos.topAt(g.dir)}
+	err := g.walk("", func(n *fstree.Node) bool {
+		if n.Kind == fstree.Symlink {
+			links[filepath.Join(g.dir, n.Path)] = n.Target
+		}
+		if n.Name() == ".git" {
+			tops = append(tops, repos.topOf(n.Path))
+		}
+		return !fstree.IsVCS(n.Name())
+	})
+	return links, tops, err
 }
 
 // holdConflictingLinks holds back the symlinks that Options.KeepBoth would write under other names,
@@ -101,8 +123,8 @@ func (g *guard) checkRepository(ctx context.Context, top string, changes []pendi
 		return nil, err
 	}
 	control, err := repo.controlPaths(ctx)
-	if err != nil {
-		return nil, err
+	if err != nil || len(changes) == 0 {
+		return control, err
 	}
 	head, err := repo.head(ctx)
 	if err != nil {
