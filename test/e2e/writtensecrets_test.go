@@ -31,6 +31,18 @@ func TestASecretThatAJobWritesDownIsNeitherKeptNorApplied(t *testing.T) {
 	p.storeIsClean()
 }
 
+func TestASecretIsFoundWrappedOrEscaped(t *testing.T) {
+	t.Parallel()
+	p := newProject(t, "put code 1")
+	const script = `printf %s "$TOKEN" | base64 -w 12 >wrapped; printf %s "$TOKEN" | od -An -v -tx1 | tr -d '\n' | tr ' ' % >quoted; echo 2 >code`
+	p.exec(script, "--job-id", "j", "--secret", "TOKEN", "--artifact", "*ed")
+	equal(t, "the refused artifacts", len(decode[rpc.RunJobResult](t, p.cli("show", "j", "--json").stdout).SkippedArtifacts), 2)
+	equal(t, "the files in the job's patch", strings.Count(p.cli("diff", "j").stdout, "diff --git"), 1)
+	p.cli("workspace", "create", "w", "--from", ".")
+	p.exec(script, "-w", "w", "--secret", "TOKEN")
+	equal(t, "the files in the workspace's patch", strings.Count(p.cli("workspace", "diff", "w").stdout, "diff --git"), 1)
+}
+
 func TestASecretInAWorkspacesFileStaysThere(t *testing.T) {
 	t.Parallel()
 	p := newProject(t, "put settings a=1; put code 1")
