@@ -19,7 +19,7 @@ var (
 	secretNames = []string{
 		".env", ".ssh", ".aws", ".gcp", ".gnupg", ".kube", ".netrc", ".pypirc", ".git-credentials", "id_rsa", "id_ed25519",
 	}
-	envTemplates = []string{".example", ".sample", ".template"}
+	envTemplates = []string{".example", ".sample", ".template", ".tmpl", ".tpl", ".dist", ".schema", ".schema.json", ".d.ts"}
 	vcsNames     = []string{".git", ".hg", ".svn"}
 	cacheNames   = []string{"node_modules", ".venv", "__pycache__", ".tox"}
 )

@@ -11,6 +11,8 @@ const byteOrderMark = "\ufeff"
 type Setting struct {
 	// Section and Key are in lower case. Section leaves out any subsection.
 	Section, Key string
+	// Subsection is as it stands between its quotes.
+	Subsection string
 	// Value is without its quotes and escapes. It is "true" for a key that stands alone.
 	Value string
 	// Start and End are the offsets of the key, and of the end of the last line that the value takes.
@@ -20,11 +22,13 @@ type Setting struct {
 // Settings returns the variables of a configuration file in order. It passes over lines that git would refuse.
 func Settings(config string) iter.Seq[Setting] {
 	return func(yield func(Setting) bool) {
-		section := ""
+		section, subsection := "", ""
 		for rest := strings.TrimPrefix(config, byteOrderMark); rest != ""; {
 			rest = strings.TrimLeft(rest, " \t\r\n")
 			if header, found := strings.CutPrefix(rest, "["); found {
 				section, rest = strings.ToLower(leadingName(header)), afterHeader(header)
+				_, subsection, _ = strings.Cut(header[:len(header)-len(rest)], `"`)
+				subsection = strings.TrimSuffix(subsection, `"]`)
 				continue
 			}
 			key := leadingName(rest)
@@ -32,7 +36,7 @@ func Settings(config string) iter.Seq[Setting] {
 				_, rest, _ = strings.Cut(rest, "\n")
 				continue
 			}
-			setting := Setting{Section: section, Key: strings.ToLower(key), Value: "true", Start: len(config) - len(rest)}
+			setting := Setting{Section: section, Subsection: subsection, Key: strings.ToLower(key), Value: "true", Start: len(config) - len(rest)}
 			rest = strings.TrimLeft(rest[len(key):], " \t")
 			if value, found := strings.CutPrefix(rest, "="); found {
 				setting.Value, rest = cutValue(value)

@@ -24,6 +24,8 @@ type Status struct {
 	Tracked bool `json:"tracked,omitzero"`
 	// Blob is what the index has for a tracked path. It is empty for a directory and during a conflict.
 	Blob ObjectID `json:"blob,omitzero"`
+	// EditsHidden says that a tracked file has the flag skip-worktree or assume-unchanged.
+	EditsHidden bool `json:"edits_hidden,omitzero"`
 	// Ignored says that the path is untracked, and that an ignore rule covers it or a directory above it.
 	Ignored bool `json:"ignored,omitzero"`
 	// Index is the path of the repository's index, if that lies in the Tree's directory.
@@ -87,7 +89,9 @@ func (t *Tree) Status(name string, isDir bool) (Status, error) {
 		if err != nil {
 			return status, err
 		}
-		if status.Blob, status.Tracked = index.find(beneath(full, repo.workTree), isDir); status.Tracked {
+		inRepo := beneath(full, repo.workTree)
+		if status.Blob, status.Tracked = index.find(inRepo, isDir); status.Tracked {
+			status.EditsHidden = index.hidesEdits(inRepo)
 			return status, nil
 		}
 	}

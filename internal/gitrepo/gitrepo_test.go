@@ -89,7 +89,7 @@ func (p place) agrees(tree *Tree) {
 	ignored := strings.Split(p.sh(find+" | git check-ignore -z --stdin || test $? = 1"), "\x00")
 	for name := range strings.SplitSeq(strings.TrimSuffix(p.sh(find), "\x00"), "\x00") {
 		got, err := tree.Status(name, false)
-		want := Status{true, blobs[name] != "", blobs[name], slices.Contains(ignored, name), got.Index, false}
+		want := Status{true, blobs[name] != "", blobs[name], got.EditsHidden, slices.Contains(ignored, name), got.Index, false}
 		if got != want || err != nil {
 			p.Fatalf("%q is %+v, %v; git says %+v\n%s", name, got, err, want, p.sh("git check-ignore -nv '"+name+"' || true"))
 		}
@@ -197,6 +197,21 @@ func TestTheUsersIgnoreFileIsFoundThroughIncludes(t *testing.T) {
 	p.agrees(p.open())
 	if status, _ := p.open().Status("a.key", false); !status.Ignored {
 		t.Error("the rule was not found")
+	}
+}
+
+func TestAConditionalIncludeCountsAsInGit(t *testing.T) {
+	p := newPlace(t)
+	p.sh(`git init -q -b topic/a; touch a.key; echo '*.key' >~/ignores; printf '[core]\nexcludesFile = ~/ignores\n' >~/more`)
+	for condition, want := range map[string]bool{
+		"gitdir:" + p.dir + "/": true, "gitdir:" + filepath.Base(p.dir) + "/.git": true, "gitdir/i:" + strings.ToUpper(p.dir) + "/": true,
+		"gitdir:/elsewhere/": false, "onbranch:topic/": true, "onbranch:main": false,
+	} {
+		p.sh(`printf '[includeIf "%s"]\npath = more\n' '` + condition + `' >~/.gitconfig`)
+		p.agrees(p.open())
+		if status, _ := p.open().Status("a.key", false); status.Ignored != want {
+			t.Errorf("under %s, ignored is %t", condition, status.Ignored)
+		}
 	}
 }
 

@@ -18,9 +18,10 @@ const (
 	indexMagic = "DIRC"
 	statSize   = 40 // the times, inode, mode, owner and size with which an entry starts
 
-	flagExtended = 0x4000
-	maskStage    = 0x3000
-	maskLength   = 0x0fff
+	flagAssumeUnchanged = 0x8000
+	flagExtended        = 0x4000
+	maskStage           = 0x3000
+	maskLength          = 0x0fff
 
 	extendedSkipWorktree = 0x4000
 )
@@ -210,7 +211,6 @@ func (r *reader) bitmap(size int) []bool {
 
 // find reports whether the index has a path, or for a directory anything beneath it.
 func (x *Index) find(name string, isDir bool) (blob ObjectID, tracked bool) {
-	byName := func(e entry, name string) int { return strings.Compare(e.name, name) }
 	i, found := slices.BinarySearchFunc(x.entries, name, byName)
 	switch {
 	case found && !isDir && x.entries[i].flags&maskStage == 0:
@@ -220,6 +220,14 @@ func (x *Index) find(name string, isDir bool) (blob ObjectID, tracked bool) {
 	}
 	i, _ = slices.BinarySearchFunc(x.entries, name+"/", byName)
 	return "", i < len(x.entries) && strings.HasPrefix(x.entries[i].name, name+"/")
+}
+
+func byName(e entry, name string) int { return strings.Compare(e.name, name) }
+
+// hidesEdits reports whether git has been told not to look at a file.
+func (x *Index) hidesEdits(name string) bool {
+	i, found := slices.BinarySearchFunc(x.entries, name, byName)
+	return found && (x.entries[i].flags&flagAssumeUnchanged != 0 || x.entries[i].extended&extendedSkipWorktree != 0)
 }
 
 // SkipWorktree has git take the paths that absent selects for unchanged, whatever the work

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/bmatcuk/doublestar/v4"
 	"golang.org/x/sys/unix"
 )
 
@@ -96,7 +97,7 @@ func (t *Tree) readSettings(workTree, gitDir string) (settings, error) {
 	}
 	core := map[string]string{}
 	for _, file := range append(configs, common+"/config", gitDir+"/config.worktree") {
-		if err := t.readCore(file, core, new(int)); err != nil {
+		if err := t.readCore(file, gitDir, core, new(int)); err != nil {
 			return settings{}, err
 		}
 	}
@@ -112,8 +113,8 @@ func (t *Tree) readSettings(workTree, gitDir string) (settings, error) {
 	return settings{append(global, local...), ignoreCase}, err
 }
 
-// readCore adds to core the settings of that section in a file, and in those that it always includes.
-func (t *Tree) readCore(file string, core map[string]string, includes *int) error {
+// readCore adds to core the settings of that section in a file, and in those that it includes for a git directory.
+func (t *Tree) readCore(file, gitDir string, core map[string]string, includes *int) error {
 	content, err := t.files.read(file, 0, maxText)
 	if err != nil {
 		return err
@@ -122,14 +123,37 @@ func (t *Tree) readCore(file string, core map[string]string, includes *int) erro
 		switch {
 		case setting.Section == "core":
 			core[setting.Key] = setting.Value
-		case setting.Section == "include" && setting.Key == "path" && *includes < maxIncludes:
+		case setting.Key != "path" || *includes >= maxIncludes:
+		case setting.Section == "include", setting.Section == "includeif" && t.holds(setting.Subsection, file, gitDir):
 			*includes++
-			if err := t.readCore(resolve(path.Dir(file), t.expandHome(setting.Value)), core, includes); err != nil {
+			if err := t.readCore(resolve(path.Dir(file), t.expandHome(setting.Value)), gitDir, core, includes); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
+}
+
+// holds reports whether the condition of an includeIf in a file is met. Those on remotes never are.
+func (t *Tree) holds(condition, file, gitDir string) bool {
+	kind, pattern, _ := strings.Cut(condition, ":")
+	if strings.HasSuffix(pattern, "/") {
+		pattern += "**"
+	}
+	if kind == "onbranch" {
+		branch, found := strings.CutPrefix(t.files.line(gitDir+"/HEAD"), "ref: refs/heads/")
+		return found && doublestar.MatchUnvalidated(translate(pattern), branch)
+	}
+	switch pattern = t.expandHome(pattern); {
+	case strings.HasPrefix(pattern, "./"):
+		pattern = path.Dir(file) + pattern[1:]
+	case !path.IsAbs(pattern):
+		pattern = "/**/" + pattern
+	}
+	if kind == "gitdir/i" {
+		kind, pattern, gitDir = "gitdir", strings.ToLower(pattern), strings.ToLower(gitDir)
+	}
+	return kind == "gitdir" && doublestar.MatchUnvalidated(translate(pattern), gitDir)
 }
 
 func (t *Tree) expandHome(file string) string {

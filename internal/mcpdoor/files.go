@@ -82,7 +82,7 @@ func (d *door) readText(c call, in *readInput) (*rpc.FileContent, error) {
 	if err == nil && part.Content == nil {
 		err = refusal(rpc.CodeInvalid, "look at it with a command, such as file", "%s is not UTF-8 text; it has %d bytes", in.Path, part.SizeBytes)
 	}
-	return part, err
+	return part, d.explainWithheld(in.Path, err)
 }
 
 func (d *door) read(c call, in *readInput) (*readResult, error) {

@@ -42,6 +42,7 @@ type door struct {
 	made, worked bool
 	background   []rpc.JobID // the jobs that outlive their calls
 	unmentioned  []string    // the credentials that the workspace lacks, until a result has named them
+	withheld     []string    // all of those
 	editing      sync.Mutex
 }
 
@@ -116,7 +117,7 @@ func (d *door) workspace(ctx context.Context, e effect) (rpc.WorkspaceID, error)
 		d.made = err == nil
 	}
 	if err == nil {
-		d.id, d.unmentioned = info.ID, info.Withheld
+		d.id, d.unmentioned, d.withheld = info.ID, info.Withheld, info.Withheld
 	}
 	return d.id, err
 }

@@ -1,7 +1,9 @@
 package mcpdoor
 
 import (
+	"errors"
 	"fmt"
+	"path"
 	"slices"
 	"strings"
 	"unicode/utf8"
@@ -64,6 +66,20 @@ func (r *jobResult) noteWithheld(paths []string) {
 		names := listed(paths, func(path string) string { return path })
 		r.Notes = append(r.Notes, "the copy lacks the credentials in "+strings.Join(names, ", ")+"; "+secretHint)
 	}
+}
+
+// explainWithheld gives the failure to read a file the way to allow it, if the workspace's copy lacks it as a credential.
+func (d *door) explainWithheld(file string, err error) error {
+	failure, ok := errors.AsType[*rpc.Error](err)
+	if !ok || failure.Code == rpc.CodeInvalid {
+		return err
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if !slices.ContainsFunc(d.withheld, func(withheld string) bool { return strings.HasPrefix(path.Clean(file)+"/", withheld+"/") }) {
+		return err
+	}
+	return refusal(failure.Code, secretHint+", and a command can then read it", "%s; it was withheld from the copy as a credential", failure.Message)
 }
 
 // shortenInWorkspace is shorten for a job in the workspace. The first such result says what the workspace's copy lacks.

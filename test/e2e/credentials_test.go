@@ -211,6 +211,26 @@ func TestGitNeverSeesAWithheldOrExcludedFileAsDeleted(t *testing.T) {
 	p.storeIsClean()
 }
 
+func TestATokenInAnEditThatIsHiddenFromGitIsWithheld(t *testing.T) {
+	t.Parallel()
+	p := newProject(t, `put skipped.py A=1; put assumed.yaml 'a: 1'; put harmless 1; fixture same.pem; commit
+		git update-index --skip-worktree skipped.py harmless same.pem; git update-index --assume-unchanged assumed.yaml
+		put skipped.py "api_key = '$T'"; put assumed.yaml "token: $T"; put harmless 2; put src/.env.d.ts 'export {}'; git add src; put .env.dist A=; sleep 0.1`)
+	for _, tree := range []string{"a new tree", "a known tree"} {
+		equal(t, tree, p.exec(listFiles+"; git ls-files -d").stdout, ".env.dist harmless same.pem src/.env.d.ts\n")
+	}
+	p.storeIsClean()
+}
+
+func TestMCPSaysWhyAWithheldFileCannotBeRead(t *testing.T) {
+	t.Parallel()
+	p := newProject(t, `put .env "A=$T"; key deploy`)
+	for path, want := range map[string]bool{".env": true, "./deploy": true, "absent": false} {
+		answer := pipeToMCP(t, p.dir, toolCall("workspace_read", `{"path":"`+path+`"}`), append(p.flags, "--from", ".")...)
+		equal(t, "a note on "+path, strings.Contains(answer, "--allow-secret"), want)
+	}
+}
+
 func TestAnEditToATrackedSecretPathIsApplied(t *testing.T) {
 	t.Parallel()
 	p := newProject(t, "put .env.test A=1; commit")

@@ -76,18 +76,18 @@ func (l *Log) Append(e rpc.AuditEntry) error {
 // bound masks an entry's credentials, and cuts it to size.
 func bound(e *rpc.AuditEntry) {
 	e.JobID, e.Workspace = rpc.JobID(fault.Clip(string(e.JobID))), rpc.WorkspaceID(fault.Clip(string(e.Workspace)))
-	e.Subject, e.Message = fault.Clip(mask("", e.Subject)), mask("", e.Message)
+	e.Subject, e.Message = fault.Clip(mask(nil, e.Subject)), mask(nil, e.Message)
 	if len(e.Trace) > 0 {
-		e.Trace = []byte(mask("", string(e.Trace)))
+		e.Trace = []byte(mask(nil, string(e.Trace)))
 		if len(e.Trace) > maxTrace || !json.Valid(e.Trace) || len(inert.JSON(e.Trace)) > maxTrace {
 			e.Trace, e.Truncated = nil, true
 		}
 	}
-	whole, room, before := e.Command, maxCommand, ""
+	whole, room := e.Command, maxCommand
 	e.Command = nil
 	for _, given := range whole {
-		arg := mask(before, given)
-		before, e.Truncated = given, e.Truncated || len(given) > maxMasked
+		arg := mask(e.Command, given)
+		e.Truncated = e.Truncated || len(given) > maxMasked
 		for i, r := range arg + " " {
 			if room -= weight(r); room < 0 {
 				e.Command, e.Truncated = append(e.Command, arg[:i]), true
@@ -99,11 +99,11 @@ func bound(e *rpc.AuditEntry) {
 }
 
 // mask takes a bounded time. Of a long text it drops the end, where the cut may have left half of a credential.
-func mask(before, text string) string {
+func mask(earlier []string, text string) string {
 	if len(text) <= maxMasked {
-		return credential.MaskArgument(before, text)
+		return credential.MaskArgument(earlier, text)
 	}
-	shown := credential.MaskArgument(before, text[:maxMasked])
+	shown := credential.MaskArgument(earlier, text[:maxMasked])
 	return shown[:max(len(shown)-maxCommand, 0)]
 }
 

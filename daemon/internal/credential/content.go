@@ -13,27 +13,25 @@ type findings struct {
 	// setting is the evidence of the passwords in URLs, and of the values of settings such as "password".
 	setting Evidence
 	opaque  bool // a variable of any name whose value is long and random
+	// generated is a generated value in the place of a credential, in a text of any kind.
+	generated bool
 }
 
-func (f findings) any() bool { return f.key || f.token || f.setting != None }
+func (f findings) any() bool { return f.key || f.token || f.generated || f.setting != None }
 
 // search runs over every new file of a snapshot, so it gives a regular expression only what a fast scan has picked out.
 func search(text []byte, n *name) findings {
-	found := findings{key: hasPrivateKey(text), token: hasToken(text)}
+	found := findings{
+		key: hasPrivateKey(text) || hasEncodedKey(text), token: hasToken(text) || hasWebhook(text) || isCookieJar(text),
+		generated: hasGeneratedSecret(text),
+	}
 	if n.settings || !n.source {
 		found.setting = urlPasswords(text)
 	}
-	found.token = found.token || isCookieJar(text)
 	if n.settings {
 		found.settings(text, n)
 	}
 	return found
-}
-
-// isCookieJar recognises the file in which curl and wget keep sessions, once it has any.
-func isCookieJar(text []byte) bool {
-	text = bytes.TrimSpace(text)
-	return (bytes.HasPrefix(text, []byte("# Netscape HTTP Cookie File")) || bytes.HasPrefix(text, []byte("# HTTP Cookie File"))) && bytes.IndexByte(text, '\t') >= 0
 }
 
 // keyBody matches from the end of "PRIVATE KEY" to the start of the key's data. Between them
@@ -86,27 +84,11 @@ func byteSet(members string) (has [256]bool) {
 	return has
 }
 
-// hasToken looks at long words only. It finds them from their ends, and so passes over most bytes.
 func hasToken(text []byte) bool {
-	for start := 0; start+minToken <= len(text); {
-		end := start + minToken
-		i := end
-		for i > start && isWordByte[text[i-1]] {
-			i--
-		}
-		if i > start {
-			start = i
-			continue
-		}
-		for end < len(text) && isWordByte[text[end]] {
-			end++
-		}
-		if word := text[start:end]; tokenStarts[string(word[:3])] && knownToken.Match(word) && !madeUp.Match(word) {
-			return true
-		}
-		start = end
-	}
-	return false
+	return longWords(text, &isWordByte, minToken, func(start, end int) bool {
+		word := text[start:end]
+		return tokenStarts[string(word[:3])] && knownToken.Match(word) && !madeUp.Match(word)
+	})
 }
 
 // urlPasswords returns the evidence of the passwords in a text's URLs.

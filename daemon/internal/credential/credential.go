@@ -12,7 +12,7 @@ import (
 )
 
 // Rules names this version of the rules. It must change with them, since evidence is cached.
-const Rules = "3"
+const Rules = "4"
 
 // Evidence says how surely a file is a credential. Each level is withheld wherever a lower one is.
 type Evidence uint8
@@ -35,13 +35,18 @@ const (
 func (e Evidence) Withholds(git gitrepo.Status, edited bool) bool {
 	switch {
 	case git.Tracked:
-		return e == SecretPath && edited
+		return edited && e.MustMatchIndex(git)
 	case git.Ignored:
 		return e >= Weak
 	case git.Versioned:
 		return e >= Fixture
 	}
 	return e >= Strong
+}
+
+// MustMatchIndex reports whether a file comes only if it is as git has it. People hide the edits of a file from git to keep a credential in it.
+func (e Evidence) MustMatchIndex(git gitrepo.Status) bool {
+	return git.Tracked && (e == SecretPath || git.EditsHidden && e >= Fixture)
 }
 
 // OfPrivateFile returns what the evidence comes to for a file that only its owner may read.
@@ -63,16 +68,19 @@ func Examine(path string, content []byte) Evidence {
 	}
 	text := asText(content)
 	found := search(text, &n)
+	found.key = found.key || isDERKey(content)
 	lone := n.class == suggestive && !n.source && isOneValue(text)
 	switch {
 	case n.class >= wellKnown && found.any(), lone && !n.test:
 		return SecretPath
-	case found.token && !n.test:
+	case found.token && !n.test, found.generated && !n.test && !n.template:
 		return Strong
 	case found.token, lone, found.key && (n.source || n.test), found.setting == Strong && n.test:
 		return Fixture
 	case found.key, found.opaque, !n.source && isSecretGitConfig(text), found.setting == Strong && !n.template:
 		return Strong
+	case found.generated:
+		return Fixture
 	case found.setting != None && !n.template:
 		return Weak
 	}
@@ -98,8 +106,14 @@ func asText(content []byte) []byte {
 			break
 		}
 	}
+	if bytes.HasPrefix(content, []byte("b0VIM ")) {
+		content = swappedText(content)
+	}
 	if IsBinary(content) {
 		return nil
+	}
+	if noBreakSpace := []byte("\u00a0"); bytes.Contains(content, noBreakSpace) { // as pasted from a web page
+		return bytes.ReplaceAll(content, noBreakSpace, []byte(" "))
 	}
 	return content
 }

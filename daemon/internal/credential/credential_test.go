@@ -1,7 +1,15 @@
 package credential
 
 import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rsa"
+	"crypto/x509"
+	"encoding/base64"
 	"encoding/json"
+	"errors"
+	"fmt"
+	"math/rand/v2"
 	"strings"
 	"testing"
 
@@ -115,6 +123,28 @@ var credentials = map[string]string{
 	"urls.txt":                       "postgres://app:‹p›@db.example.invalid/app\n",
 	"secrets/db":                     "‹p›\n",
 	"token.txt":                      "‹v›\n",
+	"try.py":                         "api_key = \"‹v›\"\n",
+	"typed.py":                       "API_KEY: str = '‹v›'\n",
+	"default.py":                     "k = os.getenv('API_KEY', '‹v›')\n",
+	"index.py":                       "os.environ[\"API_KEY\"] = \"‹v›\"\n",
+	"dsn.py":                         "connect('postgres://app:‹v›@db.example.invalid/app')\n",
+	"try.js":                         "fetch(u, {headers: {Authorization: `Bearer ‹v›`}})\n",
+	"try.go":                         "apiKey := \"‹v›\"\n",
+	"set.go":                         "os.Setenv(\"X_TOKEN\", \"‹v›\")\n",
+	"dsn.go":                         "sql.Open(\"mysql\", \"app:‹v›@tcp(db)/app\")\n",
+	"try.rs":                         "const API_KEY: &str = \"‹v›\";\n",
+	"try.c":                          "#define API_KEY \"‹v›\"\n",
+	"db.php":                         "<?php define('DB_PASSWORD', '‹v›');\n",
+	"try.ipynb":                      `{"cells": [{"source": ["api_key = \"‹v›\"\n"]}]}`,
+	"call.sh":                        "curl -u admin:‹v› https://example.invalid\n",
+	"try.fish":                       "set -x API_TOKEN ‹v›\n",
+	"notify.py":                      "post('https://hooks.slack" + ".com/services/T01/B02/‹v›')\n",
+	"tls.txt":                        base64.StdEncoding.EncodeToString([]byte(key)),
+	"playwright/.auth/user.json":     `{"cookies": [{"name": "id", "value": "1", "httpOnly": true}], "origins": []}`,
+	"state.json":                     `{"cookies": [], "origins": [{"localStorage": [{"name": "id", "value": "1"}]}]}`,
+	"letters.yaml":                   "password: xbcEuobelDoCTeMU\n",
+	"pasted.ini":                     "password\u00a0=\u00a0‹p›\n",
+	".master.key.swp":                "",
 	".env~":                          "",
 	"#.env#":                         "",
 	".pgpass.bak":                    "",
@@ -135,8 +165,15 @@ var ordinaryFiles = map[string]string{
 	".mcp.json":           `{"mcpServers":{"a":{"env":{"API_KEY":"${API_KEY}","TOKEN":"<your token>"}}}}`,
 	".env.example":        "SECRET_KEY=‹p›\n",
 	"sample.env":          "PASSWORD=‹p›\n",
-	"auth.py":             "def check(password, token):\n    secret = \"‹v›\"\n    return password == token\n",
+	"auth.py":             "def check(password, token):\n    secret = \"‹p›\"\n    return password == token\n",
 	"settings.py":         "SECRET_KEY = os.environ['SECRET_KEY']\nPASSWORD = password\nTOKEN = read_token()\n",
+	"names.go":            "token = x509SigningToken\nsecret := \"AWSSecretAccessKey\"\nkinds := []string{\"token\", \"‹v›\"}\n",
+	"flags.js":            "exports.NO_AUTH = exports.SOCKS5_CUSTOM_AUTH_END\n",
+	"calls.md":            "update --lock-token ‹v›\narn:aws:secretsmanager:a:1:secret:‹v›\n",
+	"names.yaml":          "a: sha256WithRSAEncryption\ntokenizer: ‹v›\n",
+	".env.dist":           "PASSWORD=changeme\n",
+	".env.schema":         "PASSWORD=\n",
+	"src/.env.d.ts":       "interface Env { API_TOKEN: string }\n",
 	"secrets.py":          "import os\n",
 	"token.go":            "package token\n",
 	"pem.go":              "const header = \"-----BEGIN RSA PRIVATE" + " KEY-----\"\nvar aVeryLongIdentifierThatFollowsIt = 1\n",
@@ -222,6 +259,10 @@ func TestGitSettlesWhatIsInDoubt(t *testing.T) {
 		{"tls.c", "char *key = \"" + strings.ReplaceAll(key, "\n", "\\n\"\n\t\"") + "\";\n", Fixture},
 		{"testdata/server.pem", "‹key›", Fixture},
 		{"scan.test.js", "scan('gh" + "p_‹v›')\n", Fixture},
+		{"api_test.go", "token := \"‹v›\"\n", Fixture},
+		{".env.dist", "API_TOKEN=‹v›\n", Fixture},
+		{".npmrc.swp", "b0VIM 9.0\x00\x00a=1\x00_authToken=‹v›\x00", SecretPath},
+		{".deploy.swp", "b0VIM 9.0\x00\x00‹v›\x00-----BEGIN EC PRIVATE" + " KEY-----\x00", Strong},
 		{"server.pem", "‹key›", Strong},
 		{".env.example", "KEY=gh" + "p_‹v›\n", Strong},
 		{".npmrc", "_authToken=‹v›\n", SecretPath},
@@ -230,6 +271,45 @@ func TestGitSettlesWhatIsInDoubt(t *testing.T) {
 	} {
 		if got := Examine(c.path, []byte(fill(c.text))); got != c.want || ByName(c.path) > got {
 			t.Errorf("%s has evidence %d, and %d by its name; want %d", c.path, got, ByName(c.path), c.want)
+		}
+	}
+}
+
+func TestPrivateKeysInDERAreWithheld(t *testing.T) {
+	rsaKey, err1 := rsa.GenerateKey(nil, 1024)
+	ecKey, err2 := ecdsa.GenerateKey(elliptic.P256(), nil)
+	sec1, err3 := x509.MarshalECPrivateKey(ecKey)
+	pkcs8, err4 := x509.MarshalPKCS8PrivateKey(rsaKey)
+	public, err5 := x509.MarshalPKIXPublicKey(&rsaKey.PublicKey)
+	if err := errors.Join(err1, err2, err3, err4, err5); err != nil {
+		t.Fatal(err)
+	}
+	for der, want := range map[string]Evidence{string(x509.MarshalPKCS1PrivateKey(rsaKey)): Strong, string(sec1): Strong, string(pkcs8): Strong, string(public): None} {
+		if Examine("a.der", []byte(der)) != want || Examine("a.txt", base64.StdEncoding.AppendEncode(nil, []byte(der))) != want {
+			t.Errorf("%.16x lacks the evidence %d", der, want)
+		}
+	}
+}
+
+func TestHardlyAnyRandomPasswordIsMissed(t *testing.T) {
+	const alphabet, tries = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789", 2000
+	random := rand.New(rand.NewPCG(1, 1))
+	for _, c := range []struct {
+		path         string
+		length, most int
+	}{{"a.yaml", 12, 20}, {"a.yaml", 16, 10}, {"a.py", 12, 100}, {"a.py", 16, 40}, {"a.py", 32, 4}} {
+		missed := 0
+		for range tries {
+			password := make([]byte, c.length)
+			for i := range password {
+				password[i] = alphabet[random.IntN(len(alphabet))]
+			}
+			if Examine(c.path, fmt.Appendf(nil, "password: %q\n", password)) < Strong {
+				missed++
+			}
+		}
+		if t.Log(c, missed); missed > c.most {
+			t.Errorf("in %s, %d of %d passwords of %d characters are missed", c.path, missed, tries, c.length)
 		}
 	}
 }

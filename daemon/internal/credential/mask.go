@@ -2,6 +2,7 @@ package credential
 
 import (
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"unicode"
@@ -15,7 +16,7 @@ const (
 )
 
 // maskRules are compiled at their first use, which for most jobs never comes.
-var maskRules = sync.OnceValue(func() (r struct{ user, key, jwt, lead, likelyKey, digits *regexp.Regexp }) {
+var maskRules = sync.OnceValue(func() (r struct{ user, key, jwt, lead, likelyKey, digits, option *regexp.Regexp }) {
 	// user stops where a string of JSON ends, or it would reach to the "@" of a later field.
 	r.user = regexp.MustCompile(`://(?:[^/\s"]|"[^/\s,:\]}])+"?@`)
 	r.key = regexp.MustCompile(`(BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)? ?-{4,5})(?:[\w\s+/=\\:,]|-\w){20,}`)
@@ -24,6 +25,9 @@ var maskRules = sync.OnceValue(func() (r struct{ user, key, jwt, lead, likelyKey
 	r.lead = regexp.MustCompile(`^(?:\\?["'])?( ?=| ?: ?| )(?: ?\\?(["']))?(?i:(?:bearer|basic|token) )?`)
 	// likelyKey matches a name whose value is a credential if it is long and random.
 	r.likelyKey = regexp.MustCompile(`(?i)(?:key|sig|signature|code|jwt|session|sid|cookie)$`)
+	// option matches the password of a program that takes it after a short option. Its groups are what comes before, and the value.
+	r.option = regexp.MustCompile(`(\b(?:(?:mysql|mariadb)[^;|&\n]*? ["']?-p|sshpass -p ?|(?:docker|podman) login[^;|&\n]*? -p ?|redis-cli[^;|&\n]*? -a ))` +
+		`('[^'\s]+'|"[^"$\s]+"|[^\s;|&'"$][^\s;|&'"]*)`)
 	r.digits = regexp.MustCompile(`\d+`)
 	return r
 })
@@ -37,6 +41,12 @@ func Mask(text string) string {
 	}
 	if strings.Contains(text, "PRIVATE KEY") {
 		text = maskRules().key.ReplaceAllString(text, "${1}"+masked)
+	}
+	if strings.Contains(text, "hooks") {
+		text = webhook.ReplaceAllString(text, "${1}"+masked)
+	}
+	if takesPassword(text) {
+		text = maskRules().option.ReplaceAllString(text, "${1}"+masked)
 	}
 	var shown strings.Builder
 	copied, judged := 0, 0
@@ -64,8 +74,28 @@ func Mask(text string) string {
 	return shown.String() + text[copied:]
 }
 
-// MaskArgument is Mask for an argument of a command, which may be the value of the one before it.
-func MaskArgument(before, arg string) string {
+// takesPassword reports whether a text may name a program that takes a password after a short option.
+func takesPassword(text string) bool {
+	return slices.ContainsFunc([]string{"mysql", "mariadb", "sshpass", " login", "redis-cli"}, func(name string) bool { return strings.Contains(text, name) })
+}
+
+// MaskArgument is Mask for an argument of a command, whose meaning may depend on the earlier ones.
+func MaskArgument(earlier []string, arg string) string {
+	if len(earlier) == 0 {
+		return Mask(arg)
+	}
+	before := earlier[len(earlier)-1]
+	if strings.HasPrefix(arg, "-p") || before == "-p" || before == "-a" {
+		// A word stands in for the value, which may hold what would end it in a shell.
+		option := ""
+		if strings.HasPrefix(arg, "-p") {
+			option = "-p"
+		}
+		command := strings.Join(earlier, " ") + " " + option
+		if arg != option && takesPassword(command) && strings.HasSuffix(maskRules().option.ReplaceAllString(command+"word", "${1}"+masked), masked) {
+			return option + masked
+		}
+	}
 	if strings.HasPrefix(before, "-") {
 		if shown, ok := strings.CutPrefix(Mask(before+" "+arg), before+" "); ok {
 			return shown
@@ -85,7 +115,10 @@ func MaskVariable(name, value string) string {
 // LooksMasked reports whether a variable's value is one that MaskVariable has taken something out of.
 func LooksMasked(name, value string) bool {
 	const anySecret = "a1b2c3d4e5f6a7b8"
-	return value == masked || strings.Contains(value, masked) && MaskVariable(name, strings.ReplaceAll(value, masked, anySecret)) == value
+	isMaskOf := func(secret string) bool {
+		return MaskVariable(name, strings.ReplaceAll(value, masked, secret)) == value
+	}
+	return value == masked || strings.Contains(value, masked) && (isMaskOf(anySecret) || isMaskOf("1/"+anySecret)) // a webhook's is a path
 }
 
 func isToken(word string) bool {

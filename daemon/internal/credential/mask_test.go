@@ -37,6 +37,9 @@ func TestMaskHidesCredentialsAndNothingElse(t *testing.T) {
 		`the token: must be given; git push --no-auth origin; echo password please`,
 		`{"origin":"https://h.test","user":"me@h.test","hosts":["https://h.test"],"by":"a@b"}`,
 		`git clone https://«me:"p4ss"»@h.test/r`,
+		`mysql -u root -p«hunter» -P3306 db && mysqldump -p«'a;b'» db; mkdir -pv a; mysql -p db; mysql -p"$P"; mysql -p$P --port=1`,
+		`sshpass -p «hunter» ssh -p 22 h; docker login -u me -p «hunter»; redis-cli -h h -a «hunter» ping`,
+		`curl https://hooks.slack` + `.com/services/«T01/B02/q7Zr8mKdq7Zr8mKdq7Zr8mKd» https://discord` + `.com/api/webhooks/«1234/q7Zr8mKd-q7Zr8mKd_q7Zr»`,
 		`token=`, `--token`, `é=é`, ``,
 	} {
 		given, want := givenAndShown(sample)
@@ -48,8 +51,19 @@ func TestMaskHidesCredentialsAndNothingElse(t *testing.T) {
 
 func TestAnArgumentIsMaskedByTheOptionBeforeIt(t *testing.T) {
 	for before, want := range map[string]string{"--token": masked, "--branch": "abc123def456", "token": "abc123def456", "--token=x1y2z3w4": "abc123def456"} {
-		if got := MaskArgument(before, "abc123def456"); got != want {
+		if got := MaskArgument([]string{before}, "abc123def456"); got != want {
 			t.Errorf("after %s: got %s, want %s", before, got, want)
+		}
+	}
+}
+
+func TestAShortOptionIsMaskedByItsProgram(t *testing.T) {
+	for _, sample := range []string{"/bin/mysql -u root -p«a;b»", "sshpass -p «hunter»", "sshpass -p x ssh -p 22", "mysql -p db", "gcc -pthread"} {
+		given, want := givenAndShown(sample)
+		args := strings.Fields(given)
+		last := len(args) - 1
+		if got := MaskArgument(args[:last], args[last]); got != strings.Fields(want)[last] {
+			t.Errorf("%s: got %s", given, got)
 		}
 	}
 }
@@ -58,6 +72,7 @@ func TestAMaskedVariableIsKnownAgain(t *testing.T) {
 	for name, sample := range map[string]string{ //nolint:gosec // the values are made up
 		"NPM_TOKEN": "«abc123def456»", "PASSPHRASE": "«two words; and more»", "GH": "«" + githubToken + "»", "ANYTHING": "«Zx81Qm4TbW9cLp2VnR7yKd3H»",
 		"DATABASE_URL": "postgres://«u:pw»@db/x?sslmode=require", "HOOK": "https://h.test/?token=«abc123def456»",
+		"SLACK":  "https://hooks.slack" + ".com/services/«T01/B02/q7Zr8mKdq7Zr8mKdq7Zr8mKd»",
 		"COLOUR": "blue", "BANNER": "*** hello ***", "GOOGLE_APPLICATION_CREDENTIALS": "/etc/keys/service1.json", "TOKEN": "",
 	} {
 		given, want := givenAndShown(sample)

@@ -89,7 +89,7 @@ var (
 
 	manSection = regexp.MustCompile(`^man\d$`)
 	// backupSuffix is what editors, tools and people add to the name of a copy.
-	backupSuffix = regexp.MustCompile(`(~|#|[._-](bak|bkp|backup|old|orig|save|copy|tmp|sw[op]|\d[\d_-]*)| copy( \d+)?| ?\(\d+\))$`)
+	backupSuffix = regexp.MustCompile(`(~|#|[._-](bak|bkp|backup|old|orig|save|copy|tmp|sw[m-p]|kate-swp|\d[\d_-]*)| copy( \d+)?| ?\(\d+\))$`)
 )
 
 // A name is what a path tells about a file.
@@ -119,7 +119,22 @@ func (n *name) evidence() Evidence {
 	return None
 }
 
+// swapFile matches the name of an editor's swap file. Vim adds a dot in front, unless the name has one.
+var swapFile = regexp.MustCompile(`^\.(.+)\.(?:sw[m-p]|kate-swp)$`)
+
 func nameOf(file string) name {
+	n := ownName(file)
+	if dir, base := fstree.Split(file); strings.HasPrefix(base, ".") {
+		if match := swapFile.FindStringSubmatch(base); match != nil {
+			if original := ownName(fstree.Join(dir, match[1])); original.class > n.class {
+				return original
+			}
+		}
+	}
+	return n
+}
+
+func ownName(file string) name {
 	dir, base := fstree.Split(strings.ToLower(file))
 	_, parent := fstree.Split(dir)
 	if !sourceExtensions[path.Ext(base)] {

@@ -13,7 +13,8 @@ var (
 	secretKey = regexp.MustCompile(`(?:passw(?:or)?d|passphrase|mnemonic|secret|token|credentials?|authorization|extraheader|(?:^|[^a-z])(?:pass|pwd|pat|auth|authident)|` +
 		`(?:api|app|secret|access|private|preshared|account|master|auth|admin|client|encryption|signing|license|role|subscription)[_.-]?key(?:[_-]?(?:base|data))?)$`)
 	// publicKey matches those among them whose values grant nothing.
-	publicKey = regexp.MustCompile(`(?:page|next|continuation|sync|publickey|csrf|cancel|[beu][on][sk]|pad|sep|cls|mask)[_.-]?token$|(?:existing|pull|tls)[_.-]?secret$`)
+	publicKey = regexp.MustCompile(`(?:page|next|continuation|sync|publickey|csrf|cancel|[beu][on][sk]|pad|sep|cls|mask)[_.-]?token$|` +
+		`(?:(?:lock|change|request|idempotency|creation|update|action|starting)[_.-]?|client-?)token$|(?:existing|pull|tls)[_.-]?secret$`)
 	// keyEndings are the last three letters of what secretKey matches.
 	keyEndings = set(`ord swd ase ret ken ial als ion der ass pwd pat uth ent key ata nic`)
 
@@ -40,7 +41,7 @@ func IsCommon(value string) bool { return commonValues[strings.ToLower(value)] }
 // IsToken reports whether a variable is strong evidence.
 func IsToken(name, value string) bool {
 	text := []byte(value)
-	return hasToken(text) || hasPrivateKey(text) || urlPasswords(text) == Strong || isSecretKey([]byte(name)) && weigh(value) == Strong
+	return hasToken(text) || hasWebhook(text) || hasPrivateKey(text) || urlPasswords(text) == Strong || isSecretKey([]byte(name)) && weigh(value) == Strong
 }
 
 // weigh returns the evidence of a value that stands where a credential would.
@@ -64,7 +65,8 @@ func isRandom(value string) bool {
 	if strings.ContainsFunc(value, func(r rune) bool { return r <= ' ' || r >= utf8.RuneSelf }) || phrase.MatchString(value) {
 		return false
 	}
-	return strings.ContainsFunc(value, unicode.IsLetter) && (len(value) >= 7 && strings.ContainsFunc(value, unicode.IsDigit) || len(value) >= 24)
+	return strings.ContainsFunc(value, unicode.IsLetter) &&
+		(len(value) >= 7 && strings.ContainsFunc(value, unicode.IsDigit) || len(value) >= 24 || len(value) >= 10 && randomness(value) > 0)
 }
 
 // isOneValue reports whether a text is a password and no more.

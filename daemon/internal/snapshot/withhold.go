@@ -101,7 +101,7 @@ func (s *suspect) needsGit() bool {
 
 // mustMatchIndex reports whether the file comes only if it is as git has it.
 func (s *suspect) mustMatchIndex() bool {
-	return s.git != nil && s.git.Tracked && s.evidence == credential.SecretPath
+	return s.git != nil && s.evidence.MustMatchIndex(*s.git)
 }
 
 // staysOut judges a file whose status in git is known, if that matters.
