@@ -215,6 +215,7 @@ func nothingApplied(cause error) error { return fmt.Errorf("nothing was applied:
 func (s *session) prepare(b *batch) (*journal, error) {
 	j := &journal{Dir: s.dir, Origin: b.origin, Digest: digestOf(b.changes), Snapshot: b.snapshot, Staging: fstree.StagingPrefix + rand.Text()[:8], Result: b.result}
 	j.Result.Dir, j.Result.Origin = s.dir, b.origin
+	j.RunIn, _ = realPath("") // A current directory that has been deleted is none to undo from.
 	if b.advance != nil {
 		j.Baseline = b.changes
 	}

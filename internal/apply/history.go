@@ -24,6 +24,8 @@ import (
 type journal struct {
 	Dir    string
 	Origin Origin
+	// RunIn is the current directory of the command, from which an undo finds the apply too.
+	RunIn string
 	// Digest identifies the changes that are applied. Snapshot identifies the state of the job or workspace that they come from.
 	Digest, Snapshot string
 	Staging          string

@@ -14,8 +14,8 @@ import (
 
 // UndoOptions say which apply to undo.
 type UndoOptions struct {
-	// Dir is the directory, or lies in it. If Dir is empty, the undo takes the latest apply in or above
-	// the current directory, or beneath it in the same repository.
+	// Dir is the directory, or lies in it. If Dir is empty, the undo takes the latest apply that was run from
+	// the current directory, or that wrote into it, above it, or beneath it in the same repository.
 	Dir string
 	// Job or Workspace, if set, must be the origin of that apply.
 	Job       rpc.JobID
@@ -122,7 +122,7 @@ func (o *UndoOptions) findDir() (string, error) {
 		case err != nil:
 			return "", err
 		case j == nil, !o.accepts(j.Origin):
-		case isNamed, j.Dir == start, fstree.Beneath(start, j.Dir), isPart(j.Dir):
+		case isNamed, j.RunIn == start, j.Dir == start, fstree.Beneath(start, j.Dir), isPart(j.Dir):
 			return j.Dir, nil
 		case elsewhere == "" && state != undone:
 			elsewhere = j.Dir
