@@ -8,6 +8,7 @@ import (
 	"iter"
 	"slices"
 	"strings"
+	"unsafe"
 
 	"github.com/agent-runner/agent-runner/internal/wire"
 )
@@ -92,8 +93,14 @@ func ReceiveEntries(conn *wire.Conn, most, textBytes int) ([]Entry, error) {
 		if bytes > textBytes+most*fixedSize {
 			return nil, ErrTooMany
 		}
+		had := len(entries)
 		if entries, err = borrowAll(entries, slices.Clone(f.Payload), count); err != nil {
 			return nil, fmt.Errorf("%w: %w", wire.ErrProtocol, err)
+		}
+		for i := had; i < len(entries); i++ {
+			if a := entries[i].Attributes; a != nil { // These take more memory than their encoding does.
+				bytes += cap(a.Extended) * int(unsafe.Sizeof(Xattr{}))
+			}
 		}
 	}
 	return entries, nil
