@@ -5,7 +5,6 @@ import (
 	"errors"
 	"net"
 	"os"
-	"strconv"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -81,7 +80,7 @@ func (c *Client) OpenVolume(ctx context.Context, id VolumeID) (*Volume, error) {
 	if err != nil {
 		return nil, err
 	}
-	root, err := os.Open("/proc/self/fd/" + strconv.Itoa(int(mount.Fd())))
+	root, err := os.Open(sys.PathOf(int(mount.Fd())))
 	if err != nil {
 		mount.Close()
 		l.conn.Close()

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/writeback"
 )
 
@@ -122,7 +123,7 @@ func (fs *loopFS) mount() (*os.File, error) {
 }
 
 // path leads this process to the file system's root.
-func (fs *loopFS) path() string { return "/proc/self/fd/" + strconv.Itoa(int(fs.root.Fd())) }
+func (fs *loopFS) path() string { return sys.PathOf(int(fs.root.Fd())) }
 
 func (fs *loopFS) close() {
 	fs.writes.Close()

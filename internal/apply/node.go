@@ -109,9 +109,6 @@ func hashOf(content string) string { return fmt.Sprintf("%x", sha256.Sum256([]by
 // A tree is the directory that an apply writes into.
 type tree struct{ *fstree.Root }
 
-// procPath names an open descriptor, for the system calls that refuse one of O_PATH.
-func procPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
-
 // with calls use with an O_PATH descriptor of path itself.
 func (t tree) with(path string, use func(fd int) error) error {
 	fd, err := t.OpenAt(path, unix.O_PATH|unix.O_NOFOLLOW, 0)
@@ -132,7 +129,7 @@ func (t tree) look(path string) (n node, _ error) {
 		n = node{Kind: rpc.KindSpecial, Mode: st.Mode &^ unix.S_IFMT, Owner: &owner{UID: int(st.Uid), GID: int(st.Gid)}}
 		switch st.Mode & unix.S_IFMT {
 		case unix.S_IFDIR:
-			n.Kind, n.Owner.Attributes = rpc.KindDirectory, attributesOf(procPath(fd))
+			n.Kind, n.Owner.Attributes = rpc.KindDirectory, attributesOf(sys.PathOf(fd))
 		case unix.S_IFLNK:
 			e, err := t.Stat(path)
 			n.Kind, n.Mode, n.SHA256, n.Size = rpc.KindSymlink, 0, hashOf(e.Target), int64(len(e.Target))
@@ -142,7 +139,7 @@ func (t tree) look(path string) (n node, _ error) {
 				n.Inode = inode{st.Dev, st.Ino}
 			}
 			hash, err := t.HashFile(path)
-			n.Kind, n.SHA256, n.Size, n.Owner.Attributes = rpc.KindFile, hash.String(), st.Size, attributesOf(procPath(fd))
+			n.Kind, n.SHA256, n.Size, n.Owner.Attributes = rpc.KindFile, hash.String(), st.Size, attributesOf(sys.PathOf(fd))
 			return err
 		}
 		return nil
@@ -175,7 +172,7 @@ func (t tree) copyTo(w io.Writer, path string) error {
 // walk visits all that the user may list beneath dir. It enters the directories for which visit says so.
 func (t tree) walk(dir string, visit func(n *fstree.Node) (enter bool)) error {
 	return t.with(dir, func(fd int) error {
-		root, err := fstree.OpenRoot(procPath(fd))
+		root, err := fstree.OpenRoot(sys.PathOf(fd))
 		if err != nil {
 			return err
 		}
@@ -248,10 +245,10 @@ func attributesOf(path string) map[string][]byte {
 // give hands the open node to the owner, as far as the user may and the file system can.
 func (o *owner) give(fd int) {
 	for _, name := range aclAttributes {
-		_ = sys.Removexattr(procPath(fd), name) // inherited from the directory
+		_ = sys.Removexattr(sys.PathOf(fd), name) // inherited from the directory
 	}
 	for name, value := range o.Attributes {
-		_ = sys.Setxattr(procPath(fd), name, value, 0)
+		_ = sys.Setxattr(sys.PathOf(fd), name, value, 0)
 	}
 	o.chown(fd)
 }

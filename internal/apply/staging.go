@@ -119,12 +119,12 @@ func (t *transition) makeStaging(dir string) error {
 			return err
 		}
 	}
-	return t.with(dir, func(fd int) error { return os.WriteFile(procPath(fd)+"/.gitignore", []byte("*\n"), 0o600) })
+	return t.with(dir, func(fd int) error { return os.WriteFile(sys.PathOf(fd)+"/.gitignore", []byte("*\n"), 0o600) })
 }
 
 func (t tree) link(fd int, path string) error {
 	return t.inParent(path, func(parent int, name string) error {
-		return sys.Linkat(unix.AT_FDCWD, procPath(fd), parent, name, unix.AT_SYMLINK_FOLLOW)
+		return sys.Linkat(unix.AT_FDCWD, sys.PathOf(fd), parent, name, unix.AT_SYMLINK_FOLLOW)
 	})
 }
 

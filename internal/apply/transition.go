@@ -249,7 +249,7 @@ func (t *transition) closeDirectory(i int, s *step) error {
 	return t.with(s.Path, func(fd int) error {
 		beforeWrite()
 		s.To.Owner.give(fd)
-		return sys.Chmod(procPath(fd), s.To.Mode)
+		return sys.Chmod(sys.PathOf(fd), s.To.Mode)
 	})
 }
 
@@ -261,7 +261,7 @@ func (t tree) chmod(path string, mode uint32) error {
 			return err
 		}
 		beforeWrite()
-		return sys.Chmod(procPath(fd), st.Mode&^(unix.S_IFMT|permissions)|mode&permissions)
+		return sys.Chmod(sys.PathOf(fd), st.Mode&^(unix.S_IFMT|permissions)|mode&permissions)
 	})
 }
 

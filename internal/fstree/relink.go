@@ -57,7 +57,7 @@ func (r *Root) Relink(fd int, paths []string, prefix string) error {
 		p := placer{root: r, fd: -1}
 		defer p.leave()
 		err := p.withDrafts(paths, prefix, func(dir int, draft, _ string) error {
-			return sys.Linkat(unix.AT_FDCWD, procPath(fd), dir, draft, unix.AT_SYMLINK_FOLLOW)
+			return sys.Linkat(unix.AT_FDCWD, sys.PathOf(fd), dir, draft, unix.AT_SYMLINK_FOLLOW)
 		})
 		if err == nil {
 			err = p.withDrafts(paths, prefix, func(dir int, draft, name string) error { return sys.Renameat(dir, draft, dir, name) })

@@ -3,7 +3,6 @@ package fstree
 import (
 	"errors"
 	"io/fs"
-	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -111,13 +110,11 @@ func kindOf(st *unix.Stat_t) Kind {
 
 func modeOf(st *unix.Stat_t) Mode { return Mode(st.Mode & 0o7777) }
 
-func procPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
-
 // chmod takes an O_PATH descriptor too, which fchmod does not.
 func chmod(fd int, mode Mode) error {
 	err := sys.Fchmod(fd, uint32(mode))
 	if errors.Is(err, unix.EBADF) {
-		err = sys.Chmod(procPath(fd), uint32(mode))
+		err = sys.Chmod(sys.PathOf(fd), uint32(mode))
 	}
 	if errors.Is(err, unix.ENOENT) { // Without /proc, it takes Linux 6.6.
 		err = sys.Fchmodat(fd, "", uint32(mode), unix.AT_EMPTY_PATH)

@@ -22,7 +22,7 @@ func OpenIf(path string, judge func(actual string) error) (*Root, error) {
 		return nil, fmt.Errorf("open %s: %w", path, err)
 	}
 	defer unix.Close(fd)
-	opened := procPath(fd)
+	opened := sys.PathOf(fd)
 	actual, err := os.Readlink(opened)
 	if err == nil {
 		err = judge(actual)

@@ -5,13 +5,13 @@ import (
 	"errors"
 	"os"
 	"slices"
-	"strconv"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A layer's fields are under its Cache's mutex, but lease is anyone's once ready is closed.
@@ -84,7 +84,7 @@ func (l *layer) releaseLocked() {
 	}
 }
 
-func pathOf(f *os.File) string { return "/proc/self/fd/" + strconv.Itoa(int(f.Fd())) }
+func pathOf(f *os.File) string { return sys.PathOf(int(f.Fd())) }
 
 // saveListing returns a file that was made in dir, and has no name any more.
 func saveListing(dir *os.File, entries []fstree.Entry) (*os.File, error) {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io/fs"
 	"os"
-	"strconv"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -127,7 +126,7 @@ func (d *draft) link(name string, hash fstree.Hash) error {
 	return d.store.inShard(shardName(hash), func() error {
 		err := sys.Linkat(d.fd, "", d.store.fd, name, unix.AT_EMPTY_PATH)
 		if errors.Is(err, unix.ENOENT) { // as it is without privilege, before Linux 6.10
-			err = sys.Linkat(unix.AT_FDCWD, "/proc/self/fd/"+strconv.Itoa(d.fd), d.store.fd, name, unix.AT_SYMLINK_FOLLOW)
+			err = sys.Linkat(unix.AT_FDCWD, sys.PathOf(d.fd), d.store.fd, name, unix.AT_SYMLINK_FOLLOW)
 		}
 		return err
 	})

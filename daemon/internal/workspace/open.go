@@ -5,7 +5,6 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
-	"strconv"
 
 	"golang.org/x/sys/unix"
 
@@ -73,7 +72,7 @@ func (w *Workspace) openFiles(ctx context.Context) (err error) {
 		if w.volume, err = w.helper.OpenVolume(ctx, w.Volume); err != nil {
 			return helperFault(err, "the operator can check that agent-runner-helper is running, and its log")
 		}
-		path = pathOf(int(w.volume.Root.Fd()))
+		path = sys.PathOf(int(w.volume.Root.Fd()))
 	}
 	if w.Root, err = fstree.OpenRoot(path); err != nil {
 		return err
@@ -87,8 +86,6 @@ func (w *Workspace) openFiles(ctx context.Context) (err error) {
 	return err
 }
 
-func pathOf(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
-
 // openPart makes the folder if it is missing, and undoes a job's locking us, and every later job, out of it.
 func openPart(root *fstree.Root, name string) (*fstree.Root, error) {
 	made := sys.Mkdirat(root.FD(), name, 0o755) == nil
@@ -99,12 +96,12 @@ func openPart(root *fstree.Root, name string) (*fstree.Root, error) {
 	defer unix.Close(fd)
 	var st unix.Stat_t
 	if err = sys.Fstat(fd, &st); err == nil && (made || st.Mode&0o700 != 0o700) {
-		err = sys.Chmod(pathOf(fd), 0o755)
+		err = sys.Chmod(sys.PathOf(fd), 0o755)
 	}
 	if err != nil {
 		return nil, err
 	}
-	return fstree.OpenRoot(pathOf(fd))
+	return fstree.OpenRoot(sys.PathOf(fd))
 }
 
 // Folder returns where the files are, unless they are on a Volume.

@@ -121,7 +121,7 @@ func (vm *VM) dial(ctx context.Context, socket Name) (*net.UnixConn, error) {
 	}
 	defer unix.Close(fd)
 	var dialer net.Dialer
-	conn, err := dialer.DialContext(ctx, "unix", fmt.Sprint("/proc/self/fd/", fd))
+	conn, err := dialer.DialContext(ctx, "unix", sys.PathOf(fd))
 	unixConn, _ := conn.(*net.UnixConn)
 	return unixConn, err
 }

@@ -70,7 +70,7 @@ func openListed(root *fstree.Root, actual string) (*fstree.Root, inode, error) {
 	if err := sys.Fstat(fd, &st); err != nil {
 		return nil, inode{}, err
 	}
-	dir, err := fstree.OpenRoot(descriptorPath(fd))
+	dir, err := fstree.OpenRoot(sys.PathOf(fd))
 	return dir, inode{st.Dev, st.Ino}, err
 }
 

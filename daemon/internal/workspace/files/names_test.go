@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -73,7 +74,7 @@ func TestLongPathsDoNotOverfillAnAnswer(t *testing.T) {
 	fd, err := f.root.OpenAt(strings.TrimSuffix(dir, "/"), os.O_RDONLY, 0)
 	f.must(err)
 	defer os.NewFile(uintptr(fd), "").Close()
-	fillDirectory(t, descriptorPath(fd), maxPage)
+	fillDirectory(t, sys.PathOf(fd), maxPage)
 
 	page, err := List(t.Context(), f.root, rpc.FilesParams{Path: dir})
 	f.must(err)

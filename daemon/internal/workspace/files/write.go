@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io/fs"
 	"os"
-	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -118,7 +117,7 @@ func install(root *fstree.Root, actual string, data []byte, mode uint32, links l
 	defer file.Close() // fill has synced it
 	info, err := fill(file, data, mode)
 	if err == nil && !named {
-		err = sys.Linkat(unix.AT_FDCWD, descriptorPath(fd), at, temporary, unix.AT_SYMLINK_FOLLOW)
+		err = sys.Linkat(unix.AT_FDCWD, sys.PathOf(fd), at, temporary, unix.AT_SYMLINK_FOLLOW)
 	}
 	if err == nil && len(links.paths) > 0 {
 		err = links.root.Relink(fd, links.paths, temporary)
@@ -171,6 +170,3 @@ func makeDirectory(root *fstree.Root, actual string) (*os.File, error) {
 	}
 	return made, nil
 }
-
-// descriptorPath names the very thing that fd is open on, for calls that take no such descriptor.
-func descriptorPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
