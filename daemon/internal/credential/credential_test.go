@@ -276,7 +276,7 @@ func TestGitSettlesWhatIsInDoubt(t *testing.T) {
 }
 
 func TestPrivateKeysInDERAreWithheld(t *testing.T) {
-	rsaKey, err1 := rsa.GenerateKey(nil, 1024)
+	rsaKey, err1 := rsa.GenerateKey(nil, 2048)
 	ecKey, err2 := ecdsa.GenerateKey(elliptic.P256(), nil)
 	sec1, err3 := x509.MarshalECPrivateKey(ecKey)
 	pkcs8, err4 := x509.MarshalPKCS8PrivateKey(rsaKey)
@@ -297,7 +297,7 @@ func TestHardlyAnyRandomPasswordIsMissed(t *testing.T) {
 	for _, c := range []struct {
 		path         string
 		length, most int
-	}{{"a.yaml", 12, 20}, {"a.yaml", 16, 10}, {"a.py", 12, 100}, {"a.py", 16, 40}, {"a.py", 32, 4}} {
+	}{{"a.yaml", 12, 20}, {"a.yaml", 16, 10}, {"a.py", 12, 30}, {"a.py", 16, 10}, {"a.py", 32, 4}} {
 		missed := 0
 		for range tries {
 			password := make([]byte, c.length)

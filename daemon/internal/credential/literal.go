@@ -11,7 +11,7 @@ import (
 const (
 	minGenerated = 12
 	// generatedOdds is the randomness, in bits, from which a value is no name.
-	generatedOdds = 6
+	generatedOdds = 1.5
 )
 
 var (

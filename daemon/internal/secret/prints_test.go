@@ -71,7 +71,7 @@ func TestPrintsFindAValueInItsUsualEncodings(t *testing.T) {
 }
 
 func TestAPartOfAValueIsNotTheValue(t *testing.T) {
-	finder := Set{{Value: "postgres://app:q7Zr8mKd@db.example.invalid/production_database"}, {Value: "password!"}, {Value: `"password"`}}.Finder()
+	finder := Set{{Value: "postgres://app:q7Zr8mKd@db.example.invalid/production_database"}, {Value: "password!"}, {Value: `"password"`}}.Finder() //nolint:gosec // They are made up.
 	if finder.InName("password: postgres://app@db.example.invalid/production_database") {
 		t.Error("a text without a secret was taken for one")
 	}
