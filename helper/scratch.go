@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -17,7 +18,11 @@ import (
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
-const scratchPrefix = "agent-runner-"
+const (
+	scratchPrefix = "agent-runner-"
+	// writerPatience is how long a removal is repeated while somebody adds files.
+	writerPatience = 10 * time.Second
+)
 
 // scratch is a sandbox's folder on the host. Its cgroup has the same name. The
 // folder is locked while the sandbox lives, so that one which nobody holds is
@@ -92,7 +97,12 @@ func (s *scratch) remove(g *cgroup.Group) error {
 	if err := g.Remove(); err != nil {
 		return err
 	}
-	return fstree.Remove(s.path)
+	// A daemon that was filling a layer goes on until it finds a directory of it gone.
+	err := fstree.Remove(s.path)
+	for deadline := time.Now().Add(writerPatience); errors.Is(err, unix.ENOTEMPTY) && time.Now().Before(deadline); {
+		err = fstree.Remove(s.path)
+	}
+	return err
 }
 
 // sweep removes the sandboxes and disks of builders that died. What resists stays for the next.

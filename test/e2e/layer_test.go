@@ -153,6 +153,23 @@ func TestALayerIsOneCallersAndOutlivesNoProcess(t *testing.T) {
 	eventually(t, "a dead daemon's layer is gone", func() bool { return len(remains(s.helperHome+"/state")) == 0 })
 }
 
+func TestALayerThatIsStillBeingFilledGoesWithItsHelper(t *testing.T) {
+	s, project := serveWithLayers(t)
+	user{}.sh(t, project, "mkdir more; cd more; seq 10000 | xargs touch")
+	id := s.submit(t, in(project, "ls more | wc -l"))
+	var filling []string
+	eventually(t, "the daemon fills a layer", func() bool {
+		filling, _ = filepath.Glob(s.helperHome + "/state/scratch/*/files/more")
+		return len(filling) > 0
+	})
+	s.helper.kill(t)
+	s.startHelper(t)
+	equal(t, "the layer is left", exists(filepath.Join(filling[0], "../..")), false)
+	if r := s.wait(t, id); r.Status == rpc.StatusCompleted { // It may have asked for its jail while there was no helper.
+		equal(t, "the files that the job saw", r.Stdout.Text, "10000\n")
+	}
+}
+
 func TestLayersKeepToTheirBounds(t *testing.T) {
 	s, project := serveWithLayers(t)
 	layersBecome := func(what string, holds func(layers []string) bool) {
