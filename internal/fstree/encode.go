@@ -141,10 +141,10 @@ func (e *Entry) valid() bool {
 }
 
 // Decode reads and checks the entries that b holds.
-func Decode(b []byte) ([]Entry, error) { return borrowAll(nil, slices.Clone(b), MaxEntries) }
+func Decode(b []byte) ([]Entry, error) { return BorrowAll(nil, slices.Clone(b), MaxEntries) }
 
-// borrowAll checks and appends the entries in b, which they keep, as long as there are no more than most.
-func borrowAll(entries []Entry, b []byte, most int) ([]Entry, error) {
+// BorrowAll checks and appends the entries in b, which they keep, as long as there are no more than most.
+func BorrowAll(entries []Entry, b []byte, most int) ([]Entry, error) {
 	for len(b) > 0 {
 		if len(entries) == most {
 			return nil, ErrTooMany

@@ -94,7 +94,7 @@ func ReceiveEntries(conn *wire.Conn, most, textBytes int) ([]Entry, error) {
 			return nil, ErrTooMany
 		}
 		had := len(entries)
-		if entries, err = borrowAll(entries, slices.Clone(f.Payload), count); err != nil {
+		if entries, err = BorrowAll(entries, slices.Clone(f.Payload), count); err != nil {
 			return nil, fmt.Errorf("%w: %w", wire.ErrProtocol, err)
 		}
 		for i := had; i < len(entries); i++ {

@@ -108,5 +108,5 @@ func (l *layer) entries() ([]fstree.Entry, error) {
 	if err != nil {
 		return nil, err
 	}
-	return fstree.Decode(encoded)
+	return fstree.BorrowAll(make([]fstree.Entry, 0, l.count), encoded, l.count)
 }
