@@ -157,6 +157,7 @@ func (u user) command(t testing.TB, program string, args ...string) *exec.Cmd {
 	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
 	t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.WaitDelay = time.Minute // or a child that hangs would hold the pipes for ever
 	cmd.Dir, cmd.Env, cmd.SysProcAttr = "/", environment(), &syscall.SysProcAttr{Credential: u.credential()}
 	return cmd
 }

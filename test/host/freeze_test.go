@@ -16,7 +16,7 @@ import (
 	"time"
 )
 
-// An emulated host that runs nested guests now and then stops whole, with QEMU idle. The cause is not known.
+// An emulated host can stop whole. docs/testing.md says what is known of the causes.
 //
 // The heartbeat that detects this is a byte a second to the third serial port, which the guest's kernel echoes.
 // No program of ours takes part, so a test that hangs leaves it beating, and fails. Each byte is also an

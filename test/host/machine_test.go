@@ -35,7 +35,8 @@ const (
 var (
 	withKVM = []string{"-accel", "kvm", "-cpu", "host"}
 	// With this model the guest has a /dev/kvm that works. With qemu64 and Intel's it does not.
-	emulated = []string{"-accel", "tcg", "-cpu", "EPYC,+svm,+npt"}
+	// With a thread for each CPU, QEMU 7.2 can lock up a kernel that patches its own code, as a write to cpu.max makes it do.
+	emulated = []string{"-accel", "tcg,thread=single", "-cpu", "EPYC,+svm,+npt"}
 )
 
 var kernelOptions = []string{
@@ -81,11 +82,6 @@ type machine struct {
 	onLine func(line string, qemu monitor)
 }
 
-// emulatesNestedGuests reports whether the machine meets the faults of QEMU's emulation of AMD-V.
-func (m *machine) emulatesNestedGuests() bool {
-	return m.nested && slices.Equal(m.accelerator, emulated)
-}
-
 // run boots a throw-away copy of the image, which runs a script in /payload and powers off.
 // It copies the script's output to ours, and returns it. The error may be errFrozen.
 func (m *machine) run(t *testing.T, script string) (string, error) {
@@ -94,16 +90,16 @@ func (m *machine) run(t *testing.T, script string) (string, error) {
 	overlay := filepath.Join(dir, "root.qcow2")
 	command(t, "qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", m.image.disk(), overlay)
 	cpus := "2"
-	if m.emulatesNestedGuests() {
+	if m.nested && slices.Equal(m.accelerator, emulated) {
 		// When QEMU 7.2 emulates two CPUs that both run nested guests, one in ten or
 		// twenty of those hangs or triple-faults, or locks up the host.
-		cpus, script = "1", answerHeartbeat+script
+		cpus = "1"
 	}
 	args := []string{
 		"-smp", cpus, "-initrd", m.image.initrd(),
 		"-append", strings.Join(kernelOptions, " "),
 		"-drive", "if=virtio,format=qcow2,cache=unsafe,file=" + overlay,
-		"-drive", "if=virtio,format=raw,readonly=on,file=" + m.payload.disk(t, script),
+		"-drive", "if=virtio,format=raw,readonly=on,file=" + m.payload.disk(t, answerHeartbeat+script),
 		"-drive", "if=virtio,format=raw,snapshot=on,file=" + m.assets,
 		"-device", "virtio-rng-pci",
 	}
@@ -142,13 +138,11 @@ func (m *machine) boot(t *testing.T, args []string, output *strings.Builder) err
 	defer timed(t, "this boot of the test host")()
 	check(t, cmd.Start())
 
-	if m.emulatesNestedGuests() {
-		go func() {
-			if heartbeatStops(ctx, heartbeatPort) {
-				stop(fmt.Errorf("%w. QEMU's monitor said:\n%s", errFrozen, qemuMonitor.ask("info status", "info registers", "info lapic")))
-			}
-		}()
-	}
+	go func() {
+		if heartbeatStops(ctx, heartbeatPort) {
+			stop(fmt.Errorf("%w. QEMU's monitor said:\n%s", errFrozen, qemuMonitor.ask("info status", "info registers -a", "info lapic")))
+		}
+	}()
 	watchdog := time.AfterFunc(silenceTimeout, func() { stop(errSilent) })
 	defer watchdog.Stop()
 	status, reboots := "none", false
