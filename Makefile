@@ -83,6 +83,8 @@ bench: build ## Measure speed against bubblewrap, git and cp, as root. ONLY is a
 bench-microvm: packages ## Compare warm and cold microVMs in that host. It needs Firecracker on PATH.
 	$(TEST_HOST) -run TestHost -require-firecracker -microvm-bench
 
+# The linter's cache holds paths, so findings from another checkout would miss their nolint comments.
+lint: export GOLANGCI_LINT_CACHE = $(CURDIR)/bin/tools/lint-cache
 lint: $(GOLANGCI_LINT) ## Type-check, and lint.
 	GOARCH=amd64 $(AS_BUILT) $(GO) vet -tags $(TEST_TAGS) ./...
 	GOARCH=arm64 $(AS_BUILT) $(GO) vet $(PER_ARCH)
