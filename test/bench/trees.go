@@ -106,7 +106,7 @@ func (b *bench) moreFiles(ctx context.Context, s *service) error {
 		}
 		firsts = append(firsts, trial{renew, s.trivial(ctx, root)})
 	}
-	first, errFirst := inTurns(3, treePause, firsts...)
+	first, errFirst := inTurns(7, treePause, firsts...)
 	t, err := inTurns(7, treePause, trials...)
 	if err = errors.Join(errFirst, err); err == nil {
 		b.report.row("`true` on 20,000 new files", "ms", first[0].median(), first[1].median(), "on 2,000", atMost(10))
