@@ -227,8 +227,9 @@ func (o *output) pass(data []byte) {
 // deadline has passed, it takes only what is already there.
 func (o *output) forward() {
 	buffer := make([]byte, firstRead)
+	read := drain(o.pipe, func(fd int) (int, error) { return sys.Read(fd, buffer) })
 	for sent := int64(0); o.Tail == 0 || sent < o.Head; {
-		n := drain(o.pipe, func(fd int) (int, error) { return sys.Read(fd, buffer) })
+		n := read()
 		if n == 0 {
 			return
 		}
@@ -239,7 +240,7 @@ func (o *output) forward() {
 		}
 	}
 	t := &tail{output: o, ring: make([]byte, o.Tail)}
-	for drain(o.pipe, t.take) > 0 { //nolint:revive // take does the work
+	for take := drain(o.pipe, t.take); take() > 0; { //nolint:revive // take does the work
 	}
 	t.send()
 }
@@ -283,14 +284,20 @@ func (t *tail) send() {
 	t.gathered = 0
 }
 
-// drain calls take until that has something, or 0 at the pipe's end. Past the pipe's deadline it tries once.
-func drain(pipe *os.File, take func(fd int) (int, error)) (n int) {
-	try := func(fd int) (err error) {
-		n, err = take(fd)
-		return err
+// drain returns a function that calls take until that has something, and gives 0 at the pipe's end.
+// Past the pipe's deadline it tries once. It allocates nothing, as garbage would slow a flood by a tenth.
+func drain(pipe *os.File, take func(fd int) (int, error)) func() int {
+	var n int
+	raw, err := pipe.SyscallConn() // It fails only for a nil file.
+	try := func(fd uintptr) bool {
+		n, err = take(int(fd))
+		return !errors.Is(err, unix.EAGAIN)
 	}
-	if errors.Is(sys.Await(pipe, try), os.ErrDeadlineExceeded) {
-		_ = sys.Control(pipe, try) // An error counts as the pipe's end.
+	return func() int {
+		n = 0
+		if errors.Is(raw.Read(try), os.ErrDeadlineExceeded) {
+			_ = raw.Control(func(fd uintptr) { try(fd) }) // An error counts as the pipe's end.
+		}
+		return max(n, 0)
 	}
-	return max(n, 0)
 }
