@@ -182,7 +182,8 @@ func hasFile(dir, name string) bool {
 // readCounter reads a file that holds one number or, given a key, lines of "key number".
 //
 // The library does not read pids.events. It gives the peak of memory, and on v1 the OOM kills,
-// only with all of memory.stat and more, at five times the cost, on a job's path.
+// only with all of memory.stat and more, at five times the cost, on a job's path. On v1 it
+// gives the CPU time only with two more files, which adds 2% to the latency of a short job.
 // Package os would register the file with the poller, at twice the cost of these calls.
 func readCounter(path, key string) (int64, error) {
 	var buf [1024]byte

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/containerd/cgroups/v3/cgroup1"
-	"github.com/containerd/cgroups/v3/cgroup1/stats"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
@@ -68,10 +67,9 @@ func (d v1Dir) limit(c Controller, l Limits) error {
 func (d v1Dir) measure(c Controller, u *sys.CgroupUsage) (err error) {
 	switch c {
 	case CPUAcct:
-		// A group's Stat would start a goroutine for each controller.
-		metrics := stats.Metrics{CPU: &stats.CPUStat{Usage: &stats.CPUUsage{}}}
-		err = cgroup1.NewCpuacct(string(d)).Stat(ownDir, &metrics)
-		u.CPU = time.Duration(metrics.GetCPU().GetUsage().GetTotal())
+		var nanoseconds int64
+		nanoseconds, err = readCounter(filepath.Join(string(d), "cpuacct.usage"), "")
+		u.CPU = time.Duration(nanoseconds)
 	case Memory:
 		if u.PeakMemory, err = readCounter(filepath.Join(string(d), "memory.max_usage_in_bytes"), ""); err == nil {
 			u.OOMKills, err = readCounter(filepath.Join(string(d), "memory.oom_control"), "oom_kill")
