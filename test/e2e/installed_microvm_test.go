@@ -119,7 +119,7 @@ func (h *installation) vmmIsConfined(t *testing.T) {
 	}
 	group := "/sys/fs/cgroup" + cgroupOf(t, pid)
 	contains(t, "its cgroup", group, "/"+helperUnit+"/agent-runner-")
-	equal(t, "memory.max", readText(t, group+"/memory.max"), strconv.Itoa((1184+9+128)<<20))
+	equal(t, "memory.max", readText(t, group+"/memory.max"), strconv.Itoa((1200+9+128)<<20))
 	equal(t, "cpu.max", readText(t, group+"/cpu.max"), "200000 100000")
 	if drives := asRoot(t, "cat /sys/block/loop*/loop/backing_file 2>/dev/null | grep /scratch$ || :"); drives != "" {
 		t.Errorf("the host has a guest's drive behind a loop device: %s", drives)
