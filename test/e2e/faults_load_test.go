@@ -207,7 +207,7 @@ func TestFaultsAJobThatExhaustsALimitDisturbsNoOther(t *testing.T) {
 	const work = "mkdir /tmp/d; for i in $(seq 50); do head -c 100k /dev/zero >/tmp/d/$i & done; wait; dd if=/dev/zero of=/dev/null bs=40M count=1 status=none; cat /tmp/d/* | wc -c; rm -r /tmp/d"
 	neighbour := s.submitRunning(t, "set -e; while read; do "+work+"; done")
 	for i, hog := range []struct{ name, script, hit string }{
-		{"processes", "(while :; do sleep 600 & done) 2>&1 | head -n 1 >&2; echo full", "[processes]"},
+		{"processes", "sh -c 'while :; do sleep 600 & done'; echo full", "[processes]"},
 		{"memory", "dd if=/dev/zero of=/dev/null bs=500M count=1; head -c 40M /dev/zero >/dev/shm/f; echo full", "[memory]"},
 		{"disk", "cat /dev/zero >f; echo full; sleep 0.6; truncate -s -1M f", "[disk]"},
 		{"inodes", "i=0; while true >$((i++)); do :; done; echo full; sleep 0.6; rm -f 1?", "[disk]"},
@@ -216,7 +216,7 @@ func TestFaultsAJobThatExhaustsALimitDisturbsNoOther(t *testing.T) {
 		r := interactive(onDisk(8, hog.script+"; read"))
 		r.Limits.MemoryMB, r.Limits.MaxProcesses = new(int64(96)), new(int64(64))
 		id := s.submit(t, r)
-		eventually(t, "the job has used up its "+hog.name, func() bool { return s.get(t, id).Stdout.Text != "" })
+		s.awaitOutput(t, "the job has used up its "+hog.name, id)
 		check(t, s.Input(t.Context(), rpc.InputParams{JobID: neighbour, Data: []byte("\n")}))
 		equal(t, "a new job beside it", s.wait(t, s.submit(t, script(work))).Stdout.Text, "5120000\n")
 		eventually(t, "the one that ran has done its work", func() bool { return s.get(t, neighbour).Stdout.Text == "begun\n"+strings.Repeat("5120000\n", i+1) })

@@ -89,7 +89,7 @@ func (s *service) held(t *testing.T, id rpc.WorkspaceID, text string) (resume fu
 	r := script(text)
 	r.Command.Interactive, r.Workspace.ID = true, id
 	job := s.submit(t, r)
-	eventually(t, "the job has begun", func() bool { return s.get(t, job).Stdout.Text != "" })
+	s.awaitOutput(t, "the job has begun", job)
 	return func() *rpc.RunJobResult {
 		_ = s.Input(t.Context(), rpc.InputParams{JobID: job, EOF: true}) // it may have been stopped
 		return s.wait(t, job)

@@ -159,7 +159,7 @@ func TestTheImageCommands(t *testing.T) {
 	contains(t, "a plain user's import", finish(t, alice.runner(t, "image", "import", root)).stderr, "takes root")
 
 	running := s.submit(t, interactive(on(rpc.Container, "", "echo begun; read; cat /etc/hostname")))
-	eventually(t, "the job has begun", func() bool { return s.get(t, running).Stdout.Text != "" })
+	s.awaitOutput(t, "the job has begun", running)
 	equal(t, "removal", s.image(t, "remove", "default").status, 0)
 	equal(t, "what is left", user{}.sh(t, s.helperHome+"/state/assets", "find . -mindepth 2 ! -name names.json"), "")
 	check(t, s.Input(t.Context(), rpc.InputParams{JobID: running, EOF: true}))

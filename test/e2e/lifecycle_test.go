@@ -71,7 +71,7 @@ func TestAStopLetsRunningJobsFinish(t *testing.T) {
 		return rpc.CodeOf(err) == rpc.CodeBackendUnavailable
 	})
 	_ = s.Input(t.Context(), rpc.InputParams{JobID: id, Data: []byte("late\n"), EOF: true}) // the reply may lose the race with the exit
-	check(t, s.daemon.cmd.Wait())
+	check(t, s.daemon.wait())
 	result := s.startDaemon(t).get(t, id)
 	equal(t, "result", string(result.Status)+" "+result.Stdout.Text, "completed begun\nlate\n")
 }

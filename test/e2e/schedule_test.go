@@ -183,7 +183,7 @@ func TestAnAgentKeepsItsCommandsInADrain(t *testing.T) {
 		return err != nil
 	})
 	b.write("go", "")
-	check(t, s.daemon.cmd.Wait())
+	check(t, s.daemon.wait())
 	s.startDaemon(t)
 	equal(t, "its work, and the run", b.read("log")+string(b.history(id)[0].Status), "one\ntwo\nsucceeded")
 }

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -26,7 +27,8 @@ func start(t *testing.T, cmd *exec.Cmd, network, socket string) *process {
 	log, err := os.CreateTemp(t.TempDir(), "log")
 	check(t, err)
 	defer log.Close()
-	cmd.Stdout, cmd.Stderr, cmd.Cancel = log, log, nil
+	cmd.Stdout, cmd.Stderr = log, log
+	cmd.Cancel, cmd.WaitDelay = nil, 0 // A server lives as long as its test, however slow the machine is.
 	check(t, cmd.Start())
 	p := &process{cmd, log.Name()}
 	t.Cleanup(func() { p.stop(t) })
@@ -47,9 +49,16 @@ func (p *process) stop(t *testing.T) {
 		return
 	}
 	_ = p.cmd.Process.Signal(syscall.SIGTERM)
-	if err := p.cmd.Wait(); err != nil {
+	if err := p.wait(); err != nil {
 		t.Errorf("%s: %v\n%s", p.cmd, err, p.logged(t))
 	}
+}
+
+// wait returns once the server has exited. It kills a server that hangs.
+func (p *process) wait() error {
+	hung := time.AfterFunc(waitTimeout, func() { _ = p.cmd.Process.Kill() })
+	defer hung.Stop()
+	return p.cmd.Wait()
 }
 
 func (p *process) kill(t *testing.T) {
@@ -157,8 +166,20 @@ func (s *service) submitRunning(t *testing.T, text string) rpc.JobID {
 	r := script("echo begun; " + text)
 	r.Command.Interactive = true
 	id := s.submit(t, r)
-	eventually(t, "the job has begun", func() bool { return s.get(t, id).Stdout.Text != "" })
+	s.awaitOutput(t, "the job has begun", id)
 	return id
+}
+
+// awaitOutput returns once a job has written to its stdout. It fails the test if the job ends without that.
+func (s *service) awaitOutput(t *testing.T, what string, id rpc.JobID) {
+	t.Helper()
+	eventually(t, what, func() bool {
+		r := s.get(t, id)
+		if r.Stdout.Text == "" && r.Status.Terminal() {
+			t.Fatalf("waiting until %s: it ended as %s, with error %v and stderr %q", what, r.Status, r.Error, r.Stderr.Text)
+		}
+		return r.Stdout.Text != ""
+	})
 }
 
 func (s *service) get(t *testing.T, id rpc.JobID) *rpc.RunJobResult {

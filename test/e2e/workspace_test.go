@@ -346,7 +346,7 @@ func TestAJobThatWaitsForItsTurnHoldsNoSlotAndKeepsItsPlace(t *testing.T) {
 		r.Workspace.ID = b.id
 		ids = append(ids, s.submit(t, r))
 	}
-	eventually(t, "the first has begun", func() bool { return s.get(t, ids[0]).Stdout.Text != "" })
+	s.awaitOutput(t, "the first has begun", ids[0])
 	equal(t, "a job elsewhere", s.run(t, script("true")).Status, rpc.StatusCompleted)
 	impatient, err := b.WorkspaceExec(t.Context(), rpc.WorkspaceExecParams{ID: b.id, Command: "true", Timeout: 0.1}, rpc.Events{})
 	check(t, err)
