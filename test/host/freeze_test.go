@@ -30,7 +30,7 @@ const (
 	maxResumes = 3
 )
 
-var errFrozen = fmt.Errorf("the emulated host froze: its kernel echoed nothing for %d s", maxMissedBeats)
+var errFrozen = fmt.Errorf("the test host froze: its kernel echoed nothing for %d s", maxMissedBeats)
 
 // heartbeatStops reports whether the guest stops echoing, once it has begun, before ctx ends.
 func heartbeatStops(ctx context.Context, port *os.File) bool {

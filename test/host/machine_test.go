@@ -138,8 +138,10 @@ func (m *machine) boot(t *testing.T, args []string, output *strings.Builder) err
 	defer timed(t, "this boot of the test host")()
 	check(t, cmd.Start())
 
+	beating, stopBeating := context.WithCancel(ctx)
+	defer stopBeating()
 	go func() {
-		if heartbeatStops(ctx, heartbeatPort) {
+		if heartbeatStops(beating, heartbeatPort) {
 			stop(fmt.Errorf("%w. QEMU's monitor said:\n%s", errFrozen, qemuMonitor.ask("info status", "info registers -a", "info lapic")))
 		}
 	}()
@@ -149,7 +151,10 @@ func (m *machine) boot(t *testing.T, args []string, output *strings.Builder) err
 	lines := bufio.NewScanner(serial)
 	for lines.Buffer(nil, 16<<20); lines.Scan(); watchdog.Reset(silenceTimeout) {
 		line := strings.ReplaceAll(lines.Text(), framingByte, "")
-		reboots = reboots || line == rebootLine
+		if line == rebootLine {
+			reboots = true
+			stopBeating() // The shutdown closes the terminal that echoes, and may then take long.
+		}
 		if code, last := strings.CutPrefix(line, exitPrefix); last && !reboots {
 			status = code
 			break
