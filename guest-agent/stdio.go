@@ -285,7 +285,7 @@ func (t *tail) send() {
 }
 
 // drain returns a function that calls take until that has something, and gives 0 at the pipe's end.
-// Past the pipe's deadline it tries once. It allocates nothing, as garbage would slow a flood by a tenth.
+// Past the pipe's deadline the function tries once. It makes no garbage, which would slow a flood by a tenth.
 func drain(pipe *os.File, take func(fd int) (int, error)) func() int {
 	var n int
 	raw, err := pipe.SyscallConn() // It fails only for a nil file.
