@@ -121,9 +121,11 @@ type Command struct {
 	// Cwd is the working directory. It is relative to the workspace, and must be inside it.
 	Cwd string            `json:"cwd,omitzero"`
 	Env map[string]string `json:"env,omitzero"`
-	// Stdin is the command's input. If it is nil and Interactive is false, the command reads /dev/null.
+	// Stdin is the command's input. Without Stdin, StdinData or Interactive, the command reads /dev/null.
 	Stdin *string `json:"stdin,omitzero"`
-	// Interactive keeps stdin open after the text of Stdin, so that [Client.Input] can write more.
+	// StdinData is the command's input as any bytes, in place of Stdin, which must be UTF-8.
+	StdinData []byte `json:"stdin_base64,omitzero"`
+	// Interactive keeps stdin open after Stdin or StdinData, so that [Client.Input] can write more.
 	Interactive bool `json:"interactive,omitzero"`
 	// TTY connects all three streams to a terminal, whose output is reported as stdout. TTY implies Interactive.
 	TTY bool `json:"tty,omitzero"`
@@ -131,6 +133,9 @@ type Command struct {
 	Rows int `json:"rows,omitzero"`
 	Cols int `json:"cols,omitzero"`
 }
+
+// HasStdin reports whether the command is given input, in the request or while it runs.
+func (c *Command) HasStdin() bool { return c.Stdin != nil || c.StdinData != nil || c.Interactive }
 
 // A Secret is a confidential environment variable of one job. Its value is never stored, hashed or logged, and is
 // masked in the job's output.

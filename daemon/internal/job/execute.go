@@ -146,7 +146,7 @@ func (j *job) command() *guestproto.Start {
 	c := &j.request.Command
 	start := &guestproto.Start{
 		Argv: request.Argv(c), Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
-		Stdin: c.Stdin != nil || c.Interactive, Terminal: guestproto.Size{Rows: c.Rows, Cols: c.Cols},
+		Stdin: c.HasStdin(), Terminal: guestproto.Size{Rows: c.Rows, Cols: c.Cols},
 		Stdout: j.keep(*j.limits.MaxStdoutBytes), Stderr: j.keep(*j.limits.MaxStderrBytes),
 		Rlimits: j.sandbox.Rlimits(&j.limits), Timeout: j.timeout(),
 	}
@@ -169,7 +169,7 @@ func (j *job) wait() (guestproto.Exit, error) {
 	running, ended := context.WithCancel(context.Background())
 	var beside monitors
 	beside.whenDone(j.ctx, func() { j.enforceStop(running) })
-	if c := &j.request.Command; c.Stdin != nil || c.Interactive {
+	if j.request.Command.HasStdin() {
 		beside.Go(func() { j.feedGivenInput(running) })
 	}
 	j.place.monitor(running, &beside)

@@ -64,9 +64,13 @@ func (in *input) closeRecord() (lost bool) {
 // feedGivenInput sends what the request came with, then lets job.input have its turn.
 func (j *job) feedGivenInput(running context.Context) {
 	c := &j.request.Command
-	// An error means that the command has ended without reading all of its input, as it may.
+	given := c.StdinData
 	if c.Stdin != nil {
-		_ = j.process.Input(running, []byte(*c.Stdin), !c.Interactive, func([]byte) {})
+		given = []byte(*c.Stdin)
+	}
+	// An error means that the command has ended without reading all of its input, as it may.
+	if len(given) > 0 || !c.Interactive {
+		_ = j.process.Input(running, given, !c.Interactive, func([]byte) {})
 	}
 	switch {
 	case c.Interactive && j.replay != nil:

@@ -32,6 +32,8 @@ func normalizeCommand(c *rpc.Command) error {
 		return fault.Invalid("command.shell", "holds a NUL byte")
 	case len(c.Argv) > 0 && c.Argv[0] == "":
 		return fault.Invalid("command.argv[0]", "the program's name is empty")
+	case c.Stdin != nil && c.StdinData != nil:
+		return fault.Invalid("command.stdin_base64", "give that or command.stdin, and not both")
 	}
 	size := len(c.Shell)
 	for i, arg := range c.Argv {

@@ -147,6 +147,7 @@ func TestDefaultsGiveWayToCeilingsButAskedValuesDoNot(t *testing.T) {
 
 func FuzzTheNormalFormSurvivesStorage(f *testing.F) {
 	f.Add(`{"command":{"argv":["a"],"cwd":"./b/","env":{},"stdin":""}}`)
+	f.Add(`{"command":{"argv":["a"],"stdin_base64":""}}`)
 	f.Add(`{"command":`)
 	f.Add(with(`"policy":{"allowed_commands":[],"allowed_hosts":["*"],"require":["CPU"],"executables":{"a":{"allow_args":[]}}}`))
 	f.Add(with(`"workspace":{"include":["./","a//b/"],"files":{"./a":{"base64":"/w=="},"b":{"base64":"","executable":true}}}`))

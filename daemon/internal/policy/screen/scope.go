@@ -46,7 +46,7 @@ func newScope(c *rpc.Command) *scope {
 	for key, value := range c.Env {
 		s.set(key, value)
 	}
-	if c.Stdin != nil || c.Interactive {
+	if c.HasStdin() {
 		s.stdin.text = &word{text: hole}
 	}
 	s.enter([]string{path.Join(workspace, c.Cwd)})
