@@ -116,7 +116,7 @@ func (f *File) UnmarshalJSON(data []byte) error {
 type Command struct {
 	// Argv is the program and its arguments. No shell interprets them.
 	Argv []string `json:"argv,omitzero"`
-	// Shell is a command string. The runner checks it against the policy, then passes it to bash -c.
+	// Shell is a command string for bash -c. Policy.Screen says whether the runner screens it first.
 	Shell string `json:"shell,omitzero"`
 	// Cwd is the working directory. It is relative to the workspace, and must be inside it.
 	Cwd string            `json:"cwd,omitzero"`
@@ -176,6 +176,10 @@ const (
 // Policy narrows what the operator allows. The zero value allows DevCommands,
 // with no shell, environment, network or artifacts.
 type Policy struct {
+	// Screen says whether Command.Shell is screened, which by default it is. If Screen is false, shells are allowed, and
+	// a nil AllowedCommands or AllowedEnv allows any program or variable. The string is then screened only if there are
+	// Executables or a list of programs, here or from the operator, or if the operator has every string screened.
+	Screen *bool `json:"screen,omitzero"`
 	// AllowedCommands names the programs that may run. Nil means DevCommands, and an empty list allows none.
 	AllowedCommands []string              `json:"allowed_commands,omitzero"`
 	Executables     map[string]Executable `json:"executables,omitzero"`

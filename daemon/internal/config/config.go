@@ -2,6 +2,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/url"
@@ -26,6 +27,15 @@ const (
 	Full       Level = "full"
 )
 
+// A Screen says when command strings are screened.
+type Screen string
+
+// The operator's choices for the screen.
+const (
+	ScreenAuto   Screen = "auto" // unless the request switches it off, and nobody has listed programs
+	ScreenAlways Screen = "always"
+)
+
 // An Isolation is the degree of isolation that the operator requires of a jail.
 type Isolation string
 
@@ -44,8 +54,8 @@ const (
 	SyncAlways Sync = "always" // before each reply
 )
 
-// maxArgumentBytes is the longest argument that Linux passes to a program, and so the longest string for bash -c.
-const maxArgumentBytes = 128<<10 - 1
+// maxScreenedBytes is the longest string that is screened, unless the operator says otherwise.
+const maxScreenedBytes = 4096
 
 // Config is the configuration file.
 type Config struct {
@@ -108,9 +118,19 @@ type Autonomy struct {
 	MaxActionsPerHour int `toml:"max_actions_per_hour" json:"max_actions_per_hour"`
 
 	// The remaining fields apply only to command strings.
+	Screen          Screen   `toml:"screen" json:"screen,omitzero"`
 	BlockedCommands []string `toml:"blocked_commands" json:"blocked_commands"`
 	WorkspaceOnly   bool     `toml:"workspace_only" json:"workspace_only"`
-	MaxShellBytes   int      `toml:"max_shell_bytes" json:"max_shell_bytes"`
+	// MaxShellBytes is zero if the operator has set no bound. ShellBytes gives the bound that holds.
+	MaxShellBytes int `toml:"max_shell_bytes" json:"max_shell_bytes"`
+}
+
+// ShellBytes returns the greatest length of a command string that is screened, or of one that is not.
+func (a *Autonomy) ShellBytes(screened bool) int {
+	if screened {
+		return cmp.Or(a.MaxShellBytes, maxScreenedBytes)
+	}
+	return cmp.Or(a.MaxShellBytes, request.MaxWordBytes)
 }
 
 // Policy says which variables a request may set. A name may end in *.
@@ -132,7 +152,7 @@ func (c *Config) Ceilings() *rpc.Limits { return &c.Limits }
 // Default returns the configuration of an empty file.
 func Default() *Config {
 	c := &Config{
-		Autonomy: Autonomy{Level: Supervised, AllowedCommands: []string{rpc.AnyCommand}, WorkspaceOnly: true, MaxShellBytes: 4096},
+		Autonomy: Autonomy{Level: Supervised, AllowedCommands: []string{rpc.AnyCommand}, Screen: ScreenAuto, WorkspaceOnly: true},
 		Network:  Network{AllowedHosts: []string{"*"}, GitHosts: []string{"github.com", "gitlab.com", "bitbucket.org"}},
 		Limits:   request.DefaultCeilings(),
 	}
@@ -172,6 +192,7 @@ func Load(path string) (*Config, error) {
 func (c *Config) Check() error {
 	for _, err := range []error{
 		request.Enum("autonomy.level", &c.Autonomy.Level, Supervised, ReadOnly, Full),
+		request.Enum("autonomy.screen", &c.Autonomy.Screen, ScreenAuto, ScreenAlways),
 		request.Enum("jail.isolation", &c.Jail.Isolation, IsolationFull, IsolationReduced),
 		request.Enum("store.sync", &c.Store.Sync, SyncSoon, SyncAlways),
 		request.CheckCommands("autonomy.allowed_commands", c.Autonomy.AllowedCommands),
@@ -188,9 +209,6 @@ func (c *Config) Check() error {
 			return fmt.Errorf("limits.%s: must be from %d to %d, not %d", limit.Name, limit.Min, int64(request.MaxLimit), ceiling)
 		}
 	}
-	if n := c.Autonomy.MaxShellBytes; n < 1 || n > maxArgumentBytes {
-		return fmt.Errorf("autonomy.max_shell_bytes: must be from 1 to %d, not %d", maxArgumentBytes, n)
-	}
 	if i := slices.IndexFunc(c.Autonomy.BlockedCommands, func(entry string) bool { return strings.TrimSpace(entry) == "" }); i >= 0 {
 		return fmt.Errorf("autonomy.blocked_commands[%d]: is empty", i)
 	}
@@ -206,6 +224,7 @@ func (c *Config) Check() error {
 	}
 	for key, n := range map[string]struct{ value, most int64 }{
 		"autonomy.max_actions_per_hour":   {int64(c.Autonomy.MaxActionsPerHour), 1_000_000},
+		"autonomy.max_shell_bytes":        {int64(c.Autonomy.MaxShellBytes), request.MaxWordBytes},
 		"queue.drain_seconds":             {int64(c.Queue.DrainSeconds), 86_400},
 		"workspaces.max_per_caller":       {int64(c.Workspaces.MaxPerCaller), 1_000_000},
 		"workspaces.max_quota_mb":         {c.Workspaces.MaxQuotaMB, 1 << 24},

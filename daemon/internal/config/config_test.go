@@ -28,10 +28,10 @@ func load(t *testing.T, text string) (*Config, error) {
 
 func TestAFileIsLaidOverTheDefaults(t *testing.T) {
 	want := Default()
-	want.Autonomy, want.Jail.Toolchains = Autonomy{ReadOnly, []string{}, 20, []string{"git push"}, false, 9000}, []string{"/opt/go"}
+	want.Autonomy, want.Jail.Toolchains = Autonomy{ReadOnly, []string{}, 20, ScreenAlways, []string{"git push"}, false, 9000}, []string{"/opt/go"}
 	var text strings.Builder
 	text.WriteString("[autonomy]\nlevel = 'ReadOnly'\nallowed_commands = []\nmax_actions_per_hour = 20\nblocked_commands = ['git push']\n")
-	text.WriteString("workspace_only = false\nmax_shell_bytes = 9000\n[jail]\ntoolchains = ['/opt//go/']\n[limits]\n")
+	text.WriteString("screen = 'Always'\nworkspace_only = false\nmax_shell_bytes = 9000\n[jail]\ntoolchains = ['/opt//go/']\n[limits]\n")
 	for i, limit := range request.Limits {
 		*limit.Of(want.Ceilings()) = int64(5000 + i)
 		text.WriteString(limit.Name + " = " + strconv.Itoa(5000+i) + "\n")
@@ -82,7 +82,8 @@ func TestABadSettingNamesItsFileAndKey(t *testing.T) {
 		"autonomy.level = 'high'":                                   "autonomy.level",
 		"autonomy.allowed_commands = ['@all']":                      "autonomy.allowed_commands[0]",
 		"autonomy.max_actions_per_hour = -1":                        "autonomy.max_actions_per_hour: must be from 0",
-		"autonomy.max_shell_bytes = 131072":                         "autonomy.max_shell_bytes: must be from 1 to 131071",
+		"autonomy.max_shell_bytes = 131072":                         "autonomy.max_shell_bytes: must be from 0 to 131071",
+		"autonomy.screen = 'never'":                                 `autonomy.screen: "never" is not one of auto, always`,
 		"autonomy.blocked_commands = [' ']":                         "autonomy.blocked_commands[0]",
 		"jail.isolation = 'none'":                                   "jail.isolation",
 		"jail.toolchains = ['go']":                                  "jail.toolchains",

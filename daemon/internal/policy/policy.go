@@ -33,8 +33,8 @@ var checks = []func(*config.Config, *rpc.RunJobRequest) *rpc.Error{
 	checkLevel, checkShell, checkCommand, checkEnv, checkNetwork, checkLimits,
 }
 
-// Decide judges a normalised request. denial is nil if the request may run. If the command string is too long or is not
-// Bash, denial has a request.* code, not a policy.* code.
+// Decide judges a normalised request. denial is nil if the request may run. If the command string is too long, or must be
+// parsed and is not Bash, denial has a request.* code, not a policy.* code.
 func Decide(c *config.Config, r *rpc.RunJobRequest) (decision rpc.PolicyDecision, denial *rpc.Error) {
 	decision = rpc.PolicyDecision{Action: rpc.Allow, PolicyVersion: version(c, r)}
 	for _, check := range checks {
@@ -42,12 +42,20 @@ func Decide(c *config.Config, r *rpc.RunJobRequest) (decision rpc.PolicyDecision
 			return Refuse(decision, denial), denial
 		}
 	}
-	decision.Messages = []string{"command.shell has passed the screen"}
-	if r.Command.Shell == "" {
-		decision.Messages[0] = fault.Clip(fmt.Sprintf("%q is allowed", r.Command.Argv[0]))
-	}
-	decision.Messages = append(decision.Messages, unusedSecrets(r)...)
+	decision.Messages = append([]string{describeAllowed(c, r)}, unusedSecrets(r)...)
 	return decision, nil
+}
+
+func describeAllowed(c *config.Config, r *rpc.RunJobRequest) string {
+	switch {
+	case r.Command.Shell == "":
+		return fault.Clip(fmt.Sprintf("%q is allowed", r.Command.Argv[0]))
+	case screens(c, &r.Policy):
+		return "command.shell has passed the screen" + whyScreened(c, &r.Policy, ", which is on because of ")
+	case len(c.Autonomy.BlockedCommands) > 0:
+		return "command.shell was not screened, except for autonomy.blocked_commands"
+	}
+	return "command.shell was not screened"
 }
 
 // Refuse turns a decision into a denial.
@@ -66,13 +74,19 @@ var latest atomic.Pointer[versioned]
 type versioned struct{ encoded, version string }
 
 func version(c *config.Config, r *rpc.RunJobRequest) string {
+	// The defaults of these two settings are spelled so that a version is the same in every release.
+	autonomy := c.Autonomy
+	autonomy.MaxShellBytes = autonomy.ShellBytes(screens(c, &r.Policy))
+	if autonomy.Screen == config.ScreenAuto {
+		autonomy.Screen = ""
+	}
 	encoded, _ := codec.Marshal(&struct { // Plain data always encodes.
 		Autonomy config.Autonomy `json:"autonomy"`
 		Policy   config.Policy   `json:"policy"`
 		Network  config.Network  `json:"network"`
 		Ceilings *rpc.Limits     `json:"limits"`
 		Request  rpc.Policy      `json:"request"`
-	}{c.Autonomy, c.Policy, c.Network, c.Ceilings(), r.Policy})
+	}{autonomy, c.Policy, c.Network, c.Ceilings(), r.Policy})
 	v := latest.Load()
 	if v == nil || v.encoded != string(encoded) {
 		v = &versioned{encoded: string(encoded)}
@@ -127,15 +141,7 @@ func checkCommand(c *config.Config, r *rpc.RunJobRequest) *rpc.Error {
 	if r.Command.Shell == "" {
 		return cmp.Or(unlisted(c, r, r.Command.Argv[0]), checkArguments(r))
 	}
-	if len(r.Command.Shell) > c.Autonomy.MaxShellBytes {
-		tooLarge := fault.TooLarge("command.shell", int64(c.Autonomy.MaxShellBytes), "bytes")
-		tooLarge.Hint = "send long text as a file or as command.stdin, or have the operator raise autonomy.max_shell_bytes"
-		return tooLarge
-	}
-	return screen.Check(&r.Command, screen.Rules{
-		Unlisted:    func(program string) *rpc.Error { return unlisted(c, r, program) },
-		Executables: r.Policy.Executables, Blocked: c.Autonomy.BlockedCommands, WorkspaceOnly: c.Autonomy.WorkspaceOnly,
-	})
+	return checkString(c, r)
 }
 
 func unlisted(c *config.Config, r *rpc.RunJobRequest, program string) *rpc.Error {

@@ -66,11 +66,15 @@ func Apply(s *rpc.WorkspaceSettings, r *rpc.RunJobRequest) {
 			delete(env, secret.Env)
 		}
 		maps.Copy(env, r.Command.Env)
-		r.Command.Env, r.Policy.AllowedEnv = env, slices.Concat(r.Policy.AllowedEnv, slices.Sorted(maps.Keys(s.Env)))
+		r.Command.Env = env
+		if r.Policy.AllowedEnv != nil || !request.ScreenIsOff(&r.Policy) { // Otherwise any variable is allowed.
+			r.Policy.AllowedEnv = slices.Concat(r.Policy.AllowedEnv, slices.Sorted(maps.Keys(s.Env)))
+		}
 	}
 }
 
 func applyPolicy(defaults, p *rpc.Policy) {
+	p.Screen = cmp.Or(p.Screen, defaults.Screen)
 	orDefault(&p.AllowedCommands, defaults.AllowedCommands)
 	orDefault(&p.AllowedEnv, defaults.AllowedEnv)
 	orDefault(&p.Require, defaults.Require)

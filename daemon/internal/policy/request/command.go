@@ -41,8 +41,8 @@ func normalizeCommand(c *rpc.Command) error {
 		if strings.Contains(arg, "\x00") {
 			return fault.Invalid(fmt.Sprintf("command.argv[%d]", i), "holds a NUL byte")
 		}
-		if len(arg) > maxWordBytes {
-			return fault.TooLarge(fmt.Sprintf("command.argv[%d]", i), maxWordBytes, "bytes")
+		if len(arg) > MaxWordBytes {
+			return fault.TooLarge(fmt.Sprintf("command.argv[%d]", i), MaxWordBytes, "bytes")
 		}
 	}
 	for _, key := range slices.Sorted(maps.Keys(c.Env)) {
@@ -53,8 +53,8 @@ func normalizeCommand(c *rpc.Command) error {
 		if strings.Contains(c.Env[key], "\x00") {
 			return fault.Invalid("command.env."+key, "holds a NUL byte")
 		}
-		if len(key)+1+len(c.Env[key]) > maxWordBytes {
-			return fault.TooLarge("command.env."+key, maxWordBytes, "bytes")
+		if len(key)+1+len(c.Env[key]) > MaxWordBytes {
+			return fault.TooLarge("command.env."+key, MaxWordBytes, "bytes")
 		}
 	}
 	if size > maxCommandBytes {

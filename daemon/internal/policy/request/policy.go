@@ -12,7 +12,33 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
+// ScreenIsOff reports whether a policy asks to do without the screen. Package policy decides whether it may.
+func ScreenIsOff(p *rpc.Policy) bool { return p.Screen != nil && !*p.Screen }
+
+// allowByDefault allows shells, and any program and variable for which the policy has no list.
+func allowByDefault(p *rpc.Policy) {
+	p.AllowShell = true
+	if p.AllowedCommands == nil {
+		p.AllowedCommands = []string{rpc.AnyCommand}
+	}
+	if p.AllowedEnv == nil {
+		p.AllowedEnv = []string{"*"}
+	}
+}
+
+func normalizeAllowedEnv(p *rpc.Policy) error {
+	names := p.AllowedEnv
+	err := normalizeList("policy.allowed_env", &names, nil)
+	if !ScreenIsOff(p) { // Otherwise an empty list must not become nil, which allows any variable.
+		p.AllowedEnv = names
+	}
+	return err
+}
+
 func normalizePolicy(p *rpc.Policy) error {
+	if ScreenIsOff(p) {
+		allowByDefault(p)
+	}
 	if p.AllowedCommands == nil {
 		p.AllowedCommands = []string{rpc.DevCommands}
 	}
@@ -22,7 +48,7 @@ func normalizePolicy(p *rpc.Policy) error {
 	err := first(
 		CheckCommands("policy.allowed_commands", p.AllowedCommands),
 		normalizeExecutables(p),
-		normalizeList("policy.allowed_env", &p.AllowedEnv, nil),
+		normalizeAllowedEnv(p),
 		NormalizeNetwork(&p.Network),
 		normalizeList("policy.allowed_hosts", &p.AllowedHosts, allowedHost),
 		normalizeList("policy.require", &p.Require, func(field string, key *rpc.IsolationKey) error {

@@ -19,10 +19,12 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
+// MaxWordBytes is the longest argument or variable that Linux passes to a program, and so the longest string for bash -c.
+const MaxWordBytes = 128<<10 - 1
+
 // Fixed bounds, each far above what real requests have.
 const (
-	maxCommandBytes = 1 << 20     // argv and environment together
-	maxWordBytes    = 128<<10 - 1 // one argument or variable, which is the kernel's bound
+	maxCommandBytes = 1 << 20 // argv and environment together
 	maxTraceBytes   = 64 << 10
 	maxListLength   = 1000
 	maxGlobBytes    = 1024
@@ -100,6 +102,9 @@ func NewID() rpc.JobID {
 // Hash returns request_sha256 for a normalised request.
 func Hash(r rpc.RunJobRequest) (string, error) {
 	r.JobID, r.Trace, r.Workspace.Path, r.Workspace.ID = "", nil, "", ""
+	if !ScreenIsOff(&r.Policy) {
+		r.Policy.Screen = nil // True is the default, and has the same hash.
+	}
 	// Apply the default ceilings, so that a host's lower ceilings do not change the hash.
 	if err := normalizeLimits(&r.Limits, new(DefaultCeilings())); err != nil {
 		return "", err

@@ -149,6 +149,8 @@ func FuzzTheNormalFormSurvivesStorage(f *testing.F) {
 	f.Add(`{"command":{"argv":["a"],"cwd":"./b/","env":{},"stdin":""}}`)
 	f.Add(`{"command":{"argv":["a"],"stdin_base64":""}}`)
 	f.Add(`{"command":`)
+	f.Add(with(`"policy":{"screen":false}`))
+	f.Add(with(`"policy":{"screen":false,"allowed_env":[],"allowed_commands":[]}`))
 	f.Add(with(`"policy":{"allowed_commands":[],"allowed_hosts":["*"],"require":["CPU"],"executables":{"a":{"allow_args":[]}}}`))
 	f.Add(with(`"workspace":{"include":["./","a//b/"],"files":{"./a":{"base64":"/w=="},"b":{"base64":"","executable":true}}}`))
 	f.Fuzz(func(t *testing.T, text string) {

@@ -44,7 +44,7 @@ func (w *walker) run(argv []word, s *scope) {
 	}
 	w.block(argv, s)
 	if !argv[0].exact {
-		w.unknown(argv[0], "is a program that cannot be known beforehand")
+		w.unknownProgram(argv[0])
 	}
 	w.executable(argv)
 	w.builtin(argv, s)
@@ -62,7 +62,7 @@ func (w *walker) exec(argv []word, s *scope) {
 	}
 	w.block(argv, s)
 	if program := argv[0]; !program.exact {
-		w.unknown(program, "is a program that cannot be known beforehand")
+		w.unknownProgram(program)
 	} else if !transparent[program.text] {
 		w.listed(program.text)
 	}
@@ -85,9 +85,20 @@ func (w *walker) listed(program string) {
 	}
 }
 
-// unknown judges a word that could run any program. It passes only if every program is allowed, without argument rules.
+// unknownProgram judges a program's name that is not exact. For Rules.Blocked alone, a likely last name is enough, as in
+// "$VENV/bin/python".
+func (w *walker) unknownProgram(program word) {
+	if !w.onlyBlocked || strings.ContainsAny(path.Base(program.text), hole+"*?[") {
+		w.unknown(program, "is a program that cannot be known beforehand")
+	}
+}
+
+// unknown judges a word that could run any program. It passes only the whole screen, and only if every program is
+// allowed, without argument rules.
 func (w *walker) unknown(what word, why string) {
 	switch {
+	case w.onlyBlocked:
+		w.deny(fault.With(refusal(rpc.CodeCommandDenied, ruleUnknown, what.String(), "write it out", why), "argv0", what.String()))
 	case !w.allows(rpc.AnyCommand):
 		w.deny(fault.With(refusal(rpc.CodeCommandDenied, ruleUnknown, what.String(),
 			`write it out (a script in single quotes), or allow any program with "*"`, why), "argv0", what.String()))
@@ -152,13 +163,16 @@ func (w *walker) block(argv []word, s *scope) {
 	refuse := func(r rule, word, hint, why string) {
 		w.deny(fault.With(refusal(rpc.CodeBlocked, r, word, hint, why), "argv0", argv[0].String()))
 	}
-	if isBlocked(name, argv[0].glob) {
+	if !w.onlyBlocked && isBlocked(name, argv[0].glob) {
 		refuse(ruleProgram, argv[0].text, "do without it: a job has no privileges, and no host to manage", "is blocked, whatever is allowed")
 	}
 	for _, entry := range w.Blocked {
 		if matchesEntry(strings.Fields(entry), name, args) {
 			refuse(ruleOperator, entry, "do without it, or have the operator change autonomy.blocked_commands", "is blocked by the operator")
 		}
+	}
+	if w.onlyBlocked {
+		return
 	}
 	switch name {
 	case "dd":
@@ -246,7 +260,7 @@ func removedOutside(p parsed, dirs []string) (target word, found bool) {
 }
 
 func (w *walker) blockDevice(target word, reads bool, s *scope) {
-	if always(target, s.dirs, func(_, to string) bool {
+	if !w.onlyBlocked && always(target, s.dirs, func(_, to string) bool {
 		return within(to, "/dev") && rootOf(to) == "" && !isStream(to) && (!reads || !sources[to])
 	}) {
 		w.deny(refusal(rpc.CodeBlocked, ruleDevice, target.String(), "redirect to a file, /dev/null or a standard stream",

@@ -107,6 +107,23 @@ func (w *walker) path(p word, dirs []string) {
 		"leads outside the workspace, to "+to), "path", to)
 }
 
+// cwdOf returns the absolute path of the directory in which a command starts.
+func cwdOf(c *rpc.Command) string {
+	if path.IsAbs(c.Cwd) {
+		return path.Clean(c.Cwd)
+	}
+	return path.Join(workspace, c.Cwd)
+}
+
+// checkCwd applies workspace_only to the directory in which a command starts.
+func (w *walker) checkCwd(c *rpc.Command) {
+	if dir := cwdOf(c); w.WorkspaceOnly && !within(dir, workspace) {
+		w.pathDenial = fault.With(refusal(rpc.CodePathDenied, rulePath, c.Cwd,
+			"start in a directory inside "+workspace+", or have the operator switch off autonomy.workspace_only",
+			"in command.cwd is outside the workspace"), "path", dir)
+	}
+}
+
 // globs checks the glob patterns among words that are otherwise text, because the shell expands a pattern as a path.
 func (w *walker) globs(words []word, s *scope) {
 	for _, p := range words {

@@ -2,7 +2,6 @@ package screen
 
 import (
 	"maps"
-	"path"
 	"slices"
 	"strconv"
 	"strings"
@@ -49,7 +48,7 @@ func newScope(c *rpc.Command) *scope {
 	if c.HasStdin() {
 		s.stdin.text = &word{text: hole}
 	}
-	s.enter([]string{path.Join(workspace, c.Cwd)})
+	s.enter([]string{cwdOf(c)})
 	s.previous = nil
 	return s
 }

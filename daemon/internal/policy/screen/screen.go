@@ -1,7 +1,7 @@
 // Package screen judges a command string by its Bash syntax tree, without running any of it. The screen is a guard
 // rail, not a boundary: it sees neither files nor what programs print.
 //
-// The entry point is [Check].
+// The entry points are [Check], and [CheckBlocked] for a string that is otherwise not screened.
 package screen
 
 import (
@@ -57,6 +57,8 @@ const (
 // A walker traverses the syntax tree of one command string, and those of the scripts inside it.
 type walker struct {
 	Rules
+	// onlyBlocked switches off every rule but Blocked, and those that refuse what would hide a program from it.
+	onlyBlocked bool
 	// pathDenial is the first refusal by a path rule. denied is the first by any other rule, and takes precedence.
 	pathDenial, denied *rpc.Error
 	depth, steps       int
@@ -70,8 +72,21 @@ type walker struct {
 }
 
 // Check returns why c.Shell may not run, or nil. The code is request.invalid if it is not Bash.
-func Check(c *rpc.Command, rules Rules) *rpc.Error {
-	w := &walker{Rules: rules, called: map[*syntax.Stmt]bool{}, tainted: setOf(setByBash)}
+func Check(c *rpc.Command, rules Rules) *rpc.Error { return (&walker{Rules: rules}).check(c) }
+
+// CheckBlocked is like Check, with blocked as Rules.Blocked and no other rule. It refuses a string whose programs it
+// cannot name, since one of them might be blocked.
+func CheckBlocked(c *rpc.Command, blocked []string) *rpc.Error {
+	w := &walker{Rules: Rules{Blocked: blocked, Unlisted: func(string) *rpc.Error { return nil }}, onlyBlocked: true}
+	denial := w.check(c)
+	if denial != nil && denial.Details["rule"] != string(ruleOperator) {
+		denial.Hint += "; the operator's autonomy.blocked_commands cannot be applied otherwise"
+	}
+	return denial
+}
+
+func (w *walker) check(c *rpc.Command) *rpc.Error {
+	w.called, w.tainted = map[*syntax.Stmt]bool{}, setOf(setByBash)
 	file, err := parse(c.Shell)
 	if err != nil {
 		return syntaxError(err, "")
@@ -83,6 +98,7 @@ func Check(c *rpc.Command, rules Rules) *rpc.Error {
 				"in command.env would change what the names in command.shell run"), "key", key))
 		}
 	}
+	w.checkCwd(c)
 	s := newScope(c)
 	w.stmts(file.Stmts, s)
 	w.walkPostponed(s)

@@ -24,17 +24,21 @@ func IsShell(name string) bool { return bourneShells[name] || otherShells[name] 
 
 // script walks text that runner, such as eval or sh -c, executes as commands.
 func (w *walker) script(runner string, text word, s *scope) {
-	if !text.exact && !text.filled && !w.splices(runner, text, s) {
+	// For Rules.Blocked alone, a script's likely text is enough, if the walk finds each program in it named.
+	if !text.exact && !text.filled && !w.onlyBlocked && !w.splices(runner, text, s) {
 		w.unknownScript(runner, text)
 	}
 	if !w.spend(1 + len(text.text)/8) {
 		return
 	}
 	file, err := parse(text.text)
-	if err == nil {
+	switch {
+	case err == nil:
 		w.stmts(file.Stmts, s)
-	} else if text.exact || text.filled {
+	case text.exact || text.filled:
 		w.deny(syntaxError(err, runner))
+	case w.onlyBlocked:
+		w.unknownScript(runner, text)
 	}
 }
 

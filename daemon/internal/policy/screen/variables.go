@@ -16,13 +16,22 @@ func controlsLookup(name string) bool {
 	return lookupVariables[name] || strings.HasPrefix(name, "BASH_FUNC_")
 }
 
+// protects reports whether the string may not change a variable. PATH and LD_* change which file a name runs, but hide
+// no name from Rules.Blocked.
+func (w *walker) protects(name string) bool {
+	if name == "PATH" || strings.HasPrefix(name, "LD_") {
+		return !w.onlyBlocked
+	}
+	return controlsLookup(name)
+}
+
 // assign judges and records any way of setting or unsetting a variable. name may have a subscript.
 func (w *walker) assign(name, value string, s *scope) {
 	w.subscripts(name, s)
 	name, _, indexed := strings.Cut(name, "[")
 	w.tainted[name] = true
 	switch {
-	case controlsLookup(name) || strings.HasPrefix(name, "LD_"):
+	case w.protects(name):
 		w.deny(fault.With(refusal(rpc.CodeEnvDenied, ruleVariable, name,
 			"name the program by its path, or set the variable in command.env, with policy.allowed_env",
 			"may not be changed, since it redirects what is run"), "key", name))
