@@ -70,7 +70,8 @@ func TestAKeyReachesNothingOfAnothers(t *testing.T) {
 	}
 	equal(t, "another's lists", other.expect(200, "/v1/jobs", "")+other.expect(200, "/workspaces", ""), "{\"jobs\":[]}\n{\"workspaces\":[]}\n")
 	for _, c := range [][2]string{{"/v1/jobs", ""}, {"/v1/jobs", listing}, {"/workspaces", ""}, {"/workspaces", "{}"}, {"/metrics", ""},
-		{"/workspaces/shared/exec", `{"command":"ls","policy":{"allowed_commands":["*"]}}`}} {
+		{"/workspaces/shared/exec", `{"command":"ls","policy":{"allowed_commands":["*"]}}`},
+		{"/workspaces/shared/exec", `{"command":"ls","policy":{"screen":false}}`}} {
 		twin.expect(403, c[0], c[1])
 	}
 

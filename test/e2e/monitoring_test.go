@@ -28,7 +28,7 @@ func TestADenialOnEachTransportIsInTheAuditLog(t *testing.T) {
 	pipeToMCP(t, "/", toolCall("workspace_exec", `{"command":"cat mcp"}`), "--socket", s.socket, "--workspace", string(b.id))
 	b.byHand(scheduled)
 	b.byHand(b.schedule(rpc.ScheduleParams{Agent: "a", Prompt: `workspace.exec {"command": "cat agent"}`}))
-	finish(t, user{}.runner(t, "--store-dir", s.store, "exec", "--no-workspace", "-c", "sudo embedded"))
+	finish(t, user{}.runner(t, "--store-dir", s.store, "exec", "--no-workspace", "--screen", "-c", "sudo embedded"))
 	audit := func(flags ...string) string {
 		return succeed(t, user{}.runner(t, append([]string{"--socket", s.socket, "audit"}, flags...)...))
 	}

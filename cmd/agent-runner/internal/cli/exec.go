@@ -3,7 +3,6 @@ package cli
 import (
 	"context"
 	"fmt"
-	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -61,6 +60,9 @@ func execCommand(t *target) *cobra.Command {
 			if c.runner != nil && (flags.detach || flags.in != "") {
 				return hinted("install the package, or start `agent-runner serve` and name its --socket", "--detach and --in need a daemon")
 			}
+			if err := flags.fillDefaults(cmd.Context(), c.Client, r); err != nil {
+				return err
+			}
 			if flags.detach {
 				return detach(cmd.Context(), c.Client, r)
 			}
@@ -80,17 +82,20 @@ func execCommand(t *target) *cobra.Command {
 			if result.CreatedAt.Before(began) && cmd.Flags().Changed("job-id") {
 				note("nothing ran now: this is the record of the job that already had the id %s", r.JobID)
 			}
-			defer func() {
-				if len(result.Changes) > 0 && r.Workspace.ID == "" && term.IsTerminal(syscall.Stderr) {
-					note("files changed in the copy: see `agent-runner diff`, or `agent-runner apply %s`", result.JobID)
-				}
-			}()
+			defer noteChanges(r, result)
 			return conclude(result)
 		},
 	}
 	flags.add(cmd)
 	t.addJailFlags(cmd)
 	return cmd
+}
+
+// noteChanges tells a user at a terminal how to get the files that a job has changed in its copy.
+func noteChanges(r *rpc.RunJobRequest, result *rpc.RunJobResult) {
+	if len(result.Changes) > 0 && r.Workspace.ID == "" && term.IsTerminal(syscall.Stderr) {
+		note("files changed in the copy: see `agent-runner diff`, or `agent-runner apply %s`", result.JobID)
+	}
 }
 
 // detach submits a job and prints its id. If the job has already ended, as a denied job has, detach reports why.
@@ -127,7 +132,9 @@ func (f *execFlags) add(cmd *cobra.Command) {
 	r, flags := &f.request, cmd.Flags()
 	flags.SetInterspersed(false) // Arguments after the program belong to the program.
 	flags.BoolVarP(&f.shell, "shell", "c", false, "the one argument is a command string, for bash")
-	flags.BoolVarP(&r.Command.TTY, "tty", "t", false, "give the command a terminal")
+	addScreenFlag(flags, &r.Policy, "screen the command string for paths outside the workspace, and for blocked programs")
+	flags.StringSliceVar(&r.Policy.AllowedCommands, "allow-command", nil, "allow only these `programs`, such as @dev, and screen a command string")
+	flags.BoolVarP(&r.Command.TTY, "tty", "t", false, "give the command a terminal, and by default the highest timeout that is allowed")
 	flags.BoolVarP(&f.interactive, "interactive", "i", false, "keep stdin open, which without --detach it always is")
 	flags.BoolVarP(&f.detach, "detach", "d", false, "leave the job with the daemon, and print its id")
 	flags.StringVar((*string)(&f.in), "in", "", "run beside the running job of this `id`, in its sandbox")
@@ -162,9 +169,6 @@ func (f *execFlags) build(argv []string) (_ *rpc.RunJobRequest, err error) {
 		r.Command.Interactive = true
 		r.Command.Rows, r.Command.Cols = terminalSize()
 	}
-	if r.Workspace.ID == "" {
-		r.Policy.AllowedCommands, r.Policy.AllowShell = []string{rpc.AnyCommand}, true
-	}
 	if !f.empty && f.in == "" && r.Workspace.ID == "" {
 		if info, err := os.Stat(f.dir); err != nil || !info.IsDir() {
 			return nil, fmt.Errorf("--dir %s: there is no such directory", f.dir)
@@ -192,7 +196,6 @@ func (f *execFlags) build(argv []string) (_ *rpc.RunJobRequest, err error) {
 	if f.in == "" {
 		f.passTokensAsSecrets(r)
 	}
-	r.Policy.AllowedEnv = slices.Sorted(maps.Keys(r.Command.Env))
 	ensureID(r)
 	return r, checkText(append([]string{r.Workspace.Path, r.Command.Cwd}, argv...)...)
 }

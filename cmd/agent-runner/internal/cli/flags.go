@@ -84,6 +84,25 @@ func (m milliseconds) Set(text string) error {
 	return nil
 }
 
+// A toggle is a flag value for a setting that stays nil unless the flag is given.
+type toggle struct{ setting **bool }
+
+func (toggle) Type() string   { return "bool" }
+func (toggle) String() string { return "" }
+
+func (t toggle) Set(text string) error {
+	value, err := strconv.ParseBool(text)
+	if err != nil {
+		return errors.New("want true or false")
+	}
+	*t.setting = &value
+	return nil
+}
+
+func addScreenFlag(flags *pflag.FlagSet, p *rpc.Policy, usage string) {
+	flags.VarPF(toggle{&p.Screen}, "screen", "", usage).NoOptDefVal = "true"
+}
+
 func addNetworkFlags(cmd *cobra.Command, p *rpc.Policy) {
 	cmd.Flags().StringSliceVar(&p.AllowedHosts, "allow-host", nil, "let jobs reach these `hosts`, such as pypi.org, *.example.org or 127.0.0.1:5432")
 	cmd.Flags().StringVar((*string)(&p.Network), "network", "", "disabled, allowlist, or enabled for any public host")

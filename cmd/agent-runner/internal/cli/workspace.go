@@ -140,6 +140,9 @@ func describeWorkspace(w *rpc.WorkspaceInfo) [][]string {
 	if p.AllowedCommands != nil {
 		rows.add("commands", cmp.Or(strings.Join(p.AllowedCommands, " "), "none"))
 	}
+	if p.Screen != nil {
+		rows.add("screen", strconv.FormatBool(*p.Screen))
+	}
 	if p.Network != "" || p.AllowedHosts != nil {
 		rows = append(rows, []string{"network", strings.TrimSpace(string(p.Network) + " " + strings.Join(p.AllowedHosts, " "))})
 	}
@@ -199,6 +202,9 @@ func (f *settingsFlags) add(cmd *cobra.Command) {
 	f.set.StringVar(&f.gitName, "git-name", "", "the `name` that commits")
 	f.set.StringVar(&f.gitEmail, "git-email", "", "the `address` that commits")
 	f.set.StringSliceVar(&f.policy.AllowedCommands, "allow-command", nil, "the `programs` that may run; * is any (default @dev)")
+	if cmd.Name() != "mcp" {
+		addScreenFlag(f.set, &f.policy, "screen every job's command string by default, or with =false none")
+	}
 	f.set.StringArrayVarP(&f.env, "env", "e", nil, "set a variable as `KEY=VALUE`, or pass on KEY from here (repeatable)")
 	if cmd.Name() == "update" {
 		f.set.StringArrayVar(&f.unset, "unset", nil, "remove the variable `KEY` (repeatable)")
@@ -242,6 +248,10 @@ func (f *settingsFlags) params(id rpc.WorkspaceID, old rpc.WorkspaceSettings) (r
 	if f.set.Changed("allow-command") {
 		s.Policy = cmp.Or(old.Policy, &rpc.Policy{})
 		s.Policy.AllowedCommands = f.policy.AllowedCommands
+	}
+	if f.policy.Screen != nil {
+		s.Policy = cmp.Or(s.Policy, old.Policy, &rpc.Policy{})
+		s.Policy.Screen = f.policy.Screen
 	}
 	if f.set.Changed("allow-host") || f.set.Changed("network") { // Either flag replaces both fields.
 		s.Policy = cmp.Or(s.Policy, old.Policy, &rpc.Policy{})

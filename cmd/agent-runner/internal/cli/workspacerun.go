@@ -40,6 +40,7 @@ func workspaceExecCommand(t *target) *cobra.Command {
 	endFlagsAtCommand(cmd)
 	cmd.Flags().StringVar(&params.Cwd, "cwd", "", "the working `directory`, inside the workspace")
 	cmd.Flags().Var(milliseconds{&params.Limits.TimeoutMS}, "timeout", "kill the command after this long, at most 5m (default 2m)")
+	addScreenFlag(cmd.Flags(), &params.Policy, "screen the string (default: as the workspace says, or else true)")
 	addBackendFlags(cmd, &params.Backend)
 	addNetworkFlags(cmd, &params.Policy)
 	secrets.add(cmd)
