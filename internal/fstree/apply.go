@@ -40,13 +40,24 @@ type Writer struct {
 	Shared bool
 	// Wrote, if not nil, is called with each file that was written and its new stamp.
 	Wrote func(*Entry, Stamp)
+
+	// inPlace saves a Shared writer the temporary names, while nobody else uses the tree yet.
+	inPlace bool
+	// progress, if not nil, records how much of the plan has been executed.
+	progress *progress
+}
+
+// A progress is the part of a plan that a Writer has executed.
+type progress struct {
+	removals uint64
+	placed   map[string]bool // the paths of the entries
 }
 
 // Apply executes a plan, which may be untrusted. It skips a file whose error from contents satisfies Gone.
 func (w Writer) Apply(plan *Plan, contents Contents) error {
 	return w.Root.AsOwner(func(root *Root) error {
 		a := planRun{Writer: w, plan: plan, links: map[string][]string{}}
-		a.placer = placer{root: root, room: min(max(w.Room, 0), Unbounded), shared: w.Shared, fd: -1}
+		a.placer = placer{root: root, room: min(max(w.Room, 0), Unbounded), shared: w.Shared && !w.inPlace, fd: -1}
 		defer a.placer.leave()
 		err := a.run(contents)
 		dirErr := a.finishDirectories()
@@ -87,6 +98,9 @@ func (a *planRun) run(contents Contents) error {
 		if err := a.placer.remove(e); err != nil {
 			return failed("remove", e.Path, err)
 		}
+		if a.progress != nil {
+			a.progress.removals++
+		}
 	}
 	paths, indexes := a.plan.contentPaths()
 	a.gatherLinks(paths)
@@ -126,10 +140,14 @@ func (a *planRun) advanceTo(index int) error {
 		var err error
 		switch {
 		case action == 0, a.links[e.Link] != nil:
+			continue
 		case action&Make != 0:
 			err = a.placer.make(e)
 		case e.Kind != Dir:
 			err = a.placer.adjust(e, action)
+		}
+		if e.Kind != Dir { // Only finishDirectories completes a directory.
+			a.record(e.Path, err)
 		}
 		if err := a.fatal(e.Path, err); err != nil {
 			return err
@@ -160,12 +178,22 @@ func (a *planRun) write(e *Entry, content io.Reader) error {
 	if a.Wrote != nil {
 		a.Wrote(e, stamp)
 	}
+	a.record(e.Path, nil)
 	for _, path := range a.links[e.Path] {
-		if err := a.fatal(path, a.placer.make(&Entry{Path: path, Kind: File, Link: e.Path})); err != nil {
+		err := a.placer.make(&Entry{Path: path, Kind: File, Link: e.Path})
+		a.record(path, err)
+		if err := a.fatal(path, err); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// record adds an entry to the progress, unless it has failed with err.
+func (a *planRun) record(path string, err error) {
+	if err == nil && a.progress != nil {
+		a.progress.placed[path] = true
+	}
 }
 
 // fatal returns an entry's error if that must end the run. In a shared tree it records the other errors for later.
@@ -195,7 +223,9 @@ func (a *planRun) finishDirectories() (first error) {
 		if e.Kind != Dir || action == 0 {
 			continue
 		}
-		if err := a.placer.adjust(e, action); first == nil && !Gone(err) {
+		err := a.placer.adjust(e, action)
+		a.record(e.Path, err)
+		if first == nil && !Gone(err) {
 			first = failed("set the mode or time of", e.Path, err)
 		}
 	}

@@ -26,6 +26,7 @@ const (
 	typeListed
 	typeDenied
 	typeGitStatus // NUL-separated paths, or the answers in JSON
+	typeReport    // a Replica's report
 )
 
 // maxFileSize bounds the size that a peer may claim for a file, so that sums cannot overflow.

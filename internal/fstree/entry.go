@@ -3,6 +3,7 @@
 //
 // A tree is a slice of Entry in the order of Compare. Walk reads a tree from a Root, Diff compares two trees, NewPlan
 // turns their difference into a Plan, and a Writer executes the plan. Send and Receive carry a plan over a connection.
+// A Replica uses them to keep two trees equal.
 //
 // An attacker may control a tree and change it at any time. Every system call therefore goes through descriptors
 // beneath one Root, and no symlink is ever followed.

@@ -64,9 +64,23 @@ func hostile() map[string][]byte {
 	}
 }
 
-// besieged gives a stream to a tree with symlinks to a directory beside it, and checks
-// what holds whatever the stream is.
+// besieged gives a stream to a Writer and to a Replica. It returns nil if either accepts the stream.
 func besieged(t *testing.T, stream []byte) error {
+	t.Helper()
+	err := besiege(t, stream, func(root *fstree.Root) error {
+		_, err := fstree.Writer{Root: root, Room: hostileRoom, Shared: true}.Receive(wire.NewConn(bytes.NewBuffer(stream)))
+		return err
+	})
+	replicaErr := besiege(t, stream, func(root *fstree.Root) error { return receiveFrom(stream, fstree.NewReplica(root), hostileRoom) })
+	if replicaErr == nil {
+		return nil
+	}
+	return err
+}
+
+// besiege receives a stream into a tree with symlinks to a directory beside it, and checks
+// what holds whatever the stream is.
+func besiege(t *testing.T, stream []byte, receive func(*fstree.Root) error) error {
 	t.Helper()
 	both := fstreetest.New(t)
 	for _, name := range []string{"outside/f", "root/f", "root/d/f"} {
@@ -79,7 +93,7 @@ func besieged(t *testing.T, stream []byte) error {
 	before := outside()
 	root := must(fstree.OpenRoot(both.Path("root")))
 	defer root.Close()
-	_, err := fstree.Writer{Root: root, Room: hostileRoom, Shared: true}.Receive(wire.NewConn(bytes.NewBuffer(stream)))
+	err := receive(root)
 	const tempPrefix = ".agent-runner-new-"
 	if !slices.Equal(before, outside()) {
 		t.Error("something outside the tree has changed")

@@ -159,10 +159,14 @@ func renameOver(dir int, from, to string) error {
 	if err := sys.Renameat(dir, from, dir, to); !errors.Is(err, unix.EISDIR) {
 		return err
 	}
-	if err := removeAt(dir, to, nil); err != nil {
-		return err
+	err := removeAt(dir, to, nil)
+	if err == nil {
+		err = sys.Renameat(dir, from, dir, to)
 	}
-	return sys.Renameat(dir, from, dir, to)
+	if errors.Is(err, unix.ENOTEMPTY) || errors.Is(err, unix.EISDIR) || errors.Is(err, unix.EXDEV) {
+		return unix.ENOENT // Somebody is still changing the directory, so the error must satisfy Gone.
+	}
+	return err
 }
 
 // make creates an entry that needs no content.

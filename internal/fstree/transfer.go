@@ -160,7 +160,15 @@ func (r *Root) SendChanges(conn *wire.Conn, since *Baseline) error {
 
 // Receive executes the plan that Send sends, and returns the plan. After any error other than those that Writer.Shared
 // describes, the connection cannot be used again.
-func (w Writer) Receive(conn *wire.Conn) (_ *Plan, err error) {
+func (w Writer) Receive(conn *wire.Conn) (*Plan, error) {
+	plan, err := receivePlan(conn)
+	if err != nil {
+		return nil, err
+	}
+	return plan, w.Apply(plan, received(conn))
+}
+
+func receivePlan(conn *wire.Conn) (_ *Plan, err error) {
 	var plan Plan
 	if plan.Removals, err = ReceiveEntries(conn, MaxEntries, maxPathBytes); err != nil {
 		return nil, err
@@ -179,7 +187,7 @@ func (w Writer) Receive(conn *wire.Conn) (_ *Plan, err error) {
 	for i, action := range f.Payload {
 		plan.Actions[i] = Action(action)
 	}
-	return &plan, w.Apply(&plan, received(conn))
+	return &plan, nil
 }
 
 // Fetch returns the Contents of a peer that answers with AnswerFetch. After an error the connection is out of sync, and

@@ -260,3 +260,19 @@ func check(err error) {
 		panic(err)
 	}
 }
+
+func TestAReplicaWithMoreThanATreeHoldsReceivesNoMore(t *testing.T) {
+	_, root := build(t)
+	long := Entry{Kind: Symlink, Target: strings.Repeat("t", MaxShortPath)}
+	made := slices.Repeat([]Entry{long}, 2*maxPathBytes/MaxShortPath)
+	for i := range made {
+		made[i].Path = fmt.Sprintf("%08d", i)
+	}
+	r := NewReplica(root)
+	r.setBaseline(nil, made)
+	conn := wire.NewConn(&bytes.Buffer{})
+	check(conn.SendMessage(typeReport, &report{}))
+	if err := r.Receive(conn, Unbounded); !errors.Is(err, ErrTooMany) {
+		t.Errorf("got %v", err)
+	}
+}
