@@ -88,7 +88,7 @@ func TestAGroupLimitsAccountsAndKills(t *testing.T) {
 		Memory: {V1: "/memory.limit_in_bytes", V2: "/memory.max"},
 		Pids:   {V1: "/pids.max", V2: "/pids.max"},
 	} {
-		got, err := readCounter(group.nodes[c].dir+files[parent.Version(c)], "")
+		got, err := counter{path: group.nodes[c].dir + files[parent.Version(c)]}.read()
 		if want := map[Controller]int64{Memory: 64 << 20, Pids: 3}[c]; got != want {
 			t.Errorf("the %s limit is %d, not %d: %v", c, got, want, err)
 		}

@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -37,6 +36,10 @@ type driver interface {
 	// limit and measure handle the fields that belong to one controller.
 	limit(Controller, Limits) error
 	measure(Controller, *sys.CgroupUsage) error
+	// memoryEvents returns the counters of sys.CgroupEvents' OOMKills and MemoryAtLimit.
+	memoryEvents() (kills, atLimit counter)
+	// heldMemoryKeys returns the keys of memory.stat that count anonymous and shared memory.
+	heldMemoryKeys() []string
 	// kill makes one attempt to kill every process in the node and beneath it.
 	kill()
 	// delete removes the node and those beneath it, if they hold no process.
@@ -142,16 +145,6 @@ func (g *Group) Limit(l Limits) error {
 	return errors.Join(errs...)
 }
 
-// Usage reads the group's counters.
-func (g *Group) Usage() (usage sys.CgroupUsage, err error) {
-	for _, c := range controllers {
-		if n, ok := g.nodes[c]; ok {
-			err = errors.Join(err, n.driver().measure(c, &usage))
-		}
-	}
-	return usage, err
-}
-
 // Remove kills whatever is still in the group, and deletes it with any groups beneath it.
 func (g *Group) Remove() error {
 	var errs []error
@@ -177,34 +170,6 @@ func (g *Group) Remove() error {
 func hasFile(dir, name string) bool {
 	_, err := os.Lstat(filepath.Join(dir, name))
 	return err == nil
-}
-
-// readCounter reads a file that holds one number or, given a key, lines of "key number".
-//
-// The library does not read pids.events. It gives the peak of memory, and on v1 the OOM kills,
-// only with all of memory.stat and more, at five times the cost, on a job's path. On v1 it
-// gives the CPU time only with two more files, which adds 2% to the latency of a short job.
-// Package os would register the file with the poller, at twice the cost of these calls.
-func readCounter(path, key string) (int64, error) {
-	var buf [1024]byte
-	var n int
-	fd, err := sys.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err == nil {
-		n, err = sys.Pread(fd, buf[:], 0)
-		unix.Close(fd)
-	}
-	if err != nil {
-		return 0, &fs.PathError{Op: "read", Path: path, Err: err}
-	}
-	if key != "" {
-		key += " "
-	}
-	for line := range strings.Lines(string(buf[:n])) {
-		if value, found := strings.CutPrefix(line, key); found {
-			return strconv.ParseInt(strings.TrimSpace(value), 10, 64)
-		}
-	}
-	return 0, fmt.Errorf("%s has no %q", path, key)
 }
 
 // killEach kills the processes that members lists. The library cannot kill on v1.

@@ -9,6 +9,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -54,6 +55,33 @@ type Parent struct {
 
 // Version returns that of the hierarchy in which groups get a controller, or zero if there is none.
 func (p *Parent) Version(c Controller) int { return p.nodes[c].version }
+
+// Nest makes a group whose limit on memory holds for many groups together, and returns the Parent for those.
+// The group is in the memory controller's hierarchy alone. It must be removed, also after an error.
+func (p *Parent) Nest(name string) (*Parent, *Group, error) {
+	outer, ok := p.nodes[Memory]
+	if !ok {
+		return p, &Group{}, nil
+	}
+	inner := node{filepath.Join(outer.dir, name), outer.version}
+	group := &Group{nodes: map[Controller]node{Memory: inner}, distinct: []node{inner}}
+	nested := &Parent{nodes: maps.Clone(p.nodes), Problem: p.Problem}
+	var enable []string
+	for c, n := range p.nodes {
+		if n != outer {
+			continue
+		}
+		nested.nodes[c] = inner
+		if c != CPUAcct {
+			enable = append(enable, string(c))
+		}
+	}
+	err := inner.driver().create()
+	if err == nil && inner.version == V2 { // This enables them for every child of inner.
+		err = v2Dir(filepath.Join(inner.dir, selfLeaf)).manager().ToggleControllers(enable, cgroup2.Enable)
+	}
+	return nested, group, err
+}
 
 // Discover finds the controllers that this process may use. On v2 it moves the
 // process into a leaf of its cgroup, if it is alone there.

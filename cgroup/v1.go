@@ -68,18 +68,26 @@ func (d v1Dir) measure(c Controller, u *sys.CgroupUsage) (err error) {
 	switch c {
 	case CPUAcct:
 		var nanoseconds int64
-		nanoseconds, err = readCounter(filepath.Join(string(d), "cpuacct.usage"), "")
+		nanoseconds, err = counter{path: filepath.Join(string(d), "cpuacct.usage")}.read()
 		u.CPU = time.Duration(nanoseconds)
 	case Memory:
-		if u.PeakMemory, err = readCounter(filepath.Join(string(d), "memory.max_usage_in_bytes"), ""); err == nil {
-			u.OOMKills, err = readCounter(filepath.Join(string(d), "memory.oom_control"), "oom_kill")
-		}
-	case Pids:
-		u.ForksRefused, err = readCounter(filepath.Join(string(d), "pids.events"), "max")
-	case CPU: // The controller only limits.
+		u.PeakMemory, err = counter{path: filepath.Join(string(d), "memory.max_usage_in_bytes")}.read()
+	case CPU, Pids: // These controllers measure nothing else.
 	}
 	return err
 }
+
+// memoryEvents counts the charges that met the limit, as v1 does not count the kills that the limit has caused.
+// Where swap is bounded too, a charge meets that limit first.
+func (d v1Dir) memoryEvents() (kills, atLimit counter) {
+	failures := "memory.memsw.failcnt"
+	if !hasFile(string(d), failures) {
+		failures = "memory.failcnt"
+	}
+	return counter{filepath.Join(string(d), "memory.oom_control"), "oom_kill"}, counter{path: filepath.Join(string(d), failures)}
+}
+
+func (v1Dir) heldMemoryKeys() []string { return []string{"total_rss", "total_shmem"} }
 
 func (d v1Dir) kill() {
 	group, err := cgroup1.Load(cgroup1.RootPath, d.hierarchy())

@@ -1,9 +1,7 @@
 package cgroup
 
 import (
-	"cmp"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -60,21 +58,21 @@ func (d v2Dir) measure(c Controller, u *sys.CgroupUsage) (err error) {
 		u.CPU = time.Duration(metrics.GetCPU().GetUsageUsec()) * time.Microsecond
 		return err
 	case Memory:
-		metrics, err := d.manager().StatFiltered(cgroup2.StatMemoryEvents)
-		if err != nil || metrics.GetMemoryEvents() == nil { // The library passes over a missing file.
-			return cmp.Or(err, fmt.Errorf("%s has no memory.events", d))
-		}
-		u.OOMKills = int64(metrics.GetMemoryEvents().GetOomKill())
-		u.PeakMemory, err = readCounter(filepath.Join(string(d), "memory.peak"), "")
+		u.PeakMemory, err = counter{path: filepath.Join(string(d), "memory.peak")}.read()
 		if !errors.Is(err, fs.ErrNotExist) { // the file came with Linux 5.19
 			return err
 		}
-	case Pids:
-		u.ForksRefused, err = readCounter(filepath.Join(string(d), "pids.events"), "max")
-	case CPU: // The controller only limits.
+	case CPU, Pids: // These controllers measure nothing else.
 	}
-	return err
+	return nil
 }
+
+func (d v2Dir) memoryEvents() (kills, atLimit counter) {
+	events := filepath.Join(string(d), "memory.events")
+	return counter{events, "oom_kill"}, counter{events, "oom"}
+}
+
+func (v2Dir) heldMemoryKeys() []string { return []string{"anon", "shmem"} }
 
 func (d v2Dir) kill() {
 	// The file came with Linux 5.14. Without it the library logs to stderr, and reaps children that we wait for.

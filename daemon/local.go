@@ -17,6 +17,7 @@ import (
 	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	guestagent "github.com/agent-runner/agent-runner/guest-agent"
 	"github.com/agent-runner/agent-runner/helper/builder"
 	helperconfig "github.com/agent-runner/agent-runner/helper/config"
@@ -33,8 +34,9 @@ func init() {
 // localSandboxes builds sandboxes in this process. It sets up at the first, so
 // that a Runner which only reads its store touches no cgroup.
 type localSandboxes struct {
-	config  *config.Config
-	scratch string
+	// current returns the configuration in force, whose [jail] never changes.
+	current func() *config.Config
+	store   *store.Store
 	// helperConfig is the file with the profiles, or "" for the installed one.
 	helperConfig string
 
@@ -67,6 +69,19 @@ func (l *localSandboxes) Profiles(context.Context) (map[string]helperproto.Limit
 	return l.profiles.Profiles.Ceilings(), nil
 }
 
+func (l *localSandboxes) RemoveVolume(_ context.Context, drive helperproto.VolumeID) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	builder, err := l.imageBuilder()
+	if rpc.CodeOf(err) != "" { // Only root can have made a drive.
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	return builder.RemoveDrive(drive)
+}
+
 // sweep clears away the host jails of a daemon that died, which would otherwise stay until the next job.
 func (l *localSandboxes) sweep() {
 	if l == nil {
@@ -80,10 +95,10 @@ func (l *localSandboxes) sweep() {
 }
 
 func (l *localSandboxes) hostScratch() string {
-	if l.config.Jail.Isolation == config.IsolationReduced { // The job goes there by path, and must find no repository above it.
+	if l.current().Jail.Isolation == config.IsolationReduced { // The job goes there by path, and must find no repository above it.
 		return filepath.Join(os.TempDir(), "agent-runner-"+strconv.Itoa(os.Geteuid()))
 	}
-	return l.scratch
+	return l.store.ScratchDir()
 }
 
 func (l *localSandboxes) hostBuilder() (_ *builder.Builder, err error) {
@@ -91,8 +106,8 @@ func (l *localSandboxes) hostBuilder() (_ *builder.Builder, err error) {
 		return l.onHost, nil
 	}
 	l.onHost, err = builder.New(builder.Options{
-		Agent: guestAgent(), Scratch: l.hostScratch(), Cgroups: cgroups(), Toolchains: l.config.Jail.Toolchains,
-		Reduced: l.config.Jail.Isolation == config.IsolationReduced, IDs: builder.EmbeddedIDs(),
+		Agent: guestAgent(), Scratch: l.hostScratch(), Cgroups: cgroups(), Toolchains: l.current().Jail.Toolchains,
+		Reduced: l.current().Jail.Isolation == config.IsolationReduced, IDs: builder.EmbeddedIDs(),
 	})
 	return l.onHost, err
 }

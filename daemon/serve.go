@@ -56,6 +56,7 @@ func (r *Runner) Serve(ctx context.Context, d Doors) error {
 	if err := r.listen(ctx, d, &serving); err != nil {
 		return err
 	}
+	serving.Go(func() { r.services.Live.AdoptAll(ctx) })
 	serving.Go(func() { r.services.janitor.Run(r.open) })
 	serving.Go(r.services.Schedules.Serve)
 	defer systemd.Ready(r.services.Jobs.Alive)()

@@ -13,6 +13,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/auth/budget"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/job"
+	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/schedule"
@@ -47,14 +48,17 @@ func (r *Runner) assemble(o *Options, c *config.Config, st *store.Store, provide
 		Manager: &workspace.Manager{Store: st, Helper: helper}, Config: current, Keys: keys, Budget: s.budget, Janitor: s.janitor, Sandboxes: sandboxes,
 	}
 	s.janitor.Workspaces = workspaces.Manager
+	lasting := live.NewService(live.Options{
+		Config: current, Store: st, Sandboxes: sandboxes, Workspaces: workspaces, Keys: keys, Budget: s.budget, Metrics: counts, Log: o.Log,
+	})
 	jobs, err := job.NewService(job.Options{
-		Config: current, Store: st, Janitor: s.janitor, Sandboxes: sandboxes, Workspaces: workspaces, Keys: keys, Allowance: allowances.Jobs,
+		Config: current, Store: st, Janitor: s.janitor, Sandboxes: sandboxes, Workspaces: workspaces, Live: lasting, Keys: keys, Allowance: allowances.Jobs,
 		Budget: s.budget, Audit: auditing, Metrics: counts, Log: o.Log, SelfContained: o.SelfContained,
 		ServeAgent: func(conn net.Conn, caller auth.Caller) { jsonrpc.Serve(r.open, conn, s.Server, caller) },
 	})
 	s.Server = api.NewServer(api.Services{
 		Config: current, Reload: func() error { return r.reload(o) }, Jobs: jobs, Workspaces: workspaces, Schedules: schedule.NewService(jobs, clock),
-		Sandboxes: sandboxes, Keys: keys, Allowances: allowances, Audit: auditing, Metrics: counts, Log: o.Log,
+		Live: lasting, Sandboxes: sandboxes, Keys: keys, Allowances: allowances, Audit: auditing, Metrics: counts, Log: o.Log,
 	})
 	return err
 }
@@ -77,6 +81,7 @@ func (s *services) reconfigure(c *config.Config) {
 func (s *services) shutdown(ctx context.Context) {
 	s.Schedules.Stop()
 	s.Jobs.Shutdown(ctx)
+	s.Live.Close()
 	if err := errors.Join(s.Schedules.Close(), s.budget.Close()); err != nil {
 		s.Log.Error("cannot close a database", "cause", err)
 	}

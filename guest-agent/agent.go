@@ -7,42 +7,18 @@ package guestagent
 
 import (
 	"errors"
-	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/agent-runner/agent-runner/guest-agent/internal/inner"
 	"github.com/agent-runner/agent-runner/guest-agent/internal/network"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/mux"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
-	"github.com/agent-runner/agent-runner/jail/layout"
 )
-
-// Wanted reports whether this process was started to be a guest agent.
-func Wanted() bool { return len(os.Args) == 1 && os.Args[0] == layout.AgentName }
-
-// Main runs the agent until the daemon hangs up, and returns its exit status.
-func Main() int {
-	socket, err := inner.Connect()
-	if err != nil {
-		fmt.Fprintln(os.Stderr, layout.AgentName+": this program is started by agent-runner, inside a sandbox")
-		return 2
-	}
-	a := agent{conn: wire.NewConn(socket)}
-	if err = a.enter(socket); err == nil {
-		err = a.serve()
-		a.processes.endAll() // Outside a pid namespace, our exit would not end them.
-	}
-	if failure, ok := errors.AsType[*guestproto.Failure](err); ok {
-		_ = a.conn.SendMessage(guestproto.TypeFailure, failure) // Nobody else could be told.
-	}
-	if errors.Is(err, io.EOF) {
-		return 0
-	}
-	return 1
-}
 
 // An agent is a sandbox's state, and its connection to the daemon.
 type agent struct {
@@ -150,6 +126,8 @@ func (a *agent) handle(r *request) error {
 	case guestproto.RequestFetch:
 		go a.workspace.answerFetches(r.stream)
 		return nil
+	case guestproto.RequestCopyInPart:
+		return withMessage(r, a.workspace.copyInPart)
 	case guestproto.RequestCopyOut:
 		return withMessage(r, a.workspace.copyOut)
 	case guestproto.RequestDial:
@@ -171,7 +149,11 @@ func withMessage[T any, P interface {
 }
 
 func (a *agent) setUp(s *mux.Stream, setup guestproto.Setup) (err error) {
-	defer s.Close()
+	defer func() {
+		if err == nil { // After a failure the stream stays open, so that the daemon hears the cause first.
+			s.Close()
+		}
+	}()
 	a.isSetUp = true
 	if a.jail.Plan.ReadOnly {
 		if err := a.dropPrivileges(); err != nil {
@@ -181,10 +163,24 @@ func (a *agent) setUp(s *mux.Stream, setup guestproto.Setup) (err error) {
 	if err := a.offerGitConfig(setup.GitConfig); err != nil {
 		return failure(guestproto.CauseFiles, err)
 	}
-	if setup.Network.On {
-		a.network, err = network.Open(a.mux, &setup.Network, a.jail.Env)
+	if setup.Live != nil {
+		a.workspace.baseline = fstree.Baseline{} // Nobody will ask for a scan.
+		if a.processes.live, err = newLive(setup.Live); err != nil {
+			return failure(guestproto.CauseSandbox, err)
+		}
 	}
-	return failure(guestproto.CauseNetwork, err)
+	if setup.Network.On {
+		if a.network, err = network.Open(a.mux, &setup.Network, a.jail.Env); err != nil {
+			return failure(guestproto.CauseNetwork, err)
+		}
+	}
+	if setup.Live == nil {
+		return nil
+	}
+	if setup.Live.Sync { // The files that were copied in are about to be acknowledged.
+		unix.Sync()
+	}
+	return s.Answer(nil)
 }
 
 // offerGitConfig writes git's system configuration. No process has run yet, so /tmp is as it was made.

@@ -34,13 +34,16 @@ type process struct {
 	ended, killed bool
 	swept         bool // its leftovers have been ended
 	exit          guestproto.Exit
+	record        record // in a live sandbox
 }
 
 // isEnding reports whether the process has ended or been killed. The table's mutex must be held.
 func (p *process) isEnding() bool { return p.ended || p.killed }
 
+// account adds what a child has used. The table's mutex must be held.
 func (p *process) account(usage *unix.Rusage) {
-	p.exit.CPU, p.exit.MaxRSS = time.Duration(usage.Utime.Nano()+usage.Stime.Nano()), usage.Maxrss<<10
+	p.exit.CPU += time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+	p.exit.MaxRSS = max(p.exit.MaxRSS, usage.Maxrss<<10)
 }
 
 // obey kills the process at any frame on its stream, as a Kill is the only one that belongs there.
@@ -84,7 +87,7 @@ func (p *process) kill() {
 	}
 }
 
-// supervise sends the process's output until it and its leftovers have ended, and queues its Exit.
+// supervise sends the process's output until it has ended and its leftovers have been dealt with, and queues its Exit.
 // net is nil in a sandbox without a network. Errors are ignored: the daemon may have given the stream up.
 func (p *process) supervise(conn *wire.Conn, net *network.Network) {
 	_ = conn.Queue(guestproto.TypeStarted)
@@ -100,11 +103,14 @@ func (p *process) supervise(conn *wire.Conn, net *network.Network) {
 	if p.stderr != nil {
 		outputs.Go((&output{conn, p.stderr, guestproto.TypeStderr, guestproto.TypeStderrSkipped, p.start.Stderr, &p.progress}).forward)
 	}
-	<-p.reaped
-	if p.start.Leftovers == guestproto.EndSandbox {
+	p.awaitReaped()
+	switch p.start.Leftovers {
+	case guestproto.EndSandbox:
 		p.endSandbox(net)
-	} else {
+	case guestproto.EndSession:
 		p.endSession()
+	case guestproto.KeepRunning:
+		p.leaveRunning()
 	}
 	exit := p.table.noteSwept(p)
 	// A pipe's other end can outlive every process, in a message that was never
@@ -113,7 +119,11 @@ func (p *process) supervise(conn *wire.Conn, net *network.Network) {
 		_ = pipe.SetDeadline(time.Now()) // It fails if there is no such pipe.
 	}
 	outputs.Wait()
-	p.closeStreams()
+	if p.start.Leftovers == guestproto.KeepRunning {
+		p.dropOutput()
+	} else {
+		p.closeStreams()
+	}
 	_ = conn.Queue(guestproto.TypeExit, wire.Encode(&exit))
 }
 
@@ -185,6 +195,7 @@ func (p *process) endSandbox(net *network.Network) {
 	var usage unix.Rusage
 	_ = unix.Getrusage(unix.RUSAGE_CHILDREN, &usage) // It fails only on a bad argument.
 	t.mu.Lock()
+	p.exit.CPU = 0 // The sum has the process's own.
 	p.account(&usage)
 	t.mu.Unlock()
 	// The daemon may close the sandbox at this process's Exit, so those of the others go first, unless their readers are slow.

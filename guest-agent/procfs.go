@@ -99,21 +99,17 @@ func allPIDs() (pids []int) {
 	return pids
 }
 
-// processLimit turns a job's allowance into an RLIMIT_NPROC, which also counts
-// the other threads of the same user: the agent's, and in reduced mode the host's.
-func processLimit(allowance uint64) uint64 {
-	if allowance == 0 {
-		return 0
-	}
+// threadsOfUser counts the threads of this user, which RLIMIT_NPROC does too: the agent's, and in reduced mode the host's.
+func threadsOfUser() (count uint64) {
 	for _, pid := range allPIDs() {
 		var st unix.Stat_t
 		// A task directory has two links, and one more for each thread. An undumpable
 		// process such as ours shows as root's.
 		if sys.Stat(procPath(pid)+"/task", &st) == nil && (int(st.Uid) == os.Getuid() || pid == os.Getpid()) {
-			allowance += uint64(st.Nlink) - 2 //nolint:unconvert // Nlink is 32 bits on arm64
+			count += uint64(st.Nlink) - 2 //nolint:unconvert // Nlink is 32 bits on arm64
 		}
 	}
-	return allowance
+	return count
 }
 
 // nextZombie waits until a child has ended, and leaves it unreaped. With WNOHANG, pid may be 0.

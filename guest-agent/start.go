@@ -1,6 +1,7 @@
 package guestagent
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -51,7 +52,15 @@ func (p *process) exec(program string, start *guestproto.Start) (err error) {
 		s.Call("open "+os.DevNull, unix.SYS_OPENAT, 0, s.Text(os.DevNull), unix.O_RDONLY)
 	}
 	s.Call("enter command.cwd", unix.SYS_CHDIR, s.Text(start.Cwd))
-	limit(s, start.Rlimits)
+	limits := start.Rlimits
+	if limits.Processes != 0 {
+		limits.Processes += t.otherThreads()
+	}
+	limit(s, limits)
+	if t.live != nil {
+		t.live.tags.of(start.ID).apply(s)
+		p.record = t.beginRecord()
+	}
 	t.forked, p.start = nil, start
 	if p.pid, err = s.Exec(program, start.Argv, environment(t.jail, start)); err != nil {
 		p.closeStreams()
@@ -69,15 +78,17 @@ func (t *table) vet(start *guestproto.Start) (program string, err error) {
 	if start.Terminal != (guestproto.Size{}) && jail.Plan.Reduced {
 		return "", &guestproto.Failure{Cause: guestproto.CauseSpawn, Message: "under reduced isolation a job has no terminals of its own", Hint: "use command.interactive in place of command.tty"}
 	}
-	if err := enterCwd(t.workspace, start.Cwd); err != nil {
+	if err := t.enterCwd(start.Cwd); err != nil {
 		return "", err
 	}
 	if start.Fallback != "" && lookPath(start.Argv[0], jail) == "" {
 		start.Argv[0] = start.Fallback
 	}
-	// The runner's PATH, not the request's: an allowed name means the system's program.
-	if program, err = findProgram(start.Argv[0], jail); err != nil {
-		return "", err
+	// The runner's PATH, and the request's only if the daemon says so: an allowed name means the system's program.
+	if program = searchFirst(start); program == "" {
+		if program, err = findProgram(start.Argv[0], jail); err != nil {
+			return "", err
+		}
 	}
 	if start.SHA256 != "" && t.reaping && strings.Contains(start.Argv[0], "/") {
 		return "", failure(guestproto.CauseDigest, fmt.Errorf("%q is pinned, and the running job could swap it after the check", program))
@@ -86,10 +97,12 @@ func (t *table) vet(start *guestproto.Start) (program string, err error) {
 }
 
 // enterCwd checks the working directory, and moves the agent there to find the program.
-func enterCwd(workspace *fstree.Root, cwd string) error {
-	fd, err := sys.Openat2(workspace.FD(), cwd, &unix.OpenHow{
-		Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_MAGICLINKS,
-	})
+func (t *table) enterCwd(cwd string) error {
+	how := &unix.OpenHow{Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_MAGICLINKS}
+	if t.live == nil {
+		how.Resolve |= unix.RESOLVE_BENEATH
+	}
+	fd, err := sys.Openat2(t.workspace.FD(), cwd, how)
 	if err == nil {
 		err = sys.Fchdir(fd)
 		unix.Close(fd)
@@ -122,6 +135,17 @@ func findProgram(name string, jail *inner.Jail) (string, error) {
 		missing.Hint = fmt.Sprintf("to run the file in the workspace, write %q", "./"+name)
 	}
 	return "", missing
+}
+
+func searchFirst(start *guestproto.Start) string {
+	if name := start.Argv[0]; !strings.Contains(name, "/") {
+		for _, dir := range filepath.SplitList(start.SearchFirst) {
+			if path := cmp.Or(dir, ".") + "/" + name; isProgram(path) {
+				return path
+			}
+		}
+	}
+	return ""
 }
 
 func lookPath(name string, jail *inner.Jail) string {
@@ -166,7 +190,10 @@ func checkDigest(program, want string) error {
 
 func environment(jail *inner.Jail, start *guestproto.Start) []string {
 	merged := maps.Clone(jail.Env)
-	merged["PWD"] = filepath.Join(jail.Workspace, start.Cwd)
+	merged["PWD"] = start.Cwd
+	if !filepath.IsAbs(start.Cwd) {
+		merged["PWD"] = filepath.Join(jail.Workspace, start.Cwd)
+	}
 	if start.Terminal != (guestproto.Size{}) {
 		merged["TERM"] = "xterm-256color"
 	}
@@ -199,7 +226,7 @@ func limit(s *spawn.Script, limits guestproto.Rlimits) {
 		{"set RLIMIT_AS for limits.address_space_mb", unix.RLIMIT_AS, limits.AddressSpace},
 		{"set RLIMIT_NOFILE for limits.max_open_files", unix.RLIMIT_NOFILE, limits.OpenFiles},
 		{"set RLIMIT_DATA for limits.memory_mb", unix.RLIMIT_DATA, atMostOurs(unix.RLIMIT_DATA, limits.Data)},
-		{"set RLIMIT_NPROC for limits.max_processes", unix.RLIMIT_NPROC, atMostOurs(unix.RLIMIT_NPROC, processLimit(limits.Processes))},
+		{"set RLIMIT_NPROC for limits.max_processes", unix.RLIMIT_NPROC, atMostOurs(unix.RLIMIT_NPROC, limits.Processes)},
 	} {
 		if l.value != 0 {
 			set(l.step, l.resource, l.value)

@@ -285,7 +285,8 @@ func (t *tail) send() {
 }
 
 // drain returns a function that calls take until that has something, and gives 0 at the pipe's end.
-// Past the pipe's deadline the function tries once. It makes no garbage, which would slow a flood by a tenth.
+// Past the pipe's deadline the function tries once, and ends after a pipeful, which is all that was there then.
+// It makes no garbage, which would slow a flood by a tenth.
 func drain(pipe *os.File, take func(fd int) (int, error)) func() int {
 	var n int
 	raw, err := pipe.SyscallConn() // It fails only for a nil file.
@@ -293,11 +294,28 @@ func drain(pipe *os.File, take func(fd int) (int, error)) func() int {
 		n, err = take(int(fd))
 		return !errors.Is(err, unix.EAGAIN)
 	}
+	late := 0
+	tryLate := func(fd uintptr) {
+		if late == 0 || late < capacity(fd) {
+			try(fd)
+			late += max(n, 0)
+		}
+	}
 	return func() int {
 		n = 0
 		if errors.Is(raw.Read(try), os.ErrDeadlineExceeded) {
-			_ = raw.Control(func(fd uintptr) { try(fd) }) // An error counts as the pipe's end.
+			_ = raw.Control(tryLate) // An error counts as the pipe's end.
 		}
 		return max(n, 0)
 	}
+}
+
+// capacity returns the most that can wait in a pipe or a terminal.
+func capacity(fd uintptr) int {
+	const ofTerminal = 1 << 20 // That is more than the kernel's buffers have.
+	size, err := unix.FcntlInt(fd, unix.F_GETPIPE_SZ, 0)
+	if err != nil {
+		return ofTerminal
+	}
+	return size
 }

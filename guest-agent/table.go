@@ -22,6 +22,9 @@ import (
 type table struct {
 	jail      *inner.Jail
 	workspace *fstree.Root
+	live      *live // nil in a one-shot job's sandbox
+	// otherThreads counts what RLIMIT_NPROC counts beside the sandbox's processes. The first to start calls it.
+	otherThreads func() uint64
 
 	mu      sync.Mutex // held while starting, signalling and reaping, so that no signal goes to a reused pid
 	changed sync.Cond
@@ -32,7 +35,7 @@ type table struct {
 }
 
 func newTable(jail *inner.Jail, workspace *fstree.Root) *table {
-	t := &table{jail: jail, workspace: workspace, byID: map[guestproto.ProcessID]*process{}, running: map[int]*process{}}
+	t := &table{jail: jail, workspace: workspace, otherThreads: sync.OnceValue(threadsOfUser), byID: map[guestproto.ProcessID]*process{}, running: map[int]*process{}}
 	t.changed.L = &t.mu
 	return t
 }
@@ -53,8 +56,8 @@ func (t *table) forkAhead() error {
 func (t *table) start(start *guestproto.Start) (*process, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.byID[start.ID] != nil || start.Leftovers != guestproto.EndSandbox && start.Leftovers != guestproto.EndSession {
-		return nil, fmt.Errorf("%w: process %d is running already, or has unknown leftovers", wire.ErrProtocol, start.ID)
+	if t.byID[start.ID] != nil || !t.takes(start.Leftovers) {
+		return nil, fmt.Errorf("%w: process %d is running already, or has the wrong leftovers", wire.ErrProtocol, start.ID)
 	}
 	if other := t.byID[start.Beside]; start.Beside != 0 && (other == nil || other.isEnding()) {
 		return nil, failure(guestproto.CauseEnded, errors.New("the job has ended"))
@@ -85,6 +88,13 @@ func (t *table) start(start *guestproto.Start) (*process, error) {
 		go t.reap(p.pid)
 	}
 	return p, nil
+}
+
+func (t *table) takes(leftovers guestproto.Leftovers) bool {
+	if t.live != nil {
+		return leftovers == guestproto.KeepRunning
+	}
+	return leftovers == guestproto.EndSandbox || leftovers == guestproto.EndSession
 }
 
 // isEndingAll reports whether a process with EndSandbox, other than except, is ending. The mutex must be held.
@@ -158,11 +168,19 @@ func (t *table) collect(pid int) {
 	p := t.running[pid]
 	var status unix.WaitStatus
 	var usage unix.Rusage
-	if p != nil {
+	payer := p
+	switch {
+	case p != nil:
 		p.exit.MainCPU = profilingTime(pid)
+	case t.live != nil:
+		payer = t.byID[t.live.tags.commandOf(pid)]
 	}
 	// A child that has stopped asked us to trace it (PTRACE_TRACEME), and waits as under any parent that is no debugger.
-	if reaped, _ := unix.Wait4(pid, &status, unix.WALL|unix.WNOHANG, &usage); p == nil || reaped != pid || status.Stopped() {
+	if reaped, _ := unix.Wait4(pid, &status, unix.WALL|unix.WNOHANG, &usage); payer == nil || reaped != pid || status.Stopped() {
+		return
+	}
+	payer.account(&usage)
+	if p == nil {
 		return
 	}
 	delete(t.running, pid)
@@ -174,7 +192,6 @@ func (t *table) collect(pid int) {
 	if p.exit.Signal == int(unix.SIGKILL) {
 		p.exit.Killed, p.exit.WithJob = p.killed, t.isEndingAll(p)
 	}
-	p.account(&usage)
 	p.ended = true
 	close(p.reaped)
 }

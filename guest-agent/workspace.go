@@ -1,7 +1,7 @@
 package guestagent
 
 import (
-	"fmt"
+	"sync"
 
 	"github.com/agent-runner/agent-runner/guest-agent/internal/inner"
 	"github.com/agent-runner/agent-runner/internal/fstree"
@@ -10,24 +10,21 @@ import (
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 )
 
-// A workspace is the sandbox's directory, and what was copied into it. None of its fields changes after the set-up.
+// A workspace is the sandbox's directory, and what was copied into it.
 type workspace struct {
 	jail *inner.Jail
 	root *fstree.Root
-	// baseline has the hash of each file of the snapshot, and the stamp of each that was written here.
+	// baseline has the hash of each file of the snapshot, and the stamp of each that was written here. It does not change after the set-up.
 	baseline fstree.Baseline
-	parts    map[guestproto.Part]copiedPart
-}
 
-// A copiedPart is a directory of a persistent workspace, and how it was when it was copied in.
-type copiedPart struct {
-	root     *fstree.Root
-	baseline *fstree.Baseline
+	parts map[guestproto.Part]*fstree.Replica
+	// copying is held during an exchange of a part. One that the daemon has given up may still be ending when the next begins.
+	copying sync.Mutex
 }
 
 func openWorkspace(jail *inner.Jail) (*workspace, error) {
 	root, err := fstree.OpenRoot(jail.Workspace)
-	return &workspace{jail: jail, root: root, parts: map[guestproto.Part]copiedPart{}}, err
+	return &workspace{jail: jail, root: root, parts: map[guestproto.Part]*fstree.Replica{}}, err
 }
 
 // copyIn receives a snapshot. On a failure the stream stays open, so that the daemon hears the cause first.
@@ -42,37 +39,42 @@ func (w *workspace) copyIn(s *mux.Stream) error {
 	return nil
 }
 
-// copyInPart receives a part of a persistent workspace, and fails as copyIn does.
-func (w *workspace) copyInPart(s *mux.Stream, part guestproto.Part) (err error) {
-	copied := copiedPart{root: w.root}
-	if part == guestproto.PartHome {
-		copied.root, err = fstree.OpenRoot(w.jail.Env["HOME"])
-	}
-	if err == nil {
-		_, err = fstree.Writer{Root: copied.root, Room: fstree.Unbounded}.Receive(wire.NewConn(s))
-	}
-	if err == nil {
-		copied.baseline, err = copied.root.Baseline()
-	}
+// copyInPart starts to receive the changes of a part of a persistent workspace.
+func (w *workspace) copyInPart(s *mux.Stream, part guestproto.Part) error {
+	return w.exchange(s, part, func(r *fstree.Replica, conn *wire.Conn) error { return r.Receive(conn, fstree.Unbounded) })
+}
+
+// copyOut starts to send how a part has changed since its last exchange.
+func (w *workspace) copyOut(s *mux.Stream, part guestproto.Part) error {
+	return w.exchange(s, part, (*fstree.Replica).Send)
+}
+
+func (w *workspace) exchange(s *mux.Stream, part guestproto.Part, direction func(*fstree.Replica, *wire.Conn) error) error {
+	replica, err := w.replicaOf(part)
 	if err != nil {
 		return failure(guestproto.CauseFiles, err)
 	}
-	w.parts[part] = copied
-	s.Close()
+	go func() {
+		defer s.Close()
+		w.copying.Lock()
+		defer w.copying.Unlock()
+		_ = direction(replica, wire.NewConn(s)) // It tells the daemon of its failure.
+	}()
 	return nil
 }
 
-// copyOut starts to send how a part has changed since it was copied in.
-func (w *workspace) copyOut(s *mux.Stream, part guestproto.Part) error {
-	copied, ok := w.parts[part]
-	if !ok {
-		return fmt.Errorf("%w: part %d was not copied in", wire.ErrProtocol, part)
+func (w *workspace) replicaOf(part guestproto.Part) (_ *fstree.Replica, err error) {
+	if w.parts[part] != nil {
+		return w.parts[part], nil
 	}
-	go func() {
-		defer s.Close()
-		_ = copied.root.SendChanges(wire.NewConn(s), copied.baseline) // It tells the daemon of its failure.
-	}()
-	return nil
+	root := w.root
+	if part == guestproto.PartHome {
+		if root, err = fstree.OpenRoot(w.jail.Env["HOME"]); err != nil {
+			return nil, err
+		}
+	}
+	w.parts[part] = fstree.NewReplica(root)
+	return w.parts[part], nil
 }
 
 // answerFetches sends the files that the daemon asks for, until that closes the stream.

@@ -27,6 +27,7 @@ var requests = map[helperproto.Op]struct {
 	helperproto.OpMakeVolume:   {from: idle, to: idle, handle: (*lease).makeVolume},
 	helperproto.OpRemoveVolume: {from: idle, to: idle, handle: (*lease).removeVolume},
 	helperproto.OpProfiles:     {from: idle, to: idle, handle: (*lease).profiles},
+	helperproto.OpLoad:         {from: idle, to: idle, handle: (*lease).load},
 }
 
 // A call is one request with its descriptor, if any, and the answer that its handler fills in.
@@ -120,4 +121,9 @@ func (l *lease) removeVolume(_ context.Context, c *call) error { return l.volume
 func (l *lease) profiles(_ context.Context, c *call) error {
 	c.reply.Profiles = l.config.Profiles.Ceilings()
 	return nil
+}
+
+func (l *lease) load(_ context.Context, c *call) (err error) {
+	c.reply.Load, err = l.builder.Load()
+	return err
 }

@@ -71,7 +71,7 @@ func NewServer(c *config.Config, log *slog.Logger) (*Server, error) {
 }
 
 func newServer(c *config.Config, log *slog.Logger, options builder.Options) (*Server, error) {
-	options.Volumes = disk.NewVolumes(filepath.Join(c.StateDir, "volumes"), log)
+	options.Volumes = disk.NewVolumes(c.VolumesDir(), log)
 	b, err := builder.New(options)
 	if err != nil {
 		return nil, err

@@ -41,7 +41,7 @@ type Base struct {
 func (l *launcher) fitsBase() bool {
 	inJobDir := func(dir string) bool { return within(dir, layout.TmpPath) || within(dir, layout.HomePath) }
 	// Only an agent that has built its jail has the power to make the workspace read-only later.
-	return l.Base != nil && l.ScratchMount != nil && l.Image == nil && !l.ReadOnly && !slices.ContainsFunc(l.Toolchains, inJobDir)
+	return l.Base != nil && (l.ScratchMount != nil || !l.needsScratch()) && l.Image == nil && !l.ReadOnly && !slices.ContainsFunc(l.Toolchains, inJobDir)
 }
 
 // hold keeps the Base open until release. If the Base is empty or the host has

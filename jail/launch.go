@@ -8,6 +8,7 @@ package jail
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
@@ -15,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/mount"
@@ -30,7 +32,7 @@ type Config struct {
 	// ID is the job's host uid and gid, which only root can choose. Zero keeps
 	// those of this process.
 	ID int
-	// Scratch is an empty directory that ID, and no other user, can pass through. It
+	// Scratch is a directory that ID, and no other user, can pass through. It
 	// will hold all that the job writes.
 	Scratch string
 	// ScratchMount, unless nil, is a detached mount of Scratch for the jail to take.
@@ -52,6 +54,8 @@ type Config struct {
 	Relayed bool
 	// Cgroups are the files by which the job, and not the agent, joins its cgroup.
 	Cgroups []*os.File
+	// Events are the files by which the agent tells which of its processes have met a limit of that cgroup.
+	Events cgroup.EventFiles
 }
 
 // Close closes the mounts and the cgroup files, which a jail does not need after Launch.
@@ -66,6 +70,7 @@ func (c *Config) Close() {
 	for _, f := range c.Cgroups {
 		f.Close()
 	}
+	c.Events.Close()
 }
 
 // agentEnv keeps the agent's runtime small, and free of signals and timers.
@@ -152,21 +157,13 @@ func (l *launcher) plan() (p layout.Plan, err error) {
 	for _, f := range l.Cgroups {
 		p.CgroupFDs = append(p.CgroupFDs, l.pass(f))
 	}
-	p.Scratch = layout.Bind{Path: l.Scratch}
-	for _, dir := range []string{layout.ScratchWorkspace, layout.ScratchHome, layout.ScratchTmp} {
-		if err := l.makeScratch(l.Scratch + dir); err != nil {
-			return p, err
+	for i, event := range l.Events {
+		if event.File != nil {
+			p.Events[i].FD, p.Events[i].Key = l.pass(event.File), event.Key
 		}
 	}
-	switch {
-	case l.Layer != nil:
-		if err := l.overlay(&p); err != nil {
-			return p, fmt.Errorf("%w: %w", ErrOverlay, err)
-		}
-	case l.ScratchMount != nil:
-		p.Scratch.FD = l.pass(l.ScratchMount)
-	default:
-		if p.Scratch, err = l.bind(&p, l.Scratch); err != nil {
+	if l.needsScratch() {
+		if err := l.planScratch(&p); err != nil {
 			return p, err
 		}
 	}
@@ -185,9 +182,34 @@ func (l *launcher) plan() (p layout.Plan, err error) {
 	return p, nil
 }
 
+func (l *launcher) needsScratch() bool { return l.Persistent == nil || !l.Persistent.HasTmp }
+
+func (l *launcher) planScratch(p *layout.Plan) (err error) {
+	p.Scratch = layout.Bind{Path: l.Scratch}
+	for _, dir := range []string{layout.ScratchWorkspace, layout.ScratchHome, layout.ScratchTmp} {
+		if err := l.makeScratch(l.Scratch + dir); err != nil {
+			return err
+		}
+	}
+	switch {
+	case l.Layer != nil:
+		if err := l.overlay(p); err != nil {
+			return fmt.Errorf("%w: %w", ErrOverlay, err)
+		}
+	case l.ScratchMount != nil:
+		p.Scratch.FD = l.pass(l.ScratchMount)
+	default:
+		p.Scratch, err = l.bind(p, l.Scratch)
+	}
+	return err
+}
+
+// makeScratch makes a directory of the job's. One that a microVM's drive has from an earlier boot keeps its files.
 func (l *launcher) makeScratch(dir string) error {
-	err := errors.Join(os.Mkdir(dir, 0o755), os.Chmod(dir, 0o755)) // whatever our umask
-	if err != nil || l.ID == 0 {
+	if err := os.Mkdir(dir, 0o755); err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	if err := os.Chmod(dir, 0o755); err != nil || l.ID == 0 { // whatever our umask
 		return err
 	}
 	return os.Chown(dir, l.ID, l.ID)

@@ -84,6 +84,7 @@ func (l *launcher) mountOverlay(mapping *os.File) error {
 const (
 	WorkspaceDir = "workspace"
 	HomeDir      = "home"
+	TmpDir       = "tmp"
 )
 
 // Persistent is a directory whose WorkspaceDir and HomeDir outlive the job. Any
@@ -94,6 +95,8 @@ type Persistent struct {
 	Mount *os.File
 	// UID and GID own the files. The job sees them as its own.
 	UID, GID int
+	// HasTmp says that the jail has the directory to itself, and that its TmpDir is the jail's /tmp. The jail then needs no Scratch.
+	HasTmp bool
 }
 
 // ErrPersistent marks a Launch that could not show a Persistent's files as the job's.
@@ -102,6 +105,9 @@ var ErrPersistent = errors.New("cannot mount a persistent workspace")
 // persist binds the workspace and the home of l.Persistent into the plan.
 func (l *launcher) persist(p *layout.Plan) error {
 	places := map[string]*layout.Bind{WorkspaceDir: &p.Workspace, HomeDir: &p.Home}
+	if l.Persistent.HasTmp {
+		places[TmpDir] = &p.Tmp
+	}
 	switch {
 	case l.Reduced:
 		return errors.New("reduced isolation has no mounts")

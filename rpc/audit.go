@@ -44,6 +44,7 @@ type AuditEntry struct {
 	Outcome   Outcome     `json:"outcome"`
 	JobID     JobID       `json:"job_id,omitzero"`
 	Workspace WorkspaceID `json:"workspace,omitzero"`
+	Sandbox   SandboxID   `json:"sandbox,omitzero"`
 	Command   []string    `json:"command,omitzero"`
 	// Subject is the path, schedule, checkpoint or key that was acted on.
 	Subject  string `json:"subject,omitzero"`
@@ -67,6 +68,7 @@ type AuditParams struct {
 	Code      Code        `json:"code,omitzero"`
 	JobID     JobID       `json:"job_id,omitzero"`
 	Workspace WorkspaceID `json:"workspace,omitzero"`
+	Sandbox   SandboxID   `json:"sandbox,omitzero"`
 	Since     *time.Time  `json:"since,omitzero"`
 	// Contains is text to search for in an entry's action, command, subject, message and trace.
 	Contains string `json:"contains,omitzero"`

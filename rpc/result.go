@@ -36,6 +36,10 @@ type RunJobResult struct {
 	Image Digest `json:"image,omitzero"`
 	// ExecIn is set for an exec process (see [Client.Exec]). It names the job in whose sandbox the process ran.
 	ExecIn JobID `json:"exec_in,omitzero"`
+	// SandboxID is set for a command in a live sandbox (see [Client.SandboxExec]).
+	SandboxID SandboxID `json:"sandbox_id,omitzero"`
+	// Notice is set if that sandbox had to be started again. It says why, and that its processes were lost.
+	Notice string `json:"notice,omitzero"`
 	// ExitCode is nil if a signal ended the command, or it never ran.
 	ExitCode *int `json:"exit_code"`
 	// Signal names the signal that ended the command, such as "SIGTERM", or is nil.

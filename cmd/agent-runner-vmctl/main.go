@@ -99,7 +99,7 @@ func boot(api *operations.Client, m vmproto.Machine) []call {
 			&models.MachineConfiguration{MemSizeMib: &m.MemoryMB, VcpuCount: &m.CPUs, Smt: new(false), TrackDirtyPages: m.TrackDirtyPages})),
 		newCall("give it the kernel", api.PutGuestBootSource, operations.NewPutGuestBootSourceParamsWithContext(noTimeout).WithBody(
 			&models.BootSource{KernelImagePath: new(vmproto.Kernel.Path()), InitrdPath: vmproto.Initramfs.Path(), BootArgs: m.CommandLine})),
-		addDrive(api, vmproto.Image, true), addDrive(api, vmproto.Scratch, false), // in the order of vmproto's devices
+		addDrive(api, vmproto.Image, true, false), addDrive(api, vmproto.Scratch, false, m.SyncScratch), // in the order of vmproto's devices
 		newCall("add the vsock", api.PutGuestVsock, operations.NewPutGuestVsockParamsWithContext(noTimeout).WithBody(
 			&models.Vsock{GuestCid: new(int64(guestCID)), UdsPath: new(vmproto.VsockSocket.Path())})),
 		newCall("start the guest", api.CreateSyncAction, operations.NewCreateSyncActionParamsWithContext(noTimeout).WithInfo(
@@ -107,10 +107,13 @@ func boot(api *operations.Client, m vmproto.Machine) []call {
 	}
 }
 
-func addDrive(api *operations.Client, file vmproto.File, readOnly bool) call {
-	id := string(file)
+func addDrive(api *operations.Client, file vmproto.File, readOnly, sync bool) call {
+	id, cache := string(file), models.DriveCacheTypeUnsafe
+	if sync {
+		cache = models.DriveCacheTypeWriteback
+	}
 	return newCall("add the "+id+" drive", api.PutGuestDriveByID, operations.NewPutGuestDriveByIDParamsWithContext(noTimeout).WithDriveID(id).WithBody(
-		&models.Drive{DriveID: &id, PathOnHost: new(file.Path()), IsReadOnly: &readOnly, IsRootDevice: new(false)}))
+		&models.Drive{DriveID: &id, PathOnHost: new(file.Path()), IsReadOnly: &readOnly, IsRootDevice: new(false), CacheType: &cache}))
 }
 
 func snapshot(api *operations.Client) []call {

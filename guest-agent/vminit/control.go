@@ -44,9 +44,12 @@ func (m *machine) answer(conn net.Conn, agent *vsock.Listener) (woken bool, err 
 			return woken, nil //nolint:nilerr // a hang-up is how every connection ends
 		}
 		var usage vmproto.Usage
-		if request.Op == vmproto.Wake {
+		switch request.Op {
+		case vmproto.Wake:
 			woken, err = true, m.wake(&request)
-		} else {
+		case vmproto.Halt:
+			m.halt()
+		default:
 			usage, err = m.usage()
 		}
 		if err != nil {
@@ -69,6 +72,11 @@ func (m *machine) wake(request *vmproto.Request) error {
 	}
 	if err := reseed(request.Seed); err != nil {
 		return fmt.Errorf("reseed the kernel's randomness: %w", err)
+	}
+	if m.plan.KeepsFiles {
+		if err := m.buildJail(); err != nil {
+			return err
+		}
 	}
 	return m.group.Limit(cgroup.Limits{Pids: request.MaxProcesses})
 }

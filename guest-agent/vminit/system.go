@@ -71,7 +71,6 @@ func mountAll() error {
 		mountAt("proc", "/proc", "proc", 0, ""),
 		mountAt("sysfs", "/sys", "sysfs", unix.MS_RDONLY, ""),
 		mountAt(vmproto.ImageDevice, imagePath, "ext4", unix.MS_RDONLY|unix.MS_NODEV, ""),
-		mountAt(vmproto.ScratchDevice, scratchPath, "ext4", 0, "noinit_itable,nobarrier"),
 	)
 }
 

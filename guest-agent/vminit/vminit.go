@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/vmproto"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
@@ -21,6 +22,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/sys/mount"
 	"github.com/agent-runner/agent-runner/internal/sys/writeback"
 	"github.com/agent-runner/agent-runner/jail"
+	"github.com/agent-runner/agent-runner/jail/layout"
 )
 
 // The ids that the jail maps. No other process of this machine has any but root's.
@@ -40,6 +42,7 @@ func Main() int {
 	if err == nil {
 		err = m.serve()
 	}
+	m.halt()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, vmproto.ConsolePrefix+err.Error())
 		_ = sys.Retry(func() error { return unix.IoctlSetInt(2, unix.TCSBRK, 1) }) // tcdrain, or the line is lost
@@ -50,6 +53,7 @@ func Main() int {
 
 type machine struct {
 	plan    vmproto.Plan
+	program *os.File // the guest agent's
 	group   *cgroup.Group
 	agent   *os.File // connected to the guest agent, which waits for the daemon's socket
 	scratch *writeback.Watch
@@ -63,12 +67,34 @@ func (m *machine) boot() error {
 	if err != nil {
 		return err
 	}
-	agent, err := os.Open(vmproto.AgentPath) // before the initramfs is out of reach
-	if err != nil {
+	if m.program, err = os.Open(vmproto.AgentPath); err != nil { // before the initramfs is out of reach
 		return err
 	}
-	defer agent.Close()
 	if err := prepareSystem(m.plan.Modules); err != nil {
+		return err
+	}
+	preload()
+	if m.plan.KeepsFiles {
+		return nil
+	}
+	return m.buildJail()
+}
+
+// halt kills the jail, and writes its files to a drive that outlasts the machine.
+func (m *machine) halt() {
+	if m.plan.KeepsFiles {
+		_ = unix.Kill(-1, unix.SIGKILL) // There may be no process left.
+		unix.Sync()
+	}
+}
+
+// mountScratch mounts the drive that has the job's files. A drive from an earlier boot loses its /tmp.
+func (m *machine) mountScratch() error {
+	options := "noinit_itable,nobarrier"
+	if m.plan.KeepsFiles { // These are the options of a volume, for the same reasons.
+		options = "noinit_itable,errors=remount-ro,nodioread_nolock,data_err=abort"
+	}
+	if err := mountAt(vmproto.ScratchDevice, scratchPath, "ext4", 0, options); err != nil {
 		return err
 	}
 	scratch, err := os.Open(scratchPath)
@@ -76,11 +102,14 @@ func (m *machine) boot() error {
 		return err
 	}
 	m.scratch = writeback.NewWatch(vmproto.ScratchDevice, scratch)
-	preload()
-	return m.buildJail(agent)
+	return fstree.Remove(scratchPath + layout.ScratchTmp)
 }
 
-func (m *machine) buildJail(agent *os.File) error {
+func (m *machine) buildJail() error {
+	defer m.program.Close()
+	if err := m.mountScratch(); err != nil {
+		return err
+	}
 	cgroups := cgroup.Discover()
 	if cgroups.Problem != nil {
 		return cgroups.Problem
@@ -93,12 +122,16 @@ func (m *machine) buildJail(agent *os.File) error {
 	if err := m.group.Limit(cgroup.Limits{MemoryBytes: m.plan.MemoryMB << 20, CPUs: m.plan.CPUCount}); err != nil {
 		return err
 	}
+	events, err := m.group.OpenEvents()
+	if err != nil {
+		return err
+	}
 	image, err := mount.ClonePrivate(imagePath, 0)
 	if err != nil {
 		return err
 	}
 	_, m.agent, err = jail.Launch(jail.Config{
-		Agent: agent, ID: jobID, Scratch: scratchPath, ShmBytes: m.plan.MemoryMB << 20, Cgroups: join, ReadOnly: m.plan.ReadOnly, Relayed: true,
+		Agent: m.program, ID: jobID, Scratch: scratchPath, ShmBytes: m.plan.MemoryMB << 20, Cgroups: join, Events: events, ReadOnly: m.plan.ReadOnly, Relayed: true,
 		Image: &jail.Image{Mount: image, Env: m.plan.Env, FirstID: firstImageID},
 	})
 	if err != nil {
@@ -113,6 +146,9 @@ func (m *machine) buildJail(agent *os.File) error {
 }
 
 func (m *machine) usage() (vmproto.Usage, error) {
+	if m.group == nil { // The jail is built at Wake.
+		return vmproto.Usage{}, nil
+	}
 	var disk unix.Statfs_t
 	u, err := m.group.Usage()
 	err = errors.Join(err, sys.Statfs(scratchPath, &disk))

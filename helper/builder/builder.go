@@ -61,6 +61,7 @@ type Builder struct {
 	layers      layerSet
 	images      disk.Images
 	machines    *microvm.Machines // nil without Images
+	shared      sharedGroup
 }
 
 // New returns a Builder, after clearing away what dead builders left in Scratch.
@@ -123,7 +124,7 @@ func (b *Builder) Close() error {
 	if b.machines != nil {
 		b.machines.Close()
 	}
-	return b.agent.Close()
+	return errors.Join(b.shared.remove(), b.agent.Close())
 }
 
 // resolve checks a request, and looks up its profile and its image.
@@ -135,6 +136,8 @@ func (b *Builder) resolve(spec helperproto.Spec) (o backend.Spec, err error) {
 		return o, errors.New("a microVM takes no layer")
 	case spec.Persistent() && (spec.Kind == helperproto.MicroVM || spec.Layer != ""):
 		return o, errors.New("a volume goes with no microVM, and no layer")
+	case spec.Drive != "" && spec.Kind != helperproto.MicroVM:
+		return o, errors.New("only a microVM takes a drive")
 	case spec.Volume != "" && b.options.Volumes == nil:
 		return o, errors.New("only the helper has volumes")
 	case spec.Dir != "" && b.options.Reduced:
@@ -198,10 +201,14 @@ func (b *Builder) allocate(r *backend.Resources, spec *backend.Spec) (err error)
 	if r.ID, err = b.ids.take(ids); err != nil {
 		return err
 	}
+	parent, err := b.shared.parentFor(&b.options, spec.TotalMemoryMB)
+	if err != nil {
+		return err
+	}
 	if r.Scratch, err = scratch.New(b.options.Scratch); err != nil {
 		return err
 	}
-	r.Group = b.options.Cgroups.Group(r.Scratch.Name())
+	r.Group = parent.Group(r.Scratch.Name())
 	return nil
 }
 

@@ -53,10 +53,18 @@ func (j *jailBackend) addCgroup(c *jail.Config, spec *backend.Spec) (err error) 
 	if c.Cgroups, err = j.Group.Create(); err != nil {
 		return err
 	}
+	if spec.Live {
+		if c.Events, err = j.Group.OpenEvents(); err != nil {
+			return err
+		}
+	}
 	return j.Group.Limit(cgroup.Limits{MemoryBytes: spec.Limits.MemoryMB << 20, CPUs: spec.Limits.CPUCount, Pids: spec.Limits.MaxProcesses})
 }
 
 func (j *jailBackend) addScratch(c *jail.Config, spec *backend.Spec) (err error) {
+	if spec.Private && spec.Persistent() {
+		return nil
+	}
 	if j.builder.disks == nil {
 		c.Scratch = j.Scratch.Path
 		if j.ID == 0 {
@@ -89,7 +97,7 @@ func (j *jailBackend) addWorkspace(c *jail.Config, spec *backend.Spec) (err erro
 			c.Layer = &j.layer.Layer
 		}
 	case spec.Dir != "":
-		c.Persistent = &jail.Persistent{Dir: spec.Dir, UID: os.Geteuid(), GID: os.Getegid()}
+		c.Persistent = &jail.Persistent{Dir: spec.Dir, UID: os.Geteuid(), GID: os.Getegid(), HasTmp: spec.Private}
 	case spec.Volume != "":
 		if j.volume, err = j.builder.options.Volumes.Join(spec.Volume); err != nil {
 			return err
@@ -97,7 +105,7 @@ func (j *jailBackend) addWorkspace(c *jail.Config, spec *backend.Spec) (err erro
 		if j.volumeDisk, err = j.volume.AsDisk(); err != nil {
 			return err
 		}
-		c.Persistent = &jail.Persistent{UID: j.volume.UID, GID: j.volume.GID}
+		c.Persistent = &jail.Persistent{UID: j.volume.UID, GID: j.volume.GID, HasTmp: spec.Private}
 		c.Persistent.Mount, err = j.volume.Mount()
 	}
 	return err
@@ -106,7 +114,7 @@ func (j *jailBackend) addWorkspace(c *jail.Config, spec *backend.Spec) (err erro
 func (j *jailBackend) features() helperproto.Features {
 	b, parent := j.builder, j.builder.options.Cgroups
 	f := helperproto.Features{
-		Reduced: b.options.Reduced, Disk: b.disks != nil,
+		Reduced: b.options.Reduced, Disk: j.disk != nil || j.volume != nil,
 		Memory: parent.Version(cgroup.Memory), CPU: parent.Version(cgroup.CPU),
 		Pids: parent.Version(cgroup.Pids), CPUAcct: parent.Version(cgroup.CPUAcct),
 	}

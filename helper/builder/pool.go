@@ -74,7 +74,7 @@ func (p *Pool) Refill(spec helperproto.Spec) {
 			alike++
 		}
 	}
-	if spec.Kind == helperproto.HostJail && spec.Layer == "" && !spec.Persistent() && alike < p.size {
+	if spec.Kind == helperproto.HostJail && spec.Layer == "" && !spec.Persistent() && !spec.Live && alike < p.size {
 		p.building++
 		p.work.Add(1)
 		go p.build(spec)

@@ -10,13 +10,13 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
-	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/unixsock"
 )
 
@@ -45,7 +45,7 @@ func (c *Client) Create(ctx context.Context, spec helperproto.Spec) (*helperprot
 		return nil, err
 	}
 	return &helperproto.Instance{
-		Guest: guest, Features: answer.Features,
+		Guest: guest, Features: answer.Features, OnLost: l.watch,
 		Usage: func() (helperproto.Usage, error) {
 			answer, _, err := l.call(helperproto.Request{Op: helperproto.OpUsage}, nil, callTimeout)
 			return answer.Usage, err
@@ -60,6 +60,12 @@ func (c *Client) Profiles(ctx context.Context) (map[string]helperproto.Limits, e
 	return answer.Profiles, err
 }
 
+// Load returns what all sandboxes and volumes take of the host.
+func (c *Client) Load(ctx context.Context) (helperproto.Load, error) {
+	answer, err := c.do(ctx, helperproto.Request{Op: helperproto.OpLoad})
+	return answer.Load, err
+}
+
 // do makes a request that leaves its connection idle.
 func (c *Client) do(ctx context.Context, r helperproto.Request) (helperproto.Reply, error) {
 	l, answer, _, err := c.open(ctx, r, nil)
@@ -71,6 +77,7 @@ func (c *Client) do(ctx context.Context, r helperproto.Request) (helperproto.Rep
 
 // finish makes the request that ends a lease. If that fails, closing the connection ends the lease.
 func (c *Client) finish(l *lease, op helperproto.Op, timeout time.Duration) error {
+	l.unwatch()
 	if _, _, err := l.call(helperproto.Request{Op: op}, nil, timeout); err != nil {
 		l.conn.Close()
 		return err
@@ -191,7 +198,27 @@ var ErrLost = errors.New("lost the helper")
 type lease struct {
 	mu   sync.Mutex
 	conn *net.UnixConn
+	// watched is a second descriptor of conn, on which a goroutine waits for the helper to hang up.
+	watched atomic.Pointer[os.File]
 }
+
+// watch calls lost if the helper hangs up before unwatch.
+func (l *lease) watch(lost func()) error {
+	watched, err := l.conn.File()
+	if err != nil {
+		return err
+	}
+	l.watched.Store(watched)
+	go func() {
+		raw, err := watched.SyscallConn()
+		if err == nil && raw.Read(func(fd uintptr) bool { return unixsock.HungUp(int(fd)) }) == nil {
+			lost()
+		}
+	}()
+	return nil
+}
+
+func (l *lease) unwatch() { l.watched.Swap(nil).Close() }
 
 func (l *lease) call(r helperproto.Request, attached syscall.Conn, timeout time.Duration) (helperproto.Reply, *os.File, error) {
 	l.mu.Lock()
@@ -238,67 +265,3 @@ func (l *Layer) Lost() bool { return unixsock.Gone(l.lease) }
 
 // Close gives the layer up.
 func (l *Layer) Close() error { return errors.Join(l.Dir.Close(), l.lease.Close()) }
-
-// MakeVolume makes an empty file system of that size, which lasts until RemoveVolume.
-func (c *Client) MakeVolume(ctx context.Context, id helperproto.VolumeID, sizeMB int64) error {
-	_, err := c.do(ctx, helperproto.Request{Op: helperproto.OpMakeVolume, Spec: helperproto.Spec{Volume: id, Limits: helperproto.Limits{DiskMB: sizeMB}}})
-	return err
-}
-
-// RemoveVolume deletes a volume, if it is there.
-func (c *Client) RemoveVolume(ctx context.Context, id helperproto.VolumeID) error {
-	_, err := c.do(ctx, helperproto.Request{Op: helperproto.OpRemoveVolume, Spec: helperproto.Spec{Volume: id}})
-	return err
-}
-
-// A Volume is a persistent workspace's file system, mounted until Close.
-type Volume struct {
-	helperproto.VolumeState
-	// Root is the volume's root directory, open for reading.
-	Root *os.File
-
-	mount  *os.File
-	client *Client
-	lease  *lease
-}
-
-// OpenVolume mounts a volume. A volume that has had I/O errors is repaired first, and is then lost to those who had it open.
-func (c *Client) OpenVolume(ctx context.Context, id helperproto.VolumeID) (*Volume, error) {
-	l, answer, mount, err := c.open(ctx, helperproto.Request{Op: helperproto.OpVolume, Spec: helperproto.Spec{Volume: id}}, nil)
-	if err != nil {
-		return nil, err
-	}
-	root, err := os.Open(sys.PathOf(int(mount.Fd())))
-	if err != nil {
-		mount.Close()
-		l.conn.Close()
-		return nil, err
-	}
-	return &Volume{answer.Volume, root, mount, c, l}, nil
-}
-
-// Sync returns once all that has been written to the volume is on the host's disk.
-// It fails if any write since OpenVolume has been lost. It works without the helper.
-func (v *Volume) Sync() error {
-	if err := sys.Syncfs(int(v.Root.Fd())); err != nil {
-		return err
-	}
-	return v.Halted()
-}
-
-// Halted fails if an I/O error has stopped the volume. ext4 says so only to a
-// change, so Halted asks for a change that has no effect.
-func (v *Volume) Halted() error {
-	err := unix.Fremovexattr(int(v.Root.Fd()), "user.absent")
-	if errors.Is(err, unix.EROFS) || errors.Is(err, unix.EIO) {
-		return err
-	}
-	return nil
-}
-
-// Close gives the volume up.
-func (v *Volume) Close() {
-	v.Root.Close()
-	v.mount.Close()
-	_ = v.client.finish(v.lease, helperproto.OpRelease, callTimeout) // the volume is released either way
-}

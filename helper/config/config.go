@@ -316,3 +316,6 @@ func (c *Config) FindAsset(kind assets.Kind, reference string) (*assets.Asset, e
 	}
 	return nil, problem
 }
+
+// VolumesDir returns the directory of the volumes, and of the drives of microVMs that outlast a boot.
+func (c *Config) VolumesDir() string { return filepath.Join(c.StateDir, "volumes") }

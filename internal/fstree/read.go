@@ -97,19 +97,12 @@ func (f failing) Read([]byte) (int, error) { return 0, f.err }
 
 // HashFile returns the digest of the regular file at path.
 func (r *Root) HashFile(path string) (Hash, error) {
-	return r.digest(path, func(content io.Reader) (Hash, error) {
-		hash, _, err := CopyHashed(io.Discard, content)
-		return hash, err
-	})
-}
-
-func (r *Root) digest(path string, of func(io.Reader) (Hash, error)) (Hash, error) {
 	content, err := r.open(path)
 	if err != nil {
 		return Hash{}, err
 	}
 	defer content.Close()
-	hash, err := of(content)
+	hash, _, err := CopyHashed(io.Discard, content)
 	if err != nil {
 		return Hash{}, failed("read", path, err)
 	}

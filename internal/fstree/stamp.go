@@ -1,9 +1,6 @@
 package fstree
 
 import (
-	"crypto/sha256"
-	"encoding/binary"
-	"io"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -42,33 +39,6 @@ type Baseline struct {
 	Entries []Entry
 	// At is a reading of Now from before anyone could edit the entries.
 	At time.Time
-	// fingerprinted is set if the hashes come from the function fingerprint.
-	fingerprinted bool
-}
-
-// Baseline lists the whole tree. It hashes only the files whose stamps would not show an edit.
-func (r *Root) Baseline() (*Baseline, error) {
-	b := &Baseline{At: Now(), fingerprinted: true}
-	return b, r.AsOwner(func(r *Root) error {
-		listing, err := r.List(Filter{Verbatim: true})
-		if err != nil {
-			return err
-		}
-		b.Entries = listing.Entries
-		stamped := r.stampsEveryEdit()
-		for i := range b.Entries {
-			e := &b.Entries[i]
-			if e.Link != "" {
-				first, _ := Find(b.Entries, e.Link)
-				e.Hash = b.Entries[first].Hash
-			} else if e.Kind == File && (!stamped || !e.Stamp.Settled(b.At)) {
-				if e.Hash, err = b.digest(r, e.Path); err != nil && !Gone(err) {
-					return err
-				}
-			}
-		}
-		return nil
-	})
 }
 
 // stampsEveryEdit reports whether every write changes a file's stamp. On tmpfs, a write through a mapping does not.
@@ -88,27 +58,9 @@ func (b *Baseline) SameIn(root *Root) SameContent {
 		}
 		hash, known := read[is.Stamp]
 		if !known {
-			hash, _ = b.digest(root, is.Path) // The hash is zero after an error.
+			hash, _ = root.HashFile(is.Path) // The hash is zero after an error.
 			read[is.Stamp] = hash
 		}
 		return hash == was.Hash
 	}
-}
-
-func (b *Baseline) digest(root *Root, path string) (Hash, error) {
-	if b.fingerprinted {
-		return root.digest(path, fingerprint)
-	}
-	return root.HashFile(path)
-}
-
-// fingerprint hashes a file's content without reading its holes. The result is not the content's SHA-256.
-func fingerprint(content io.Reader) (Hash, error) {
-	digest := sha256.New()
-	_, err := EachPiece(content, func(offset int64, data []byte) error {
-		digest.Write(binary.AppendVarint(binary.AppendVarint(nil, offset), int64(len(data))))
-		digest.Write(data)
-		return nil
-	})
-	return Hash(digest.Sum(nil)), err
 }

@@ -140,24 +140,6 @@ func send(conn *wire.Conn, plan *Plan, contents Contents) error {
 	})
 }
 
-// SendChanges sends and flushes the plan that turns a baseline, or nil for an empty one, into the current tree.
-func (r *Root) SendChanges(conn *wire.Conn, since *Baseline) error {
-	if since == nil {
-		since = &Baseline{}
-	}
-	return r.AsOwner(func(r *Root) error {
-		now, err := r.List(Filter{Verbatim: true})
-		if err != nil {
-			return sendFailure(conn, err)
-		}
-		plan := NewPlan(since.Entries, now.Entries, since.SameIn(r)).freeSpaceFirst(since.Entries)
-		if err := Send(conn, plan, r.Contents); err != nil {
-			return err
-		}
-		return conn.Flush()
-	})
-}
-
 // Receive executes the plan that Send sends, and returns the plan. After any error other than those that Writer.Shared
 // describes, the connection cannot be used again.
 func (w Writer) Receive(conn *wire.Conn) (*Plan, error) {

@@ -6,7 +6,6 @@ import (
 	"io/fs"
 	"strconv"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -36,11 +35,8 @@ func RetryValue[T any](call func() (T, error)) (value T, _ error) {
 // PathOf returns a path that leads to what a descriptor of this process is open on.
 func PathOf(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
-// CgroupUsage is the kernel's account of a cgroup. What it does not account is zero.
-type CgroupUsage struct {
-	CPU                                time.Duration
-	PeakMemory, OOMKills, ForksRefused int64
-}
+// DiskMargin returns the free bytes below which a file system of that size counts as full. ext4 can refuse a write while some blocks are left.
+func DiskMargin(size int64) int64 { return min(size/8, 4<<20) }
 
 // Control calls use with a connection's descriptor, which stays open meanwhile.
 func Control(conn syscall.Conn, use func(fd int) error) error {

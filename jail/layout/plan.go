@@ -1,6 +1,9 @@
 package layout
 
-import "github.com/agent-runner/agent-runner/internal/proto/wire"
+import (
+	"github.com/agent-runner/agent-runner/internal/proto/wire"
+	"github.com/agent-runner/agent-runner/internal/sys"
+)
 
 // SocketFD is the guest agent's connection. The descriptors in its Plan follow.
 const SocketFD = 3
@@ -27,13 +30,18 @@ type Plan struct {
 		Env []string
 	}
 	Scratch Bind
-	// Workspace and Home, unless zero, take the place of their directories in Scratch.
-	Workspace, Home Bind
+	// Workspace, Home and Tmp, unless zero, take the place of their directories in Scratch. With Tmp, there is no Scratch.
+	Workspace, Home, Tmp Bind
 	// Overlay has read-only descriptors of the two parts of a workspace on a layer, or zeros.
 	Overlay    struct{ Upper, Lower int }
 	Toolchains []Bind
 	ShmBytes   int64
 	CgroupFDs  []int
+	// Events has the files that count the fields of sys.CgroupEvents. An FD of zero stands for none.
+	Events [sys.CgroupEventCount]struct {
+		FD  int
+		Key string
+	}
 }
 
 // Fields encodes or decodes the plan.
@@ -45,6 +53,11 @@ func (p *Plan) Fields(c *wire.Codec) {
 	p.Scratch.fields(c)
 	p.Workspace.fields(c)
 	p.Home.fields(c)
+	p.Tmp.fields(c)
+	for i := range p.Events {
+		wire.Numbers(c, &p.Events[i].FD)
+		wire.Text(c, &p.Events[i].Key)
+	}
 	wire.List(c, &p.Toolchains, func(b *Bind) { b.fields(c) })
 	wire.List(c, &p.CgroupFDs, func(fd *int) { wire.Numbers(c, fd) })
 }

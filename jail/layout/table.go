@@ -136,13 +136,15 @@ func (p *Plan) jobDirs() []Step {
 		}
 		return Step{Op: Alias, Path: path, Text: interim + inScratch, PerJail: true}
 	}
-	return []Step{
-		{Op: Attach, Path: interim, Source: p.Scratch, Attr: Writable, PerJail: true},
-		dir(WorkspacePath, ScratchWorkspace, p.Workspace),
-		dir(HomePath, ScratchHome, p.Home),
-		dir(TmpPath, ScratchTmp, Bind{}),
-		{Op: Detach, Path: interim, PerJail: true},
+	dirs := []Step{dir(WorkspacePath, ScratchWorkspace, p.Workspace), dir(HomePath, ScratchHome, p.Home), dir(TmpPath, ScratchTmp, p.Tmp)}
+	if p.Tmp != (Bind{}) {
+		return dirs
 	}
+	return slices.Concat(
+		[]Step{{Op: Attach, Path: interim, Source: p.Scratch, Attr: Writable, PerJail: true}},
+		dirs,
+		[]Step{{Op: Detach, Path: interim, PerJail: true}},
+	)
 }
 
 // toolchains are sorted by path, so that one inside another is mounted after it.

@@ -18,6 +18,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/job"
+	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/schedule"
@@ -31,6 +32,7 @@ type Services struct {
 	Reload     func() error
 	Jobs       *job.Service
 	Workspaces *workspace.Service
+	Live       *live.Service
 	Schedules  *schedule.Service
 	Sandboxes  *sandbox.Manager
 	Keys       *auth.Keys
@@ -50,7 +52,7 @@ type Server struct {
 // NewServer returns a Server for the services.
 func NewServer(services Services) *Server {
 	s := &Server{Services: services, Methods: map[string]Method{}}
-	for _, m := range slices.Concat(s.jobMethods(), s.workspaceMethods(), s.scheduleMethods(), s.systemMethods()) {
+	for _, m := range slices.Concat(s.jobMethods(), s.workspaceMethods(), s.sandboxMethods(), s.scheduleMethods(), s.systemMethods()) {
 		s.Methods[m.name] = m
 	}
 	return s
@@ -196,6 +198,7 @@ func (a access) checkCaller(caller auth.Caller, method string) error {
 // checkTarget adds a call's target to its audit entry, and refuses a target that is not the caller's to reach.
 func (a access) checkTarget(caller auth.Caller, t target, entry *rpc.AuditEntry) error {
 	entry.JobID, entry.Workspace, entry.Subject, entry.Command, entry.Trace = t.job, t.workspace, t.subject, t.command, t.trace
+	entry.Sandbox = t.sandbox
 	if a == inWorkspace && caller.Confined() && t.workspace != caller.Workspace {
 		return caller.OutOfBounds("another workspace")
 	}
@@ -232,6 +235,7 @@ func isRefusal(code rpc.Code) bool {
 type target struct {
 	job       rpc.JobID
 	workspace rpc.WorkspaceID
+	sandbox   rpc.SandboxID
 	subject   string
 	command   []string
 	trace     json.RawMessage
@@ -242,6 +246,8 @@ func noteCreated[R any](entry *rpc.AuditEntry, result R) {
 	switch r := any(result).(type) {
 	case *rpc.WorkspaceInfo:
 		entry.Workspace = cmp.Or(entry.Workspace, r.ID)
+	case *rpc.SandboxInfo:
+		entry.Sandbox = r.ID
 	case *rpc.Checkpoint:
 		entry.Subject = r.Name
 	case *rpc.Schedule:

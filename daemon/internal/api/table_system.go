@@ -12,6 +12,7 @@ import (
 	"github.com/google/jsonschema-go/jsonschema"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
+	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/internal/version"
@@ -59,7 +60,10 @@ func (s *Server) info(ctx context.Context, caller auth.Caller, _ *none) (*rpc.Sy
 }
 
 func (s *Server) metrics(context.Context, auth.Caller, *none) (*rpc.Metrics, error) {
-	text, err := s.Metrics.Text(s.Jobs.Load())
+	var load metrics.Load
+	load.JobsQueued, load.JobsRunning = s.Jobs.Load()
+	load.SandboxesRunning, load.SandboxesStopped = s.Live.Count()
+	text, err := s.Metrics.Text(load)
 	return &rpc.Metrics{Text: text}, err
 }
 

@@ -97,6 +97,9 @@ func (s *Server) deleteWorkspace(ctx context.Context, caller auth.Caller, p *rpc
 	if err := s.Schedules.NoneIn(caller.Name, p.ID); err != nil {
 		return err
 	}
+	if err := s.Live.NoneIn(caller.Name, p.ID); err != nil {
+		return err
+	}
 	if err := s.Workspaces.Delete(ctx, caller, p.ID); err != nil {
 		return err
 	}

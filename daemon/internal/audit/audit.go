@@ -79,6 +79,7 @@ func (l *Log) Append(e rpc.AuditEntry) error {
 // bound masks an entry's credentials, and cuts it to size.
 func bound(e *rpc.AuditEntry) {
 	e.JobID, e.Workspace = rpc.JobID(fault.Clip(string(e.JobID))), rpc.WorkspaceID(fault.Clip(string(e.Workspace)))
+	e.Sandbox = rpc.SandboxID(fault.Clip(string(e.Sandbox)))
 	e.Subject, e.Message = fault.Clip(mask(nil, e.Subject)), mask(nil, e.Message)
 	if len(e.Trace) > 0 {
 		e.Trace = []byte(mask(nil, string(e.Trace)))
@@ -246,7 +247,7 @@ func normalize(p *rpc.AuditParams) error {
 
 func matches(e *rpc.AuditEntry, p *rpc.AuditParams) bool {
 	return is(e.Caller, p.Caller) && is(e.Door, p.Door) && is(e.Outcome, p.Outcome) && is(e.Code, p.Code) && is(e.JobID, p.JobID) && is(e.Workspace, p.Workspace) &&
-		slices.ContainsFunc([]string{e.Action, strings.Join(e.Command, " "), e.Subject, e.Message, string(e.Trace)}, func(text string) bool { return strings.Contains(text, p.Contains) })
+		is(e.Sandbox, p.Sandbox) && slices.ContainsFunc([]string{e.Action, strings.Join(e.Command, " "), e.Subject, e.Message, string(e.Trace)}, func(text string) bool { return strings.Contains(text, p.Contains) })
 }
 
 func is[T ~string](value, wanted T) bool { return wanted == "" || value == wanted }

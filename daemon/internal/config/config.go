@@ -81,6 +81,7 @@ type Config struct {
 		MaxQuotaMB     int64 `toml:"max_quota_mb"`
 		MaxCheckpoints int   `toml:"max_checkpoints"`
 	} `toml:"workspaces"`
+	Sandboxes Sandboxes `toml:"sandboxes"`
 	Scheduler struct {
 		MaxConcurrent int `toml:"max_concurrent"`
 		MaxPerCaller  int `toml:"max_per_caller"`
@@ -229,6 +230,9 @@ func (c *Config) Check() error {
 		"workspaces.max_per_caller":       {int64(c.Workspaces.MaxPerCaller), 1_000_000},
 		"workspaces.max_quota_mb":         {c.Workspaces.MaxQuotaMB, 1 << 24},
 		"workspaces.max_checkpoints":      {int64(c.Workspaces.MaxCheckpoints), 100_000},
+		"sandboxes.max_per_caller":        {c.Sandboxes.MaxPerCaller, 1_000_000},
+		"sandboxes.max_memory_mb":         {c.Sandboxes.MaxMemoryMB, 1 << 30},
+		"sandboxes.max_disk_mb":           {c.Sandboxes.MaxDiskMB, request.MaxLimit},
 		"scheduler.max_per_caller":        {int64(c.Scheduler.MaxPerCaller), 100_000},
 		"reliability.scheduler_retries":   {int64(c.Reliability.SchedulerRetries), 100},
 		"reliability.provider_backoff_ms": {c.Reliability.ProviderBackoffMS, 3_600_000},

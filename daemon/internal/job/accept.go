@@ -21,7 +21,15 @@ import (
 
 // Validate normalises a request, takes its secrets' values out, and says what policy makes of it.
 func Validate(c *config.Config, r *rpc.RunJobRequest) (*rpc.Validation, error) {
-	if err := request.Normalize(r, c.Ceilings()); err != nil {
+	return validate(c, r, origin{})
+}
+
+func validate(c *config.Config, r *rpc.RunJobRequest, o origin) (*rpc.Validation, error) {
+	err := request.Normalize(r, c.Ceilings())
+	if err == nil && o.live == nil {
+		err = request.ConfineCwd(&r.Command)
+	}
+	if err != nil {
 		return nil, err
 	}
 	secret.Take(r)
@@ -64,7 +72,7 @@ func precedesBudget(denial *rpc.Error) bool { return denial != nil && denial.Cod
 // accept puts a job into the store, with its snapshot. The caller must launch
 // it. The error is store.ErrExists if the caller has sent this very job before.
 func (s *Service) accept(ctx context.Context, caller auth.Caller, r *rpc.RunJobRequest, o origin) (*job, error) {
-	if o.replay == nil { // A recorded request has its workspace's defaults already.
+	if o.replay == nil && o.live == nil { // Those requests have their workspace's defaults already.
 		if err := s.Workspaces.ApplyDefaults(ctx, caller, r); err != nil {
 			return nil, err
 		}
@@ -75,7 +83,7 @@ func (s *Service) accept(ctx context.Context, caller auth.Caller, r *rpc.RunJobR
 	if r != nil {
 		secrets = r.Secrets // Validate normalises these in place, and gives the request a copy without values.
 	}
-	v, err := Validate(bounds, r)
+	v, err := validate(bounds, r, o)
 	if err == nil {
 		err = request.CheckValues(secrets)
 	}
@@ -91,6 +99,9 @@ func (s *Service) accept(ctx context.Context, caller auth.Caller, r *rpc.RunJobR
 	}
 	if o.host != nil {
 		state.ExecIn = o.host.run.ID
+	}
+	if o.live != nil {
+		state.SandboxID = o.live.Sandbox.ID
 	}
 	j, err := s.claim(ctx, func() *job {
 		return s.newJob(s.Store.Run(caller.Name, r.JobID), r, request.Effective(r.Limits, bounds.Ceilings()), state, o)

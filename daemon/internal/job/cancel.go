@@ -47,7 +47,7 @@ func (s *Service) Cancel(ctx context.Context, caller auth.Caller, p *rpc.CancelP
 // It returns the job's terminal result, or nil if the stop has not reached the job.
 func (s *Service) stopRun(ctx context.Context, owner auth.Caller, id rpc.JobID, cause error) (none *rpc.RunJobResult, err error) {
 	run := s.Store.Run(owner.Name, id)
-	j := s.live.find(run) // Unlike find, this does not wait for the job's snapshot.
+	j := s.jobs.find(run) // Unlike find, this does not wait for the job's snapshot.
 	if j == nil || owner.Confined() {
 		if run, j, err = s.find(ctx, owner, id); err != nil {
 			return nil, err

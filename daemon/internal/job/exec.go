@@ -21,6 +21,13 @@ func (s *Service) Exec(ctx context.Context, caller auth.Caller, p *rpc.ExecParam
 	if err != nil {
 		return nil, err
 	}
+	if host.live != nil {
+		command, err := s.Live.Command(ctx, caller, &rpc.SandboxExecParams{ID: host.live.Sandbox.ID, Command: p.Command, TimeoutMS: p.TimeoutMS})
+		if err != nil {
+			return nil, err
+		}
+		return s.RunInSandbox(ctx, caller, command, events)
+	}
 	host = cmp.Or(host.host, host)
 	if host.agent != nil {
 		return nil, fault.New(rpc.CodeUnauthorized, "run the command in its workspace", "job %s is an agent's, whose sandbox has the operator's secrets", p.JobID)

@@ -41,7 +41,7 @@ func (j *job) launch() {
 		return
 	}
 	wait := j.place.enqueue()
-	j.service.live.busy.Go(func() {
+	j.service.jobs.busy.Go(func() {
 		switch err := wait(); {
 		case errors.Is(err, errParked) && j.service.daemon.Load():
 			j.withdraw()
@@ -165,7 +165,9 @@ func (j *job) command() *guestproto.Start {
 
 // wait feeds the command, takes its output, and stops it when it must. With an error, the guest has not seen the command's end.
 func (j *job) wait() (guestproto.Exit, error) {
-	defer time.AfterFunc(j.timeout(), func() { j.stop(errTimedOut) }).Stop()
+	if timeout := j.timeout(); timeout > 0 {
+		defer time.AfterFunc(timeout, func() { j.stop(errTimedOut) }).Stop()
+	}
 	running, ended := context.WithCancel(context.Background())
 	var beside monitors
 	beside.whenDone(j.ctx, func() { j.enforceStop(running) })
@@ -208,7 +210,7 @@ func (j *job) finish() (recordErr error) {
 	recordErr = j.writeResult()
 	j.retire()
 	ranInDaemon := j.reached(running) && s.daemon.Load()
-	if queued, _ := s.queue.Load(); queued == 0 && ranInDaemon {
+	if queued, _ := s.queue.Load(); queued == 0 && ranInDaemon && j.live == nil {
 		time.Sleep(replyLead)
 	}
 	s.Janitor.Recorded(j.run)

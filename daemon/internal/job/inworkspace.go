@@ -18,7 +18,6 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
-	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -39,9 +38,9 @@ type inWorkspace struct {
 	workspace *workspace.Workspace
 	// before is the workspace's usage when the job started.
 	before workspace.Usage
-	// copied is set if the sandbox works on a copy. A job that may write then holds the workspace's turn.
-	copied bool
-	turn   *workspace.Turn
+	// copy is nil unless the sandbox works on a copy. A job that may write then holds the workspace's turn.
+	copy *workspace.Copy
+	turn *workspace.Turn
 	// filter is that of the job's snapshot.
 	filter fstree.Filter
 }
@@ -86,9 +85,9 @@ func (p *inWorkspace) open() (*sandbox.Sandbox, *failure) {
 	}
 	p.workspace = w
 	s, err := p.openSandbox()
-	if problem, ok := errors.AsType[*helperproto.Problem](err); ok && problem.Reopen { // This happens once for each helper that dies meanwhile.
+	if workspace.MustReopen(err) { // This happens once for each helper that dies meanwhile.
 		w.Close()
-		p.workspace, p.copied = nil, false
+		p.workspace = nil
 		return p.open()
 	}
 	if err != nil {
@@ -109,25 +108,20 @@ func (p *inWorkspace) openSandbox() (*sandbox.Sandbox, error) {
 	if err != nil {
 		return nil, err
 	}
-	if spec.Kind != helperproto.MicroVM && (w.Volume != "" || !sandboxes.HasHelper()) {
-		mounting := spec
-		mounting.Volume = w.Volume
-		if w.Volume == "" {
-			mounting.Dir = w.Dir()
-		}
-		s, err := sandboxes.Open(j.ctx, mounting)
-		if problem, ok := errors.AsType[*helperproto.Problem](err); !ok || !problem.CopyInstead {
-			return s, err
-		}
+	if s, err := w.Mount(j.ctx, sandboxes, spec); !errors.Is(err, workspace.ErrCannotMount) {
+		return s, err
 	}
-	p.copied = true
 	if p.writes() && p.turn == nil { // Only now has the host turned out unable to mount the workspace.
 		p.lineUp()
 		if err := p.awaitTurn(j.ctx); err != nil {
 			return nil, err
 		}
 	}
-	return sandboxes.Open(j.ctx, spec)
+	s, err := sandboxes.Open(j.ctx, spec)
+	if err == nil {
+		p.copy = w.NewCopy(s)
+	}
+	return s, err
 }
 
 // begin checks that the workspace can take the job, and tells it of the job.
@@ -160,7 +154,7 @@ func (p *inWorkspace) begin() *failure {
 // is only noted: if a file could keep a command from running, no command could mend it.
 func (p *inWorkspace) snapshotInput() {
 	j, w := p.job, p.workspace
-	p.filter = filterOf(&j.request.Workspace)
+	p.filter = workspace.FilterOf(&j.request.Workspace)
 	p.filter.Exclude = slices.Concat(p.filter.Exclude, workspace.Hidden)
 	secrets, err := w.Secrets()
 	if err == nil {
@@ -176,21 +170,17 @@ func (p *inWorkspace) snapshotInput() {
 }
 
 func (p *inWorkspace) copyIn(ctx context.Context, command *guestproto.Start) error {
-	s, w := p.job.sandbox, p.workspace
-	return p.prepare(ctx, command, &w.Settings, func() error {
-		if !p.copied {
+	return p.prepare(ctx, command, &p.workspace.Settings, func() error {
+		if p.copy == nil {
 			return nil
 		}
-		if err := s.CopyInPart(ctx, guestproto.PartWorkspace, w.Top); err != nil {
-			return err
-		}
-		return s.CopyInPart(ctx, guestproto.PartHome, w.Home)
+		return p.copy.In(ctx)
 	})
 }
 
 func (p *inWorkspace) monitor(running context.Context, beside *monitors) {
 	p.ownSandbox.monitor(running, beside)
-	if p.workspace.Volume == "" && !p.copied {
+	if p.workspace.Volume == "" && p.copy == nil {
 		beside.after(diskCheck, func() { p.watchQuota(running) })
 	}
 }
@@ -237,8 +227,8 @@ func (p *inWorkspace) collect(exit guestproto.Exit, err error) {
 
 func (p *inWorkspace) keepFiles(matches *guestproto.Scan) (refused int, _ error) {
 	j, w := p.job, p.workspace
-	if p.copied && p.writes() {
-		if err := w.Explain(p.copyOut(), "not all of the job's work was kept"); err != nil {
+	if p.copy != nil && p.writes() {
+		if err := w.Explain(p.copy.Out(context.Background()), "not all of the job's work was kept"); err != nil {
 			return 0, err
 		}
 	}
@@ -263,36 +253,6 @@ func (p *inWorkspace) keepFiles(matches *guestproto.Scan) (refused int, _ error)
 	}
 	p.listChanges(scan, secrets)
 	return refused, changes.Keep(w.Top.Contents, scan, p.files, secrets, j.run.ChangesDir())
-}
-
-// copyOut brings what the job changed in its copy into the workspace, as far as the quota has room.
-func (p *inWorkspace) copyOut() error {
-	w := p.workspace
-	copyPart := func(part guestproto.Part, into *fstree.Root) (roomBefore int64, _ error) {
-		usage, err := w.Usage()
-		if err != nil {
-			return 0, err
-		}
-		return usage.Room, p.job.sandbox.CopyOutPart(context.Background(), part, into, max(usage.Room, 0))
-	}
-	fatal := func(err error) bool {
-		_, partial := errors.AsType[*fstree.LeftOut](err)
-		return err != nil && !partial
-	}
-	_, errTop := copyPart(guestproto.PartWorkspace, w.Top)
-	if fatal(errTop) {
-		return errTop
-	}
-	room, errHome := copyPart(guestproto.PartHome, w.Home)
-	if fatal(errHome) {
-		return errHome
-	}
-	if errTop != nil { // The job may have moved files out of its $HOME, which has now given up their room.
-		if usage, _ := w.Usage(); usage.Room > room {
-			_, errTop = copyPart(guestproto.PartWorkspace, w.Top)
-		}
-	}
-	return cmp.Or(errTop, errHome)
 }
 
 func (p *inWorkspace) release() {

@@ -12,6 +12,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/auth/budget"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/egress/secret"
+	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
@@ -41,7 +42,9 @@ type origin struct {
 	// waitBriefly keeps the job from waiting longer than its timeout for its turn in a workspace.
 	waitBriefly bool
 	// host is the job in whose sandbox an exec process runs.
-	host   *job
+	host *job
+	// live is set for a command in a live sandbox.
+	live   *live.Command
 	replay *replay
 	agent  *Agent
 	ssh    *workspace.SSH
@@ -94,7 +97,7 @@ func (s *Service) newJob(run *store.Run, r *rpc.RunJobRequest, limits rpc.Limits
 
 // register makes a job live, unless its id is taken by the job that it returns. A revoked key's job is stopped from the start.
 func (j *job) register() (other *job, err error) {
-	other, err = j.service.live.add(j)
+	other, err = j.service.jobs.add(j)
 	if other == nil && err == nil {
 		j.service.Keys.OnRevoked(j.ctx, j.caller, func() { j.stop(errRevoked) })
 	}
@@ -123,7 +126,7 @@ func (j *job) retire() {
 		s.Janitor.Owe(j.run)
 	}
 	j.run.Unlock()
-	s.live.remove(j)
+	s.jobs.remove(j)
 }
 
 // action names the job in the budget. Its id alone may have been a deleted job's.
@@ -143,10 +146,10 @@ func (j *job) refund() {
 	}
 }
 
-// endPhase counts the time of a phase that has just ended in the metrics. An exec process
-// does not count, as it neither queues nor sets a sandbox up, and would hide the times of the jobs that do.
+// endPhase counts the time of a phase that has just ended in the metrics. A command in a sandbox that
+// is there already does not count, as it neither queues nor sets one up, and would hide the times of the jobs that do.
 func (j *job) endPhase(p metrics.Phase) {
-	if j.host == nil {
+	if j.host == nil && j.live == nil {
 		j.phaseBegan = j.service.Metrics.Took(p, j.phaseBegan)
 	}
 }
@@ -160,7 +163,13 @@ func (j *job) note(message string) {
 	j.result.PolicyDecision.Messages = append(slices.Clip(j.result.PolicyDecision.Messages), message)
 }
 
-func (j *job) timeout() time.Duration { return milliseconds(*j.limits.TimeoutMS) }
+// timeout is zero for a command that has none.
+func (j *job) timeout() time.Duration {
+	if j.live != nil && j.live.Untimed {
+		return 0
+	}
+	return milliseconds(*j.limits.TimeoutMS)
+}
 
 func milliseconds(n int64) time.Duration { return time.Duration(n) * time.Millisecond }
 

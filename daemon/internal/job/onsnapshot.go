@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"path/filepath"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
@@ -33,6 +32,9 @@ func (p *onSnapshot) reserve(ctx context.Context, caller auth.Caller) error {
 		p.ticket = j.service.agents.Readmit(caller.Name)
 		return nil
 	}
+	if err := j.service.Sandboxes.AdmitDisk(); err != nil { // A job in a workspace is let in, since it may tidy that.
+		return err
+	}
 	if err := p.ownSandbox.reserve(ctx, caller); err != nil {
 		return err
 	}
@@ -52,7 +54,7 @@ func (p *onSnapshot) reserve(ctx context.Context, caller auth.Caller) error {
 func (p *onSnapshot) snapshotInput(ctx context.Context, caller auth.Caller) (err error) {
 	j := p.job
 	w := &j.request.Workspace
-	o := snapshot.Options{MaxBytes: *j.limits.DiskMB << 20}
+	var o snapshot.Options
 	switch {
 	case w.Source == rpc.SourceNone && !j.service.SelfContained:
 		p.files = &snapshot.Snapshot{}
@@ -60,13 +62,8 @@ func (p *onSnapshot) snapshotInput(ctx context.Context, caller auth.Caller) (err
 	case w.Source == rpc.SourceNone:
 	case j.replay != nil:
 		o.Source, err = j.replay.input()
-	case w.Source == rpc.SourceLocalPath:
-		o.Source, err = caller.OpenDir(ctx, j.service.Workspaces.Manager.Helper, w.Path)
-		o.SourceName, o.CacheKey, o.Overlay = filepath.Base(w.Path), w.Path, w.Files
-		o.Filter = filterOf(w)
-		o.Filter.Project = true
 	default:
-		o.Overlay = w.Files
+		o, err = j.service.Workspaces.InputOf(ctx, caller, w)
 	}
 	if err != nil {
 		return err
@@ -74,24 +71,16 @@ func (p *onSnapshot) snapshotInput(ctx context.Context, caller auth.Caller) (err
 	if o.Source != nil {
 		defer o.Source.Close()
 	}
+	o.MaxBytes = *j.limits.DiskMB << 20
 	return p.takeSnapshot(ctx, o)
 }
 
 func snapshotFailure(err error) *failure {
-	hint := "check workspace.path, and that you can read all in it; workspace.exclude leaves files out"
-	if _, large := errors.AsType[*snapshot.TooLargeError](err); large || errors.Is(err, fstree.ErrTooMany) {
-		hint = "narrow the workspace with workspace.include or workspace.exclude, or raise limits.disk_mb"
-	}
-	explained := auth.ExplainRead(err, hint)
+	explained := workspace.ExplainInput(err)
 	if explained.Code == rpc.CodePathDenied {
 		return denied(explained)
 	}
-	explained.Message = "cannot copy the workspace: " + explained.Message
 	return setupFailed(explained)
-}
-
-func filterOf(w *rpc.Workspace) fstree.Filter {
-	return fstree.Filter{Include: w.Include, Exclude: w.Exclude, AllowSecrets: w.AllowSecretPaths, KeepDerived: w.DefaultExcludes == rpc.ExcludeSecrets}
 }
 
 // takeSnapshot stores the job's input, and sees to it that new objects reach the disk.

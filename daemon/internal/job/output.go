@@ -49,8 +49,8 @@ func (s *Service) Attach(ctx context.Context, caller auth.Caller, p *rpc.AttachP
 		if err != nil || result.Status.Terminal() || p.NoWait {
 			return result, err
 		}
-		if s.live.currentStage() == closing {
-			return nil, s.live.stopping()
+		if s.jobs.currentStage() == closing {
+			return nil, s.jobs.stopping()
 		}
 		if err := pause(ctx); err != nil { // Another process has the job.
 			return nil, err

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"net"
 	"runtime"
-	"slices"
 	"sync"
 	"time"
 
@@ -25,7 +24,6 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/helper/client"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
-	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -44,6 +42,9 @@ type ownSandbox struct {
 
 func (o *ownSandbox) reserve(context.Context, auth.Caller) (err error) {
 	s := o.job.service
+	if err := s.Sandboxes.AdmitMemory(*o.job.limits.MemoryMB); err != nil {
+		return err
+	}
 	if o.ticket, err = s.queue.Reserve(o.job.caller.Account()); err != nil {
 		return fault.New(rpc.CodeQueueFull, "call again when a job has ended", "the queue is full: %d jobs wait", s.Config().Queue.Capacity)
 	}
@@ -83,11 +84,11 @@ func (o *ownSandbox) prepare(ctx context.Context, command *guestproto.Start, set
 	}
 	command.Leftovers, command.Scan = guestproto.EndSandbox, &o.scan
 	addWorkspaceEnv(command, j.request.Workspace.ID)
-	var gitConfig string
+	configured := sandbox.Settings{Network: j.network()}
 	if settings != nil {
-		gitConfig = workspace.GitConfig(settings)
+		configured.GitConfig = workspace.GitConfig(settings)
 	}
-	return j.sandbox.Configure(ctx, j.network(), gitConfig)
+	return j.sandbox.Configure(ctx, configured)
 }
 
 // network returns what the job may reach, or nil if it has no network.
@@ -144,7 +145,7 @@ func (o *ownSandbox) conclude(exit guestproto.Exit, err error) bool {
 	j := o.job
 	usage, usageErr := j.sandbox.Usage()
 	usage.DiskFull = usage.DiskFull || o.diskWasFull
-	j.account(exit, usage)
+	hit := j.account(exit, usage)
 	cause := context.Cause(j.ctx)
 	if err == nil && cause == nil && usageErr != nil && (exit.Signal == int(unix.SIGKILL) || errors.Is(usageErr, client.ErrLost)) {
 		// A new helper kills what the last one left, process by process, so the command may have seen only a child die.
@@ -159,7 +160,7 @@ func (o *ownSandbox) conclude(exit guestproto.Exit, err error) bool {
 	case err != nil, exit.Killed && !errors.Is(cause, errOverLimit), rpc.CodeOf(cause) == rpc.CodeStoreFailed:
 		j.fail(j.stopped(cmp.Or(cause, errTimedOut))) // The guest's timer may be ahead of ours.
 	default:
-		j.result.Status = rpc.StatusCompleted
+		j.complete(exit, hit)
 	}
 	if usageErr != nil && j.result.Error == nil {
 		j.result.Error = fault.New(rpc.CodeInternal, "", "the result may be incomplete: %v", usageErr)
@@ -169,31 +170,6 @@ func (o *ownSandbox) conclude(exit guestproto.Exit, err error) bool {
 	}
 	o.endConfirmed, j.result.ChangesTruncated = err == nil, err != nil
 	return o.endConfirmed
-}
-
-// account prefers the cgroup's figures, since a job cannot hide from them, to the guest's.
-func (j *job) account(exit guestproto.Exit, usage helperproto.Usage) {
-	r := j.result
-	r.Usage.CPUMS = cmp.Or(usage.CPU, exit.CPU).Milliseconds()
-	r.Usage.MaxMemoryBytes = cmp.Or(usage.PeakMemory, exit.MaxRSS)
-	if usage.OOMKills > 0 {
-		j.hit(rpc.LimitMemory)
-	}
-	if usage.ForksRefused > 0 {
-		j.hit(rpc.LimitProcesses)
-	}
-	if limit := j.limits.CPUTimeMS; limit != nil && max(usage.CPU, exit.MainCPU) >= milliseconds(*limit) {
-		j.hit(rpc.LimitCPUTime)
-	}
-	if usage.DiskFull {
-		j.hit(rpc.LimitDisk)
-	}
-}
-
-func (j *job) hit(limit rpc.LimitName) {
-	if !slices.Contains(j.result.LimitsHit, limit) {
-		j.result.LimitsHit = append(j.result.LimitsHit, limit)
-	}
 }
 
 // release destroys the sandbox now unless its guest has vouched for the job's end. A reply then never precedes that end.

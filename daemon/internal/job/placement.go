@@ -10,11 +10,12 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// A placement says which sandbox a job runs in, and how files get into it and out of it. There are three:
+// A placement says which sandbox a job runs in, and how files get into it and out of it. There are four:
 //
 //	onSnapshot    a new sandbox on a copy of the input: job.run, job.submit, replays and agents
 //	inWorkspace   a new sandbox on a persistent workspace: workspace.exec, its git methods and schedules
 //	besideJob     the sandbox of a job that is running: job.exec
+//	inSandbox     a live sandbox: sandbox.exec
 //
 // The job calls the methods in the order below. It may skip to release from any step.
 type placement interface {
@@ -44,6 +45,8 @@ type placement interface {
 func placementOf(j *job) placement {
 	own := ownSandbox{job: j, scan: guestproto.ScanRequest{Globs: j.request.Policy.ArtifactGlobs}}
 	switch {
+	case j.live != nil:
+		return &inSandbox{job: j}
 	case j.host != nil:
 		return besideJob{j}
 	case j.request.Workspace.Source == rpc.SourceWorkspace && j.replay == nil: // A replay runs on a copy of what the first job found.

@@ -32,7 +32,7 @@ func (s *Service) find(ctx context.Context, caller auth.Caller, id rpc.JobID) (*
 	if caller.Confined() && !startedBy(run, caller) {
 		return nil, nil, noSuchJob(id)
 	}
-	if j := s.live.find(run); j != nil {
+	if j := s.jobs.find(run); j != nil {
 		if _, err := j.await(ctx, accepted); err != nil {
 			return nil, nil, err
 		}
@@ -46,7 +46,7 @@ func (s *Service) find(ctx context.Context, caller auth.Caller, id rpc.JobID) (*
 	}
 	if err == nil && !state.Status.Terminal() {
 		err = s.recoverRun(s.Store.Run(caller.Name, id), errInterrupted)
-		if j := s.live.find(run); j != nil && j.reached(accepted) { // The job has been resumed.
+		if j := s.jobs.find(run); j != nil && j.reached(accepted) { // The job has been resumed.
 			return run, j, err
 		}
 	}

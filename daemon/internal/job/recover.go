@@ -51,7 +51,7 @@ func (s *Service) recoverRun(run *store.Run, cause error) error {
 	if resumable && len(j.request.Secrets) > 0 {
 		resumable, cause = false, errSecretsLost
 	}
-	if resumable && (!s.daemon.Load() || s.live.currentStage() != serving) {
+	if resumable && (!s.daemon.Load() || s.jobs.currentStage() != serving) {
 		run.Unlock()
 		return nil
 	}

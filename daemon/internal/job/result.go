@@ -51,6 +51,7 @@ func (j *job) writeResult() (missing error) {
 func (j *job) auditEntry(outcome rpc.Outcome) rpc.AuditEntry {
 	entry := j.caller.Entry("job", outcome)
 	entry.JobID, entry.Workspace, entry.Subject, entry.Trace = j.run.ID, j.request.Workspace.ID, j.request.Workspace.Path, j.request.Trace
+	entry.Sandbox = j.state.SandboxID
 	entry.Command, entry.PolicyVersion = j.secrets.MaskEach(request.Argv(&j.request.Command)), j.result.PolicyDecision.PolicyVersion
 	return entry
 }
@@ -116,8 +117,13 @@ func (j *job) stopped(cause error) *failure {
 	case errors.Is(cause, errCancelled):
 		return &failure{rpc.StatusCancelled, fault.New(rpc.CodeCancelled, "", "%v", cause)}
 	case errors.Is(cause, errTimedOut):
-		return &failure{rpc.StatusTimedOut, fault.New(rpc.CodeTimedOut, "raise limits.timeout_ms if the command needs longer",
-			"the command was killed after %d ms", *j.limits.TimeoutMS)}
+		hint := "raise limits.timeout_ms if the command needs longer"
+		if j.state.SandboxID != "" {
+			hint = "raise timeout_ms if the command needs longer, or run it in the background"
+		}
+		return &failure{rpc.StatusTimedOut, fault.New(rpc.CodeTimedOut, hint, "the command was killed after %d ms", *j.limits.TimeoutMS)}
+	case j.state.SandboxID != "":
+		return interrupted(fault.From(cause, rpc.CodeInterrupted, restartHint))
 	}
 	return interrupted(fault.From(cause, rpc.CodeInterrupted, interruptedHint))
 }
@@ -160,8 +166,11 @@ func (j *job) refusal(err error) *failure {
 		return setupFailed(about(rpc.CodeCommandNotFound, j.service.Sandboxes.MissingProgramHint(j.request.Backend.Kind, program, refused.Hint)))
 	case guestproto.CauseCwd:
 		hint := "give a directory that is there, from the workspace's top"
-		if _, ok := j.place.(*onSnapshot); ok {
+		switch j.place.(type) {
+		case *onSnapshot:
 			hint = "it must be a directory that the snapshot took: see excluded"
+		case *inSandbox:
+			hint = "give a directory that is there: an absolute path, or one from the sandbox's cwd"
 		}
 		return setupFailed(fault.From(err, rpc.CodeCwdNotFound, hint))
 	case guestproto.CauseSpawn:

@@ -78,7 +78,7 @@ func (s *Service) run(ctx context.Context, caller auth.Caller, r *rpc.RunJobRequ
 		wakeAt = retired
 	}
 	if live, _ := j.await(context.WithoutCancel(ctx), wakeAt); !live && j.result == nil {
-		return nil, s.live.stopping()
+		return nil, s.jobs.stopping()
 	}
 	if events.Started != nil {
 		events.Started(r.JobID)
@@ -148,6 +148,9 @@ func (s *Service) ReplayDir(ctx context.Context, caller auth.Caller, dir store.D
 	}
 	if state.ExecIn != "" {
 		return nil, fault.New(rpc.CodeConflict, "send it again with job.exec", "job %s cannot be replayed: it ran in the sandbox of job %s", state.JobID, state.ExecIn)
+	}
+	if state.SandboxID != "" {
+		return nil, fault.New(rpc.CodeConflict, "send it again with sandbox.exec", "job %s cannot be replayed: it ran in the sandbox %s", state.JobID, state.SandboxID)
 	}
 	if state.InputLost {
 		return nil, fault.New(rpc.CodeConflict, "put large input into the workspace",

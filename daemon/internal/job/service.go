@@ -25,6 +25,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/job/queue"
+	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
@@ -41,6 +42,7 @@ type Options struct {
 	Janitor    *retention.Janitor
 	Sandboxes  *sandbox.Manager
 	Workspaces *workspace.Service
+	Live       *live.Service
 	Keys       *auth.Keys
 	Allowance  *auth.Allowance
 	Budget     *budget.Ledger
@@ -56,7 +58,7 @@ type Options struct {
 // A Service answers the job methods. Each acts on the caller's own jobs, unless the operator names another caller.
 type Service struct {
 	Options
-	live  registry
+	jobs  registry
 	queue *queue.Queue[store.Caller]
 	// agents has no bound. An agent waits for its commands, so it must hold no slot that they need.
 	agents *queue.Queue[store.Caller]
@@ -70,7 +72,7 @@ type Service struct {
 func NewService(o Options) (*Service, error) {
 	c := o.Config()
 	s := &Service{
-		Options: o, live: registry{jobs: map[key]*job{}}, loading: make(chan struct{}, 2),
+		Options: o, jobs: registry{jobs: map[key]*job{}}, loading: make(chan struct{}, 2),
 		queue: queue.New[store.Caller](c.Queue.Capacity, c.Queue.MaxConcurrent), agents: queue.New[store.Caller](0, math.MaxInt),
 	}
 	return s, s.recoverRuns()
@@ -96,6 +98,7 @@ func (s *Service) BecomeDaemon() error {
 	})
 	s.shrink.Stop()
 	s.daemon.Store(true)
+	s.Sandboxes.BoundTogether()
 	return s.recoverRuns()
 }
 
@@ -104,7 +107,7 @@ func (s *Service) Load() (queued, running int) { return s.queue.Load() }
 
 // Alive returns unless the service is stuck.
 func (s *Service) Alive() {
-	s.live.currentStage()
+	s.jobs.currentStage()
 	s.queue.Load()
 	_, _ = s.Store.List("", "", 1, "") // An error is an answer too.
 }
@@ -122,14 +125,15 @@ func (s *Service) Reserve(ctx context.Context, caller auth.Caller, timeout time.
 
 // Drain starts no more jobs out of the queue. Submitted jobs stay there for the next daemon, and the
 // others go back to their callers. successor says that a caller who connects now will reach that daemon.
-func (s *Service) Drain(successor bool) { s.live.stopAdmitting(draining, successor) }
+func (s *Service) Drain(successor bool) { s.jobs.stopAdmitting(draining, successor) }
 
 // Shutdown refuses new jobs, and lets the others go on until ctx ends. It then
 // interrupts them. It returns when every job has its result, and every sandbox is gone.
 func (s *Service) Shutdown(ctx context.Context) {
-	s.live.stopAdmitting(closing, false)
-	defer context.AfterFunc(ctx, s.live.interrupt)()
-	s.live.busy.Wait()
+	s.jobs.stopAdmitting(closing, false)
+	s.jobs.interrupt(func(j *job) bool { return j.live != nil && (j.live.Background || j.request.Command.TTY) }) // Those would not end by waiting.
+	defer context.AfterFunc(ctx, func() { s.jobs.interrupt(func(*job) bool { return true }) })()
+	s.jobs.busy.Wait()
 }
 
 // A stage is how far a Service has come in stopping. It only ever advances.
@@ -204,11 +208,13 @@ func (r *registry) stopAdmitting(next stage, successor bool) {
 	}
 }
 
-func (r *registry) interrupt() {
+func (r *registry) interrupt(which func(*job) bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, j := range r.jobs {
-		j.stop(errInterrupted)
+		if which(j) {
+			j.stop(errInterrupted)
+		}
 	}
 }
 

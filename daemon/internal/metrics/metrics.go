@@ -30,6 +30,7 @@ const prefix = "agent_runner_"
 // Metrics are the counters of one runner.
 type Metrics struct {
 	jobs, denials, pool *prometheus.CounterVec
+	starts, stops       *prometheus.CounterVec
 	phases              *prometheus.HistogramVec
 }
 
@@ -42,6 +43,8 @@ func New() *Metrics {
 		jobs:    counter("jobs_total", "Jobs that have ended.", "status", "backend"),
 		denials: counter("denials_total", "Jobs and calls that were refused.", "code", "door"),
 		pool:    counter("pool_requests_total", "Jails that the helper had built ahead (hit), or had to build (miss).", "result"),
+		starts:  counter("sandbox_starts_total", "Starts of live sandboxes.", "backend"),
+		stops:   counter("sandbox_stops_total", "Stops of live sandboxes.", "cause"),
 		phases: prometheus.NewHistogramVec(prometheus.HistogramOpts{
 			Name: prefix + "job_phase_seconds", Help: "The time that jobs spent in each phase.", Buckets: prometheus.ExponentialBuckets(0.00025, 4, 12),
 		}, []string{"phase"}),
@@ -70,6 +73,14 @@ func (m *Metrics) Pooled(hit bool) {
 	m.pool.WithLabelValues(result).Inc()
 }
 
+// SandboxStarted counts a start of a live sandbox.
+func (m *Metrics) SandboxStarted(backend rpc.BackendKind) {
+	m.starts.WithLabelValues(string(backend)).Inc()
+}
+
+// SandboxStopped counts a stop of a live sandbox.
+func (m *Metrics) SandboxStopped(cause rpc.StopCause) { m.stops.WithLabelValues(string(cause)).Inc() }
+
 // Took counts a phase that has just ended. It returns the time, at which the next phase begins.
 func (m *Metrics) Took(phase Phase, began time.Time) time.Time {
 	now := time.Now()
@@ -77,14 +88,18 @@ func (m *Metrics) Took(phase Phase, began time.Time) time.Time {
 	return now
 }
 
-// Text returns all metrics in Prometheus's format, with the queue's load and the process's own figures.
-func (m *Metrics) Text(queued, running int) (string, error) {
+// A Load is how many jobs and live sandboxes a runner has at one moment.
+type Load struct{ JobsQueued, JobsRunning, SandboxesRunning, SandboxesStopped int }
+
+// Text returns all metrics in Prometheus's format, with the load and the process's own figures.
+func (m *Metrics) Text(load Load) (string, error) {
 	gauge := func(name, help string, value int) prometheus.Collector {
 		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: prefix + name, Help: help}, func() float64 { return float64(value) })
 	}
 	all := prometheus.NewRegistry()
-	all.MustRegister(m.jobs, m.denials, m.pool, m.phases,
-		gauge("queue_depth", "Jobs that wait for a slot.", queued), gauge("jobs_running", "Jobs that have a slot.", running),
+	all.MustRegister(m.jobs, m.denials, m.pool, m.starts, m.stops, m.phases,
+		gauge("queue_depth", "Jobs that wait for a slot.", load.JobsQueued), gauge("jobs_running", "Jobs that have a slot.", load.JobsRunning),
+		gauge("sandboxes_running", "Live sandboxes that are running.", load.SandboxesRunning), gauge("sandboxes_stopped", "Live sandboxes that are stopped.", load.SandboxesStopped),
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	families, err := all.Gather()
 	var text strings.Builder

@@ -16,30 +16,30 @@ type SnapshotError struct{ error }
 
 // CopyIn sends the plan that makes the workspace equal to a snapshot, which has the contents.
 func (s *Sandbox) CopyIn(ctx context.Context, plan *fstree.Plan, contents fstree.Contents) error {
-	return s.copyIn(ctx, guestproto.EncodeRequest(guestproto.RequestCopyIn, nil), func(conn *wire.Conn) error {
-		return fstree.Send(conn, plan, contents)
-	})
-}
-
-// CopyInPart sends a part of a persistent workspace that the sandbox cannot mount.
-func (s *Sandbox) CopyInPart(ctx context.Context, part guestproto.Part, from *fstree.Root) error {
-	return s.copyIn(ctx, guestproto.EncodeRequest(guestproto.RequestCopyInPart, &part), func(conn *wire.Conn) error {
-		return from.SendChanges(conn, nil)
-	})
-}
-
-func (s *Sandbox) copyIn(ctx context.Context, request []byte, send func(*wire.Conn) error) error {
 	if err := s.expectState(Ready, "copy files in"); err != nil {
 		return err
 	}
-	return s.prepare(ctx, request, func(stream *mux.Stream) error {
+	return s.prepare(ctx, guestproto.EncodeRequest(guestproto.RequestCopyIn, nil), func(stream *mux.Stream) error {
 		conn := wire.NewConn(stream)
-		sendErr := send(conn)
+		sendErr := fstree.Send(conn, plan, contents)
 		if err := conn.Flush(); err != nil || sendErr == nil { // Flush repeats the error of any write.
 			return err
 		}
 		return SnapshotError{sendErr}
 	})
+}
+
+// CopyInPart sends what has changed in a part of a persistent workspace that the sandbox cannot mount.
+func (s *Sandbox) CopyInPart(ctx context.Context, part guestproto.Part, from *fstree.Replica) error {
+	stream, err := s.mux.Open(guestproto.EncodeRequest(guestproto.RequestCopyInPart, &part))
+	if err != nil {
+		return s.explain(ctx, err)
+	}
+	err = s.exchange(ctx, stream, func() error { return from.Send(wire.NewConn(stream)) })
+	if err != nil && ctx.Err() == nil && s.State() == Ready {
+		return &guestproto.Failure{Cause: guestproto.CauseFiles, Message: err.Error()}
+	}
+	return err
 }
 
 // prepare makes a request that has no answer, and leaves its last frames queued for the next
@@ -61,8 +61,8 @@ func (s *Sandbox) prepare(ctx context.Context, request []byte, send func(*mux.St
 	return err
 }
 
-// CopyOutPart applies what has changed in a part since CopyInPart. It writes at most room bytes.
-func (s *Sandbox) CopyOutPart(ctx context.Context, part guestproto.Part, into *fstree.Root, room int64) error {
+// CopyOutPart applies what has changed in a part since it was last copied. It writes at most room bytes.
+func (s *Sandbox) CopyOutPart(ctx context.Context, part guestproto.Part, into *fstree.Replica, room int64) error {
 	stream, err := s.open(ctx, "copy files out", guestproto.RequestCopyOut, &part)
 	if err != nil {
 		return err
@@ -71,8 +71,7 @@ func (s *Sandbox) CopyOutPart(ctx context.Context, part guestproto.Part, into *f
 		if err := s.mux.Flush(); err != nil {
 			return err
 		}
-		_, err := fstree.Writer{Root: into, Room: room, Shared: true}.Receive(wire.NewConn(stream))
-		return err
+		return into.Receive(wire.NewConn(stream), room)
 	})
 }
 

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
@@ -30,6 +31,9 @@ type Provider interface {
 	Create(context.Context, helperproto.Spec) (*helperproto.Instance, error)
 	// Profiles returns the ceilings of each of the operator's profiles.
 	Profiles(context.Context) (map[string]helperproto.Limits, error)
+	Load(context.Context) (helperproto.Load, error)
+	// RemoveVolume deletes the Drive of a Spec, if it is there.
+	RemoveVolume(context.Context, helperproto.VolumeID) error
 }
 
 // A Manager opens sandboxes, and knows what each backend can do on this host.
@@ -41,6 +45,9 @@ type Manager struct {
 	// helper and layers are nil unless the Provider is the root helper.
 	helper *client.Client
 	layers *layer.Cache
+
+	gauge          gauge
+	boundsTogether atomic.Bool
 
 	probing sync.Mutex
 	mu      sync.Mutex
@@ -65,7 +72,7 @@ func (m *Manager) HasHelper() bool { return m.helper != nil }
 
 // Open returns a sandbox that is booting.
 func (m *Manager) Open(ctx context.Context, spec helperproto.Spec) (*Sandbox, error) {
-	instance, err := m.Create(ctx, spec)
+	instance, err := m.Create(ctx, m.withBound(spec))
 	if err != nil {
 		return nil, err
 	}
@@ -76,7 +83,7 @@ func (m *Manager) Open(ctx context.Context, spec helperproto.Spec) (*Sandbox, er
 // The plan has what the sandbox still lacks of the snapshot.
 func (m *Manager) OpenOnLayer(ctx context.Context, spec helperproto.Spec, caller store.Caller, files *snapshot.Snapshot) (*Sandbox, *fstree.Plan, error) {
 	if m.layers != nil {
-		if instance, plan := m.layers.Create(ctx, caller, spec, files); instance != nil {
+		if instance, plan := m.layers.Create(ctx, caller, m.withBound(spec), files); instance != nil {
 			return m.adopt(spec, instance), plan, nil
 		}
 	}
@@ -85,7 +92,7 @@ func (m *Manager) OpenOnLayer(ctx context.Context, spec helperproto.Spec, caller
 }
 
 func (m *Manager) adopt(spec helperproto.Spec, instance *helperproto.Instance) *Sandbox {
-	if m.helper != nil && spec.Kind == helperproto.HostJail {
+	if m.helper != nil && spec.Kind == helperproto.HostJail && !spec.Live {
 		m.metrics.Pooled(instance.Features.Warm)
 	}
 	return New(instance)
@@ -107,6 +114,9 @@ func (m *Manager) ForgetLayers(caller store.Caller) {
 
 // Reconfigure applies a configuration that has been reloaded.
 func (m *Manager) Reconfigure() {
+	m.gauge.mu.Lock()
+	m.gauge.expires = time.Time{}
+	m.gauge.mu.Unlock()
 	if m.layers != nil {
 		m.layers.Trim()
 	}

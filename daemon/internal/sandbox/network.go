@@ -17,14 +17,21 @@ type Network struct {
 	KnownHosts string
 }
 
-// Configure calls SetUp with a proxy for the network, and with the text of git's system configuration.
-// The network may be nil, and the text empty.
-func (s *Sandbox) Configure(ctx context.Context, n *Network, gitConfig string) error {
-	reduced := s.Features().Reduced
-	if gitConfig != "" && !reduced { // Under reduced isolation the host's configuration cannot be read.
-		gitConfig = "[include]\npath = /etc/gitconfig\n" + gitConfig
+// Settings are what a sandbox is set up with. Each is optional.
+type Settings struct {
+	Network *Network
+	// GitConfig is the text of git's system configuration.
+	GitConfig string
+	Live      *guestproto.Live
+}
+
+// Configure calls SetUp, with a proxy for the network.
+func (s *Sandbox) Configure(ctx context.Context, settings Settings) error {
+	n, reduced := settings.Network, s.Features().Reduced
+	setup := &guestproto.Setup{GitConfig: settings.GitConfig, Live: settings.Live}
+	if setup.GitConfig != "" && !reduced { // Under reduced isolation the host's configuration cannot be read.
+		setup.GitConfig = "[include]\npath = /etc/gitconfig\n" + setup.GitConfig
 	}
-	setup := &guestproto.Setup{GitConfig: gitConfig}
 	if n == nil {
 		return s.SetUp(ctx, setup, nil)
 	}

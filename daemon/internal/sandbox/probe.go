@@ -93,7 +93,7 @@ func (m *Manager) runTrue(ctx context.Context, r *rpc.RunJobRequest) (helperprot
 	if err != nil {
 		return helperproto.Features{}, err
 	}
-	instance, err := m.Create(ctx, spec)
+	instance, err := m.Create(ctx, m.withBound(spec))
 	if err != nil {
 		return helperproto.Features{}, err
 	}

@@ -15,12 +15,16 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// MaxExecProcesses is how many processes with EndSession may run in a sandbox at once.
-const MaxExecProcesses = 16
+const (
+	// MaxExecProcesses is how many processes with EndSession may run in a sandbox at once.
+	MaxExecProcesses = 16
+	// MaxLiveProcesses is how many with KeepRunning may. Each has up to two streams, which leaves half of the connection's for ports.
+	MaxLiveProcesses = mux.MaxOpened / 4
+)
 
 var (
-	// ErrTooMany reports that MaxExecProcesses are running.
-	ErrTooMany = fmt.Errorf("%d commands run in it already", MaxExecProcesses)
+	// ErrTooMany reports that MaxExecProcesses or MaxLiveProcesses are running.
+	ErrTooMany = errors.New("commands run in it already")
 	// ErrEnded reports that a process is no longer running, or that the job beside which it was to run is not.
 	ErrEnded = errors.New("the command has ended")
 
@@ -77,22 +81,27 @@ func (s *Sandbox) Start(start *guestproto.Start) (_ *Process, err error) {
 func (s *Sandbox) admit(start *guestproto.Start) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	isExec := start.Leftovers == guestproto.EndSession
+	isExec, most := start.Leftovers == guestproto.EndSession, MaxLiveProcesses
+	if isExec {
+		most = MaxExecProcesses
+	}
 	switch {
 	case isExec && s.jobID != 0 && !s.serving:
 		return ErrEnded
 	case s.state != Running:
 		return s.refusal("start a process")
-	case isExec && s.execCount == MaxExecProcesses:
-		return ErrTooMany
+	case start.Leftovers != guestproto.EndSandbox && s.others == most:
+		return fmt.Errorf("%d %w", most, ErrTooMany)
 	}
 	s.lastID++
 	start.ID, start.Beside, s.serving = s.lastID, 0, true
 	if isExec {
 		start.Beside = s.jobID
-		s.execCount++
-	} else {
+	}
+	if start.Leftovers == guestproto.EndSandbox {
 		s.jobID = start.ID
+	} else {
+		s.others++
 	}
 	return nil
 }
@@ -104,8 +113,8 @@ func (p *Process) release() (first bool) {
 	}
 	s := p.sandbox
 	s.mu.Lock()
-	if p.leftovers == guestproto.EndSession {
-		s.execCount--
+	if p.leftovers != guestproto.EndSandbox {
+		s.others--
 	} else {
 		s.serving = false
 		s.mux.CutServed()

@@ -14,7 +14,6 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -43,30 +42,46 @@ type Sandbox struct {
 	conn      *wire.Conn
 	mux       *mux.Mux
 	receiving sync.WaitGroup
-	gone      chan struct{} // closed when cause is set
-	destroy   func() error
-	proxy     atomic.Pointer[egress.Proxy] // nil without a network
+	// connected ends when the guest is gone, with why as its cause.
+	connected  context.Context //nolint:containedctx // It is the connection's life.
+	disconnect context.CancelCauseFunc
+	destroy    func() error
+	proxy      atomic.Pointer[egress.Proxy] // nil without a network
 
 	mu    sync.Mutex
 	state State
-	cause error // why the guest is gone
 	// serve takes the streams that the guest opens. They are refused unless serving is set,
-	// which lasts from a Start to the end of a process with EndSandbox.
+	// which lasts from a Start to the end of a process with EndSandbox. In a live sandbox it lasts for good.
 	serve   func(*mux.Stream, []byte)
 	serving bool
 	// lastID is the latest process, and jobID the latest with EndSandbox.
 	lastID, jobID guestproto.ProcessID
-	execCount     int      // how many processes with EndSession have not ended
+	others        int      // how many processes without EndSandbox have not ended
 	scanned       *Process // an ended process whose stream has a scan that nobody has read
 }
 
 // New takes over an instance. The Sandbox is Booting, and must be closed.
 func New(instance *helperproto.Instance) *Sandbox {
 	conn := wire.NewConn(instance.Guest)
-	return &Sandbox{
-		instance: instance, conn: conn, mux: mux.New(conn, mux.Daemon),
-		gone: make(chan struct{}), destroy: sync.OnceValue(instance.Destroy), state: Booting,
+	s := &Sandbox{instance: instance, conn: conn, mux: mux.New(conn, mux.Daemon), destroy: sync.OnceValue(instance.Destroy), state: Booting}
+	s.connected, s.disconnect = context.WithCancelCause(context.Background())
+	return s
+}
+
+// Context returns a context that ends when the guest agent is gone.
+func (s *Sandbox) Context() context.Context { return s.connected }
+
+// Cause says why the guest agent is gone. It is nil while the agent is there.
+func (s *Sandbox) Cause() error { return context.Cause(s.connected) }
+
+var errHelperLost = errors.New("the helper has gone")
+
+// WatchHelper has the sandbox lost with its helper. The guest agent may outlive that, but the next helper takes its cgroup and its disk.
+func (s *Sandbox) WatchHelper() error {
+	if s.instance.OnLost == nil {
+		return nil
 	}
+	return s.instance.OnLost(func() { s.DisconnectFor(errHelperLost) })
 }
 
 // Features returns what the instance has.
@@ -88,7 +103,7 @@ func (s *Sandbox) AwaitBoot(ctx context.Context) error {
 	}
 	defer context.AfterFunc(ctx, s.Disconnect)()
 	if err := s.readHello(); err != nil {
-		s.lose(err)
+		s.DisconnectFor(err)
 		return s.explain(ctx, mux.ErrClosed)
 	}
 	s.mu.Lock()
@@ -96,7 +111,7 @@ func (s *Sandbox) AwaitBoot(ctx context.Context) error {
 	if !s.enter(Ready) {
 		return s.refusal(call)
 	}
-	s.receiving.Go(func() { s.lose(s.mux.Run(s.accept, failureIn)) })
+	s.receiving.Go(func() { s.DisconnectFor(s.mux.Run(s.accept, failureIn)) })
 	return nil
 }
 
@@ -137,9 +152,23 @@ func (s *Sandbox) SetUp(ctx context.Context, setup *guestproto.Setup, serve func
 		defer s.mu.Unlock()
 		return s.refusal("set up")
 	}
-	s.serve = serve
+	s.serve, s.serving = serve, setup.Live != nil
 	s.mu.Unlock()
+	if setup.Live != nil { // No command follows at once that would hear of a failure.
+		return s.setUpAndWait(ctx, setup)
+	}
 	return s.prepare(ctx, guestproto.EncodeRequest(guestproto.RequestSetup, setup), func(*mux.Stream) error { return nil })
+}
+
+// setUpAndWait returns once the guest has answered, which it does only if all has gone well.
+func (s *Sandbox) setUpAndWait(ctx context.Context, setup *guestproto.Setup) error {
+	defer context.AfterFunc(ctx, s.Disconnect)()
+	stream, _, err := s.mux.Call(guestproto.EncodeRequest(guestproto.RequestSetup, setup))
+	if err != nil {
+		return s.explain(ctx, err)
+	}
+	stream.Close()
+	return nil
 }
 
 // accept takes a stream that the guest has opened.
@@ -204,8 +233,8 @@ func (s *Sandbox) abandon(stream *mux.Stream) {
 func (s *Sandbox) explain(ctx context.Context, err error) error {
 	if errors.Is(err, mux.ErrClosed) {
 		select {
-		case <-s.gone: // After a failed write, the guest's Failure may still be on its way.
-			err = s.cause
+		case <-s.connected.Done(): // After a failed write, the guest's Failure may still be on its way.
+			err = s.Cause()
 		case <-ctx.Done():
 		}
 	}
@@ -219,17 +248,17 @@ func (s *Sandbox) explain(ctx context.Context, err error) error {
 }
 
 // Disconnect hangs up on the guest agent, which ends its processes. It interrupts every call, and leaves the sandbox Lost.
-func (s *Sandbox) Disconnect() { s.lose(ErrStopped) }
+func (s *Sandbox) Disconnect() { s.DisconnectFor(ErrStopped) }
 
-// lose records why the guest is gone, unless that is known already, and closes the connection.
-func (s *Sandbox) lose(cause error) {
+// DisconnectFor is like Disconnect, and gives the interrupted calls the cause, unless the guest is gone for another already.
+func (s *Sandbox) DisconnectFor(cause error) {
 	if isHangUp(cause) {
 		cause = ErrStopped
 	}
 	s.mu.Lock()
 	if s.enter(Lost) {
-		s.cause, s.serving = cause, false
-		close(s.gone)
+		s.serving = false
+		s.disconnect(cause)
 	}
 	s.mu.Unlock()
 	s.instance.Guest.Close()
@@ -247,82 +276,4 @@ func (s *Sandbox) Close() error {
 	s.mu.Unlock()
 	s.receiving.Wait()
 	return s.destroy()
-}
-
-// A State says which calls a Sandbox takes.
-type State string
-
-// The states, in the order in which a sandbox passes through them.
-const (
-	// Booting is the state until the guest agent has said hello.
-	Booting State = "booting"
-	// Ready is the state in which files may be copied in.
-	Ready State = "ready"
-	// Running is the state in which processes may start, and files may be read.
-	Running State = "running"
-	// Lost is the state once the guest agent is gone. Only Usage and Close still work.
-	Lost State = "lost"
-	// Closed is the state once the instance has been destroyed.
-	Closed State = "closed"
-)
-
-// transitions lists the states that may follow each state. Close passes through Lost.
-var transitions = map[State][]State{
-	Booting: {Ready, Lost},
-	Ready:   {Running, Lost},
-	Running: {Lost},
-	Lost:    {Closed},
-}
-
-// A StateError reports a call that the sandbox's state does not allow.
-type StateError struct {
-	Call  string
-	State State
-	// Cause says why the guest agent is gone. It is nil while the agent is there.
-	Cause error
-}
-
-func (e *StateError) Error() string {
-	text := fmt.Sprintf("cannot %s: the sandbox is %s", e.Call, e.State)
-	if e.State == Lost {
-		text += ": " + e.Cause.Error()
-	}
-	return text
-}
-
-func (e *StateError) Unwrap() error { return e.Cause }
-
-// State returns the sandbox's state at this moment.
-func (s *Sandbox) State() State {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.state
-}
-
-// enter moves the sandbox to a state, and reports whether that may follow its present one. The mutex must be held.
-func (s *Sandbox) enter(next State) bool {
-	allowed := slices.Contains(transitions[s.state], next)
-	if allowed {
-		s.state = next
-	}
-	return allowed
-}
-
-// expectState returns the error for a call unless the sandbox is in the wanted state.
-func (s *Sandbox) expectState(wanted State, call string) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.state != wanted {
-		return s.refusal(call)
-	}
-	return nil
-}
-
-// refusal returns the error for a call in the wrong state. The mutex must be held.
-// Requests are not waited for, so the guest's Failure is the error of whichever call comes next.
-func (s *Sandbox) refusal(call string) error {
-	if failure, ok := errors.AsType[*guestproto.Failure](s.cause); ok && s.state == Lost {
-		return failure
-	}
-	return &StateError{Call: call, State: s.state, Cause: s.cause}
 }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"crypto/rand"
 	"encoding/hex"
 	"fmt"
 	"path/filepath"
@@ -31,12 +32,13 @@ const (
 	runsName       = "runs"
 	contentName    = "content"
 	workspacesName = "workspaces"
+	sandboxesName  = "sandboxes"
 )
 
 // reservedNames keep a directory from becoming a store. A store deletes what it finds
 // under its own names, and a project that was a store could no longer be copied.
 var reservedNames = []string{
-	runsName, callersName, contentName, workspacesName, scratchName, pendingName,
+	runsName, callersName, contentName, workspacesName, sandboxesName, scratchName, pendingName,
 	indexName, budgetName, schedulesName + ".db", auditName, keysName, ".git",
 }
 
@@ -117,6 +119,37 @@ func (c CallerDir) Workspaces() string { return join(c, workspacesName) }
 func (c CallerDir) Workspace(id rpc.WorkspaceID) WorkspaceDir {
 	return WorkspaceDir(join(c, workspacesName, string(id)))
 }
+
+// Sandboxes returns the directory that has a SandboxDir for each live sandbox.
+func (c CallerDir) Sandboxes() string { return join(c, sandboxesName) }
+
+// Sandbox returns the directory of a live sandbox. The id must be a valid one.
+func (c CallerDir) Sandbox(id rpc.SandboxID) SandboxDir {
+	return SandboxDir(join(c, sandboxesName, string(id)))
+}
+
+// NewSandbox returns the name that a sandbox's directory has until it is locked. Only the holder of the lock on Sandboxes uses it.
+func (c CallerDir) NewSandbox() string { return join(c, sandboxesName, NewPrefix+"sandbox") }
+
+// A SandboxDir is the directory of a live sandbox.
+type SandboxDir string
+
+// ID returns the sandbox's id.
+func (s SandboxDir) ID() rpc.SandboxID { return rpc.SandboxID(filepath.Base(string(s))) }
+
+// Record returns the file of the sandbox's settings and state.
+func (s SandboxDir) Record() string { return join(s, "sandbox.json") }
+
+// Workspace returns the same directory, as the private workspace that has the sandbox's own files.
+func (s SandboxDir) Workspace() WorkspaceDir { return WorkspaceDir(s) }
+
+// Input returns the place of the files that a sandbox starts with, while it is being made.
+func (s SandboxDir) Input() SnapshotDir {
+	return SnapshotDir{join(s, "input"), s.Workspace().Content()}
+}
+
+// Hidden returns a new name for the directory while it is being deleted.
+func (s SandboxDir) Hidden() SandboxDir { return SandboxDir(join(s, "..", DeletedPrefix+rand.Text())) }
 
 // A Dir is the directory of a run, in a store or copied out of one.
 type Dir string
@@ -205,12 +238,12 @@ func (c ContentDir) StatCaches() string { return join(c, "stat") }
 // RecentSuffix ends the name of the part of a stat cache that changes often.
 const RecentSuffix = ".recent"
 
-// A name with HiddenPrefix is that of a workspace or a checkpoint which is being made or deleted.
+// A name with HiddenPrefix is that of a workspace, a sandbox or a checkpoint which is being made or deleted.
 const (
-	HiddenPrefix           = "."
-	NewWorkspacePrefix     = ".new-"
-	DeletedWorkspacePrefix = ".gone-"
-	NewCheckpointPrefix    = ".taking-"
+	HiddenPrefix        = "."
+	NewPrefix           = ".new-"
+	DeletedPrefix       = ".gone-"
+	NewCheckpointPrefix = ".taking-"
 )
 
 // A WorkspaceDir is the directory of a workspace.

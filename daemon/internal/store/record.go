@@ -30,6 +30,9 @@ type State struct {
 	Image     rpc.Digest    `json:"image,omitzero"`
 	// ExecIn is the job in whose sandbox this one runs, if it is an exec process.
 	ExecIn rpc.JobID `json:"exec_in,omitzero"`
+	// SandboxID is the live sandbox in which the job runs, if any, and Notice is as in its result.
+	SandboxID rpc.SandboxID `json:"sandbox_id,omitzero"`
+	Notice    string        `json:"notice,omitzero"`
 	// InputLost is set if stdin.txt lacks some of an interactive job's input.
 	InputLost bool `json:"input_lost,omitzero"`
 	Via       Via  `json:"via,omitzero"`

@@ -180,7 +180,7 @@ func (m *Manager) checkRoom(caller store.Caller, id rpc.WorkspaceID, limit int) 
 // withDraft makes an empty workspace under a hidden name, and calls use. It then discards whatever still has that name.
 func (m *Manager) withDraft(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, r Record, use func(draft *Workspace) error) (err error) {
 	m.Sweep(ctx, caller)
-	lock, err := atomicfs.DraftDir(m.dir(caller), store.NewWorkspacePrefix)
+	lock, err := atomicfs.DraftDir(m.dir(caller), store.NewPrefix)
 	if err != nil {
 		return err
 	}
@@ -242,7 +242,7 @@ func (m *Manager) Delete(ctx context.Context, caller store.Caller, id rpc.Worksp
 	if err := detach(); err != nil {
 		return err
 	}
-	gone := filepath.Join(m.dir(caller), store.DeletedWorkspacePrefix+randomName())
+	gone := filepath.Join(m.dir(caller), store.DeletedPrefix+randomName())
 	if err := os.Rename(string(dir), gone); err != nil {
 		return err
 	}

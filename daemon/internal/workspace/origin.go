@@ -13,7 +13,6 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/gitrepo"
-	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/atomicfs"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -28,7 +27,7 @@ func (w *Workspace) ChangesDir() store.ChangesDir { return w.dir.ChangesDir() }
 func (w *Workspace) copyFrom(ctx context.Context, path string, source fstree.Source, filter fstree.Filter) error {
 	all, err := w.take(ctx, snapshot.Options{Source: source, SourceName: filepath.Base(path), Filter: filter, CacheKey: path, MaxBytes: w.quota()})
 	if err == nil {
-		err = w.Explain(fill(ctx, fstree.Writer{Root: w.Top, Room: fstree.Unbounded}, all.Entries, all.ReadEach), "the directory does not fit")
+		err = w.Fill(ctx, all)
 	}
 	if err == nil {
 		_, err = w.snapshotFiles(ctx)
@@ -37,9 +36,6 @@ func (w *Workspace) copyFrom(ctx context.Context, path string, source fstree.Sou
 		return err
 	}
 	w.Source, w.Withheld = path, all.Withheld[:min(len(all.Withheld), fstree.MaxExcluded)]
-	if err := sys.Syncfs(w.Root.FD()); err != nil {
-		return err
-	}
 	if err := writeRecord(w.dir, &w.Record); err != nil {
 		return err
 	}

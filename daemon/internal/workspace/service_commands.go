@@ -57,6 +57,12 @@ func (s *Service) ApplyDefaults(ctx context.Context, caller auth.Caller, r *rpc.
 	return nil
 }
 
+// Screens reports whether there is such a workspace, and its policy asks for the screen.
+func (s *Service) Screens(caller auth.Caller, id rpc.WorkspaceID) bool {
+	record, err := s.Manager.Record(caller.Name, id)
+	return err == nil && record.Settings.Policy != nil && *cmp.Or(record.Settings.Policy.Screen, new(false))
+}
+
 // command puts a request into a workspace, with a command's default limits beneath the workspace's.
 func (s *Service) command(caller auth.Caller, id rpc.WorkspaceID, r *rpc.RunJobRequest, ssh *SSH) (*Command, error) {
 	record, err := s.Manager.Record(caller.Name, id)

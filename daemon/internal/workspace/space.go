@@ -65,7 +65,7 @@ func (w *Workspace) EndJob() {
 // measure returns the bytes of a workspace that is a directory. Where a mode keeps it out,
 // it lifts that mode for a moment, but only while no job could notice.
 func (w *Workspace) measure() (int64, error) {
-	bytes, locked, err := sizeOf(w.Root)
+	bytes, locked, err := w.Root.Size()
 	if err != nil || !locked {
 		return bytes, err
 	}
@@ -78,39 +78,10 @@ func (w *Workspace) measure() (int64, error) {
 	}
 	defer idle.Unlock()
 	err = w.Root.AsOwner(func(root *fstree.Root) (err error) {
-		bytes, _, err = sizeOf(root)
+		bytes, _, err = root.Size()
 		return err
 	})
 	return bytes, err
-}
-
-// sizeOf returns the bytes of a tree. A file counts with its blocks, at least one, and once however
-// many names it has. locked reports whether a mode kept the walk out of a directory.
-func sizeOf(root *fstree.Root) (bytes int64, locked bool, _ error) {
-	counted := map[uint64]bool{}
-	_, err := root.Walk(fstree.Visitor{
-		Visit: func(n *fstree.Node) (fstree.Verdict, error) {
-			if !counted[n.Stamp.Ino] {
-				bytes += max(n.Space, fstree.BlockSize)
-			}
-			if n.Shared {
-				counted[n.Stamp.Ino] = true
-			}
-			return fstree.Pass, nil
-		},
-		Unreadable: func(_ string, cause error) error {
-			switch {
-			case errors.Is(cause, fstree.ErrTooMany):
-				bytes += fstree.MaxEntries * fstree.BlockSize
-			case errors.Is(cause, unix.EACCES):
-				locked = true
-			case !errors.Is(cause, unix.ENAMETOOLONG):
-				return cause
-			}
-			return nil
-		},
-	})
-	return bytes, locked, err
 }
 
 // room returns what a restore may fill.
@@ -130,8 +101,11 @@ func (w *Workspace) OverQuota(what string) *rpc.Error {
 	if w.Volume != "" && sys.Fstatfs(w.Root.FD(), &fs) == nil && fs.Ffree == 0 {
 		what += " (it has all of the " + strconv.FormatUint(fs.Files, 10) + " files that it may)"
 	}
-	err := fault.New(rpc.CodeQuotaExceeded, "remove files, or update the workspace with a larger quota_mb",
-		"%s: the workspace %s has a quota of %d MiB", what, w.ID, *w.Settings.QuotaMB)
+	hint := "remove files, or update the workspace with a larger quota_mb"
+	if w.private {
+		hint = "remove files, or make a sandbox with a larger limits.disk_mb"
+	}
+	err := fault.New(rpc.CodeQuotaExceeded, hint, "%s: %s has a quota of %d MiB", what, w.name(), *w.Settings.QuotaMB)
 	return fault.With(err, "quota_mb", strconv.FormatInt(*w.Settings.QuotaMB, 10))
 }
 
@@ -160,7 +134,7 @@ func (w *Workspace) Confirm(ctx context.Context, outcome error) error {
 		repaired.Close()
 	}
 	return fault.New(rpc.CodeStoreFailed, helperproto.HostDiskHint+"; then do this again",
-		"the host's disk was full or has failed, and the workspace %s has not kept all of this work; earlier work is whole", w.ID)
+		"the host's disk was full or has failed, and %s has not kept all of this work; earlier work is whole", w.name())
 }
 
 // hostHasRoom reports whether a write of that many bytes can be tried. A write that the host refuses would halt a volume.

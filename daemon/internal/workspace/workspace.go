@@ -11,6 +11,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
 	"github.com/agent-runner/agent-runner/helper/client"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/sys"
@@ -31,6 +32,7 @@ type Workspace struct {
 	helper  *client.Client
 	volume  *client.Volume       // nil if the files are in a directory
 	job     *atomicfs.LockedFile // held from BeginJob to EndJob
+	private bool                 // see OpenPrivate
 	mixture error                // why a restore that was cut off could not be finished
 }
 
@@ -165,6 +167,14 @@ func (w *Workspace) copyTo(ctx context.Context, other *Workspace) error {
 		return other.Explain(err, "the files do not fit")
 	}
 	return sys.Syncfs(other.Root.FD())
+}
+
+// Fill writes a snapshot's files into an empty workspace, and syncs them.
+func (w *Workspace) Fill(ctx context.Context, files *snapshot.Snapshot) error {
+	if err := fill(ctx, fstree.Writer{Root: w.Top, Room: fstree.Unbounded}, files.Entries, files.ReadEach); err != nil {
+		return w.Explain(err, "the directory does not fit")
+	}
+	return sys.Syncfs(w.Root.FD())
 }
 
 // fill writes a whole tree, unless ctx ends first.

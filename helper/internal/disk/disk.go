@@ -93,8 +93,9 @@ const maxIdleDisks = 16
 type Pool struct {
 	dir string
 
-	mu   sync.Mutex
-	idle []*Disk // the longest idle first
+	mu    sync.Mutex
+	idle  []*Disk // the longest idle first
+	taken map[*Disk]bool
 }
 
 // NewPool finds out whether this host can make disks, by making one.
@@ -104,11 +105,32 @@ func NewPool(dir string) (*Pool, error) {
 		return nil, err
 	}
 	trial.close()
-	return &Pool{dir: dir}, nil
+	return &Pool{dir: dir, taken: map[*Disk]bool{}}, nil
 }
 
 // Take returns an empty disk, which the caller must Release.
 func (p *Pool) Take(sizeMB int64) (*Disk, error) {
+	d, err := p.find(sizeMB)
+	if err == nil {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.taken[d] = true
+	}
+	return d, err
+}
+
+// OnHost returns the bytes that the disks which are in use take of the host's file system.
+func (p *Pool) OnHost() (bytes int64) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for d := range p.taken {
+		taken, _, _ := d.OnHost() // A file that is open can be measured.
+		bytes += taken
+	}
+	return bytes
+}
+
+func (p *Pool) find(sizeMB int64) (*Disk, error) {
 	p.mu.Lock()
 	for i, d := range slices.Backward(p.idle) {
 		if d.SizeMB == sizeMB {
@@ -118,7 +140,7 @@ func (p *Pool) Take(sizeMB int64) (*Disk, error) {
 				return d, nil
 			}
 			d.close() // The disk wrote back its last job's deletions while the host was full.
-			return p.Take(sizeMB)
+			return p.find(sizeMB)
 		}
 	}
 	p.mu.Unlock()
@@ -135,6 +157,9 @@ func (p *Pool) Take(sizeMB int64) (*Disk, error) {
 
 // Release takes back a disk on which nothing runs any more.
 func (p *Pool) Release(d *Disk) {
+	p.mu.Lock()
+	delete(p.taken, d)
+	p.mu.Unlock()
 	if d.wipe() {
 		p.mu.Lock()
 		p.idle, d = append(p.idle, d), nil

@@ -37,9 +37,8 @@ type Drive struct {
 	usedBefore, takenBefore int64
 }
 
-// margin is the drive's room past its limit. ext4 can refuse a write while some
-// blocks are left, so a drive counts as full from the limit on.
-func (d *Drive) margin() int64 { return min(d.SizeMB*mib/8, 4*mib) }
+// margin is the drive's room past its limit.
+func (d *Drive) margin() int64 { return sys.DiskMargin(d.SizeMB * mib) }
 
 // Bytes returns the size of the file. Beside the job's bytes it has the inode tables,
 // and what ext4 holds back for itself.
@@ -123,8 +122,9 @@ func (d *Drive) Gauge(f Fill) (full bool, err error) {
 	}
 	written := f.UsedBytes - d.usedBefore
 	pending := max(written-(taken-d.takenBefore), 0)
-	d.starved = d.starved || written > mib && free-hostReserve < pending
-	if d.starved {
+	starved := written > mib && free-hostReserve < pending
+	d.starved = d.starved || starved
+	if starved || d.starved && !d.persistent { // A drive that lasts outlives the shortage.
 		return false, hostFull("what the job writes")
 	}
 	return f.FreeBytes < d.margin() || f.FreeInodes == 0, nil

@@ -79,25 +79,33 @@ func (all *Volumes) lock(id helperproto.VolumeID) (unlock func()) {
 }
 
 // Create makes an empty volume, whole or not at all.
-func (all *Volumes) Create(id helperproto.VolumeID, sizeMB int64, uid, gid int) (err error) {
-	if err := errors.Join(checkVolumeID(id), os.MkdirAll(all.dir, 0o700)); err != nil {
+func (all *Volumes) Create(id helperproto.VolumeID, sizeMB int64, uid, gid int) error {
+	if err := checkVolumeID(id); err != nil {
 		return err
 	}
 	defer all.lock(id)()
+	return createLasting(all.path(id), sizeMB, uid, gid)
+}
+
+// createLasting makes the file of an empty drive that has a journal, whole or not at all.
+func createLasting(path string, sizeMB int64, uid, gid int) (err error) {
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
 	d := Drive{SizeMB: sizeMB, persistent: true}
-	draft := all.path(id) + draftSuffix
+	draft := path + draftSuffix
 	if d.Image, err = os.OpenFile(draft, os.O_RDWR|os.O_CREATE|os.O_TRUNC, 0o600); err != nil {
 		return err
 	}
 	defer d.Image.Close()
 	defer os.Remove(draft)
 	if hostRoom(d.Image) < d.journalMB()*mib {
-		return hostFull("another workspace")
+		return hostFull("another workspace or sandbox")
 	}
 	if err := errors.Join(d.formatFor(uid, gid), d.Image.Sync()); err != nil {
 		return err
 	}
-	return errors.Join(os.Link(draft, all.path(id)), atomicfs.Sync(all.dir))
+	return errors.Join(os.Link(draft, path), atomicfs.Sync(filepath.Dir(path)))
 }
 
 const draftSuffix = ".new"
@@ -169,18 +177,27 @@ func (all *Volumes) mount(id helperproto.VolumeID) (*Volume, error) {
 // lockVolume opens a volume's file, once nothing has it mounted: two mounts of one file would wreck it.
 // The loop device shares the lock, and so keeps it for as long as anything has the file system, a dead helper's jobs too.
 func lockVolume(id helperproto.VolumeID, path string) (*Volume, error) {
+	image, err := lockImage(path)
+	if err != nil {
+		return nil, err
+	}
+	v := &Volume{id: id, Disk: Disk{Drive: Drive{Image: image, persistent: true}}, holders: 1}
+	if v.found, err = readSuperblock(v.Image); err != nil {
+		v.Image.Close()
+		return nil, err
+	}
+	return v, nil
+}
+
+// lockImage opens a drive's file once its last user has gone. The lock ends with the last descriptor, and so outlasts a Close while a loop device has one.
+func lockImage(path string) (*os.File, error) {
 	ctx, cancel := context.WithTimeoutCause(context.Background(), unmountTimeout, errors.New("it is still mounted for an earlier job or call"))
 	defer cancel()
 	lock, err := atomicfs.LockContext(ctx, path, atomicfs.Exclusive|atomicfs.Writable|atomicfs.NoFollow)
 	if err != nil {
 		return nil, err
 	}
-	v := &Volume{id: id, Disk: Disk{Drive: Drive{Image: lock.File, persistent: true}}, holders: 1} // never Unlock, which would free the loop device's share too
-	if v.found, err = readSuperblock(v.Image); err != nil {
-		v.Image.Close()
-		return nil, err
-	}
-	return v, nil
+	return lock.File, nil
 }
 
 // attach mounts a locked volume, and after an error closes it.
@@ -248,16 +265,14 @@ func (all *Volumes) unmount(id helperproto.VolumeID, forget bool) {
 	}
 }
 
-// Remove deletes a volume, if it is there.
+// Remove deletes a volume or a microVM's drive, if it is there.
 func (all *Volumes) Remove(id helperproto.VolumeID) error {
-	if err := checkVolumeID(id); err != nil {
+	if err := RemoveVMDrive(all.dir, id); err != nil {
 		return err
 	}
 	defer all.lock(id)()
-	for _, path := range []string{all.path(id), all.path(id) + draftSuffix, all.path(id) + errorsSuffix} {
-		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
+	if err := removeFiles(all.path(id), all.path(id)+draftSuffix, all.path(id)+errorsSuffix); err != nil {
+		return err
 	}
 	all.unmount(id, true)
 	return nil
@@ -272,4 +287,14 @@ func (all *Volumes) Close() {
 		all.unmount(id, false)
 	}
 	all.reserve.spend()()
+}
+
+// removeFiles removes those of the files that are there.
+func removeFiles(paths ...string) error {
+	for _, path := range paths {
+		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return nil
 }

@@ -23,6 +23,8 @@ const (
 	connectTimeout = 2 * time.Second
 	// measureTimeout is how long a running guest may take to answer.
 	measureTimeout = 20 * time.Second
+	// haltTimeout is how long a guest gets to write its files. The next boot waits only a little longer for the drive.
+	haltTimeout = 15 * time.Second
 )
 
 // closeOnCancel interrupts what use does on conn when ctx ends.
@@ -122,4 +124,14 @@ func (v *vmm) usage() (vmproto.Usage, error) {
 		return vmproto.Usage{}, v.lost
 	}
 	return usage, nil
+}
+
+// halt has the guest write its files to its drive. If that fails, the drive is as after a power cut.
+func (v *vmm) halt() {
+	if v.lost != nil || v.control == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), haltTimeout)
+	defer cancel()
+	_, _ = v.request(ctx, vmproto.Request{Op: vmproto.Halt})
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/proto/vmproto"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 const (
@@ -37,6 +38,8 @@ type machine struct {
 
 	vmm   *vmm
 	drive disk.Drive
+	// kept is the drive that outlasts the sandbox. Its Image is nil if there is none.
+	kept  disk.Drive
 	files map[vmproto.File]chrootFile // what vmm has, or is about to get
 }
 
@@ -47,6 +50,11 @@ func (m *machine) Start(ctx context.Context, spec *backend.Spec) (guest *os.File
 	}
 	if err := m.confine(); err != nil {
 		return nil, helperproto.Features{}, err
+	}
+	if spec.Drive != "" {
+		if m.kept, err = disk.OpenVMDrive(m.shared.config.VolumesDir(), spec.Drive, m.diskMB, spec.NewDrive); err != nil {
+			return nil, helperproto.Features{}, err
+		}
 	}
 	wake := func(ctx context.Context) (err error) {
 		guest, err = m.vmm.wake(ctx, spec.Limits.MaxProcesses)
@@ -200,11 +208,7 @@ func (m *machine) launch(dir string, fill func(*disk.Drive) error) (err error) {
 	if err := m.share(vmproto.Image, m.image.Open, assets.RootFile); err != nil {
 		return err
 	}
-	m.drive = disk.Drive{SizeMB: m.diskMB}
-	if m.drive.Image, err = m.create(dir, vmproto.Scratch); err == nil {
-		err = fill(&m.drive)
-	}
-	if err != nil {
+	if err := m.provideDrive(dir, fill); err != nil {
 		return fmt.Errorf("make the job's drive: %w", err)
 	}
 	// The limit on files leaves room for Firecracker, in case a jailer copies that under the same limit.
@@ -214,6 +218,32 @@ func (m *machine) launch(dir string, fill func(*disk.Drive) error) (err error) {
 	}
 	m.vmm, err = startVMM(j, m.Group, m.shared.vmctl)
 	return err
+}
+
+// provideDrive gives the next VMM its scratch drive. A guest that boots for a snapshot never gets the kept one.
+func (m *machine) provideDrive(dir string, fill func(*disk.Drive) error) (err error) {
+	m.drive = disk.Drive{SizeMB: m.diskMB}
+	switch {
+	case m.plan.KeepsFiles && dir == m.Scratch.Path:
+		m.drive = m.kept
+		return m.lendKept()
+	case m.plan.KeepsFiles:
+		m.drive = disk.BlankVMDrive(m.diskMB)
+	}
+	if m.drive.Image, err = m.create(dir, vmproto.Scratch); err != nil {
+		return err
+	}
+	return fill(&m.drive)
+}
+
+// lendKept makes the kept drive the next VMM's own. Only root can reach its directory, so it need not be taken back.
+func (m *machine) lendKept() error {
+	lent, err := os.Open(sys.PathOf(int(m.kept.Image.Fd())))
+	if err != nil {
+		return err
+	}
+	m.files[vmproto.Scratch] = chrootFile{File: lent, writable: true}
+	return lent.Chown(m.ID, m.ID)
 }
 
 // share opens a file that the next VMM may read.
@@ -244,6 +274,7 @@ func (m *machine) Usage() (usage helperproto.Usage, err error) {
 		return usage, annotate(err, "the microVM ended under the job: ", "")
 	}
 	usage.CgroupUsage = claimed.CgroupUsage
+	usage.MemoryAtLimit = usage.OOMKills // All of a guest's memory is its job's.
 	if claimed.WritesLost {
 		return usage, disk.WritesLost("the job's disk")
 	}
@@ -265,6 +296,10 @@ func (m *machine) close() {
 }
 
 func (m *machine) Stop() error {
+	if m.vmm != nil && m.plan.KeepsFiles {
+		m.vmm.halt()
+	}
 	m.close()
+	m.kept.Image.Close()
 	return nil
 }

@@ -106,8 +106,9 @@ func (m *Machines) configure(ctx context.Context, r *backend.Resources, spec *ba
 		// The guest also holds its kernel with the page tables, init, and the guest agent with its listing.
 		MemoryMB: spec.Limits.MemoryMB + 144 + spec.Limits.MemoryMB/32,
 		CPUs:     min(spec.Limits.CPUCount, maxCPUs), CommandLine: commandLine(spec.Profile.BootArgs), TrackDirtyPages: *spec.Profile.WarmStart,
+		SyncScratch: spec.Drive != "",
 	}}
-	c.plan = vmproto.Plan{Env: spec.Image.Env, MemoryMB: spec.Limits.MemoryMB, CPUCount: c.hardware.CPUs, ReadOnly: spec.ReadOnly}
+	c.plan = vmproto.Plan{Env: spec.Image.Env, MemoryMB: spec.Limits.MemoryMB, CPUCount: c.hardware.CPUs, ReadOnly: spec.ReadOnly, KeepsFiles: spec.Drive != ""}
 	if m.notInstalled != nil {
 		return c, problem(m.notInstalled, "the operator can install "+vmproto.InitName+" and "+vmproto.VMCtlName+" beside the helper or the embedding program, and restart agent-runner")
 	}

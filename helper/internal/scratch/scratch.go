@@ -56,8 +56,13 @@ func Prepare(dir string) error {
 }
 
 // New makes a locked directory in parent.
-func New(parent string) (*Dir, error) {
-	lock, err := atomicfs.DraftDir(parent, Prefix)
+func New(parent string) (*Dir, error) { return newDir(parent, Prefix) }
+
+// NewShared is like New, for the cgroup that holds the others. Its name tells it from a sandbox's.
+func NewShared(parent string) (*Dir, error) { return newDir(parent, Prefix+"all-") }
+
+func newDir(parent, prefix string) (*Dir, error) {
+	lock, err := atomicfs.DraftDir(parent, prefix)
 	if err != nil {
 		return nil, err
 	}

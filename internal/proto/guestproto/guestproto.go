@@ -6,16 +6,16 @@
 //
 //	request          the daemon sends             the agent sends
 //	CopyIn           what fstree.Send sends
-//	CopyInPart       what fstree.Send sends
-//	Setup
+//	CopyInPart       what Replica.Send sends      its outcome
+//	Setup                                         an empty answer, if it is Live
 //	Start            Kill                         Started or Failure, output, Exit
 //	Stdin            bytes, and their end
 //	Scan                                          a Scan
 //	Fetch            fstree.TypeFetch ...         content ...
-//	CopyOut                                       what fstree.Send sends
+//	CopyOut          its outcome                  what Replica.Send sends
 //	Dial             bytes                        a Reply as the answer, then bytes
 //
-// Copies come before the one Setup, and processes after it. The agent carries out those and each
+// A CopyIn comes before the one Setup, and processes after it. The agent carries out those and each
 // Start in the order in which they were opened, so the daemon need wait for none of them.
 // A Control frame goes outside any stream, so that no later input overtakes it.
 // The streams that the agent opens each have a Call as their request.
@@ -31,7 +31,7 @@ import (
 )
 
 // Version changes whenever a frame or a request does.
-const Version = 8
+const Version = 9
 
 // The frames. One that has a struct of the same name holds it as a wire.Message.
 const (
@@ -137,12 +137,31 @@ type Setup struct {
 	Network Network
 	// GitConfig, unless empty, is the text of git's system configuration.
 	GitConfig string
+	// Live is nil for a one-shot job's sandbox.
+	Live *Live
+}
+
+// Live has the settings of a sandbox whose processes start with KeepRunning.
+type Live struct {
+	// MemoryBytes is the sandbox's limit.
+	MemoryBytes int64
+	// Disk is set if the sandbox's file systems are its own, so that to fill one is to hit a limit.
+	Disk bool
+	// Sync has the files written to the drive before each Exit, since a guest's cache is lost with its VMM.
+	Sync bool
+}
+
+// Fields implements wire.Message.
+func (l *Live) Fields(c *wire.Codec) {
+	wire.Numbers(c, &l.MemoryBytes)
+	c.Bools(&l.Disk, &l.Sync)
 }
 
 // Fields implements wire.Message.
 func (s *Setup) Fields(c *wire.Codec) {
 	s.Network.Fields(c)
 	wire.Text(c, &s.GitConfig)
+	wire.Optional(c, &s.Live)
 }
 
 // A Part is a directory of a persistent workspace. Where the sandbox cannot mount

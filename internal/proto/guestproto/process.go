@@ -20,6 +20,9 @@ const (
 	EndSandbox Leftovers = iota
 	// EndSession ends the members of the process's session, as job.exec does.
 	EndSession
+	// KeepRunning ends nothing, and drops later output. Only if the process is killed does all end that it has started.
+	// It is for every process of a Live sandbox, and for no other.
+	KeepRunning
 )
 
 // Start runs a process.
@@ -31,11 +34,13 @@ type Start struct {
 	Argv   []string
 	Env    []string // KEY=VALUE, laid over the sandbox's own
 	InHome []string // KEY=PATH, beneath Env, with paths from $HOME
-	Cwd    string   // relative to the workspace
+	Cwd    string   // relative to the workspace, or with KeepRunning absolute
 	SHA256 string   // of the program, if it is pinned
 	Stdin  bool     // a pipe, not /dev/null
 	// Fallback, unless empty, takes the place of Argv[0] where the PATH lacks that.
 	Fallback string
+	// SearchFirst is a PATH on which Argv[0] is looked for before the sandbox's own.
+	SearchFirst string
 	// Terminal, unless zero, puts all three streams on a terminal of that size.
 	Terminal Size
 	Rlimits  Rlimits
@@ -53,7 +58,7 @@ func (s *Start) Fields(c *wire.Codec) {
 	wire.Texts(c, &s.Argv)
 	wire.Texts(c, &s.Env)
 	wire.Texts(c, &s.InHome)
-	wire.Text(c, &s.Cwd, &s.SHA256, &s.Fallback)
+	wire.Text(c, &s.Cwd, &s.SHA256, &s.Fallback, &s.SearchFirst)
 	s.Terminal.Fields(c)
 	c.Bools(&s.Stdin)
 	l := &s.Rlimits
@@ -118,15 +123,25 @@ type Exit struct {
 	KilledProcesses int
 	// MainCPU is the process's own time, as RLIMIT_CPU counts it.
 	MainCPU time.Duration
-	// CPU and MaxRSS cover the process and those that it has reaped. With EndSandbox, they cover all that the sandbox has run.
+	// CPU and MaxRSS cover the process and those that it has reaped. With EndSandbox, they cover all that the sandbox
+	// has run. With KeepRunning, they cover all that the process has started and that has ended by now.
 	CPU    time.Duration
 	MaxRSS int64
+	// Hit is set with KeepRunning alone.
+	Hit Hit
+}
+
+// Hit says which of its sandbox's limits a process has met.
+type Hit struct {
+	Memory, Processes, Disk bool
+	// HostMemory is a kill for lack of memory that was not the sandbox's own.
+	HostMemory bool
 }
 
 // Fields implements wire.Message.
 func (e *Exit) Fields(c *wire.Codec) {
 	wire.Numbers(c, &e.Code, &e.Signal, &e.KilledProcesses)
-	c.Bools(&e.Killed, &e.WithJob)
+	c.Bools(&e.Killed, &e.WithJob, &e.Hit.Memory, &e.Hit.Processes, &e.Hit.Disk, &e.Hit.HostMemory)
 	wire.Numbers(c, &e.MainCPU, &e.CPU)
 	wire.Numbers(c, &e.MaxRSS)
 }

@@ -21,7 +21,7 @@ import (
 // ends with it.
 const (
 	// Version changes whenever a message does.
-	Version = 2
+	Version = 3
 	// MaxMessage bounds a packet.
 	MaxMessage = 64 << 10
 )
@@ -39,8 +39,9 @@ const (
 	OpVolume       Op = "volume"        // a VolumeID -> a VolumeState, and the volume's root
 	OpRelease      Op = "release"       // ends the lease on a volume
 	OpMakeVolume   Op = "make_volume"   // a VolumeID, and Limits.DiskMB
-	OpRemoveVolume Op = "remove_volume" // a VolumeID
+	OpRemoveVolume Op = "remove_volume" // a VolumeID, of a volume or a drive
 	OpProfiles     Op = "profiles"      // -> the profiles' names and ceilings
+	OpLoad         Op = "load"          // -> a Load
 )
 
 // ReturnsDescriptor reports whether a descriptor comes with the reply to the request.
@@ -66,6 +67,7 @@ type Reply struct {
 	Layer    LayerID           `json:",omitzero"`
 	Volume   VolumeState       `json:",omitzero"`
 	Usage    Usage             `json:",omitzero"`
+	Load     Load              `json:",omitzero"`
 }
 
 // Refusal returns the reply to a request that has failed.

@@ -27,7 +27,7 @@ const DefaultProfile = "default"
 // A LayerID names a layer for as long as it lasts.
 type LayerID string
 
-// A VolumeID names a volume. The daemon draws it, so that it can be recorded before the volume exists.
+// A VolumeID names a volume or a drive. The daemon draws it, so that it can be recorded before that exists.
 type VolumeID string
 
 // A Spec is all that the daemon may say about a sandbox.
@@ -46,6 +46,15 @@ type Spec struct {
 	// has them. Only a builder in the daemon's own process takes Dir: the helper takes no path.
 	Volume VolumeID `json:",omitzero"`
 	Dir    string   `json:"-"`
+	// Private says that the Volume or Dir is this jail's alone, and has its /tmp too. The jail then gets no disk.
+	Private bool `json:",omitzero"`
+	// Drive, unless empty, holds a microVM's files from one boot to the next. With NewDrive it is made first, of Limits.DiskMB.
+	Drive    VolumeID `json:",omitzero"`
+	NewDrive bool     `json:",omitzero"`
+	// Live is set for a sandbox that runs many commands.
+	Live bool `json:",omitzero"`
+	// TotalMemoryMB, unless zero, bounds the memory of this sandbox and all others together.
+	TotalMemoryMB int64 `json:",omitzero"`
 }
 
 // Persistent reports whether the sandbox mounts a persistent workspace.
@@ -137,6 +146,15 @@ type Usage struct {
 	DiskFull bool
 }
 
+// A Load is what all sandboxes and volumes together take of the host now.
+type Load struct {
+	// MemoryBytes is zero where there are no cgroups. It leaves out the caches that the kernel can drop.
+	MemoryBytes int64
+	DiskBytes   int64
+	// HostDiskBytes is the size of the file system that has the DiskBytes.
+	HostDiskBytes int64
+}
+
 // A Socket is a connection whose descriptor can be passed on, or spliced into.
 type Socket interface {
 	io.ReadWriteCloser
@@ -150,6 +168,8 @@ type Instance struct {
 	Features Features
 	// Usage returns the kernel's account of the instance so far.
 	Usage func() (Usage, error)
+	// OnLost, unless nil, has lost called if the helper that holds the instance goes before Destroy. Call it at most once.
+	OnLost func(lost func()) error
 	// Teardown removes the instance. Callers use Destroy.
 	Teardown func() error
 }

@@ -38,7 +38,7 @@ const (
 
 const (
 	// MaxOpened is how many streams that it has opened an end may have at once.
-	MaxOpened = 1024
+	MaxOpened = 2048
 	// MaxServed is how many streams of its peer's an end holds. It is above MaxOpened,
 	// as the end may still be finishing with some that the peer has closed.
 	MaxServed = 2 * MaxOpened

@@ -58,6 +58,9 @@ type Plan struct {
 	MemoryMB int64
 	CPUCount int64
 	ReadOnly bool // whether the workspace is read-only
+	// KeepsFiles says that the scratch drive outlasts the guest. It is then another than that of
+	// the snapshot, so init mounts it and builds the jail only at Wake.
+	KeepsFiles bool
 }
 
 // An Op is what a Request asks for.
@@ -68,6 +71,8 @@ const (
 	Measure Op = iota + 1
 	// Wake prepares a booted or restored guest for its job.
 	Wake
+	// Halt kills the jail and writes its files to the drive. It is answered with an empty Usage.
+	Halt
 )
 
 // A Request is answered with a Usage.
@@ -120,6 +125,8 @@ type Machine struct {
 	CommandLine    string
 	// TrackDirtyPages must be set for a later Snapshot.
 	TrackDirtyPages bool
+	// SyncScratch makes a flush of the scratch drive reach the host's disk.
+	SyncScratch bool
 }
 
 // A File is a name in the root directory of the VMM's chroot. A snapshot refers to its drives by these.

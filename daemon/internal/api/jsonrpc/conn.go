@@ -29,7 +29,7 @@ import (
 const (
 	// maxCalls is how many messages of one connection are served at once. Further
 	// ones stay unread meanwhile.
-	maxCalls = 256
+	maxCalls = 1024
 	// finalReplyTimeout is how long a client gets to read its replies from a runner that stops.
 	finalReplyTimeout = 5 * time.Second
 )

@@ -11,6 +11,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/jail/layout"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -64,10 +65,23 @@ func normalizeCommand(c *rpc.Command) error {
 		c.Env = nil
 	}
 	cwd := path.Clean(c.Cwd)
-	if cwd != "." && !fstree.ValidShortPath(cwd) {
-		return fault.Invalid("command.cwd", "%.200q must be a relative path inside the workspace", c.Cwd)
+	if relative := strings.TrimPrefix(cwd, "/"); relative != "." && relative != "" && !fstree.ValidShortPath(relative) {
+		return fault.Invalid("command.cwd", "%.200q must be an absolute path, or a relative one inside the workspace", c.Cwd)
 	}
 	c.Cwd = cwd
+	return nil
+}
+
+// ConfineCwd makes the working directory of a normalised command relative. It refuses one outside the workspace, which a one-shot job cannot have.
+func ConfineCwd(c *rpc.Command) error {
+	if !path.IsAbs(c.Cwd) {
+		return nil
+	}
+	inside, ok := strings.CutPrefix(c.Cwd+"/", layout.WorkspacePath+"/")
+	if !ok {
+		return fault.Invalid("command.cwd", "%.200q must be inside the workspace, which is at %s", c.Cwd, layout.WorkspacePath)
+	}
+	c.Cwd = path.Clean(inside)
 	return nil
 }
 

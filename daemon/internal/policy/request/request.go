@@ -58,7 +58,7 @@ func Normalize(r *rpc.RunJobRequest, ceilings *rpc.Limits) error {
 		checkTrace(r.Trace),
 		normalizeCommand(&r.Command),
 		normalizeTerminal(&r.Command),
-		normalizeWorkspace(&r.Workspace),
+		NormalizeWorkspace(&r.Workspace),
 		normalizePolicy(&r.Policy),
 		normalizeSecrets(r),
 		normalizeLimits(&r.Limits, ceilings),

@@ -11,7 +11,8 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-func normalizeWorkspace(w *rpc.Workspace) error {
+// NormalizeWorkspace checks where a job's or a sandbox's files come from, and fills in the defaults.
+func NormalizeWorkspace(w *rpc.Workspace) error {
 	switch {
 	case w.Source != "":
 	case w.ID != "":

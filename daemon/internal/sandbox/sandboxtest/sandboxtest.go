@@ -59,6 +59,12 @@ func (p *Provider) Profiles(context.Context) (none map[string]helperproto.Limits
 	return none, nil
 }
 
+// Load returns no load.
+func (p *Provider) Load(context.Context) (none helperproto.Load, _ error) { return none, nil }
+
+// RemoveVolume does nothing, as no fake instance has a drive.
+func (p *Provider) RemoveVolume(context.Context, helperproto.VolumeID) error { return nil }
+
 // Started yields each process that has started, in any instance. It runs until the test calls its Exit, or it is killed.
 func (p *Provider) Started() <-chan *Process { return p.started }
 

@@ -1,0 +1,169 @@
+package live
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/egress"
+	"github.com/agent-runner/agent-runner/daemon/internal/egress/hosts"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
+	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// bootTimeout bounds a start, with the copying of its files.
+const bootTimeout = 10 * time.Minute
+
+// A boot is the making of one machine.
+type boot struct {
+	*machine
+	live    *Sandbox
+	request *rpc.RunJobRequest
+	// input, unless nil, has the files that a new sandbox starts with.
+	input *snapshot.Snapshot
+}
+
+// boot returns a machine in which a command could run. input is for a new sandbox, and may be nil.
+func (b *Sandbox) boot(ctx context.Context, input *snapshot.Snapshot) (*machine, error) {
+	ctx, cancel := context.WithTimeout(ctx, bootTimeout)
+	defer cancel()
+	defer context.AfterFunc(b.owned, cancel)()
+	r, c, err := b.request(ctx, trial())
+	if err == nil {
+		err = request.Normalize(r, c.Ceilings())
+	}
+	if err != nil {
+		return nil, err
+	}
+	for {
+		m := &machine{manager: b.service.Sandboxes, readOnly: r.Policy.WritePolicy == rpc.WriteReadOnly}
+		err := (&boot{m, b, r, input}).run(ctx)
+		if err == nil {
+			return m, nil
+		}
+		m.close(err)
+		switch {
+		case b.owned.Err() != nil:
+			return nil, context.Cause(b.owned)
+		case !workspace.MustReopen(err): // That happens once for each helper that dies meanwhile.
+			return nil, b.explainBoot(err)
+		}
+	}
+}
+
+func (b *Sandbox) explainBoot(err error) error {
+	if failure, ok := errors.AsType[*guestproto.Failure](err); ok && failure.Cause == guestproto.CauseFiles {
+		return fault.New(rpc.CodeSnapshotFailed, "if it has no space, raise limits.disk_mb", "cannot fill the workspace: %v", err)
+	}
+	return b.service.Sandboxes.Unavailable(b.record.Settings.Backend.Kind, err)
+}
+
+func (b *boot) run(ctx context.Context) error {
+	for _, step := range []func(context.Context) error{b.openWorkspace, b.openSandbox, b.fill, b.setUp} {
+		if err := step(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (b *boot) openWorkspace(ctx context.Context) (err error) {
+	workspaces, r := b.live.service.Workspaces.Manager, &b.live.record
+	switch id := r.Settings.Workspace.ID; {
+	case r.Drive != "":
+		return nil
+	case id == "":
+		b.workspace, err = workspaces.OpenPrivate(ctx, b.live.dir)
+	default:
+		if b.workspace, err = workspaces.Open(ctx, b.live.owner, id); err == nil {
+			err = b.workspace.NoteSecrets(ctx, b.request.Secrets)
+		}
+	}
+	if err == nil {
+		err = b.workspace.Whole()
+	}
+	if err == nil && b.input != nil {
+		err = b.workspace.Fill(ctx, b.input)
+	}
+	if err == nil {
+		err = b.workspace.BeginJob(ctx)
+	}
+	if err != nil {
+		return fault.From(err, rpc.CodeInternal, "")
+	}
+	return nil
+}
+
+func (b *boot) openSandbox(ctx context.Context) error {
+	r := &b.live.record
+	spec, err := sandbox.SpecFor(b.request, r.Image, &b.request.Limits)
+	if err != nil {
+		return err
+	}
+	spec.Live = true
+	if r.Drive != "" {
+		spec.Drive, spec.NewDrive, spec.Limits.DiskMB = r.Drive, !r.Complete, *r.Settings.Limits.DiskMB
+	}
+	if err := b.open(ctx, spec); err != nil {
+		return err
+	}
+	if err := b.WatchHelper(); err != nil {
+		return err
+	}
+	if err := b.AwaitBoot(ctx); err != nil {
+		return err
+	}
+	return b.Require(b.request.Policy.Require)
+}
+
+func (b *boot) open(ctx context.Context, spec helperproto.Spec) (err error) {
+	if b.workspace != nil {
+		if b.Sandbox, err = b.workspace.Mount(ctx, b.manager, spec); !errors.Is(err, workspace.ErrCannotMount) {
+			return err
+		}
+	}
+	if b.Sandbox, err = b.manager.Open(ctx, spec); err == nil && b.workspace != nil {
+		b.copy = b.workspace.NewCopy(b.Sandbox)
+	}
+	return err
+}
+
+func (b *boot) fill(ctx context.Context) error {
+	switch {
+	case b.copy != nil:
+		return b.copy.In(ctx)
+	case b.workspace == nil && b.input != nil:
+		return b.CopyIn(ctx, fstree.NewPlan(nil, b.input.Entries, nil), b.input.ReadEach)
+	}
+	return nil
+}
+
+func (b *boot) setUp(ctx context.Context) error {
+	settings := sandbox.Settings{
+		Network: b.network(),
+		Live:    &guestproto.Live{MemoryBytes: *b.request.Limits.MemoryMB << 20, Disk: b.Features().Disk, Sync: b.workspace == nil},
+	}
+	if b.workspace != nil {
+		settings.GitConfig = workspace.GitConfig(&b.workspace.Settings)
+	}
+	return b.Configure(ctx, settings)
+}
+
+// network returns what the sandbox may reach, or nil if it has no network.
+func (b *boot) network() *sandbox.Network {
+	if b.request.Policy.Network == rpc.NetworkDisabled {
+		return nil
+	}
+	c := b.live.service.Config()
+	return &sandbox.Network{Rules: egress.Rules{
+		Allowed: policy.PermittedHosts(c, &b.request.Policy), Ceiling: hosts.ParseList(c.Network.AllowedHosts), Secrets: b.request.Secrets,
+	}}
+}

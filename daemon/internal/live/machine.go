@@ -1,0 +1,182 @@
+package live
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+const (
+	// copyTimeout bounds one exchange of changes with a copy.
+	copyTimeout = 5 * time.Minute
+	// minRoomAge is how long an answer of checkRoom serves every command. A slow one serves nine times as long as it took.
+	minRoomAge = 200 * time.Millisecond
+)
+
+// A machine is a live sandbox from one start to the next stop. Its files are in one of three places:
+//
+//	mounted   a jail has the directories of a workspace, persistent or private
+//	a drive   a microVM that names no workspace has a drive of its own, which it syncs after each process
+//	a copy    any other sandbox gets a workspace's changes before each call, and gives its own back after
+type machine struct {
+	*sandbox.Sandbox
+	manager  *sandbox.Manager
+	readOnly bool
+
+	// inUse is held for reading while the workspace is used, and for writing to close it.
+	inUse     sync.RWMutex
+	workspace *workspace.Workspace // nil on a drive, and once the machine is closed
+	copying   sync.Mutex
+	copy      *workspace.Copy // nil unless the files are a copy
+
+	room struct {
+		sync.Mutex
+		expires time.Time
+		used    int64
+		err     error
+	}
+}
+
+// admitMachine refuses to start another sandbox that the host, or this process, has no room for.
+func (s *Service) admitMachine(memoryMB int64) error {
+	const descriptorsEach, forOthers = 14, 512
+	var limit unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // It fails only on a bad argument.
+	if running, stopped := s.Count(); uint64((running+1)*descriptorsEach+stopped+forOthers) > limit.Cur {
+		return fault.With(fault.New(rpc.CodeQueueFull, "stop a sandbox, or have the operator raise the runner's limit on open files",
+			"%d sandboxes are running, and the runner may open only %d files (RLIMIT_NOFILE)", running, limit.Cur), "limit", "RLIMIT_NOFILE")
+	}
+	return s.Sandboxes.AdmitMemory(memoryMB)
+}
+
+// withWorkspace calls use with the machine's workspace, unless it has none.
+func (m *machine) withWorkspace(use func(*workspace.Workspace) error) error {
+	m.inUse.RLock()
+	defer m.inUse.RUnlock()
+	if m.workspace == nil {
+		return m.Cause()
+	}
+	return use(m.workspace)
+}
+
+// exchange runs one direction of a copy, if the machine has one that can change.
+func (m *machine) exchange(ctx context.Context, direction func(*workspace.Copy, context.Context) error) error {
+	if m.copy == nil || m.readOnly {
+		return nil
+	}
+	return m.withWorkspace(func(w *workspace.Workspace) error {
+		m.copying.Lock()
+		defer m.copying.Unlock()
+		ctx, cancel := context.WithTimeout(ctx, copyTimeout)
+		defer cancel()
+		if err := direction(m.copy, ctx); !fstree.Gone(err) { // The next exchange repeats a change that another has overtaken.
+			return w.Explain(err, "not all of the work was kept")
+		}
+		return nil
+	})
+}
+
+// refresh gives a copy the workspace's changes. One that has no room for them must still be able to make some.
+func (m *machine) refresh(ctx context.Context) error {
+	if err := m.exchange(ctx, (*workspace.Copy).In); rpc.CodeOf(err) != rpc.CodeQuotaExceeded {
+		return err
+	}
+	return nil
+}
+
+// commit makes the files safe. A disk that has lost writes takes no more, so the machine then ends, and its next start repairs that.
+func (m *machine) commit(ctx context.Context) error {
+	copyErr := m.exchange(ctx, (*workspace.Copy).Out)
+	lost := m.withWorkspace(func(w *workspace.Workspace) error { return w.Confirm(ctx, nil) })
+	if problem := m.diskProblem(); lost == nil && problem != nil && problem.HostDisk == helperproto.DiskFailed {
+		lost = sandbox.Explained(problem, rpc.CodeStoreFailed, "")
+	}
+	if lost != nil {
+		m.DisconnectFor(lost)
+	}
+	return cmp.Or(lost, copyErr)
+}
+
+// diskProblem returns what the host's disk has done to the sandbox's, or nil.
+func (m *machine) diskProblem() *helperproto.Problem {
+	if !m.Features().Disk {
+		return nil
+	}
+	_, err := m.Usage()
+	if problem, ok := errors.AsType[*helperproto.Problem](err); ok && problem.HostDisk != "" {
+		return problem
+	}
+	return nil
+}
+
+func (m *machine) checkRoom() error {
+	room := &m.room
+	room.Lock()
+	defer room.Unlock()
+	if began := time.Now(); began.After(room.expires) {
+		room.err = m.measureRoom()
+		room.expires = time.Now().Add(max(minRoomAge, 9*time.Since(began)))
+	}
+	return room.err
+}
+
+func (m *machine) measureRoom() (refusal error) {
+	if problem := m.diskProblem(); problem != nil {
+		return sandbox.Explained(problem, rpc.CodeStoreFailed, "")
+	}
+	_ = m.withWorkspace(func(w *workspace.Workspace) error { // What cannot be measured stops no command.
+		if w.Volume != "" || m.copy != nil {
+			return nil
+		}
+		usage, err := w.Usage()
+		if err != nil {
+			return err
+		}
+		if usage.Full() && m.room.used > 0 && usage.Used > m.room.used {
+			refusal = w.OverQuota("the command was stopped")
+		}
+		m.room.used = usage.Used
+		return nil
+	})
+	return refusal
+}
+
+// stop keeps what background processes have written since the last call, and then closes the machine.
+func (m *machine) stop(cause error) (err error) {
+	if m.Cause() == nil {
+		err = m.exchange(context.Background(), (*workspace.Copy).Out)
+	}
+	m.DisconnectFor(cause)
+	m.manager.Destroy(m.Sandbox)
+	if rpc.CodeOf(m.Cause()) != rpc.CodeStoreFailed && m.workspace != nil { // Otherwise a call has been told already.
+		err = m.workspace.Confirm(context.Background(), err)
+	}
+	m.close(cause)
+	return err
+}
+
+// close ends the machine's processes and calls with the cause, and releases all that it has. It also undoes a boot that has failed halfway.
+func (m *machine) close(cause error) {
+	if m.Sandbox != nil {
+		m.DisconnectFor(cause)
+		m.manager.Destroy(m.Sandbox)
+		m.CloseNetwork()
+	}
+	m.inUse.Lock()
+	defer m.inUse.Unlock()
+	if m.workspace != nil {
+		m.workspace.Close()
+		m.workspace = nil
+	}
+}

@@ -1,0 +1,166 @@
+// Package live keeps the sandboxes that outlast their commands.
+//
+//	service.go    the methods that describe, change, stop and delete a sandbox
+//	create.go     sandbox.create
+//	settings.go   what a sandbox's settings mean for it and for its commands
+//	owner.go      the sandboxes on disk, and which process has each
+//	sandbox.go    the life of one sandbox: start, use, stop and delete
+//	machine.go    a sandbox while it runs, and how its files stay safe
+//
+// A sandbox is a directory in the store. The process that has that locked is its owner: it alone runs
+// the sandbox, and keeps its timers. A daemon owns all, and another runner those that it has used.
+package live
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"slices"
+	"sync"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/auth"
+	"github.com/agent-runner/agent-runner/daemon/internal/auth/budget"
+	"github.com/agent-runner/agent-runner/daemon/internal/config"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// Options are the parts that a Service works with.
+type Options struct {
+	// Config returns the configuration in force, which must not be changed.
+	Config     func() *config.Config
+	Store      *store.Store
+	Sandboxes  *sandbox.Manager
+	Workspaces *workspace.Service
+	Keys       *auth.Keys
+	Budget     *budget.Ledger
+	Metrics    *metrics.Metrics
+	Log        *slog.Logger
+}
+
+// A Service answers the sandbox methods. Each acts on the caller's own sandboxes.
+type Service struct {
+	Options
+
+	mu     sync.Mutex
+	owned  map[store.SandboxDir]*Sandbox
+	closed bool
+}
+
+// NewService returns a Service that owns no sandbox yet. It must be closed.
+func NewService(o Options) *Service {
+	return &Service{Options: o, owned: map[store.SandboxDir]*Sandbox{}}
+}
+
+// Info describes a sandbox. It does not start one that is stopped.
+func (s *Service) Info(ctx context.Context, caller auth.Caller, p *rpc.SandboxIDParams) (*rpc.SandboxInfo, error) {
+	b, err := s.Find(ctx, caller, p.ID)
+	if err != nil {
+		return nil, err
+	}
+	return b.info(), nil
+}
+
+// List returns a page of the caller's sandboxes. One whose record is damaged shows with its id alone, so that it can be deleted.
+func (s *Service) List(_ context.Context, caller auth.Caller, p *rpc.SandboxListParams) (*rpc.SandboxList, error) {
+	size, err := request.PageSize(p.Limit)
+	if err == nil && p.State != "" {
+		err = request.Enum("state", &p.State, rpc.SandboxRunning, rpc.SandboxStopped)
+	}
+	if err != nil {
+		return nil, err
+	}
+	dirs, err := s.dirs(caller.Name)
+	page := &rpc.SandboxList{}
+	for _, dir := range dirs {
+		if string(dir.ID()) <= p.Cursor {
+			continue
+		}
+		info := s.peek(dir)
+		if info == nil || !matches(info, p) {
+			continue
+		}
+		if len(page.Sandboxes) == size {
+			page.NextCursor = string(page.Sandboxes[size-1].ID)
+			break
+		}
+		page.Sandboxes = append(page.Sandboxes, *info)
+	}
+	return page, err
+}
+
+func matches(info *rpc.SandboxInfo, p *rpc.SandboxListParams) bool {
+	for key, wanted := range p.Metadata {
+		if value, has := info.Metadata[key]; !has || value != wanted {
+			return false
+		}
+	}
+	return cmp.Or(p.State, info.State) == info.State
+}
+
+// Update replaces the settings that are given.
+func (s *Service) Update(ctx context.Context, caller auth.Caller, p *rpc.SandboxUpdateParams) (*rpc.SandboxInfo, error) {
+	b, err := s.Find(ctx, caller, p.ID)
+	if err != nil {
+		return nil, err
+	}
+	if err := b.update(ctx, p); err != nil {
+		return nil, err
+	}
+	return b.info(), nil
+}
+
+// Stop ends a sandbox's processes, and returns once its files are safe.
+func (s *Service) Stop(ctx context.Context, caller auth.Caller, p *rpc.SandboxIDParams) (*rpc.SandboxInfo, error) {
+	b, err := s.Find(ctx, caller, p.ID)
+	if err != nil {
+		return nil, err
+	}
+	if err := b.change(ctx, func() error { return b.stop(rpc.StopRequested) }); err != nil {
+		return nil, err
+	}
+	return b.info(), nil
+}
+
+// Delete ends a sandbox's processes, and removes it with its own files.
+func (s *Service) Delete(ctx context.Context, caller auth.Caller, p *rpc.SandboxIDParams) error {
+	if err := policy.MayWrite(s.Config()); err != nil {
+		return err
+	}
+	b, err := s.own(ctx, caller.Name, p.ID)
+	if err != nil {
+		return err
+	}
+	return b.change(ctx, b.delete)
+}
+
+// NoneIn returns an error if one of a caller's sandboxes works in a workspace.
+func (s *Service) NoneIn(caller store.Caller, id rpc.WorkspaceID) error {
+	dirs, err := s.dirs(caller)
+	if i := slices.IndexFunc(dirs, func(dir store.SandboxDir) bool {
+		info := s.peek(dir)
+		return info != nil && info.Workspace.ID == id
+	}); i >= 0 && id != "" {
+		return fault.New(rpc.CodeConflict, "delete that first, with `agent-runner sandbox delete "+string(dirs[i].ID())+"`",
+			"the workspace %s has the sandbox %s", id, dirs[i].ID())
+	}
+	return err
+}
+
+// Count returns how many of the sandboxes that this process owns are running, and how many are stopped.
+func (s *Service) Count() (running, stopped int) {
+	for _, b := range s.all() {
+		if b.running() != nil {
+			running++
+		} else {
+			stopped++
+		}
+	}
+	return running, stopped
+}

@@ -1,0 +1,76 @@
+package live
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
+)
+
+// A Use is a running sandbox in the hands of one call, command or connection. The sandbox is not idle until Release.
+// It can still be stopped, which ends the calls on it with a StoppedError.
+type Use struct {
+	*sandbox.Sandbox
+	// Cwd is the sandbox's working directory: absolute, or relative to the workspace.
+	Cwd string
+
+	live    *Sandbox
+	machine *machine
+	release sync.Once
+}
+
+// Use starts the sandbox if it is stopped, and brings it up to date if it works on a copy of its workspace.
+func (b *Sandbox) Use(ctx context.Context) (u *Use, _ error) {
+	if err := b.change(ctx, func() error {
+		m, err := b.start(ctx)
+		if err == nil {
+			u = b.use(m)
+		}
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	if err := u.machine.refresh(ctx); err != nil {
+		u.Release()
+		return nil, err
+	}
+	return u, nil
+}
+
+func (b *Sandbox) use(m *machine) *Use {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.users++
+	b.idle.Stop()
+	return &Use{Sandbox: m.Sandbox, Cwd: b.record.Settings.Cwd, live: b, machine: m}
+}
+
+// Commit follows whatever may have changed files. It returns once those are safe against a crash and a full host.
+func (u *Use) Commit(ctx context.Context) error { return u.machine.commit(ctx) }
+
+// CheckRoom returns an error if a command that is writing should be stopped, where no kernel would stop it: the
+// host's disk cannot take what has been written, or the files have just grown past a quota that is only watched.
+func (u *Use) CheckRoom() error { return u.machine.checkRoom() }
+
+// TakeNotice returns what the caller must be told of processes that were lost, or "". Only one call gets each notice.
+func (u *Use) TakeNotice() string {
+	b := u.live
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	notice := b.notice
+	b.notice = ""
+	return notice
+}
+
+// Release ends the Use. It may be called more than once.
+func (u *Use) Release() {
+	u.release.Do(func() {
+		b := u.live
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.users--
+		b.idleSince = time.Now()
+		b.armTimers()
+	})
+}

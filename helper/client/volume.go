@@ -1,0 +1,76 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
+	"github.com/agent-runner/agent-runner/internal/sys"
+)
+
+// MakeVolume makes an empty file system of that size, which lasts until RemoveVolume.
+func (c *Client) MakeVolume(ctx context.Context, id helperproto.VolumeID, sizeMB int64) error {
+	_, err := c.do(ctx, helperproto.Request{Op: helperproto.OpMakeVolume, Spec: helperproto.Spec{Volume: id, Limits: helperproto.Limits{DiskMB: sizeMB}}})
+	return err
+}
+
+// RemoveVolume deletes a volume or a drive, if it is there.
+func (c *Client) RemoveVolume(ctx context.Context, id helperproto.VolumeID) error {
+	_, err := c.do(ctx, helperproto.Request{Op: helperproto.OpRemoveVolume, Spec: helperproto.Spec{Volume: id}})
+	return err
+}
+
+// A Volume is a persistent workspace's file system, mounted until Close.
+type Volume struct {
+	helperproto.VolumeState
+	// Root is the volume's root directory, open for reading.
+	Root *os.File
+
+	mount  *os.File
+	client *Client
+	lease  *lease
+}
+
+// OpenVolume mounts a volume. A volume that has had I/O errors is repaired first, and is then lost to those who had it open.
+func (c *Client) OpenVolume(ctx context.Context, id helperproto.VolumeID) (*Volume, error) {
+	l, answer, mount, err := c.open(ctx, helperproto.Request{Op: helperproto.OpVolume, Spec: helperproto.Spec{Volume: id}}, nil)
+	if err != nil {
+		return nil, err
+	}
+	root, err := os.Open(sys.PathOf(int(mount.Fd())))
+	if err != nil {
+		mount.Close()
+		l.conn.Close()
+		return nil, err
+	}
+	return &Volume{answer.Volume, root, mount, c, l}, nil
+}
+
+// Sync returns once all that has been written to the volume is on the host's disk.
+// It fails if any write since OpenVolume has been lost. It works without the helper.
+func (v *Volume) Sync() error {
+	if err := sys.Syncfs(int(v.Root.Fd())); err != nil {
+		return err
+	}
+	return v.Halted()
+}
+
+// Halted fails if an I/O error has stopped the volume. ext4 says so only to a
+// change, so Halted asks for a change that has no effect.
+func (v *Volume) Halted() error {
+	err := unix.Fremovexattr(int(v.Root.Fd()), "user.absent")
+	if errors.Is(err, unix.EROFS) || errors.Is(err, unix.EIO) {
+		return err
+	}
+	return nil
+}
+
+// Close gives the volume up.
+func (v *Volume) Close() {
+	v.Root.Close()
+	v.mount.Close()
+	_ = v.client.finish(v.lease, helperproto.OpRelease, callTimeout) // the volume is released either way
+}

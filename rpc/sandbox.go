@@ -1,0 +1,179 @@
+package rpc
+
+import (
+	"context"
+	"encoding/json"
+	"time"
+)
+
+// A SandboxID names a live sandbox among those of one caller. It has the syntax of a JobID.
+type SandboxID string
+
+// SandboxSettings say what a live sandbox is, and how long it lasts. All are optional.
+type SandboxSettings struct {
+	Backend Backend `json:"backend,omitzero"`
+	// Workspace has the files of /workspace. With an ID, the sandbox works in that persistent workspace, whose settings
+	// become its defaults. Otherwise the files are the sandbox's own, and start as a copy of Path and Files.
+	Workspace Workspace `json:"workspace,omitzero"`
+	// Env and Cwd are the defaults of each command. Cwd is absolute, or relative to the workspace.
+	Env map[string]string `json:"env,omitzero"`
+	Cwd string            `json:"cwd,omitzero"`
+	// Policy allows any program, variable and path, unless it lists programs or sets Screen.
+	Policy Policy `json:"policy,omitzero"`
+	// Limits on memory, CPUs, processes and disk hold for the sandbox as a whole. The others hold for each command.
+	Limits Limits `json:"limits,omitzero"`
+	// Secrets are given to each command. A runner that has restarted needs their values again, from [Client.UpdateSandbox].
+	Secrets []Secret `json:"secrets,omitzero"`
+	// Metadata is the caller's own, and selects sandboxes in [Client.ListSandboxes].
+	Metadata map[string]string `json:"metadata,omitzero"`
+	// IdleMS is how long the sandbox runs with no call, command or connection before it is stopped. The default is an hour, and 0 is for ever.
+	IdleMS *int64 `json:"idle_ms,omitzero"`
+	// LifetimeMS, unless nil or 0, is how long after the call that sets it the sandbox is deleted.
+	LifetimeMS *int64 `json:"lifetime_ms,omitzero"`
+}
+
+// SandboxParams are the parameters of sandbox.create.
+type SandboxParams struct {
+	// ID is assigned if empty.
+	ID SandboxID `json:"id,omitzero"`
+	SandboxSettings
+}
+
+// SandboxIDParams are the parameters of the methods that only name a sandbox.
+type SandboxIDParams struct {
+	ID SandboxID `json:"id"`
+}
+
+// SandboxUpdateParams are the parameters of sandbox.update. Each field that is not nil replaces that setting.
+type SandboxUpdateParams struct {
+	ID         SandboxID         `json:"id"`
+	Metadata   map[string]string `json:"metadata,omitzero"`
+	IdleMS     *int64            `json:"idle_ms,omitzero"`
+	LifetimeMS *int64            `json:"lifetime_ms,omitzero"`
+	// Secrets can be replaced only while the sandbox is stopped.
+	Secrets []Secret `json:"secrets,omitzero"`
+}
+
+// A SandboxState says whether a live sandbox has processes.
+type SandboxState string
+
+// The states of a live sandbox.
+const (
+	SandboxRunning SandboxState = "running"
+	// SandboxStopped has only its files. The next call that needs it starts it again.
+	SandboxStopped SandboxState = "stopped"
+)
+
+// A StopCause says why a sandbox has stopped.
+type StopCause string
+
+// The causes of a stop.
+const (
+	StopRequested StopCause = "requested" // by sandbox.stop
+	StopIdle      StopCause = "idle"
+	StopShutdown  StopCause = "shutdown" // the runner stopped in good order
+	StopCrash     StopCause = "crash"    // the runner died, or its host did
+	StopLost      StopCause = "lost"     // the guest agent, the microVM, the helper or the disk failed
+	StopRevoked   StopCause = "revoked"  // its owner's key was revoked
+)
+
+// SandboxInfo describes a live sandbox. Its settings have no secret's value and no inline file, and credentials in Env are masked.
+type SandboxInfo struct {
+	ID    SandboxID    `json:"id"`
+	State SandboxState `json:"state"`
+	// StopCause is set while the sandbox is stopped.
+	StopCause StopCause `json:"stop_cause,omitzero"`
+	CreatedAt time.Time `json:"created_at"`
+	// ExpiresAt is when LifetimeMS runs out.
+	ExpiresAt *time.Time `json:"expires_at,omitzero"`
+	SandboxSettings
+	// Image is the image that the sandbox always starts on, if its backend uses one.
+	Image Digest `json:"image,omitzero"`
+	// Withheld lists the first 100 files whose credentials were kept out of the copy of Workspace.Path.
+	Withheld []string `json:"withheld,omitzero"`
+	// Isolation is as at the sandbox's latest start.
+	Isolation Isolation `json:"isolation"`
+	// Usage and Network count from the sandbox's latest start. They are zero while it is stopped, and in a list.
+	Usage   SandboxUsage  `json:"usage"`
+	Network NetworkReport `json:"network"`
+}
+
+// SandboxUsage is what all processes of a sandbox have used together. It is zero where there are no cgroups.
+type SandboxUsage struct {
+	CPUMS          int64 `json:"cpu_ms"`
+	MaxMemoryBytes int64 `json:"max_memory_bytes"`
+}
+
+// SandboxListParams are the parameters of sandbox.list. A sandbox is listed only if it matches every filter that is set.
+type SandboxListParams struct {
+	State SandboxState `json:"state,omitzero"`
+	// Metadata lists the sandboxes that have each of these keys, with that value.
+	Metadata map[string]string `json:"metadata,omitzero"`
+	PageParams
+}
+
+// SandboxList is one page of sandboxes, sorted by id.
+type SandboxList struct {
+	Sandboxes  []SandboxInfo `json:"sandboxes"`
+	NextCursor string        `json:"next_cursor,omitzero"`
+}
+
+// SandboxExecParams are the parameters of sandbox.exec.
+type SandboxExecParams struct {
+	ID SandboxID `json:"id"`
+	// JobID and Trace are as in a RunJobRequest.
+	JobID JobID           `json:"job_id,omitzero"`
+	Trace json.RawMessage `json:"trace,omitzero"`
+	// Command's Cwd is absolute, or relative to the sandbox's.
+	Command Command `json:"command"`
+	// TimeoutMS replaces the sandbox's limits.timeout_ms. Without it, a command on a terminal or in the background has no timeout.
+	TimeoutMS *int64     `json:"timeout_ms,omitzero"`
+	Limits    OutputCaps `json:"limits,omitzero"`
+	// Background returns the result so far once the command has started. The job methods then work on its id.
+	Background bool `json:"background,omitzero"`
+	// Stream asks for notifications, which carry all output, even past the caps.
+	Stream bool `json:"stream,omitzero"`
+}
+
+// OutputCaps bound what is stored of a command's output.
+type OutputCaps struct {
+	MaxStdoutBytes *int64 `json:"max_stdout_bytes,omitzero"`
+	MaxStderrBytes *int64 `json:"max_stderr_bytes,omitzero"`
+}
+
+// CreateSandbox makes a live sandbox, which lasts until it is deleted. It returns once a command could run.
+func (c *Client) CreateSandbox(ctx context.Context, params SandboxParams) (*SandboxInfo, error) {
+	return call[SandboxInfo](ctx, c, "sandbox.create", params)
+}
+
+// SandboxInfo describes a sandbox. It does not start one that is stopped.
+func (c *Client) SandboxInfo(ctx context.Context, id SandboxID) (*SandboxInfo, error) {
+	return call[SandboxInfo](ctx, c, "sandbox.info", SandboxIDParams{id})
+}
+
+// ListSandboxes returns a page of the caller's sandboxes.
+func (c *Client) ListSandboxes(ctx context.Context, params SandboxListParams) (*SandboxList, error) {
+	return call[SandboxList](ctx, c, "sandbox.list", params)
+}
+
+// UpdateSandbox replaces the settings that are given.
+func (c *Client) UpdateSandbox(ctx context.Context, params SandboxUpdateParams) (*SandboxInfo, error) {
+	return call[SandboxInfo](ctx, c, "sandbox.update", params)
+}
+
+// StopSandbox ends a sandbox's processes, and keeps its files.
+func (c *Client) StopSandbox(ctx context.Context, id SandboxID) (*SandboxInfo, error) {
+	return call[SandboxInfo](ctx, c, "sandbox.stop", SandboxIDParams{id})
+}
+
+// DeleteSandbox ends a sandbox's processes, and removes it with its own files. A persistent workspace stays.
+func (c *Client) DeleteSandbox(ctx context.Context, id SandboxID) error {
+	return callNoResult(ctx, c, "sandbox.delete", SandboxIDParams{id})
+}
+
+// SandboxExec runs a command in a sandbox, as a job. If ctx ends first, the command is cancelled, unless it is in the
+// background. SandboxExec sets params.Stream if events has a callback.
+func (c *Client) SandboxExec(ctx context.Context, params SandboxExecParams, events Events) (*RunJobResult, error) {
+	params.Stream = events.Started != nil || events.Output != nil
+	return callWithEvents[RunJobResult](ctx, c, "sandbox.exec", params, events)
+}
