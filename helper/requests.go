@@ -99,6 +99,9 @@ func (l *lease) openVolume(_ context.Context, c *call) error {
 		l.volumes.Release(volume)
 		return nil
 	}
+	if !c.Private {
+		volume.ReserveJournal()
+	}
 	c.reply.Volume = l.volumes.State(volume)
 	c.out, err = volume.Mount()
 	return err

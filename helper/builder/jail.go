@@ -133,6 +133,7 @@ func (j *jailBackend) Usage() (usage helperproto.Usage, err error) {
 		usage.DiskFull, err = j.disk.Full()
 	}
 	if err == nil && j.volume != nil {
+		j.volume.ReserveJournalIfUsed()
 		_, err = j.volumeDisk.Full() // the daemon judges the quota
 	}
 	return usage, err

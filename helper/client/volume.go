@@ -35,8 +35,9 @@ type Volume struct {
 }
 
 // OpenVolume mounts a volume. A volume that has had I/O errors is repaired first, and is then lost to those who had it open.
-func (c *Client) OpenVolume(ctx context.Context, id helperproto.VolumeID) (*Volume, error) {
-	l, answer, mount, err := c.open(ctx, helperproto.Request{Op: helperproto.OpVolume, Spec: helperproto.Spec{Volume: id}}, nil)
+// private is as in a Spec.
+func (c *Client) OpenVolume(ctx context.Context, id helperproto.VolumeID, private bool) (*Volume, error) {
+	l, answer, mount, err := c.open(ctx, helperproto.Request{Op: helperproto.OpVolume, Spec: helperproto.Spec{Volume: id, Private: private}}, nil)
 	if err != nil {
 		return nil, err
 	}

@@ -92,7 +92,7 @@ func Default() Config {
 		PublicSocket:   "/run/agent-runner/agent-runner.sock",
 		StateDir:       "/var/lib/agent-runner-helper",
 		WorkspaceRoots: []string{"/home", "/root", "/srv", "/tmp", "/var/tmp", "/opt", "/mnt", "/data", "/work", "/workspace", "/builds"},
-		JobIDs:         IDRange{0x7000_0000, 1024},
+		JobIDs:         IDRange{0x7000_0000, 16_384},
 		Limits:         helperproto.Limits{MemoryMB: 1 << 20, CPUCount: 1024, MaxProcesses: 65_536, DiskMB: 1 << 20},
 		Profiles:       Profiles{},
 	}

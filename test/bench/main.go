@@ -48,6 +48,7 @@ var measurements = []measurement{
 	{"download", (*bench).download},
 	{"compile", (*bench).compile},
 	{"idle", (*bench).idle},
+	{"sandboxes", (*bench).idleSandboxes},
 }
 
 func main() {

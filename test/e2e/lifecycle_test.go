@@ -19,6 +19,11 @@ import (
 
 // remains lists the scratch directories in dir.
 func remains(dir string) []string {
+	return slices.DeleteFunc(scratchDirs(dir), func(path string) bool { return strings.HasPrefix(filepath.Base(path), "agent-runner-all-") })
+}
+
+// scratchDirs also has the directory of the cgroup that holds all sandboxes, which lasts as long as its process.
+func scratchDirs(dir string) []string {
 	found, _ := filepath.Glob(filepath.Join(dir, "scratch", "*"))
 	return found
 }
@@ -32,7 +37,7 @@ func cgroupsOf(t *testing.T, scratch string) string {
 // leavesNoCgroup checks a test's directory before its removal, after which no sweep could find its sandboxes' cgroups.
 func leavesNoCgroup(t *testing.T, dir string) {
 	t.Helper()
-	for _, scratch := range slices.Concat(remains(dir), remains(dir+"/*"), remains(dir+"/*/*")) {
+	for _, scratch := range slices.Concat(scratchDirs(dir), scratchDirs(dir+"/*"), scratchDirs(dir+"/*/*")) {
 		if left := cgroupsOf(t, scratch); left != "" {
 			t.Errorf("%s is left, with these cgroups:\n%s", scratch, left)
 		}

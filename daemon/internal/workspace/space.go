@@ -130,7 +130,7 @@ func (w *Workspace) Confirm(ctx context.Context, outcome error) error {
 		return outcome
 	}
 	// Opening the volume repairs it, which gives the host back the room of what was lost.
-	if repaired, err := w.helper.OpenVolume(context.WithoutCancel(ctx), w.Volume); err == nil {
+	if repaired, err := w.helper.OpenVolume(context.WithoutCancel(ctx), w.Volume, w.private); err == nil {
 		repaired.Close()
 	}
 	return fault.New(rpc.CodeStoreFailed, helperproto.HostDiskHint+"; then do this again",

@@ -53,9 +53,19 @@ func (s *superblock) hasErrors() bool   { return s.State&0x2 != 0 }
 func (s *superblock) hasJournal() bool  { return s.Compatible&0x4 != 0 }
 func (s *superblock) needsReplay() bool { return s.Incompatible&0x4 != 0 }
 
-// reserveJournal lets files be read and removed on a full host: both write to the journal, and
+// ReserveJournal lets files be read and removed on a full host: both write to the journal, and
 // otherwise only to blocks that the volume has already. A volume works without it.
-func (v *Volume) reserveJournal() {
+func (v *Volume) ReserveJournal() { v.reserving.Do(v.allocateJournal) }
+
+// ReserveJournalIfUsed is ReserveJournal for a volume that holds more than the journal would take.
+// A thousand sandboxes with a few files each would otherwise take 16 GiB.
+func (v *Volume) ReserveJournalIfUsed() {
+	if f, err := v.fill(); err == nil && f.UsedBytes > maxJournalMB*mib {
+		v.ReserveJournal()
+	}
+}
+
+func (v *Volume) allocateJournal() {
 	s, image := &v.found, v.Image
 	if s.Depth != 0 {
 		return

@@ -40,10 +40,11 @@ func checkVolumeID(id helperproto.VolumeID) error {
 type Volume struct {
 	id helperproto.VolumeID
 	Disk
-	found    superblock // as read before the mount
-	UID, GID int
-	holders  int
-	expiry   *time.Timer
+	found     superblock // as read before the mount
+	UID, GID  int
+	holders   int
+	expiry    *time.Timer
+	reserving sync.Once
 }
 
 // Volumes manages the volume files in one directory, and their mounts.
@@ -149,7 +150,6 @@ func (all *Volumes) Hold(id helperproto.VolumeID) (*Volume, error) {
 	if err != nil {
 		return nil, err
 	}
-	v.reserveJournal()
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	all.mounted[id] = v

@@ -36,7 +36,7 @@ const (
 	OpDestroy      Op = "destroy"       // ends the lease on a sandbox
 	OpRead         Op = "read"          // a Path, and a caller's socket -> the reader's socket
 	OpLayer        Op = "layer"         // -> a LayerID, and the layer's empty directory
-	OpVolume       Op = "volume"        // a VolumeID -> a VolumeState, and the volume's root
+	OpVolume       Op = "volume"        // a VolumeID, and Private -> a VolumeState, and the volume's root
 	OpRelease      Op = "release"       // ends the lease on a volume
 	OpMakeVolume   Op = "make_volume"   // a VolumeID, and Limits.DiskMB
 	OpRemoveVolume Op = "remove_volume" // a VolumeID, of a volume or a drive
