@@ -60,15 +60,14 @@ func TestThePartsOfAWorkspaceAreCopiedInAndOut(t *testing.T) {
 	d := boot(t, jail.Config{})
 	workspace, workspaceDir := d.tree(map[string]string{"file": "work"})
 	home, homeDir := d.tree(map[string]string{"file": "home"})
-	parts := map[guestproto.Part]*fstree.Root{guestproto.PartWorkspace: workspace, guestproto.PartHome: home}
-	for part, root := range parts {
-		d.check(root.SendChanges(wire.NewConn(d.request(guestproto.RequestCopyInPart, &part)), nil))
+	parts := map[guestproto.Part]*fstree.Replica{guestproto.PartWorkspace: fstree.NewReplica(workspace), guestproto.PartHome: fstree.NewReplica(home)}
+	for part, replica := range parts {
+		d.check(replica.Send(wire.NewConn(d.request(guestproto.RequestCopyInPart, &part))))
 	}
 	d.setUp()
 	d.sh("cat ~/file >>file; rm ~/file", start{}).ends(exit{}, "")
-	for part, root := range parts {
-		_, err := fstree.Writer{Root: root, Room: fstree.Unbounded, Shared: true}.Receive(wire.NewConn(d.request(guestproto.RequestCopyOut, &part)))
-		d.check(err)
+	for part, replica := range parts {
+		d.check(replica.Receive(wire.NewConn(d.request(guestproto.RequestCopyOut, &part)), fstree.Unbounded))
 	}
 	text, _ := os.ReadFile(workspaceDir + "/file")
 	if _, err := os.Stat(homeDir + "/file"); string(text) != "workhome" || !errors.Is(err, os.ErrNotExist) {
@@ -165,7 +164,6 @@ func TestARequestThatBreaksTheProtocolEndsTheAgent(t *testing.T) {
 		"a start before the set-up":  {sleep(guestproto.EndSandbox)},
 		"a second set-up":            {setup, setup},
 		"a copy-in after the set-up": {setup, {byte(guestproto.RequestCopyIn)}},
-		"a part that never came":     {setup, guestproto.EncodeRequest(guestproto.RequestCopyOut, new(guestproto.PartHome))},
 		"an id that is in use":       {setup, sleep(guestproto.EndSession), sleep(guestproto.EndSession)},
 		"unknown leftovers":          {setup, sleep(99)},
 	} {

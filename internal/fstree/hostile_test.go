@@ -143,7 +143,7 @@ func FuzzReceive(f *testing.F) {
 	honest := fstreetest.New(f)
 	honest.Shell("mkdir out f; echo x >f/x; ln f/x d; ln -s f/x l; chmod 555 f")
 	f.Add(sent(honest, nil))
-	since := must(honest.Baseline())
+	since := entriesOf(honest)
 	honest.Shell("chmod 700 f; rm -r f out")
 	f.Add(sent(honest, since))
 	f.Fuzz(func(t *testing.T, stream []byte) { _ = besieged(t, stream) })

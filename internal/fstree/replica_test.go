@@ -343,15 +343,20 @@ func scribble(e end, r *rand.Rand, stopped *atomic.Bool) {
 	}
 }
 
-// receiveFrom gives a Replica a plan's stream, behind the report of a peer that has sent nothing yet.
-func receiveFrom(stream []byte, into *fstree.Replica, room int64) error {
+// newPeer returns a connection to a peer that reports having sent nothing yet, and then sends a stream.
+func newPeer(stream []byte, received io.Writer) *wire.Conn {
 	const typeReport, fields = 14, 6
 	var hello bytes.Buffer
 	check(wire.NewConn(&hello).Send(typeReport, make([]byte, fields)))
-	return into.Receive(wire.NewConn(struct {
+	return wire.NewConn(struct {
 		io.Reader
 		io.Writer
-	}{io.MultiReader(&hello, bytes.NewReader(stream)), io.Discard}), room)
+	}{io.MultiReader(&hello, bytes.NewReader(stream)), received})
+}
+
+// receiveFrom gives a Replica a plan's stream.
+func receiveFrom(stream []byte, into *fstree.Replica, room int64) error {
+	return into.Receive(newPeer(stream, io.Discard), room)
 }
 
 func TestAHostilePeerCannotFillAReplicasMemory(t *testing.T) {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox/sandboxtest"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/fstree/fstreetest"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/proto/mux"
@@ -39,6 +40,9 @@ func inBubble(t *testing.T, test func(*fixture)) {
 		test(f)
 	})
 }
+
+// Context returns the test's context, and not the sandbox's.
+func (f *fixture) Context() context.Context { return f.T.Context() }
 
 func (f *fixture) check(err error) {
 	f.Helper()
@@ -101,23 +105,18 @@ func noContents([]string, func(int, io.Reader) error) error { return nil }
 var execStart = guestproto.Start{Leftovers: guestproto.EndSession}
 
 func TestACallInTheWrongStateNamesTheState(t *testing.T) {
-	root, err := fstree.OpenRoot(t.TempDir())
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer root.Close()
+	replica := fstree.NewReplica(fstreetest.New(t).Root)
 	for name, c := range map[string]struct {
 		in   State
 		call func(*fixture) error
 	}{
 		"AwaitBoot":   {Booting, func(f *fixture) error { return f.AwaitBoot(f.Context()) }},
 		"CopyIn":      {Ready, func(f *fixture) error { return f.CopyIn(f.Context(), &fstree.Plan{}, noContents) }},
-		"CopyInPart":  {Ready, func(f *fixture) error { return f.CopyInPart(f.Context(), guestproto.PartHome, root) }},
 		"SetUp":       {Ready, func(f *fixture) error { return f.SetUp(f.Context(), &guestproto.Setup{}, nil) }},
 		"Start":       {Running, func(f *fixture) error { _, err := f.Start(&guestproto.Start{}); return err }},
 		"Scan":        {Running, func(f *fixture) error { _, err := f.Scan(f.Context(), guestproto.ScanRequest{}); return err }},
 		"Contents":    {Running, func(f *fixture) error { return f.Contents([]string{"a"}, func(int, io.Reader) error { return nil }) }},
-		"CopyOutPart": {Running, func(f *fixture) error { return f.CopyOutPart(f.Context(), guestproto.PartHome, root, 0) }},
+		"CopyOutPart": {Running, func(f *fixture) error { return f.CopyOutPart(f.Context(), guestproto.PartHome, replica, 0) }},
 		"Dial":        {Running, func(f *fixture) error { _, err := f.Dial(f.Context(), 80); return err }},
 	} {
 		for _, state := range []State{Booting, Ready, Running, Lost, Closed} {
@@ -129,6 +128,19 @@ func TestACallInTheWrongStateNamesTheState(t *testing.T) {
 				}
 			})
 		}
+	}
+}
+
+func TestAPartIsCopiedInForAsLongAsTheGuestLives(t *testing.T) {
+	tree := fstreetest.New(t)
+	tree.Write("f", "text")
+	for state, works := range map[State]bool{Ready: true, Running: true, Lost: false, Closed: false} {
+		inBubble(t, func(f *fixture) {
+			f.reach(state)
+			if err := f.CopyInPart(f.Context(), guestproto.PartHome, fstree.NewReplica(tree.Root)); works != (err == nil) {
+				f.Errorf("while %s: %v", state, err)
+			}
+		})
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"io"
 	"maps"
 	"net"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -131,7 +132,9 @@ func (g *Guest) accept(s *mux.Stream, payload []byte) (err error) {
 	// A write fails only if the daemon has given the stream up.
 	answer := func() { _, _ = io.Copy(io.Discard, s) }
 	switch request.Type {
-	case guestproto.RequestCopyIn, guestproto.RequestCopyInPart:
+	case guestproto.RequestCopyIn:
+	case guestproto.RequestCopyInPart:
+		answer = func() { onEmptyTree(func(r *fstree.Replica) error { return r.Receive(conn, fstree.Unbounded) }) }
 	case guestproto.RequestSetup:
 		g.setup, err = wire.Parse[guestproto.Setup](request)
 	case guestproto.RequestStart:
@@ -154,7 +157,7 @@ func (g *Guest) accept(s *mux.Stream, payload []byte) (err error) {
 			}
 		}
 	case guestproto.RequestCopyOut:
-		answer = func() { _ = errors.Join(fstree.Send(conn, &fstree.Plan{}, g.contents), conn.Flush()) }
+		answer = func() { onEmptyTree(func(r *fstree.Replica) error { return r.Send(conn) }) }
 	case guestproto.RequestDial:
 		answer = func() {
 			_ = s.Answer(wire.Encode(&guestproto.Reply{}))
@@ -171,6 +174,19 @@ func (g *Guest) accept(s *mux.Stream, payload []byte) (err error) {
 		})
 	}
 	return err
+}
+
+// onEmptyTree makes one exchange with a temporary directory. After a failure, the daemon finds its stream closed.
+func onEmptyTree(exchange func(*fstree.Replica) error) {
+	dir, err := os.MkdirTemp("", "fake-guest-")
+	if err != nil {
+		return
+	}
+	defer fstree.Remove(dir) //nolint:errcheck // The directory is a temporary one.
+	if root, err := fstree.OpenRoot(dir); err == nil {
+		defer root.Close()
+		_ = exchange(fstree.NewReplica(root))
+	}
 }
 
 func (g *Guest) sendScan(conn *wire.Conn) {
