@@ -21,9 +21,16 @@ const heartbeat = 15 * time.Second
 // An eventStream sends a job's output as server-sent events. An event's id is the two streams' offsets after it.
 type eventStream struct {
 	w       http.ResponseWriter
+	r       *http.Request
 	offsets map[rpc.Stream]int64
 	partial map[rpc.Stream][]byte // These bytes are the start of a character.
 	sending sync.Mutex
+	// stopBeating is nil until the stream is open.
+	stopBeating func()
+}
+
+func newEventStream(x exchange, stdoutOffset, stderrOffset int64) *eventStream {
+	return &eventStream{w: x.w, r: x.r, offsets: map[rpc.Stream]int64{rpc.Stdout: stdoutOffset, rpc.Stderr: stderrOffset}, partial: map[rpc.Stream][]byte{}}
 }
 
 func (x exchange) output() error {
@@ -40,24 +47,40 @@ func (x exchange) output() error {
 	if _, err := invoke(x, "job.get", rpc.JobParams{JobID: id}); err != nil { // An error must come before the status is sent.
 		return err
 	}
-	s := &eventStream{w: x.w, offsets: map[rpc.Stream]int64{rpc.Stdout: from.StdoutOffset, rpc.Stderr: from.StderrOffset}, partial: map[rpc.Stream][]byte{}}
-	x.w.Header().Set("Content-Type", "text/event-stream")
-	x.w.Header().Set("X-Accel-Buffering", "no")
-	defer s.keepAlive()()
-	x.Events.Output = func(chunk rpc.OutputChunk) error {
-		if err := context.Cause(x.r.Context()); err != nil { // Stored output is sent without a look at the context.
-			return err
-		}
-		return s.output(chunk)
+	s := newEventStream(x, from.StdoutOffset, from.StderrOffset)
+	s.open()
+	defer s.close()
+	x.Events.Output = s.output
+	s.end(invoke(x, "job.attach", from))
+	return nil
+}
+
+func (s *eventStream) isOpen() bool { return s.stopBeating != nil }
+
+// open sends the status and the headers, unless it has done so already.
+func (s *eventStream) open() {
+	if !s.isOpen() {
+		s.w.Header().Set("Content-Type", "text/event-stream")
+		s.w.Header().Set("X-Accel-Buffering", "no")
+		s.stopBeating = s.keepAlive()
 	}
+}
+
+func (s *eventStream) close() {
+	if s.isOpen() {
+		s.stopBeating()
+	}
+}
+
+// end sends the last event, with what a method has returned.
+func (s *eventStream) end(data []byte, err error) {
+	s.open()
 	event := "result"
-	data, err := invoke(x, "job.attach", from)
 	if err != nil {
 		event = "failure"                                              // Browsers keep the name "error" for themselves.
 		data, _ = codec.Marshal(fault.From(err, rpc.CodeInternal, "")) // An error is plain data, which always encodes.
 	}
 	_ = s.send("event: %s\ndata: %s\n\n", event, data) // A client that has gone needs no answer.
-	return nil
 }
 
 func (s *eventStream) keepAlive() (stop func()) {
@@ -80,6 +103,10 @@ func (s *eventStream) keepAlive() (stop func()) {
 }
 
 func (s *eventStream) output(chunk rpc.OutputChunk) error {
+	if err := context.Cause(s.r.Context()); err != nil { // Stored output is sent without a look at the context.
+		return err
+	}
+	s.open()
 	text := slices.Concat(s.partial[chunk.Stream], chunk.Data)
 	whole := escape.WholeLen(text)
 	s.partial[chunk.Stream], s.offsets[chunk.Stream] = text[whole:], chunk.Offset+int64(len(chunk.Data))

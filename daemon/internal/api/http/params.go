@@ -29,25 +29,25 @@ const bodyTimeout = 2 * time.Minute
 func (x exchange) workspace() rpc.WorkspaceID { return rpc.WorkspaceID(x.r.PathValue("id")) }
 
 // posted returns a route whose body has a method's parameters. place adds what the path says.
-func posted[P any](method string, status int, place func(*P, rpc.WorkspaceID)) func(exchange) error {
+func posted[P any, ID ~string](method string, status int, place func(*P, ID)) func(exchange) error {
 	return func(x exchange) error {
 		params, err := fromBody[P](x)
 		if err != nil {
 			return err
 		}
-		place(params, x.workspace())
+		place(params, ID(x.r.PathValue("id")))
 		return relay(x, method, params, status)
 	}
 }
 
 // queried is like posted, for a route whose query has the parameters.
-func queried[P any](method string, place func(*P, rpc.WorkspaceID)) func(exchange) error {
+func queried[P any, ID ~string](method string, place func(*P, ID)) func(exchange) error {
 	return func(x exchange) error {
 		params, err := fromQuery[P](x)
 		if err != nil {
 			return err
 		}
-		place(params, x.workspace())
+		place(params, ID(x.r.PathValue("id")))
 		return relay(x, method, params, http.StatusOK)
 	}
 }
@@ -85,16 +85,18 @@ func fromBody[P any](x exchange) (*P, error) {
 	return codec.Decode[P](body)
 }
 
-// fromQuery is as strict as fromBody. A list is given by repeating its name.
+// fromQuery is as strict as fromBody. A list is given by repeating its name, and so is a map, with KEY=VALUE each time.
 func fromQuery[P any](x exchange) (*P, error) {
 	query, err := url.ParseQuery(x.r.URL.RawQuery)
 	if err != nil {
 		return nil, fault.Invalid("the query", "%v", err)
 	}
 	params, fields := new(P), map[string]reflect.Value{}
-	for field, value := range reflect.ValueOf(params).Elem().Fields() {
-		name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
-		fields[name] = value
+	for _, field := range reflect.VisibleFields(reflect.TypeFor[P]()) {
+		if !field.Anonymous {
+			name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
+			fields[name] = reflect.ValueOf(params).Elem().FieldByIndex(field.Index)
+		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(query)) {
 		field, known := fields[name]
@@ -117,6 +119,8 @@ func set(field reflect.Value, texts []string) error {
 		return errors.New("is not UTF-8")
 	case field.Kind() == reflect.Slice:
 		field.Set(reflect.ValueOf(texts))
+	case field.Kind() == reflect.Map:
+		return setPairs(field, texts)
 	case len(texts) > 1:
 		return errors.New("given twice")
 	case field.Kind() == reflect.Bool:
@@ -134,5 +138,21 @@ func set(field reflect.Value, texts []string) error {
 	default:
 		field.SetString(text)
 	}
+	return nil
+}
+
+func setPairs(field reflect.Value, texts []string) error {
+	pairs := map[string]string{}
+	for _, text := range texts {
+		key, value, isPair := strings.Cut(text, "=")
+		if !isPair {
+			return errors.New("want KEY=VALUE")
+		}
+		if _, twice := pairs[key]; twice {
+			return errors.New("has a key twice")
+		}
+		pairs[key] = value
+	}
+	field.Set(reflect.ValueOf(pairs))
 	return nil
 }
