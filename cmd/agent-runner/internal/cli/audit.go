@@ -54,6 +54,7 @@ func auditCommand(t *target) *cobra.Command {
 	f.StringVar((*string)(&p.Code), "code", "", "only those with this error `code`, such as policy.blocked")
 	f.StringVar((*string)(&p.JobID), "job-id", "", "only those of the job with this `id`")
 	f.StringVarP((*string)(&p.Workspace), "workspace", "w", "", "only those of the workspace with this `id`")
+	f.StringVar((*string)(&p.Sandbox), "sandbox", "", "only those of the sandbox with this `id`")
 	f.StringVar(&p.Contains, "grep", "", "only those with this `text` in their action, command, path, message or trace")
 	f.StringVar(&since, "since", "", "only those from a `time` on, or of the last 90m or 7d")
 	f.IntVarP(&limit, "limit", "n", 50, "how many to show")
@@ -88,7 +89,7 @@ func printLines(entries []rpc.AuditEntry) error {
 }
 
 func printAudit(entries []rpc.AuditEntry) error {
-	rows := [][]string{{"TIME", "CALLER", "DOOR", "ACTION", "OUTCOME", "WORKSPACE", "WHAT"}}
+	rows := [][]string{{"TIME", "CALLER", "DOOR", "ACTION", "OUTCOME", "WORKSPACE", "SANDBOX", "WHAT"}}
 	for _, e := range entries {
 		outcome := string(e.Outcome) + " " + cmp.Or(string(e.Code), string(e.Status))
 		if e.ExitCode != nil {
@@ -100,8 +101,14 @@ func printAudit(entries []rpc.AuditEntry) error {
 		}
 		rows = append(rows, []string{
 			localTime(e.Time), cmp.Or(e.Caller, e.Address), string(e.Door), action, strings.TrimSpace(outcome),
-			cmp.Or(string(e.Workspace), "-"), shorten(cmp.Or(commandLine(e.Command), e.Subject, string(e.JobID), "-")),
+			cmp.Or(string(e.Workspace), "-"), cmp.Or(string(e.Sandbox), "-"), shorten(cmp.Or(commandLine(e.Command), e.Subject, string(e.JobID), "-")),
 		})
+	}
+	if !slices.ContainsFunc(entries, func(e rpc.AuditEntry) bool { return e.Sandbox != "" }) {
+		column := slices.Index(rows[0], "SANDBOX")
+		for i := range rows {
+			rows[i] = slices.Delete(rows[i], column, column+1)
+		}
 	}
 	return printTable(rows)
 }

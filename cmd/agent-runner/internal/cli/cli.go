@@ -55,7 +55,7 @@ func Root() *cobra.Command {
 	root.AddCommand(
 		execCommand(t), runCommand(t), replayCommand(t), validateCommand(t), serveCommand(t),
 		jobsCommand(t), showCommand(t), logsCommand(t), cancelCommand(t), diffCommand(t), applyCommand(t),
-		workspaceCommand(t), cronCommand(t), mcpCommand(t), keyCommand(t), auditCommand(t), metricsCommand(t),
+		sandboxCommand(t), workspaceCommand(t), cronCommand(t), mcpCommand(t), keyCommand(t), auditCommand(t), metricsCommand(t),
 		gcCommand(t), doctorCommand(t), reloadCommand(t), imageCommand(t),
 	)
 	addAliases(root)

@@ -3,8 +3,6 @@ package cli
 import (
 	"context"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"syscall"
 	"time"
@@ -13,7 +11,6 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
-	"github.com/agent-runner/agent-runner/daemon"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -58,7 +55,7 @@ func execCommand(t *target) *cobra.Command {
 			}
 			defer c.close()
 			if c.runner != nil && (flags.detach || flags.in != "") {
-				return hinted("install the package, or start `agent-runner serve` and name its --socket", "--detach and --in need a daemon")
+				return hinted(daemonHint, "--detach and --in need a daemon")
 			}
 			if err := flags.fillDefaults(cmd.Context(), c.Client, r); err != nil {
 				return err
@@ -116,98 +113,49 @@ func detach(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest) error
 
 // execFlags build a request from the command line.
 type execFlags struct {
-	request  rpc.RunJobRequest
-	dir, out string
-	empty    bool
-	readOnly bool
-	env      []string
-	require  []string
-	secrets  secretFlags
+	requestFlags
+	command       commandFlags
+	dir, out      string
+	empty, detach bool
 	// in is the job in whose sandbox to run, or empty.
-	in                         rpc.JobID
-	shell, interactive, detach bool
+	in rpc.JobID
 }
 
 func (f *execFlags) add(cmd *cobra.Command) {
+	f.requestFlags.add(cmd)
 	r, flags := &f.request, cmd.Flags()
 	flags.SetInterspersed(false) // Arguments after the program belong to the program.
-	flags.BoolVarP(&f.shell, "shell", "c", false, "the one argument is a command string, for bash")
-	addScreenFlag(flags, &r.Policy, "screen the command string for paths outside the workspace, and for blocked programs")
-	flags.StringSliceVar(&r.Policy.AllowedCommands, "allow-command", nil, "allow only these `programs`, such as @dev, and screen a command string")
-	flags.BoolVarP(&r.Command.TTY, "tty", "t", false, "give the command a terminal, and by default the highest timeout that is allowed")
-	flags.BoolVarP(&f.interactive, "interactive", "i", false, "keep stdin open, which without --detach it always is")
+	f.command.add(flags, "give the command a terminal, and by default the highest timeout that is allowed")
 	flags.BoolVarP(&f.detach, "detach", "d", false, "leave the job with the daemon, and print its id")
 	flags.StringVar((*string)(&f.in), "in", "", "run beside the running job of this `id`, in its sandbox")
 	flags.StringVarP((*string)(&r.Workspace.ID), "workspace", "w", "", "run in the persistent workspace of this `id`, under its settings")
 	flags.StringVarP(&f.dir, "dir", "C", ".", "the `directory` to copy")
 	flags.BoolVar(&f.empty, "no-workspace", false, "start in an empty directory")
-	addCopyFlags(flags, &r.Workspace)
 	flags.StringVar(&r.Command.Cwd, "cwd", "", "the working `directory`, inside the copy")
-	flags.StringArrayVarP(&f.env, "env", "e", nil, "set a variable as `KEY=VALUE`, or pass on KEY from here (repeatable)")
-	flags.BoolVar(&f.readOnly, "read-only", false, "make the copy read-only")
 	flags.StringArrayVar(&r.Policy.ArtifactGlobs, "artifact", nil, "keep the files that match a `glob` in the record (repeatable)")
-	flags.StringSliceVar(&f.require, "require", nil, "do not run unless these `keys` of isolation are enforced in full")
 	flags.StringVar((*string)(&r.JobID), "job-id", "", "name the job")
-	addLimitFlags(flags, &r.Limits)
-	f.secrets.add(cmd)
-	addNetworkFlags(cmd, &r.Policy)
-	addBackendFlags(cmd, &r.Backend)
 	addOutFlag(cmd, &f.out)
 	must(cmd.MarkFlagDirname("dir"))
 }
 
-func (f *execFlags) build(argv []string) (_ *rpc.RunJobRequest, err error) {
+func (f *execFlags) build(argv []string) (*rpc.RunJobRequest, error) {
 	r := &f.request
-	r.Command.Argv, r.Command.Interactive = argv, f.interactive || !f.detach && !stdinIsNull()
-	if f.shell {
-		if len(argv) != 1 {
-			return nil, hinted("quote it: agent-runner exec -c 'make && make test'", "--shell takes one command string, not %d words", len(argv))
-		}
-		r.Command.Argv, r.Command.Shell = nil, argv[0]
-	}
-	if r.Command.TTY {
-		r.Command.Interactive = true
-		r.Command.Rows, r.Command.Cols = terminalSize()
-	}
-	if !f.empty && f.in == "" && r.Workspace.ID == "" {
-		if info, err := os.Stat(f.dir); err != nil || !info.IsDir() {
-			return nil, fmt.Errorf("--dir %s: there is no such directory", f.dir)
-		}
-		r.Workspace.DefaultExcludes = rpc.ExcludeSecrets
-		if r.Workspace.Path, err = filepath.Abs(f.dir); err != nil {
-			return nil, err
-		}
-		if err := checkNotHome(r.Workspace.Path, r.Workspace.Include); err != nil {
-			return nil, err
-		}
-	}
-	if f.readOnly {
-		r.Policy.WritePolicy = rpc.WriteReadOnly
-	}
-	for _, key := range f.require {
-		r.Policy.Require = append(r.Policy.Require, rpc.IsolationKey(key))
-	}
-	if r.Command.Env, err = parseEnv(f.env); err != nil {
+	if err := f.command.fill(&r.Command, argv, f.detach); err != nil {
 		return nil, err
 	}
-	if r.Secrets, err = f.secrets.read(); err != nil {
+	if !f.empty && f.in == "" && r.Workspace.ID == "" {
+		if err := f.copyFrom("--dir", f.dir); err != nil {
+			return nil, err
+		}
+	}
+	if err := f.complete(); err != nil {
 		return nil, err
 	}
 	if f.in == "" {
-		f.passTokensAsSecrets(r)
+		f.passTokensAsSecrets()
 	}
 	ensureID(r)
-	return r, checkText(append([]string{r.Workspace.Path, r.Command.Cwd}, argv...)...)
-}
-
-// passTokensAsSecrets turns each token that --env inherits from this process into a secret, so that it is not recorded.
-func (f *execFlags) passTokensAsSecrets(r *rpc.RunJobRequest) {
-	for _, name := range f.env {
-		if value, isPassedOn := r.Command.Env[name]; isPassedOn && daemon.IsToken(name, value) {
-			r.Secrets = append(r.Secrets, rpc.Secret{Env: name, Value: value})
-			delete(r.Command.Env, name)
-		}
-	}
+	return r, nil
 }
 
 // checkCombination refuses the flags that would have no effect.
@@ -225,10 +173,4 @@ func (f *execFlags) checkCombination(cmd *cobra.Command) (err error) {
 		}
 	})
 	return err
-}
-
-func stdinIsNull() bool {
-	stdin, errStdin := os.Stdin.Stat()
-	null, errNull := os.Stat(os.DevNull)
-	return errStdin != nil || errNull == nil && os.SameFile(stdin, null)
 }

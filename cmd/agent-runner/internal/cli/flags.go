@@ -186,6 +186,10 @@ func checkNotHome(dir string, include []string) error {
 	return nil
 }
 
+func addEnvFlag(flags *pflag.FlagSet, settings *[]string) {
+	flags.StringArrayVarP(settings, "env", "e", nil, "set a variable as `KEY=VALUE`, or pass on KEY from here (repeatable)")
+}
+
 // parseEnv reads the values of --env.
 func parseEnv(settings []string) (map[string]string, error) {
 	env := map[string]string{}

@@ -15,11 +15,34 @@ import (
 	"golang.org/x/sys/unix"
 	"golang.org/x/term"
 
+	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/termmodes"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// follow calls run, and connects the job that it starts to this process's streams, terminal and signals.
-func follow(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest, run func(context.Context, rpc.Events) (*rpc.RunJobResult, error)) (*rpc.RunJobResult, error) {
+// A starter runs a job to its end, and passes on its events.
+type starter func(context.Context, rpc.Events) (*rpc.RunJobResult, error)
+
+// follow calls run, and connects the job that it starts to this process's streams, terminal and signals. However a job
+// on a terminal ends, follow switches off the modes that its output has left on.
+func follow(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest, run starter) (*rpc.RunJobResult, error) {
+	return steer(ctx, client, r, func(ctx context.Context, events rpc.Events) (*rpc.RunJobResult, error) {
+		var printer outputPrinter
+		if r.Command.TTY && term.IsTerminal(syscall.Stdout) {
+			printer.modes = &termmodes.Tracker{}
+			defer func() { _, _ = os.Stdout.WriteString(printer.modes.Undo()) }() // The terminal may have been hung up.
+		}
+		events.Output = printer.print
+		result, err := run(ctx, events)
+		if err == nil && (printer.stdout < result.Stdout.TotalBytes || printer.stderr < result.Stderr.TotalBytes) {
+			// The job had to stop before this process had read all its output. Print the rest from the record.
+			_, err = client.Attach(ctx, rpc.AttachParams{JobID: r.JobID, StdoutOffset: printer.stdout, StderrOffset: printer.stderr}, printer.print)
+		}
+		return result, err
+	})
+}
+
+// steer is like follow, but prints none of the job's output.
+func steer(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest, run starter) (*rpc.RunJobResult, error) {
 	// Catching SIGPIPE turns a closed stdout into a write error, so that this process lives to cancel the job.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	started := make(chan struct{})
@@ -36,8 +59,7 @@ func follow(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest, run f
 	restore := func() {}
 	defer func() { restore() }()
 	var once sync.Once
-	var printer outputPrinter
-	events := rpc.Events{Output: printer.print, Started: func(id rpc.JobID) {
+	events := rpc.Events{Started: func(id rpc.JobID) {
 		once.Do(func() {
 			r.JobID = id
 			if r.Command.TTY {
@@ -57,12 +79,8 @@ func follow(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest, run f
 		defer cancel()
 		_, _ = client.Cancel(waitCtx, r.JobID)
 	}
-	switch {
-	case errors.Is(err, syscall.EPIPE):
+	if errors.Is(err, syscall.EPIPE) {
 		return nil, exitStatus(statusSignal + int(syscall.SIGPIPE))
-	case err == nil && (printer.stdout < result.Stdout.TotalBytes || printer.stderr < result.Stderr.TotalBytes):
-		// The job had to stop before this process had read all its output. Print the rest from the record.
-		_, err = client.Attach(ctx, rpc.AttachParams{JobID: r.JobID, StdoutOffset: printer.stdout, StderrOffset: printer.stderr}, printer.print)
 	}
 	return result, err
 }
@@ -82,8 +100,11 @@ func forwardStdin(ctx context.Context, client *rpc.Client, id rpc.JobID) {
 	}
 }
 
-// An outputPrinter copies a job's output to this process's stdout and stderr. Its fields are the offsets reached.
-type outputPrinter struct{ stdout, stderr int64 }
+// An outputPrinter copies a job's output to this process's stdout and stderr.
+type outputPrinter struct {
+	stdout, stderr int64              // the offsets reached
+	modes          *termmodes.Tracker // nil unless a terminal is to be restored
+}
 
 func (p *outputPrinter) print(chunk rpc.OutputChunk) error {
 	file, offset := os.Stdout, &p.stdout
@@ -96,6 +117,9 @@ func (p *outputPrinter) print(chunk rpc.OutputChunk) error {
 		}
 	}
 	*offset = chunk.Offset + int64(len(chunk.Data))
+	if p.modes != nil {
+		p.modes.Observe(chunk.Data)
+	}
 	_, err := file.Write(chunk.Data)
 	return err
 }
@@ -177,9 +201,14 @@ func conclude(r *rpc.RunJobResult) error {
 	flags := map[rpc.LimitName]string{
 		rpc.LimitMemory: "--memory-mb", rpc.LimitProcesses: "--max-processes", rpc.LimitCPUTime: "--cpu-time", rpc.LimitDisk: "--disk-mb",
 	}
+	noteNotice(r)
+	limitMet := "the job met its %s limit; see %s"
+	if r.SandboxID != "" {
+		limitMet = "the command met the sandbox's %s limit; see %s of `sandbox create`"
+	}
 	for _, limit := range r.LimitsHit {
 		if limit != rpc.LimitDisk || r.Error == nil || r.Error.Code != rpc.CodeQuotaExceeded { // A quota error explains the disk limit better.
-			note("the job met its %s limit; see %s", limit, flags[limit])
+			note(limitMet, limit, flags[limit])
 		}
 	}
 	noteWithheld(r.Withheld, allowByFlag)
@@ -210,6 +239,12 @@ func conclude(r *rpc.RunJobResult) error {
 		return exitStatus(statusSignal + number)
 	}
 	return exitStatus(*r.ExitCode)
+}
+
+func noteNotice(r *rpc.RunJobResult) {
+	if r.Notice != "" {
+		note("%s", r.Notice)
+	}
 }
 
 // noteNetwork explains denied and failed connections, for which the job's program sees no reason.

@@ -135,6 +135,8 @@ func describe(r *rpc.RunJobResult) [][]string {
 		{"backend", strings.TrimSpace(string(r.Backend) + " " + string(r.Image))},
 		{"isolation", describeIsolation(r.Isolation)},
 	}
+	rows.add("sandbox", string(r.SandboxID))
+	rows.add("notice", r.Notice)
 	if r.Error != nil {
 		rows.add("error", string(r.Error.Code)+": "+r.Error.Message)
 		rows.add("hint", r.Error.Hint)

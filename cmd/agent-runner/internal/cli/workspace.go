@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"maps"
 	"os"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -124,19 +123,35 @@ func describeWorkspace(w *rpc.WorkspaceInfo) [][]string {
 		{"size", fmt.Sprintf("%.1f of %d MiB (%s)", float64(w.UsedBytes)/(1<<20), *w.QuotaMB, w.Quota)},
 		{"backend", describeBackend(w.Backend)},
 	}
-	for _, limit := range flaggedLimits {
-		if value := *limit.field(cmp.Or(w.Limits, &rpc.Limits{})); value != nil && limit.isDuration {
-			rows.add("limits", fmt.Sprint(limit.name, " ", time.Duration(*value)*time.Millisecond))
-		} else if value != nil {
-			rows.add("limits", fmt.Sprint(limit.name, " ", *value))
-		}
-	}
+	rows.add("limits", describeLimits(cmp.Or(w.Limits, &rpc.Limits{}))...)
 	if e := w.DiskError; e != nil {
 		rows.add("disk error", localTime(e.At)+": "+e.Message)
 	}
 	rows.add("from", w.From)
 	rows.add("withheld", w.Withheld...)
-	p := cmp.Or(w.Policy, &rpc.Policy{})
+	rows = append(rows, describePolicy(cmp.Or(w.Policy, &rpc.Policy{}))...)
+	rows.add("ssh key", w.SSHPublicKey)
+	rows.add("git name", *cmp.Or(w.GitName, new("")))
+	rows.add("git email", *cmp.Or(w.GitEmail, new("")))
+	rows.add("env", pairsOf(w.Env)...)
+	for _, c := range w.Checkpoints {
+		rows.add("checkpoint", c.Name+" ("+localTime(c.CreatedAt)+", "+strconv.Itoa(c.Entries)+" entries)")
+	}
+	return rows
+}
+
+func describeLimits(limits *rpc.Limits) (texts []string) {
+	for _, limit := range flaggedLimits {
+		if value := *limit.field(limits); value != nil && limit.isDuration {
+			texts = append(texts, fmt.Sprint(limit.name, " ", time.Duration(*value)*time.Millisecond))
+		} else if value != nil {
+			texts = append(texts, fmt.Sprint(limit.name, " ", *value))
+		}
+	}
+	return texts
+}
+
+func describePolicy(p *rpc.Policy) (rows fields) {
 	if p.AllowedCommands != nil {
 		rows.add("commands", cmp.Or(strings.Join(p.AllowedCommands, " "), "none"))
 	}
@@ -145,15 +160,6 @@ func describeWorkspace(w *rpc.WorkspaceInfo) [][]string {
 	}
 	if p.Network != "" || p.AllowedHosts != nil {
 		rows = append(rows, []string{"network", strings.TrimSpace(string(p.Network) + " " + strings.Join(p.AllowedHosts, " "))})
-	}
-	rows.add("ssh key", w.SSHPublicKey)
-	rows.add("git name", *cmp.Or(w.GitName, new("")))
-	rows.add("git email", *cmp.Or(w.GitEmail, new("")))
-	for _, key := range slices.Sorted(maps.Keys(w.Env)) {
-		rows.add("env", key+"="+w.Env[key])
-	}
-	for _, c := range w.Checkpoints {
-		rows.add("checkpoint", c.Name+" ("+localTime(c.CreatedAt)+", "+strconv.Itoa(c.Entries)+" entries)")
 	}
 	return rows
 }
@@ -205,7 +211,7 @@ func (f *settingsFlags) add(cmd *cobra.Command) {
 	if cmd.Name() != "mcp" {
 		addScreenFlag(f.set, &f.policy, "screen every job's command string by default, or with =false none")
 	}
-	f.set.StringArrayVarP(&f.env, "env", "e", nil, "set a variable as `KEY=VALUE`, or pass on KEY from here (repeatable)")
+	addEnvFlag(f.set, &f.env)
 	if cmd.Name() == "update" {
 		f.set.StringArrayVar(&f.unset, "unset", nil, "remove the variable `KEY` (repeatable)")
 	} else {

@@ -49,7 +49,7 @@ func workspaceExecCommand(t *target) *cobra.Command {
 	return cmd
 }
 
-// endFlagsAtCommand makes cmd accept its flags both before and after the workspace's id. The next word that is no flag
+// endFlagsAtCommand makes cmd accept its flags both before and after the id. The next word that is no flag
 // starts the job's command, which gets all remaining arguments.
 func endFlagsAtCommand(cmd *cobra.Command) {
 	cmd.Annotations = runsAJob
