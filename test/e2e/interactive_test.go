@@ -8,7 +8,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -201,38 +200,13 @@ func TestExecFollowsItsTerminalAndRestoresIt(t *testing.T) {
 	detach := user{}.runner(t, "exec", "--socket", daemon.socket, "--no-workspace", "--detach", "--", "sleep", "600")
 	id := strings.TrimSpace(succeed(t, detach))
 	for _, where := range [][]string{{"--no-workspace"}, {"--in", id}} {
-		master, slave := openTerminal(t)
-		resize := func(rows, cols uint16) {
-			check(t, unix.IoctlSetWinsize(int(master.Fd()), unix.TIOCSWINSZ, &unix.Winsize{Row: rows, Col: cols}))
-		}
-		var seen []byte
-		sees := func(text string) {
-			for buffer := make([]byte, 4096); !strings.Contains(string(seen), text); {
-				if ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(master.Fd()), Events: unix.POLLIN}}, int(waitTimeout.Milliseconds())); ready == 0 {
-					t.Fatalf("want %q in %q", text, seen)
-				} else if ready > 0 {
-					n, _ := master.Read(buffer)
-					seen = append(seen, buffer[:n]...)
-				}
-			}
-		}
-		resize(30, 90)
-		before, err := unix.IoctlGetTermios(int(slave.Fd()), unix.TCGETS)
-		check(t, err)
-		cmd := user{}.runner(t, append(append([]string{"exec", "--socket", daemon.socket, "-it"}, where...),
-			"bash", "-c", "trap 'stty size' WINCH; trap 'exit 9' INT; stty size; while :; do sleep 0.02; done")...)
-		cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = slave, slave, slave, &syscall.SysProcAttr{Setsid: true, Setctty: true}
-		check(t, cmd.Start())
-		sees("30 90\r\n")
-		resize(40, 120)
-		sees("40 120\r\n")
-		_, err = master.WriteString("\x03")
-		check(t, err)
-		_ = cmd.Wait()
-		after, err := unix.IoctlGetTermios(int(master.Fd()), unix.TCGETS)
-		check(t, err)
-		equal(t, "the status", cmd.ProcessState.ExitCode(), 9)
-		equal(t, "the terminal's modes", *after, *before)
+		p := onTerminal(t, user{}.runner(t, append(append([]string{"exec", "--socket", daemon.socket, "-it"}, where...),
+			"bash", "-c", "trap 'stty size' WINCH; trap 'exit 9' INT; stty size; while :; do sleep 0.02; done")...))
+		p.sees("30 90\r\n")
+		p.resize(40, 120)
+		p.sees("40 120\r\n")
+		p.press("\x03")
+		p.ends(9)
 	}
 	contains(t, "a flag that cannot apply", finish(t, user{}.runner(t, "exec", "--in", id, "--memory-mb", "9", "true")).stderr, "--memory-mb does not go with --in")
 	contains(t, "no daemon", finish(t, user{}.runner(t, "exec", "--no-workspace", "--store-dir", user{}.dir(t), "--detach", "true")).stderr, "need a daemon")
