@@ -71,24 +71,8 @@ func (g *Group) Usage() (usage sys.CgroupUsage, err error) {
 	return usage, err
 }
 
-// An EventFile is an open file from which sys.ReadCounter reads a count. File is nil if nothing counts the event.
-type EventFile struct {
-	File *os.File
-	Key  string
-}
-
-// EventFiles are the files of the fields of sys.CgroupEvents, for a process that cannot see the group.
-type EventFiles [sys.CgroupEventCount]EventFile
-
-// Close closes the files.
-func (files *EventFiles) Close() {
-	for _, f := range files {
-		f.File.Close()
-	}
-}
-
 // OpenEvents opens the files that count the group's events.
-func (g *Group) OpenEvents() (files EventFiles, _ error) {
+func (g *Group) OpenEvents() (files sys.EventFiles, _ error) {
 	for i, c := range g.events() {
 		if c.path == "" {
 			continue
@@ -96,9 +80,9 @@ func (g *Group) OpenEvents() (files EventFiles, _ error) {
 		fd, err := c.open()
 		if err != nil {
 			files.Close()
-			return EventFiles{}, err
+			return sys.EventFiles{}, err
 		}
-		files[i] = EventFile{os.NewFile(uintptr(fd), c.path), c.key}
+		files[i] = sys.EventFile{File: os.NewFile(uintptr(fd), c.path), Key: c.key}
 	}
 	return files, nil
 }

@@ -12,20 +12,27 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
+	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/schedule"
 	"github.com/agent-runner/agent-runner/daemon/internal/schedule/scheduletest"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// scheduling returns services that fire schedules. They have no provider, so a job that got as far as asking for a sandbox would panic.
+// unreached is a provider that has no load, and cannot build a sandbox.
+type unreached struct{ sandbox.Provider }
+
+func (unreached) Load(context.Context) (none helperproto.Load, _ error) { return none, nil }
+
+// scheduling returns services that fire schedules. A job that got as far as asking for a sandbox would panic.
 func scheduling(t *testing.T, c *config.Config) *services {
 	t.Helper()
 	log := slog.New(slog.DiscardHandler)
 	st, err := store.Open(t.TempDir(), log)
 	must(t, err)
 	r := &Runner{}
-	must(t, r.assemble(&Options{Log: log}, c, st, nil, &scheduletest.Clock{}))
+	must(t, r.assemble(&Options{Log: log}, c, st, unreached{}, &scheduletest.Clock{}))
 	s := &r.services
 	var firing sync.WaitGroup
 	firing.Go(s.Schedules.Serve)

@@ -16,7 +16,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/mount"
@@ -55,7 +54,7 @@ type Config struct {
 	// Cgroups are the files by which the job, and not the agent, joins its cgroup.
 	Cgroups []*os.File
 	// Events are the files by which the agent tells which of its processes have met a limit of that cgroup.
-	Events cgroup.EventFiles
+	Events sys.EventFiles
 }
 
 // Close closes the mounts and the cgroup files, which a jail does not need after Launch.

@@ -77,6 +77,7 @@ type JobSummary struct {
 	ExitCode   *int           `json:"exit_code"`
 	Signal     *string        `json:"signal"`
 	Command    CommandSummary `json:"command"`
+	SandboxID  SandboxID      `json:"sandbox_id,omitzero"`
 	// Caller owns the job, and Key is the API key that started it, if any. Both are set only if the request had
 	// ListParams.Caller or ListParams.All.
 	Caller string `json:"caller,omitzero"`

@@ -2,6 +2,7 @@ package sys
 
 import (
 	"fmt"
+	"os"
 	"strconv"
 	"strings"
 	"time"
@@ -47,4 +48,20 @@ func ReadCounter(fd int, key string) (int64, error) {
 		}
 	}
 	return 0, fmt.Errorf("it has no %q", key)
+}
+
+// An EventFile is an open file from which ReadCounter reads a count. File is nil if nothing counts the event.
+type EventFile struct {
+	File *os.File
+	Key  string
+}
+
+// EventFiles are the files of the fields of CgroupEvents, for a process that cannot see the group.
+type EventFiles [CgroupEventCount]EventFile
+
+// Close closes the files.
+func (files *EventFiles) Close() {
+	for _, f := range files {
+		f.File.Close()
+	}
 }

@@ -167,7 +167,7 @@ func (h *installation) onlyTheServicesRun(t *testing.T) {
 	helper := property(t, helperUnit, "MainPID")
 	patterns := []string{
 		"^process (" + helper + "|" + property(t, daemonUnit, "MainPID") + ") ",
-		`^cgroup .*/agent-runner(-helper)?\.(socket|service)(/supervisor)?$`,
+		`^cgroup .*/agent-runner(-helper)?\.(socket|service)(/supervisor|/agent-runner-all-[a-z0-9]*)?$`,
 		`^loop device for root\.ext4$`,
 	}
 	for _, file := range openFiles(helper) {

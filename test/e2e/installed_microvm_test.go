@@ -50,6 +50,7 @@ func TestFirecracker(t *testing.T) {
 			takeTurns(b, 2)
 			check(t, b.DeleteWorkspace(t.Context(), b.id))
 		}},
+		{"a sandbox keeps its files whatever is killed", func(t *testing.T) { h.sandboxOutlives(t, rpc.Firecracker) }},
 		{"the VMM is confined", h.vmmIsConfined},
 		{"restored guests have their own randomness and the right time", h.restoredGuests},
 		{"a snapshot is rebuilt when what it came from changes", h.snapshotsFollow},

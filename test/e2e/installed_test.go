@@ -30,6 +30,8 @@ func TestInstalled(t *testing.T) {
 	h.step(t, "the group opens neither the helper nor the store", h.groupIsNarrow)
 	h.step(t, "a user outside the group is told how to get in", h.outsiderIsTold)
 	h.step(t, "jobs", func(t *testing.T) { runCases(t, h.member, "--socket", rpc.DefaultSocket) })
+	h.step(t, "live sandboxes", h.site(rpc.LocalProcess).runCases)
+	h.step(t, "a sandbox keeps its files whatever is killed", func(t *testing.T) { h.sandboxOutlives(t, rpc.LocalProcess) })
 	h.step(t, "every limit is enforced", h.limits)
 	h.step(t, "the journal has the job's id", h.journal)
 	h.step(t, "the watchdog is fed", h.watchdog)

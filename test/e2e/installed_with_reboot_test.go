@@ -14,6 +14,7 @@ func TestBeforeAReboot(t *testing.T) {
 		t.Skip("installs the package, so it runs only in the machine that `make test-host` boots")
 	}
 	asRoot(t, "dpkg --install /payload/first.deb; agent-runner workspace create nightly; agent-runner cron add tick -w nightly --every 5s -c 'date +%s >>log'")
+	asRoot(t, "agent-runner sandbox create kept; agent-runner sandbox exec kept -c 'echo a >f; echo b >~/g; sleep 9600 &'")
 }
 
 func TestAfterAReboot(t *testing.T) {
@@ -26,6 +27,9 @@ func TestAfterAReboot(t *testing.T) {
 	})
 	booted, fired := asRoot(t, "sed -n 's/^btime //p' /proc/stat"), asRoot(t, "agent-runner workspace cat nightly log | tail -n 1")
 	equal(t, "whether its command ran since "+booted+", at "+fired, fired >= booted, true)
+	after := asRoot(t, "agent-runner sandbox exec kept -c 'cat f ~/g' 2>&1; agent-runner sandbox delete kept")
+	contains(t, "a sandbox's files", after, "a\nb\n")
+	contains(t, "its notice", after, "processes were lost")
 	asRoot(t, "agent-runner cron pause tick")
 	equal(t, "whether a later boot would start the daemon", exists(installedStore+"/schedules.armed"), false)
 }

@@ -188,6 +188,7 @@ var contractCases = []jobCase{
 		status: rpc.StatusSetupFailed, code: rpc.CodeSpawnFailed, check: hints("interpreter")},
 	{name: "cwd is where the command starts", setup: "mkdir -p a/b", script: "pwd -P", stdout: "/workspace/a/b\n",
 		edit: func(r *rpc.RunJobRequest) { r.Command.Cwd = "./a/b/" }},
+	{name: "cwd may be absolute", setup: "mkdir a", script: "pwd -P", stdout: "/workspace/a\n", edit: func(r *rpc.RunJobRequest) { r.Command.Cwd = "/workspace/a" }},
 	{name: "cwd cannot follow a link out", setup: "ln -s /usr out", edit: func(r *rpc.RunJobRequest) { r.Command.Cwd = "out" },
 		status: rpc.StatusSetupFailed, code: rpc.CodeCwdNotFound},
 	{name: "a missing directory fails the snapshot", edit: func(r *rpc.RunJobRequest) { r.Workspace.Path += "/absent" },

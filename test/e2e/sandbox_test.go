@@ -1,3 +1,4 @@
+//nolint:thelper // the functions in the table are parts of its test
 package e2e
 
 import (

@@ -165,8 +165,8 @@ func TestAVMMThatFailsOrHangsLeavesItsWordsAndNothingElse(t *testing.T) {
 	nothingIsLeft := func() {
 		t.Helper()
 		eventually(t, "the VMM and its files are gone", func() bool {
-			files, _ := filepath.Glob(s.helperHome + "/state/s*/*")
-			return len(files)+len(hostProcesses("/bin/sleep", "9400"))+len(vmctls(t)) == 0
+			snapshots, _ := filepath.Glob(s.helperHome + "/state/snapshots/*")
+			return len(snapshots)+len(remains(s.helperHome+"/state"))+len(hostProcesses("/bin/sleep", "9400"))+len(vmctls(t)) == 0
 		})
 	}
 

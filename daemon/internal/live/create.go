@@ -108,10 +108,9 @@ func (s *Service) admit(caller auth.Caller, r *record) error {
 // claim makes the empty directory of a new sandbox, unless the id is taken or the caller has all that it may.
 func (s *Service) claim(ctx context.Context, caller store.Caller, id rpc.SandboxID) (*Sandbox, error) {
 	s.sweep(ctx, caller)
-	if _, err := s.own(ctx, caller, id); ctx.Err() != nil { // That clears away a sandbox of this id whose creation was cut off.
-		return nil, err
-	}
 	parent := s.Store.CallerDir(caller)
+	dir := parent.Sandbox(id)
+	_, _ = s.adopt(ctx, caller, dir) // That clears away a sandbox of this id whose creation was cut off.
 	if err := os.MkdirAll(parent.Sandboxes(), 0o700); err != nil {
 		return nil, err
 	}
@@ -120,7 +119,6 @@ func (s *Service) claim(ctx context.Context, caller store.Caller, id rpc.Sandbox
 		return nil, err
 	}
 	defer counting.Unlock()
-	dir := parent.Sandbox(id)
 	switch dirs, err := s.dirs(caller); {
 	case err != nil:
 		return nil, err

@@ -31,6 +31,11 @@ func (s *Sandbox) CopyIn(ctx context.Context, plan *fstree.Plan, contents fstree
 
 // CopyInPart sends what has changed in a part of a persistent workspace that the sandbox cannot mount.
 func (s *Sandbox) CopyInPart(ctx context.Context, part guestproto.Part, from *fstree.Replica) error {
+	if s.State() != Ready {
+		if err := s.expectState(Running, "copy files in"); err != nil {
+			return err
+		}
+	}
 	stream, err := s.mux.Open(guestproto.EncodeRequest(guestproto.RequestCopyInPart, &part))
 	if err != nil {
 		return s.explain(ctx, err)

@@ -135,14 +135,14 @@ const summaryArgvBytes = 300
 func summarize(r *rpc.RunJobResult) rpc.JobSummary {
 	return rpc.JobSummary{
 		JobID: r.JobID, Status: r.Status, Backend: r.Backend, CreatedAt: r.CreatedAt,
-		DurationMS: r.DurationMS, ExitCode: r.ExitCode, Signal: r.Signal, Command: shorten(r.Command),
+		DurationMS: r.DurationMS, ExitCode: r.ExitCode, Signal: r.Signal, Command: shorten(r.Command), SandboxID: r.SandboxID,
 	}
 }
 
 func acceptedSummary(r *rpc.RunJobRequest, s *State) rpc.JobSummary {
 	return rpc.JobSummary{
 		JobID: s.JobID, Status: s.Status, Backend: r.Backend.Kind, CreatedAt: s.CreatedAt,
-		Command: shorten(rpc.CommandSummary{Argv: request.Argv(&r.Command), Cwd: r.Command.Cwd}),
+		Command: shorten(rpc.CommandSummary{Argv: request.Argv(&r.Command), Cwd: r.Command.Cwd}), SandboxID: s.SandboxID,
 	}
 }
 

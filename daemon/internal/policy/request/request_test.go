@@ -34,7 +34,7 @@ func TestABadRequestNamesItsField(t *testing.T) {
 		{"command.env", `{"command":{"argv":["ls"],"env":{"A=B":""}}}`},
 		{"command.env.A", `{"command":{"argv":["ls"],"env":{"A":"\u0000"}}}`},
 		{"command.cwd", `{"command":{"argv":["ls"],"cwd":"a/../.."}}`},
-		{"command.cwd", `{"command":{"argv":["ls"],"cwd":"/"}}`},
+		{"command.cwd", `{"command":{"argv":["ls"],"cwd":"/a\u0000"}}`},
 		{"job_id", with(`"job_id":"a/b"`)},
 		{"job_id", with(`"job_id":"` + strings.Repeat("a", 65) + `"`)},
 		{"trace", with(`"trace":[]`)},
