@@ -50,6 +50,7 @@ func (r *Runner) assemble(o *Options, c *config.Config, st *store.Store, provide
 	s.janitor.Workspaces = workspaces.Manager
 	lasting := live.NewService(live.Options{
 		Config: current, Store: st, Sandboxes: sandboxes, Workspaces: workspaces, Keys: keys, Budget: s.budget, Metrics: counts, Log: o.Log,
+		Allowance: allowances.Ports, Audit: auditing,
 	})
 	jobs, err := job.NewService(job.Options{
 		Config: current, Store: st, Janitor: s.janitor, Sandboxes: sandboxes, Workspaces: workspaces, Live: lasting, Keys: keys, Allowance: allowances.Jobs,

@@ -93,6 +93,8 @@ type SandboxInfo struct {
 	Withheld []string `json:"withheld,omitzero"`
 	// Isolation is as at the sandbox's latest start.
 	Isolation Isolation `json:"isolation"`
+	// Ports are the published ports, in order.
+	Ports []PublishedPort `json:"ports"`
 	// Usage and Network count from the sandbox's latest start. They are zero while it is stopped, and in a list.
 	Usage   SandboxUsage  `json:"usage"`
 	Network NetworkReport `json:"network"`

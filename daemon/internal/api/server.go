@@ -52,7 +52,7 @@ type Server struct {
 // NewServer returns a Server for the services.
 func NewServer(services Services) *Server {
 	s := &Server{Services: services, Methods: map[string]Method{}}
-	for _, m := range slices.Concat(s.jobMethods(), s.workspaceMethods(), s.sandboxMethods(), s.scheduleMethods(), s.systemMethods()) {
+	for _, m := range slices.Concat(s.jobMethods(), s.workspaceMethods(), s.sandboxMethods(), s.portMethods(), s.scheduleMethods(), s.systemMethods()) {
 		s.Methods[m.name] = m
 	}
 	return s
@@ -248,6 +248,8 @@ func noteCreated[R any](entry *rpc.AuditEntry, result R) {
 		entry.Workspace = cmp.Or(entry.Workspace, r.ID)
 	case *rpc.SandboxInfo:
 		entry.Sandbox = r.ID
+	case *rpc.PublishedPort:
+		entry.Subject += " at " + r.Address
 	case *rpc.Checkpoint:
 		entry.Subject = r.Name
 	case *rpc.Schedule:

@@ -12,7 +12,8 @@ import (
 
 // Allowances bound what one caller can have the daemon hold at once, so that it cannot take another's share.
 // Jobs are counted apart from messages, so that a caller whose jobs are at the bound can still cancel them.
-type Allowances struct{ Connections, Messages, Jobs *Allowance }
+// So are Ports, which count published ports and the connections to them.
+type Allowances struct{ Connections, Messages, Jobs, Ports *Allowance }
 
 // NewAllowances returns allowances that follow the configuration.
 func NewAllowances(current func() *config.Config) Allowances {
@@ -21,9 +22,13 @@ func NewAllowances(current func() *config.Config) Allowances {
 			return overAllowance("callers.max_held_mb", hint, fmt.Sprintf("%s would hold more than %d MiB", what, bound>>20))
 		})
 	}
+	connections := func() int64 { return int64(current().Callers.MaxConnections) }
 	return Allowances{
-		Connections: newAllowance(func() int64 { return int64(current().Callers.MaxConnections) }, func(bound int64) *rpc.Error {
+		Connections: newAllowance(connections, func(bound int64) *rpc.Error {
 			return overAllowance("callers.max_connections", "close some, or send several calls on one", fmt.Sprintf("you have %d connections open", bound))
+		}),
+		Ports: newAllowance(connections, func(bound int64) *rpc.Error {
+			return overAllowance("callers.max_connections", "unpublish a port, or close some", fmt.Sprintf("you have %d published ports and connections to them", bound))
 		}),
 		Messages: bytes("read the replies that wait, or make fewer calls at once", "your calls and unread replies"),
 		Jobs:     bytes("call again when a job has ended, or send files as a directory", "the requests of your unfinished jobs"),

@@ -26,6 +26,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/mux"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
+	"github.com/agent-runner/agent-runner/internal/sys/tcpsock"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -43,7 +44,7 @@ type Outside struct {
 
 // Host returns the host's real network, with the upstream proxy that this process's environment names.
 func Host() Outside {
-	var dialer net.Dialer
+	dialer := net.Dialer{Control: tcpsock.MarkRelayed}
 	resolver := net.Resolver{PreferGo: true} // The C library would not find a name with a final dot in /etc/hosts.
 	return Outside{
 		Resolve: func(ctx context.Context, name string) ([]netip.Addr, error) {

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/agent-runner/agent-runner/daemon/internal/egress"
 	"github.com/agent-runner/agent-runner/daemon/internal/egress/hosts"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -44,7 +46,7 @@ func (b *Sandbox) boot(ctx context.Context, input *snapshot.Snapshot) (*machine,
 		return nil, err
 	}
 	for {
-		m := &machine{manager: b.service.Sandboxes, readOnly: r.Policy.WritePolicy == rpc.WriteReadOnly}
+		m := &machine{manager: b.service.Sandboxes, readOnly: r.Policy.WritePolicy == rpc.WriteReadOnly, connections: semaphore.NewWeighted(maxConnections)}
 		err := (&boot{m, b, r, input}).run(ctx)
 		if err == nil {
 			return m, nil

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -33,6 +34,8 @@ type machine struct {
 	*sandbox.Sandbox
 	manager  *sandbox.Manager
 	readOnly bool
+	// connections has a slot for each connection to a port.
+	connections *semaphore.Weighted
 
 	// inUse is held for reading while the workspace is used, and for writing to close it.
 	inUse     sync.RWMutex

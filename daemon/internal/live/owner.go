@@ -115,8 +115,10 @@ func (s *Service) adopt(ctx context.Context, caller store.Caller, dir store.Sand
 		b.damage = err
 	default:
 		b.record = *r
+		b.restorePorts(ctx)
 	}
 	if err := s.add(b); err != nil {
+		b.closePorts()
 		lock.Unlock()
 		return nil, err
 	}

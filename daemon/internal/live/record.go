@@ -24,6 +24,7 @@ type record struct {
 	Image     rpc.Digest           `json:"image,omitzero"`
 	Withheld  []string             `json:"withheld,omitzero"`
 	Isolation rpc.Isolation        `json:"isolation"`
+	Ports     []rpc.PublishedPort  `json:"ports,omitzero"`
 	// StopCause is empty while the sandbox runs, and stays so if its owner dies.
 	StopCause rpc.StopCause `json:"stop_cause,omitzero"`
 }
@@ -51,7 +52,7 @@ func milliseconds(n int64) time.Duration { return time.Duration(n) * time.Millis
 func (r *record) describe(id rpc.SandboxID, running bool) *rpc.SandboxInfo {
 	info := &rpc.SandboxInfo{
 		ID: id, State: rpc.SandboxRunning, CreatedAt: r.CreatedAt, ExpiresAt: r.ExpiresAt, SandboxSettings: r.Settings,
-		Image: r.Image, Withheld: r.Withheld, Isolation: r.Isolation,
+		Image: r.Image, Withheld: r.Withheld, Isolation: r.Isolation, Ports: r.Ports,
 	}
 	if !running {
 		info.State, info.StopCause = rpc.SandboxStopped, r.stopCause()

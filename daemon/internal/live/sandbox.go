@@ -31,6 +31,8 @@ type Sandbox struct {
 	end   context.CancelCauseFunc
 	// turn holds a token while the sandbox is being started, stopped, updated or deleted. Those can take long.
 	turn chan struct{}
+	// listeners are the published ports. Only the holder of the turn uses the map.
+	listeners map[int]*listener
 
 	// The mutex guards the other fields. Only the holder of the turn changes the record, the secrets and the machine.
 	mu      sync.Mutex
@@ -46,7 +48,7 @@ type Sandbox struct {
 }
 
 func (s *Service) newSandbox(owner store.Caller, dir store.SandboxDir, lock *atomicfs.LockedFile) *Sandbox {
-	b := &Sandbox{ID: dir.ID(), service: s, owner: owner, dir: dir, lock: lock, turn: make(chan struct{}, 1)}
+	b := &Sandbox{ID: dir.ID(), service: s, owner: owner, dir: dir, lock: lock, turn: make(chan struct{}, 1), listeners: map[int]*listener{}}
 	b.owned, b.end = context.WithCancelCause(context.Background())
 	b.idle, b.expiry = stoppedTimer(b.stopIfIdle), stoppedTimer(b.deleteIfExpired)
 	return b
@@ -336,6 +338,7 @@ func (b *Sandbox) delete() error {
 // letGo ends this process's ownership of a sandbox that has ended, and does not run.
 func (b *Sandbox) letGo() {
 	b.detach()
+	b.closePorts()
 	b.service.forget(b)
 	b.lock.Unlock()
 	b.lock = nil

@@ -6,6 +6,7 @@
 //	owner.go      the sandboxes on disk, and which process has each
 //	sandbox.go    the life of one sandbox: start, use, stop and delete
 //	machine.go    a sandbox while it runs, and how its files stay safe
+//	ports.go      sandbox.publish, with listener.go for each port and dial.go for each connection
 //
 // A sandbox is a directory in the store. The process that has that locked is its owner: it alone runs
 // the sandbox, and keeps its timers. A daemon owns all, and another runner those that it has used.
@@ -18,6 +19,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/audit"
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/auth/budget"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
@@ -40,8 +42,11 @@ type Options struct {
 	Workspaces *workspace.Service
 	Keys       *auth.Keys
 	Budget     *budget.Ledger
-	Metrics    *metrics.Metrics
-	Log        *slog.Logger
+	// Allowance bounds each caller's published ports and the connections to them.
+	Allowance *auth.Allowance
+	Audit     *audit.Service
+	Metrics   *metrics.Metrics
+	Log       *slog.Logger
 }
 
 // A Service answers the sandbox methods. Each acts on the caller's own sandboxes.

@@ -7,6 +7,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/egress"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -25,6 +26,15 @@ type Settings struct {
 	Live      *guestproto.Live
 }
 
+// RequireLoopback returns an error for a sandbox that has no loopback of its own, which both its network and its ports need.
+func RequireLoopback(i rpc.Isolation) error {
+	if i.Network != isolation(helperproto.Features{Reduced: true}).Network {
+		return nil
+	}
+	return fault.New(rpc.CodeBackendUnavailable, "use a host with user namespaces or the package, or do without a network, ports or an agent",
+		"under reduced isolation a job has no loopback of its own, and so no network and no ports")
+}
+
 // Configure calls SetUp, with a proxy for the network.
 func (s *Sandbox) Configure(ctx context.Context, settings Settings) error {
 	n, reduced := settings.Network, s.Features().Reduced
@@ -35,9 +45,8 @@ func (s *Sandbox) Configure(ctx context.Context, settings Settings) error {
 	if n == nil {
 		return s.SetUp(ctx, setup, nil)
 	}
-	if reduced {
-		return fault.New(rpc.CodeBackendUnavailable, `use a host with user namespaces or the package, or do without a network or an agent`,
-			"under reduced isolation a job has no loopback of its own, and so no network")
+	if err := RequireLoopback(s.Isolation()); err != nil {
+		return err
 	}
 	proxy, err := egress.New(n.Rules, egress.Host())
 	if err != nil {

@@ -80,6 +80,9 @@ func (n *Network) divert() error {
 		case !supported:
 			continue
 		}
+		if err := reflectMarks(family); err != nil {
+			return err
+		}
 		t, err := openTap(family)
 		if err != nil {
 			return err

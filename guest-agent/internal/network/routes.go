@@ -114,6 +114,13 @@ func tune(host hostPorts) error {
 	return nil
 }
 
+// reflectMarks puts our mark on the reset that refuses a connection of the agent's own.
+// Without it that reset would be reported as a refusal of the job's, or for a port of the host's be dropped.
+func reflectMarks(family int) error {
+	version := map[int]string{unix.AF_INET: "ipv4", unix.AF_INET6: "ipv6"}[family]
+	return os.WriteFile("/proc/sys/net/"+version+"/fwmark_reflect", []byte("1"), 0)
+}
+
 // loopbackIndex is the number of the interface lo in every network namespace.
 const loopbackIndex = 1
 

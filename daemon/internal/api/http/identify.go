@@ -21,6 +21,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/internal/sys/tcpsock"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -117,7 +118,7 @@ type connKey struct{}
 // requireOwnUser refuses other users, and what a web page in our own user's browser could send.
 func requireOwnUser(r *http.Request) error {
 	conn, _ := r.Context().Value(connKey{}).(net.Conn)
-	uid, err := peerUID(conn)
+	uid, err := tcpsock.PeerUID(conn)
 	if err == nil && uid != os.Geteuid() {
 		err = fmt.Errorf("uid %d is not the server's", uid)
 	}

@@ -21,6 +21,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/internal/sys/tcpsock"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -74,9 +75,7 @@ func Open(ctx context.Context, e *api.Server, address string) (*Server, error) {
 	if !t.local && s.certificate == nil {
 		e.Log.Warn("keys cross the network as plain text: set http.tls_cert and http.tls_key")
 	}
-	var listen net.ListenConfig
-	listen.SetMultipathTCP(false) // sock_diag reports multipath sockets differently.
-	listener, err := listen.Listen(ctx, "tcp", net.JoinHostPort(host, port))
+	listener, err := tcpsock.Listen(ctx, net.JoinHostPort(host, port))
 	if err != nil {
 		return nil, err
 	}

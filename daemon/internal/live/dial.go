@@ -1,0 +1,98 @@
+package live
+
+import (
+	"context"
+	"errors"
+	"math"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
+	"github.com/agent-runner/agent-runner/internal/proto/mux"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// maxConnections is how many connections to its ports a sandbox has at once. With two streams
+// for each of sandbox.MaxLiveProcesses, that leaves a quarter of the guest's streams to other calls.
+const maxConnections = mux.MaxOpened / 4
+
+// ErrUnreachable is in the error for a port at which no server answers.
+var ErrUnreachable = errors.New("no server answers")
+
+// CheckPort returns an error unless a sandbox could have a server at the port.
+func (b *Sandbox) CheckPort(port int) error {
+	if port < 1 || port > math.MaxUint16 {
+		return fault.Invalid("port", "must be from 1 to %d, not %d", math.MaxUint16, port)
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return sandbox.RequireLoopback(b.record.Isolation)
+}
+
+// A Conn is a connection to a port of a sandbox. It has no deadlines. The sandbox is not idle until Close.
+type Conn struct {
+	*mux.Stream
+	// running ends when the sandbox stops.
+	running context.Context //nolint:containedctx // It is the machine's life.
+	port    int
+	release func()
+}
+
+// Dial connects to a port of the sandbox's loopback. It does not start a sandbox that is stopped, which would have no server.
+func (b *Sandbox) Dial(ctx context.Context, port int) (*Conn, error) {
+	if err := b.CheckPort(port); err != nil {
+		return nil, err
+	}
+	m := b.running()
+	if m == nil {
+		return nil, unreachable("run its server again, which starts it", "the sandbox %s is stopped", b.ID)
+	}
+	if !m.connections.TryAcquire(1) {
+		return nil, fault.New(rpc.CodeQueueFull, "close some", "the ports of the sandbox %s have %d connections", b.ID, maxConnections)
+	}
+	use := b.use(m)
+	release := sync.OnceFunc(func() {
+		use.Release()
+		m.connections.Release(1)
+	})
+	stream, err := m.Dial(ctx, port)
+	if err == nil {
+		return &Conn{stream, m.Context(), port, release}, nil
+	}
+	release()
+	if errors.Is(err, unix.ECONNREFUSED) {
+		return nil, unreachable("start the server, on 127.0.0.1, ::1 or all addresses", "nothing in the sandbox %s listens on port %d", b.ID, port)
+	}
+	return nil, unreachable("", "cannot connect to port %d of the sandbox %s: %v", port, b.ID, err)
+}
+
+func unreachable(hint, format string, args ...any) error {
+	return errors.Join(fault.New(rpc.CodeConflict, hint, format, args...), ErrUnreachable)
+}
+
+// Close may be called more than once. It never fails.
+func (c *Conn) Close() error {
+	c.Stream.Close()
+	c.release()
+	return nil
+}
+
+// LocalAddr implements net.Conn. The guest agent chooses the port, and does not tell it.
+func (*Conn) LocalAddr() net.Addr { return &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)} }
+
+// RemoteAddr implements net.Conn.
+func (c *Conn) RemoteAddr() net.Addr { return &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: c.port} }
+
+// SetDeadline implements net.Conn, and always fails.
+func (*Conn) SetDeadline(time.Time) error { return os.ErrNoDeadline }
+
+// SetReadDeadline implements net.Conn, and always fails.
+func (*Conn) SetReadDeadline(time.Time) error { return os.ErrNoDeadline }
+
+// SetWriteDeadline implements net.Conn, and always fails.
+func (*Conn) SetWriteDeadline(time.Time) error { return os.ErrNoDeadline }
