@@ -69,10 +69,11 @@ func (s *services) setConfig(c *config.Config) {
 	s.store.SyncAlways(c.Store.Sync == config.SyncAlways)
 }
 
-// reconfigure applies a configuration to new jobs, and to queued ones as they start.
+// reconfigure applies a configuration to new jobs, to queued ones as they start, and to the networks of live sandboxes.
 func (s *services) reconfigure(c *config.Config) {
 	s.setConfig(c)
 	s.Jobs.Reconfigure()
+	s.Live.Reconfigure()
 	s.Schedules.Reconfigure()
 	s.Sandboxes.Reconfigure()
 	s.janitor.Wake()

@@ -29,7 +29,8 @@ type agent struct {
 	workspace *workspace
 	processes *table
 	isSetUp   bool
-	network   *network.Network // nil if the sandbox has none
+	network   *network.Network // nil while the sandbox has none
+	kept      keptFiles
 }
 
 func failure(cause guestproto.Cause, err error) error {
@@ -132,6 +133,8 @@ func (a *agent) handle(r *request) error {
 		return withMessage(r, a.workspace.copyOut)
 	case guestproto.RequestDial:
 		return withMessage(r, a.dial)
+	case guestproto.RequestRoute:
+		return withMessage(r, a.route)
 	}
 	return r.Unexpected()
 }
@@ -160,7 +163,9 @@ func (a *agent) setUp(s *mux.Stream, setup guestproto.Setup) (err error) {
 			return err
 		}
 	}
-	if err := a.offerGitConfig(setup.GitConfig); err != nil {
+	a.kept = network.Trust(setup.Network.Authority, a.jail.Env)
+	a.offerGitConfig(setup.GitConfig)
+	if err := a.kept.write(); err != nil {
 		return failure(guestproto.CauseFiles, err)
 	}
 	if setup.Live != nil {
@@ -170,7 +175,7 @@ func (a *agent) setUp(s *mux.Stream, setup guestproto.Setup) (err error) {
 		}
 	}
 	if setup.Network.On {
-		if a.network, err = network.Open(a.mux, &setup.Network, a.jail.Env); err != nil {
+		if a.network, err = network.Open(a.mux, &setup.Network); err != nil {
 			return failure(guestproto.CauseNetwork, err)
 		}
 	}
@@ -183,21 +188,38 @@ func (a *agent) setUp(s *mux.Stream, setup guestproto.Setup) (err error) {
 	return s.Answer(nil)
 }
 
-// offerGitConfig writes git's system configuration. No process has run yet, so /tmp is as it was made.
-func (a *agent) offerGitConfig(text string) error {
+// route opens the way out of a sandbox that is running, or changes its ports of the host. The agent goes on after a failure.
+func (a *agent) route(s *mux.Stream, wanted guestproto.Network) (err error) {
+	defer s.Close()
+	if a.network == nil {
+		a.network, err = network.Open(a.mux, &wanted)
+	} else {
+		err = a.network.SetHostPorts(wanted.HostPorts)
+	}
+	var why []byte
+	if err != nil {
+		why = []byte(err.Error())
+	}
+	_ = s.Answer(why) // If the daemon is gone, serve notices.
+	return nil
+}
+
+// offerGitConfig adds git's system configuration to the files that are kept.
+func (a *agent) offerGitConfig(text string) {
 	if text == "" {
-		return nil
+		return
 	}
 	env := a.jail.Env
 	path := filepath.Join(env["TMPDIR"], ".agent-runner-gitconfig")
 	env["GIT_CONFIG_SYSTEM"] = path
 	delete(env, "GIT_CONFIG_NOSYSTEM")
-	return os.WriteFile(path, []byte(text), 0o444)
+	a.kept[path] = []byte(text)
 }
 
 // start starts a process, and answers with Started or with the Failure. The agent goes on after either.
 func (a *agent) start(s *mux.Stream, start guestproto.Start) error {
 	conn := wire.NewConn(s)
+	_ = a.kept.write() // A full disk must not keep a command from tidying it.
 	p, err := a.processes.start(&start)
 	if refusal, ok := errors.AsType[*guestproto.Failure](err); ok {
 		_ = conn.Queue(guestproto.TypeFailure, wire.Encode(refusal)) // If the daemon is gone, serve notices.
@@ -208,8 +230,9 @@ func (a *agent) start(s *mux.Stream, start guestproto.Start) error {
 		return err
 	}
 	go p.obey(conn)
+	net := a.network
 	go func() {
-		p.supervise(conn, a.network)
+		p.supervise(conn, net)
 		if start.Scan != nil {
 			a.workspace.scan(conn, start.Scan)
 		}

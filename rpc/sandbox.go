@@ -50,6 +50,8 @@ type SandboxUpdateParams struct {
 	Metadata   map[string]string `json:"metadata,omitzero"`
 	IdleMS     *int64            `json:"idle_ms,omitzero"`
 	LifetimeMS *int64            `json:"lifetime_ms,omitzero"`
+	// Policy takes effect at once. Connections that it does not allow are cut.
+	Policy *NetworkPolicy `json:"policy,omitzero"`
 	// Secrets can be replaced only while the sandbox is stopped.
 	Secrets []Secret `json:"secrets,omitzero"`
 }

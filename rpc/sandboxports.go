@@ -2,6 +2,13 @@ package rpc
 
 import "context"
 
+// A NetworkPolicy is the part of a [Policy] that can change while a sandbox runs. Its two fields are replaced together.
+// With neither, the sandbox has its workspace's policy, or no network.
+type NetworkPolicy struct {
+	Network      Network  `json:"network,omitzero"`
+	AllowedHosts []string `json:"allowed_hosts,omitzero"`
+}
+
 // PortParams are the parameters of sandbox.publish and sandbox.unpublish.
 type PortParams struct {
 	ID SandboxID `json:"id"`

@@ -24,7 +24,7 @@ func (s *Server) workspaceMethods() []Method {
 		{"workspace.create", "Make a persistent workspace: an empty one, or a copy of a directory.",
 			owners, logCalls, returns(w.Create, aSource)},
 		{"workspace.update", "Replace those of a workspace's settings that are given.",
-			owners, logCalls, returns(w.Update, aSource)},
+			owners, logCalls, returns(s.updateWorkspace, aSource)},
 		{"workspace.info", "Describe a workspace: its settings, size and checkpoints.",
 			inWorkspace, logRefusals, returns(w.Info, anID)},
 		{"workspace.list", "List workspaces, by id.",
@@ -104,4 +104,10 @@ func (s *Server) deleteWorkspace(ctx context.Context, caller auth.Caller, p *rpc
 		return err
 	}
 	return s.Jobs.EndRevoked(ctx, caller.Name)
+}
+
+// updateWorkspace also updates the sandboxes that inherit the workspace's network. Even a call that fails may have changed that.
+func (s *Server) updateWorkspace(ctx context.Context, caller auth.Caller, p *rpc.WorkspaceParams) (*rpc.WorkspaceInfo, error) {
+	defer s.Live.FollowWorkspace(caller, p.ID)
+	return s.Workspaces.Update(ctx, caller, p)
 }

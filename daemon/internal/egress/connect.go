@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -13,39 +14,47 @@ import (
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 )
 
-// admit judges a connection and records it in the report. The route is nil if the connection cannot be made.
-func (p *Proxy) admit(to netip.AddrPort) (*route, *counters) {
+// admit judges a connection. If that cannot be made, admit records why in the report, and returns nil.
+func (p *Proxy) admit(to netip.AddrPort) *route {
 	e, n := p.endpointOf(to)
 	r, err := p.routeTo(e, n)
 	if d, denied := errors.AsType[*denial](err); denied {
 		p.stats.deny(e, *d)
-		return nil, nil
+	} else if err != nil {
+		p.stats.allowFailed(e, publicMessage(err))
 	}
-	counters := p.stats.allow(e)
-	if err != nil {
-		counters.fail(publicMessage(err))
-		return nil, nil
-	}
-	return r, counters
+	return r
 }
 
 // connect serves one of the job's connections until it ends.
 func (p *Proxy) connect(s *mux.Stream, to netip.AddrPort) {
-	r, counters := p.admit(to)
+	r := p.admit(to)
 	if r == nil {
 		refuse(s)
 		return
 	}
-	server, err := p.dialFor(s, r)
+	counters := p.stats.allow(r.Endpoint)
+	defer counters.close()
+	ctx, done := p.use(r)
+	defer done()
+	server, err := p.dialFor(ctx, s, r)
 	if err != nil {
-		counters.fail(publicMessage(err))
+		counters.fail(publicMessage(cmp.Or(withdrawal(ctx), err)))
 		refuse(s)
 		return
 	}
-	// Reset the connection, so that the server does not take a truncated stream for a complete one.
-	inTime := context.AfterFunc(p.ctx, counted{server, counters}.Abort)
+	dialled := counted{server, counters}
+	inTime := context.AfterFunc(ctx, func() {
+		dialled.Abort() // The server must not take a truncated stream for a complete one.
+		if withdrawal(ctx) != nil {
+			s.Close()
+		}
+	})
 	defer func() {
-		if !inTime() || s.WasCut() {
+		switch late := !inTime(); {
+		case withdrawal(ctx) != nil:
+			counters.fail(errWithdrawn.Error())
+		case late || s.WasCut():
 			counters.fail("the job ended before the server had taken all that it had written")
 		}
 	}()
@@ -53,7 +62,7 @@ func (p *Proxy) connect(s *mux.Stream, to netip.AddrPort) {
 	if secrets := p.secretsFor(r.Endpoint); len(secrets) > 0 {
 		var isTLS bool
 		if server, isTLS = sniff(s, server); isTLS {
-			(&injector{Proxy: p, route: r, secrets: secrets, counters: counters}).serve(s, server)
+			(&injector{Proxy: p, route: r, secrets: secrets, counters: counters}).serve(ctx, s, server)
 			return
 		}
 	}
@@ -64,9 +73,9 @@ func (p *Proxy) connect(s *mux.Stream, to netip.AddrPort) {
 	}
 }
 
-// dialFor dials a route for a stream, and gives up when the stream or the job ends.
-func (p *Proxy) dialFor(s *mux.Stream, r *route) (net.Conn, error) {
-	ctx, cancel := context.WithCancel(p.ctx)
+// dialFor dials a route for a stream, and gives up when the stream or ctx ends.
+func (p *Proxy) dialFor(ctx context.Context, s *mux.Stream, r *route) (net.Conn, error) {
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	go func() {
 		select {

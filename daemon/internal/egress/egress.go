@@ -14,6 +14,7 @@ import (
 	"net/url"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/crypto/ssh"
@@ -22,7 +23,6 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/egress/hosts"
 	"github.com/agent-runner/agent-runner/daemon/internal/egress/secret"
-	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/mux"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
@@ -67,11 +67,32 @@ func ownAddresses() (own []netip.Addr, _ error) {
 	return own, err
 }
 
+// ownAddressesFor is how long the host's own addresses are cached. A host gains addresses while a sandbox runs.
+const ownAddressesFor = time.Second
+
+type ownCache struct {
+	mu     sync.Mutex
+	readAt time.Time
+	addrs  []netip.Addr
+}
+
+func (c *ownCache) get(read func() ([]netip.Addr, error)) ([]netip.Addr, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if time.Since(c.readAt) >= ownAddressesFor {
+		addrs, err := read()
+		if err != nil {
+			return nil, err
+		}
+		c.addrs, c.readAt = addrs, time.Now()
+	}
+	return c.addrs, nil
+}
+
 // Rules say what one job may reach.
 type Rules struct {
-	// Allowed is the request's list, which lies within the operator's Ceiling.
-	Allowed, Ceiling hosts.List
-	Secrets          secret.Set
+	Access
+	Secrets secret.Set
 	// SSHKey, if not nil, is the key that the job's SSH agent signs with.
 	SSHKey ssh.Signer
 	// Runner, if not nil, serves the API to the job on a connection, and closes the connection.
@@ -81,13 +102,18 @@ type Rules struct {
 // flushTimeout bounds how long the proxy keeps sending what a job wrote just before it ended.
 const flushTimeout = 2 * time.Second
 
-// A Proxy serves the connections of one job.
+// A Proxy serves the connections of one sandbox.
 type Proxy struct {
-	Rules
+	access    atomic.Pointer[Access]
+	secrets   secret.Set
+	sshKey    ssh.Signer
+	runner    func(net.Conn)
 	outside   Outside
-	own       func() ([]netip.Addr, error)
+	own       ownCache
 	names     names
+	inUse     routesInUse
 	stats     connStats
+	total     *Tally
 	authority *authority // nil if no secret has hosts
 
 	ctx     context.Context //nolint:containedctx // it ends with Close
@@ -98,8 +124,11 @@ type Proxy struct {
 
 // New returns a Proxy, which must be closed.
 func New(rules Rules, outside Outside) (_ *Proxy, err error) {
-	p := &Proxy{Rules: rules, outside: outside, own: sync.OnceValues(outside.Own), slots: semaphore.NewWeighted(2 * guestproto.MaxConnections)}
-	p.names.byHost = map[hosts.Host]*name{}
+	p := &Proxy{secrets: rules.Secrets, sshKey: rules.SSHKey, runner: rules.Runner, outside: outside, slots: semaphore.NewWeighted(2 * guestproto.MaxConnections)}
+	p.access.Store(&rules.Access)
+	p.names.byHost, p.inUse.cuts = map[hosts.Host]*name{}, map[*route]context.CancelCauseFunc{}
+	p.stats.tallies, p.stats.open = map[*Tally]bool{}, map[*counters]bool{}
+	p.total = p.Tally()
 	if slices.ContainsFunc(rules.Secrets, func(s rpc.Secret) bool { return len(s.Hosts) > 0 }) {
 		if p.authority, err = newAuthority(); err != nil {
 			return nil, err
@@ -133,17 +162,17 @@ func (p *Proxy) Serve(s *mux.Stream, request []byte) {
 		case call.Purpose == guestproto.PurposeConnect && isEndpoint:
 			p.connect(s, to)
 		case call.Purpose == guestproto.PurposeRefused && isEndpoint:
-			if r, counters := p.admit(to); r != nil {
-				counters.fail(guestproto.ErrTooManyConnections.Error())
+			if r := p.admit(to); r != nil {
+				p.stats.allowFailed(r.Endpoint, guestproto.ErrTooManyConnections.Error())
 			}
 			answer(s, guestproto.Reply{})
 		case call.Purpose == guestproto.PurposeLookup:
 			answer(s, guestproto.Reply{Response: string(p.lookUp([]byte(call.Query)))})
-		case call.Purpose == guestproto.PurposeSSHAgent && p.SSHKey != nil:
+		case call.Purpose == guestproto.PurposeSSHAgent && p.sshKey != nil:
 			answer(s, guestproto.Reply{})
-			serveSSHAgent(s, p.SSHKey)
-		case call.Purpose == guestproto.PurposeRunner && p.Runner != nil:
-			serveRunner(s, p.Runner)
+			serveSSHAgent(s, p.sshKey)
+		case call.Purpose == guestproto.PurposeRunner && p.runner != nil:
+			serveRunner(s, p.runner)
 		case call.Purpose == guestproto.PurposeOwnPort:
 			p.stats.forgetLoopback(uint16(call.Port))
 			answer(s, guestproto.Reply{})
@@ -170,14 +199,5 @@ func (p *Proxy) Close() {
 	p.serving.Wait()
 }
 
-// Report lists the connections that the job has made and been refused so far.
-func (p *Proxy) Report() rpc.NetworkReport {
-	report := p.stats.report(p.names.deniedLookups(), p.hintFor)
-	for _, list := range [][]rpc.Connections{report.Allowed, report.Denied} {
-		for i := range list {
-			c := &list[i]
-			c.Host, c.Error, c.Hint = p.Secrets.Mask(c.Host), fault.Clip(p.Secrets.Mask(c.Error)), p.Secrets.Mask(c.Hint)
-		}
-	}
-	return report
-}
+// Report lists all connections that the sandbox has made and been refused so far.
+func (p *Proxy) Report() rpc.NetworkReport { return p.total.Report() }

@@ -39,7 +39,7 @@ var bounds = &http.HTTP2Config{MaxConcurrentStreams: maxRequests, MaxReceiveBuff
 
 // secretsFor returns the secrets that may be sent to an endpoint.
 func (p *Proxy) secretsFor(e hosts.Endpoint) (set secret.Set) {
-	for _, s := range p.Secrets {
+	for _, s := range p.secrets {
 		list := hosts.ParseList(s.Hosts)
 		if slices.ContainsFunc(e.Host.Aliases(), func(h hosts.Host) bool { return list.Allows(hosts.Endpoint{Host: h, Port: e.Port}) }) {
 			set = append(set, s)
@@ -59,14 +59,14 @@ type injector struct {
 var quiet = log.New(io.Discard, "", 0) // Package http would log what the job sends.
 
 // serve takes over the job's stream and the connection that has been made to the server.
-func (in *injector) serve(s *mux.Stream, server net.Conn) {
+func (in *injector) serve(ctx context.Context, s *mux.Stream, server net.Conn) {
 	defer server.Close()
 	dialled := make(chan net.Conn, 1)
 	dialled <- server
 	transport := byVersion{in.transport(dialled, false), in.transport(dialled, true)}
 	defer transport.one.CloseIdleConnections()
 	defer transport.two.CloseIdleConnections()
-	ctx, cancel := context.WithCancel(in.ctx)
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	front := &http.Server{ //nolint:gosec // no timeouts: the job's own ends it
 		Handler: in.handler(transport), BaseContext: func(net.Listener) context.Context { return ctx },
@@ -138,7 +138,7 @@ func (in *injector) handler(transport http.RoundTripper) http.Handler {
 			if r.Context().Err() == nil {
 				in.counters.fail(publicMessage(err))
 			}
-			http.Error(w, "agent-runner: "+in.Secrets.Mask(publicMessage(err)), http.StatusBadGateway)
+			http.Error(w, "agent-runner: "+in.Proxy.secrets.Mask(publicMessage(err)), http.StatusBadGateway)
 		},
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -220,10 +220,13 @@ type authority struct {
 	pem          string
 }
 
-// template returns a certificate template that outlasts any job, even by a clock that is a little off.
-func template(name string) *x509.Certificate {
+// The authority outlasts any sandbox, since a running program never reads it again. Each connection gets a new leaf.
+const authorityYears, leafYears = 20, 1
+
+// template returns a certificate template that is valid even by a clock that is a little off.
+func template(name string, years int) *x509.Certificate {
 	now := time.Now()
-	return &x509.Certificate{Subject: pkix.Name{CommonName: name}, NotBefore: now.AddDate(0, 0, -1), NotAfter: now.AddDate(1, 0, 0), BasicConstraintsValid: true}
+	return &x509.Certificate{Subject: pkix.Name{CommonName: name}, NotBefore: now.AddDate(0, 0, -1), NotAfter: now.AddDate(years, 0, 0), BasicConstraintsValid: true}
 }
 
 func newAuthority() (*authority, error) {
@@ -232,7 +235,7 @@ func newAuthority() (*authority, error) {
 	if err := errors.Join(errKey, errLeaf); err != nil {
 		return nil, err
 	}
-	own := template("agent-runner, for one job")
+	own := template("agent-runner, for one job", authorityYears)
 	own.IsCA, own.MaxPathLenZero, own.KeyUsage = true, true, x509.KeyUsageCertSign
 	der, err := x509.CreateCertificate(rand.Reader, own, own, key.Public(), key)
 	if err != nil {
@@ -245,7 +248,7 @@ func newAuthority() (*authority, error) {
 // certificateFor returns a GetCertificate function for the host that the job connected to, whatever the SNI says.
 func (a *authority) certificateFor(host hosts.Host) func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
 	return func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
-		leaf := template("agent-runner")
+		leaf := template("agent-runner", leafYears)
 		leaf.KeyUsage, leaf.ExtKeyUsage = x509.KeyUsageDigitalSignature, []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth}
 		for _, alias := range host.Aliases() {
 			if addr, isAddr := alias.Addr(); isAddr {

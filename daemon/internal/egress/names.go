@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"container/list"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -27,19 +28,19 @@ const (
 // fakeAddrs is the range of the fake addresses. It is reserved for benchmarks, and routed nowhere.
 var fakeAddrs = netip.MustParsePrefix("198.18.0.0/16")
 
-// names is the table of the names that a job has looked up.
+// names is the table of the names that a sandbox has looked up. Once it is full, a new name takes
+// the address of the one that has gone unused for longest.
 type names struct {
 	mu     sync.Mutex
 	byHost map[hosts.Host]*name
-	all    []*name // all[i] has the address i+1 of fakeAddrs
+	all    []*name   // all[i] has the address i+1 of fakeAddrs
+	byUse  list.List // the indexes of all, from the least recently used
 }
 
 type name struct {
 	host     hosts.Host
 	fakeAddr netip.Addr
-	// names.mu guards refusals and connected.
-	refusals  int64 // the lookups of a name that is not allowed
-	connected bool
+	use      *list.Element
 
 	resolving  sync.Mutex
 	resolvedAt time.Time
@@ -47,24 +48,29 @@ type name struct {
 	err        error
 }
 
-// enter returns the entry for host, and adds it if necessary. It returns nil if the table is full.
-func (t *names) enter(host hosts.Host, refused bool) *name {
+// enter returns the entry for host, and adds it if necessary.
+func (t *names) enter(host hosts.Host) *name {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	n := t.byHost[host]
-	if n == nil && len(t.all) < maxNames {
-		fakeAddr := fakeAddrs.Addr().As4()
-		binary.BigEndian.PutUint16(fakeAddr[2:], uint16(len(t.all)+1))
-		n = &name{host: host, fakeAddr: netip.AddrFrom4(fakeAddr)}
-		t.byHost[host], t.all = n, append(t.all, n)
+	if n := t.byHost[host]; n != nil {
+		t.byUse.MoveToBack(n.use)
+		return n
 	}
-	if n != nil && refused {
-		n.refusals++
+	i := len(t.all)
+	if i < maxNames {
+		t.all = append(t.all, nil)
+	} else {
+		i, _ = t.byUse.Remove(t.byUse.Front()).(int)
+		delete(t.byHost, t.all[i].host)
 	}
+	fakeAddr := fakeAddrs.Addr().As4()
+	binary.BigEndian.PutUint16(fakeAddr[2:], uint16(i+1))
+	n := &name{host: host, fakeAddr: netip.AddrFrom4(fakeAddr), use: t.byUse.PushBack(i)}
+	t.byHost[host], t.all[i] = n, n
 	return n
 }
 
-// behind returns the name whose fake address is addr, or nil, and notes that the job has connected to it.
+// behind returns the name whose fake address is addr, or nil.
 func (t *names) behind(addr netip.Addr) *name {
 	if !fakeAddrs.Contains(addr) {
 		return nil
@@ -75,21 +81,8 @@ func (t *names) behind(addr netip.Addr) *name {
 	if i < 0 || i >= len(t.all) {
 		return nil
 	}
-	t.all[i].connected = true
+	t.byUse.MoveToBack(t.all[i].use)
 	return t.all[i]
-}
-
-// deniedLookups counts the lookups of names that are not allowed, and that the job never tried to connect to.
-func (t *names) deniedLookups() map[hosts.Host]int64 {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	counts := map[hosts.Host]int64{}
-	for _, n := range t.all {
-		if n.refusals > 0 && !n.connected && len(counts) <= maxEntries {
-			counts[n.host] = n.refusals
-		}
-	}
-	return counts
 }
 
 // resolve returns the real addresses of an allowed name, IPv4 first.
@@ -153,20 +146,20 @@ func (p *Proxy) fakeAddrFor(q dnsmessage.Question) (netip.Addr, dnsmessage.RCode
 	case host == hosts.Localhost, strings.HasSuffix(string(host), ".localhost"):
 		return loopback[0], dnsmessage.RCodeSuccess
 	}
-	allowed := p.Allowed.AllowsHost(host)
-	n := p.names.enter(host, !allowed)
-	if n == nil {
-		return netip.Addr{}, dnsmessage.RCodeServerFailure
+	n := p.names.enter(host)
+	if !p.Access().Allowed.AllowsHost(host) {
+		p.stats.denyLookup(host)
+		return n.fakeAddr, dnsmessage.RCodeSuccess
 	}
 	// Any error recurs when the job connects.
-	if upstream, _ := p.upstreamFor(hosts.Endpoint{Host: host, Port: 443}); !allowed || upstream != nil {
+	if upstream, _ := p.upstreamFor(hosts.Endpoint{Host: host, Port: 443}); upstream != nil {
 		return n.fakeAddr, dnsmessage.RCodeSuccess
 	}
 	_, err := p.resolve(n, resolveTimeout)
 	if err == nil {
 		return n.fakeAddr, dnsmessage.RCodeSuccess
 	}
-	p.stats.allow(hosts.Endpoint{Host: host}).fail(publicMessage(err))
+	p.stats.allowFailed(hosts.Endpoint{Host: host}, publicMessage(err))
 	if dns, ok := errors.AsType[*net.DNSError](err); ok && dns.IsNotFound {
 		return netip.Addr{}, dnsmessage.RCodeNameError
 	}

@@ -26,6 +26,8 @@ type route struct {
 	hosts.Endpoint
 	upstream *url.URL
 	addrs    []netip.Addr
+	// private has those of addrs that may be reached only because the lists name them.
+	private []netip.Addr
 }
 
 // A denial is the reason why an endpoint may not be reached.
@@ -49,23 +51,12 @@ func (p *Proxy) endpointOf(to netip.AddrPort) (hosts.Endpoint, *name) {
 	if aliases := e.Host.Aliases(); len(aliases) > 1 {
 		// Whichever loopback address a program tries for "localhost", it reaches the one that the request names.
 		for _, alias := range slices.Concat([]hosts.Host{hosts.Localhost}, aliases) {
-			if named := (hosts.Endpoint{Host: alias, Port: e.Port}); p.Allowed.Names(named) {
+			if named := (hosts.Endpoint{Host: alias, Port: e.Port}); p.Access().Allowed.Names(named) {
 				return named, nil
 			}
 		}
 	}
 	return e, nil
-}
-
-// HostPorts returns the ports of the host's loopback that the request names, for guestproto.Network.
-func (p *Proxy) HostPorts() (ports []int) {
-	for _, allowed := range p.Allowed {
-		if addr, _ := allowed.Host.Addr(); addr.IsLoopback() || allowed.Host == hosts.Localhost {
-			ports = append(ports, int(allowed.Port))
-		}
-	}
-	slices.Sort(ports)
-	return slices.Compact(ports)
 }
 
 func (p *Proxy) upstreamFor(e hosts.Endpoint) (*url.URL, error) {
@@ -78,10 +69,11 @@ func (p *Proxy) upstreamFor(e hosts.Endpoint) (*url.URL, error) {
 
 // routeTo decides whether and how an endpoint may be reached. No other code decides that. Its error may be a *denial.
 func (p *Proxy) routeTo(e hosts.Endpoint, n *name) (*route, error) {
-	if !p.Allowed.Allows(e) {
+	access := p.Access()
+	if !access.Allowed.Allows(e) {
 		return nil, &denial{}
 	}
-	own, errOwn := p.own()
+	own, errOwn := p.own.get(p.outside.Own)
 	upstream, err := p.upstreamFor(e)
 	if err = errors.Join(err, errOwn); err != nil {
 		return nil, err
@@ -98,9 +90,12 @@ func (p *Proxy) routeTo(e hosts.Endpoint, n *name) (*route, error) {
 	}
 	r, refused := &route{Endpoint: e, upstream: upstream}, &denial{}
 	for _, addr := range addrs {
-		if hosts.IsPublic(addr) && !slices.Contains(own, addr) || p.isNamed(e, addr) {
+		switch {
+		case hosts.IsPublic(addr) && !slices.Contains(own, addr):
 			r.addrs = append(r.addrs, addr)
-		} else if !refused.private.IsValid() {
+		case access.isNamed(e, addr):
+			r.addrs, r.private = append(r.addrs, addr), append(r.private, addr)
+		case !refused.private.IsValid():
 			refused.private = addr
 		}
 	}
@@ -111,24 +106,16 @@ func (p *Proxy) routeTo(e hosts.Endpoint, n *name) (*route, error) {
 	return r, nil
 }
 
-// isNamed reports whether a non-public address may be reached. The operator must have named the address, and the
-// request must have named the address or the host. A wildcard is not enough, because anyone's name could resolve to the
-// address.
-func (p *Proxy) isNamed(e hosts.Endpoint, addr netip.Addr) bool {
-	literal := hosts.Endpoint{Host: hosts.Host(addr.String()), Port: e.Port}
-	return p.Ceiling.Names(literal) && (p.Allowed.Names(e) || p.Allowed.Names(literal))
-}
-
 // hintFor says what to allow so that a denied endpoint can be reached.
-func (p *Proxy) hintFor(e hosts.Endpoint, d denial) string {
+func (a *Access) hintFor(e hosts.Endpoint, d denial) string {
 	const request, operator = "policy.allowed_hosts", "the operator's [network] allowed_hosts"
 	literal := hosts.Endpoint{Host: hosts.Host(d.private.String()), Port: e.Port}
 	where := request
-	if !p.Ceiling.Covers(hosts.Pattern(e)) {
+	if !a.Ceiling.Covers(hosts.Pattern(e)) {
 		where += ", and to " + operator
 	}
 	switch addr, _ := e.Host.Addr(); {
-	case d.private.IsValid() && !p.Ceiling.Names(literal):
+	case d.private.IsValid() && !a.Ceiling.Names(literal):
 		return fmt.Sprintf("its address is private or the host's own: add %q to %s", literal, operator)
 	case d.private.IsValid():
 		return fmt.Sprintf("its address is private, which no wildcard allows: add %q to %s", e, request)

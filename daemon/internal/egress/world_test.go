@@ -82,6 +82,11 @@ func addrsOf(text string) (all []netip.Addr) {
 	return all
 }
 
+// access parses lists whose entries are separated by spaces.
+func access(allowed, ceiling string) Access {
+	return Access{Allowed: hosts.ParseList(strings.Fields(allowed)), Ceiling: hosts.ParseList(strings.Fields(ceiling))}
+}
+
 func (w *world) start(t *testing.T) *world {
 	t.Helper()
 	w.t = t
@@ -89,7 +94,7 @@ func (w *world) start(t *testing.T) *world {
 		w.server = listen(t, greet)
 	}
 	var err error
-	w.proxy, err = New(Rules{Allowed: hosts.ParseList(strings.Fields(w.allowed)), Ceiling: hosts.ParseList(strings.Fields(w.ceiling)), Secrets: w.secrets}, Outside{
+	w.proxy, err = New(Rules{Access: access(w.allowed, w.ceiling), Secrets: w.secrets}, Outside{
 		Resolve: w.resolve, Dial: w.dial, Own: func() ([]netip.Addr, error) { return addrsOf(w.own), nil },
 		Upstream: func(u *url.URL) (*url.URL, error) { return w.upstream.ProxyFunc()(u) }, Roots: w.roots,
 	})

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
+	"github.com/agent-runner/agent-runner/daemon/internal/egress"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
@@ -42,6 +43,16 @@ func (s *Service) RunInSandbox(ctx context.Context, caller auth.Caller, c *live.
 type inSandbox struct {
 	job *job
 	use *live.Use
+	// traffic counts the connections of the whole sandbox while the command runs.
+	traffic *egress.Tally
+}
+
+// networkReport returns the connections so far of a job that is running.
+func (j *job) networkReport() rpc.NetworkReport {
+	if p, ok := j.place.(*inSandbox); ok {
+		return p.traffic.Report()
+	}
+	return j.sandbox.NetworkReport()
 }
 
 func (*inSandbox) reserve(context.Context, auth.Caller) error { return nil }
@@ -57,7 +68,7 @@ func (p *inSandbox) open() (_ *sandbox.Sandbox, _ *failure) {
 		}
 		return nil, cmp.Or(stoppedWithSandbox(err), setupFailed(fault.From(err, rpc.CodeSnapshotFailed, "")))
 	}
-	p.use, j.state.Notice = use, use.TakeNotice()
+	p.use, p.traffic, j.state.Notice = use, use.TallyNetwork(), use.TakeNotice()
 	j.result.Notice = j.state.Notice
 	return use.Sandbox, nil
 }
@@ -122,7 +133,7 @@ func (p *inSandbox) abandon() { besideJob{p.job}.abandon() }
 
 func (p *inSandbox) collect(exit guestproto.Exit, err error) {
 	j, r := p.job, p.job.result
-	r.Network = j.sandbox.NetworkReport()
+	r.Network = p.traffic.Report()
 	cause := context.Cause(j.ctx)
 	if err != nil {
 		j.abort(p.startFailure(err, true))
@@ -159,6 +170,7 @@ func (p *inSandbox) commit() {
 func (p *inSandbox) release() {
 	besideJob{p.job}.release()
 	if p.use != nil {
+		p.traffic.Stop()
 		p.use.Release()
 	}
 }

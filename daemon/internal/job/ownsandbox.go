@@ -98,7 +98,8 @@ func (j *job) network() *sandbox.Network {
 	}
 	s := j.service
 	n := &sandbox.Network{Rules: egress.Rules{
-		Allowed: policy.AllowedHosts(&j.request.Policy), Ceiling: hosts.ParseList(j.agent.under(s.Config()).Network.AllowedHosts), Secrets: j.secrets,
+		Access:  egress.Access{Allowed: policy.AllowedHosts(&j.request.Policy), Ceiling: hosts.ParseList(j.agent.under(s.Config()).Network.AllowedHosts)},
+		Secrets: j.secrets,
 	}}
 	if j.ssh != nil {
 		n.SSHKey, n.KnownHosts = j.ssh.Key, j.ssh.KnownHosts

@@ -96,7 +96,7 @@ func (s *Service) resultOf(run *store.Run, j *job) (*rpc.RunJobResult, error) {
 	}
 	result.Stdout, result.Stderr = stdout.Summary(), stderr.Summary()
 	if j != nil && j.reached(running) {
-		result.Network = j.sandbox.NetworkReport()
+		result.Network = j.networkReport()
 		for i, o := range [...]*rpc.Output{&result.Stdout, &result.Stderr} {
 			total := j.output.capture(streams[i]).Total()
 			o.Truncated, o.TotalBytes = total > o.TotalBytes, max(total, o.TotalBytes)

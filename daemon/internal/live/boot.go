@@ -8,9 +8,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/egress"
-	"github.com/agent-runner/agent-runner/daemon/internal/egress/hosts"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
-	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
@@ -150,22 +148,14 @@ func (b *boot) fill(ctx context.Context) error {
 
 func (b *boot) setUp(ctx context.Context) error {
 	settings := sandbox.Settings{
-		Network: b.network(),
+		Network: &sandbox.Network{Rules: egress.Rules{Access: accessUnder(b.live.service.Config(), &b.request.Policy), Secrets: b.request.Secrets}},
 		Live:    &guestproto.Live{MemoryBytes: *b.request.Limits.MemoryMB << 20, Disk: b.Features().Disk, Sync: b.workspace == nil},
 	}
 	if b.workspace != nil {
 		settings.GitConfig = workspace.GitConfig(&b.workspace.Settings)
 	}
-	return b.Configure(ctx, settings)
-}
-
-// network returns what the sandbox may reach, or nil if it has no network.
-func (b *boot) network() *sandbox.Network {
-	if b.request.Policy.Network == rpc.NetworkDisabled {
-		return nil
+	if err := b.Configure(ctx, settings); err != nil {
+		return err
 	}
-	c := b.live.service.Config()
-	return &sandbox.Network{Rules: egress.Rules{
-		Allowed: policy.PermittedHosts(c, &b.request.Policy), Ceiling: hosts.ParseList(c.Network.AllowedHosts), Secrets: b.request.Secrets,
-	}}
+	return b.RouteNetwork(ctx)
 }

@@ -36,6 +36,8 @@ type machine struct {
 	readOnly bool
 	// connections has a slot for each connection to a port.
 	connections *semaphore.Weighted
+	// settingAccess keeps an older policy for the network from overtaking a newer.
+	settingAccess sync.Mutex
 
 	// inUse is held for reading while the workspace is used, and for writing to close it.
 	inUse     sync.RWMutex

@@ -195,6 +195,9 @@ func (b *Sandbox) update(ctx context.Context, p *rpc.SandboxUpdateParams) error 
 		}
 		settings.IdleMS, settings.LifetimeMS = cmp.Or(p.IdleMS, settings.IdleMS), cmp.Or(p.LifetimeMS, settings.LifetimeMS)
 		err := checkOwn(settings)
+		if err == nil && p.Policy != nil {
+			err = b.replaceNetwork(ctx, settings, p.Policy)
+		}
 		if err == nil && p.Secrets != nil {
 			secrets, err = b.replaceSecrets(ctx, settings, p.Secrets)
 		}
@@ -204,7 +207,7 @@ func (b *Sandbox) update(ctx context.Context, p *rpc.SandboxUpdateParams) error 
 		if p.LifetimeMS != nil {
 			r.setLifetime(*p.LifetimeMS)
 		}
-		if err := b.save(r); err != nil {
+		if err := b.saveWithNetwork(ctx, r); err != nil {
 			return err
 		}
 		b.mu.Lock()

@@ -7,6 +7,7 @@
 //	sandbox.go    the life of one sandbox: start, use, stop and delete
 //	machine.go    a sandbox while it runs, and how its files stay safe
 //	ports.go      sandbox.publish, with listener.go for each port and dial.go for each connection
+//	network.go    what a sandbox may reach, as that changes while it runs
 //
 // A sandbox is a directory in the store. The process that has that locked is its owner: it alone runs
 // the sandbox, and keeps its timers. A daemon owns all, and another runner those that it has used.

@@ -129,7 +129,7 @@ func takeSecrets(r *rpc.RunJobRequest, settings *rpc.SandboxSettings) (secret.Se
 }
 
 // request is requestFor under the sandbox's present settings, with its secrets' values. The limits of the sandbox as a whole
-// give way to ceilings that have been lowered since, so that such a change locks nobody out of their files.
+// and its hosts give way to ceilings that have been lowered since, so that such a change locks nobody out of their files.
 func (b *Sandbox) request(ctx context.Context, command rpc.Command) (*rpc.RunJobRequest, *config.Config, error) {
 	s := b.service
 	b.mu.Lock()
@@ -145,6 +145,7 @@ func (b *Sandbox) request(ctx context.Context, command rpc.Command) (*rpc.RunJob
 		return nil, nil, err
 	}
 	c := sandbox.UnderProfile(ctx, s.Sandboxes, s.Config(), r)
+	narrow(c, &r.Policy)
 	for i, limit := range wholeLimits(&r.Limits) {
 		*limit = new(min(**limit, **wholeLimits(c.Ceilings())[i]))
 	}

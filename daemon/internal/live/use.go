@@ -20,7 +20,7 @@ type Use struct {
 	release sync.Once
 }
 
-// Use starts the sandbox if it is stopped, and brings it up to date if it works on a copy of its workspace.
+// Use starts the sandbox if it is stopped, and brings its network, and any copy of its workspace, up to date.
 func (b *Sandbox) Use(ctx context.Context) (u *Use, _ error) {
 	if err := b.change(ctx, func() error {
 		m, err := b.start(ctx)
@@ -31,7 +31,11 @@ func (b *Sandbox) Use(ctx context.Context) (u *Use, _ error) {
 	}); err != nil {
 		return nil, err
 	}
-	if err := u.machine.refresh(ctx); err != nil {
+	err := b.updateNetwork(ctx, u.machine)
+	if err == nil {
+		err = u.machine.refresh(ctx)
+	}
+	if err != nil {
 		u.Release()
 		return nil, err
 	}

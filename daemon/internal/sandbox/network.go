@@ -2,6 +2,8 @@ package sandbox
 
 import (
 	"context"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/egress"
@@ -10,6 +12,9 @@ import (
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
+
+// routeTimeout is how long a guest may take to change its routes. The request can be behind a copy of files.
+const routeTimeout = 5 * time.Minute
 
 // A Network is what a sandbox may reach outside itself.
 type Network struct {
@@ -35,7 +40,8 @@ func RequireLoopback(i rpc.Isolation) error {
 		"under reduced isolation a job has no loopback of its own, and so no network and no ports")
 }
 
-// Configure calls SetUp, with a proxy for the network.
+// Configure calls SetUp, with a proxy for the network. A live sandbox needs a Network even if that allows nothing,
+// since it may later. Its guest gets routes only from RouteNetwork.
 func (s *Sandbox) Configure(ctx context.Context, settings Settings) error {
 	n, reduced := settings.Network, s.Features().Reduced
 	setup := &guestproto.Setup{GitConfig: settings.GitConfig, Live: settings.Live}
@@ -45,7 +51,7 @@ func (s *Sandbox) Configure(ctx context.Context, settings Settings) error {
 	if n == nil {
 		return s.SetUp(ctx, setup, nil)
 	}
-	if err := RequireLoopback(s.Isolation()); err != nil {
+	if err := RequireLoopback(s.Isolation()); err != nil && settings.Live == nil {
 		return err
 	}
 	proxy, err := egress.New(n.Rules, egress.Host())
@@ -53,9 +59,56 @@ func (s *Sandbox) Configure(ctx context.Context, settings Settings) error {
 		return fault.From(err, rpc.CodeInternal, "")
 	}
 	s.proxy.Store(proxy)
-	setup.Network = guestproto.Network{On: true, Authority: proxy.Authority(), HostPorts: proxy.HostPorts(), KnownHosts: n.KnownHosts, Runner: n.Runner != nil}
+	if !reduced {
+		setup.Network = guestproto.Network{On: settings.Live == nil, Authority: proxy.Authority(), HostPorts: n.HostPorts(), KnownHosts: n.KnownHosts, Runner: n.Runner != nil}
+	}
 	return s.SetUp(ctx, setup, proxy.Serve)
 }
+
+// SetAccess changes what a live sandbox may reach, and cuts the connections that are no longer allowed.
+// What is newly allowed may need RouteNetwork.
+func (s *Sandbox) SetAccess(access egress.Access) { s.proxy.Load().SetAccess(access) }
+
+// guestRoutes is what a live sandbox's guest has last been told of its network. The mutex is held while it is told.
+type guestRoutes struct {
+	mu        sync.Mutex
+	open      bool
+	hostPorts []int
+}
+
+// RouteNetwork gives a live sandbox's guest the routes to what it may reach, unless it has them already.
+// The guest has none until something is allowed.
+func (s *Sandbox) RouteNetwork(ctx context.Context) error {
+	routes := &s.routes
+	routes.mu.Lock()
+	defer routes.mu.Unlock()
+	access := s.proxy.Load().Access()
+	hostPorts := access.HostPorts()
+	if !routes.open && len(access.Allowed) == 0 || routes.open && slices.Equal(hostPorts, routes.hostPorts) {
+		return nil
+	}
+	if err := RequireLoopback(s.Isolation()); err != nil {
+		return err
+	}
+	stream, err := s.open(ctx, "route the network", guestproto.RequestRoute, &guestproto.Network{On: true, HostPorts: hostPorts})
+	if err != nil {
+		return err
+	}
+	defer stream.Close()
+	defer time.AfterFunc(routeTimeout, s.Disconnect).Stop() // The call is not given up, or nobody would know the guest's routes.
+	failure, err := stream.AwaitAnswer()
+	switch {
+	case err != nil:
+		return s.explain(ctx, err)
+	case len(failure) > 0:
+		return fault.New(rpc.CodeBackendUnavailable, `stop the sandbox and call again, or set policy.network to "disabled"`, "cannot give the sandbox a network: %s", fault.Clip(string(failure)))
+	}
+	routes.open, routes.hostPorts = true, hostPorts
+	return nil
+}
+
+// TallyNetwork starts to count a live sandbox's connections. The Tally must be stopped.
+func (s *Sandbox) TallyNetwork() *egress.Tally { return s.proxy.Load().Tally() }
 
 // NetworkReport says what the sandbox has reached and been refused so far.
 func (s *Sandbox) NetworkReport() rpc.NetworkReport {

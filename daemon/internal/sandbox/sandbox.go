@@ -47,6 +47,7 @@ type Sandbox struct {
 	disconnect context.CancelCauseFunc
 	destroy    func() error
 	proxy      atomic.Pointer[egress.Proxy] // nil without a network
+	routes     guestRoutes
 
 	mu    sync.Mutex
 	state State

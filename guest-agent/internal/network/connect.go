@@ -36,16 +36,17 @@ func (n *Network) watch(t *tap) {
 // handleSegments starts to answer the SYNs that the kernel leaves unanswered, and notes what the kernel has answered itself.
 func (n *Network) handleSegments(t *tap, segments []segment) {
 	var fresh []segment
+	host := n.hostPorts.Load()
 	for _, s := range segments {
 		switch inside := s.from.isLoopback() && s.to.isLoopback(); {
-		case s.flags == flagSYN && (!s.to.isLoopback() || n.hostPorts.has(s.to.port)):
+		case s.flags == flagSYN && (!s.to.isLoopback() || host.has(s.to.port)):
 			if n.pending.add(s) {
 				fresh = append(fresh, s)
 			}
 		case !inside:
-		case s.flags == flagSYN|flagACK && n.hostPorts.has(s.from.port):
+		case s.flags == flagSYN|flagACK && host.has(s.from.port):
 			n.pending.remove(segment{from: s.to, to: s.from, sequence: s.acknowledgment - 1, flags: flagSYN})
-		case n.hostPorts.has(s.to.port): // the program's answer to a SYN of ours
+		case host.has(s.to.port): // the program's answer to a SYN of ours
 		case s.flags == flagSYN|flagACK:
 			n.noteListener(s.from.port)
 		case s.flags == flagRST|flagACK && s.sequence == 0:

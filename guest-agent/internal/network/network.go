@@ -16,6 +16,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -33,7 +34,7 @@ type Network struct {
 	taps        []*tap
 	flushing    sync.Mutex // held while the taps' watchers are replaced
 	watching    sync.WaitGroup
-	hostPorts   hostPorts
+	hostPorts   atomic.Pointer[hostPorts]
 	pending     pending
 	reports     reports
 	// handovers are connections whose handshake has begun, and whose bridge has yet to start.
@@ -42,16 +43,22 @@ type Network struct {
 	services  map[guestproto.Purpose]socket
 }
 
-// Open sets the sandbox up, starts to answer its processes, and adds to env what leads programs to the Authority.
-func Open(daemon *mux.Mux, wanted *guestproto.Network, env map[string]string) (*Network, error) {
+// Open sets the sandbox up, and starts to answer its processes.
+func Open(daemon *mux.Mux, wanted *guestproto.Network) (*Network, error) {
 	n := &Network{
-		mux: daemon, hostPorts: newHostPorts(wanted.HostPorts), services: map[guestproto.Purpose]socket{},
+		mux: daemon, services: map[guestproto.Purpose]socket{},
 		pending: pending{syns: map[segment]bool{}}, reports: reports{ports: map[int]portState{}},
 	}
+	n.hostPorts.Store(&hostPorts{})
+	if err := n.listenForNames(); err != nil { // This comes first, since a process may have taken the port.
+		return nil, err
+	}
 	if err := n.divert(); err != nil {
+		n.dns.Close()
 		return nil, fmt.Errorf("route the job's connections: %w", err)
 	}
-	if err := errors.Join(n.listenForNames(), trust(wanted.Authority, env), n.offer(wanted)); err != nil {
+	if err := errors.Join(n.SetHostPorts(wanted.HostPorts), n.offer(wanted)); err != nil {
+		n.dns.Close()
 		return nil, err
 	}
 	n.watchTaps()
@@ -71,7 +78,7 @@ func (n *Network) divert() error {
 		if err := addSecondAddress(family); err != nil {
 			return err
 		}
-		supported, err := route(family, n.hostPorts)
+		supported, err := route(family)
 		switch {
 		case err != nil:
 			return err
@@ -89,7 +96,19 @@ func (n *Network) divert() error {
 		}
 		n.taps = append(n.taps, t)
 	}
-	return tune(n.hostPorts)
+	return tune()
+}
+
+// SetHostPorts replaces the ports of the loopback that lead to the host's. Only one call may be under way.
+func (n *Network) SetHostPorts(ports []int) error {
+	wanted := newHostPorts(ports)
+	old := n.hostPorts.Swap(&wanted)
+	for _, t := range n.taps {
+		if err := reroute(t.family, *old, wanted); err != nil {
+			return fmt.Errorf("route the host's ports: %w", err)
+		}
+	}
+	return reserve(wanted.named)
 }
 
 // hasIPv6 reports whether the loopback has the address ::1.

@@ -34,15 +34,17 @@ const (
 	priorityOutside
 )
 
-// route has a SYN for the outside, or for a port of the host's, go unanswered by
-// the kernel, so that the agent can answer it. It reports whether the kernel has
-// policy routing for that family.
-func route(family int, host hostPorts) (supported bool, _ error) {
+// onlyTCP is the condition of a rule for TCP.
+func onlyTCP() attribute { return attribute{unix.FRA_IP_PROTO, []byte{unix.IPPROTO_TCP}} }
+
+// route has a SYN for the outside go unanswered by the kernel, so that the agent
+// can answer it. It reports whether the kernel has policy routing for that family.
+func route(family int) (supported bool, _ error) {
 	loopback := loopbackOf(family)
 	lookUp := func(priority, table uint32, conditions ...attribute) request {
 		return rule(family, priority, unix.FR_ACT_TO_TBL, append(conditions, number(unix.FRA_TABLE, table))...)
 	}
-	tcp, uid := attribute{unix.FRA_IP_PROTO, []byte{unix.IPPROTO_TCP}}, uint32(os.Getuid())
+	uid := uint32(os.Getuid())
 	first := lookUp(0, unix.RT_TABLE_LOCAL)
 	first.kind, first.flags = unix.RTM_DELRULE, 0
 	requests := []request{
@@ -50,7 +52,7 @@ func route(family int, host hostPorts) (supported bool, _ error) {
 		// The job's sockets skip the rules for the host's ports. A reset for a port without a listener has no socket, and not this uid.
 		rule(family, prioritySockets, unix.FR_ACT_GOTO, number(unix.FRA_GOTO, priorityLocal), number(unix.FRA_UID_RANGE, uid, uid)),
 		lookUp(priorityLocal, unix.RT_TABLE_LOCAL),
-		lookUp(priorityOutside, outsideTable, tcp),
+		lookUp(priorityOutside, outsideTable, onlyTCP()),
 		first,
 		{
 			kind: unix.RTM_NEWROUTE, flags: unix.NLM_F_CREATE,
@@ -66,18 +68,36 @@ func route(family int, host hostPorts) (supported bool, _ error) {
 		foreign.header = unix.RtMsg{Family: unix.AF_INET6, Src_len: 128, Type: unix.FR_ACT_BLACKHOLE, Flags: unix.FIB_RULE_INVERT | unix.FIB_RULE_FIND_SADDR}
 		requests = append(requests, foreign)
 	}
-	if host.all {
-		requests = append(requests, rule(family, priorityHostPorts, unix.FR_ACT_BLACKHOLE, tcp))
-	}
-	for _, port := range host.named {
-		ports := binary.NativeEndian.AppendUint16(binary.NativeEndian.AppendUint16(nil, uint16(port)), uint16(port))
-		requests = append(requests, rule(family, priorityHostPorts, unix.FR_ACT_BLACKHOLE, tcp, attribute{unix.FRA_SPORT_RANGE, ports}))
-	}
 	err := send(requests)
 	if errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP) {
 		return false, nil
 	}
 	return true, err
+}
+
+// reroute does for the host's ports what route does for the outside. It leaves alone the ports that stay.
+func reroute(family int, old, wanted hostPorts) error {
+	var requests []request
+	change := func(kind uint16, conditions ...attribute) {
+		r := rule(family, priorityHostPorts, unix.FR_ACT_BLACKHOLE, append(conditions, onlyTCP())...)
+		if kind == unix.RTM_DELRULE {
+			r.kind, r.flags = kind, 0
+		}
+		requests = append(requests, r)
+	}
+	changeOthers := func(kind uint16, these, except hostPorts) {
+		if these.all && !except.all {
+			change(kind)
+		}
+		for _, port := range these.named {
+			if !slices.Contains(except.named, port) {
+				change(kind, attribute{unix.FRA_SPORT_RANGE, binary.NativeEndian.AppendUint16(binary.NativeEndian.AppendUint16(nil, uint16(port)), uint16(port))})
+			}
+		}
+	}
+	changeOthers(unix.RTM_DELRULE, old, wanted) // These come first: to delete the rule for all ports is to delete any that matches.
+	changeOthers(unix.RTM_NEWRULE, wanted, old)
+	return send(requests)
 }
 
 // addSecondAddress has the C library count a family as configured, as AI_ADDRCONFIG asks. It ignores 127.0.0.1 and ::1.
@@ -94,24 +114,27 @@ func addSecondAddress(family int) error {
 }
 
 // tune sets the options of the sandbox's TCP that the routes need.
-func tune(host hostPorts) error {
-	reserved := make([]string, len(host.named))
-	for i, port := range host.named {
-		reserved[i] = strconv.Itoa(port)
-	}
+func tune() error {
 	for name, value := range map[string]string{
 		// A socket of ours in TIME_WAIT would keep the job from binding the server's port, and from using its own port again.
 		"tcp_max_tw_buckets": "0",
 		// A closed socket then lasts as long as its peer, and resets that if it writes.
 		"tcp_fin_timeout": "86400",
-		// A program that got a port of the host's as its source port would connect to itself.
-		"ip_local_reserved_ports": strings.Join(reserved, ",") + "\n",
 	} {
 		if err := os.WriteFile("/proc/sys/net/ipv4/"+name, []byte(value), 0); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// reserve keeps the host's ports from being source ports. A program that got one would connect to itself.
+func reserve(ports []int) error {
+	reserved := make([]string, len(ports))
+	for i, port := range ports {
+		reserved[i] = strconv.Itoa(port)
+	}
+	return os.WriteFile("/proc/sys/net/ipv4/ip_local_reserved_ports", []byte(strings.Join(reserved, ",")+"\n"), 0)
 }
 
 // reflectMarks puts our mark on the reset that refuses a connection of the agent's own.

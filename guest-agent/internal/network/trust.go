@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"encoding/binary"
 	"encoding/pem"
-	"errors"
 	"os"
 	"slices"
 	"strconv"
@@ -28,10 +27,10 @@ var bundleVariables = []string{
 	"CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE",
 }
 
-// trust leads programs to a list of the system's authorities and one more.
-func trust(authority string, env map[string]string) error {
+// Trust adds to env what leads programs to a list of the system's authorities and one more. It returns, by path, the files that env then names.
+func Trust(authority string, env map[string]string) map[string][]byte {
 	if authority == "" {
-		return nil
+		return map[string][]byte{}
 	}
 	const bundlePath, storePath, wgetPath = guestproto.NetworkDir + "/ca.pem", guestproto.NetworkDir + "/ca.jks", guestproto.NetworkDir + "/wgetrc"
 	bundle := append([]byte(authority), trustedSoFar(env)...)
@@ -40,11 +39,10 @@ func trust(authority string, env map[string]string) error {
 	}
 	env["SYSTEM_WGETRC"] = wgetPath
 	env["JAVA_TOOL_OPTIONS"] = strings.TrimSpace(env["JAVA_TOOL_OPTIONS"] + " -Djavax.net.ssl.trustStore=" + storePath)
-	return errors.Join(os.MkdirAll(guestproto.NetworkDir, 0o755), os.WriteFile(bundlePath, bundle, 0o444),
-		os.WriteFile(storePath, keyStore(bundle), 0o444), os.WriteFile(wgetPath, []byte("ca_certificate = "+bundlePath+"\n"), 0o444))
+	return map[string][]byte{bundlePath: bundle, storePath: keyStore(bundle), wgetPath: []byte("ca_certificate = " + bundlePath + "\n")}
 }
 
-// trustedSoFar returns the system's bundle, and any that an image names in the variables that trust replaces.
+// trustedSoFar returns the system's bundle, and any that an image names in the variables that Trust replaces.
 func trustedSoFar(env map[string]string) []byte {
 	var bundles [][]byte
 	add := func(path string) bool {

@@ -14,6 +14,7 @@
 //	Fetch            fstree.TypeFetch ...         content ...
 //	CopyOut          its outcome                  what Replica.Send sends
 //	Dial             bytes                        a Reply as the answer, then bytes
+//	Route                                         an answer: empty, or why it has failed
 //
 // A CopyIn comes before the one Setup, and processes after it. The agent carries out those and each
 // Start in the order in which they were opened, so the daemon need wait for none of them.
@@ -31,7 +32,7 @@ import (
 )
 
 // Version changes whenever a frame or a request does.
-const Version = 9
+const Version = 10
 
 // The frames. One that has a struct of the same name holds it as a wire.Message.
 const (
@@ -59,6 +60,7 @@ const (
 	RequestFetch                            // nothing
 	RequestCopyOut                          // a Part
 	RequestDial                             // a Port
+	RequestRoute                            // a Network, of which only HostPorts counts: open the way out, or change those
 )
 
 // A Purpose says what a stream that the agent opens is for.

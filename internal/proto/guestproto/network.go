@@ -9,7 +9,7 @@ import (
 // Network is what a sandbox needs for its processes to reach the daemon, and through that the outside.
 type Network struct {
 	On bool
-	// Authority, unless empty, is a certificate in PEM for the job's programs to trust.
+	// Authority, unless empty, is a certificate in PEM for the job's programs to trust, even without On.
 	Authority string
 	// KnownHosts, unless empty, is put at KnownHostsPath, and SSHAgentPath then leads to the daemon.
 	KnownHosts string

@@ -1,0 +1,119 @@
+package live
+
+import (
+	"context"
+	"errors"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/auth"
+	"github.com/agent-runner/agent-runner/daemon/internal/config"
+	"github.com/agent-runner/agent-runner/daemon/internal/egress"
+	"github.com/agent-runner/agent-runner/daemon/internal/egress/hosts"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// narrow normalises a policy's network, and takes out the hosts that the operator no longer allows.
+// A sandbox that has asked under other rules can thus still run commands.
+func narrow(c *config.Config, p *rpc.Policy) {
+	if p.Network == "" && len(p.AllowedHosts) > 0 {
+		p.Network = rpc.NetworkAllowlist
+	}
+	_ = request.NormalizeNetwork(&p.Network) // It was checked when it was set.
+	permitted := policy.PermittedHosts(c, p)
+	if len(permitted) == len(policy.AllowedHosts(p)) {
+		return
+	}
+	p.Network, p.AllowedHosts = rpc.NetworkAllowlist, nil
+	for _, pattern := range permitted {
+		p.AllowedHosts = append(p.AllowedHosts, pattern.String())
+	}
+}
+
+// accessUnder returns what a narrowed policy lets a sandbox reach.
+func accessUnder(c *config.Config, p *rpc.Policy) egress.Access {
+	return egress.Access{Allowed: policy.AllowedHosts(p), Ceiling: hosts.ParseList(c.Network.AllowedHosts)}
+}
+
+// setAccess holds a machine to what the sandbox's settings, its workspace's and the operator's allow now. It does not
+// wait for the guest, which has no say in that. After an error nothing is allowed.
+func (b *Sandbox) setAccess(m *machine) error {
+	m.settingAccess.Lock()
+	defer m.settingAccess.Unlock()
+	b.mu.Lock()
+	settings := b.record.Settings
+	b.mu.Unlock()
+	r := rpc.RunJobRequest{Policy: rpc.Policy{Network: settings.Policy.Network, AllowedHosts: settings.Policy.AllowedHosts}}
+	if id := settings.Workspace.ID; id != "" {
+		inherited, err := b.service.Workspaces.Manager.Record(b.owner, id)
+		if err != nil {
+			m.SetAccess(egress.Access{})
+			return err
+		}
+		workspace.Apply(&inherited.Settings, &r)
+	}
+	c := b.service.Config()
+	narrow(c, &r.Policy)
+	m.SetAccess(accessUnder(c, &r.Policy))
+	return nil
+}
+
+// updateNetwork brings a machine's network up to date.
+func (b *Sandbox) updateNetwork(ctx context.Context, m *machine) error {
+	if err := b.setAccess(m); err != nil {
+		return err
+	}
+	return m.RouteNetwork(ctx)
+}
+
+// replaceNetwork judges a network's policy as at a creation, and puts it into settings.
+func (b *Sandbox) replaceNetwork(ctx context.Context, settings *rpc.SandboxSettings, given *rpc.NetworkPolicy) error {
+	// The other settings are left out: a ceiling that has since been lowered must not keep anyone from closing a network.
+	alone := rpc.SandboxSettings{Policy: rpc.Policy{Network: given.Network, AllowedHosts: given.AllowedHosts}}
+	r, _, err := b.service.check(ctx, auth.Caller{Name: b.owner}, &alone)
+	if err == nil && r.Policy.Network != rpc.NetworkDisabled {
+		err = sandbox.RequireLoopback(b.record.Isolation)
+	}
+	settings.Policy.Network, settings.Policy.AllowedHosts = given.Network, given.AllowedHosts
+	return err
+}
+
+// saveWithNetwork is like save, and has the record's network take effect. If that fails, the old record holds again.
+func (b *Sandbox) saveWithNetwork(ctx context.Context, r record) error {
+	old, m := b.record, b.running()
+	if err := b.save(r); err != nil || m == nil {
+		return err
+	}
+	err := b.updateNetwork(context.WithoutCancel(ctx), m)
+	if err == nil || m.Cause() != nil { // The next start follows the record.
+		return nil
+	}
+	return errors.Join(err, b.save(old), b.setAccess(m))
+}
+
+// Reconfigure applies a change of the operator's configuration to the networks of the running sandboxes.
+func (s *Service) Reconfigure() { s.updateNetworks(func(*Sandbox) bool { return true }) }
+
+// FollowWorkspace applies a change of a workspace's policy to the networks of the sandboxes that run in it.
+func (s *Service) FollowWorkspace(caller auth.Caller, id rpc.WorkspaceID) {
+	s.updateNetworks(func(b *Sandbox) bool {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		return b.owner == caller.Name && b.record.Settings.Workspace.ID == id
+	})
+}
+
+func (s *Service) updateNetworks(affected func(*Sandbox) bool) {
+	for _, b := range s.all() {
+		m := b.running()
+		if m == nil || !affected(b) {
+			continue
+		}
+		if err := b.setAccess(m); err != nil {
+			s.Log.Error("a sandbox has lost its network", "sandbox", b.ID, "caller", b.owner, "cause", err)
+		}
+		go m.RouteNetwork(m.Context()) //nolint:errcheck // The next call tries again, and reports a failure.
+	}
+}
