@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -104,7 +105,7 @@ func detail(err error, key string) string {
 }
 
 // sandboxPrograms are all that the cases of a live sandbox run.
-const sandboxPrograms = "bash cat true env id stat sleep setsid nohup head tee rm ls wc mkdir mv dd yes chmod ln stty"
+const sandboxPrograms = "bash cat true env id stat sleep setsid nohup head tee rm ls wc mkdir mv dd yes chmod ln stty perl"
 
 // importSandboxImage gives the default profile an image with the sandboxPrograms.
 func (s *service) importSandboxImage(t *testing.T) {
@@ -150,7 +151,7 @@ func TestLiveSandboxes(t *testing.T) {
 
 func (s site) runCases(t *testing.T) {
 	t.Helper()
-	for _, c := range sandboxCases {
+	for _, c := range slices.Concat(sandboxCases, portCases) {
 		if (s.cgroups || !c.cgroups) && (s.disks || !c.disks) && (!s.reduced || !c.namespaces) {
 			t.Run(c.name, func(t *testing.T) { c.run(t, s) })
 		}

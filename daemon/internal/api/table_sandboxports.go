@@ -1,8 +1,10 @@
 package api
 
 import (
+	"context"
 	"strconv"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -17,4 +19,27 @@ func (s *Server) portMethods() []Method {
 
 func portTarget(p *rpc.PortParams) target {
 	return target{sandbox: p.ID, subject: strconv.Itoa(p.Port)}
+}
+
+// ReachPort returns the sandbox whose port a transport is about to proxy a request to.
+func (c Call) ReachPort(ctx context.Context, id rpc.SandboxID, port int) (*live.Sandbox, *rpc.Error) {
+	return c.findPort(ctx, Method{name: "sandbox.connect", access: owners, audit: logRefusals}, &rpc.PortParams{ID: id, Port: port})
+}
+
+// LinkPort is like ReachPort, for a transport that is about to give out a link to the port.
+func (c Call) LinkPort(ctx context.Context, id rpc.SandboxID, port int) (*live.Sandbox, *rpc.Error) {
+	return c.findPort(ctx, Method{name: "sandbox.link", access: owners, audit: logCalls}, &rpc.PortParams{ID: id, Port: port})
+}
+
+func (c Call) findPort(ctx context.Context, m Method, p *rpc.PortParams) (found *live.Sandbox, _ *rpc.Error) {
+	failure := c.guard(ctx, m, func(entry *rpc.AuditEntry) (err error) {
+		if err := m.access.checkTarget(c.Caller, portTarget(p), entry); err != nil {
+			return err
+		}
+		if found, err = c.Server.Live.Find(ctx, c.Caller, p.ID); err != nil {
+			return err
+		}
+		return found.CheckPort(p.Port)
+	})
+	return found, failure
 }

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/egress/hosts"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/internal/tomlfile"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -154,6 +155,7 @@ func (c *Config) Ceilings() *rpc.Limits { return &c.Limits }
 func Default() *Config {
 	c := &Config{
 		Autonomy: Autonomy{Level: Supervised, AllowedCommands: []string{rpc.AnyCommand}, Screen: ScreenAuto, WorkspaceOnly: true},
+		HTTP:     HTTP{SandboxDomain: string(hosts.Localhost)},
 		Network:  Network{AllowedHosts: []string{"*"}, GitHosts: []string{"github.com", "gitlab.com", "bitbucket.org"}},
 		Limits:   request.DefaultCeilings(),
 	}
@@ -263,6 +265,8 @@ type HTTP struct {
 	TLSKey            string   `toml:"tls_key"`
 	InternalTokenFile string   `toml:"internal_token_file"`
 	AllowedOrigins    []string `toml:"allowed_origins"`
+	// SandboxDomain is the name beneath which each link to a sandbox's port has a host of its own.
+	SandboxDomain string `toml:"sandbox_domain"`
 }
 
 var defaultPorts = map[string]string{"http": ":80", "https": ":443"}
@@ -272,6 +276,11 @@ func (h *HTTP) check() error {
 	if (h.TLSCert == "") != (h.TLSKey == "") {
 		return errors.New("http.tls_cert and http.tls_key go together")
 	}
+	domain, ok := hosts.Name(h.SandboxDomain)
+	if !ok {
+		return fmt.Errorf("http.sandbox_domain: %q is not a host name, such as \"sandboxes.example.net\"", h.SandboxDomain)
+	}
+	h.SandboxDomain = string(domain)
 	for i, text := range h.AllowedOrigins {
 		u, err := url.Parse(strings.ToLower(strings.TrimSpace(text)))
 		if err != nil || u.Scheme == "" || u.Host == "" || strings.Contains(u.Host, "*") || u.User != nil || strings.Trim(u.Path, "/")+u.RawQuery != "" {

@@ -21,8 +21,12 @@ import (
 // for each of sandbox.MaxLiveProcesses, that leaves a quarter of the guest's streams to other calls.
 const maxConnections = mux.MaxOpened / 4
 
-// ErrUnreachable is in the error for a port at which no server answers.
-var ErrUnreachable = errors.New("no server answers")
+// CreatedAt tells the sandbox from an earlier one with its id.
+func (b *Sandbox) CreatedAt() time.Time {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.record.CreatedAt
+}
 
 // CheckPort returns an error unless a sandbox could have a server at the port.
 func (b *Sandbox) CheckPort(port int) error {
@@ -44,13 +48,14 @@ type Conn struct {
 }
 
 // Dial connects to a port of the sandbox's loopback. It does not start a sandbox that is stopped, which would have no server.
+// The error is a conflict if no server answers.
 func (b *Sandbox) Dial(ctx context.Context, port int) (*Conn, error) {
 	if err := b.CheckPort(port); err != nil {
 		return nil, err
 	}
 	m := b.running()
 	if m == nil {
-		return nil, unreachable("run its server again, which starts it", "the sandbox %s is stopped", b.ID)
+		return nil, fault.New(rpc.CodeConflict, "run its server again, which starts it", "the sandbox %s is stopped", b.ID)
 	}
 	if !m.connections.TryAcquire(1) {
 		return nil, fault.New(rpc.CodeQueueFull, "close some", "the ports of the sandbox %s have %d connections", b.ID, maxConnections)
@@ -66,13 +71,9 @@ func (b *Sandbox) Dial(ctx context.Context, port int) (*Conn, error) {
 	}
 	release()
 	if errors.Is(err, unix.ECONNREFUSED) {
-		return nil, unreachable("start the server, on 127.0.0.1, ::1 or all addresses", "nothing in the sandbox %s listens on port %d", b.ID, port)
+		return nil, fault.New(rpc.CodeConflict, "start the server, on 127.0.0.1, ::1 or all addresses", "nothing in the sandbox %s listens on port %d", b.ID, port)
 	}
-	return nil, unreachable("", "cannot connect to port %d of the sandbox %s: %v", port, b.ID, err)
-}
-
-func unreachable(hint, format string, args ...any) error {
-	return errors.Join(fault.New(rpc.CodeConflict, hint, format, args...), ErrUnreachable)
+	return nil, fault.New(rpc.CodeConflict, "", "cannot connect to port %d of the sandbox %s: %v", port, b.ID, err)
 }
 
 // Close may be called more than once. It never fails.

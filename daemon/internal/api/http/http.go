@@ -25,14 +25,18 @@ import (
 // An exchange is a request whose caller is known.
 type exchange struct {
 	api.Call
-	w    http.ResponseWriter
-	r    *http.Request
-	held *auth.Hold
+	server *Server
+	w      http.ResponseWriter
+	r      *http.Request
+	held   *auth.Hold
 }
 
 // routes has the handler of each route. A handler answers, or returns an error without having written anything.
 var routes = map[string]func(exchange) error{
 	"GET /metrics": exchange.metrics,
+
+	"/sandboxes/{id}/ports/{port}/{path...}": exchange.port,
+	"POST /sandboxes/{id}/links":             exchange.link,
 
 	"POST /v1/jobs":                          exchange.submit,
 	"GET /v1/jobs":                           queried("job.list", func(*rpc.ListParams, rpc.WorkspaceID) {}),

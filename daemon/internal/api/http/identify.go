@@ -37,7 +37,7 @@ func (t *Server) identify(w http.ResponseWriter, r *http.Request, s *settings) (
 	switch {
 	case !s.allowsOrigin(r):
 		err = fault.New(rpc.CodeUnauthorized, "the operator can add it to http.allowed_origins", "requests from the Origin %.80q are refused", r.Header.Get("Origin"))
-	case shown == "" && t.local && s.token == nil && !t.api.Keys.InUse():
+	case shown == "" && t.trustsOwnUser(s):
 		err = requireOwnUser(r)
 	case s.token != nil && subtle.ConstantTimeCompare(digest(shown), s.token) == 1:
 	default:
@@ -115,20 +115,40 @@ func (t *Server) record(entry rpc.AuditEntry, why *rpc.Error, logged bool) {
 
 type connKey struct{}
 
+// trustsOwnUser reports whether the daemon's own user needs no credential.
+func (t *Server) trustsOwnUser(s *settings) bool {
+	return t.local && s.token == nil && !t.api.Keys.InUse()
+}
+
 // requireOwnUser refuses other users, and what a web page in our own user's browser could send.
 func requireOwnUser(r *http.Request) error {
+	switch err := requireOwnUID(r); {
+	case err != nil:
+		return err
+	case !isLoopback((&url.URL{Host: r.Host}).Hostname()): // A web page may have rebound its own name to this address.
+		return fault.New(rpc.CodeUnauthorized, "call 127.0.0.1 or localhost", "the Host %.80q is not this machine", r.Host)
+	case isCrossOrigin(r) && r.Header.Get("Origin") == "": // An image, a script or a link names no Origin.
+		return fault.New(rpc.CodeUnauthorized, "a page of http.allowed_origins can use fetch", "requests from a web page of another origin are refused")
+	}
+	return nil
+}
+
+func requireOwnUID(r *http.Request) error {
 	conn, _ := r.Context().Value(connKey{}).(net.Conn)
 	uid, err := tcpsock.PeerUID(conn)
 	if err == nil && uid != os.Geteuid() {
 		err = fmt.Errorf("uid %d is not the server's", uid)
 	}
-	switch {
-	case err != nil:
+	if err != nil {
 		return fault.New(rpc.CodeUnauthorized, "other users call the Unix socket, or have a key", "HTTP serves only the daemon's own user: %v", err)
-	case !isLoopback((&url.URL{Host: r.Host}).Hostname()): // A web page may have rebound its own name to this address.
-		return fault.New(rpc.CodeUnauthorized, "call 127.0.0.1 or localhost", "the Host %.80q is not this machine", r.Host)
 	}
 	return nil
+}
+
+// isCrossOrigin reports whether a browser says that a page of another origin has caused a request.
+func isCrossOrigin(r *http.Request) bool {
+	site := r.Header.Get("Sec-Fetch-Site")
+	return site == "cross-site" || site == "same-site"
 }
 
 func isLoopback(host string) bool {

@@ -2,6 +2,7 @@ package http
 
 import (
 	"context"
+	"crypto/rand"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -41,6 +42,7 @@ type Server struct {
 	local    bool // The listener is on the loopback.
 	mux      *http.ServeMux
 	settings atomic.Pointer[settings]
+	linkKey  string // It signs the links to sandboxes' ports.
 
 	byKey     windows[rpc.KeyID]
 	byAddress windows[netip.Prefix]
@@ -62,7 +64,8 @@ func Open(ctx context.Context, e *api.Server, address string) (*Server, error) {
 	if host == "" || strings.EqualFold(host, "localhost") {
 		host = "127.0.0.1"
 	}
-	t := &Server{api: e, local: isLoopback(host), mux: newMux()}
+	t := &Server{api: e, local: isLoopback(host), linkKey: rand.Text()}
+	t.mux = t.newMux()
 	if err := t.Reconfigure(e.Config()); err != nil {
 		return nil, err
 	}
@@ -147,14 +150,14 @@ func (t *Server) Serve(ctx context.Context) {
 
 type callKey struct{}
 
-func newMux() *http.ServeMux {
+func (t *Server) newMux() *http.ServeMux {
 	mux := http.NewServeMux()
 	for pattern, route := range routes {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 			call, _ := r.Context().Value(callKey{}).(api.Call)
 			held := call.Server.Allowances.Messages.Hold(call.Caller)
 			defer held.Release()
-			if err := route(exchange{call, w, r, held}); err != nil && revoked(r.Context()) {
+			if err := route(exchange{call, t, w, r, held}); err != nil && revoked(r.Context()) {
 				fail(w, unauthenticated(w, auth.ErrRevoked))
 			} else if err != nil {
 				fail(w, err)
@@ -178,6 +181,10 @@ func (t *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	w.Header().Set("Cache-Control", "no-store")
 	s := t.settings.Load()
+	if name := linkNameIn(r.Host); name != "" {
+		t.servePage(w, r, s, name)
+		return
+	}
 	if s.shareWithOrigin(w.Header(), r) {
 		w.WriteHeader(http.StatusNoContent)
 		return
@@ -187,15 +194,25 @@ func (t *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	caller, err := t.identify(w, r, s)
-	if err == nil {
-		connected, refusal := t.api.Connect(caller)
-		defer connected.Release()
-		err = asError(refusal)
-	}
 	if err != nil {
-		// Without a deadline, net/http would wait for a stranger's body, however slow.
-		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second))
-		fail(w, err)
+		refuseUnread(w, err)
+		return
+	}
+	t.serveAs(caller, w, r, t.mux.ServeHTTP)
+}
+
+// refuseUnread fails a request without waiting for its body, however slow a stranger is to send that.
+func refuseUnread(w http.ResponseWriter, err error) {
+	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second)) // Both versions of HTTP support a deadline.
+	fail(w, err)
+}
+
+// serveAs counts a request against its caller, and handles it for as long as the caller's key is valid.
+func (t *Server) serveAs(caller auth.Caller, w http.ResponseWriter, r *http.Request, handle http.HandlerFunc) {
+	connected, refusal := t.api.Connect(caller)
+	defer connected.Release()
+	if refusal != nil {
+		refuseUnread(w, refusal)
 		return
 	}
 	ctx, cancel := t.api.Keys.WhileValid(r.Context(), caller)
@@ -203,5 +220,5 @@ func (t *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	defer onRevocation(ctx, func() { // A client that does not read must not keep its call.
 		_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(finalReplyTimeout))
 	})()
-	t.mux.ServeHTTP(w, r.WithContext(context.WithValue(ctx, callKey{}, api.Call{Server: t.api, Caller: caller})))
+	handle(w, r.WithContext(context.WithValue(ctx, callKey{}, api.Call{Server: t.api, Caller: caller})))
 }
