@@ -285,3 +285,20 @@ func TestAPublishedPortServesOnlyItsOwner(t *testing.T) {
 	equal(t, "unpublish", run(alice, "sandbox", "unpublish", "dev", "8000").status, 0)
 	equal(t, "the withdrawn port", succeed(t, alice.command(t, "/bin/bash", "-c", askEcho(addresses[&alice]))), "")
 }
+
+func TestTheCommandLinePublishesPortsAndChangesTheNetwork(t *testing.T) {
+	t.Parallel()
+	s := serve(t, "")
+	cli := func(args ...string) outcome { return finish(t, s.sandboxCLI(t, args...)) }
+	contains(t, "a port that is taken", cli("create", "dev", "-p", hostEcho(t)+":8000").stderr, "address already in use")
+	equal(t, "the sandbox's id is free again", cli("create", "dev").status, 0)
+	contains(t, "a wrong port", cli("publish", "dev", "http").stderr, "is not [HOSTPORT:]PORT")
+	started := cli("exec", "dev", "-p", "[::1]:0:8000", "--", "perl", "-e", echoServer, "4", "8000")
+	address := strings.TrimSpace(strings.TrimPrefix(started.stderr, "agent-runner: port 8000 is at "))
+	contains(t, "the address", address, "[::1]:")
+	mustEcho(t, address)
+	equal(t, "update", cli("update", "dev", "--allow-host", "a.test"), outcome{})
+	for _, want := range []string{"8000 at " + address, "a.test"} {
+		contains(t, "info", cli("info", "dev").stdout, want)
+	}
+}

@@ -19,6 +19,8 @@ func sandboxCommand(t *target) *cobra.Command {
 		sandboxInfoCommand(t),
 		sandboxExecCommand(t),
 		updateSandboxCommand(t),
+		publishCommand(t),
+		unpublishCommand(t),
 		onSandboxes(t, "stop ID...", "End the processes of sandboxes, and keep their files", stopSandbox),
 		onSandboxes(t, "delete ID...", "Remove sandboxes, with their own files", func(c sandboxCall) error { return c.DeleteSandbox(c.ctx, c.id) }),
 	)

@@ -3,7 +3,6 @@ package cli
 import (
 	"context"
 	"os"
-	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -15,6 +14,9 @@ func sandboxExecCommand(t *target) *cobra.Command {
 	var flags sandboxExecFlags
 	cmd := withJSON(onSandbox(t, "exec ID [COMMAND...]", "Run a program in a sandbox", func(c sandboxCall) error {
 		if err := flags.complete(c); err != nil {
+			return err
+		}
+		if err := flags.ports.publish(c); err != nil {
 			return err
 		}
 		if flags.params.Background {
@@ -36,6 +38,7 @@ type sandboxExecFlags struct {
 	commandFlags
 	params rpc.SandboxExecParams
 	env    []string
+	ports  portFlags
 }
 
 func (f *sandboxExecFlags) add(cmd *cobra.Command) {
@@ -45,6 +48,7 @@ func (f *sandboxExecFlags) add(cmd *cobra.Command) {
 	flags.Var(milliseconds{&p.TimeoutMS}, "timeout", "kill the command, and all that it has started, after this long (default: the sandbox's)")
 	flags.StringVar(&p.Command.Cwd, "cwd", "", "the working `directory`: absolute, or relative to the sandbox's")
 	addEnvFlag(flags, &f.env)
+	f.ports.add(flags)
 }
 
 func (f *sandboxExecFlags) complete(c sandboxCall) (err error) {
@@ -87,7 +91,6 @@ func startInSandbox(c sandboxCall, params rpc.SandboxExecParams) error {
 		err = printLine(result.JobID)
 	}
 	if err == nil && result.Status.Terminal() && result.Status != rpc.StatusCompleted {
-		result.Network = rpc.NetworkReport{} // Its connections are those of earlier commands.
 		return conclude(result)
 	}
 	noteNotice(result)
@@ -118,16 +121,5 @@ func runInSandbox(c sandboxCall, params rpc.SandboxExecParams) error {
 	if c.runner != nil && before.StopCause == rpc.StopShutdown { // With no daemon that is so for every command, as create has said.
 		result.Notice = ""
 	}
-	network := &result.Network
-	network.Denied, network.Allowed = connectionsSince(network.Denied, before.Network.Denied), connectionsSince(network.Allowed, before.Network.Allowed)
 	return conclude(result)
-}
-
-// connectionsSince drops the endpoints that have not been tried since before. A sandbox counts from its start.
-func connectionsSince(now, before []rpc.Connections) []rpc.Connections {
-	return slices.DeleteFunc(now, func(is rpc.Connections) bool {
-		return slices.ContainsFunc(before, func(was rpc.Connections) bool {
-			return was.Host == is.Host && was.Port == is.Port && was.Count == is.Count
-		})
-	})
 }

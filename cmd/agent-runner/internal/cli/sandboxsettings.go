@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"maps"
 
 	"github.com/spf13/cobra"
@@ -24,6 +25,10 @@ func createSandboxCommand(t *target) *cobra.Command {
 		if err != nil {
 			return err
 		}
+		c.id = info.ID
+		if err := flags.ports.publish(c); err != nil { // A sandbox is made whole or not at all.
+			return errors.Join(err, c.DeleteSandbox(context.WithoutCancel(c.ctx), c.id))
+		}
 		noteWithheld(info.Withheld, allowByFlag)
 		if c.runner != nil {
 			note("with no daemon, the sandbox's files last, but its processes and /tmp end with each command")
@@ -44,6 +49,7 @@ type sandboxFlags struct {
 	allowedEnv     []string
 	metadata       map[string]string
 	idle, lifetime *int64
+	ports          portFlags
 }
 
 func (f *sandboxFlags) add(cmd *cobra.Command) {
@@ -55,6 +61,7 @@ func (f *sandboxFlags) add(cmd *cobra.Command) {
 	flags.StringSliceVar(&f.allowedEnv, "allow-env", nil, "let its commands set only these `variables`, and those of --env (default: any, unless it is screened)")
 	flags.Var(metadata{&f.metadata}, "metadata", "label the sandbox (repeatable)")
 	addLifeFlags(flags, &f.idle, &f.lifetime)
+	f.ports.add(flags)
 	must(cmd.MarkFlagDirname("from"))
 }
 
@@ -133,6 +140,7 @@ type sandboxUpdateFlags struct {
 	unset     []string
 	secrets   secretFlags
 	noSecrets bool
+	policy    rpc.Policy
 }
 
 func (f *sandboxUpdateFlags) add(cmd *cobra.Command) {
@@ -143,11 +151,15 @@ func (f *sandboxUpdateFlags) add(cmd *cobra.Command) {
 	flags.StringArrayVar((*[]string)(&f.secrets), "secret", nil, "replace a stopped sandbox's secrets with our variables of these names, each as `NAME` or NAME@HOST,... (repeatable)")
 	flags.BoolVar(&f.noSecrets, "no-secrets", false, "remove a stopped sandbox's secrets")
 	cmd.MarkFlagsMutuallyExclusive("secret", "no-secrets")
+	addNetworkFlags(cmd, &f.policy)
 }
 
 func (f *sandboxUpdateFlags) complete(c sandboxCall) (err error) {
 	p := &f.params
 	p.ID = c.id
+	if set := c.cmd.Flags(); set.Changed("allow-host") || set.Changed("network") { // Either flag replaces both fields.
+		p.Policy = &rpc.NetworkPolicy{Network: f.policy.Network, AllowedHosts: f.policy.AllowedHosts}
+	}
 	if len(f.metadata)+len(f.unset) > 0 {
 		old, err := c.SandboxInfo(c.ctx, c.id)
 		if err != nil {

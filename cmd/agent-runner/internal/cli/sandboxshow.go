@@ -80,6 +80,9 @@ func describeSandbox(b *rpc.SandboxInfo) [][]string {
 	rows.add("withheld", b.Withheld...)
 	rows.add("cwd", b.Cwd)
 	rows = append(rows, describePolicy(&b.Policy)...)
+	for _, p := range b.Ports {
+		rows.add("port", fmt.Sprintf("%d at %s", p.Port, p.Address))
+	}
 	rows.add("env", pairsOf(b.Env)...)
 	for _, s := range b.Secrets {
 		rows.add("secret", strings.TrimSuffix(s.Env+"@"+strings.Join(s.Hosts, ","), "@"))

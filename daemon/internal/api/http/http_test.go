@@ -49,7 +49,7 @@ func TestTheManualHasEachRoute(t *testing.T) {
 		t.Fatal(err)
 	}
 	var documented []string
-	for _, row := range regexp.MustCompile("(?m)^\\| `([A-Z]+ /.*?)` ").FindAllStringSubmatch(string(manual), -1) {
+	for _, row := range regexp.MustCompile("(?m)^\\| `((?:[A-Z]+ )?/.*?)` ").FindAllStringSubmatch(string(manual), -1) {
 		documented = append(documented, strings.NewReplacer("jobs/{id}", "jobs/{job}", "{path}", "{path...}").Replace(row[1]))
 	}
 	served := append(slices.Collect(maps.Keys(routes)), "GET /health")
