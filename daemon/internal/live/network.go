@@ -86,11 +86,11 @@ func (b *Sandbox) saveWithNetwork(ctx context.Context, r record) error {
 	if err := b.save(r); err != nil || m == nil {
 		return err
 	}
-	err := b.updateNetwork(context.WithoutCancel(ctx), m)
-	if err == nil || m.Cause() != nil { // The next start follows the record.
-		return nil
+	// If the machine has gone meanwhile, the next start follows the record.
+	if err := b.updateNetwork(context.WithoutCancel(ctx), m); err != nil && m.Cause() == nil {
+		return errors.Join(err, b.save(old), b.setAccess(m))
 	}
-	return errors.Join(err, b.save(old), b.setAccess(m))
+	return nil
 }
 
 // Reconfigure applies a change of the operator's configuration to the networks of the running sandboxes.

@@ -74,7 +74,7 @@ func (t *Server) nameOf(key rpc.KeyID, sandbox *live.Sandbox, port int) linkName
 func (t *Server) tokenFor(s *settings, name linkName, g grant) string {
 	text, means := fmt.Sprintf("%s.%s.%d", g.key, g.sandbox, g.expires.Unix()), ""
 	if g.key == "" {
-		means = fmt.Sprint(s.token, t.trustsOwnUser(s))
+		means = fmt.Sprintf("%x %t", s.token, t.trustsOwnUser(s))
 	}
 	return text + "." + t.sign("token", string(name), text, means)
 }
