@@ -158,7 +158,7 @@ func (p *inSandbox) collect(exit guestproto.Exit, err error) {
 func (p *inSandbox) commit() {
 	j, r := p.job, p.job.result
 	switch err := p.use.Commit(context.Background()); {
-	case err == nil, stoppedWithSandbox(err) != nil: // A stop has seen to the files.
+	case err == nil:
 	case rpc.CodeOf(err) == rpc.CodeQuotaExceeded:
 		j.hit(rpc.LimitDisk)
 		r.Error = cmp.Or(r.Error, fault.From(err, rpc.CodeQuotaExceeded, ""))

@@ -179,9 +179,10 @@ func (o *outputs) wake() {
 	}
 }
 
-// keep says what the guest must send of a stream with that cap. A job with secrets needs every byte, as a cut could split one.
+// keep says what the guest must send of a stream with that cap. A job with secrets needs every byte, as a cut
+// could split one. So does a command in a live sandbox: no limit counts what the agent would hold for hundreds of those.
 func (j *job) keep(capBytes int64) guestproto.Keep {
-	if tail := output.TailSize(capBytes); j.output.watch == nil && len(j.secrets) == 0 && tail <= maxGuestTail {
+	if tail := output.TailSize(capBytes); j.output.watch == nil && len(j.secrets) == 0 && j.live == nil && tail <= maxGuestTail {
 		return guestproto.Keep{Head: capBytes, Tail: max(tail, wire.Chunk)}
 	}
 	return guestproto.Keep{}

@@ -100,8 +100,8 @@ func TestNoReplyPrecedesTheEndOfASandboxWhoseGuestIsLost(t *testing.T) {
 		replied := r.run(t.Context(), "a")
 		(<-r.Started()).Guest.Crash()
 		got := <-replied
-		if r.Provider.Live() != 0 || !got.ChangesTruncated {
-			t.Errorf("%d sandboxes are left, and the result is %+v", r.Provider.Live(), got.RunJobResult)
+		if r.Live() != 0 || !got.ChangesTruncated {
+			t.Errorf("%d sandboxes are left, and the result is %+v", r.Live(), got.RunJobResult)
 		}
 		r.expect(got, rpc.StatusInterrupted)
 	})
@@ -135,8 +135,8 @@ func TestAnExecProcessTakesNoSlotAndEndsWithItsHost(t *testing.T) {
 		first, second := exec(), exec()
 		(<-r.Started()).Exit(guestproto.Exit{})
 		r.expect(<-first, rpc.StatusCompleted)
-		if r.Provider.Live() != 1 {
-			t.Errorf("there are %d sandboxes", r.Provider.Live())
+		if r.Live() != 1 {
+			t.Errorf("there are %d sandboxes", r.Live())
 		}
 		host.Exit(guestproto.Exit{})
 		r.expect(<-second, rpc.StatusCancelled)

@@ -85,8 +85,8 @@ func (r *runner) shutDown(grace time.Duration) {
 func (r *runner) close() {
 	r.t.Helper()
 	r.shutDown(0)
-	if queued, running := r.Service.Load(); queued+running+r.Provider.Live()+len(r.jobs.jobs) != 0 {
-		r.t.Errorf("left: %d queued, %d running, %d sandboxes and %d jobs", queued, running, r.Provider.Live(), len(r.jobs.jobs))
+	if queued, running := r.Service.Load(); queued+running+r.Live()+len(r.jobs.jobs) != 0 {
+		r.t.Errorf("left: %d queued, %d running, %d sandboxes and %d jobs", queued, running, r.Live(), len(r.jobs.jobs))
 	}
 	if refusal := r.Allowance.Hold(auth.Caller{}).Take(int(r.Config().Callers.MaxHeldMB << 20)); refusal != nil {
 		r.t.Error(refusal)

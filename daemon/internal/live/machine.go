@@ -107,6 +107,9 @@ func (m *machine) commit(ctx context.Context) error {
 	if problem := m.diskProblem(); lost == nil && problem != nil && problem.HostDisk == helperproto.DiskFailed {
 		lost = sandbox.Explained(problem, rpc.CodeStoreFailed, "")
 	}
+	if _, stopped := errors.AsType[StoppedError](lost); stopped { // The stop has synced all that is not in a copy.
+		return copyErr
+	}
 	if lost != nil {
 		m.DisconnectFor(lost)
 	}

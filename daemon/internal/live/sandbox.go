@@ -274,7 +274,7 @@ func (b *Sandbox) attach(m *machine) {
 		})
 	}
 	context.AfterFunc(m.Context(), func() { stopFor(rpc.StopLost) })
-	s.Keys.OnRevoked(m.Context(), auth.Caller{Name: b.owner}, func() { go stopFor(rpc.StopRevoked) })
+	s.Keys.OnRevokedWhileIdle(m.Context(), auth.Caller{Name: b.owner}, func() { go stopFor(rpc.StopRevoked) })
 }
 
 // detach takes the sandbox's machine from it, and returns that. It returns nil if the sandbox is stopped.

@@ -70,6 +70,9 @@ func (m *Manager) measure(done chan<- struct{}) {
 // AdmitMemory refuses another job or running sandbox, of that limit, if the memory of all together is at its bound.
 func (m *Manager) AdmitMemory(limitMB int64) error {
 	const roomToStartMB = 128
+	if !m.boundsTogether.Load() { // Nothing adds the memory up.
+		return nil
+	}
 	bound, used := m.config().Sandboxes.MemoryMB(), m.load().MemoryBytes>>20
 	if used+min(limitMB, roomToStartMB, bound/4) <= bound {
 		return nil
@@ -80,6 +83,9 @@ func (m *Manager) AdmitMemory(limitMB int64) error {
 
 // AdmitDisk refuses another job or sandbox with files of its own, if the files of all together are at their bound.
 func (m *Manager) AdmitDisk() error {
+	if !m.boundsTogether.Load() && m.config().Sandboxes.MaxDiskMB == 0 { // A short-lived runner would measure anew for each job.
+		return nil
+	}
 	load := m.load()
 	bound, used := m.config().Sandboxes.DiskMB(load.HostDiskBytes), load.DiskBytes>>20
 	if used < bound || used == 0 {

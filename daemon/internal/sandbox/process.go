@@ -67,6 +67,9 @@ func (s *Sandbox) Start(start *guestproto.Start) (_ *Process, err error) {
 		return nil, p.explain(context.Background(), err)
 	}
 	p.conn = wire.NewConn(p.stream)
+	if start.Leftovers == guestproto.KeepRunning { // There may be hundreds. A Failure can quote a whole argument.
+		p.conn.MaxReceived = 1 << 20
+	}
 	if start.Stdin || start.Terminal != (guestproto.Size{}) {
 		if p.stdin, err = s.mux.Open(guestproto.EncodeRequest(guestproto.RequestStdin, &request.ID)); err != nil {
 			p.Close()

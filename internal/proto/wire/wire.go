@@ -63,6 +63,8 @@ type Conn struct {
 	socket  syscall.RawConn // nil if the Conn is on no descriptor
 	r       *bufio.Reader
 	payload []byte
+	// MaxReceived bounds the payloads that Recv takes. It starts as MaxPayload.
+	MaxReceived uint32
 
 	mu       sync.Mutex
 	w        io.Writer
@@ -73,7 +75,7 @@ type Conn struct {
 
 // NewConn frames rw. Closing rw is the way to interrupt the Conn.
 func NewConn(rw io.ReadWriter) *Conn {
-	c := &Conn{r: bufio.NewReaderSize(rw, 16<<10), w: rw}
+	c := &Conn{r: bufio.NewReaderSize(rw, 16<<10), w: rw, MaxReceived: MaxPayload}
 	if socket, ok := rw.(syscall.Conn); ok {
 		c.socket, _ = socket.SyscallConn() // Without a descriptor, bytes are copied.
 	}
@@ -87,7 +89,7 @@ func (c *Conn) Recv() (Frame, error) {
 		return Frame{}, err
 	}
 	size := binary.BigEndian.Uint32(header[1:])
-	if size > MaxPayload {
+	if size > c.MaxReceived {
 		return Frame{}, fmt.Errorf("%w: frame of %d bytes", ErrProtocol, size)
 	}
 	c.payload = slices.Grow(c.payload[:0], int(size))[:size]
