@@ -26,12 +26,9 @@ const (
 // admit is called once before anything changes, with the bytes that the workspace will
 // gain, which are negative if it shrinks. Its error is returned as it is.
 func Write(root, all *fstree.Root, p rpc.WriteParams, admit func(growthBytes int64) error) (*rpc.FileInfo, error) {
-	data := p.Data
-	if (p.Content == nil) == (p.Data == nil) {
-		return nil, invalid("content", `an empty file has "content": ""`, "give either content or base64")
-	}
-	if p.Content != nil {
-		data = []byte(*p.Content)
+	data, err := DataOf(p.Content, p.Data)
+	if err != nil {
+		return nil, err
 	}
 	at, err := locate(root, p.Path)
 	if err != nil {
@@ -40,7 +37,7 @@ func Write(root, all *fstree.Root, p rpc.WriteParams, admit func(growthBytes int
 	if strings.HasSuffix(p.Path, "/") {
 		return nil, invalid("path", "name a file: the directories above it are made", "%q ends in a slash", p.Path)
 	}
-	old, err := replaced(root, all, at.actual)
+	old, err := replaced(root, all, at.Path)
 	if err != nil {
 		return nil, explain(p.Path, err)
 	}
@@ -55,11 +52,12 @@ func Write(root, all *fstree.Root, p rpc.WriteParams, admit func(growthBytes int
 	if err := admit(int64(len(data)) - old.space); err != nil {
 		return nil, err
 	}
-	entry, err := install(root, at.actual, data, mode, old.links)
+	entry, err := install(root, at.Path, data, mode, old.links)
 	if err != nil {
 		return nil, explain(p.Path, err)
 	}
-	return new(describe(at.show(at.actual), &entry)), nil
+	entry.Path = at.Shown
+	return new(Describe(&entry)), nil
 }
 
 // An oldFile is what a write replaces, if anything.

@@ -58,6 +58,9 @@ func explain(given string, err error) error {
 	if err == nil {
 		return nil
 	}
+	if refusal := Refusal(err); refusal != nil {
+		return refusal
+	}
 	if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
 		return fmt.Errorf("%q: %w", given, ErrNoRoom)
 	}

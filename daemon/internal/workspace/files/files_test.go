@@ -11,10 +11,10 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/browse"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -150,7 +150,7 @@ func TestListPages(t *testing.T) {
 	f.put("0", "", "z", "")
 	f.same(f.list(rpc.FilesParams{Recursive: true, Cursor: page.NextCursor}), "a.txt l z")
 
-	for _, p := range []rpc.FilesParams{{Cursor: "?"}, {Cursor: "Li4"}, {Limit: -1}, {Limit: maxPage + 1}} {
+	for _, p := range []rpc.FilesParams{{Cursor: "?"}, {Cursor: "Li4"}, {Limit: -1}, {Limit: browse.MaxPage + 1}} {
 		_, err := List(t.Context(), f.root, p)
 		f.fails(err, rpc.CodeInvalid)
 	}
@@ -160,7 +160,7 @@ func TestListPages(t *testing.T) {
 
 func TestReadInParts(t *testing.T) {
 	const text = "aé€😀z"
-	contents := map[string]string{"text": text, "empty": "", "binary": "\x00\xff" + text + "\x80ab", "late": strings.Repeat("a", sniffBytes) + "\x80" + text}
+	contents := map[string]string{"text": text, "empty": "", "binary": "\x00\xff" + text + "\x80ab", "late": strings.Repeat("a", 8<<10) + "\x80" + text}
 	f := newFixture(t)
 	for name, want := range contents {
 		f.put(name, want)
@@ -191,7 +191,7 @@ func TestReadInParts(t *testing.T) {
 	if part, err := Read(f.root, rpc.ReadParams{Path: "binary", Offset: 4, Length: 2}); err != nil || string(part.Data) != "\xa9\xe2" {
 		t.Errorf("a binary range: %+v, %v", part, err)
 	}
-	for _, p := range []rpc.ReadParams{{}, {Path: "text/x"}, {Path: "text", Offset: -1}, {Path: "text", Length: maxRead + 1}} {
+	for _, p := range []rpc.ReadParams{{}, {Path: "text/x"}, {Path: "text", Offset: -1}, {Path: "text", Length: browse.MaxRead + 1}} {
 		_, err := Read(f.root, p)
 		f.fails(err, rpc.CodeInvalid)
 	}
@@ -292,32 +292,8 @@ func TestGrepChoosesFiles(t *testing.T) {
 	}
 }
 
-func TestGrepIsBounded(t *testing.T) {
-	f := newFixture(t, "few", "hit\nhit\nhit\n", "wide", strings.Repeat("é", 2000)+"hit"+strings.Repeat("é", 2000), "vast", strings.Repeat("a", maxLine+9)+"\nhit")
-	for _, c := range []struct {
-		rpc.GrepParams
-		budget    int64
-		timeout   time.Duration
-		matches   int
-		truncated bool
-	}{
-		{rpc.GrepParams{Path: "few", Pattern: "hit", Limit: 3}, 99, time.Minute, 3, false},
-		{rpc.GrepParams{Path: "few", Pattern: "hit", Limit: 2}, 99, time.Minute, 2, true},
-		{rpc.GrepParams{Path: "few", Pattern: "hit"}, 5, time.Minute, 1, true},
-		{rpc.GrepParams{Path: "wide", Pattern: "h.t"}, maxSearched, time.Minute, 1, false},
-		{rpc.GrepParams{Path: "vast", Pattern: "hit"}, maxSearched, time.Minute, 1, true},
-		{rpc.GrepParams{Path: "vast", Pattern: strings.Repeat("[ab]{900}", 20) + "c"}, maxSearched, 50 * time.Millisecond, 0, true},
-	} {
-		result, err := grep(t.Context(), f.root, c.GrepParams, c.budget, c.timeout)
-		if err != nil || len(result.Matches) != c.matches || result.Truncated != c.truncated {
-			t.Fatalf("%+v: %+v, %v", c, result, err)
-		}
-		for _, m := range result.Matches {
-			if len(m.Text) > maxShown+10 || !strings.Contains(m.Text, "hit") || strings.ContainsRune(m.Text, '\uFFFD') || m.Path == "vast" && m.Line != 2 {
-				t.Errorf("%+v", m)
-			}
-		}
-	}
+func TestGrepIsCancelled(t *testing.T) {
+	f := newFixture(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	_, err := Grep(ctx, f.root, rpc.GrepParams{Pattern: "x"})

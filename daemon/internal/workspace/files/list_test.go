@@ -7,7 +7,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
-	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -73,19 +72,6 @@ func TestPagingReadsALargeDirectoryOnce(t *testing.T) {
 			if wasRead() != forgotten {
 				t.Errorf("with %+v, the directory was read again: %v", p, !forgotten)
 			}
-		}
-	}
-}
-
-func TestAbandonedListingsAreForgotten(t *testing.T) {
-	large := map[string][]string{"": {strings.Repeat("n", maxRememberedBytes/3)}}
-	var cursors []string
-	for range 3 {
-		cursors = append(cursors, cursor{"n", large}.encode(inode{}))
-	}
-	for i, want := range []int{0, 1, 1} {
-		if c := fstreetest.Must(parseCursor(cursors[i], inode{})); len(c.large) != want || c.after != "n" {
-			t.Errorf("cursor %d is after %q, with %d directories", i, c.after, len(c.large))
 		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/agent-runner/agent-runner/internal/browse"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -70,22 +71,22 @@ func TestLongPathsDoNotOverfillAnAnswer(t *testing.T) {
 	const message = 32 << 20
 	f := newFixture(t)
 	dir := strings.Repeat(strings.Repeat("\x01", 255)+"/", 30) // JSON takes six bytes for each
-	f.must(f.write(dir+"text", strings.Repeat("hit\n", maxPage)))
+	f.must(f.write(dir+"text", strings.Repeat("hit\n", browse.MaxPage)))
 	fd, err := f.root.OpenAt(strings.TrimSuffix(dir, "/"), os.O_RDONLY, 0)
 	f.must(err)
 	defer os.NewFile(uintptr(fd), "").Close()
-	fillDirectory(t, sys.PathOf(fd), maxPage)
+	fillDirectory(t, sys.PathOf(fd), browse.MaxPage)
 
 	page, err := List(t.Context(), f.root, rpc.FilesParams{Path: dir})
 	f.must(err)
-	found, err := Grep(t.Context(), f.root, rpc.GrepParams{Pattern: "hit", Limit: maxPage})
+	found, err := Grep(t.Context(), f.root, rpc.GrepParams{Pattern: "hit", Limit: browse.MaxPage})
 	f.must(err)
 	for _, answer := range []any{page, found} {
 		if encoded, err := json.Marshal(answer); err != nil || len(encoded) > message {
 			t.Errorf("a %T has %d bytes, %v", answer, len(encoded), err)
 		}
 	}
-	if all := f.list(rpc.FilesParams{Path: dir}); len(all) != maxPage+1 || !found.Truncated {
+	if all := f.list(rpc.FilesParams{Path: dir}); len(all) != browse.MaxPage+1 || !found.Truncated {
 		t.Errorf("%d entries were listed; the search was truncated: %v", len(all), found.Truncated)
 	}
 }

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/browse"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -30,14 +31,6 @@ const (
 // hidden reports whether an entry of that name is kept from callers, with all that is in it.
 func hidden(name string) bool {
 	return fstree.IsSecret(name) || name == ".gitconfig" || strings.HasPrefix(name, ".task_env_")
-}
-
-// A place is a path as the caller knows it, and as it is without symlinks. The top is "".
-type place struct{ asked, actual string }
-
-// show returns the caller's name for a path at or beneath p.actual.
-func (p place) show(actual string) string {
-	return rpc.EscapePath(path.Join(p.asked, strings.TrimPrefix(actual[len(p.actual):], "/")))
 }
 
 // clean judges a caller's path by its text alone, and returns it as the file system spells it.
@@ -65,13 +58,13 @@ func clean(given string) (string, error) {
 }
 
 // locate judges a caller's path, and follows its symlinks. The place need not exist.
-func locate(root *fstree.Root, given string) (place, error) {
+func locate(root *fstree.Root, given string) (browse.Place, error) {
 	asked, err := clean(given)
 	if err != nil {
-		return place{}, err
+		return browse.Place{}, err
 	}
 	actual, err := resolve(root, asked)
-	return place{asked, actual}, explain(given, err)
+	return browse.Place{Root: root, Path: actual, Shown: asked, Hidden: hidden}, explain(given, err)
 }
 
 // resolve follows symlinks as a job would, who sees the directory at /workspace.
@@ -176,12 +169,4 @@ func regular(st *unix.Stat_t) error {
 		return unix.EISDIR
 	}
 	return errSpecial
-}
-
-// checkLimit refuses a limit on entries or matches that is out of range.
-func checkLimit(limit int) error {
-	if limit < 0 || limit > maxPage {
-		return invalid("limit", "leave it out for the default", "must be from 1 to %d, not %d", maxPage, limit)
-	}
-	return nil
 }

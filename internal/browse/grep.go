@@ -1,4 +1,4 @@
-package files
+package browse
 
 import (
 	"bufio"
@@ -8,15 +8,11 @@ import (
 	"errors"
 	"io"
 	"io/fs"
-	"path"
 	"regexp"
 	"strings"
 	"time"
 
-	"github.com/bmatcuk/doublestar/v4"
-
 	"github.com/agent-runner/agent-runner/internal/fstree"
-	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // The bounds of a search.
@@ -32,102 +28,89 @@ const (
 	shortLine = 512
 )
 
-// Grep returns the lines that match, in the order of List. It follows no symlink
-// beneath the path, and passes over binary files and what it cannot read.
-func Grep(ctx context.Context, root *fstree.Root, p rpc.GrepParams) (*rpc.GrepResult, error) {
-	return grep(ctx, root, p, maxSearched, maxSearchTime)
+// A Match is a line of a file, under the caller's name for that. Text is UTF-8, and only a part of a long line.
+type Match struct {
+	Path string
+	Line int
+	Text string
 }
 
-func grep(ctx context.Context, root *fstree.Root, p rpc.GrepParams, budget int64, timeout time.Duration) (*rpc.GrepResult, error) {
-	s := search{root: root, budget: budget, limit: cmp.Or(p.Limit, defaultMatches), result: rpc.GrepResult{Matches: []rpc.Match{}}}
-	err := checkLimit(p.Limit)
+// Found is the result of a search. Truncated is set if that stopped at a bound.
+type Found struct {
+	Matches   []Match
+	Truncated bool
+}
+
+// Grep returns the lines that match, in the order of List. It follows no symlink
+// beneath the place, and passes over binary files and what it cannot read.
+func Grep(ctx context.Context, at Place, q Query) (*Found, error) {
+	s, err := newSearch(at, q)
 	if err != nil {
 		return nil, err
 	}
-	if s.pattern, err = compile(p); err != nil {
+	return s.run(ctx, s.walk)
+}
+
+// GrepFile is like Grep, for one file that is open.
+func GrepFile(ctx context.Context, content io.Reader, shown string, q Query) (*Found, error) {
+	s, err := newSearch(Place{}, q)
+	if err != nil {
 		return nil, err
 	}
-	if s.include, err = globs(p.Include); err != nil {
+	return s.run(ctx, func(ctx context.Context) error { return s.content(ctx, content, shown) })
+}
+
+func newSearch(at Place, q Query) (s *search, err error) {
+	s = &search{at: at, inDerived: at.InDerived, budget: maxSearched, timeout: maxSearchTime, limit: cmp.Or(q.Limit, defaultMatches)}
+	if err := checkLimit(q.Limit); err != nil {
 		return nil, err
 	}
-	if s.at, err = locate(root, p.Path); err != nil {
+	if s.pattern, err = compile(q); err != nil {
 		return nil, err
 	}
-	if _, err := stat(root, s.at.actual); err != nil {
-		return nil, explain(p.Path, err)
-	}
+	s.include, err = globs(q.Include)
+	return s, err
+}
+
+// run calls look within the search's time, and returns what that has found.
+func (s *search) run(ctx context.Context, look func(context.Context) error) (*Found, error) {
 	s.lines = bufio.NewReaderSize(nil, maxLine)
-	bounded, cancel := context.WithTimeout(ctx, timeout)
+	bounded, cancel := context.WithTimeout(ctx, s.timeout)
 	defer cancel()
-	// The walk starts at the top, to learn whether the path leads into a cache.
-	visit := func(n *fstree.Node) (fstree.Verdict, error) { return s.visit(bounded, n) }
-	_, err = root.Walk(fstree.Visitor{Visit: visit, Unreadable: s.unreadable})
-	switch {
+	switch err := look(bounded); {
 	case ctx.Err() != nil:
-		return nil, explain(p.Path, ctx.Err())
+		return nil, ctx.Err()
 	case errors.Is(err, fs.SkipAll), errors.Is(err, context.DeadlineExceeded):
 		s.result.Truncated = true
 	case err != nil:
-		return nil, explain(p.Path, err)
+		return nil, err
 	}
 	return &s.result, nil
 }
 
-func compile(p rpc.GrepParams) (*regexp.Regexp, error) {
-	if p.Pattern == "" || len(p.Pattern) > maxPattern {
-		return nil, invalid("pattern", "give the text to look for", "must have from 1 to %d bytes", maxPattern)
-	}
-	expression := p.Pattern
-	if p.Fixed {
-		expression = regexp.QuoteMeta(expression)
-	}
-	if p.IgnoreCase {
-		expression = "(?i)" + expression
-	}
-	pattern, err := regexp.Compile(expression)
-	if err != nil {
-		return nil, invalid("pattern", "the syntax is RE2's; set fixed (--fixed) to look for plain text", "%v", err)
-	}
-	return pattern, nil
-}
-
-func globs(patterns []string) (include fstree.Globs, _ error) {
-	const hint = "give globs such as *.go or src/**/*.{ts,tsx}"
-	if len(patterns) > maxGlobs {
-		return nil, invalid("include", hint, "has more than %d globs", maxGlobs)
-	}
-	for _, pattern := range patterns {
-		// The matcher tries every combination of the braces on every path.
-		if len(pattern) > maxPattern || strings.Count(pattern, "{") > 2 || strings.Count(pattern, ",") > 30 {
-			return nil, invalid("include", "split it into several", "%q is too long, or has too many alternatives", pattern)
-		}
-		if pattern == "" || path.IsAbs(pattern) || !doublestar.ValidatePattern(pattern) {
-			return nil, invalid("include", hint, "%q is not a relative glob", pattern)
-		}
-		if !strings.Contains(pattern, "/") {
-			pattern = "**/" + pattern
-		}
-		include = append(include, path.Clean(pattern))
-	}
-	return include, nil
+// walk starts at the root, to learn whether the path leads into a cache.
+func (s *search) walk(ctx context.Context) error {
+	visit := func(n *fstree.Node) (fstree.Verdict, error) { return s.visit(ctx, n) }
+	_, err := s.at.Root.Walk(fstree.Visitor{Visit: visit, Unreadable: s.unreadable})
+	return err
 }
 
 type search struct {
-	root      *fstree.Root
-	at        place
+	at        Place
 	pattern   *regexp.Regexp
 	include   fstree.Globs
 	limit     int
 	budget    int64 // bytes that may still be read
-	pathText  int   // the bytes of the matches' paths
-	inDerived bool  // at is in version control data or a cache
+	timeout   time.Duration
+	pathText  int  // the bytes of the matches' paths
+	inDerived bool // at is in version control data or a cache
 	lines     *bufio.Reader
-	result    rpc.GrepResult
+	result    Found
 }
 
 // onTheWay reports whether a path is the one to search, or a directory above it.
 func (s *search) onTheWay(actual string) bool {
-	return actual == "" || actual == s.at.actual || fstree.Beneath(s.at.actual, actual)
+	return actual == "" || actual == s.at.Path || fstree.Beneath(s.at.Path, actual)
 }
 
 func (s *search) visit(ctx context.Context, n *fstree.Node) (fstree.Verdict, error) {
@@ -136,14 +119,18 @@ func (s *search) visit(ctx context.Context, n *fstree.Node) (fstree.Verdict, err
 		return fstree.Skip, ctx.Err()
 	case s.onTheWay(n.Path):
 		s.inDerived = s.inDerived || n.Derived()
-	case s.at.actual != "" && !fstree.Beneath(n.Path, s.at.actual), hidden(n.Name()), !s.inDerived && n.Derived():
+	case s.at.Path != "" && !fstree.Beneath(n.Path, s.at.Path), s.at.hides(n.Name()), !s.inDerived && n.Derived():
 		return fstree.Skip, nil
 	}
-	if n.Kind != fstree.File || len(n.Path) < len(s.at.actual) { // a directory above it may have become a file
+	if n.Kind != fstree.File || len(n.Path) < len(s.at.Path) { // a directory above it may have become a file
 		return fstree.Pass, nil
 	}
-	if shown := s.at.show(n.Path); len(s.include) == 0 || s.include.Match(shown) {
-		if err := s.file(ctx, n.Path, shown); err != nil {
+	if shown := s.at.show(n.Path); len(s.include) == 0 || s.include.Match(shown) || s.include.Match(n.Path) {
+		err := s.file(ctx, n.Path, shown)
+		if _, refused := errors.AsType[*fs.PathError](err); refused && n.Size == 0 && !s.onTheWay(n.Path) {
+			return fstree.Skip, nil // The files of /proc refuse a reader in many ways.
+		}
+		if err != nil {
 			return fstree.Skip, s.unreadable(n.Path, err)
 		}
 	}
@@ -151,18 +138,22 @@ func (s *search) visit(ctx context.Context, n *fstree.Node) (fstree.Verdict, err
 }
 
 func (s *search) unreadable(actual string, cause error) error {
-	if outOfReach(cause) && !s.onTheWay(actual) {
+	if OutOfReach(cause) && !s.onTheWay(actual) {
 		return nil
 	}
 	return cause
 }
 
 func (s *search) file(ctx context.Context, actual, shown string) error {
-	content, err := s.root.Open(actual)
+	content, err := s.at.Root.Open(actual)
 	if err != nil {
 		return err
 	}
 	defer content.Close()
+	return s.content(ctx, content, shown)
+}
+
+func (s *search) content(ctx context.Context, content io.Reader, shown string) error {
 	head := make([]byte, sniffBytes)
 	n, err := io.ReadFull(content, head)
 	if err != nil && !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF) {
@@ -185,7 +176,7 @@ func (s *search) file(ctx context.Context, actual, shown string) error {
 			return fs.SkipAll
 		}
 		if fresh {
-			err = s.line(ctx, line, rpc.Match{Path: shown, Line: number})
+			err = s.line(ctx, line, Match{Path: shown, Line: number})
 		}
 		if err = cmp.Or(err, ctx.Err()); err != nil {
 			return err
@@ -199,7 +190,7 @@ func (s *search) file(ctx context.Context, actual, shown string) error {
 	}
 }
 
-func (s *search) line(ctx context.Context, line []byte, match rpc.Match) error {
+func (s *search) line(ctx context.Context, line []byte, match Match) error {
 	var found []int
 	if _, literal := s.pattern.LiteralPrefix(); literal || len(line) <= shortLine {
 		found = s.pattern.FindIndex(line)
@@ -209,7 +200,7 @@ func (s *search) line(ctx context.Context, line []byte, match rpc.Match) error {
 	if found == nil || ctx.Err() != nil { // an interruption looks like the line's end
 		return ctx.Err()
 	}
-	if len(s.result.Matches) == s.limit || s.pathText > maxPathText {
+	if len(s.result.Matches) == s.limit || s.pathText > MaxPathText {
 		return fs.SkipAll
 	}
 	s.pathText += len(match.Path)

@@ -1,4 +1,4 @@
-package files
+package browse
 
 import (
 	"cmp"
@@ -17,48 +17,54 @@ import (
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/sys"
-	"github.com/agent-runner/agent-runner/rpc"
 )
 
-const (
-	maxPage = 1000
-	// maxPathText bounds the paths of one answer, so that it fits into a message however JSON escapes them.
-	maxPathText = 4 << 20
-)
+// A Listing asks for one page of a directory.
+type Listing struct {
+	Recursive bool
+	// Limit is the most entries in the page, and zero for MaxPage.
+	Limit int
+	// Cursor is the Next of the page before.
+	Cursor string
+}
 
-// List returns a page of a directory's entries, in the order of fstree.Compare, or a
-// file's own entry. It shows the symlinks in the directory, and follows none of them.
-func List(ctx context.Context, root *fstree.Root, p rpc.FilesParams) (*rpc.FileList, error) {
-	if err := checkLimit(p.Limit); err != nil {
+// Check returns a *FieldError for a Listing that List would refuse.
+func (l Listing) Check() error {
+	if err := checkLimit(l.Limit); err != nil {
+		return err
+	}
+	_, _, err := splitCursor(l.Cursor)
+	return err
+}
+
+// A Page has entries under the caller's names. Next is empty on the last page.
+type Page struct {
+	Entries []fstree.Entry
+	Next    string
+}
+
+// List returns a page of a directory's entries, in the order of fstree.Compare. It shows the symlinks
+// in the directory, and follows none of them. For anything but a directory, the error is ENOTDIR.
+func List(ctx context.Context, at Place, wanted Listing) (*Page, error) {
+	if err := wanted.Check(); err != nil {
 		return nil, err
 	}
-	at, err := locate(root, p.Path)
+	dir, listed, err := openListed(at.Root, at.Path)
 	if err != nil {
 		return nil, err
-	}
-	dir, listed, err := openListed(root, at.actual)
-	if errors.Is(err, unix.ENOTDIR) {
-		entry, err := root.Stat(at.actual)
-		if err != nil {
-			return nil, explain(p.Path, err)
-		}
-		return &rpc.FileList{Entries: []rpc.FileInfo{describe(at.show(at.actual), &entry)}}, nil
-	}
-	if err != nil {
-		return nil, explain(p.Path, err)
 	}
 	defer dir.Close()
-	l := lister{at: at, recursive: p.Recursive, limit: cmp.Or(p.Limit, maxPage), page: rpc.FileList{Entries: []rpc.FileInfo{}}}
-	if l.cursor, err = parseCursor(p.Cursor, listed); err != nil {
+	l := lister{at: at, recursive: wanted.Recursive, limit: cmp.Or(wanted.Limit, MaxPage)}
+	if l.cursor, err = parseCursor(wanted.Cursor, listed); err != nil {
 		return nil, err
 	}
 	visit := func(n *fstree.Node) (fstree.Verdict, error) { return l.visit(ctx, n) }
 	_, err = dir.Walk(fstree.Visitor{Choose: l.choose, Visit: visit, Unreadable: l.unreadable})
 	if errors.Is(err, fs.SkipAll) {
 		maps.DeleteFunc(l.large, func(dir string, _ []string) bool { return !l.standsIn(dir) })
-		l.page.NextCursor = l.encode(listed)
+		l.page.Next = l.encode(listed)
 	} else if err != nil {
-		return nil, explain(p.Path, err)
+		return nil, err
 	}
 	return &l.page, nil
 }
@@ -81,10 +87,10 @@ func openListed(root *fstree.Root, actual string) (*fstree.Root, inode, error) {
 // A lister fills one page. The paths that it is given start at the listed directory.
 type lister struct {
 	cursor
-	at        place
+	at        Place
 	recursive bool
 	limit     int
-	page      rpc.FileList
+	page      Page
 	pathText  int // the bytes of the page's paths and targets
 }
 
@@ -101,7 +107,7 @@ func (l *lister) choose(dir string, list func() ([]string, error)) (paths []stri
 			return nil, err
 		}
 	}
-	if len(paths) > maxPage {
+	if len(paths) > MaxPage {
 		l.large[dir] = paths
 	}
 	start, found := slices.BinarySearchFunc(paths, l.after, fstree.Compare)
@@ -112,19 +118,20 @@ func (l *lister) choose(dir string, list func() ([]string, error)) (paths []stri
 }
 
 func (l *lister) visit(ctx context.Context, n *fstree.Node) (fstree.Verdict, error) {
-	actual := fstree.Join(l.at.actual, n.Path)
+	actual := fstree.Join(l.at.Path, n.Path)
 	switch {
 	case ctx.Err() != nil:
 		return fstree.Skip, ctx.Err()
-	case hidden(n.Name()), !fstree.ValidPath(actual):
+	case l.at.hides(n.Name()), !fstree.ValidPath(actual):
 		return fstree.Skip, nil
 	case l.standsIn(n.Path): // An earlier page has had it.
-	case len(l.page.Entries) == l.limit, l.pathText > maxPathText:
+	case len(l.page.Entries) == l.limit, l.pathText > MaxPathText:
 		return fstree.Skip, fs.SkipAll
 	default:
-		info := describe(l.at.show(actual), &n.Entry)
-		l.page.Entries, l.after = append(l.page.Entries, info), n.Path
-		l.pathText += len(info.Path) + len(info.Target)
+		entry := n.Entry
+		entry.Path = l.at.show(actual)
+		l.page.Entries, l.after = append(l.page.Entries, entry), n.Path
+		l.pathText += len(entry.Path) + len(entry.Target)
 	}
 	if l.recursive {
 		return fstree.Pass, nil
@@ -133,31 +140,10 @@ func (l *lister) visit(ctx context.Context, n *fstree.Node) (fstree.Verdict, err
 }
 
 func (l *lister) unreadable(path string, cause error) error {
-	if path != "" && outOfReach(cause) {
+	if path != "" && OutOfReach(cause) {
 		return nil
 	}
 	return cause
-}
-
-// outOfReach reports whether err is a job's doing: it has removed, replaced or locked what a walk had found.
-func outOfReach(err error) bool {
-	causes := []error{unix.ENOENT, unix.ENOTDIR, unix.ELOOP, unix.EINVAL, unix.EACCES, unix.ENAMETOOLONG, unix.ENXIO, unix.EAGAIN}
-	return slices.ContainsFunc(causes, func(cause error) bool { return errors.Is(err, cause) })
-}
-
-func describe(path string, e *fstree.Entry) rpc.FileInfo {
-	info := rpc.FileInfo{Path: path, Kind: rpc.KindSpecial, SizeBytes: e.Size, ModifiedAt: time.Unix(0, e.MTime).UTC(), Target: rpc.EscapePath(e.Target)}
-	switch {
-	case e.Kind == fstree.Dir:
-		info.Kind = rpc.KindDirectory
-	case e.Kind == fstree.Symlink:
-		info.Kind = rpc.KindSymlink
-	case e.Exec():
-		info.Kind = rpc.KindExecutable
-	case e.Kind == fstree.File:
-		info.Kind = rpc.KindFile
-	}
-	return info
 }
 
 // The bounds on what is remembered between pages. A listing that has been forgotten reads its directories again.
@@ -219,15 +205,23 @@ func (c cursor) encode(listed inode) string {
 
 // parseCursor is the inverse of encode. The empty text is the start of a listing.
 func parseCursor(text string, listed inode) (cursor, error) {
-	encoded, token, _ := strings.Cut(text, ".")
-	after, err := base64.RawURLEncoding.DecodeString(encoded)
-	if err != nil || text != "" && !fstree.ValidPath(string(after)) {
-		return cursor{}, invalid("cursor", "leave it out to start from the beginning", "is not a next_cursor")
+	after, token, err := splitCursor(text)
+	if err != nil {
+		return cursor{}, err
 	}
 	if m := takeMemo(token); m != nil && m.listed == listed {
-		return cursor{string(after), m.large}, nil
+		return cursor{after, m.large}, nil
 	}
-	return cursor{string(after), map[string][]string{}}, nil
+	return cursor{after, map[string][]string{}}, nil
+}
+
+func splitCursor(text string) (after, token string, _ error) {
+	encoded, token, _ := strings.Cut(text, ".")
+	path, err := base64.RawURLEncoding.DecodeString(encoded)
+	if err != nil || text != "" && !fstree.ValidPath(string(path)) {
+		return "", "", invalid("cursor", "leave it out to start from the beginning", "is not a next_cursor")
+	}
+	return string(path), token, nil
 }
 
 // takeMemo removes and returns the memo with a token. It returns nil if that has been forgotten.
