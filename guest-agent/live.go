@@ -57,7 +57,7 @@ func (p *process) leaveRunning() {
 		p.awaitLastOutput()
 	}
 	p.blame()
-	if t.live.Sync {
+	if t.live.Sync && !p.start.Files { // A file server syncs what it changes.
 		unix.Sync()
 	}
 	t.live.shrink.Reset(shrinkDelay)

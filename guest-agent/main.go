@@ -6,17 +6,23 @@ import (
 	"io"
 	"os"
 
+	"github.com/agent-runner/agent-runner/guest-agent/internal/fileserver"
 	"github.com/agent-runner/agent-runner/guest-agent/internal/inner"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 	"github.com/agent-runner/agent-runner/jail/layout"
 )
 
-// Wanted reports whether this process was started to be a guest agent.
-func Wanted() bool { return len(os.Args) == 1 && os.Args[0] == layout.AgentName }
+// Wanted reports whether this process was started to be a guest agent, or an agent's file server.
+func Wanted() bool { return startedAs(layout.AgentName) || startedAs(layout.FileServerName) }
 
-// Main runs the agent until the daemon hangs up, and returns its exit status.
+func startedAs(name string) bool { return len(os.Args) == 1 && os.Args[0] == name }
+
+// Main runs the agent until the daemon hangs up, or the file server for one call, and returns the exit status.
 func Main() int {
+	if startedAs(layout.FileServerName) {
+		return fileserver.Main()
+	}
 	socket, err := inner.Connect()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, layout.AgentName+": this program is started by agent-runner, inside a sandbox")

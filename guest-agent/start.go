@@ -18,6 +18,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/spawn"
+	"github.com/agent-runner/agent-runner/jail/layout"
 )
 
 // newProcess writes the part of a script that is the same for every process.
@@ -69,9 +70,13 @@ func (p *process) exec(program string, start *guestproto.Start) (err error) {
 	return nil
 }
 
-// vet checks a Start, and returns the path of its program. It may put the Fallback into the Argv.
+// vet checks a Start, and returns the path of its program. It may change the Argv.
 func (t *table) vet(start *guestproto.Start) (program string, err error) {
 	jail := t.jail
+	if start.Files {
+		start.Argv = []string{layout.FileServerName}
+		return layout.OwnProgram, nil
+	}
 	if len(start.Argv) == 0 {
 		return "", failure(guestproto.CauseSpawn, errors.New("argv is empty"))
 	}

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"bufio"
 	"context"
 	"encoding/json"
 	"errors"
@@ -78,36 +79,46 @@ func callNoResult[P any](ctx context.Context, c *Client, method string, params P
 	return err
 }
 
-// callWithEvents calls a method, delivers its notifications, and repeats the call while the daemon asks for a retry.
+// callWithEvents calls a method that sends the notifications of a job.
 func callWithEvents[R, P any](ctx context.Context, c *Client, method string, params P, events Events) (*R, error) {
-	if err := checkText(reflect.ValueOf(params)); err != nil {
-		return nil, err
+	if method == "job.attach" && events.Output != nil { // Only this can have delivered events before the daemon asks for a retry.
+		return callOnce[R](ctx, c, method, params, events.deliver)
 	}
+	return callWith[R](ctx, c, method, params, events.deliver)
+}
+
+// A receiver takes a notification. It may use the connection for the raw bytes that go with that.
+type receiver func(method string, params json.RawMessage, l link) error
+
+// callWith calls a method, delivers its notifications, and repeats the call while the daemon asks for a retry.
+func callWith[R, P any](ctx context.Context, c *Client, method string, params P, receive receiver) (*R, error) {
 	for {
-		result, err := callOnce[R](ctx, c, method, params, events)
-		// Only job.attach can have delivered events before the daemon asks for a retry, and would deliver them twice.
-		if e, ok := errors.AsType[*Error](err); !ok || e.Details["retry"] != "true" || method == "job.attach" && events.Output != nil {
+		result, err := callOnce[R](ctx, c, method, params, receive)
+		if e, ok := errors.AsType[*Error](err); !ok || e.Details["retry"] != "true" {
 			return result, err
 		}
 		time.Sleep(retryPause)
 	}
 }
 
-func callOnce[R, P any](ctx context.Context, c *Client, method string, params P, events Events) (*R, error) {
+func callOnce[R, P any](ctx context.Context, c *Client, method string, params P, receive receiver) (*R, error) {
+	if err := checkText(reflect.ValueOf(params)); err != nil {
+		return nil, err
+	}
 	conn, err := c.dial(ctx)
 	if err != nil {
 		return nil, err
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	result, err := exchange[R](conn, envelope[P]{"2.0", 1, method, params, c.transport}, events)
+	result, err := exchange[R](conn, envelope[P]{"2.0", 1, method, params, c.transport}, receive)
 	if err != nil && ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
 	return result, err
 }
 
-func exchange[R, P any](conn net.Conn, request envelope[P], events Events) (*R, error) {
+func exchange[R, P any](conn net.Conn, request envelope[P], receive receiver) (*R, error) {
 	encoder := json.NewEncoder(conn)
 	encoder.SetEscapeHTML(false)
 	// A runner that stops reading has already replied with the reason, so read on after a failed write.
@@ -115,9 +126,12 @@ func exchange[R, P any](conn net.Conn, request envelope[P], events Events) (*R, 
 	if _, lost := errors.AsType[*net.OpError](sendErr); sendErr != nil && !lost {
 		return nil, sendErr
 	}
-	for decoder := json.NewDecoder(conn); ; {
+	for l := (link{conn, bufio.NewReader(conn)}); ; {
 		var m incoming[R]
-		err := decoder.Decode(&m)
+		line, err := l.in.ReadBytes('\n')
+		if err == nil {
+			err = json.Unmarshal(line, &m)
+		}
 		switch {
 		case errors.Is(err, io.EOF):
 			return nil, fmt.Errorf("the runner hung up during %s: %w", request.Method, io.ErrUnexpectedEOF)
@@ -132,13 +146,13 @@ func exchange[R, P any](conn net.Conn, request envelope[P], events Events) (*R, 
 		case m.Method == "":
 			return nil, fmt.Errorf("%s: the reply has no result", request.Method)
 		}
-		if err := events.deliver(m.Method, m.Params); err != nil {
+		if err := receive(m.Method, m.Params, l); err != nil {
 			return nil, err
 		}
 	}
 }
 
-func (e Events) deliver(method string, params json.RawMessage) error {
+func (e Events) deliver(method string, params json.RawMessage, _ link) error {
 	switch {
 	case method == NotifyStarted && e.Started != nil:
 		var started Started

@@ -27,13 +27,15 @@ type FileList struct {
 	NextCursor string     `json:"next_cursor,omitzero"`
 }
 
-// FileInfo describes an entry of a workspace.
+// FileInfo describes an entry of a workspace or a sandbox.
 type FileInfo struct {
-	// Path is relative to the workspace's root. Like every path of the file methods, it is escaped by [EscapePath].
+	// Path is relative to a workspace's root. Like every path of the file methods, it is escaped by [EscapePath].
 	Path       string    `json:"path"`
 	Kind       FileKind  `json:"kind"`
 	SizeBytes  int64     `json:"size_bytes"`
 	ModifiedAt time.Time `json:"modified_at"`
+	// Mode is set for a sandbox's entries, other than symlinks.
+	Mode FileMode `json:"mode,omitzero"`
 	// Target is the target of a symlink, escaped by [EscapePath].
 	Target string `json:"target,omitzero"`
 }

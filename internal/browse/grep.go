@@ -8,9 +8,12 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+	"os"
 	"regexp"
 	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
 )
@@ -145,11 +148,19 @@ func (s *search) unreadable(actual string, cause error) error {
 }
 
 func (s *search) file(ctx context.Context, actual, shown string) error {
-	content, err := s.at.Root.Open(actual)
+	// Root.Open would trust a file's size, which in /proc is zero.
+	fd, err := s.at.Root.OpenAt(actual, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY, 0)
 	if err != nil {
 		return err
 	}
+	content := os.NewFile(uintptr(fd), actual)
 	defer content.Close()
+	if info, err := content.Stat(); err != nil || !info.Mode().IsRegular() { // A pipe may have taken its place.
+		return err
+	}
+	if deadline, ok := ctx.Deadline(); ok {
+		_ = content.SetDeadline(deadline) // Only a file that can keep a reader waiting takes one.
+	}
 	return s.content(ctx, content, shown)
 }
 

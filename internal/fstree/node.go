@@ -91,7 +91,21 @@ func (n *Node) stat(dir int, name string) error {
 	if err != nil {
 		return err
 	}
-	n.Kind, n.Mode, n.MTime, n.Stamp, n.Space = kindOf(&st), modeOf(&st), st.Mtim.Nano(), stampOf(&st), st.Blocks*512
+	return n.fill(dir, name, &st)
+}
+
+// Describe returns the entry, without a path, for what a descriptor is open on. It also fills st.
+func Describe(fd int, st *unix.Stat_t) (Entry, error) {
+	var n Node
+	err := sys.Fstat(fd, st)
+	if err == nil {
+		err = n.fill(fd, "", st)
+	}
+	return n.Entry, err
+}
+
+func (n *Node) fill(dir int, name string, st *unix.Stat_t) error {
+	n.Kind, n.Mode, n.MTime, n.Stamp, n.Space = KindOf(st), modeOf(st), st.Mtim.Nano(), stampOf(st), st.Blocks*512
 	switch n.Kind {
 	case File:
 		n.Size, n.Shared = st.Size, st.Nlink > 1

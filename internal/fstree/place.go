@@ -85,7 +85,7 @@ func (p *placer) mkdir(dir int, name string, mode Mode) error {
 // remove deletes an entry. In a shared tree it keeps what others have put into the directory or in its place.
 func (p *placer) remove(e *Entry) error {
 	old := p.find(e.Path)
-	if old == nil || p.shared && (kindOf(old) == Dir) != (e.Kind == Dir) {
+	if old == nil || p.shared && (KindOf(old) == Dir) != (e.Kind == Dir) {
 		return nil
 	}
 	err := p.at(e.Path, false, func(dir int, name string) error {
@@ -108,11 +108,11 @@ func freed(st *unix.Stat_t) int64 {
 	switch {
 	case st == nil:
 		return 0
-	case kindOf(st) == Dir:
+	case KindOf(st) == Dir:
 		return BlockSize
 	case st.Nlink > 1:
 		return 0
-	case kindOf(st) == Symlink:
+	case KindOf(st) == Symlink:
 		return symlinkSpace(st.Size)
 	}
 	return st.Blocks * 512
@@ -194,7 +194,7 @@ func noFill(int, string) error { return nil }
 
 func (p *placer) makeDirectory(e *Entry) error {
 	if old := p.find(e.Path); old != nil {
-		if kindOf(old) == Dir {
+		if KindOf(old) == Dir {
 			return nil
 		}
 		if err := p.remove(&Entry{Path: e.Path, Kind: File}); err != nil {
@@ -225,7 +225,7 @@ func (p *placer) makeSymlink(e *Entry) error {
 func (p *placer) makeLink(e *Entry) error {
 	old := p.find(e.Path)
 	first := p.find(e.Link) // This leaves p.fd open on the directory of e.Link.
-	if first == nil || kindOf(first) != File {
+	if first == nil || KindOf(first) != File {
 		return unix.ENOENT
 	}
 	if old != nil && stampOf(old).inode() == stampOf(first).inode() { // A rename between two names of one file would leave both.
@@ -251,7 +251,7 @@ func (p *placer) adjust(e *Entry, action Action) error {
 	}
 	defer unix.Close(fd)
 	st, err := fstat(fd)
-	if err == nil && kindOf(&st) != e.Kind {
+	if err == nil && KindOf(&st) != e.Kind {
 		err = unix.ENOENT
 	}
 	if err == nil && action&(Make|SetTime) != 0 {

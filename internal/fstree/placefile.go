@@ -46,7 +46,7 @@ func (p *placer) spaceOf(paths []string) (space int64) {
 	names, seen := map[uint64]uint64{}, map[string]bool{}
 	for _, path := range paths {
 		st := p.find(path)
-		if st == nil || kindOf(st) != File || seen[path] {
+		if st == nil || KindOf(st) != File || seen[path] {
 			continue
 		}
 		seen[path] = true

@@ -48,7 +48,7 @@ func (r *Root) open(path string) (*file, error) {
 		return nil, err
 	}
 	st, err := fstat(fd)
-	if err == nil && kindOf(&st) != File {
+	if err == nil && KindOf(&st) != File {
 		err = unix.ENOENT
 	}
 	if err != nil {

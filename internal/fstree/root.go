@@ -31,6 +31,9 @@ func OpenRoot(path string) (*Root, error) {
 	return &Root{fd: fd, path: path}, nil
 }
 
+// RootAt returns the Root for an open directory, and takes over its descriptor.
+func RootAt(fd int) *Root { return &Root{fd: fd, path: sys.PathOf(fd)} }
+
 // Close releases the directory.
 func (r *Root) Close() error { return unix.Close(r.fd) }
 
@@ -98,7 +101,8 @@ func fstat(fd int) (st unix.Stat_t, _ error) {
 	return st, err
 }
 
-func kindOf(st *unix.Stat_t) Kind {
+// KindOf returns the kind of file that st describes.
+func KindOf(st *unix.Stat_t) Kind {
 	switch st.Mode & unix.S_IFMT {
 	case unix.S_IFDIR:
 		return Dir
@@ -199,7 +203,7 @@ func (r *Root) unlock(path string, rights Mode) {
 	defer unix.Close(fd)
 	st, err := fstat(fd)
 	mode := modeOf(&st)
-	if kindOf(&st) == Dir {
+	if KindOf(&st) == Dir {
 		rights |= 0o100
 	}
 	if err != nil || mode&rights == rights || chmod(fd, mode|rights) != nil {

@@ -11,6 +11,12 @@ import (
 // AgentName is the argv[0] under which the guest agent runs.
 const AgentName = "agent-runner-guest"
 
+// FileServerName is the argv[0] under which the same program serves one call on a sandbox's files.
+const FileServerName = "agent-runner-files"
+
+// OwnProgram leads to the program of the process that opens it, even if that has no other path.
+const OwnProgram = "/proc/self/exe"
+
 // Namespaces are those that a full jail has of its own.
 const Namespaces = unix.CLONE_NEWUSER | unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET |
 	unix.CLONE_NEWIPC | unix.CLONE_NEWUTS | unix.CLONE_NEWCGROUP

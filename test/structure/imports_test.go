@@ -39,7 +39,7 @@ func TestImports(t *testing.T) {
 		{
 			"cmd/agent-runner-guest", "every job pays for the agent's start",
 			[]string{module + "guest-agent", module + "jail", module + "internal/"},
-			[]string{"net", "regexp", "os/exec", "log/slog"},
+			[]string{"net", "os/exec", "log/slog"},
 		},
 		{"cmd/agent-runner-init", "it takes every microVM's memory", []string{module + "guest-agent/vminit", module + "jail", module + "cgroup", module + "internal/"}, []string{"net/http"}},
 		{"cmd/agent-runner-vmctl", "it only calls a VMM's API", []string{module + "internal/proto/vmproto", module + "internal/sys"}, nil},

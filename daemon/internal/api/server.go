@@ -52,7 +52,7 @@ type Server struct {
 // NewServer returns a Server for the services.
 func NewServer(services Services) *Server {
 	s := &Server{Services: services, Methods: map[string]Method{}}
-	for _, m := range slices.Concat(s.jobMethods(), s.workspaceMethods(), s.sandboxMethods(), s.portMethods(), s.scheduleMethods(), s.systemMethods()) {
+	for _, m := range slices.Concat(s.jobMethods(), s.workspaceMethods(), s.sandboxMethods(), s.sandboxFileMethods(), s.portMethods(), s.scheduleMethods(), s.systemMethods()) {
 		s.Methods[m.name] = m
 	}
 	return s
@@ -74,6 +74,7 @@ type Call struct {
 	Caller auth.Caller
 	// Events reach the caller before the result. A transport that cannot stream leaves them zero.
 	Events rpc.Events
+	Files  FileStreams
 }
 
 // Invoke calls a method of the table with parameters in JSON, and returns its result in JSON.
@@ -215,12 +216,16 @@ const (
 	logRefusals
 	// logOversight also logs a call that succeeds on another caller's behalf.
 	logOversight
+	// logAttempts logs every call that names a sandbox. The method can change files before it finds its input malformed.
+	logAttempts
 )
 
 func (r auditRule) logs(entry *rpc.AuditEntry) bool {
 	switch {
 	case entry.Outcome == rpc.OutcomeDeny:
 		return true
+	case r == logAttempts:
+		return entry.Sandbox != ""
 	case r == logOversight:
 		return entry.Subject != "" && entry.Code == ""
 	}
@@ -269,8 +274,8 @@ type handler struct {
 // none stands for parameters or a result without fields.
 type none = struct{}
 
-// streams returns the handler for a function that can send events. about may be nil.
-func streams[P, R any](handle func(context.Context, auth.Caller, *P, rpc.Events) (R, error), about func(*P) target) handler {
+// handles returns the handler for a function. about may be nil.
+func handles[P, R any](handle func(context.Context, Call, *P) (R, error), about func(*P) target) handler {
 	return handler{
 		params: reflect.TypeFor[P](), result: reflect.TypeFor[R](),
 		invoke: func(ctx context.Context, c Call, a access, raw []byte, entry *rpc.AuditEntry) (json.RawMessage, error) {
@@ -285,7 +290,7 @@ func streams[P, R any](handle func(context.Context, auth.Caller, *P, rpc.Events)
 			if err := a.checkTarget(c.Caller, t, entry); err != nil {
 				return nil, err
 			}
-			result, err := handle(ctx, c.Caller, params, c.Events)
+			result, err := handle(ctx, c, params)
 			if err != nil {
 				return nil, err
 			}
@@ -296,6 +301,11 @@ func streams[P, R any](handle func(context.Context, auth.Caller, *P, rpc.Events)
 			return codec.Marshal(result)
 		},
 	}
+}
+
+// streams is like handles, for a function that can send a job's events.
+func streams[P, R any](handle func(context.Context, auth.Caller, *P, rpc.Events) (R, error), about func(*P) target) handler {
+	return handles(func(ctx context.Context, c Call, p *P) (R, error) { return handle(ctx, c.Caller, p, c.Events) }, about)
 }
 
 // returns is like streams, for a function that only returns a result.

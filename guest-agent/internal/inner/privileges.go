@@ -141,6 +141,10 @@ func landlockRuleset(p *layout.Plan) (int, error) {
 			return -1, fmt.Errorf("allow %s: %w", path, err)
 		}
 	}
+	// The file server is the agent's own program. A copy in memory can have no rule, and needs none.
+	if err := allow(int(ruleset), layout.OwnProgram, accessRead); err != nil && !errors.Is(err, unix.EBADFD) {
+		return -1, fmt.Errorf("allow the agent's program: %w", err)
+	}
 	return int(ruleset), nil
 }
 

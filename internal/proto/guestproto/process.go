@@ -37,6 +37,8 @@ type Start struct {
 	Cwd    string   // relative to the workspace, or with KeepRunning absolute
 	SHA256 string   // of the program, if it is pinned
 	Stdin  bool     // a pipe, not /dev/null
+	// Files runs the agent's own program in place of Argv, as the server of one call of package fileproto.
+	Files bool
 	// Fallback, unless empty, takes the place of Argv[0] where the PATH lacks that.
 	Fallback string
 	// SearchFirst is a PATH on which Argv[0] is looked for before the sandbox's own.
@@ -60,7 +62,7 @@ func (s *Start) Fields(c *wire.Codec) {
 	wire.Texts(c, &s.InHome)
 	wire.Text(c, &s.Cwd, &s.SHA256, &s.Fallback, &s.SearchFirst)
 	s.Terminal.Fields(c)
-	c.Bools(&s.Stdin)
+	c.Bools(&s.Stdin, &s.Files)
 	l := &s.Rlimits
 	wire.Numbers(c, &l.CPUSeconds, &l.AddressSpace, &l.OpenFiles, &l.Data, &l.Processes)
 	wire.Numbers(c, &s.Timeout)

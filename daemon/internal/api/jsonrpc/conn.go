@@ -32,12 +32,15 @@ const (
 	maxCalls = 1024
 	// finalReplyTimeout is how long a client gets to read its replies from a runner that stops.
 	finalReplyTimeout = 5 * time.Second
+	// hangUpPoll is how often a connection that is not being read is looked at.
+	hangUpPoll = 100 * time.Millisecond
 )
 
 var errHungUp = errors.New("the caller hung up")
 
 type session struct {
 	conn   net.Conn
+	lines  *bufio.Reader
 	server *api.Server
 	caller auth.Caller
 	hangUp context.CancelCauseFunc
@@ -68,10 +71,10 @@ func Serve(stopping context.Context, conn net.Conn, server *api.Server, caller a
 
 	var calls sync.WaitGroup
 	slots := make(chan struct{}, maxCalls)
-	lines := bufio.NewReader(conn)
+	s.lines = bufio.NewReader(conn)
 	for {
 		held := server.Allowances.Messages.Hold(caller)
-		line, refusal, err := readLine(lines, held)
+		line, refusal, err := readLine(s.lines, held)
 		whole := len(line) > 0 && (err == nil || errors.Is(err, io.EOF))
 		if whole {
 			refusal = held.Take(api.CallWeight)
@@ -81,8 +84,13 @@ func Serve(stopping context.Context, conn net.Conn, server *api.Server, caller a
 			if refusal != nil { // Sending here holds up a client that does not read.
 				s.send(refuse(line, refusal))
 			}
+		} else if answer, input := s.prepare(line, held); input != nil {
+			more := s.serveUpload(ctx, stopping, answer, input)
+			held.Release()
+			if !more {
+				break
+			}
 		} else {
-			answer := s.prepare(line, held)
 			s.acquire(ctx, slots)
 			calls.Go(func() {
 				defer func() { <-slots }()
@@ -123,7 +131,7 @@ func (s *session) acquire(ctx context.Context, slots chan<- struct{}) {
 		select {
 		case slots <- struct{}{}:
 			return
-		case <-time.After(100 * time.Millisecond):
+		case <-time.After(hangUpPoll):
 			if socket, ok := s.conn.(syscall.Conn); ok && ctx.Err() == nil {
 				s.hangUpIf(unixsock.Gone(socket))
 			}

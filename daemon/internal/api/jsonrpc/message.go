@@ -61,10 +61,15 @@ type answer func(context.Context) []byte
 func immediately(reply []byte) answer { return func(context.Context) []byte { return reply } }
 
 // prepare does the part of serving a message that must happen in the order of the messages.
-func (s *session) prepare(line []byte, held *auth.Hold) answer {
-	if line[0] != '[' {
-		return s.prepareCall(line, held)
+// For an upload, it also returns the reader of the bytes that will follow.
+func (s *session) prepare(line []byte, held *auth.Hold) (answer, *upload) {
+	if line[0] == '[' {
+		return s.prepareBatch(line, held), nil
 	}
+	return s.prepareCall(line, held, true)
+}
+
+func (s *session) prepareBatch(line []byte, held *auth.Hold) answer {
 	batch, err := splitBatch(line)
 	if err != nil {
 		return immediately(malformed(line, err))
@@ -80,7 +85,7 @@ func (s *session) prepare(line []byte, held *auth.Hold) answer {
 	}
 	answers := make([]answer, len(batch))
 	for i, call := range batch {
-		answers[i] = s.prepareCall(call, held)
+		answers[i], _ = s.prepareCall(call, held, false)
 	}
 	return func(ctx context.Context) []byte {
 		replies := make([][]byte, len(answers))
@@ -136,20 +141,23 @@ func replyTooLarge(reply []byte) []byte {
 	return failure(r.ID, numberOurs, api.Dropped([]byte(r.Result), e))
 }
 
-func (s *session) prepareCall(message []byte, held *auth.Hold) answer {
+func (s *session) prepareCall(message []byte, held *auth.Hold, alone bool) (_ answer, input *upload) {
 	var r request
 	err := json.Unmarshal(message, &r, lenient)
 	if kind := r.Params.Kind(); err != nil || r.Version != "2.0" || r.Method == "" || r.ID != nil && !isID(r.ID) || r.Params != nil && kind != '{' && kind != '[' && kind != 'n' {
-		return immediately(malformed(message, err))
+		return immediately(malformed(message, err)), nil
 	}
-	serve := s.bind(&r, held)
+	if alone && r.ID != nil && s.server.Methods[r.Method].TakesInput() {
+		input = s.newUpload(r.ID)
+	}
+	serve := s.bind(&r, held, input)
 	if r.ID == nil {
-		return func(ctx context.Context) []byte { serve(ctx); return nil }
+		return func(ctx context.Context) []byte { serve(ctx); return nil }, nil
 	}
-	return serve
+	return serve, input
 }
 
-func (s *session) bind(r *request, held *auth.Hold) answer {
+func (s *session) bind(r *request, held *auth.Hold, input *upload) answer {
 	method, known := s.server.Methods[r.Method]
 	if !known {
 		near := nearest.Name(r.Method, slices.Sorted(maps.Keys(s.server.Methods)))
@@ -173,7 +181,7 @@ func (s *session) bind(r *request, held *auth.Hold) answer {
 	return func(ctx context.Context) []byte {
 		await()
 		defer pass()
-		result, err := api.Call{Server: s.server, Caller: caller, Events: s.events(r.ID)}.Invoke(ctx, r.Method, r.Params)
+		result, err := api.Call{Server: s.server, Caller: caller, Events: s.events(r.ID), Files: s.fileStreams(r.ID, input)}.Invoke(ctx, r.Method, r.Params)
 		if err == nil {
 			err = api.HoldReply(held, result)
 		}
@@ -246,7 +254,7 @@ func failure(id []byte, number int, e *rpc.Error) []byte {
 	return reply(id, "error", value)
 }
 
-func notification[P rpc.Started | rpc.OutputChunk](method string, params P) []byte {
+func notification[P rpc.Started | rpc.OutputChunk | rpc.Ready | rpc.DataHeader | rpc.FileEvent](method string, params P) []byte {
 	message, _ := codec.Marshal(struct { // A notification is plain data, which always encodes.
 		Version string `json:"jsonrpc"`
 		Method  string `json:"method"`

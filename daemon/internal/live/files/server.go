@@ -1,0 +1,65 @@
+package files
+
+import (
+	"context"
+	"io"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
+	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// A server is a file server's process, as a stream: a write goes to its stdin, and a read comes from its stdout.
+// Once the process has ended, a read returns an error that says how.
+type server struct {
+	*io.PipeReader
+	process *sandbox.Process
+	// unwatch ends the watch on the call's context.
+	unwatch func() bool
+}
+
+// startServer returns a server that is killed when ctx ends. It must be closed.
+func startServer(ctx context.Context, in *sandbox.Sandbox) (*server, error) {
+	process, err := in.Start(&guestproto.Start{
+		Files: true, Cwd: ".", Env: []string{"GOMAXPROCS=1"}, Stdin: true, Leftovers: guestproto.KeepRunning,
+	})
+	if err != nil {
+		return nil, err
+	}
+	if err := process.Started(ctx); err != nil {
+		return nil, err
+	}
+	stdout, written := io.Pipe()
+	go func() {
+		var ended endedError
+		exit, err := process.Wait(func(stream rpc.Stream, _ int64, data []byte) {
+			if stream == rpc.Stdout {
+				_, _ = written.Write(data) // It fails once the call is over.
+			} else {
+				ended.stderr = append(ended.stderr, data[:min(len(data), maxStderr-len(ended.stderr))]...)
+			}
+		})
+		if err == nil {
+			ended.Exit = exit
+			err = &ended
+		}
+		written.CloseWithError(err)
+	}()
+	return &server{stdout, process, context.AfterFunc(ctx, process.Close)}, nil
+}
+
+// maxStderr is enough for the first line of a crash.
+const maxStderr = 200
+
+func (s *server) Write(data []byte) (int, error) {
+	if err := s.process.Input(context.Background(), data, false, func([]byte) {}); err != nil { // The process's end interrupts it.
+		return 0, err
+	}
+	return len(data), nil
+}
+
+func (s *server) close() {
+	s.unwatch()
+	s.PipeReader.Close()
+	s.process.Close()
+}
