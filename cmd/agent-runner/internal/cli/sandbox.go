@@ -18,6 +18,7 @@ func sandboxCommand(t *target) *cobra.Command {
 		listSandboxesCommand(t),
 		sandboxInfoCommand(t),
 		sandboxExecCommand(t),
+		copyCommand(t),
 		updateSandboxCommand(t),
 		publishCommand(t),
 		unpublishCommand(t),

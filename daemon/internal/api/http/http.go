@@ -65,6 +65,18 @@ var routes = map[string]func(exchange) error{
 	"POST /sandboxes/{id}/update": posted("sandbox.update", http.StatusOK, func(p *rpc.SandboxUpdateParams, id rpc.SandboxID) { p.ID = id }),
 	"POST /sandboxes/{id}/stop":   onSandbox("sandbox.stop"),
 	"POST /sandboxes/{id}/exec":   exchange.execInSandbox,
+
+	"GET /sandboxes/{id}/files":          queried("sandbox.files", func(p *rpc.SandboxFilesParams, id rpc.SandboxID) { p.ID = id }),
+	"GET /sandboxes/{id}/files/content":  queried("sandbox.read", func(p *rpc.SandboxReadParams, id rpc.SandboxID) { p.ID = id }),
+	"GET /sandboxes/{id}/files/stat":     queried("sandbox.stat", func(p *rpc.SandboxStatParams, id rpc.SandboxID) { p.ID = id }),
+	"GET /sandboxes/{id}/files/grep":     queried("sandbox.grep", func(p *rpc.SandboxGrepParams, id rpc.SandboxID) { p.ID = id }),
+	"GET /sandboxes/{id}/files/watch":    exchange.watchSandbox,
+	"GET /sandboxes/{id}/files/download": exchange.downloadFromSandbox,
+	"POST /sandboxes/{id}/files/upload":  exchange.uploadToSandbox,
+	"POST /sandboxes/{id}/files/write":   posted("sandbox.write", http.StatusOK, func(p *rpc.SandboxWriteParams, id rpc.SandboxID) { p.ID = id }),
+	"POST /sandboxes/{id}/files/mkdir":   posted("sandbox.mkdir", http.StatusOK, func(p *rpc.SandboxMkdirParams, id rpc.SandboxID) { p.ID = id }),
+	"POST /sandboxes/{id}/files/move":    posted("sandbox.move", http.StatusOK, func(p *rpc.SandboxMoveParams, id rpc.SandboxID) { p.ID = id }),
+	"POST /sandboxes/{id}/files/remove":  posted("sandbox.remove", http.StatusOK, func(p *rpc.SandboxRemoveParams, id rpc.SandboxID) { p.ID = id }),
 }
 
 // invoke returns a method's result in JSON.
@@ -132,6 +144,9 @@ var statuses = map[rpc.Code]int{
 	rpc.CodeReplyTooLarge:      http.StatusInsufficientStorage,
 	rpc.CodeQueueFull:          http.StatusServiceUnavailable,
 	rpc.CodeBackendUnavailable: http.StatusServiceUnavailable,
+	rpc.CodeSpawnFailed:        http.StatusServiceUnavailable,
+	rpc.CodeInterrupted:        http.StatusServiceUnavailable,
+	rpc.CodeCancelled:          http.StatusConflict,
 }
 
 // A withStatus is an error whose code does not tell its status.
