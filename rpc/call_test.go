@@ -13,7 +13,7 @@ func answering(reply string) *Client {
 		ours, theirs := net.Pipe()
 		go func() {
 			_, _ = bufio.NewReader(theirs).ReadString('\n')
-			_, _ = io.WriteString(theirs, reply)
+			_, _ = io.WriteString(theirs, reply+"\n")
 		}()
 		return ours, nil
 	})
