@@ -156,4 +156,5 @@ func (s site) runCases(t *testing.T) {
 			t.Run(c.name, func(t *testing.T) { c.run(t, s) })
 		}
 	}
+	t.Run("files", s.runFileCases)
 }
