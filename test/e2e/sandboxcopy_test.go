@@ -148,3 +148,24 @@ func TestAWatchReportsAnOverflowAndGoesOn(t *testing.T) {
 	b.sh("mkdir missed/seen")
 	equal(t, "the events between", w.until("created missed/seen"), "")
 }
+
+// A runner with no guest agent beside it uses its own program: as a file if the sandbox's user cannot alter that, and else as a copy in memory.
+func TestARunnersOwnProgramServesFiles(t *testing.T) {
+	t.Parallel()
+	needRoot(t)
+	needLandlock(t)
+	needUserNamespaces(t, alice)
+	for _, mode := range []os.FileMode{0o755, 0o775} {
+		alone := user{}.dir(t)
+		user{}.sh(t, alone, fmt.Sprintf("install -m %o %s/agent-runner .", mode, releaseDir))
+		for _, config := range []string{"", `jail = {isolation = "reduced"}`} {
+			s := newService(t, alice, config)
+			s.bin = alone
+			b := s.startDaemon(t).box(t, rpc.SandboxSettings{})
+			info, err := b.StatSandboxFile(t.Context(), rpc.SandboxStatParams{ID: b.id, Path: "/proc/self/exe"})
+			check(t, err)
+			equal(t, fmt.Sprint(config, " whether ", info.RealPath, " is a copy"), strings.HasPrefix(info.RealPath, "/memfd:"), mode == 0o775)
+			equal(t, config+" a file", b.write("f", "plum")+" "+b.read("f"), "file 0644 4 plum")
+		}
+	}
+}

@@ -26,7 +26,7 @@ func manual(t *testing.T, page string) string {
 
 // A parameter may be in its row, or on a page that the row's second cell links to.
 func TestTheReferenceHasEachMethodWithItsParameters(t *testing.T) {
-	quoted, link := regexp.MustCompile("`([a-z_.0-9]+)`"), regexp.MustCompile(`\]\((\w+\.md)`)
+	quoted, link := regexp.MustCompile("`([a-z_.0-9]+)`"), regexp.MustCompile(`\]\(([\w-]+\.md)`)
 	table := rows()
 	var documented []string
 	for _, row := range regexp.MustCompile("(?m)^\\| (`\\w+\\.\\w+`.*?) \\|(.*?)\\|").FindAllStringSubmatch(manual(t, "api.md"), -1) {

@@ -125,6 +125,11 @@ func (w *watcher) drop(dir string) {
 // isDraft reports whether a name is that of a file which a write has not finished.
 func isDraft(name string) bool { return strings.HasPrefix(name, tarcopy.DraftPrefix) }
 
+// isUnnamed reports whether an event is about a file from O_TMPFILE, which the kernel calls "#" and its inode.
+func (w *watcher) isUnnamed(path, name string) bool {
+	return strings.TrimRight(name, "0123456789") == "#" && sys.Lstat(browse.Join(w.top, path), new(unix.Stat_t)) != nil
+}
+
 func (w *watcher) handleAll(records []byte) (ended bool, err error) {
 	for len(records) > 0 && !ended && err == nil {
 		var event unix.InotifyEvent
@@ -150,6 +155,7 @@ func (w *watcher) handle(event *unix.InotifyEvent, name string) (ended bool, _ e
 		w.report(fileproto.Removed, "", true)
 		return true, nil
 	case name == "" && dir != "": // The directory above reports the same.
+	case has(unix.IN_ATTRIB|unix.IN_MODIFY) && w.isUnnamed(path, name):
 	case isDraft(name):
 		w.draftMove = event.Cookie
 	case has(unix.IN_MOVED_TO) && event.Cookie == w.draftMove && !isDir, has(unix.IN_MODIFY):

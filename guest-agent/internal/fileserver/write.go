@@ -63,7 +63,8 @@ func followLinks(path string) (string, error) {
 		if !isLink {
 			return path, nil
 		}
-		if dir, _ := split(path); !filepath.IsAbs(target) {
+		if !filepath.IsAbs(target) {
+			dir, _ := split(path)
 			target = browse.Join(dir, target)
 		}
 		path = target

@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"io"
+	"sync/atomic"
+	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -45,6 +47,16 @@ type call struct {
 	use   *live.Use
 	// tookInput is set once the server has asked for the input.
 	tookInput bool
+	// gaveInput is set once all of the input is on its way.
+	gaveInput atomic.Bool
+}
+
+// grace is how long the server may go on after the caller has gone. To kill it amid a move or a write would leave that half done.
+func (c *call) grace() time.Duration {
+	if c.Op == fileproto.Move || c.gaveInput.Load() {
+		return time.Minute
+	}
+	return 0
 }
 
 func (c *call) changesFiles() bool {
@@ -89,7 +101,7 @@ func (c *call) run(ctx context.Context, s *live.Service, caller auth.Caller) err
 
 // serve starts a file server, and returns once that has given its last frame.
 func (c *call) serve(ctx context.Context) error {
-	server, err := startServer(ctx, c.use.Sandbox)
+	server, err := startServer(ctx, c.use.Sandbox, c.grace)
 	if err != nil {
 		return err
 	}
@@ -178,6 +190,7 @@ func (c *call) sendInput(conn *wire.Conn) error {
 		if conn.Send(fileproto.TypeData, buffer[:n]) != nil {
 			break
 		}
+		c.gaveInput.Store(err != nil)
 		whole = err != nil && conn.Send(fileproto.TypeEnd) == nil
 		unchecked += n
 		if unchecked >= roomCheck {

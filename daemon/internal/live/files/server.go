@@ -3,6 +3,7 @@ package files
 import (
 	"context"
 	"io"
+	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
@@ -18,8 +19,8 @@ type server struct {
 	unwatch func() bool
 }
 
-// startServer returns a server that is killed when ctx ends. It must be closed.
-func startServer(ctx context.Context, in *sandbox.Sandbox) (*server, error) {
+// startServer returns a server that is killed once ctx has ended, after what grace then returns. It must be closed.
+func startServer(ctx context.Context, in *sandbox.Sandbox, grace func() time.Duration) (*server, error) {
 	process, err := in.Start(&guestproto.Start{
 		Files: true, Cwd: ".", Env: []string{"GOMAXPROCS=1"}, Stdin: true, Leftovers: guestproto.KeepRunning,
 	})
@@ -45,7 +46,7 @@ func startServer(ctx context.Context, in *sandbox.Sandbox) (*server, error) {
 		}
 		written.CloseWithError(err)
 	}()
-	return &server{stdout, process, context.AfterFunc(ctx, process.Close)}, nil
+	return &server{stdout, process, context.AfterFunc(ctx, func() { time.AfterFunc(grace(), process.Close) })}, nil
 }
 
 // maxStderr is enough for the first line of a crash.
