@@ -105,7 +105,7 @@ func (c *call) serve(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer server.close()
+	defer server.stop()
 	conn := wire.NewConn(server)
 	_ = conn.SendMessage(fileproto.TypeCall, &c.Call) // If the server is gone, the next read says why.
 	return c.converse(conn)
@@ -176,7 +176,7 @@ func (c *call) sendInput(conn *wire.Conn) error {
 	c.tookInput = true
 	concluded := make(chan error, 1)
 	var last wire.Frame
-	go func() { // It ends when the server is closed, at the latest.
+	go func() { // It ends when the server is stopped, at the latest.
 		var err error
 		last, err = conn.Recv()
 		concluded <- err

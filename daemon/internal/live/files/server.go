@@ -19,7 +19,7 @@ type server struct {
 	unwatch func() bool
 }
 
-// startServer returns a server that is killed once ctx has ended, after what grace then returns. It must be closed.
+// startServer returns a server that is killed once ctx has ended, after what grace then returns. It must be stopped.
 func startServer(ctx context.Context, in *sandbox.Sandbox, grace func() time.Duration) (*server, error) {
 	process, err := in.Start(&guestproto.Start{
 		Files: true, Cwd: ".", Env: []string{"GOMAXPROCS=1"}, Stdin: true, Leftovers: guestproto.KeepRunning,
@@ -59,8 +59,8 @@ func (s *server) Write(data []byte) (int, error) {
 	return len(data), nil
 }
 
-func (s *server) close() {
+func (s *server) stop() {
 	s.unwatch()
-	s.PipeReader.Close()
+	s.Close()
 	s.process.Close()
 }
