@@ -22,11 +22,14 @@ type record struct {
 }
 
 // beginRecord notes how things stand as a process is about to start. The table's mutex must be held.
-func (t *table) beginRecord() record {
+func (t *table) beginRecord(start *guestproto.Start) record {
+	r := record{before: t.events(), fullBefore: t.isDiskFull(), besideAny: t.reaping}
 	for _, other := range t.running {
-		other.record.besideCommands, other.record.besideAny = true, true
+		if !start.Files && !other.start.Files { // A file server is no command.
+			other.record.besideCommands, other.record.besideAny, r.besideCommands = true, true, true
+		}
 	}
-	return record{before: t.events(), fullBefore: t.isDiskFull(), besideCommands: len(t.running) > 0, besideAny: t.reaping}
+	return r
 }
 
 func (t *table) events() (events sys.CgroupEvents) {
