@@ -18,6 +18,7 @@ import (
 
 func mcpCommand(t *target) *cobra.Command {
 	var flags settingsFlags
+	var secrets secretFlags
 	var id string
 	var roots []string
 	var noApply bool
@@ -29,6 +30,9 @@ func mcpCommand(t *target) *cobra.Command {
 			defer stop()
 			o := mcp.Options{MayApply: !noApply, Copied: flags.copied}
 			if o.Roots, err = absolute(roots); err != nil {
+				return err
+			}
+			if o.Secrets, err = secrets.read(); err != nil {
 				return err
 			}
 			c, err := t.open()
@@ -62,6 +66,9 @@ func mcpCommand(t *target) *cobra.Command {
 	cmd.Flags().StringArrayVar(&roots, "root", nil, "let sandbox_run copy only what is in this `directory` (repeatable; default: this one, that of --from, and $TMPDIR)")
 	cmd.Flags().BoolVar(&noApply, "no-apply", false, "leave writing to the directory of --from to you, with workspace apply")
 	flags.add(cmd)
+	secrets.add(cmd)
+	cmd.Flag("allow-command").Usage = "allow only these `programs`, such as @dev, and screen each command (default: any)"
+	cmd.Flag("screen").Usage = "screen each command, and keep the file tools to the workspace; by default @dev is then allowed"
 	t.addJailFlags(cmd)
 	return cmd
 }

@@ -208,9 +208,7 @@ func (f *settingsFlags) add(cmd *cobra.Command) {
 	f.set.StringVar(&f.gitName, "git-name", "", "the `name` that commits")
 	f.set.StringVar(&f.gitEmail, "git-email", "", "the `address` that commits")
 	f.set.StringSliceVar(&f.policy.AllowedCommands, "allow-command", nil, "the `programs` that may run; * is any (default @dev)")
-	if cmd.Name() != "mcp" {
-		addScreenFlag(f.set, &f.policy, "screen every job's command string by default, or with =false none")
-	}
+	addScreenFlag(f.set, &f.policy, "screen every job's command string by default, or with =false none")
 	addEnvFlag(f.set, &f.env)
 	if cmd.Name() == "update" {
 		f.set.StringArrayVar(&f.unset, "unset", nil, "remove the variable `KEY` (repeatable)")

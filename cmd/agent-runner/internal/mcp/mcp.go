@@ -21,8 +21,10 @@ import (
 type Options struct {
 	Client *rpc.Client
 	// Workspace describes the workspace that the tools share. It is created at its first use unless it exists, and an
-	// empty ID always means a new one. Its allowed commands, network and backend also restrict sandbox_run.
+	// empty ID always means a new one. Its screen, lists, network and backend also restrict sandbox_run.
 	Workspace rpc.WorkspaceParams
+	// Secrets are given to the commands of workspace_exec.
+	Secrets []rpc.Secret
 	// Roots are the only directories that sandbox_run may copy.
 	Roots []string
 	// Copied holds the user's globs, if any, that choose what sandbox_run copies from Copied.Path.
@@ -36,27 +38,33 @@ type Options struct {
 // A session serves one MCP client.
 type session struct {
 	Options
-	server *mcp.Server
+	server  *mcp.Server
+	sandbox *liveSandbox
+	notes   pendingNotes
 
 	mu              sync.Mutex
 	id              rpc.WorkspaceID // empty until a tool needs the workspace
 	created, worked bool
-	background      []rpc.JobID // the jobs that outlive their calls
+	background      []rpc.JobID // the jobs of sandbox_run that outlive their calls
 	unmentioned     []string    // the withheld paths that no result has named yet
 	withheld        []string    // the paths whose credentials the workspace lacks
 	editing         sync.Mutex
 }
 
-const instructions = "These tools run commands in a Linux sandbox. The workspace_ tools share one directory, which keeps its files and $HOME from call to call; " +
-	"paths are relative to it. No process outlives its call. An error has a hint that says what to change."
+const instructions = "The workspace_ tools share one Linux sandbox, which keeps its files, /tmp and running processes from call to call. " +
+	"The project is in its workspace directory. A path is absolute, or relative to that. " +
+	"Start a server or a long command with background, follow it with job_get, and show it to the user with workspace_publish. " +
+	"An error has a hint that says what to change, and a result's notes say what else you should know."
 
-// Serve answers one client on stdin and stdout. If ctx ends first, Serve cancels the jobs that it started. It returns
-// the id of the workspace that it created and left behind, if any.
+// Serve answers one client on stdin and stdout, and then deletes the tools' sandbox. If ctx ends first, Serve cancels
+// the jobs that it started. It returns the id of the workspace that it created and left behind, if any.
 func Serve(ctx context.Context, o Options) (left rpc.WorkspaceID, _ error) {
 	s := &session{Options: o, server: mcp.NewServer(&mcp.Implementation{Name: "agent-runner", Version: version.Number}, &mcp.ServerOptions{Instructions: instructions})}
 	s.Client = o.Client.ForMCP()
+	s.sandbox = newLiveSandbox(s.Client, o.Secrets, &s.notes)
 	s.addJobTools()
-	s.addWorkspaceTools()
+	s.addCommandTools()
+	s.addCheckpointTools()
 	s.addFileTools()
 	if s.Workspace.From != "" {
 		s.addDirTools()
@@ -72,12 +80,16 @@ func Serve(ctx context.Context, o Options) (left rpc.WorkspaceID, _ error) {
 			return next(callCtx, method, r)
 		}
 	})
+	serving, stop := context.WithCancel(ctx)
+	go s.sandbox.keepAlive(serving)
 	err := s.server.Run(ctx, drainingStdio{})
+	stop()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if ctx.Err() != nil {
 		err = s.cancelBackground(context.WithoutCancel(ctx))
 	}
+	err = errors.Join(err, s.sandbox.delete(context.WithoutCancel(ctx)))
 	if s.created && !s.worked && o.Workspace.ID == "" { // The workspace holds no work, so delete it.
 		return "", errors.Join(err, s.Client.DeleteWorkspace(context.WithoutCancel(ctx), s.id))
 	} else if s.created {
@@ -101,6 +113,9 @@ func (s *session) cancelBackground(ctx context.Context) error {
 	return errors.Join(errs...)
 }
 
+// diskErrorAge is how long after an error of the workspace's disk the model is told of it.
+const diskErrorAge = 24 * time.Hour
+
 // workspace returns the id of the tools' workspace, and creates the workspace if necessary.
 func (s *session) workspace(ctx context.Context, e effect) (rpc.WorkspaceID, error) {
 	s.mu.Lock()
@@ -118,8 +133,12 @@ func (s *session) workspace(ctx context.Context, e effect) (rpc.WorkspaceID, err
 		info, err = s.Client.CreateWorkspace(ctx, s.Workspace)
 		s.created = err == nil
 	}
-	if err == nil {
-		s.id, s.unmentioned, s.withheld = info.ID, info.Withheld, info.Withheld
+	if err != nil {
+		return "", err
 	}
-	return s.id, err
+	s.id, s.unmentioned, s.withheld = info.ID, info.Withheld, info.Withheld
+	if past := info.DiskError; past != nil && time.Since(past.At) < diskErrorAge {
+		s.notes.add("at " + past.At.Format(time.RFC3339) + " " + past.Message)
+	}
+	return s.id, nil
 }

@@ -26,11 +26,10 @@ type jobResult struct {
 	Truncated  bool       `json:"truncated,omitempty" jsonschema:"output was cut in the middle; job_get with stream and offset reads the rest"`
 	NextOffset int64      `json:"next_offset,omitempty"`
 	DurationMS int64      `json:"duration_ms"`
-	Changes    []string   `json:"changes,omitempty"`
+	Changes    []string   `json:"changes,omitempty" jsonschema:"the files that sandbox_run or workspace_git has changed"`
 	Artifacts  []string   `json:"artifacts,omitempty"`
-	Killed     int        `json:"killed_processes,omitempty" jsonschema:"how many processes the command left running; they were killed"`
-	// Notes explain what the command's own output does not.
-	Notes []string `json:"notes,omitempty"`
+	Killed     int        `json:"killed_processes,omitempty" jsonschema:"how many processes sandbox_run has left running; they were killed"`
+	noted
 	Error *problem `json:"error,omitempty"`
 }
 
@@ -48,9 +47,10 @@ func shorten(r *rpc.RunJobResult, err error) (*jobResult, error) {
 		Killed:    r.KilledProcesses,
 		Changes:   listed(r.Changes, describeChange),
 		Artifacts: listed(r.Artifacts, func(a rpc.Artifact) string { return a.Path }),
-		Notes: slices.Concat(remarks(&r.PolicyDecision), listed(r.LimitsHit, func(l rpc.LimitName) string { return fmt.Sprintf("the job met its %s limit", l) }),
-			listed(r.Network.Denied, func(c rpc.Connections) string { return "the network policy denied " + c.Host + ": " + hostHint })),
 	}
+	short.note(remarks(&r.PolicyDecision)...)
+	short.note(listed(r.LimitsHit, func(l rpc.LimitName) string { return fmt.Sprintf("the job met its %s limit", l) })...)
+	short.note(listed(r.Network.Denied, func(c rpc.Connections) string { return "the network policy denied " + c.Host + ": " + hostHint })...)
 	short.noteWithheld(r.Withheld)
 	return short, nil
 }
@@ -63,22 +63,23 @@ const (
 func (r *jobResult) noteWithheld(paths []string) {
 	if len(paths) > 0 {
 		names := listed(paths, func(path string) string { return path })
-		r.Notes = append(r.Notes, "the copy lacks the credentials in "+strings.Join(names, ", ")+"; "+secretHint)
+		r.note("the copy lacks the credentials in " + strings.Join(names, ", ") + "; " + secretHint)
 	}
 }
 
 // explainWithheld adds to a failed read's error that the file was withheld as a credential, if so, and how to allow it.
-func (s *session) explainWithheld(file string, err error) error {
+func (s *session) explainWithheld(c call, file string, err error) error {
 	failure, ok := errors.AsType[*rpc.Error](err)
 	if !ok || failure.Code == rpc.CodeInvalid {
 		return err
 	}
+	file = s.sandbox.relative(c, file)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !slices.ContainsFunc(s.withheld, func(withheld string) bool { return strings.HasPrefix(path.Clean(file)+"/", withheld+"/") }) {
 		return err
 	}
-	return refusal(failure.Code, secretHint+", and a command can then read it", "%s; it was withheld from the copy as a credential", failure.Message)
+	return refusal(failure.Code, secretHint, "%s; it was withheld from the copy as a credential", failure.Message)
 }
 
 // shortenInWorkspace is like shorten, for a job in the workspace. Its first result also names the withheld credentials.

@@ -9,13 +9,10 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"sync"
-	"time"
 
 	"github.com/google/jsonschema-go/jsonschema"
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
-	"github.com/agent-runner/agent-runner/internal/escape"
 	"github.com/agent-runner/agent-runner/internal/nearest"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -32,46 +29,65 @@ const (
 	destroys
 	// connects reaches the hosts that the user has allowed, if there are any.
 	connects
+	// exposes lets programs on the user's machine reach the sandbox, whatever its network is.
+	exposes
 )
 
 // tool describes a tool. It always sets DestructiveHint and OpenWorldHint, which clients would take to be true.
 func (s *session) tool(name string, e effect, description string) *mcp.Tool {
 	return &mcp.Tool{Name: name, Description: description, Annotations: &mcp.ToolAnnotations{
-		ReadOnlyHint: e == reads, DestructiveHint: new(e&destroys != 0), OpenWorldHint: new(e&connects != 0 && !s.offline()),
+		ReadOnlyHint: e == reads, DestructiveHint: new(e&destroys != 0), OpenWorldHint: new(e&exposes != 0 || e&connects != 0 && !s.offline()),
 	}}
 }
 
 // offline reports whether the workspace's network is explicitly disabled. If it is merely unset, git can still reach
 // the operator's git_hosts.
 func (s *session) offline() bool {
-	p := s.Workspace.Policy
-	return p != nil && strings.EqualFold(string(p.Network), string(rpc.NetworkDisabled))
+	return strings.EqualFold(string(s.policy().Network), string(rpc.NetworkDisabled))
 }
 
 // A call is one use of a tool.
 type call struct {
 	ctx      context.Context //nolint:containedctx // it lasts as long as the call
 	id       rpc.WorkspaceID // empty for a tool that has no workspace
+	effect   effect
 	progress *progress
 }
 
+// A result is a pointer to what a tool returns.
+type result[Out any] interface {
+	*Out
+	note(texts ...string)
+}
+
 // add registers a tool. It decodes the arguments itself, so that a bad argument is reported like any other error.
-func add[In, Out any](s *session, t *mcp.Tool, act func(call, *In) (*Out, error)) {
+func add[In, Out any, R result[Out]](s *session, t *mcp.Tool, act func(call, *In) (R, error)) {
 	schema := schemaOf[In]()
-	t.OutputSchema = schemaOf[Out]()
+	// Clients demand structured content of a tool that has this schema, and several then drop the image beside it.
+	if _, showsImages := any(R(nil)).(*readResult); !showsImages {
+		t.OutputSchema = schemaOf[Out]()
+	}
 	if t.InputSchema == nil {
 		t.InputSchema = schema
 	}
 	s.server.AddTool(t, func(ctx context.Context, r *mcp.CallToolRequest) (*mcp.CallToolResult, error) {
 		progress, stop := reportProgress(ctx, r)
 		defer stop()
-		var out *Out
+		var out R
 		in, err := decode[In](r.Params.Arguments, schema)
 		if err == nil {
 			out, err = act(call{ctx: ctx, progress: progress}, in)
 		}
+		var notes []string
+		if ctx.Err() == nil { // A cancelled call gets no answer.
+			notes = s.notes.take()
+		}
 		if err != nil {
-			return &mcp.CallToolResult{IsError: true, Content: asText(explain(err))}, nil
+			return &mcp.CallToolResult{IsError: true, Content: asText(failure{explain(err), noted{notes}})}, nil
+		}
+		out.note(notes...)
+		if read, isRead := any(out).(*readResult); isRead && read.image != nil {
+			return &mcp.CallToolResult{Content: append(asText(out), read.image)}, nil
 		}
 		job, isJob := any(out).(*jobResult)
 		return &mcp.CallToolResult{IsError: isJob && job.failed(), Content: asText(out), StructuredContent: out}, nil
@@ -102,8 +118,9 @@ func decode[In any](arguments json.RawMessage, schema *jsonschema.Schema) (*In, 
 }
 
 // addInWorkspace registers a tool that works in the workspace, whose id it gets in call.id.
-func addInWorkspace[In, Out any](s *session, name string, e effect, description string, act func(call, *In) (*Out, error)) {
-	add(s, s.tool(name, e, description), func(c call, in *In) (_ *Out, err error) {
+func addInWorkspace[In, Out any, R result[Out]](s *session, name string, e effect, description string, act func(call, *In) (R, error)) {
+	add(s, s.tool(name, e, description), func(c call, in *In) (_ R, err error) {
+		c.effect = e
 		if c.id, err = s.workspace(c.ctx, e); err != nil {
 			return nil, err
 		}
@@ -136,6 +153,12 @@ type problem struct {
 	Hint    string   `json:"hint,omitempty"`
 }
 
+// A failure is the result of a call that has failed.
+type failure struct {
+	Error *problem `json:"error"`
+	noted
+}
+
 func problemOf(e *rpc.Error) *problem {
 	if e == nil {
 		return nil
@@ -151,18 +174,21 @@ func problemOf(e *rpc.Error) *problem {
 
 // hints replace the runner's hints that name something a model cannot use. Each key is a substring of such a hint.
 var hints = map[string]string{
-	"raise limits.timeout_ms": "give it a longer timeout, or less to do; it must not wait for input, or stay up as a server",
-	"to that list, or":        "use another program, or ask the user to start this server with --allow-command; sandbox_run can name it in policy.allowed_commands",
-	"for a longer command":    "split the work into steps of at most 300 seconds",
-	"workspace.info":          "give the name that workspace_checkpoint returned",
+	"raise limits.timeout_ms if":       "give it a longer timeout, or less to do; it must not wait for input, or stay up as a server",
+	"raise timeout_ms":                 "give it a longer timeout, or set background and follow it with job_get; a server belongs in the background",
+	"operator raise limits.timeout_ms": "ask for a shorter timeout; in the background, workspace_exec needs none",
+	"to that list, or":                 "use another program, or ask the user to start this server with --allow-command for it",
+	"run the program itself, or set":   "run the program itself, or send command.shell with policy.allow_shell",
+	"a larger limits.disk_mb":          "remove some files, or ask the user to start this server with a larger --quota-mb, or --disk-mb for /tmp",
+	"workspace.info":                   "give the name that workspace_checkpoint returned",
 }
 
-func explain(err error) map[string]*problem {
+func explain(err error) *problem {
 	e, ours := errors.AsType[*rpc.Error](err)
 	if !ours {
 		e = &rpc.Error{Code: rpc.CodeInternal, Message: err.Error()}
 	}
-	return map[string]*problem{"error": problemOf(e)}
+	return problemOf(e)
 }
 
 // asText encodes v as JSON text. It does not escape <, > and &, because a model will quote the text back.
@@ -176,74 +202,4 @@ func asText[T any](v T) []mcp.Content {
 
 func refusal(code rpc.Code, hint, format string, args ...any) error {
 	return &rpc.Error{Code: code, Message: fmt.Sprintf(format, args...), Hint: hint}
-}
-
-const (
-	progressEvery = time.Second
-	progressBytes = 200
-)
-
-// A progress holds what a long call reports to its client: the job's id and the end of its output.
-type progress struct {
-	mu   sync.Mutex
-	job  rpc.JobID
-	tail []byte
-}
-
-// reportProgress sends progress notifications for r until stop is called. It returns nil if the client asked for none.
-func reportProgress(ctx context.Context, r *mcp.CallToolRequest) (_ *progress, stop func()) {
-	token := r.Params.GetProgressToken()
-	if token == nil {
-		return nil, func() {}
-	}
-	p, done, began := &progress{}, make(chan struct{}), time.Now()
-	var reporting sync.WaitGroup
-	reporting.Go(func() {
-		for {
-			select {
-			case <-time.After(progressEvery):
-				// If the client is gone, the call is cancelled anyway.
-				_ = r.Session.NotifyProgress(ctx, &mcp.ProgressNotificationParams{
-					ProgressToken: token, Progress: time.Since(began).Round(time.Millisecond).Seconds(), Message: p.message(),
-				})
-			case <-done:
-				return
-			}
-		}
-	})
-	return p, func() {
-		close(done)
-		reporting.Wait()
-	}
-}
-
-func (p *progress) message() string {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.job == "" {
-		return "working"
-	}
-	text := bytes.TrimSpace(p.tail)
-	line := strings.ToValidUTF8(string(text[bytes.LastIndexAny(text, "\r\n")+1:]), "")
-	return strings.TrimSuffix(string(p.job)+": "+escape.Text(line), ": ")
-}
-
-func (p *progress) events() rpc.Events {
-	if p == nil {
-		return rpc.Events{}
-	}
-	return rpc.Events{
-		Started: func(id rpc.JobID) {
-			p.mu.Lock()
-			defer p.mu.Unlock()
-			p.job = id
-		},
-		Output: func(chunk rpc.OutputChunk) error {
-			p.mu.Lock()
-			defer p.mu.Unlock()
-			p.tail = append(p.tail, chunk.Data[max(len(chunk.Data)-progressBytes, 0):]...)
-			p.tail = p.tail[max(len(p.tail)-progressBytes, 0):]
-			return nil
-		},
-	}
 }

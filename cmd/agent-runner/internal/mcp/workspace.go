@@ -15,46 +15,29 @@ import (
 
 const maxPatch = 40_000
 
-type execInput struct {
-	Command string  `json:"command" jsonschema:"a Bash command line"`
-	Cwd     string  `json:"cwd,omitempty" jsonschema:"the directory to run in, relative to the workspace"`
-	Timeout float64 `json:"timeout,omitempty" jsonschema:"in seconds: by default 120, at most 300"`
-}
-
-type gitInput struct {
-	Operation string   `json:"operation" jsonschema:"one of status, diff, add, commit, push, pull, log, branch, checkout, stash, show, blame, fetch"`
-	Args      []string `json:"args,omitempty" jsonschema:"its arguments, each as one string and with no shell quoting"`
-	Cwd       string   `json:"cwd,omitempty" jsonschema:"the repository's directory, relative to the workspace"`
-}
-
 type checkpointInput struct {
 	Checkpoint string `json:"checkpoint,omitempty" jsonschema:"a name of letters, digits, - and _"`
 }
 
 type checkpointResult struct {
 	Checkpoint string `json:"checkpoint"`
+	noted
 }
 
 func nameOf(c *rpc.Checkpoint, err error) (*checkpointResult, error) {
-	return &checkpointResult{cmp.Or(c, &rpc.Checkpoint{}).Name}, err
+	return &checkpointResult{Checkpoint: cmp.Or(c, &rpc.Checkpoint{}).Name}, err
 }
 
-func (s *session) addWorkspaceTools() {
-	addInWorkspace(s, "workspace_exec", writes|connects, "Run a Bash command line in the workspace, and return its exit code, its output and the files that it changed. "+
-		"Files last; processes, variables and the current directory do not. There is no stdin, and no network but to hosts that the user has allowed.",
-		func(c call, in *execInput) (*jobResult, error) {
-			return s.shortenInWorkspace(s.Client.WorkspaceExec(c.ctx, rpc.WorkspaceExecParams{ID: c.id, Command: in.Command, Cwd: in.Cwd, Timeout: in.Timeout}, c.progress.events()))
-		})
-	addInWorkspace(s, "workspace_git", destroys|connects, "Run a git operation in the workspace. Only this tool has the workspace's credentials for push, pull and fetch.",
-		func(c call, in *gitInput) (*jobResult, error) {
-			return s.shortenInWorkspace(s.Client.WorkspaceGit(c.ctx, rpc.WorkspaceGitParams{ID: c.id, Operation: in.Operation, Args: in.Args, Cwd: in.Cwd}))
-		})
-	addInWorkspace(s, "workspace_checkpoint", writes, "Save the workspace as it is now, before a step that you may want to undo. It gets a name if you give none.",
+func (s *session) addCheckpointTools() {
+	addInWorkspace(s, "workspace_checkpoint", writes, "Save the workspace and $HOME as they are now, before a step that you may want to undo. It gets a name if you give none.",
 		func(c call, in *checkpointInput) (*checkpointResult, error) {
+			s.sandbox.copyOut(c)
 			return nameOf(s.Client.CreateCheckpoint(c.ctx, rpc.CheckpointParams{ID: c.id, Checkpoint: in.Checkpoint}))
 		})
-	addInWorkspace(s, "workspace_restore", destroys, "Put the workspace back as a checkpoint has it, by default the latest. All that was done since is lost.",
+	addInWorkspace(s, "workspace_restore", destroys, "Put the workspace and $HOME back as a checkpoint has them, by default the latest. "+
+		"Later changes to them are lost. Processes and /tmp stay as they are.",
 		func(c call, in *checkpointInput) (*checkpointResult, error) {
+			s.sandbox.copyOut(c) // Otherwise files that are newer than the checkpoint would come out afterwards.
 			return nameOf(s.Client.RestoreCheckpoint(c.ctx, rpc.CheckpointParams{ID: c.id, Checkpoint: in.Checkpoint}))
 		})
 }
@@ -69,6 +52,7 @@ type diffResult struct {
 	LeftOut    []string `json:"left_out,omitempty" jsonschema:"changed files that git ignores, that are in caches or that have credentials, which never reach the directory"`
 	Moved      []string `json:"moved,omitempty" jsonschema:"deleted files that seem to have been moved to such a path, and so stay in the directory"`
 	Incomplete string   `json:"incomplete,omitempty" jsonschema:"why the patch lacks some changes"`
+	noted
 }
 
 type applyInput struct {
@@ -82,7 +66,7 @@ type applyResult struct {
 	Conflicts []string `json:"conflicts,omitempty" jsonschema:"files that the user has to resolve"`
 	Held      []string `json:"held,omitempty" jsonschema:"changes that were not applied, each with the reason; they stay in workspace_diff"`
 	LeftOut   []string `json:"left_out,omitempty"`
-	Notes     []string `json:"notes,omitempty"`
+	noted
 }
 
 func leftOut(count int, first []string) []string {
@@ -96,6 +80,7 @@ func (s *session) addDirTools() {
 	addInWorkspace(s, "workspace_diff", reads, "The workspace is a copy of the user's directory. Show, as a patch, the work that the directory does not have yet. "+
 		"Commits, git-ignored files, caches and secret files are not part of it.",
 		func(c call, in *diffInput) (*diffResult, error) {
+			s.sandbox.copyOut(c)
 			diff, err := apply.WorkspaceDiff(c.ctx, s.Client, c.id)
 			if err != nil {
 				return nil, err
@@ -120,6 +105,7 @@ func (s *session) addDirTools() {
 func (s *session) apply(c call, in *applyInput) (*applyResult, error) {
 	s.editing.Lock()
 	defer s.editing.Unlock()
+	s.sandbox.copyOut(c)
 	// A cancelled call must not leave the user's directory partly written.
 	r, err := apply.Workspace(context.WithoutCancel(c.ctx), s.Client, c.id, apply.Options{Dir: s.Workspace.From, Runner: s.Runner, KeepBoth: in.KeepBoth})
 	err = explainRefusal(err)
@@ -133,7 +119,7 @@ func (s *session) apply(c call, in *applyInput) (*applyResult, error) {
 		s.report(c.ctx, entry, err)
 	}
 	if err != nil && len(changed) > 0 {
-		p := explain(err)["error"]
+		p := explain(err)
 		return nil, refusal(p.Code, p.Hint, "an interrupted apply was finished first (%s); of the newer work, %s", entry.Message, p.Message)
 	}
 	if err != nil {
@@ -145,10 +131,10 @@ func (s *session) apply(c call, in *applyInput) (*applyResult, error) {
 		Conflicts: listed(r.Conflicts, describe), Held: listed(slices.Concat(r.Spared, r.Held), describe), LeftOut: leftOut(r.LeftOut, r.LeftOutPaths),
 	}
 	if r.Resumed {
-		result.Notes = append(result.Notes, "this has finished an apply that was interrupted")
+		result.note("this has finished an apply that was interrupted")
 	}
 	if len(r.Held) > 0 {
-		result.Notes = append(result.Notes, "tell the user what was held back; only they can apply it, with: "+r.Origin.Command("agent-runner", "--force"))
+		result.note("tell the user what was held back; only they can apply it, with: " + r.Origin.Command("agent-runner", "--force"))
 	}
 	return result, nil
 }
