@@ -55,5 +55,5 @@ func TestTheCLIAndMCPSayWhatWasKilled(t *testing.T) {
 	cmd.Dir = dir
 	contains(t, "exec", finish(t, cmd).stderr, "they were killed: 1;")
 	contains(t, "show", succeed(t, user{}.runner(t, "show", "--store-dir", store, "j")), "killed processes")
-	contains(t, "mcp", pipeToMCP(t, dir, toolCall("workspace_exec", `{"command":"`+command+`"}`), "--store-dir", store), `"killed_processes":1`)
+	contains(t, "mcp", pipeToMCP(t, dir, toolCall("sandbox_run", `{"request":{"command":{"shell":"`+command+`"}}}`), "--store-dir", store), `"killed_processes":1`)
 }

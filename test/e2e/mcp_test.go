@@ -26,6 +26,7 @@ func toolCall(name, arguments string) string {
 
 func TestTheOfficialMCPClientRunsEditsAndCancels(t *testing.T) {
 	t.Parallel()
+	needPrograms(t, "python3")
 	client, err := filepath.Abs("testdata/mcpclient")
 	check(t, err)
 	node, err := exec.LookPath("node")
@@ -43,7 +44,7 @@ func TestTheOfficialMCPClientRunsEditsAndCancels(t *testing.T) {
 			cmd := user{}.command(t, node, append([]string{client + "/session.js", binDir + "/agent-runner", "mcp", "--from", ".", "--root", "."}, flags(t)...)...)
 			cmd.Dir = project
 			equal(t, "the tools", succeed(t, cmd), "job_cancel job_get sandbox_run workspace_apply workspace_checkpoint workspace_diff workspace_edit "+
-				"workspace_exec workspace_git workspace_grep workspace_list workspace_read workspace_restore workspace_write\n")
+				"workspace_exec workspace_git workspace_grep workspace_list workspace_publish workspace_read workspace_restore workspace_write\n")
 		})
 	}
 }

@@ -23,7 +23,11 @@ type mcpSession struct {
 
 func startMCP(t *testing.T, flags ...string) *mcpSession {
 	t.Helper()
-	cmd := user{}.runner(t, append([]string{"mcp"}, flags...)...)
+	return connectMCP(t, user{}.runner(t, append([]string{"mcp"}, flags...)...))
+}
+
+func connectMCP(t *testing.T, cmd *exec.Cmd) *mcpSession {
+	t.Helper()
 	input, err := cmd.StdinPipe()
 	check(t, err)
 	output, err := cmd.StdoutPipe()
@@ -79,6 +83,7 @@ func TestMCPEndsOnASignalAndCancelsItsJobs(t *testing.T) {
 				check(t, m.cmd.Wait())
 				eventually(t, "both have ended", func() bool { return !strings.Contains(jobStatuses(t, target...), "running") })
 				equal(t, "the jobs", jobStatuses(t, target...), "cancelled cancelled")
+				equal(t, "the sandboxes", len(decode[rpc.SandboxList](t, succeed(t, user{}.runner(t, append([]string{"sandbox", "list", "--json"}, target...)...))).Sandboxes), 0)
 			})
 		}
 	}
@@ -143,7 +148,7 @@ func TestMCPToolsSayWhatTheyCanDo(t *testing.T) {
 			}
 		}
 	}
-	for flag, wantOpen := range map[string]string{"--network=disabled": "", "--allow-host=example.org": "sandbox_run workspace_exec workspace_git"} {
+	for flag, wantOpen := range map[string]string{"--network=disabled": "workspace_publish", "--allow-host=example.org": "sandbox_run workspace_exec workspace_git workspace_publish"} {
 		m := startMCP(t, "--store-dir", user{}.dir(t), "--from", user{}.dir(t), flag)
 		var open, destructive []string
 		for _, tool := range decode[tools](t, m.ask(`{"jsonrpc":"2.0","id":2,"method":"tools/list"}`)).Result.Tools {

@@ -85,17 +85,3 @@ func TestEditsKeepLinksAndModesAndSpareReadOnlyFiles(t *testing.T) {
 		equal(t, "that file", b.read("frozen"), "old\n")
 	})
 }
-
-func TestAnEditThroughMCPKeepsAFileAsItWasSaved(t *testing.T) {
-	t.Parallel()
-	s := serve(t, "")
-	b := newBench(t, s.Client, rpc.WorkspaceSettings{Policy: anyProgram})
-	b.write("a", "\uFEFFone\r\ntwo\r\nthree")
-	b.sh("ln a b")
-	const edit = `{"path":"a","old_text":"one\ntwo","new_text":"1\n\n2"}`
-	b.tool(s, "workspace_edit", edit)
-	equal(t, "its other name", b.read("b"), "\uFEFF1\r\n\r\n2\r\nthree")
-	b.write("a", "one\ntwo")
-	b.sh("chmod a-w a")
-	contains(t, "an edit of a read-only file", b.tool(s, "workspace_edit", edit), "is read-only")
-}

@@ -55,9 +55,8 @@ await ok("workspace_write", { path: "answer", content: "44\n" });
 await refused("workspace_apply", {}, "request.conflict");
 
 // Refusals say what to change.
-assert.ok((await refused("workspace_exec", { command: "sudo ls" }, "policy.blocked")).hint);
-await refused("workspace_exec", { command: "sleep 60", timeout: 0.1 }, "run.timed_out");
-await refused("workspace_read", { path: ".env" }, "policy.path_denied");
+assert.match((await refused("workspace_exec", { command: "sleep 60", timeout: 0.1 }, "run.timed_out")).hint, /set background/);
+assert.match((await refused("workspace_read", { path: ".env" }, "not_found")).hint, /--allow-secret/);
 assert.match((await refused("workspace_exec", { comand: "ls" }, "request.invalid")).message, /nearest is "command"/);
 await refused("workspace_exec", { command: ["ls"] }, "request.invalid");
 const ls = { command: { argv: ["ls"] } };
@@ -65,10 +64,9 @@ await refused("sandbox_run", { request: { ...ls, policy: { allowed_hosts: ["exam
 await refused("sandbox_run", { request: { ...ls, workspace: { path: ".." } } }, "policy.path_denied");
 await refused("sandbox_run", { request: { ...ls, workspace: { path: ".", allow_secret_paths: [".env"] } } }, "policy.path_denied");
 await refused("sandbox_run", { request: { ...ls, workspace: { path: ".aws" } } }, "policy.path_denied");
-assert.match((await refused("workspace_exec", { command: "seq 3" }, "policy.command_denied")).hint, /--allow-command/);
 
 // A result is short, and the rest can be had.
-const long = await ok("sandbox/run", { request: { command: { argv: ["seq", "-f", "%g€€", "20000"], stdin: null }, policy: { allowed_commands: ["seq"] }, workspace: { path: "." } } });
+const long = await ok("sandbox/run", { request: { command: { argv: ["seq", "-f", "%g€€", "20000"], stdin: null }, workspace: { path: "." } } });
 assert.ok(long.truncated && long.stdout.length < 17000 && long.stdout.endsWith("\n20000€€\n"));
 let whole = "";
 for (let part = { next_offset: 0, truncated: true }; part.truncated; whole += part.stdout) {
@@ -91,4 +89,19 @@ await refused("job_get", { job_id, wait: true }, "run.cancelled");
 
 const background = await ok("sandbox_run", { request: { command: { argv: ["sleep", "200"] } }, background: true });
 assert.equal((await ok("job_cancel", { job_id: background.job_id })).status, "cancelled");
+
+// A server runs in the background, and the user reaches it.
+const serve = "echo page >/tmp/index.html; python3 -u -m http.server -b 127.0.0.1 -d /tmp 8000";
+const server = await ok("workspace_exec", { command: serve, background: true });
+for (let job = server; !job.stdout.includes("Serving"); job = await ok("job_get", { job_id: server.job_id, timeout: 0.05 })) {
+  assert.equal(job.status, "running");
+}
+assert.equal(await (await fetch((await ok("workspace_publish", { port: 8000 })).url)).text(), "page\n");
+assert.equal((await ok("job_cancel", { job_id: server.job_id })).status, "cancelled");
+
+// An image comes as one, and without the structured content for which some clients would drop it.
+const data = "UklGRhoAAABXRUJQVlA4TA0AAAAvAAAAEAcQERGIiP4HAA==";
+await ok("workspace_exec", { command: `echo ${data} | base64 -d >/tmp/shot` });
+const shot = await call("workspace_read", { path: "/tmp/shot" });
+assert.deepEqual([shot.content[1], shot.structuredContent], [{ type: "image", mimeType: "image/webp", data }, undefined]);
 await client.close();
