@@ -139,19 +139,15 @@ func TestMCPSaysWhenItsSandboxWasStoppedOrHasGone(t *testing.T) {
 	check(t, s.DeleteWorkspace(t.Context(), "w"))
 }
 
-func TestTheSandboxOfAKilledMCPServerIsNamedAndCanBeDeleted(t *testing.T) {
+func TestTheSandboxOfAKilledMCPServerGoesWithItsWorkspace(t *testing.T) {
 	t.Parallel()
 	store := user{}.dir(t)
 	m := startMCP(t, "--store-dir", store, "--workspace", "w")
 	m.sh("true")
 	check(t, m.cmd.Process.Signal(os.Kill))
 	_ = m.cmd.Wait() // It reports the signal.
-	remove := func() outcome { return finish(t, user{}.runner(t, "--store-dir", store, "workspace", "delete", "w")) }
-	_, hint, _ := strings.Cut(remove().stderr, "`agent-runner ")
-	remedy, _, _ := strings.Cut(hint, "`")
-	contains(t, "the remedy", remedy, "sandbox delete mcp_")
-	succeed(t, user{}.runner(t, append(strings.Fields(remedy), "--store-dir", store)...))
-	equal(t, "the second attempt", remove().stderr, "")
+	succeed(t, user{}.runner(t, "--store-dir", store, "workspace", "delete", "w"))
+	equal(t, "the sandboxes", strings.Contains(finish(t, user{}.runner(t, "--store-dir", store, "sandbox", "list")).stdout, "mcp_"), false)
 	eventually(t, "a later job has cleared away the server's cgroups", func() bool {
 		user{}.run(t, script("true"), "--store-dir", store)
 		return len(remains(store)) == 0

@@ -233,4 +233,9 @@ func TestWithoutTheHelperASandboxsDiskIsWatched(t *testing.T) {
 		return detail(err, "limit") == "sandboxes.max_disk_mb"
 	})
 	equal(t, "tidying", b.sh("sleep 0.6; rm big; echo ok"), "ok\n")
+
+	most := strings.Repeat("x", 5<<20)
+	written := fmt.Sprint("file 0644 ", len(most))
+	equal(t, "a write, and one that replaces it", b.write("one", most)+", "+b.write("one", most), written+", "+written)
+	equal(t, "a write past the quota", b.write("two", most)+", "+b.sh("ls"), "workspace.quota_exceeded EDQUOT two, one\npid\n")
 }

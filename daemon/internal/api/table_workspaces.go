@@ -97,7 +97,7 @@ func (s *Server) deleteWorkspace(ctx context.Context, caller auth.Caller, p *rpc
 	if err := s.Schedules.NoneIn(caller.Name, p.ID); err != nil {
 		return err
 	}
-	if err := s.Live.NoneIn(caller.Name, p.ID); err != nil {
+	if err := s.Live.DeleteAllIn(ctx, caller, p.ID); err != nil {
 		return err
 	}
 	if err := s.Workspaces.Delete(ctx, caller, p.ID); err != nil {

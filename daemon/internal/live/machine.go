@@ -143,21 +143,27 @@ func (m *machine) measureRoom() (refusal error) {
 	if problem := m.diskProblem(); problem != nil {
 		return sandbox.Explained(problem, rpc.CodeStoreFailed, "")
 	}
-	_ = m.withWorkspace(func(w *workspace.Workspace) error { // What cannot be measured stops no command.
-		if w.Volume != "" || m.copy != nil {
-			return nil
-		}
-		usage, err := w.Usage()
-		if err != nil {
-			return err
-		}
+	m.withWatchedQuota(func(w *workspace.Workspace, usage workspace.Usage) {
 		if usage.Full() && m.room.used > 0 && usage.Used > m.room.used {
 			refusal = w.OverQuota("the command was stopped")
 		}
 		m.room.used = usage.Used
-		return nil
 	})
 	return refusal
+}
+
+// withWatchedQuota measures the workspace for use, if nothing else holds the machine to its quota. What cannot be measured is not refused.
+func (m *machine) withWatchedQuota(use func(*workspace.Workspace, workspace.Usage)) {
+	_ = m.withWorkspace(func(w *workspace.Workspace) error {
+		if w.Volume != "" || m.copy != nil {
+			return nil
+		}
+		usage, err := w.Usage()
+		if err == nil {
+			use(w, usage)
+		}
+		return err
+	})
 }
 
 // stop keeps what background processes have written since the last call, and then closes the machine.

@@ -17,7 +17,6 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
-	"slices"
 	"sync"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/audit"
@@ -146,17 +145,30 @@ func (s *Service) Delete(ctx context.Context, caller auth.Caller, p *rpc.Sandbox
 	return b.change(ctx, b.delete)
 }
 
-// NoneIn returns an error if one of a caller's sandboxes works in a workspace.
-func (s *Service) NoneIn(caller store.Caller, id rpc.WorkspaceID) error {
-	dirs, err := s.dirs(caller)
-	if i := slices.IndexFunc(dirs, func(dir store.SandboxDir) bool {
-		info := s.peek(dir)
-		return info != nil && info.Workspace.ID == id
-	}); i >= 0 && id != "" {
-		return fault.New(rpc.CodeConflict, "delete that first, with `agent-runner sandbox delete "+string(dirs[i].ID())+"`",
-			"the workspace %s has the sandbox %s", id, dirs[i].ID())
+// DeleteAllIn deletes a caller's sandboxes in a workspace that is about to be deleted. While one of them runs, it deletes none.
+// A stopped one has no files but the workspace's.
+func (s *Service) DeleteAllIn(ctx context.Context, caller auth.Caller, id rpc.WorkspaceID) error {
+	dirs, err := s.dirs(caller.Name)
+	if err != nil || id == "" {
+		return err
 	}
-	return err
+	var stopped []rpc.SandboxID
+	for _, dir := range dirs {
+		switch info := s.peek(dir); {
+		case info == nil || info.Workspace.ID != id:
+		case info.State == rpc.SandboxRunning:
+			return fault.New(rpc.CodeConflict, "delete that first, with `agent-runner sandbox delete "+string(info.ID)+"`",
+				"the workspace %s has the sandbox %s, which is running", id, info.ID)
+		default:
+			stopped = append(stopped, info.ID)
+		}
+	}
+	for _, id := range stopped {
+		if err := s.Delete(ctx, caller, &rpc.SandboxIDParams{ID: id}); err != nil && rpc.CodeOf(err) != rpc.CodeNotFound {
+			return err
+		}
+	}
+	return nil
 }
 
 // Count returns how many of the sandboxes that this process owns are running, and how many are stopped.

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 )
 
 // A Use is a running sandbox in the hands of one call, command or connection. The sandbox is not idle until Release.
@@ -56,6 +57,12 @@ func (u *Use) Commit(ctx context.Context) error { return u.machine.commit(ctx) }
 // CheckRoom returns an error if a command that is writing should be stopped, where no kernel would stop it: the
 // host's disk cannot take what has been written, or the files have just grown past a quota that is only watched.
 func (u *Use) CheckRoom() error { return u.machine.checkRoom() }
+
+// WatchedUsage measures the files if their quota is only watched. It returns nil otherwise.
+func (u *Use) WatchedUsage() (measured *workspace.Usage) {
+	u.machine.withWatchedQuota(func(_ *workspace.Workspace, usage workspace.Usage) { measured = &usage })
+	return measured
+}
 
 // TakeNotice returns what the caller must be told of processes that were lost, or "". Only one call gets each notice.
 func (u *Use) TakeNotice() string {

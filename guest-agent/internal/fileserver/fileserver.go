@@ -83,7 +83,25 @@ func (s *server) enterCwd() error {
 // input tells the daemon to send the call's data, and returns a reader of that.
 func (s *server) input() (io.Reader, error) {
 	widen(os.Stdin)
-	return &fileproto.DataReader{Conn: s.conn}, s.conn.Send(fileproto.TypeReady)
+	var input io.Reader = &fileproto.DataReader{Conn: s.conn}
+	if s.HasRoom {
+		input = &withinQuota{input, s.Room}
+	}
+	return input, s.conn.Send(fileproto.TypeReady)
+}
+
+// withinQuota fails as a file system with a quota would, once more has been read than there is room for.
+type withinQuota struct {
+	input io.Reader
+	room  int64
+}
+
+func (q *withinQuota) Read(p []byte) (int, error) {
+	n, err := q.input.Read(p)
+	if q.room -= int64(n); q.room < 0 {
+		return 0, unix.EDQUOT
+	}
+	return n, err
 }
 
 func (s *server) output() io.Writer {

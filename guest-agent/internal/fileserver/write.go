@@ -38,6 +38,9 @@ func (s *server) write() (wire.Message, error) {
 		flags |= unix.O_APPEND | unix.O_CREAT
 	}
 	old, st, err := openRegular(s.at.path, flags) // The kernel judges this as it would a command's write.
+	if err == nil && !s.Append {
+		s.Room += st.Size
+	}
 	switch {
 	case errors.Is(err, unix.ENOENT):
 		err = s.replace(path, newFileMode)

@@ -53,9 +53,12 @@ type Call struct {
 	// Mode counts only if HasMode is set.
 	Mode                                 uint64
 	HasMode, Append, Recursive, NoFollow bool
-	Range                                browse.Range
-	Listing                              browse.Listing
-	Query                                browse.Query
+	// Room, if HasRoom is set, is how many bytes the input may add under a quota that the kernel does not know of.
+	Room    int64
+	HasRoom bool
+	Range   browse.Range
+	Listing browse.Listing
+	Query   browse.Query
 }
 
 // Fields implements wire.Message.
@@ -64,9 +67,9 @@ func (m *Call) Fields(c *wire.Codec) {
 	wire.Text(c, &m.Cwd, &m.Path, &m.To, &m.Listing.Cursor, &m.Query.Pattern)
 	wire.Texts(c, &m.Query.Include)
 	wire.Numbers(c, &m.Mode)
-	wire.Numbers(c, &m.Range.Offset, &m.Range.Length)
+	wire.Numbers(c, &m.Range.Offset, &m.Range.Length, &m.Room)
 	wire.Numbers(c, &m.Listing.Limit, &m.Query.Limit)
-	c.Bools(&m.HasMode, &m.Append, &m.Recursive, &m.NoFollow, &m.Listing.Recursive, &m.Query.Fixed, &m.Query.IgnoreCase)
+	c.Bools(&m.HasMode, &m.HasRoom, &m.Append, &m.Recursive, &m.NoFollow, &m.Listing.Recursive, &m.Query.Fixed, &m.Query.IgnoreCase)
 }
 
 // DataChunk is the most that a sender puts into one Data frame.

@@ -87,6 +87,9 @@ func (c *call) run(ctx context.Context, s *live.Service, caller auth.Caller) err
 	if !c.changesFiles() {
 		return c.serve(ctx)
 	}
+	if c.input != nil {
+		c.limitInput()
+	}
 	const action = "write"
 	if err := s.Budget.Spend(caller.Payer(), action); err != nil {
 		return err
@@ -97,6 +100,16 @@ func (c *call) run(ctx context.Context, s *live.Service, caller auth.Caller) err
 	}
 	unsafe := c.use.Commit(context.WithoutCancel(ctx)) // A call that has failed may have changed files too.
 	return cmp.Or(err, unsafe)
+}
+
+// limitInput holds the input to a quota that is only watched. An archive may replace any of the files, so it gets all of the quota.
+func (c *call) limitInput() {
+	if usage := c.use.WatchedUsage(); usage != nil {
+		c.Room, c.HasRoom = max(usage.Room, 0), true
+		if c.Op == fileproto.Unpack {
+			c.Room = usage.Used + usage.Room
+		}
+	}
 }
 
 // serve starts a file server, and returns once that has given its last frame.
