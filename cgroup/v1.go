@@ -52,7 +52,14 @@ func (d v1Dir) limit(c Controller, l Limits) error {
 		if hasFile(string(d), "memory.memsw.limit_in_bytes") {
 			memory.Swap = &l.MemoryBytes // Swap bounds the sum of memory and swap.
 		}
-		return cgroup1.NewMemory(string(d)).Update(ownDir, &specs.LinuxResources{Memory: memory})
+		update := func(m *specs.LinuxMemory) error {
+			return cgroup1.NewMemory(string(d)).Update(ownDir, &specs.LinuxResources{Memory: m})
+		}
+		if err := update(memory); !errors.Is(err, unix.EINVAL) {
+			return err
+		}
+		// The limit may never exceed that on the sum, which must therefore be raised first.
+		return errors.Join(update(&specs.LinuxMemory{Swap: memory.Swap}), update(memory))
 	case CPU:
 		err := cgroup1.NewCpu(string(d)).Update(ownDir, &specs.LinuxResources{CPU: &specs.LinuxCPU{Quota: new(l.CPUs * cpuPeriod)}})
 		if errors.Is(err, unix.EINVAL) { // the quota is above an ancestor's, which then is the tighter limit

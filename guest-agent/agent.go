@@ -165,7 +165,7 @@ func (a *agent) setUp(s *mux.Stream, setup guestproto.Setup) (err error) {
 	}
 	a.kept = network.Trust(setup.Network.Authority, a.jail.Env)
 	a.offerGitConfig(setup.GitConfig)
-	if err := a.kept.write(); err != nil {
+	if err := a.kept.write(); err != nil && setup.Live == nil { // A live sandbox may start with a full disk, and each command tries again.
 		return failure(guestproto.CauseFiles, err)
 	}
 	if setup.Live != nil {

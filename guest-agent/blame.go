@@ -13,20 +13,20 @@ import (
 // The limits of a live sandbox hold for all its processes together, and the kernel does not say which of them has met
 // one. So the agent looks at the counts as a command starts and ends, and judges by what else was running.
 
-// A record is what the agent has seen of the sandbox's limits while one command ran. The table's mutex guards it.
-type record struct {
+// A watchedLimits is what the agent has seen of the sandbox's limits while one command ran. The table's mutex guards it.
+type watchedLimits struct {
 	before                 sys.CgroupEvents
 	fullBefore, fullDuring bool
 	// besideCommands is set if another command ran at the same time, and besideAny if any other process did.
 	besideCommands, besideAny bool
 }
 
-// beginRecord notes how things stand as a process is about to start. The table's mutex must be held.
-func (t *table) beginRecord(start *guestproto.Start) record {
-	r := record{before: t.events(), fullBefore: t.isDiskFull(), besideAny: t.reaping}
+// watchLimits notes how things stand as a process is about to start. The table's mutex must be held.
+func (t *table) watchLimits(start *guestproto.Start) watchedLimits {
+	r := watchedLimits{before: t.events(), fullBefore: t.isDiskFull(), besideAny: t.reaping}
 	for _, other := range t.running {
 		if !start.Files && !other.start.Files { // A file server is no command.
-			other.record.besideCommands, other.record.besideAny, r.besideCommands = true, true, true
+			other.watched.besideCommands, other.watched.besideAny, r.besideCommands = true, true, true
 		}
 	}
 	return r
@@ -58,12 +58,12 @@ func (t *table) isDiskFull() bool {
 // kernel keeps no count of refused writes, and a command may well delete what it could not finish.
 func (p *process) awaitReaped() {
 	const soonest = 250 * time.Millisecond
-	for began := time.Now(); p.table.live != nil && p.table.live.Disk && !p.record.fullDuring; {
+	for began := time.Now(); p.table.live != nil && p.table.live.Disk && !p.watched.fullDuring; {
 		select {
 		case <-p.reaped:
 			return
 		case <-time.After(max(soonest, time.Since(began)/16)):
-			p.record.fullDuring = p.table.isDiskFull() // Only this goroutine uses the field.
+			p.watched.fullDuring = p.table.isDiskFull() // Only this goroutine uses the field.
 		}
 	}
 	<-p.reaped
@@ -72,7 +72,7 @@ func (p *process) awaitReaped() {
 // blame puts into an ended process's Exit the limits that it has hit. A command that has failed is told of every limit that
 // was met while it ran. One that has succeeded is told only if nothing else can have met the limit.
 func (p *process) blame() {
-	t, r := p.table, &p.record
+	t, r := p.table, &p.watched
 	now, full := t.events(), t.isDiskFull()
 	t.mu.Lock()
 	defer t.mu.Unlock()

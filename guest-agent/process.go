@@ -34,7 +34,7 @@ type process struct {
 	ended, killed bool
 	swept         bool // its leftovers have been ended
 	exit          guestproto.Exit
-	record        record // in a live sandbox
+	watched       watchedLimits // in a live sandbox
 }
 
 // isEnding reports whether the process has ended or been killed. The table's mutex must be held.

@@ -60,7 +60,7 @@ func (p *process) exec(program string, start *guestproto.Start) (err error) {
 	limit(s, limits)
 	if t.live != nil {
 		t.live.tags.of(start.ID).apply(s)
-		p.record = t.beginRecord(start)
+		p.watched = t.watchLimits(start)
 	}
 	t.forked, p.start = nil, start
 	if p.pid, err = s.Exec(program, start.Argv, environment(t.jail, start)); err != nil {

@@ -76,6 +76,7 @@ const (
 	StopShutdown  StopCause = "shutdown" // the runner stopped in good order
 	StopCrash     StopCause = "crash"    // the runner died, or its host did
 	StopLost      StopCause = "lost"     // the guest agent, the microVM, the helper or the disk failed
+	StopPolicy    StopCause = "policy"   // its workspace's write policy changed
 	StopRevoked   StopCause = "revoked"  // its owner's key was revoked
 )
 
@@ -93,6 +94,8 @@ type SandboxInfo struct {
 	Image Digest `json:"image,omitzero"`
 	// Withheld lists the first 100 files whose credentials were kept out of the copy of Workspace.Path.
 	Withheld []string `json:"withheld,omitzero"`
+	// AlwaysScreened says that the operator has every command string screened, whatever Policy says.
+	AlwaysScreened bool `json:"always_screened,omitzero"`
 	// Isolation is as at the sandbox's latest start.
 	Isolation Isolation `json:"isolation"`
 	// Ports are the published ports, in order.

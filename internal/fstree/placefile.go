@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"io"
+	"io/fs"
+	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -81,6 +83,22 @@ func fillFile(fd int, content io.Reader, room int64) (space int64, _ error) {
 		return space, sys.Ftruncate(fd, size)
 	}
 	return space, nil
+}
+
+// WriteSparse fills an empty file, and leaves holes for blocks of zeros. It returns the file's size. A failed write names path.
+func WriteSparse(fd int, path string, content io.Reader) (size int64, _ error) {
+	var end int64
+	size, err := EachPiece(content, func(offset int64, piece []byte) error {
+		end = offset + int64(len(piece))
+		if err := WriteAt(fd, offset, piece); err != nil {
+			return &fs.PathError{Op: "write", Path: path, Err: err}
+		}
+		return nil
+	})
+	if err == nil && end < size { // The file ends in a hole.
+		err = os.NewSyscallError("ftruncate", sys.Ftruncate(fd, size))
+	}
+	return size, err
 }
 
 // WriteAt writes all of data to a plain descriptor.

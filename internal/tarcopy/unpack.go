@@ -50,7 +50,6 @@ type unpacker struct {
 	root *fstree.Root
 	// rename returns the path for a clean name, and whether the archive may have that.
 	rename func(name string) (path string, allowed bool)
-	buffer []byte
 	// unfinished are the directories whose mode and time must wait for their entries.
 	unfinished     []directory
 	unfinishedText int
@@ -67,7 +66,7 @@ func unpack(r io.Reader, dir string, rename func(string) (string, bool)) error {
 	if err != nil {
 		return failed(dir, err)
 	}
-	u := unpacker{root: fstree.RootAt(fd), rename: rename, buffer: make([]byte, bufferSize)}
+	u := unpacker{root: fstree.RootAt(fd), rename: rename}
 	defer u.root.Close()
 	for archive := tar.NewReader(endless{r}); ; {
 		h, err := archive.Next()
@@ -234,7 +233,7 @@ func (u *unpacker) addFile(parent int, name string, mode uint32, content io.Read
 		return err
 	}
 	defer draft.Close()
-	if _, err := io.CopyBuffer(draft, content, u.buffer); errors.Is(err, io.ErrUnexpectedEOF) {
+	if _, err := fstree.WriteSparse(draft.FD(), name, content); errors.Is(err, io.ErrUnexpectedEOF) {
 		return fmt.Errorf("%w: %w", ErrArchive, err)
 	} else if err != nil {
 		return err

@@ -211,6 +211,13 @@ func TestMCPAllowsAnythingUnlessTheUserChoosesTheScreen(t *testing.T) {
 	}
 }
 
+func TestMCPsFileToolsKeepToTheOperatorsScreen(t *testing.T) {
+	t.Parallel()
+	m := startMCP(t, "--socket", serve(t, "[autonomy]\nallowed_commands = [\"git\"]").socket)
+	m.call("workspace_write", toolArgs{"path": "f", "content": "x"})
+	equal(t, "a write outside", m.try("workspace_write", toolArgs{"path": "/home/job/.gitconfig", "content": "x"}).Error.Code, rpc.CodePathDenied)
+}
+
 func TestMCPNamesABadArgumentAndCarriesOn(t *testing.T) {
 	t.Parallel()
 	m := startMCP(t, "--store-dir", user{}.dir(t))

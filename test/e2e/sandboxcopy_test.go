@@ -85,13 +85,20 @@ func TestASandboxsFilesOverHTTP(t *testing.T) {
 	contains(t, "an upload", send(t, http.MethodPost, files+"/upload?path=big", data, "Content-Type", "application/octet-stream").body, fmt.Sprint(len(data)))
 	archive := fetch(t, files+"/download?path=big&tar", "")
 	equal(t, "an archive", send(t, http.MethodPost, files+"/upload?path=e&tar", archive.body, "Content-Type", archive.header.Get("Content-Type")).status, 200)
+	equal(t, "an archive without tar", send(t, http.MethodPost, files+"/upload?path=big", archive.body, "Content-Type", "application/x-tar").status, 415)
+	old, err := new(net.Dialer).DialContext(t.Context(), "tcp", strings.TrimPrefix(s.url(t), "http://"))
+	check(t, err)
+	defer old.Close()
+	fmt.Fprintf(old, "GET %s/download?path=big HTTP/1.0\r\n\r\n", files)
+	status, _ := bufio.NewReader(old).ReadString('\n')
+	contains(t, "a download over HTTP/1.0", status, " 505 ")
 	equal(t, "a download", fetch(t, files+"/download?path=e/big", "").body == data, true)
 
 	b.sh("truncate -s 100G $TMPDIR/vast")
 	vast := open("/download?path=/tmp/vast")
 	defer vast.Body.Close()
 	b.stop()
-	_, err := io.Copy(io.Discard, vast.Body)
+	_, err = io.Copy(io.Discard, vast.Body)
 	equal(t, "a download that is cut off", fmt.Sprint(vast.StatusCode, err), "200 unexpected EOF")
 }
 
@@ -137,6 +144,8 @@ func TestFileChangesObeyTheOperator(t *testing.T) {
 	check(t, s.Reload(t.Context()))
 	_, err := b.Upload(t.Context(), rpc.SandboxUploadParams{ID: b.id, Path: "f"}, bytes.NewReader(nil))
 	equal(t, "at the level readonly", string(rpc.CodeOf(err))+" "+b.read("f"), "policy.read_only x")
+	_, err = b.UpdateSandbox(t.Context(), rpc.SandboxUpdateParams{ID: b.id, LifetimeMS: new(int64(1))})
+	equal(t, "a deletion by way of the lifetime", rpc.CodeOf(err), rpc.CodeReadOnly)
 }
 
 func TestAWatchReportsAnOverflowAndGoesOn(t *testing.T) {

@@ -221,6 +221,8 @@ func filesAreMovedAndRemoved(t *testing.T, c *rpc.Client, backend rpc.Backend) {
 	equal(t, "onto a full directory", move("a", "full"), "request.conflict ENOTEMPTY full")
 	equal(t, "to another mount", move("a", tmp+"/moved")+", "+b.list(rpc.SandboxFilesParams{}), "directory 0755 0, full way")
 	equal(t, "what has arrived", b.sh("cd $TMPDIR/moved; stat -c '%n %a %h' new/g link; stat -c %a b; cat b/same; cd; ln -s $TMPDIR/moved way"), "new/g 644 2\nlink 777 1\n700\ntext\n")
+	b.sh("dd if=/dev/null of=sparse bs=1M seek=8")
+	equal(t, "a sparse file", move("sparse", tmp+"/sparse")+", "+b.sh("stat -c %b $TMPDIR/sparse"), "file 0644 8388608, 0\n")
 	equal(t, "a symlink", remove("~/way", true)+", "+b.read(tmp+"/moved/new/g"), "removed, text\n")
 	equal(t, "a directory", strings.Join([]string{remove("full", false), remove("full/d/..", true), remove("full", true), remove("full", true)}, ", "),
 		"request.conflict ENOTEMPTY full, request.invalid EINVAL full/d/.., removed, not_found ENOENT full")

@@ -113,7 +113,7 @@ func TestASandboxsSecretsAreNeverStored(t *testing.T) {
 	t.Parallel()
 	s := serve(t, "")
 	secrets := []rpc.Secret{{Env: "TOKEN", Value: "hunter2-hunter2"}}
-	b := s.lasting(t, rpc.SandboxParams{SandboxSettings: rpc.SandboxSettings{Secrets: secrets}})
+	b := s.lasting(t, rpc.SandboxParams{SandboxSettings: rpc.SandboxSettings{Secrets: secrets, Limits: rpc.Limits{MaxOpenFiles: new(int64(1000))}}})
 	b.stop()
 	equal(t, "the value, after a stop", b.sh("echo ${#TOKEN}"), "15\n")
 	b.sh("echo $TOKEN; : hunter2-hunter2")
@@ -123,12 +123,49 @@ func TestASandboxsSecretsAreNeverStored(t *testing.T) {
 
 	s.daemon.stop(t)
 	equal(t, "the files with the value", user{}.sh(t, s.store, "grep -rl hunter2 sandboxes audit runs/*/stdout.txt || :"), "")
+	s.configure(t, "[limits]\nmemory_mb = 512\nmax_open_files = 500") // Ceilings below the sandbox's own limits lock nobody out.
 	s.startDaemon(t)
 	_, err = s.SandboxExec(t.Context(), rpc.SandboxExecParams{ID: b.id, Command: rpc.Command{Shell: "true"}}, rpc.Events{})
 	explains(t, "a command after a restart", err, "never stored", "sandbox.update")
 	_, err = s.UpdateSandbox(t.Context(), rpc.SandboxUpdateParams{ID: b.id, Secrets: secrets})
 	check(t, err)
-	equal(t, "the value, given again", b.sh("echo ${#TOKEN}"), "15\n")
+	equal(t, "the value, given again", b.sh("echo ${#TOKEN}; ulimit -n"), "15\n500\n")
+}
+
+func TestAJobIDDoesNotCarryAResultToAnotherSandbox(t *testing.T) {
+	t.Parallel()
+	s := serve(t, "")
+	p := shell("echo >made")
+	p.JobID = "setup"
+	s.box(t, rpc.SandboxSettings{}).exec(p)
+	p.ID = s.box(t, rpc.SandboxSettings{}).id
+	_, err := s.SandboxExec(t.Context(), p, rpc.Events{})
+	equal(t, "the field", detail(err, "field"), "job_id")
+}
+
+func TestWithNoDaemonAnExpiredSandboxMakesRoomForAnother(t *testing.T) {
+	t.Parallel()
+	dir := user{}.dir(t)
+	config := filepath.Join(dir, "config.toml")
+	check(t, os.WriteFile(config, []byte("[sandboxes]\nmax_per_caller = 1"), 0o644))
+	sandbox := func(args ...string) string {
+		return succeed(t, user{}.runner(t, append([]string{"--store-dir", filepath.Join(dir, "store"), "--config", config, "sandbox"}, args...)...))
+	}
+	sandbox("create", "brief", "--lifetime", "1s")
+	eventually(t, "it has expired", func() bool { return !strings.Contains(sandbox("list"), "brief") })
+	sandbox("create", "next")
+}
+
+func TestASandboxStartsWithAFullDiskAndNoRoomForItsAuthority(t *testing.T) {
+	s := serveWithDisks(t)
+	b := s.box(t, rpc.SandboxSettings{
+		Limits: rpc.Limits{DiskMB: new(int64(16))}, Policy: rpc.Policy{AllowedHosts: []string{"a.test"}},
+		Secrets: []rpc.Secret{{Env: "TOKEN", Value: "hunter2-hunter2", Hosts: []string{"a.test"}}},
+	})
+	b.sh("rm -rf /tmp/.agent-runner*; cat /dev/zero >big; i=0; while echo >small$((i++)); do :; done; true")
+	b.stop()
+	b.sh("rm big")
+	b.sh("test -s /tmp/.agent-runner/ca.pem")
 }
 
 func TestBadInputNamesItsFieldAndHarmsNoSandbox(t *testing.T) {
@@ -220,6 +257,10 @@ func TestAdmissionGoesByWhatIsUsed(t *testing.T) {
 	check(t, create())
 	check(t, create())
 	equal(t, "one too many", detail(create(), "limit"), "sandboxes.max_per_caller")
+
+	s.configure(t, "[sandboxes]\nmax_memory_mb = 1024\n[queue]\ndrain_seconds = 0")
+	check(t, s.Reload(t.Context()))
+	equal(t, "under a bound that was raised", s.run(t, script("dd if=/dev/zero of=/dev/null bs=400M count=1")).Status, rpc.StatusCompleted)
 }
 
 func TestWithoutTheHelperASandboxsDiskIsWatched(t *testing.T) {
@@ -238,4 +279,43 @@ func TestWithoutTheHelperASandboxsDiskIsWatched(t *testing.T) {
 	written := fmt.Sprint("file 0644 ", len(most))
 	equal(t, "a write, and one that replaces it", b.write("one", most)+", "+b.write("one", most), written+", "+written)
 	equal(t, "a write past the quota", b.write("two", most)+", "+b.sh("ls"), "workspace.quota_exceeded EDQUOT two, one\npid\n")
+}
+
+func TestARunningSandboxFollowsItsWorkspacesSettings(t *testing.T) {
+	t.Parallel()
+	s := serve(t, "")
+	w := newBench(t, s.Client, rpc.WorkspaceSettings{QuotaMB: new(int64(4))})
+	b := s.box(t, rpc.SandboxSettings{Workspace: rpc.Workspace{ID: w.id}})
+	update := func(settings rpc.WorkspaceSettings) {
+		_, err := s.UpdateWorkspace(t.Context(), rpc.WorkspaceParams{ID: w.id, WorkspaceSettings: settings})
+		check(t, err)
+	}
+	large := strings.Repeat("x", 5<<20)
+	contains(t, "under the first quota", b.write("f", large), "quota_exceeded")
+	update(rpc.WorkspaceSettings{QuotaMB: new(int64(16))})
+	contains(t, "under a larger one", b.write("f", large), "file 0644")
+	update(rpc.WorkspaceSettings{Policy: &rpc.Policy{WritePolicy: rpc.WriteReadOnly}})
+	equal(t, "the stop's cause", b.info().StopCause, rpc.StopPolicy)
+	contains(t, "a write to a read-only workspace", b.write("f", "x"), "EROFS")
+}
+
+func TestAWorkspacesWriteWinsOverAnOlderOneInACopy(t *testing.T) {
+	t.Parallel()
+	needLandlock(t)
+	s := serve(t, "jail = {isolation = \"reduced\"}")
+	w := newBench(t, s.Client, rpc.WorkspaceSettings{})
+	b := s.box(t, rpc.SandboxSettings{Workspace: rpc.Workspace{ID: w.id}})
+	writer := b.background("echo older >f; echo written; read")
+	eventually(t, "the copy has the file", func() bool {
+		r, err := b.Get(t.Context(), writer)
+		return err == nil && strings.Contains(r.Stdout.Text, "written")
+	})
+	w.write("f", "newer")
+	b.stop()
+	equal(t, "the file", w.read("f"), "newer")
+
+	readOnly := s.box(t, rpc.SandboxSettings{Workspace: rpc.Workspace{ID: w.id}, Policy: rpc.Policy{WritePolicy: rpc.WriteReadOnly}})
+	readOnly.sh("echo kept >~/h")
+	readOnly.stop()
+	equal(t, "the home of a read-only copy", readOnly.sh("cat ~/h"), "kept\n")
 }

@@ -109,8 +109,9 @@ func TestHTTPProxiesProgramsToASandboxsPort(t *testing.T) {
 	seen := fetch(t, owner.url+base+"/a%2Fb/c?d;e", "", "Authorization", "Bearer "+owner.key, "X-Internal-Token", owner.key, "Cookie", "k="+owner.key).body
 	contains(t, "the request", seen, "GET /a%2Fb/c?d;e HTTP/1.1\nHost: localhost:8000\n")
 	equal(t, "the sandbox has seen the key", strings.Contains(seen, owner.id()), false)
-	h := owner.fetch(base+"/?Set-Cookie=a&Service-Worker-Allowed=/&Access-Control-Allow-Origin=*&Content-Security-Policy=x&X-Own=kept", "").header
-	equal(t, "the response's headers", fmt.Sprint(h["Set-Cookie"], h["Service-Worker-Allowed"], h["Access-Control-Allow-Origin"], h["Content-Security-Policy"], h["X-Own"]), "[] [] [] [sandbox] [kept]")
+	h := owner.fetch(base+"/?Set-Cookie=a&Service-Worker-Allowed=/&Access-Control-Allow-Origin=*&Content-Security-Policy=x&X-Accel-Redirect=/&X-Own=kept", "").header
+	equal(t, "the response's headers", fmt.Sprint(h["Set-Cookie"], h["Service-Worker-Allowed"], h["Access-Control-Allow-Origin"], h["X-Accel-Redirect"], h["Content-Security-Policy"], h["X-Own"]),
+		"[] [] [] [] [sandbox] [kept]")
 	for location, want := range map[string]string{
 		"/a?b": base + "/a?b", "../../../x": base + "/x", "http://127.0.0.1:8000/a": base + "/a", "/%2e%2e/x": "", owner.url + "/workspaces": "", "//a.test/": "",
 	} {

@@ -120,7 +120,7 @@ func directoryIsWatched(t *testing.T, c *rpc.Client, backend rpc.Backend) {
 	equal(t, "a write", deep.until("modified d/moved/f"), "")
 	b.sh("mkdir -p d/a/b/c; echo >d/a/b/c/f")
 	deep.until("created d/a/b/c/f")
-	b.sh("mv d/a away; echo >away/b/unseen; rm -r d")
+	b.sh("(cd d; sleep 9400 &); mv d/a away; echo >away/b/unseen; rm -r d") // The kernel keeps a directory that a process is in.
 	equal(t, "whether a directory that has left is still watched", strings.Contains(deep.until("removed d"), "unseen"), false)
 	check(t, errors.Join(deep.end(), flat.end()))
 	err := b.WatchSandboxFiles(t.Context(), rpc.SandboxWatchParams{ID: b.id, Path: "away/b/unseen"}, nil)

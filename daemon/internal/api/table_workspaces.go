@@ -106,7 +106,7 @@ func (s *Server) deleteWorkspace(ctx context.Context, caller auth.Caller, p *rpc
 	return s.Jobs.EndRevoked(ctx, caller.Name)
 }
 
-// updateWorkspace also updates the sandboxes that inherit the workspace's network. Even a call that fails may have changed that.
+// updateWorkspace also updates the sandboxes that inherit the workspace's settings. Even a call that fails may have changed those.
 func (s *Server) updateWorkspace(ctx context.Context, caller auth.Caller, p *rpc.WorkspaceParams) (*rpc.WorkspaceInfo, error) {
 	defer s.Live.FollowWorkspace(caller, p.ID)
 	return s.Workspaces.Update(ctx, caller, p)

@@ -1,6 +1,7 @@
 package job
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io/fs"
@@ -130,7 +131,7 @@ func (s *Service) claim(ctx context.Context, newJob func() *job) (*job, error) {
 			if live, err := other.await(ctx, accepted); err != nil {
 				return nil, err
 			} else if live {
-				return nil, sameJob(other.request, j.request)
+				return nil, j.sameAs(other.request, other.state.SandboxID)
 			}
 			continue
 		}
@@ -140,11 +141,12 @@ func (s *Service) claim(ctx context.Context, newJob func() *job) (*job, error) {
 		j.retire()
 		switch {
 		case errors.Is(err, store.ErrExists):
-			first, err := j.run.Request()
-			if err != nil {
+			first, errRequest := j.run.Request()
+			state, errState := j.run.State()
+			if err := cmp.Or(errRequest, errState); err != nil {
 				return nil, err
 			}
-			return nil, sameJob(first, j.request)
+			return nil, j.sameAs(first, state.SandboxID)
 		case !errors.Is(err, store.ErrBusy) && !errors.Is(err, fs.ErrNotExist):
 			return nil, err
 		}
@@ -154,18 +156,18 @@ func (s *Service) claim(ctx context.Context, newJob func() *job) (*job, error) {
 	}
 }
 
-// sameJob returns store.ErrExists for two equal requests with one id, and otherwise a conflict.
-func sameJob(first, second *rpc.RunJobRequest) error {
+// sameAs returns store.ErrExists if the job that has j's id had an equal request, for the same sandbox, and otherwise a conflict.
+func (j *job) sameAs(first *rpc.RunJobRequest, in rpc.SandboxID) error {
 	a, errA := codec.Hash(first)
-	b, errB := codec.Hash(second)
+	b, errB := codec.Hash(j.request)
 	if err := errors.Join(errA, errB); err != nil {
 		return err
 	}
-	if a == b {
+	if a == b && in == j.state.SandboxID {
 		return store.ErrExists
 	}
 	return fault.With(fault.New(rpc.CodeConflict, "choose another job_id, or leave it out",
-		"job_id: %s is taken by a different request", second.JobID), "field", "job_id")
+		"job_id: %s is taken by a different request", j.request.JobID), "field", "job_id")
 }
 
 // admit stores the job, with a result that is queued or already terminal. denial is policy's, or nil.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/egress/secret"
@@ -123,6 +124,9 @@ func (f *follower) sendUpTo(stream rpc.Stream, end int64, next func([]byte, int6
 // maxGuestTail bounds what a guest agent holds of a stream.
 const maxGuestTail = 4 << 20
 
+// backgroundRate is how many bytes a second a command in the background may print past its caps. No timeout or limit counts our time for those.
+const backgroundRate = 32 << 20
+
 var streams = [...]rpc.Stream{rpc.Stdout, rpc.Stderr}
 
 // outputs are a job's stdout and stderr, on their way into the store and to those who follow them.
@@ -221,6 +225,9 @@ func (j *job) passOutput(stream rpc.Stream, skipped int64, data []byte) {
 		j.stop(fault.Store(err))
 	}
 	o.wake()
+	if j.live != nil && j.live.Background && offset > max(*j.limits.MaxStdoutBytes, *j.limits.MaxStderrBytes) {
+		time.Sleep(time.Duration(len(data)) * time.Second / backgroundRate)
+	}
 	if o.watch != nil && o.unwatched.Err() == nil {
 		select {
 		case o.watch <- rpc.OutputChunk{JobID: j.run.ID, Stream: stream, Offset: offset, Data: bytes.Clone(data)}:

@@ -139,7 +139,11 @@ func (b *boot) open(ctx context.Context, spec helperproto.Spec) (err error) {
 func (b *boot) fill(ctx context.Context) error {
 	switch {
 	case b.copy != nil:
-		return b.copy.In(ctx)
+		err := b.copy.In(ctx)
+		if b.readOnly {
+			b.copy.OnlyHome()
+		}
+		return err
 	case b.workspace == nil && b.input != nil:
 		return b.CopyIn(ctx, fstree.NewPlan(nil, b.input.Entries, nil), b.input.ReadEach)
 	}

@@ -62,7 +62,7 @@ func (s *Service) Create(ctx context.Context, caller auth.Caller, p *rpc.Sandbox
 	if err != nil {
 		return nil, err
 	}
-	b.begin()
+	b.resetTimers()
 	return b.info(), nil
 }
 
@@ -110,7 +110,6 @@ func (s *Service) claim(ctx context.Context, caller store.Caller, id rpc.Sandbox
 	s.sweep(ctx, caller)
 	parent := s.Store.CallerDir(caller)
 	dir := parent.Sandbox(id)
-	_, _ = s.adopt(ctx, caller, dir) // That clears away a sandbox of this id whose creation was cut off.
 	if err := os.MkdirAll(parent.Sandboxes(), 0o700); err != nil {
 		return nil, err
 	}

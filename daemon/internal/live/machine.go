@@ -75,9 +75,19 @@ func (m *machine) withWorkspace(use func(*workspace.Workspace) error) error {
 	return use(m.workspace)
 }
 
-// exchange runs one direction of a copy, if the machine has one that can change.
+// setQuota follows a change of the workspace's quota. Only the holder of the sandbox's turn may call it.
+func (m *machine) setQuota(mb int64) {
+	if m.workspace == nil || *m.workspace.Settings.QuotaMB == mb {
+		return
+	}
+	m.inUse.Lock()
+	defer m.inUse.Unlock()
+	m.workspace.Settings.QuotaMB = &mb
+}
+
+// exchange runs one direction of a copy, if the machine has one.
 func (m *machine) exchange(ctx context.Context, direction func(*workspace.Copy, context.Context) error) error {
-	if m.copy == nil || m.readOnly {
+	if m.copy == nil {
 		return nil
 	}
 	return m.withWorkspace(func(w *workspace.Workspace) error {
@@ -100,9 +110,14 @@ func (m *machine) refresh(ctx context.Context) error {
 	return nil
 }
 
+// copyOut gives the workspace a copy's changes. The workspace's own go in first, so that they win where both have changed a file.
+func (m *machine) copyOut(ctx context.Context) error {
+	return cmp.Or(m.refresh(ctx), m.exchange(ctx, (*workspace.Copy).Out))
+}
+
 // commit makes the files safe. A disk that has lost writes takes no more, so the machine then ends, and its next start repairs that.
 func (m *machine) commit(ctx context.Context) error {
-	copyErr := m.exchange(ctx, (*workspace.Copy).Out)
+	copyErr := m.copyOut(ctx)
 	lost := m.withWorkspace(func(w *workspace.Workspace) error { return w.Confirm(ctx, nil) })
 	if problem := m.diskProblem(); lost == nil && problem != nil && problem.HostDisk == helperproto.DiskFailed {
 		lost = sandbox.Explained(problem, rpc.CodeStoreFailed, "")
@@ -169,7 +184,7 @@ func (m *machine) withWatchedQuota(use func(*workspace.Workspace, workspace.Usag
 // stop keeps what background processes have written since the last call, and then closes the machine.
 func (m *machine) stop(cause error) (err error) {
 	if m.Cause() == nil {
-		err = m.exchange(context.Background(), (*workspace.Copy).Out)
+		err = m.copyOut(context.Background())
 	}
 	m.DisconnectFor(cause)
 	m.manager.Destroy(m.Sandbox)

@@ -3,6 +3,7 @@ package live
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
@@ -94,21 +95,25 @@ func (b *Sandbox) saveWithNetwork(ctx context.Context, r record) error {
 }
 
 // Reconfigure applies a change of the operator's configuration to the networks of the running sandboxes.
-func (s *Service) Reconfigure() { s.updateNetworks(func(*Sandbox) bool { return true }) }
+func (s *Service) Reconfigure() { s.updateNetworks(s.all()) }
 
-// FollowWorkspace applies a change of a workspace's policy to the networks of the sandboxes that run in it.
+// FollowWorkspace applies a change of a workspace's settings to the sandboxes that run in it.
 func (s *Service) FollowWorkspace(caller auth.Caller, id rpc.WorkspaceID) {
-	s.updateNetworks(func(b *Sandbox) bool {
+	inside := slices.DeleteFunc(s.all(), func(b *Sandbox) bool {
 		b.mu.Lock()
 		defer b.mu.Unlock()
-		return b.owner == caller.Name && b.record.Settings.Workspace.ID == id
+		return b.owner != caller.Name || b.record.Settings.Workspace.ID != id || b.machine == nil
 	})
+	s.updateNetworks(inside)
+	for _, b := range inside {
+		b.inTurn(b.followWorkspace)
+	}
 }
 
-func (s *Service) updateNetworks(affected func(*Sandbox) bool) {
-	for _, b := range s.all() {
+func (s *Service) updateNetworks(sandboxes []*Sandbox) {
+	for _, b := range sandboxes {
 		m := b.running()
-		if m == nil || !affected(b) {
+		if m == nil {
 			continue
 		}
 		if err := b.setAccess(m); err != nil {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -111,6 +112,9 @@ func (s *Service) adopt(ctx context.Context, caller store.Caller, dir store.Sand
 			return nil, err
 		}
 		return nil, notFound(dir.ID())
+	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE), errors.Is(err, unix.ENOMEM): // Those say nothing of the record.
+		lock.Unlock()
+		return nil, err
 	case err != nil:
 		b.damage = err
 	default:
@@ -122,7 +126,7 @@ func (s *Service) adopt(ctx context.Context, caller store.Caller, dir store.Sand
 		lock.Unlock()
 		return nil, err
 	}
-	b.begin()
+	b.resetTimers()
 	return b, nil
 }
 
@@ -188,8 +192,14 @@ func (s *Service) discard(ctx context.Context, dir store.SandboxDir) error {
 	return s.Workspaces.Manager.DiscardPrivate(ctx, dir)
 }
 
-// sweep discards the half-deleted sandboxes that a crash has left to a caller.
+// sweep removes those of a caller's sandboxes that no process owns, and that have expired, or were half made or half deleted.
 func (s *Service) sweep(ctx context.Context, caller store.Caller) {
+	dirs, _ := s.dirs(caller) // The next sweep tries again.
+	for _, dir := range dirs {
+		if s.lookUp(dir) == nil && s.peek(dir) == nil {
+			_, _ = s.adopt(ctx, caller, dir)
+		}
+	}
 	atomicfs.Sweep(s.Store.CallerDir(caller).Sandboxes(), store.DeletedPrefix, func(dir string) error { return s.discard(ctx, store.SandboxDir(dir)) })
 }
 

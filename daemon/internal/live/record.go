@@ -36,6 +36,10 @@ func (r *record) isOver() bool {
 	return !r.Complete || r.ExpiresAt != nil && !time.Now().Before(*r.ExpiresAt)
 }
 
+func (r *record) endsBefore(other *record) bool {
+	return r.ExpiresAt != nil && (other.ExpiresAt == nil || r.ExpiresAt.Before(*other.ExpiresAt))
+}
+
 func (r *record) stopCause() rpc.StopCause { return cmp.Or(r.StopCause, rpc.StopCrash) }
 
 // setLifetime has the sandbox end that long from now, or with zero never.

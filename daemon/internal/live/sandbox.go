@@ -5,13 +5,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/egress/secret"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/internal/sys/atomicfs"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -60,8 +63,8 @@ func stoppedTimer(fire func()) *time.Timer {
 	return timer
 }
 
-// begin starts what an owner does for a complete sandbox unasked.
-func (b *Sandbox) begin() {
+// resetTimers is armTimers for a caller without the mutex.
+func (b *Sandbox) resetTimers() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.armTimers()
@@ -106,7 +109,7 @@ func (b *Sandbox) deleteIfExpired() {
 		if b.record.isOver() {
 			return b.delete()
 		}
-		b.begin() // The lifetime has been renewed, or the clock set back.
+		b.resetTimers() // The lifetime has been renewed, or the clock set back.
 		return nil
 	})
 	if err != nil && b.owned.Err() == nil {
@@ -156,6 +159,7 @@ func (b *Sandbox) info() *rpc.SandboxInfo {
 	m := b.machine
 	info := b.record.describe(b.ID, m != nil)
 	b.mu.Unlock()
+	info.AlwaysScreened = policy.AlwaysScreens(b.service.Config())
 	if m != nil {
 		usage, _ := m.Usage() // A machine that has just gone has no usage.
 		info.Usage, info.Network = rpc.SandboxUsage{CPUMS: usage.CPU.Milliseconds(), MaxMemoryBytes: usage.PeakMemory}, m.NetworkReport()
@@ -207,6 +211,11 @@ func (b *Sandbox) update(ctx context.Context, p *rpc.SandboxUpdateParams) error 
 		if p.LifetimeMS != nil {
 			r.setLifetime(*p.LifetimeMS)
 		}
+		if r.endsBefore(&b.record) { // That is a deletion, only later.
+			if err := policy.MayWrite(b.service.Config()); err != nil {
+				return err
+			}
+		}
 		if err := b.saveWithNetwork(ctx, r); err != nil {
 			return err
 		}
@@ -222,8 +231,8 @@ func (b *Sandbox) replaceSecrets(ctx context.Context, settings *rpc.SandboxSetti
 	if b.running() != nil { // Its processes have the old values, which would no longer be masked.
 		return nil, fault.With(fault.New(rpc.CodeConflict, "stop it first", "the secrets of the sandbox %s cannot change while it runs", b.ID), "field", "secrets")
 	}
-	settings.Secrets = given
-	r, _, err := b.service.check(ctx, auth.Caller{Name: b.owner}, settings)
+	// The limits and the policy are left out: a ceiling that has since been lowered must not keep anyone from their files.
+	r, _, err := b.service.check(ctx, auth.Caller{Name: b.owner}, &rpc.SandboxSettings{Env: settings.Env, Secrets: given})
 	if err != nil {
 		return nil, err
 	}
@@ -234,11 +243,12 @@ func (b *Sandbox) replaceSecrets(ctx context.Context, settings *rpc.SandboxSetti
 var lostProcesses = map[rpc.StopCause]string{
 	rpc.StopRequested: "was stopped on request", rpc.StopIdle: "was stopped after idle_ms without use", rpc.StopShutdown: "was stopped with its runner",
 	rpc.StopCrash: "ended when its runner or its host crashed", rpc.StopLost: "was lost to a failure of its guest agent, microVM, helper or disk",
-	rpc.StopRevoked: "was stopped with its key",
+	rpc.StopRevoked: "was stopped with its key", rpc.StopPolicy: "was stopped for a change of its workspace's write_policy",
 }
 
 // start returns the sandbox's machine, after booting one if it has none that works.
 func (b *Sandbox) start(ctx context.Context) (*machine, error) {
+	b.followWorkspace()
 	if m := b.running(); m != nil && m.Cause() == nil {
 		return m, nil
 	}
@@ -256,6 +266,25 @@ func (b *Sandbox) start(ctx context.Context) (*machine, error) {
 	})
 	b.attach(m)
 	return m, nil
+}
+
+// followWorkspace holds a running sandbox to its workspace's quota and write policy, as they are now. The policy takes a new machine.
+func (b *Sandbox) followWorkspace() {
+	m, settings := b.running(), &b.record.Settings
+	if m == nil || settings.Workspace.ID == "" {
+		return
+	}
+	now, err := b.service.Workspaces.Manager.Record(b.owner, settings.Workspace.ID)
+	if err != nil {
+		return // Setting the network's access fails in the same way.
+	}
+	r := rpc.RunJobRequest{Policy: rpc.Policy{WritePolicy: settings.Policy.WritePolicy}}
+	workspace.Apply(&now.Settings, &r)
+	if strings.EqualFold(string(r.Policy.WritePolicy), string(rpc.WriteReadOnly)) != m.readOnly {
+		b.stopAndLog(rpc.StopPolicy)
+	} else {
+		m.setQuota(*now.Settings.QuotaMB)
+	}
 }
 
 // attach makes a machine the sandbox's, and sees to it that the sandbox is stopped if the machine goes.

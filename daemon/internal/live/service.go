@@ -69,6 +69,11 @@ func (s *Service) Info(ctx context.Context, caller auth.Caller, p *rpc.SandboxID
 	if err != nil {
 		return nil, err
 	}
+	if b.summary() == nil { // Its creation has the turn.
+		if err := b.change(ctx, func() error { return nil }); err != nil {
+			return nil, err
+		}
+	}
 	return b.info(), nil
 }
 

@@ -128,7 +128,7 @@ func takeSecrets(r *rpc.RunJobRequest, settings *rpc.SandboxSettings) (secret.Se
 	return values, request.CheckValues(values)
 }
 
-// request is requestFor under the sandbox's present settings, with its secrets' values. The limits of the sandbox as a whole
+// request is requestFor under the sandbox's present settings, with its secrets' values. Its limits
 // and its hosts give way to ceilings that have been lowered since, so that such a change locks nobody out of their files.
 func (b *Sandbox) request(ctx context.Context, command rpc.Command) (*rpc.RunJobRequest, *config.Config, error) {
 	s := b.service
@@ -146,8 +146,10 @@ func (b *Sandbox) request(ctx context.Context, command rpc.Command) (*rpc.RunJob
 	}
 	c := sandbox.UnderProfile(ctx, s.Sandboxes, s.Config(), r)
 	narrow(c, &r.Policy)
-	for i, limit := range wholeLimits(&r.Limits) {
-		*limit = new(min(**limit, **wholeLimits(c.Ceilings())[i]))
+	for _, limit := range request.Limits {
+		if value := limit.Of(&r.Limits); value != nil {
+			*limit.Field(&r.Limits) = new(min(*value, *limit.Of(c.Ceilings())))
+		}
 	}
 	return r, c, nil
 }

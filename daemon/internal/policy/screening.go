@@ -15,6 +15,11 @@ func screens(c *config.Config, p *rpc.Policy) bool {
 	return !request.ScreenIsOff(p) || screenNeededBy(c, p) != ""
 }
 
+// AlwaysScreens reports whether the operator has every command string screened.
+func AlwaysScreens(c *config.Config) bool {
+	return screenNeededBy(c, &rpc.Policy{AllowedCommands: []string{rpc.AnyCommand}}) != ""
+}
+
 // screenNeededBy names a setting that only the screen can enforce on a command string, or returns "".
 func screenNeededBy(c *config.Config, p *rpc.Policy) string {
 	switch {

@@ -18,7 +18,7 @@ import (
 const (
 	// MaxExecProcesses is how many processes with EndSession may run in a sandbox at once.
 	MaxExecProcesses = 16
-	// MaxLiveProcesses is how many with KeepRunning may. Each has up to two streams, which leaves half of the connection's for ports.
+	// MaxLiveProcesses is how many with KeepRunning may. Each has up to two streams, which leaves half of the connection's for ports and other calls.
 	MaxLiveProcesses = mux.MaxOpened / 4
 )
 

@@ -39,7 +39,7 @@ func (m *Manager) lock(ctx context.Context, caller store.Caller, id rpc.Workspac
 	}
 	if kind == atomicfs.Exclusive {
 		var cancel func()
-		ctx, cancel = context.WithTimeoutCause(ctx, busyTimeout, fault.New(rpc.CodeConflict, "cancel its jobs, or wait for them", "the workspace %s is in use", id))
+		ctx, cancel = context.WithTimeoutCause(ctx, busyTimeout, fault.New(rpc.CodeConflict, "cancel its jobs or wait for them, and stop its sandboxes", "the workspace %s is in use", id))
 		defer cancel()
 	}
 	lock, err := atomicfs.LockContext(ctx, string(dir), kind)

@@ -40,7 +40,7 @@ func MustReopen(err error) bool {
 type Copy struct {
 	workspace *Workspace
 	sandbox   *sandbox.Sandbox
-	top, home *fstree.Replica
+	top, home *fstree.Replica // top is nil after OnlyHome
 }
 
 // NewCopy returns the Copy for a sandbox that has no files yet.
@@ -48,10 +48,15 @@ func (w *Workspace) NewCopy(s *sandbox.Sandbox) *Copy {
 	return &Copy{w, s, fstree.NewReplica(w.Top), fstree.NewReplica(w.Home)}
 }
 
+// OnlyHome ends the exchange of all but $HOME, for a sandbox whose copy of the rest has become read-only.
+func (c *Copy) OnlyHome() { c.top = nil }
+
 // In sends the sandbox what has changed in the workspace, which at first is all of it.
 func (c *Copy) In(ctx context.Context) error {
-	if err := c.sandbox.CopyInPart(ctx, guestproto.PartWorkspace, c.top); err != nil {
-		return err
+	if c.top != nil {
+		if err := c.sandbox.CopyInPart(ctx, guestproto.PartWorkspace, c.top); err != nil {
+			return err
+		}
 	}
 	return c.sandbox.CopyInPart(ctx, guestproto.PartHome, c.home)
 }
@@ -61,7 +66,7 @@ func (c *Copy) Out(ctx context.Context) error {
 	w := c.workspace
 	copyPart := func(part guestproto.Part, into *fstree.Replica) (roomBefore int64, _ error) {
 		usage, err := w.Usage()
-		if err != nil {
+		if err != nil || into == nil {
 			return 0, err
 		}
 		return usage.Room, c.sandbox.CopyOutPart(ctx, part, into, max(usage.Room, 0))

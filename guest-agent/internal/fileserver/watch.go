@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -30,6 +31,8 @@ type watcher struct {
 	top     string // absolute, and without symlinks
 	inotify int
 	dirs    map[int]string // by watch descriptor
+	// parent is the descriptor of the directory above, or -1. While a process is in a directory that has been removed, only that tells of it.
+	parent int
 	// draftMove is the cookie of the latest move that gave a draft its name.
 	draftMove uint32
 }
@@ -50,6 +53,10 @@ func (s *server) watch() (wire.Message, error) {
 	defer unix.Close(w.inotify)
 	if err := w.add("", false); err != nil {
 		return nil, err
+	}
+	w.parent = -1
+	if w.top != "/" {
+		w.parent, _ = unix.InotifyAddWatch(w.inotify, filepath.Dir(w.top), unix.IN_DELETE|unix.IN_MOVED_TO) // It may be closed to us.
 	}
 	w.report(fileproto.Watching, "", true)
 	for records := make([]byte, 64<<10); ; {
@@ -148,12 +155,12 @@ func (w *watcher) handle(event *unix.InotifyEvent, name string) (ended bool, _ e
 	switch {
 	case has(unix.IN_Q_OVERFLOW):
 		return false, w.recover()
+	case int(event.Wd) == w.parent && name == filepath.Base(w.top), known && has(selfGone) && dir == "":
+		w.report(fileproto.Removed, "", true)
+		return true, nil
 	case !known:
 	case has(unix.IN_IGNORED):
 		delete(w.dirs, int(event.Wd))
-	case has(selfGone) && dir == "":
-		w.report(fileproto.Removed, "", true)
-		return true, nil
 	case name == "" && dir != "": // The directory above reports the same.
 	case has(unix.IN_ATTRIB|unix.IN_MODIFY) && w.isUnnamed(path, name):
 	case isDraft(name):

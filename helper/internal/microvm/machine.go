@@ -226,7 +226,7 @@ func (m *machine) provideDrive(dir string, fill func(*disk.Drive) error) (err er
 	switch {
 	case m.plan.KeepsFiles && dir == m.Scratch.Path:
 		m.drive = m.kept
-		return m.lendKept()
+		return m.chownKeptDrive()
 	case m.plan.KeepsFiles:
 		m.drive = disk.BlankVMDrive(m.diskMB)
 	}
@@ -236,14 +236,14 @@ func (m *machine) provideDrive(dir string, fill func(*disk.Drive) error) (err er
 	return fill(&m.drive)
 }
 
-// lendKept makes the kept drive the next VMM's own. Only root can reach its directory, so it need not be taken back.
-func (m *machine) lendKept() error {
-	lent, err := os.Open(sys.PathOf(int(m.kept.Image.Fd())))
+// chownKeptDrive makes the kept drive the next VMM's own. It may stay so, since only root can reach its directory.
+func (m *machine) chownKeptDrive() error {
+	drive, err := os.Open(sys.PathOf(int(m.kept.Image.Fd())))
 	if err != nil {
 		return err
 	}
-	m.files[vmproto.Scratch] = chrootFile{File: lent, writable: true}
-	return lent.Chown(m.ID, m.ID)
+	m.files[vmproto.Scratch] = chrootFile{File: drive, writable: true}
+	return drive.Chown(m.ID, m.ID)
 }
 
 // share opens a file that the next VMM may read.

@@ -16,8 +16,8 @@ type fileAccess interface {
 	grep(rpc.GrepParams) (*rpc.GrepResult, error)
 }
 
-// files returns the files that a command would see. It returns the workspace's alone if the user has chosen the screen,
-// which keeps commands to the workspace too, if path is too long for a system call, or if there can be no sandbox.
+// files returns the files that a command would see. It returns the workspace's alone if the user or the operator has chosen
+// the screen, which keeps commands to the workspace too, if path is too long for a system call, or if there can be no sandbox.
 func (s *session) files(c call, path string) fileAccess {
 	b := s.sandbox
 	if isStrict(s.policy()) || len(path) >= unix.PathMax {
@@ -27,11 +27,12 @@ func (s *session) files(c call, path string) fileAccess {
 	if c.effect == reads && b.isRefusedAsReadOnly() { // Each attempt would be a denial in the audit log.
 		return workspaceFiles{c, b}
 	}
-	err := b.ensure(c)
-	if err == nil {
+	switch err := b.ensure(c); {
+	case err == nil && b.isScreened():
+		b.copyOut(c)
+	case err == nil:
 		return sandboxFiles{c, b}
-	}
-	if rpc.CodeOf(err) != rpc.CodeReadOnly && c.ctx.Err() == nil {
+	case rpc.CodeOf(err) != rpc.CodeReadOnly && c.ctx.Err() == nil:
 		s.notes.add("only the workspace's files can be reached, as there is no sandbox: " + err.Error())
 	}
 	return workspaceFiles{c, b}

@@ -132,7 +132,7 @@ func readWhole(files fileAccess, path, hint string) (data []byte, _ error) {
 		if err != nil {
 			return nil, err
 		}
-		if part.SizeBytes > maxWholeFile {
+		if max(part.SizeBytes, int64(len(data))) > maxWholeFile { // A command can falsify the size.
 			return nil, refusal(rpc.CodeTooLarge, hint, "%s has more than %d MiB", path, maxWholeFile>>20)
 		}
 		data = append(data, bytesOf(part)...)

@@ -40,6 +40,8 @@ type liveSandbox struct {
 	readOnly bool
 	// isCopy is set if the sandbox works on a copy of the workspace.
 	isCopy bool
+	// screened is set if the operator had every command screened when the sandbox was made.
+	screened bool
 }
 
 func newLiveSandbox(client *rpc.Client, secrets []rpc.Secret, notes *pendingNotes) *liveSandbox {
@@ -68,7 +70,7 @@ func (b *liveSandbox) ensure(c call) error {
 		b.mayExist = b.mayExist || rpc.CodeOf(err) == ""
 		return err
 	}
-	b.made, b.mayExist = true, true
+	b.made, b.mayExist, b.screened = true, true, info.AlwaysScreened
 	b.isCopy = info.Backend.Kind == rpc.Firecracker || info.Isolation.Filesystem == "landlock"
 	if b.hasGone {
 		b.hasGone = false
@@ -114,6 +116,12 @@ func (b *liveSandbox) exists() bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.made
+}
+
+func (b *liveSandbox) isScreened() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.screened
 }
 
 func (b *liveSandbox) isRefusedAsReadOnly() bool {

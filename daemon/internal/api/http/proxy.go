@@ -16,6 +16,9 @@ import (
 // maxResponseHeaderBytes bounds what a sandbox can have the daemon hold for one request.
 const maxResponseHeaderBytes = 4 * maxHeaderBytes
 
+// frontProxyHeaders would have a proxy in front of the daemon serve one of its own files or routes, or cache the response.
+var frontProxyHeaders = []string{"X-Accel-Redirect", "X-Accel-Expires", "X-Sendfile", "X-Lighttpd-Send-File"}
+
 // A portProxy forwards a request to a port of a sandbox, with upgrades and with streaming both ways.
 // It knows nothing of how the request has named the port, or of who may send it.
 type portProxy struct {
@@ -54,6 +57,9 @@ func (p portProxy) serve(w http.ResponseWriter, r *http.Request) (failure error)
 			return transport.RoundTrip(out.WithContext(r.Context()))
 		}),
 		ModifyResponse: func(response *http.Response) error {
+			for _, name := range frontProxyHeaders {
+				response.Header.Del(name)
+			}
 			p.confine(response)
 			return nil
 		},

@@ -27,8 +27,8 @@ func (x exchange) uploadToSandbox() error {
 		return err
 	}
 	// A web page can send other types without asking first.
-	if kind, _, _ := mime.ParseMediaType(x.r.Header.Get("Content-Type")); kind != bytesType && kind != tarType {
-		return withStatus{http.StatusUnsupportedMediaType, fault.Invalid("Content-Type", "must be %s or %s", bytesType, tarType)}
+	if kind, _, _ := mime.ParseMediaType(x.r.Header.Get("Content-Type")); kind != bytesType && (kind != tarType || !p.Tar) {
+		return withStatus{http.StatusUnsupportedMediaType, fault.Invalid("Content-Type", "must be %s, or with the parameter tar, which unpacks the body, %s", bytesType, tarType)}
 	}
 	control := http.NewResponseController(x.w)
 	defer onRevocation(x.r.Context(), func() { _ = control.SetReadDeadline(time.Now()) })()
@@ -58,6 +58,10 @@ func (x exchange) downloadFromSandbox() error {
 	p, err := fromQuery[rpc.SandboxDownloadParams](x)
 	if err != nil {
 		return err
+	}
+	if !x.r.ProtoAtLeast(1, 1) {
+		return withStatus{http.StatusHTTPVersionNotSupported, fault.New(rpc.CodeInvalid, "use HTTP/1.1, from any proxy in front too",
+			"over HTTP/1.0, a download that is cut off would look whole")}
 	}
 	body := &responseBody{w: x.w, r: x.r, kind: bytesType, name: path.Base(p.Path)}
 	if p.Tar {

@@ -199,7 +199,7 @@ func (c *content) add(dir string, content io.Reader, hashOf func() fstree.Hash) 
 		return 0, &fs.PathError{Op: "create a file in", Path: string(c.dir), Err: err}
 	}
 	defer draft.Close()
-	if size, err = c.writeSparse(draft.FD(), content); err != nil {
+	if size, err = fstree.WriteSparse(draft.FD(), string(c.dir), content); err != nil {
 		return 0, err
 	}
 	hash := hashOf()
@@ -218,22 +218,6 @@ func (c *content) add(dir string, content io.Reader, hashOf func() fstree.Hash) 
 	defer c.mu.Unlock()
 	c.added, c.written = c.added+size+fstree.BlockSize, append(c.written, path)
 	return size, nil
-}
-
-// writeSparse fills an empty file, and leaves holes for blocks of zeros.
-func (c *content) writeSparse(fd int, content io.Reader) (size int64, _ error) {
-	var end int64
-	size, err := fstree.EachPiece(content, func(offset int64, piece []byte) error {
-		end = offset + int64(len(piece))
-		if err := fstree.WriteAt(fd, offset, piece); err != nil {
-			return &fs.PathError{Op: "write a file in", Path: string(c.dir), Err: err}
-		}
-		return nil
-	})
-	if err == nil && end < size { // the file ends in a hole
-		err = os.NewSyscallError("ftruncate", sys.Ftruncate(fd, size))
-	}
-	return size, err
 }
 
 // An object is a stored file, open for reading. An os.File would spend more
