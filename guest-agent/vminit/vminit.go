@@ -131,7 +131,7 @@ func (m *machine) buildJail() error {
 		return err
 	}
 	_, m.agent, err = jail.Launch(jail.Config{
-		Agent: m.program, ID: jobID, Scratch: scratchPath, ShmBytes: m.plan.MemoryMB << 20, Cgroups: join, Events: events, ReadOnly: m.plan.ReadOnly, Relayed: true,
+		Agent: m.program, ID: jobID, Scratch: scratchPath, ShmBytes: m.plan.ShmBytes, Cgroups: join, Events: events, ReadOnly: m.plan.ReadOnly, Relayed: true,
 		Image: &jail.Image{Mount: image, Env: m.plan.Env, FirstID: firstImageID},
 	})
 	if err != nil {

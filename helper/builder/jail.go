@@ -36,7 +36,7 @@ type jailBackend struct {
 
 func (j *jailBackend) Start(_ context.Context, spec *backend.Spec) (guest *os.File, _ helperproto.Features, err error) {
 	b := j.builder
-	c := jail.Config{Agent: b.agent, Reduced: b.options.Reduced, Base: b.options.Base, ReadOnly: spec.ReadOnly, ID: j.ID, ShmBytes: spec.Limits.MemoryMB << 20}
+	c := jail.Config{Agent: b.agent, Reduced: b.options.Reduced, Base: b.options.Base, ReadOnly: spec.ReadOnly, ID: j.ID, ShmBytes: spec.ShmBytes()}
 	defer c.Close()
 	for _, add := range []func(*jail.Config, *backend.Spec) error{j.addCgroup, j.addScratch, j.addRoot, j.addWorkspace} {
 		if err := add(&c, spec); err != nil {

@@ -62,6 +62,13 @@ func TestGrepIsBounded(t *testing.T) {
 	}
 }
 
+func TestAByteOrderMarkIsNoPartOfTheFirstLine(t *testing.T) {
+	found, err := GrepFile(t.Context(), strings.NewReader("\uFEFFzebra\r\n"), "f", Query{Pattern: "^zebra$"})
+	if err != nil || len(found.Matches) != 1 {
+		t.Errorf("got %v, %v, want one match", found, err)
+	}
+}
+
 func TestAFileThatStatesNoSizeIsRead(t *testing.T) {
 	want := fstreetest.Must(os.ReadFile("/proc/version"))
 	file := fstreetest.Must(os.Open("/proc/version"))

@@ -173,7 +173,7 @@ func (s *search) content(ctx context.Context, content io.Reader, shown string) e
 	if bytes.IndexByte(head[:n], 0) >= 0 {
 		return nil
 	}
-	s.lines.Reset(io.MultiReader(bytes.NewReader(head[:n]), content))
+	s.lines.Reset(io.MultiReader(bytes.NewReader(bytes.TrimPrefix(head[:n], []byte("\uFEFF"))), content))
 	for number, fresh := 1, true; ; {
 		line, more, err := s.lines.ReadLine()
 		if errors.Is(err, io.EOF) {

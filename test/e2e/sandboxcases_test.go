@@ -170,6 +170,18 @@ func slowReader(t *testing.T, s site) {
 	}})
 	check(t, err)
 	equal(t, "every byte", fmt.Sprintf("%x %s", hash.Sum(nil), r.Status), digest(strings.Repeat("0123456\n", size/8))+" completed")
+
+	// Whether this command has ended or is killed, all that it has written must come after its job is over.
+	p = shell("head -c 700000 /dev/zero")
+	p.ID, p.JobID, p.TimeoutMS, p.Limits.MaxStdoutBytes = b.id, rpc.JobID("late-"+b.id), new(int64(1000)), new(int64(10))
+	var received int64
+	r, err = b.SandboxExec(t.Context(), p, rpc.Events{Output: func(chunk rpc.OutputChunk) error {
+		b.wait(p.JobID)
+		received += int64(len(chunk.Data))
+		return nil
+	}})
+	check(t, err)
+	equal(t, "the bytes for a reader that has let the timeout pass", received, r.Stdout.TotalBytes)
 }
 
 func manyCommands(t *testing.T, s site) {
@@ -227,6 +239,7 @@ func limitsNameTheCommand(t *testing.T, s site) {
 		{"true", "[]"},
 		{"dd if=/dev/zero of=/dev/null bs=500M count=1; true", "[memory]"},
 		{"false", "[]"},
+		{"cat /dev/zero >/dev/shm/full; rm /dev/shm/full", "[]"},
 	} {
 		equal(t, c.script, fmt.Sprint(b.exec(shell(c.script)).LimitsHit), c.hit)
 	}

@@ -85,7 +85,7 @@ func TestASandboxsFilesOverHTTP(t *testing.T) {
 	contains(t, "an upload", send(t, http.MethodPost, files+"/upload?path=big", data, "Content-Type", "application/octet-stream").body, fmt.Sprint(len(data)))
 	archive := fetch(t, files+"/download?path=big&tar", "")
 	equal(t, "an archive", send(t, http.MethodPost, files+"/upload?path=e&tar", archive.body, "Content-Type", archive.header.Get("Content-Type")).status, 200)
-	equal(t, "an archive without tar", send(t, http.MethodPost, files+"/upload?path=big", archive.body, "Content-Type", "application/x-tar").status, 415)
+	equal(t, "an archive without tar", send(t, http.MethodPost, files+"/upload?path=big", "tar", "Content-Type", "application/x-tar").status, 415)
 	old, err := new(net.Dialer).DialContext(t.Context(), "tcp", strings.TrimPrefix(s.url(t), "http://"))
 	check(t, err)
 	defer old.Close()

@@ -218,6 +218,7 @@ func filesAreMovedAndRemoved(t *testing.T, c *rpc.Client, backend rpc.Backend) {
 	tmp := b.sh("echo text >a/f; ln a/f a/b/same; ln -s f a/link; ln -s a way; mkdir -p full/d; echo -n $TMPDIR")
 	equal(t, "a directory in a file's place", mkdir("a/f", ""), "request.conflict EEXIST a/f")
 	equal(t, "a move", move("a/f", "a/new/g")+", "+move("a/f", "h"), "file 0644 5, not_found ENOENT a/f")
+	equal(t, "into itself", move("a", "a/x/y")+", "+b.sh("ls a"), "request.invalid EINVAL a/x/y, b\nlink\nnew\n")
 	equal(t, "onto a full directory", move("a", "full"), "request.conflict ENOTEMPTY full")
 	equal(t, "to another mount", move("a", tmp+"/moved")+", "+b.list(rpc.SandboxFilesParams{}), "directory 0755 0, full way")
 	equal(t, "what has arrived", b.sh("cd $TMPDIR/moved; stat -c '%n %a %h' new/g link; stat -c %a b; cat b/same; cd; ln -s $TMPDIR/moved way"), "new/g 644 2\nlink 777 1\n700\ntext\n")

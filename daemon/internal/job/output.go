@@ -135,7 +135,10 @@ type outputs struct {
 	watch     chan rpc.OutputChunk
 	unwatched context.Context
 	unwatch   context.CancelFunc
-	maskers   map[rpc.Stream]*secret.Masker
+	// backlog has the output from then on, which that caller gets once the job has retired.
+	backlog      []rpc.OutputChunk
+	backlogBytes int
+	maskers      map[rpc.Stream]*secret.Masker
 
 	mu       sync.Mutex
 	captures map[rpc.Stream]*output.Capture
@@ -228,10 +231,24 @@ func (j *job) passOutput(stream rpc.Stream, skipped int64, data []byte) {
 	if j.live != nil && j.live.Background && offset > max(*j.limits.MaxStdoutBytes, *j.limits.MaxStderrBytes) {
 		time.Sleep(time.Duration(len(data)) * time.Second / backgroundRate)
 	}
-	if o.watch != nil && o.unwatched.Err() == nil {
+	if o.watch != nil {
+		o.passToWatcher(rpc.OutputChunk{JobID: j.run.ID, Stream: stream, Offset: offset, Data: bytes.Clone(data)})
+	}
+}
+
+// maxBacklog is more than a stopped command can have left in its pipes and on its way.
+const maxBacklog = 8 << 20
+
+func (o *outputs) passToWatcher(chunk rpc.OutputChunk) {
+	if o.unwatched.Err() == nil {
 		select {
-		case o.watch <- rpc.OutputChunk{JobID: j.run.ID, Stream: stream, Offset: offset, Data: bytes.Clone(data)}:
+		case o.watch <- chunk:
+			return
 		case <-o.unwatched.Done():
 		}
+	}
+	const overhead = 128 // Otherwise a guest could send its bytes one by one.
+	if o.backlogBytes += len(chunk.Data) + overhead; o.backlogBytes <= maxBacklog {
+		o.backlog = append(o.backlog, chunk)
 	}
 }

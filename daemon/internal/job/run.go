@@ -94,6 +94,11 @@ func (s *Service) run(ctx context.Context, caller auth.Caller, r *rpc.RunJobRequ
 				return nil, err
 			}
 		case <-j.passed[retired]:
+			for _, chunk := range j.output.backlog {
+				if err := events.Output(chunk); err != nil {
+					return nil, err
+				}
+			}
 			return j.result, nil
 		}
 	}

@@ -51,6 +51,21 @@ func (m *Manager) load() helperproto.Load {
 	return g.load
 }
 
+func (g *gauge) expire() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.expires = time.Time{}
+}
+
+// admit returns what refusal makes of the load. It refuses only on a new measurement, since the caller may just have made room.
+func (m *Manager) admit(refusal func(helperproto.Load) error) error {
+	if refusal(m.load()) == nil {
+		return nil
+	}
+	m.gauge.expire()
+	return refusal(m.load())
+}
+
 func (m *Manager) measure(done chan<- struct{}) {
 	defer close(done)
 	ctx, cancel := context.WithTimeout(context.Background(), loadTimeout)
@@ -73,12 +88,14 @@ func (m *Manager) AdmitMemory(limitMB int64) error {
 	if !m.boundsTogether.Load() { // Nothing adds the memory up.
 		return nil
 	}
-	bound, used := m.config().Sandboxes.MemoryMB(), m.load().MemoryBytes>>20
-	if used+min(limitMB, roomToStartMB, bound/4) <= bound {
-		return nil
-	}
-	return OverBound("sandboxes.max_memory_mb", "call again when a job has ended, or stop a sandbox",
-		"jobs and sandboxes hold %d MiB of memory, of the %d MiB that they may have together", used, bound)
+	return m.admit(func(load helperproto.Load) error {
+		bound, used := m.config().Sandboxes.MemoryMB(), load.MemoryBytes>>20
+		if used+min(limitMB, roomToStartMB, bound/4) <= bound {
+			return nil
+		}
+		return OverBound("sandboxes.max_memory_mb", "call again when a job has ended, or stop a sandbox",
+			"jobs and sandboxes hold %d MiB of memory, of the %d MiB that they may have together", used, bound)
+	})
 }
 
 // AdmitDisk refuses another job or sandbox with files of its own, if the files of all together are at their bound.
@@ -86,13 +103,14 @@ func (m *Manager) AdmitDisk() error {
 	if !m.boundsTogether.Load() && m.config().Sandboxes.MaxDiskMB == 0 { // A short-lived runner would measure anew for each job.
 		return nil
 	}
-	load := m.load()
-	bound, used := m.config().Sandboxes.DiskMB(load.HostDiskBytes), load.DiskBytes>>20
-	if used < bound || used == 0 {
-		return nil
-	}
-	return OverBound("sandboxes.max_disk_mb", "delete a sandbox or a workspace, or files in one",
-		"jobs, sandboxes and workspaces take %d MiB of disk, of the %d MiB that they may have together", used, bound)
+	return m.admit(func(load helperproto.Load) error {
+		bound, used := m.config().Sandboxes.DiskMB(load.HostDiskBytes), load.DiskBytes>>20
+		if used < bound || used == 0 {
+			return nil
+		}
+		return OverBound("sandboxes.max_disk_mb", "delete a sandbox or a workspace, or files in one",
+			"jobs, sandboxes and workspaces take %d MiB of disk, of the %d MiB that they may have together", used, bound)
+	})
 }
 
 // OverBound returns the refusal of a call that would pass the bound of a setting.

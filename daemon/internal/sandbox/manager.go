@@ -114,9 +114,7 @@ func (m *Manager) ForgetLayers(caller store.Caller) {
 
 // Reconfigure applies a configuration that has been reloaded.
 func (m *Manager) Reconfigure() {
-	m.gauge.mu.Lock()
-	m.gauge.expires = time.Time{}
-	m.gauge.mu.Unlock()
+	m.gauge.expire()
 	if m.layers != nil {
 		m.layers.Trim()
 	}

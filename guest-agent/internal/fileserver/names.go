@@ -5,6 +5,8 @@ import (
 	"errors"
 	"io"
 	"os"
+	"path/filepath"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -107,6 +109,13 @@ func (s *server) move() (wire.Message, error) {
 	to := locate(s.To)
 	fromDir, _ := split(s.at.path)
 	toDir, _ := split(to.path)
+	var st unix.Stat_t // The usual failures come before any directory is made.
+	if err := sys.Lstat(s.at.path, &st); err != nil {
+		return nil, err
+	}
+	if st.Mode&unix.S_IFMT == unix.S_IFDIR && strings.HasPrefix(filepath.Clean(to.path), filepath.Clean(s.at.path)+"/") {
+		return nil, to.failure(unix.EINVAL)
+	}
 	if err := makeDirectories(toDir); err != nil {
 		return nil, to.failure(err)
 	}

@@ -60,6 +60,14 @@ type Spec struct {
 // Persistent reports whether the sandbox mounts a persistent workspace.
 func (s *Spec) Persistent() bool { return s.Volume != "" || s.Dir != "" }
 
+// ShmBytes returns the size of /dev/shm. In a live sandbox, a full one leaves the memory for the command that empties it.
+func (s *Spec) ShmBytes() int64 {
+	if s.Live {
+		return s.Limits.MemoryMB << 19
+	}
+	return s.Limits.MemoryMB << 20
+}
+
 // A Problem is an error that crosses the socket with a hint, or with what the daemon should do next.
 type Problem struct {
 	Message string

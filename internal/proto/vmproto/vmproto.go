@@ -56,6 +56,7 @@ type Plan struct {
 	Modules  []string // names in ModulesPath, in the order of loading
 	Env      []string // the image's environment
 	MemoryMB int64
+	ShmBytes int64
 	CPUCount int64
 	ReadOnly bool // whether the workspace is read-only
 	// KeepsFiles says that the scratch drive outlasts the guest. It is then another than that of

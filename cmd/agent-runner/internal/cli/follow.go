@@ -212,7 +212,7 @@ func conclude(r *rpc.RunJobResult) error {
 		}
 	}
 	noteWithheld(r.Withheld, allowByFlag)
-	if r.KilledProcesses > 0 && r.Status == rpc.StatusCompleted {
+	if r.KilledProcesses > 0 && r.Status == rpc.StatusCompleted && r.SandboxID == "" {
 		note("the command left processes running, and they were killed: %d; end it with `wait` if they should finish", r.KilledProcesses)
 	}
 	noteNetwork(&r.Network)

@@ -71,7 +71,7 @@ func describeSandbox(b *rpc.SandboxInfo) [][]string {
 	}
 	rows.add("backend", strings.TrimSpace(describeBackend(&b.Backend)+" "+string(b.Image)))
 	rows.add("isolation", describeIsolation(b.Isolation))
-	if b.State == rpc.SandboxRunning {
+	if b.Usage != (rpc.SandboxUsage{}) { // It is zero while the sandbox is stopped, and where there are no cgroups.
 		rows.add("usage", fmt.Sprintf("%d ms of CPU, %s of memory", b.Usage.CPUMS, mebibytes(b.Usage.MaxMemoryBytes)))
 	}
 	rows.add("limits", describeLimits(&b.Limits)...)

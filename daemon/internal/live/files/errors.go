@@ -71,7 +71,7 @@ func (e *endedError) explain(id rpc.SandboxID) error {
 	subject := "the process that serves the files of the sandbox " + string(id)
 	switch {
 	case e.Hit.Memory:
-		return fault.With(fault.New(rpc.CodeInterrupted, "end some of the sandbox's processes, and call again",
+		return fault.With(fault.New(rpc.CodeInterrupted, "end some of the sandbox's processes or stop it, and call again",
 			"%s was killed at the sandbox's limits.memory_mb", subject), "limit", string(rpc.LimitMemory))
 	case e.Hit.HostMemory:
 		return fault.New(rpc.CodeInterrupted, "call again", "%s was killed for the host's lack of memory", subject)
