@@ -31,7 +31,7 @@ const shrinkDelay = 2 * time.Second
 
 // shrink frees a heap that is worth it. Go would keep several megabytes, in each of perhaps a thousand idle sandboxes.
 func shrink() {
-	const worthwhile = 1 << 20 // The first collection itself takes a part of that.
+	const worthwhile = 3 << 19 // The first collection itself takes a third of that, and Go then repeats it every two minutes.
 	var heap runtime.MemStats
 	runtime.ReadMemStats(&heap)
 	if heap.HeapSys-heap.HeapReleased > worthwhile {

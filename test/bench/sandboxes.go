@@ -12,7 +12,7 @@ import (
 
 // idleSandboxes looks at the host with a thousand live sandboxes, each of which has run a command.
 func (b *bench) idleSandboxes(ctx context.Context, s *service) error {
-	const count, window = 1000, 20 * time.Second
+	const count, window = 1000, time.Minute
 	kernelBefore, ownBefore := kernelMemory(), s.total("smaps_rollup", "Pss:")
 	var creating errgroup.Group
 	creating.SetLimit(clients)
@@ -22,12 +22,12 @@ func (b *bench) idleSandboxes(ctx context.Context, s *service) error {
 	if err := creating.Wait(); err != nil {
 		return err
 	}
-	time.Sleep(5 * time.Second) // for the daemon and the agents to give their memory back
+	time.Sleep(35 * time.Second) // for the records to be synced, and for the daemon and the agents to give their memory back
 	kernel, own := kernelMemory()-kernelBefore, s.total("smaps_rollup", "Pss:")-ownBefore
 	before := s.wakeUps()
 	time.Sleep(window)
 	b.report.row("One of 1,000 idle sandboxes, PSS and the kernel's memory", "MiB", float64(kernel+own)/1024/count, 2, "the bound", atMost(1))
-	b.report.row("Its threads' wake-ups in 20 s", "times", float64(s.wakeUps()-before)/count, 1, "the bound", atMost(1))
+	b.report.row("Its threads' wake-ups in a minute", "times", float64(s.wakeUps()-before)/count, 1, "the bound", atMost(1))
 	return nil
 }
 
