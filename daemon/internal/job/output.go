@@ -248,7 +248,8 @@ func (o *outputs) passToWatcher(chunk rpc.OutputChunk) {
 		}
 	}
 	const overhead = 128 // Otherwise a guest could send its bytes one by one.
-	if o.backlogBytes += len(chunk.Data) + overhead; o.backlogBytes <= maxBacklog {
+	o.backlogBytes += len(chunk.Data) + overhead
+	if o.backlogBytes <= maxBacklog {
 		o.backlog = append(o.backlog, chunk)
 	}
 }

@@ -98,7 +98,8 @@ type withinQuota struct {
 
 func (q *withinQuota) Read(p []byte) (int, error) {
 	n, err := q.input.Read(p)
-	if q.room -= int64(n); q.room < 0 {
+	q.room -= int64(n)
+	if q.room < 0 {
 		return 0, unix.EDQUOT
 	}
 	return n, err
