@@ -89,7 +89,7 @@ func invoke[P any](x exchange, method string, params P) ([]byte, error) {
 		return nil, auth.ErrRevoked
 	}
 	result, failure := x.Invoke(x.r.Context(), method, encoded)
-	if revoked(x.r.Context()) {
+	if x.Server.Keys.Revoked(x.Caller.KeyID()) { // The call's job is stopped before its context ends.
 		return nil, auth.ErrRevoked
 	}
 	if failure == nil {

@@ -157,7 +157,7 @@ func (t *Server) newMux() *http.ServeMux {
 			call, _ := r.Context().Value(callKey{}).(api.Call)
 			held := call.Server.Allowances.Messages.Hold(call.Caller)
 			defer held.Release()
-			if err := route(exchange{call, t, w, r, held}); err != nil && revoked(r.Context()) {
+			if err := route(exchange{call, t, w, r, held}); errors.Is(err, auth.ErrRevoked) || err != nil && revoked(r.Context()) {
 				fail(w, unauthenticated(w, auth.ErrRevoked))
 			} else if err != nil {
 				fail(w, err)
