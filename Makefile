@@ -22,7 +22,8 @@ SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || date +%s)
 
 # Whatever compiles under these shares one build cache.
 AS_BUILT = CGO_ENABLED=0 GOFLAGS="$$($(GO) env GOFLAGS) -trimpath"
-BUILD = $(AS_BUILT) $(GO) build -ldflags='-s -w'
+# guest-agent/deepsleep.go gives the reason for the tag and the last flag.
+BUILD = $(AS_BUILT) $(GO) build -tags deepsleep -ldflags='-s -w -checklinkname=0'
 LAYOUT = DESTDIR='$(DESTDIR)' PREFIX='$(PREFIX)' SYSCONFDIR='$(SYSCONFDIR)' packaging/install.sh
 MANGEN = SOURCE_DATE_EPOCH=$(SOURCE_DATE_EPOCH) $(AS_BUILT) $(GO) run ./cmd/agent-runner/internal/mangen
 # Starts a recipe that works in a directory of its own, $$tmp.
@@ -34,7 +35,7 @@ TEST = $(GO) test -vet=off -count=1 $(TESTFLAGS)
 TEST_HOST = $(AS_BUILT) $(TEST) -tags testhost -timeout 90m -v ./test/host
 # The official TypeScript client, for a test that is skipped without it.
 MCP_CLIENT := test/e2e/testdata/mcpclient
-TEST_TAGS := testhost,packaging
+LINT_TAGS := deepsleep,testhost,packaging
 
 # The race detector needs a C compiler.
 RACE ?= $(if $(shell command -v cc),-race)
@@ -86,9 +87,9 @@ bench-microvm: packages ## Compare warm and cold microVMs in that host. It needs
 # The linter's cache holds paths, so findings from another checkout would miss their nolint comments.
 lint: export GOLANGCI_LINT_CACHE = $(CURDIR)/bin/tools/lint-cache
 lint: $(GOLANGCI_LINT) ## Type-check, and lint.
-	GOARCH=amd64 $(AS_BUILT) $(GO) vet -tags $(TEST_TAGS) ./...
+	GOARCH=amd64 $(AS_BUILT) $(GO) vet -tags $(LINT_TAGS) ./...
 	GOARCH=arm64 $(AS_BUILT) $(GO) vet $(PER_ARCH)
-	$(AS_BUILT) $(GOLANGCI_LINT) run --build-tags $(TEST_TAGS) ./...
+	$(AS_BUILT) $(GOLANGCI_LINT) run --build-tags $(LINT_TAGS) ./...
 
 $(GOLANGCI_LINT):
 	GOBIN=$(CURDIR)/bin/tools $(AS_BUILT) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)

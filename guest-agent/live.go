@@ -1,6 +1,7 @@
 package guestagent
 
 import (
+	"math"
 	"os"
 	"runtime"
 	"runtime/debug"
@@ -21,7 +22,11 @@ type live struct {
 	shrink      *time.Timer
 }
 
+// collectionPeriod is how often Go collects garbage though nothing is allocated. Its monitor thread wakes twice in that time. See deepsleep.go.
+var collectionPeriod time.Duration
+
 func newLive(settings *guestproto.Live) (*live, error) {
+	collectionPeriod = math.MaxInt64
 	tags, err := newTags()
 	return &live{Live: *settings, tags: tags, shrink: time.AfterFunc(shrinkDelay, shrink)}, err
 }
@@ -31,7 +36,7 @@ const shrinkDelay = 2 * time.Second
 
 // shrink frees a heap that is worth it. Go would keep several megabytes, in each of perhaps a thousand idle sandboxes.
 func shrink() {
-	const worthwhile = 3 << 19 // The first collection itself takes a third of that, and Go then repeats it every two minutes.
+	const worthwhile = 3 << 19 // The first collection itself takes a third of that.
 	var heap runtime.MemStats
 	runtime.ReadMemStats(&heap)
 	if heap.HeapSys-heap.HeapReleased > worthwhile {

@@ -27,7 +27,7 @@ func (b *bench) idleSandboxes(ctx context.Context, s *service) error {
 	before := s.wakeUps()
 	time.Sleep(window)
 	b.report.row("One of 1,000 idle sandboxes, PSS and the kernel's memory", "MiB", float64(kernel+own)/1024/count, 2, "the bound", atMost(1))
-	b.report.row("Its threads' wake-ups in a minute", "times", float64(s.wakeUps()-before)/count, 1, "the bound", atMost(1))
+	b.report.row("Its share of all wake-ups in a minute", "times", float64(s.wakeUps()-before)/count, 1, "the bound", atMost(1))
 	return nil
 }
 

@@ -81,7 +81,7 @@ func runTests(m *testing.M) error {
 }
 
 func build(dir, env string, args ...string) error {
-	cmd := exec.Command("go", append([]string{"build", "-o", dir + "/"}, args...)...)
+	cmd := exec.Command("go", append([]string{"build", "-tags=deepsleep", "-ldflags=-checklinkname=0", "-o", dir + "/"}, args...)...)
 	cmd.Env = append(os.Environ(), env)
 	if out, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("%s: %w\n%s", cmd, err, out)
