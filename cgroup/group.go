@@ -58,11 +58,12 @@ type Group struct {
 	nodes map[Controller]node
 	// distinct lists each node once, although several controllers may share it.
 	distinct []node
+	cpuset   string // as in its Parent
 }
 
 // Group names a child of the parent, which need not exist.
 func (p *Parent) Group(name string) *Group {
-	g := &Group{nodes: map[Controller]node{}}
+	g := &Group{nodes: map[Controller]node{}, cpuset: p.cpuset}
 	for _, c := range controllers {
 		if n, ok := p.nodes[c]; ok {
 			n.dir = filepath.Join(n.dir, name)

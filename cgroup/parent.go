@@ -49,6 +49,8 @@ const selfLeaf = "supervisor"
 // A Parent is where groups can be made. The zero value has no controllers.
 type Parent struct {
 	nodes map[Controller]node
+	// cpuset is this process's own directory in that hierarchy of v1, or "". No group is made there.
+	cpuset string
 	// Problem says why a controller is missing, and is nil if none is.
 	Problem error
 }
@@ -65,7 +67,7 @@ func (p *Parent) Nest(name string) (*Parent, *Group, error) {
 	}
 	inner := node{filepath.Join(outer.dir, name), outer.version}
 	group := &Group{nodes: map[Controller]node{Memory: inner}, distinct: []node{inner}}
-	nested := &Parent{nodes: maps.Clone(p.nodes), Problem: p.Problem}
+	nested := &Parent{nodes: maps.Clone(p.nodes), cpuset: p.cpuset, Problem: p.Problem}
 	var enable []string
 	for c, n := range p.nodes {
 		if n != outer {
@@ -93,6 +95,9 @@ func Discover() *Parent {
 	}
 	own := locate(string(membership), string(mounts))
 	p := &Parent{nodes: map[Controller]node{}}
+	if dir := own["cpuset"]; dir != "" && hasFile(dir, "cpuset.cpus") {
+		p.cpuset = dir
+	}
 	var unified []Controller
 	for _, c := range controllers {
 		dir, onV1 := own[c]

@@ -23,6 +23,7 @@ import (
 	"net"
 	"path/filepath"
 	"reflect"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -30,7 +31,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/api/jsonrpc"
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
-	"github.com/agent-runner/agent-runner/daemon/internal/egress/credential"
+	"github.com/agent-runner/agent-runner/daemon/internal/egress/hosts"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/job"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
@@ -38,6 +39,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/schedule"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/helper/client"
+	"github.com/agent-runner/agent-runner/internal/credential"
 	"github.com/agent-runner/agent-runner/jail"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -69,6 +71,9 @@ type Options struct {
 	// SelfContained keeps a copy of the input in each run's directory, in place of a
 	// manifest into the store's shared contents.
 	SelfContained bool
+	// OwnLoopback lets a request allow a port of the loopback, unless the configuration has a list of hosts.
+	// It is for requests that the process's own user writes.
+	OwnLoopback bool
 	// Log receives the runner's own messages. If it is nil, they are dropped.
 	Log *slog.Logger
 }
@@ -137,6 +142,7 @@ func (o *Options) config() (*config.Config, error) {
 	}
 	c.Jail.Isolation = cmp.Or(config.Isolation(o.Isolation), c.Jail.Isolation)
 	c.Queue.Capacity = cmp.Or(o.QueueCapacity, c.Queue.Capacity)
+	c.Network.OwnLoopback = o.OwnLoopback && slices.Equal(c.Network.AllowedHosts, []string{"*"})
 	for _, dir := range o.Toolchains {
 		if dir, err = filepath.Abs(dir); err != nil {
 			return nil, err
@@ -210,9 +216,31 @@ func (r *Runner) Client() *rpc.Client {
 }
 
 // ReplayFolder runs the job that a run's directory records, which need not be in
-// this Runner's store, and compares the results.
+// this Runner's store, and compares the results. It is ReplayWithMounts with no mounts.
 func (r *Runner) ReplayFolder(ctx context.Context, dir string, secrets ...rpc.Secret) (*rpc.RunJobResult, error) {
-	return r.services.Jobs.ReplayDir(ctx, embedder, store.Dir(dir), secrets)
+	return r.ReplayWithMounts(ctx, dir, nil, secrets...)
+}
+
+// ReplayWithMounts is like ReplayFolder. The record may be anyone's, so of its mounts the job gets only those whose
+// sources are offered. It does without an optional one that is not, and is refused for any other.
+func (r *Runner) ReplayWithMounts(ctx context.Context, dir string, offered []rpc.Mount, secrets ...rpc.Secret) (*rpc.RunJobResult, error) {
+	return r.services.Jobs.ReplayDir(ctx, embedder, store.Dir(dir), secrets, func(recorded []rpc.Mount) (given []rpc.Mount, _ error) {
+		for _, m := range recorded {
+			if i := slices.IndexFunc(offered, func(o rpc.Mount) bool { return o.Source == m.Source }); i >= 0 {
+				m.Hidden = offered[i].Hidden
+				given = append(given, m)
+			} else if !m.Optional {
+				return nil, fault.New(rpc.CodePathDenied, "if the job may read that, give replay --mount with it", "the job had the directory %.200q of the host", m.Source)
+			}
+		}
+		return given, nil
+	})
+}
+
+// NamesLoopback reports whether an entry of policy.allowed_hosts is one that Options.OwnLoopback concerns.
+func NamesLoopback(entry string) bool {
+	p, err := hosts.Parse(entry)
+	return err == nil && slices.Contains(hosts.Loopback, p.Host)
 }
 
 // Close interrupts the jobs that have not ended, and waits until their sandboxes

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"sync"
+	"syscall"
 	"time"
 
 	systemd "github.com/coreos/go-systemd/v22/dbus"
@@ -21,6 +22,7 @@ import (
 	guestagent "github.com/agent-runner/agent-runner/guest-agent"
 	"github.com/agent-runner/agent-runner/helper/builder"
 	helperconfig "github.com/agent-runner/agent-runner/helper/config"
+	"github.com/agent-runner/agent-runner/helper/sources"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -39,6 +41,8 @@ type localSandboxes struct {
 	store   *store.Store
 	// helperConfig is the file with the profiles, or "" for the installed one.
 	helperConfig string
+
+	sources sources.Table
 
 	mu sync.Mutex
 	// Images are the operator's, so the sandboxes on them have a builder of their own.
@@ -67,6 +71,10 @@ func (l *localSandboxes) Profiles(context.Context) (map[string]helperproto.Limit
 		return nil, err
 	}
 	return l.profiles.Profiles.Ceilings(), nil
+}
+
+func (l *localSandboxes) OpenMounts(_ context.Context, _ syscall.Conn, wanted []helperproto.Source) (*helperproto.Mounts, error) {
+	return l.sources.Open(nil, wanted, func(string, bool) error { return nil })
 }
 
 func (l *localSandboxes) RemoveVolume(_ context.Context, drive helperproto.VolumeID) error {
@@ -106,7 +114,7 @@ func (l *localSandboxes) hostBuilder() (_ *builder.Builder, err error) {
 		return l.onHost, nil
 	}
 	l.onHost, err = builder.New(builder.Options{
-		Agent: guestAgent(), Scratch: l.hostScratch(), Cgroups: cgroups(), Toolchains: l.current().Jail.Toolchains,
+		Agent: guestAgent(), Scratch: l.hostScratch(), Etc: l.store.JailEtcDir(), Sources: &l.sources, Cgroups: cgroups(), Toolchains: l.current().Jail.Toolchains,
 		Reduced: l.current().Jail.Isolation == config.IsolationReduced, IDs: builder.EmbeddedIDs(),
 	})
 	return l.onHost, err
@@ -119,7 +127,7 @@ func (l *localSandboxes) imageBuilder() (_ *builder.Builder, err error) {
 	if err := l.loadProfiles(); err != nil {
 		return nil, err
 	}
-	l.onImages, err = builder.NewEmbedded(l.profiles, guestAgent(), cgroups())
+	l.onImages, err = builder.NewEmbedded(l.profiles, guestAgent(), cgroups(), &l.sources)
 	return l.onImages, err
 }
 

@@ -8,7 +8,6 @@ package guestagent
 import (
 	"errors"
 	"os"
-	"path/filepath"
 
 	"golang.org/x/sys/unix"
 
@@ -49,7 +48,7 @@ func (a *agent) enter(socket *os.File) (err error) {
 		return failure(guestproto.CauseSandbox, err)
 	}
 	a.processes = newTable(a.jail, a.workspace.root)
-	if !a.jail.Plan.ReadOnly { // A read-only workspace must be filled first. Otherwise no job need wait for this step.
+	if !a.jail.Plan.Unfinished { // No job need then wait for this step.
 		if err := a.dropPrivileges(); err != nil {
 			return err
 		}
@@ -158,13 +157,12 @@ func (a *agent) setUp(s *mux.Stream, setup guestproto.Setup) (err error) {
 		}
 	}()
 	a.isSetUp = true
-	if a.jail.Plan.ReadOnly {
-		if err := a.dropPrivileges(); err != nil {
+	if a.jail.Plan.Unfinished {
+		if err := a.finishJail(&setup.View); err != nil {
 			return err
 		}
 	}
-	a.kept = network.Trust(setup.Network.Authority, a.jail.Env)
-	a.offerGitConfig(setup.GitConfig)
+	a.kept = adopt(a.jail, &setup)
 	if err := a.kept.write(); err != nil && setup.Live == nil { // A live sandbox may start with a full disk, and each command tries again.
 		return failure(guestproto.CauseFiles, err)
 	}
@@ -188,6 +186,22 @@ func (a *agent) setUp(s *mux.Stream, setup guestproto.Setup) (err error) {
 	return s.Answer(nil)
 }
 
+func (a *agent) finishJail(view *guestproto.View) error {
+	if err := a.jail.Finish(view); err != nil {
+		return failure(guestproto.CauseView, err)
+	}
+	if root := a.jail.MountedWorkspace; root != nil {
+		a.workspace.root, a.processes.workspace = root, root
+	}
+	if err := a.dropPrivileges(); err != nil {
+		return err
+	}
+	return failure(guestproto.CauseSandbox, a.jail.Guard(func(cause error) {
+		killAll()
+		_ = a.conn.SendMessage(guestproto.TypeFailure, &guestproto.Failure{Cause: guestproto.CauseView, Message: cause.Error()}) // The daemon then hangs up.
+	}))
+}
+
 // route opens the way out of a sandbox that is running, or changes its ports of the host. The agent goes on after a failure.
 func (a *agent) route(s *mux.Stream, wanted guestproto.Network) (err error) {
 	defer s.Close()
@@ -202,18 +216,6 @@ func (a *agent) route(s *mux.Stream, wanted guestproto.Network) (err error) {
 	}
 	_ = s.Answer(why) // If the daemon is gone, serve notices.
 	return nil
-}
-
-// offerGitConfig adds git's system configuration to the files that are kept.
-func (a *agent) offerGitConfig(text string) {
-	if text == "" {
-		return
-	}
-	env := a.jail.Env
-	path := filepath.Join(env["TMPDIR"], ".agent-runner-gitconfig")
-	env["GIT_CONFIG_SYSTEM"] = path
-	delete(env, "GIT_CONFIG_NOSYSTEM")
-	a.kept[path] = []byte(text)
 }
 
 // start starts a process, and answers with Started or with the Failure. The agent goes on after either.

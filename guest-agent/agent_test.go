@@ -76,9 +76,9 @@ func TestThePartsOfAWorkspaceAreCopiedInAndOut(t *testing.T) {
 }
 
 func TestTheSetUpClosesAReadOnlyWorkspaceAndConfiguresGit(t *testing.T) {
-	d := boot(t, jail.Config{ReadOnly: true})
+	d := boot(t, jail.Config{Unfinished: true})
 	d.copyIn(map[string]string{"file": "text "})
-	d.request(guestproto.RequestSetup, &guestproto.Setup{GitConfig: "[user]"})
+	d.request(guestproto.RequestSetup, &guestproto.Setup{View: guestproto.View{ReadOnly: true}, Environment: guestproto.Environment{GitConfig: "[user]"}})
 	d.sh("cat file $GIT_CONFIG_SYSTEM; touch file", start{}).ends(exit{Code: 1}, "text [user]")
 }
 

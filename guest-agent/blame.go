@@ -32,7 +32,9 @@ func (t *table) watchLimits(start *guestproto.Start) watchedLimits {
 	return r
 }
 
+// events counts the agent's own kills as the kernel's, where there is no cgroup. The table's mutex must be held.
 func (t *table) events() (events sys.CgroupEvents) {
+	events.OOMKills, events.MemoryAtLimit = t.memoryKills, t.memoryKills
 	for i, count := range events.Each() {
 		if file := t.jail.Plan.Events[i]; file.FD != 0 {
 			*count, _ = sys.ReadCounter(file.FD, file.Key) // It fails only once the cgroup is gone.
@@ -73,9 +75,10 @@ func (p *process) awaitReaped() {
 // was met while it ran. One that has succeeded is told only if nothing else can have met the limit.
 func (p *process) blame() {
 	t, r := p.table, &p.watched
-	now, full := t.events(), t.isDiskFull()
+	full := t.isDiskFull()
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	now := t.events()
 	exit := &p.exit
 	failed := exit.Code != 0 || exit.Signal != 0
 	hit := guestproto.Hit{

@@ -14,6 +14,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/proto/mux"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 	"github.com/agent-runner/agent-runner/jail"
+	"github.com/agent-runner/agent-runner/jail/etc"
 	"github.com/agent-runner/agent-runner/test/probe"
 )
 
@@ -60,6 +61,9 @@ func boot(t *testing.T, c jail.Config) *daemon {
 	d.check(err)
 	defer self.Close()
 	c.Agent, c.Scratch, c.ShmBytes = self, t.TempDir(), 1<<20
+	public := etc.Copy{Source: t.TempDir(), Dir: t.TempDir()}
+	d.check(public.Refresh())
+	c.Etc = public.Files()
 	agent, socket, err := jail.Launch(c)
 	d.check(err)
 	d.socket, d.status = socket, sync.OnceValue(func() int {

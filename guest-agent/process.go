@@ -197,6 +197,7 @@ func (p *process) endSandbox(net *network.Network) {
 	t.mu.Lock()
 	p.exit.CPU = 0 // The sum has the process's own.
 	p.account(&usage)
+	p.exit.Hit.Memory = t.memoryKills > 0
 	t.mu.Unlock()
 	// The daemon may close the sandbox at this process's Exit, so those of the others go first, unless their readers are slow.
 	deadline := time.Now().Add(reportTimeout)

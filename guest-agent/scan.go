@@ -11,6 +11,7 @@ import (
 // scan queues a report of what has changed in the workspace, and of what the globs match.
 func (w *workspace) scan(conn *wire.Conn, wanted *guestproto.ScanRequest) {
 	s := scanner{workspace: w, conn: conn, globs: wanted.Globs, globsOnly: wanted.GlobsOnly}
+	s.skipped = subtrees(slices.SortedFunc(slices.Values(wanted.Skip), fstree.Compare))
 	now, err := w.root.Walk(fstree.Visitor{Visit: s.visit, Unreadable: s.unreadable})
 	if err != nil { // The workspace has too many files to compare.
 		s.MoreChanges, s.MoreMatches = true, len(s.globs) > 0
@@ -34,6 +35,8 @@ type scanner struct {
 	globsOnly bool
 	// unseen is what the walk has not compared: it is still as its layer has it.
 	unseen subtrees
+	// skipped is what the daemon has covered, or mounted from elsewhere.
+	skipped subtrees
 	// gaps is what the walk could not read.
 	gaps subtrees
 	// derived is the version control data and the caches that the walk has met.
@@ -76,6 +79,10 @@ func (s *scanner) visit(n *fstree.Node) (fstree.Verdict, error) {
 	s.visited++
 	if s.visited == shortScan {
 		_ = s.conn.Flush() // Sending the scan meets any error again.
+	}
+	if s.skipped.have(n.Path) {
+		s.unseen.add(n.Path)
+		return fstree.Skip, nil
 	}
 	if n.Kind != fstree.Dir && s.globs.Match(n.Path) {
 		s.Match(&n.Entry)

@@ -5,10 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -28,7 +26,6 @@ func (t *table) newProcess() (*process, streamFDs, error) {
 	s := &p.script
 	t.jail.Confine(s)
 	s.Call("start a session", unix.SYS_SETSID)
-	s.Call("enter the workspace", unix.SYS_FCHDIR, uintptr(t.workspace.FD()))
 	for target, fd := range theirs {
 		s.Call("connect the standard streams", unix.SYS_DUP3, uintptr(fd), uintptr(target), 0)
 	}
@@ -52,7 +49,9 @@ func (p *process) exec(program string, start *guestproto.Start) (err error) {
 		s.Call("close stdin", unix.SYS_CLOSE, 0)
 		s.Call("open "+os.DevNull, unix.SYS_OPENAT, 0, s.Text(os.DevNull), unix.O_RDONLY)
 	}
-	s.Call("enter command.cwd", unix.SYS_CHDIR, s.Text(start.Cwd))
+	cwd, _ := t.jail.Locate(start.Cwd)
+	s.Call("enter command.cwd", unix.SYS_CHDIR, s.Text(cwd))
+	t.pin(s, &start.CPUs)
 	limits := start.Rlimits
 	if limits.Processes != 0 {
 		limits.Processes += t.otherThreads()
@@ -104,10 +103,11 @@ func (t *table) vet(start *guestproto.Start) (program string, err error) {
 // enterCwd checks the working directory, and moves the agent there to find the program.
 func (t *table) enterCwd(cwd string) error {
 	how := &unix.OpenHow{Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_MAGICLINKS}
+	path, inWorkspace := t.jail.Locate(cwd)
 	if t.live == nil {
-		how.Resolve |= unix.RESOLVE_BENEATH
+		path, how.Resolve = cmp.Or(inWorkspace, path), how.Resolve|unix.RESOLVE_BENEATH
 	}
-	fd, err := sys.Openat2(t.workspace.FD(), cwd, how)
+	fd, err := sys.Openat2(t.workspace.FD(), path, how)
 	if err == nil {
 		err = sys.Fchdir(fd)
 		unix.Close(fd)
@@ -193,30 +193,6 @@ func checkDigest(program, want string) error {
 	return failure(guestproto.CauseDigest, err)
 }
 
-func environment(jail *inner.Jail, start *guestproto.Start) []string {
-	merged := maps.Clone(jail.Env)
-	merged["PWD"] = start.Cwd
-	if !filepath.IsAbs(start.Cwd) {
-		merged["PWD"] = filepath.Join(jail.Workspace, start.Cwd)
-	}
-	if start.Terminal != (guestproto.Size{}) {
-		merged["TERM"] = "xterm-256color"
-	}
-	for _, setting := range start.InHome {
-		key, path, _ := strings.Cut(setting, "=")
-		merged[key] = filepath.Join(jail.Env["HOME"], path)
-	}
-	for _, setting := range start.Env {
-		key, value, _ := strings.Cut(setting, "=")
-		merged[key] = value
-	}
-	var env []string
-	for _, key := range slices.Sorted(maps.Keys(merged)) {
-		env = append(env, key+"="+merged[key])
-	}
-	return env
-}
-
 // limit sets each rlimit soft and hard, so that the job cannot raise it.
 func limit(s *spawn.Script, limits guestproto.Rlimits) {
 	set := func(step string, resource uintptr, value uint64) {
@@ -230,7 +206,6 @@ func limit(s *spawn.Script, limits guestproto.Rlimits) {
 		{"set RLIMIT_CPU for limits.cpu_time_ms", unix.RLIMIT_CPU, limits.CPUSeconds},
 		{"set RLIMIT_AS for limits.address_space_mb", unix.RLIMIT_AS, limits.AddressSpace},
 		{"set RLIMIT_NOFILE for limits.max_open_files", unix.RLIMIT_NOFILE, limits.OpenFiles},
-		{"set RLIMIT_DATA for limits.memory_mb", unix.RLIMIT_DATA, atMostOurs(unix.RLIMIT_DATA, limits.Data)},
 		{"set RLIMIT_NPROC for limits.max_processes", unix.RLIMIT_NPROC, atMostOurs(unix.RLIMIT_NPROC, limits.Processes)},
 	} {
 		if l.value != 0 {

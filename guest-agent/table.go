@@ -32,6 +32,9 @@ type table struct {
 	byID    map[guestproto.ProcessID]*process // each until its Exit has been sent
 	running map[int]*process                  // by pid, each until it has been reaped
 	reaping bool                              // the agent has children, and reap is collecting them
+	// watchingMemory is set while a look at the memory is due, and memoryKills counts the processes that those have killed.
+	watchingMemory bool
+	memoryKills    int64
 }
 
 func newTable(jail *inner.Jail, workspace *fstree.Root) *table {
@@ -83,6 +86,7 @@ func (t *table) start(start *guestproto.Start) (*process, error) {
 		return nil, err
 	}
 	t.byID[start.ID], t.running[p.pid] = p, p
+	t.watchMemory(start.WatchedMemory)
 	if !t.reaping {
 		t.reaping = true
 		go t.reap(p.pid)

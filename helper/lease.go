@@ -18,6 +18,7 @@ const (
 	idle state = iota
 	holdsSandbox
 	holdsReader
+	holdsMounts
 	holdsLayer
 	holdsVolume
 )

@@ -21,6 +21,7 @@ var requests = map[helperproto.Op]struct {
 	helperproto.OpUsage:        {from: holdsSandbox, to: holdsSandbox, handle: (*lease).usage},
 	helperproto.OpDestroy:      {from: holdsSandbox, to: idle, handle: (*lease).destroy},
 	helperproto.OpRead:         {from: idle, to: holdsReader, descriptor: true, handle: (*lease).read},
+	helperproto.OpMounts:       {from: idle, to: holdsMounts, descriptor: true, handle: (*lease).openMounts},
 	helperproto.OpLayer:        {from: idle, to: holdsLayer, handle: (*lease).makeLayer},
 	helperproto.OpVolume:       {from: idle, to: holdsVolume, handle: (*lease).openVolume},
 	helperproto.OpRelease:      {from: holdsVolume, to: idle, handle: (*lease).release},
@@ -78,6 +79,23 @@ func (l *lease) read(_ context.Context, c *call) error {
 	}
 	c.out, l.free, err = reader.Start(caller, c.Path, l.config.WorkspaceRoots)
 	return err
+}
+
+func (l *lease) openMounts(_ context.Context, c *call) error {
+	caller, err := callerOf(c.in, l.config.PublicSocket)
+	if err != nil {
+		return err
+	}
+	mounts, err := l.sources.Open(caller, c.Sources, l.config.MayMount)
+	if err != nil {
+		return err
+	}
+	l.free = func() error {
+		mounts.Release()
+		return nil
+	}
+	c.reply.Opened = mounts.Opened
+	return nil
 }
 
 func (l *lease) makeLayer(_ context.Context, c *call) error {

@@ -25,6 +25,7 @@ import (
 	"github.com/agent-runner/agent-runner/helper/builder"
 	"github.com/agent-runner/agent-runner/helper/config"
 	"github.com/agent-runner/agent-runner/helper/internal/disk"
+	"github.com/agent-runner/agent-runner/helper/sources"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/sys/rootonly"
 	"github.com/agent-runner/agent-runner/internal/sys/unixsock"
@@ -36,6 +37,7 @@ type Server struct {
 	config  *config.Config
 	builder *builder.Builder
 	volumes *disk.Volumes
+	sources *sources.Table
 	pool    *builder.Pool
 	log     *slog.Logger
 }
@@ -65,13 +67,13 @@ func NewServer(c *config.Config, log *slog.Logger) (*Server, error) {
 		log.Warn("some limits cannot be enforced", "cause", cgroups.Problem)
 	}
 	return newServer(c, log, builder.Options{
-		Agent: agent, Scratch: filepath.Join(c.StateDir, "scratch"), Cgroups: cgroups,
+		Agent: agent, Scratch: filepath.Join(c.StateDir, "scratch"), Etc: filepath.Join(c.StateDir, "jail-etc"), Cgroups: cgroups,
 		Toolchains: c.Jail.Toolchains, IDs: c.JobIDs, Disks: true, Base: new(jail.Base), Images: c,
 	})
 }
 
 func newServer(c *config.Config, log *slog.Logger, options builder.Options) (*Server, error) {
-	options.Volumes = disk.NewVolumes(c.VolumesDir(), log)
+	options.Volumes, options.Sources = disk.NewVolumes(c.VolumesDir(), log), &sources.Table{}
 	b, err := builder.New(options)
 	if err != nil {
 		return nil, err
@@ -80,7 +82,7 @@ func newServer(c *config.Config, log *slog.Logger, options builder.Options) (*Se
 		log.Warn("limits.disk_mb cannot be enforced", "cause", err)
 	}
 	pool := builder.NewPool(b, c.Pool.Size, time.Duration(c.Pool.KeepSeconds)*time.Second, log)
-	return &Server{config: c, builder: b, volumes: options.Volumes, pool: pool, log: log}, nil
+	return &Server{config: c, builder: b, volumes: options.Volumes, sources: options.Sources, pool: pool, log: log}, nil
 }
 
 // Listen opens the configured socket, for the daemon's user alone.

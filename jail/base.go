@@ -39,9 +39,11 @@ type Base struct {
 
 // fitsBase reports whether the launcher can complete the jail on its Base.
 func (l *launcher) fitsBase() bool {
-	inJobDir := func(dir string) bool { return within(dir, layout.TmpPath) || within(dir, layout.HomePath) }
-	// Only an agent that has built its jail has the power to make the workspace read-only later.
-	return l.Base != nil && (l.ScratchMount != nil || !l.needsScratch()) && l.Image == nil && !l.ReadOnly && !slices.ContainsFunc(l.Toolchains, inJobDir)
+	inJobDir := func(dir string) bool {
+		return layout.Within(dir, layout.TmpPath) || layout.Within(dir, layout.HomePath)
+	}
+	// Only an agent that has built its jail has the power to finish it later.
+	return l.Base != nil && (l.ScratchMount != nil || !l.NeedsScratch()) && l.Image == nil && !l.Unfinished && !slices.ContainsFunc(l.Toolchains, inJobDir)
 }
 
 // hold keeps the Base open until release. If the Base is empty or the host has
@@ -183,12 +185,10 @@ func scriptStep(s *spawn.Script, step *layout.Step) {
 		s.Call(name, unix.SYS_MOVE_MOUNT, uintptr(step.Source.FD), s.Text(""), uintptr(cwd), target, unix.MOVE_MOUNT_F_EMPTY_PATH)
 		s.Call(name, unix.SYS_FCNTL, uintptr(step.Source.FD), unix.F_SETFD, unix.FD_CLOEXEC)
 		s.Call(name, unix.SYS_MOUNT_SETATTR, uintptr(cwd), target, 0, spawn.Ref(s, &unix.MountAttr{Attr_set: step.Attr}), unix.MOUNT_ATTR_SIZE_VER0)
-	case layout.Alias:
+	case layout.Alias, layout.Mask:
 		s.Call(name, unix.SYS_MOUNT, s.Text(step.Text), target, 0, unix.MS_BIND)
 	case layout.MountNew:
 		s.Call(name, unix.SYS_MOUNT, s.Text(step.FSType), target, s.Text(step.FSType), step.Flags|unix.MS_NOSUID, s.Text(step.Text))
-	case layout.Mask:
-		s.Call(name, unix.SYS_MOUNT, s.Text(os.DevNull), target, 0, unix.MS_BIND)
 	case layout.Detach:
 		s.Call("detach "+step.Path, unix.SYS_UMOUNT2, target, unix.MNT_DETACH)
 	default:
@@ -224,5 +224,5 @@ func scriptDropPrivileges(s *spawn.Script) {
 		s.Call("keep a capability", unix.SYS_PRCTL, unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_RAISE, capability)
 	}
 	layout.EmptyBoundingSet(s)
-	seccomp.Install(s, false)
+	seccomp.Install(s, seccomp.Full)
 }

@@ -36,8 +36,9 @@ type Config struct {
 	Scratch string
 	// ScratchMount, unless nil, is a detached mount of Scratch for the jail to take.
 	ScratchMount *os.File
-	// Image, unless nil, is the root. Otherwise the root has the host's programs, and Toolchains.
+	// Image, unless nil, is the root. Otherwise the root has the host's programs, Etc as its /etc, and Toolchains.
 	Image      *Image
+	Etc        string
 	Toolchains []string
 	// Base, unless nil, speeds up the jails that it fits. It needs ID.
 	Base *Base
@@ -46,13 +47,22 @@ type Config struct {
 	// Persistent, unless nil, has the workspace and the home. It does not go with a Layer.
 	Persistent *Persistent
 	ShmBytes   int64
-	// ReadOnly makes the workspace read-only, once it is filled.
-	ReadOnly bool
+	// Unfinished has the guest agent keep its power to mount, until the daemon has sent it a guestproto.View.
+	Unfinished bool
+	// Sources, and after them the HomeDir of Cache unless that is nil, are what such a View can mount.
+	Sources Sources
+	Cache   *Persistent
+	// Readable are further paths of the host that a job may read under reduced isolation.
+	Readable []string
+	// Online, unless nil, is a file for the list of the job's CPUs, open for writing.
+	Online *os.File
 	// Relayed is set in a microVM, where the daemon connects after the jail is built.
 	// The agent then waits for wire.SendSocket, and goes on over that socket.
 	Relayed bool
 	// Cgroups are the files by which the job, and not the agent, joins its cgroup.
 	Cgroups []*os.File
+	// CgroupBinds show the job that cgroup. They have only their paths.
+	CgroupBinds []layout.CgroupBind
 	// Events are the files by which the agent tells which of its processes have met a limit of that cgroup.
 	Events sys.EventFiles
 }
@@ -63,9 +73,12 @@ func (c *Config) Close() {
 	if c.Image != nil {
 		c.Image.Mount.Close()
 	}
-	if c.Persistent != nil {
-		c.Persistent.Mount.Close()
+	for _, p := range []*Persistent{c.Persistent, c.Cache} {
+		if p != nil {
+			p.Mount.Close()
+		}
 	}
+	c.Online.Close()
 	for _, f := range c.Cgroups {
 		f.Close()
 	}
@@ -148,11 +161,39 @@ func (l *launcher) start(socket *os.File) (*os.Process, error) {
 	return agent, nil
 }
 
-func (l *launcher) plan() (p layout.Plan, err error) {
-	p = layout.Plan{Reduced: l.Reduced, Relayed: l.Relayed, ReadOnly: l.ReadOnly, Built: l.fitsBase(), ShmBytes: l.ShmBytes}
-	if l.Image != nil {
-		p.Image.FD, p.Image.Env = l.pass(l.Image.Mount), l.Image.Env
+func (l *launcher) plan() (p layout.Plan, _ error) {
+	p = layout.Plan{Reduced: l.Reduced, Relayed: l.Relayed, Unfinished: l.Unfinished, Built: l.fitsBase(), ShmBytes: l.ShmBytes, Readable: l.Readable}
+	for _, add := range []func(*layout.Plan) error{l.planRoot, l.planLimits, l.planSources, l.planScratch, l.planPersistent} {
+		if err := add(&p); err != nil {
+			return p, err
+		}
 	}
+	return p, nil
+}
+
+func (l *launcher) planRoot(p *layout.Plan) (err error) {
+	if l.Image != nil {
+		var st unix.Stat_t
+		p.Image.HasSys = sys.Fstatat(int(l.Image.Mount.Fd()), "sys", &st, unix.AT_SYMLINK_NOFOLLOW) == nil && st.Mode&unix.S_IFMT == unix.S_IFDIR
+		p.Image.FD, p.Image.Env = l.pass(l.Image.Mount), l.Image.Env
+		return nil
+	}
+	bind := l.bind
+	if p.Built { // The Base has these already.
+		bind = func(source string) (layout.Bind, error) { return layout.Bind{Path: source}, nil }
+	}
+	for _, dir := range l.Toolchains {
+		b, err := bind(dir)
+		if err != nil {
+			return err
+		}
+		p.Toolchains = append(p.Toolchains, b)
+	}
+	p.Etc, err = bind(l.Etc)
+	return err
+}
+
+func (l *launcher) planLimits(p *layout.Plan) (err error) {
 	for _, f := range l.Cgroups {
 		p.CgroupFDs = append(p.CgroupFDs, l.pass(f))
 	}
@@ -161,31 +202,37 @@ func (l *launcher) plan() (p layout.Plan, err error) {
 			p.Events[i].FD, p.Events[i].Key = l.pass(event.File), event.Key
 		}
 	}
-	if l.needsScratch() {
-		if err := l.planScratch(&p); err != nil {
-			return p, err
-		}
+	if l.Image != nil && !p.Image.HasSys {
+		return nil
 	}
-	if l.Persistent != nil {
-		if err := l.persist(&p); err != nil {
-			return p, fmt.Errorf("%w: %w", ErrPersistent, err)
+	for _, c := range l.CgroupBinds {
+		if c.Bind, err = l.bind(c.Path); err != nil {
+			return err
 		}
+		p.CgroupBinds = append(p.CgroupBinds, c)
 	}
-	for _, dir := range l.Toolchains {
-		b, err := l.bind(&p, dir)
-		if err != nil {
-			return p, err
-		}
-		p.Toolchains = append(p.Toolchains, b)
+	if l.Online != nil {
+		p.OnlineFD = l.pass(l.Online)
+		p.Online, err = l.bind(l.Online.Name())
 	}
-	return p, nil
+	return err
 }
 
-func (l *launcher) needsScratch() bool { return l.Persistent == nil || !l.Persistent.HasTmp }
+// NeedsScratch reports whether a jail with these sources, cache and persistent directory writes anywhere else.
+func (c *Config) NeedsScratch() bool {
+	return c.Persistent == nil || !c.Persistent.HasTmp || len(c.Sources.List) > 0 || c.Cache != nil
+}
 
 func (l *launcher) planScratch(p *layout.Plan) (err error) {
+	if !l.NeedsScratch() {
+		return nil
+	}
 	p.Scratch = layout.Bind{Path: l.Scratch}
-	for _, dir := range []string{layout.ScratchWorkspace, layout.ScratchHome, layout.ScratchTmp} {
+	dirs := []string{layout.ScratchWorkspace, layout.ScratchHome, layout.ScratchTmp}
+	if p.HasPrivate() {
+		dirs = append(dirs, layout.ScratchPrivate)
+	}
+	for _, dir := range dirs {
 		if err := l.makeScratch(l.Scratch + dir); err != nil {
 			return err
 		}
@@ -198,7 +245,7 @@ func (l *launcher) planScratch(p *layout.Plan) (err error) {
 	case l.ScratchMount != nil:
 		p.Scratch.FD = l.pass(l.ScratchMount)
 	default:
-		p.Scratch, err = l.bind(p, l.Scratch)
+		p.Scratch, err = l.bind(l.Scratch)
 	}
 	return err
 }
@@ -215,8 +262,8 @@ func (l *launcher) makeScratch(dir string) error {
 }
 
 // bind clones the mount of source for an agent that may be unable to reach it.
-func (l *launcher) bind(p *layout.Plan, source string) (layout.Bind, error) {
-	if l.ID == 0 || l.Reduced || p.Built {
+func (l *launcher) bind(source string) (layout.Bind, error) {
+	if l.ID == 0 || l.Reduced {
 		return layout.Bind{Path: source}, nil
 	}
 	f, err := mount.ClonePrivate(source, 0)
@@ -249,7 +296,8 @@ func (l *launcher) attributes() *syscall.SysProcAttr {
 		attr.GidMappings = append(attr.GidMappings, l.Image.owners()...)
 	}
 	// The agent is not uid 0 inside, so capabilities survive the exec only as ambient ones.
-	attr.AmbientCaps = append([]uintptr{unix.CAP_SYS_ADMIN, unix.CAP_SETPCAP}, layout.AgentCapabilities...)
+	// An overlay keeps the capabilities of whoever mounted it, and needs the first for its work directory.
+	attr.AmbientCaps = append([]uintptr{unix.CAP_DAC_OVERRIDE, unix.CAP_SETPCAP}, layout.AgentCapabilities...)
 	return attr
 }
 
@@ -259,7 +307,7 @@ func CheckToolchain(dir string) error {
 		return fmt.Errorf("toolchain %q is not a clean absolute path without a colon", dir)
 	}
 	for _, own := range []string{layout.WorkspacePath, layout.HomePath, layout.TmpPath, "/var/tmp", "/etc", "/dev", "/proc", "/sys"} {
-		if within(own, dir) || own != layout.TmpPath && own != layout.HomePath && within(dir, own) {
+		if layout.Within(own, dir) || own != layout.TmpPath && own != layout.HomePath && layout.Within(dir, own) {
 			return fmt.Errorf("toolchain %s overlaps the jail's own %s", dir, own)
 		}
 	}
@@ -271,8 +319,4 @@ func CheckToolchain(dir string) error {
 		return fmt.Errorf("toolchain %s is not a directory", dir)
 	}
 	return nil
-}
-
-func within(path, dir string) bool {
-	return strings.HasPrefix(path+"/", strings.TrimSuffix(dir, "/")+"/")
 }

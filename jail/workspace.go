@@ -95,32 +95,43 @@ type Persistent struct {
 	Mount *os.File
 	// UID and GID own the files. The job sees them as its own.
 	UID, GID int
-	// HasTmp says that the jail has the directory to itself, and that its TmpDir is the jail's /tmp. The jail then needs no Scratch.
+	// HasTmp says that the jail has the directory to itself, and that its TmpDir is the jail's /tmp.
 	HasTmp bool
 }
 
 // ErrPersistent marks a Launch that could not show a Persistent's files as the job's.
 var ErrPersistent = errors.New("cannot mount a persistent workspace")
 
-// persist binds the workspace and the home of l.Persistent into the plan.
-func (l *launcher) persist(p *layout.Plan) error {
+// planPersistent binds the workspace and the home of l.Persistent into the plan.
+func (l *launcher) planPersistent(p *layout.Plan) error {
+	if l.Persistent == nil {
+		return nil
+	}
 	places := map[string]*layout.Bind{WorkspaceDir: &p.Workspace, HomeDir: &p.Home}
 	if l.Persistent.HasTmp {
 		places[TmpDir] = &p.Tmp
 	}
+	if err := l.bindPersistent(l.Persistent, places); err != nil {
+		return fmt.Errorf("%w: %w", ErrPersistent, err)
+	}
+	return nil
+}
+
+// bindPersistent fills in the Bind for each of some directories of a Persistent.
+func (l *launcher) bindPersistent(from *Persistent, places map[string]*layout.Bind) error {
 	switch {
 	case l.Reduced:
 		return errors.New("reduced isolation has no mounts")
 	case l.ID == 0: // the job is the owner
 		for name, b := range places {
-			b.Path = l.Persistent.Dir + "/" + name
+			b.Path = from.Dir + "/" + name
 		}
 		return nil
 	}
-	return l.inJobsMapping(l.Persistent.UID, l.Persistent.GID, func(mapping *os.File) (err error) {
-		dir := l.Persistent.Dir
-		if l.Persistent.Mount != nil {
-			if err := mount.Move(int(l.Persistent.Mount.Fd()), layout.Staging); err != nil {
+	return l.inJobsMapping(from.UID, from.GID, func(mapping *os.File) (err error) {
+		dir := from.Dir
+		if from.Mount != nil {
+			if err := mount.Move(int(from.Mount.Fd()), layout.Staging); err != nil {
 				return err
 			}
 			dir = layout.Staging

@@ -16,13 +16,15 @@ type RunJobRequest struct {
 	// JobID is assigned if empty. Repeating a request with the same id returns the first job, and runs nothing.
 	JobID JobID `json:"job_id,omitzero"`
 	// Trace is any JSON object. The runner stores it, and returns it in the result.
-	Trace     json.RawMessage `json:"trace,omitzero"`
-	Workspace Workspace       `json:"workspace,omitzero"`
-	Command   Command         `json:"command"`
-	Policy    Policy          `json:"policy,omitzero"`
-	Secrets   []Secret        `json:"secrets,omitzero"`
-	Limits    Limits          `json:"limits,omitzero"`
-	Backend   Backend         `json:"backend,omitzero"`
+	Trace       json.RawMessage `json:"trace,omitzero"`
+	Workspace   Workspace       `json:"workspace,omitzero"`
+	Mounts      []Mount         `json:"mounts,omitzero"`
+	Environment Environment     `json:"environment,omitzero"`
+	Command     Command         `json:"command"`
+	Policy      Policy          `json:"policy,omitzero"`
+	Secrets     []Secret        `json:"secrets,omitzero"`
+	Limits      Limits          `json:"limits,omitzero"`
+	Backend     Backend         `json:"backend,omitzero"`
 }
 
 // A Source says where a workspace's files come from.
@@ -40,8 +42,14 @@ const (
 // A SnapshotStrategy says how a job gets its files.
 type SnapshotStrategy string
 
-// SnapshotCopy gives the job a private copy. The source never changes.
-const SnapshotCopy SnapshotStrategy = "copy"
+// The strategies.
+const (
+	// SnapshotCopy gives the job a private copy. The source never changes.
+	SnapshotCopy SnapshotStrategy = "copy"
+	// SnapshotLive has the job work in the host's directory itself, once a snapshot has been taken.
+	// Credentials stay hidden there, and what the host would run by itself is read-only.
+	SnapshotLive SnapshotStrategy = "live"
+)
 
 // DefaultExcludes says which files a snapshot leaves out even if Workspace.Exclude does not name them.
 type DefaultExcludes string
@@ -60,9 +68,13 @@ type Workspace struct {
 	ID WorkspaceID `json:"id,omitzero"`
 	// Path is the absolute path of a host directory to copy. It is read with the caller's rights.
 	Path string `json:"path,omitzero"`
+	// OwnPath is where the files appear beside /workspace. The default is Path, or the directory that a persistent workspace was copied from.
+	OwnPath string `json:"own_path,omitzero"`
 	// Files maps paths to the files of an inline workspace. If Path is set too, Files are added to its copy.
 	Files            map[string]File  `json:"files,omitzero"`
 	SnapshotStrategy SnapshotStrategy `json:"snapshot_strategy,omitzero"`
+	// Since, with SnapshotLive, names an earlier such job. The changes then count from that job's snapshot.
+	Since JobID `json:"since,omitzero"`
 	// Include and Exclude are globs, relative to the workspace, that choose what is copied. Exclude wins.
 	Include         []string        `json:"include,omitzero"`
 	Exclude         []string        `json:"exclude,omitzero"`
@@ -118,7 +130,7 @@ type Command struct {
 	Argv []string `json:"argv,omitzero"`
 	// Shell is a command string for bash -c. Policy.Screen says whether the runner screens it first.
 	Shell string `json:"shell,omitzero"`
-	// Cwd is the working directory. It is relative to the workspace, and must be inside it.
+	// Cwd is the working directory. It is relative to the workspace, or absolute. That of a one-shot job must be inside the workspace.
 	Cwd string            `json:"cwd,omitzero"`
 	Env map[string]string `json:"env,omitzero"`
 	// Stdin is the command's input. Without Stdin, StdinData or Interactive, the command reads /dev/null.

@@ -15,6 +15,9 @@ type SandboxSettings struct {
 	// Workspace has the files of /workspace. With an ID, the sandbox works in that persistent workspace, whose settings
 	// become its defaults. Otherwise the files are the sandbox's own, and start as a copy of Path and Files.
 	Workspace Workspace `json:"workspace,omitzero"`
+	// Mounts are opened again at each start, with the rights of the caller whose call starts the sandbox.
+	Mounts      []Mount     `json:"mounts,omitzero"`
+	Environment Environment `json:"environment,omitzero"`
 	// Env and Cwd are the defaults of each command. Cwd is absolute, or relative to the workspace.
 	Env map[string]string `json:"env,omitzero"`
 	Cwd string            `json:"cwd,omitzero"`

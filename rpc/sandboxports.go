@@ -19,6 +19,18 @@ type PortParams struct {
 	Listen string `json:"listen,omitzero"`
 }
 
+// JobPortParams are the parameters of job.publish. Port and Listen are as in [PortParams].
+type JobPortParams struct {
+	JobID  JobID  `json:"job_id"`
+	Port   int    `json:"port"`
+	Listen string `json:"listen,omitzero"`
+}
+
+// PublishJobPort is like Publish, for the sandbox of a job. It waits for the job to start, and the port is withdrawn when the job ends.
+func (c *Client) PublishJobPort(ctx context.Context, params JobPortParams) (*PublishedPort, error) {
+	return call[PublishedPort](ctx, c, "job.publish", params)
+}
+
 // A PublishedPort is a port of a sandbox that its owner can reach on the host's loopback.
 type PublishedPort struct {
 	Port int `json:"port"`

@@ -22,9 +22,16 @@ type WorkspaceSettings struct {
 	// GitName and GitEmail, if not empty, are the identity of git commits made in the workspace.
 	GitName  *string `json:"git_name,omitzero"`
 	GitEmail *string `json:"git_email,omitzero"`
+	// Git is the owner's own set-up of git, beneath GitName and GitEmail.
+	Git *GitSettings `json:"git,omitzero"`
+	// Follow says that the command line and MCP call workspace.sync before each use. It needs a directory that the workspace was copied from.
+	Follow *bool `json:"follow,omitzero"`
 	// SSHKnownHosts lists the servers that the workspace's SSH key may be used with, in the format of ssh-keyscan.
 	SSHKnownHosts *string `json:"ssh_known_hosts,omitzero"`
 }
+
+// Follows reports whether Follow is true.
+func (s *WorkspaceSettings) Follows() bool { return s.Follow != nil && *s.Follow }
 
 // WorkspaceParams are the parameters of workspace.create and workspace.update. If ID is empty, workspace.create assigns
 // one.
@@ -51,14 +58,14 @@ type WorkspaceIDParams struct {
 type WorkspaceSummary struct {
 	ID        WorkspaceID `json:"id"`
 	CreatedAt time.Time   `json:"created_at"`
+	// From is the host directory that the workspace was copied from, if any.
+	From string `json:"from,omitzero"`
 	WorkspaceSettings
 }
 
 // WorkspaceInfo describes a workspace.
 type WorkspaceInfo struct {
 	WorkspaceSummary
-	// From is the host directory that the workspace was copied from, if any.
-	From string `json:"from,omitzero"`
 	// Withheld lists the first 100 files of From whose credentials were kept out of the workspace.
 	Withheld  []string `json:"withheld,omitzero"`
 	UsedBytes int64    `json:"used_bytes"`
@@ -121,6 +128,9 @@ type WorkspaceGitParams struct {
 	// Token, if set, authenticates a push, pull or fetch over HTTPS to TokenHost, such as "github.com".
 	Token     string `json:"token,omitzero"`
 	TokenHost string `json:"token_host,omitzero"`
+	// Mounts and Environment are as in [RunJobRequest]. They bring the programs that git's filters need.
+	Mounts      []Mount     `json:"mounts,omitzero"`
+	Environment Environment `json:"environment,omitzero"`
 }
 
 // WorkspaceCloneParams are the parameters of workspace.clone.
@@ -171,6 +181,11 @@ func (c *Client) UpdateWorkspace(ctx context.Context, params WorkspaceParams) (*
 // WorkspaceInfo returns a workspace's settings, size and checkpoints.
 func (c *Client) WorkspaceInfo(ctx context.Context, id WorkspaceID) (*WorkspaceInfo, error) {
 	return call[WorkspaceInfo](ctx, c, "workspace.info", WorkspaceIDParams{id})
+}
+
+// WorkspaceSummary returns a workspace's settings. Unlike WorkspaceInfo it opens none of its files.
+func (c *Client) WorkspaceSummary(ctx context.Context, id WorkspaceID) (*WorkspaceSummary, error) {
+	return call[WorkspaceSummary](ctx, c, "workspace.settings", WorkspaceIDParams{id})
 }
 
 // DeleteWorkspace removes a workspace and its checkpoints. It fails while a job runs in the workspace.

@@ -16,6 +16,50 @@ type WorkspaceChanges struct {
 	Applied []FileChange `json:"applied,omitzero"`
 	// Lacking lists the changed files whose content was too large to keep, or unreadable.
 	Lacking []string `json:"lacking,omitzero"`
+	// Conflicts are those of workspace.sync that are still open. The changes have both sides of each.
+	Conflicts []Conflict `json:"conflicts,omitzero"`
+	// Repositories are those of the directory in which the workspace may have commits of its own.
+	Repositories []Repository `json:"repositories,omitzero"`
+}
+
+// A Repository is a git repository in a workspace.
+type Repository struct {
+	// WorkTree is its path. It is empty for the workspace's top.
+	WorkTree string `json:"work_tree"`
+	// LargeFiles are the paths of the objects of Git LFS that the workspace has added.
+	LargeFiles []string `json:"large_files,omitzero"`
+}
+
+// A Conflict is a path that both a workspace and its directory have changed.
+type Conflict struct {
+	Path string `json:"path"`
+	// Message says where each side's version is.
+	Message string `json:"message"`
+}
+
+// SyncParams are the parameters of workspace.sync.
+type SyncParams struct {
+	ID WorkspaceID `json:"id"`
+	// Resolved says that the conflicts have been merged by hand in the directory. A file that has been edited there since,
+	// and has all of the workspace's edits that did not conflict, then replaces the workspace's.
+	Resolved bool `json:"resolved,omitzero"`
+}
+
+// A SyncResult says what workspace.sync has taken in.
+type SyncResult struct {
+	// Changed lists the first 1,000 files that have changed in the directory, without caches and what git ignores.
+	Changed []string `json:"changed,omitzero"`
+	// Conflicts are all that are open, earlier ones too.
+	Conflicts []Conflict `json:"conflicts,omitzero"`
+	// Notes say what else was not simply taken, such as a branch that both sides have moved.
+	Notes []string `json:"notes,omitzero"`
+	// Withheld is as in [WorkspaceInfo].
+	Withheld []string `json:"withheld,omitzero"`
+}
+
+// SyncWorkspace merges into a workspace what has changed in the directory that it was copied from.
+func (c *Client) SyncWorkspace(ctx context.Context, params SyncParams) (*SyncResult, error) {
+	return call[SyncResult](ctx, c, "workspace.sync", params)
 }
 
 // CompareParams are the parameters of workspace.changes and workspace.diff.

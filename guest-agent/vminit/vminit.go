@@ -131,8 +131,9 @@ func (m *machine) buildJail() error {
 		return err
 	}
 	_, m.agent, err = jail.Launch(jail.Config{
-		Agent: m.program, ID: jobID, Scratch: scratchPath, ShmBytes: m.plan.ShmBytes, Cgroups: join, Events: events, ReadOnly: m.plan.ReadOnly, Relayed: true,
-		Image: &jail.Image{Mount: image, Env: m.plan.Env, FirstID: firstImageID},
+		Agent: m.program, ID: jobID, Scratch: scratchPath, ShmBytes: m.plan.ShmBytes, Cgroups: join, Events: events, Unfinished: m.plan.Unfinished, Relayed: true,
+		CgroupBinds: []layout.CgroupBind{{Bind: layout.Bind{Path: m.group.Parts()[0].Path}}},
+		Image:       &jail.Image{Mount: image, Env: m.plan.Env, FirstID: firstImageID},
 	})
 	if err != nil {
 		return err

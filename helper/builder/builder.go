@@ -19,11 +19,13 @@ import (
 	"github.com/agent-runner/agent-runner/helper/internal/disk"
 	"github.com/agent-runner/agent-runner/helper/internal/microvm"
 	"github.com/agent-runner/agent-runner/helper/internal/scratch"
+	"github.com/agent-runner/agent-runner/helper/sources"
 	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/rootonly"
 	"github.com/agent-runner/agent-runner/jail"
+	"github.com/agent-runner/agent-runner/jail/etc"
 	"github.com/agent-runner/agent-runner/jail/layout"
 )
 
@@ -32,7 +34,9 @@ type Options struct {
 	// Agent is the path of the guest agent's executable.
 	Agent string
 	// Scratch is a directory that this user owns, and that will hold a directory per sandbox.
-	Scratch    string
+	Scratch string
+	// Etc is another, for the /etc of jails on the host's programs.
+	Etc        string
 	Cgroups    *cgroup.Parent
 	Toolchains []string
 	Reduced    bool
@@ -46,6 +50,8 @@ type Options struct {
 	Images *config.Config
 	// Volumes, unless nil, are those that a Spec may name.
 	Volumes *disk.Volumes
+	// Sources has the mounts that a Spec may name.
+	Sources *sources.Table
 
 	embedded bool
 }
@@ -54,6 +60,7 @@ type Options struct {
 type Builder struct {
 	options Options
 	agent   *os.File
+	etc     etc.Copy
 	ids     idPool
 	// disks is nil if none were asked for, or diskProblem says why there are none.
 	disks       *disk.Pool
@@ -82,7 +89,7 @@ func New(o Options) (*Builder, error) {
 		return nil, fmt.Errorf("guest agent: %w", err)
 	}
 	scratch.Sweep(o.Scratch, o.Cgroups)
-	b := &Builder{options: o, agent: agent, ids: idPool{known: map[int]bool{}}, layers: layerSet{byID: map[helperproto.LayerID]*Layer{}}}
+	b := &Builder{options: o, agent: agent, etc: etc.Copy{Source: "/etc", Dir: o.Etc}, ids: idPool{known: map[int]bool{}}, layers: layerSet{byID: map[helperproto.LayerID]*Layer{}}}
 	if o.Disks {
 		b.disks, b.diskProblem = disk.NewPool(o.Scratch)
 	}
@@ -102,7 +109,7 @@ func New(o Options) (*Builder, error) {
 // NewEmbedded returns a Builder on the operator's profiles, for root in a
 // process other than the helper. It shares the helper's assets and snapshots. Its
 // uids are its own, as it cannot know which ones the helper is using.
-func NewEmbedded(c *config.Config, agent string, cgroups *cgroup.Parent) (*Builder, error) {
+func NewEmbedded(c *config.Config, agent string, cgroups *cgroup.Parent, mounts *sources.Table) (*Builder, error) {
 	if EmbeddedIDs() != embeddedIDs {
 		return nil, errors.New("an image needs more uids than this user namespace has")
 	}
@@ -112,7 +119,7 @@ func NewEmbedded(c *config.Config, agent string, cgroups *cgroup.Parent) (*Build
 	for _, p := range c.Profiles {
 		p.JobIDs = embeddedIDs
 	}
-	return New(Options{Agent: agent, Scratch: filepath.Join(c.StateDir, "embedded"), Cgroups: cgroups, IDs: embeddedIDs, Disks: true, Images: c, embedded: true})
+	return New(Options{Agent: agent, Scratch: filepath.Join(c.StateDir, "embedded"), Cgroups: cgroups, IDs: embeddedIDs, Disks: true, Images: c, Sources: mounts, embedded: true})
 }
 
 // Close releases the Builder, once its sandboxes are destroyed.
@@ -138,7 +145,9 @@ func (b *Builder) resolve(spec helperproto.Spec) (o backend.Spec, err error) {
 		return o, errors.New("a volume goes with no microVM, and no layer")
 	case spec.Drive != "" && spec.Kind != helperproto.MicroVM:
 		return o, errors.New("only a microVM takes a drive")
-	case spec.Volume != "" && b.options.Volumes == nil:
+	case spec.HasSources() && (spec.Kind == helperproto.MicroVM || !spec.Unfinished):
+		return o, errors.New("only an unfinished jail takes mounts")
+	case (spec.Volume != "" || spec.Cache != "") && b.options.Volumes == nil:
 		return o, errors.New("only the helper has volumes")
 	case spec.Dir != "" && b.options.Reduced:
 		return o, &helperproto.Problem{Message: "reduced isolation has no mounts", CopyInstead: true}

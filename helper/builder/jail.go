@@ -16,6 +16,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/sys/mount"
 	"github.com/agent-runner/agent-runner/jail"
+	"github.com/agent-runner/agent-runner/jail/layout"
 )
 
 // agentGrace is how long an agent without a pid namespace gets to end its job's
@@ -31,14 +32,23 @@ type jailBackend struct {
 	volume  *disk.Volume
 	// volumeDisk gauges what this job writes to the volume.
 	volumeDisk *disk.Disk
-	agent      *os.Process
+	// cache is the volume of the build cache, or nil.
+	cache *disk.Volume
+	agent *os.Process
 }
 
 func (j *jailBackend) Start(_ context.Context, spec *backend.Spec) (guest *os.File, _ helperproto.Features, err error) {
 	b := j.builder
-	c := jail.Config{Agent: b.agent, Reduced: b.options.Reduced, Base: b.options.Base, ReadOnly: spec.ReadOnly, ID: j.ID, ShmBytes: spec.ShmBytes()}
+	c := jail.Config{Agent: b.agent, Reduced: b.options.Reduced, Base: b.options.Base, Unfinished: spec.Unfinished, ID: j.ID, ShmBytes: spec.ShmBytes()}
 	defer c.Close()
-	for _, add := range []func(*jail.Config, *backend.Spec) error{j.addCgroup, j.addScratch, j.addRoot, j.addWorkspace} {
+	if spec.Mounts != "" {
+		var done func()
+		if c.Sources, done, err = b.options.Sources.Use(spec.Mounts); err != nil {
+			return nil, helperproto.Features{}, err
+		}
+		defer done()
+	}
+	for _, add := range []func(*jail.Config, *backend.Spec) error{j.addCgroup, j.addCPUList, j.addRoot, j.addWorkspace, j.addCache, j.addScratch} {
 		if err := add(&c, spec); err != nil {
 			return nil, helperproto.Features{}, err
 		}
@@ -53,6 +63,9 @@ func (j *jailBackend) addCgroup(c *jail.Config, spec *backend.Spec) (err error) 
 	if c.Cgroups, err = j.Group.Create(); err != nil {
 		return err
 	}
+	for _, part := range j.Group.Parts() {
+		c.CgroupBinds = append(c.CgroupBinds, layout.CgroupBind{Name: part.Name, Bind: layout.Bind{Path: part.Path}})
+	}
 	if spec.Live {
 		if c.Events, err = j.Group.OpenEvents(); err != nil {
 			return err
@@ -61,8 +74,33 @@ func (j *jailBackend) addCgroup(c *jail.Config, spec *backend.Spec) (err error) 
 	return j.Group.Limit(cgroup.Limits{MemoryBytes: spec.Limits.MemoryMB << 20, CPUs: spec.Limits.CPUCount, Pids: spec.Limits.MaxProcesses})
 }
 
+// addCPUList gives a jail that will run on only some of the CPUs a list of its own.
+func (j *jailBackend) addCPUList(c *jail.Config, spec *backend.Spec) (err error) {
+	if c.Reduced || int(spec.Limits.CPUCount) >= len(layout.CPUs()) {
+		return nil
+	}
+	if c.Online, err = os.OpenFile(filepath.Join(j.Scratch.Path, "online"), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600); err != nil {
+		return err
+	}
+	return c.Online.Chmod(0o444)
+}
+
+func (j *jailBackend) addCache(c *jail.Config, spec *backend.Spec) (err error) {
+	switch {
+	case spec.CacheDir != "":
+		c.Cache = &jail.Persistent{Dir: spec.CacheDir, UID: os.Geteuid(), GID: os.Getegid()}
+	case spec.Cache != "":
+		if j.cache, err = j.builder.options.Volumes.Join(spec.Cache); err != nil {
+			return err
+		}
+		c.Cache = &jail.Persistent{UID: j.cache.UID, GID: j.cache.GID}
+		c.Cache.Mount, err = j.cache.Mount()
+	}
+	return err
+}
+
 func (j *jailBackend) addScratch(c *jail.Config, spec *backend.Spec) (err error) {
-	if spec.Private && spec.Persistent() {
+	if !c.NeedsScratch() {
 		return nil
 	}
 	if j.builder.disks == nil {
@@ -82,8 +120,11 @@ func (j *jailBackend) addScratch(c *jail.Config, spec *backend.Spec) (err error)
 
 func (j *jailBackend) addRoot(c *jail.Config, spec *backend.Spec) (err error) {
 	if spec.Image == nil {
-		c.Toolchains = j.builder.options.Toolchains
-		return nil
+		c.Toolchains, c.Etc = j.builder.options.Toolchains, j.builder.etc.Files()
+		if err = j.builder.etc.Refresh(); err == nil && c.Reduced {
+			c.Readable, err = j.builder.etc.Unaltered()
+		}
+		return err
 	}
 	c.Image = &jail.Image{Env: spec.Image.Env, FirstID: j.builder.options.Images.ImageIDs.First}
 	c.Image.Mount, err = j.builder.images.Mount(spec.Image)
@@ -156,6 +197,7 @@ func (j *jailBackend) Stop() error {
 		j.builder.disks.Release(j.disk)
 	}
 	j.builder.options.Volumes.Release(j.volume)
+	j.builder.options.Volumes.Release(j.cache)
 	return j.builder.ReleaseLayer(j.layer)
 }
 

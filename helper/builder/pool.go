@@ -60,11 +60,11 @@ func (p *Pool) Create(ctx context.Context, spec helperproto.Spec) (*helperproto.
 
 // isCurrent reports whether the agent still runs, and a new jail would see the same host.
 func (p *Pool) isCurrent(s *warmSandbox) bool {
-	return !unixsock.Gone(s.Guest) && s.host == layout.StampHost(p.builder.options.Toolchains)
+	return !unixsock.Gone(s.Guest) && s.host == layout.StampHost(p.builder.options.Toolchains) && p.builder.etc.Refresh() == nil
 }
 
-// Refill builds a warm sandbox in the background. An image's name may move, and a layer
-// or a volume be dropped, so only plain jails on the host's programs are built ahead.
+// Refill builds a warm sandbox in the background. An image's name may move, and a layer,
+// a mount or a volume be dropped, so only plain jails on the host's programs are built ahead.
 func (p *Pool) Refill(spec helperproto.Spec) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -74,7 +74,7 @@ func (p *Pool) Refill(spec helperproto.Spec) {
 			alike++
 		}
 	}
-	if spec.Kind == helperproto.HostJail && spec.Layer == "" && !spec.Persistent() && !spec.Live && alike < p.size {
+	if spec.Kind == helperproto.HostJail && spec.Layer == "" && !spec.Persistent() && !spec.HasSources() && !spec.Live && alike < p.size {
 		p.building++
 		p.work.Add(1)
 		go p.build(spec)

@@ -96,6 +96,18 @@ func (c *Client) Read(ctx context.Context, caller syscall.Conn, path string) (io
 	return leased{socket, l.conn}, nil
 }
 
+// OpenMounts has the helper open sources with the rights of the caller on an accepted connection.
+func (c *Client) OpenMounts(ctx context.Context, caller syscall.Conn, sources []helperproto.Source) (*helperproto.Mounts, error) {
+	if caller == nil {
+		return nil, errors.New("the caller is not connected")
+	}
+	l, answer, _, err := c.open(ctx, helperproto.Request{Op: helperproto.OpMounts, Sources: sources}, caller)
+	if err != nil {
+		return nil, err
+	}
+	return &helperproto.Mounts{Opened: answer.Opened, Lost: func() bool { return unixsock.Gone(l.conn) }, Release: func() { l.conn.Close() }}, nil
+}
+
 // A leased socket ends its lease when it is closed.
 type leased struct {
 	io.ReadWriteCloser

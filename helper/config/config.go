@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/assets"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/rootonly"
@@ -57,7 +58,9 @@ type Config struct {
 	AssetsDir string `toml:"assets_dir"`
 	// WorkspaceRoots are the directories beneath which callers' files may be read.
 	WorkspaceRoots []string `toml:"workspace_roots"`
-	JobIDs         IDRange  `toml:"job_ids"`
+	// WritableRoots are those beneath which callers' directories may be mounted writable.
+	WritableRoots []string `toml:"writable_roots"`
+	JobIDs        IDRange  `toml:"job_ids"`
 	// ImageIDs stand for the owners of an image's files.
 	ImageIDs struct {
 		First int `toml:"first"`
@@ -91,7 +94,8 @@ func Default() Config {
 		Socket:         "/run/agent-runner-helper/helper.sock",
 		PublicSocket:   "/run/agent-runner/agent-runner.sock",
 		StateDir:       "/var/lib/agent-runner-helper",
-		WorkspaceRoots: []string{"/home", "/root", "/srv", "/tmp", "/var/tmp", "/opt", "/mnt", "/data", "/work", "/workspace", "/builds"},
+		WorkspaceRoots: []string{"/home", "/root", "/srv", "/tmp", "/var/tmp", "/opt", "/mnt", "/data", "/work", "/workspace", "/builds", "/nix", "/gnu"},
+		WritableRoots:  []string{},
 		JobIDs:         IDRange{0x7000_0000, 16_384},
 		Limits:         helperproto.Limits{MemoryMB: 1 << 20, CPUCount: 1024, MaxProcesses: 65_536, DiskMB: 1 << 20},
 		Profiles:       Profiles{},
@@ -129,7 +133,7 @@ func Load(path string) (*Config, error) {
 func (c *Config) Validate() error {
 	c.AssetsDir = cmp.Or(c.AssetsDir, filepath.Join(c.StateDir, "assets"))
 	paths := map[string][]string{
-		"socket": {c.Socket}, "public_socket": {c.PublicSocket}, "state_dir": {c.StateDir}, "workspace_roots": c.WorkspaceRoots,
+		"socket": {c.Socket}, "public_socket": {c.PublicSocket}, "state_dir": {c.StateDir}, "workspace_roots": c.WorkspaceRoots, "writable_roots": c.WritableRoots,
 	}
 	if filepath.IsAbs(c.StateDir) {
 		paths["assets_dir"] = []string{c.AssetsDir}
@@ -166,6 +170,19 @@ func (c *Config) imageIDs() IDRange { return IDRange{c.ImageIDs.First, jail.Imag
 func (c *Config) checkJobIDs(ids IDRange) error {
 	if !ids.valid() || ids.overlaps(c.imageIDs()) {
 		return errors.New("job_ids must have a first and a count, and lie between 1000 and 2147483647, apart from image_ids")
+	}
+	return nil
+}
+
+// MayMount refuses a caller's file or directory, by the path at which it really lies.
+func (c *Config) MayMount(actual string, writable bool) error {
+	switch {
+	case fstree.Within(actual, c.StateDir) || fstree.Within(c.StateDir, actual):
+		return errors.New("it overlaps the helper's state_dir")
+	case writable && !fstree.Within(actual, c.WritableRoots...):
+		return errors.New("it is outside the helper's writable_roots")
+	case !writable && !fstree.Within(actual, c.WorkspaceRoots...):
+		return errors.New("it is outside the helper's workspace_roots")
 	}
 	return nil
 }

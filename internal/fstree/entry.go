@@ -93,6 +93,14 @@ func (e *Entry) Exec() bool { return e.Kind == File && e.Mode&0o100 != 0 }
 // HasContent reports whether the entry is the first or only name of a file.
 func (e *Entry) HasContent() bool { return e.Kind == File && e.Link == "" }
 
+// GitName returns the entry's path as Source.GitStatus takes it.
+func (e *Entry) GitName() string {
+	if e.Kind == Dir {
+		return e.Path + "/"
+	}
+	return e.Path
+}
+
 // Find returns the index at which path is, or would be, in a tree.
 func Find(entries []Entry, path string) (index int, found bool) {
 	return slices.BinarySearchFunc(entries, path, func(e Entry, path string) int { return Compare(e.Path, path) })

@@ -2,6 +2,7 @@ package fstree
 
 import (
 	"errors"
+	"io/fs"
 	"slices"
 	"strings"
 
@@ -26,7 +27,8 @@ type Filter struct {
 	Verbatim bool
 }
 
-// List walks the root through a filter, in parallel. It fails if it cannot read something that might be selected.
+// List walks the root through a filter, in parallel. It fails if it cannot read something that might be selected,
+// unless that is part of a Project and git ignores it.
 func (r *Root) List(filter Filter) (Listing, error) {
 	return listing(r.find(filter))
 }
@@ -44,7 +46,16 @@ func (r *Root) find(filter Filter) (*walkResult, error) {
 		}
 		r.git = gitView{}
 	}
-	return r.walk(Visitor{Visit: func(n *Node) (Verdict, error) { return filter.visit(r, n), nil }, Parallel: true})
+	v := Visitor{Visit: func(n *Node) (Verdict, error) { return filter.visit(r, n), nil }, Parallel: true}
+	if filter.Project { // Such as a database's directory, which a container has made as another user.
+		v.Unreadable = func(path string, cause error) error {
+			if errors.Is(cause, fs.ErrPermission) && (r.ignores(path+"/") || r.ignores(path+"/any")) {
+				return nil
+			}
+			return cause
+		}
+	}
+	return r.walk(v)
 }
 
 // Selects reports whether the globs let a file in.
@@ -65,6 +76,9 @@ func (f *Filter) visit(r *Root, n *Node) Verdict {
 	}
 	// A build's hard links only save space. As separate files they can be stored in a layer.
 	n.Shared = n.Shared && !n.InDerived
+	if f.Project && n.Kind == File && n.Mode&0o004 == 0 && errors.Is(sys.Faccessat(r.fd, n.Path, unix.R_OK, unix.AT_EACCESS), unix.EACCES) && r.ignores(n.Path) {
+		return Exclude
+	}
 	// The copy belongs to the job, which can read all that the caller could.
 	switch n.Kind {
 	case File:

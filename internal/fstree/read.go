@@ -38,6 +38,16 @@ func (r *Root) Open(path string) (io.ReadCloser, error) {
 	return f, nil
 }
 
+// ReadFile returns all that Open does.
+func (r *Root) ReadFile(path string) ([]byte, error) {
+	content, err := r.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer content.Close()
+	return io.ReadAll(content)
+}
+
 func (r *Root) open(path string) (*file, error) {
 	// O_NONBLOCK and O_NOCTTY: a pipe or terminal may have taken the file's place.
 	fd, err := r.OpenAt(path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY, 0)

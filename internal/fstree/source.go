@@ -164,6 +164,12 @@ func (r *Root) GitStatus(paths []string) ([]gitrepo.Status, error) {
 	return statuses, nil
 }
 
+// ignores reports whether git ignores a path, which ends in a slash if it is a directory.
+func (r *Root) ignores(path string) bool {
+	statuses, err := r.GitStatus([]string{path})
+	return err == nil && statuses[0].Ignored
+}
+
 // tracksBeneath reports whether git's index has a path in dir.
 func (r *Root) tracksBeneath(dir string) bool {
 	statuses, err := r.GitStatus([]string{dir + "/"})

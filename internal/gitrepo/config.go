@@ -19,6 +19,25 @@ type Setting struct {
 	Start, End int
 }
 
+// Name returns the setting's name as `git config --list` prints it.
+func (s Setting) Name() string {
+	if s.Subsection == "" {
+		return s.Section + "." + s.Key
+	}
+	return s.Section + "." + s.Subsection + "." + s.Key
+}
+
+// String returns the setting as the text of a configuration file, with its section's header.
+func (s Setting) String() string {
+	header := s.Section
+	if s.Subsection != "" {
+		header += ` "` + s.Subsection + `"`
+	}
+	return "[" + header + "]\n" + s.Key + ` = "` + escapes.Replace(s.Value) + "\"\n"
+}
+
+var escapes = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
+
 // Settings yields the variables of a git configuration file in order. It skips the lines that git would refuse.
 func Settings(config string) iter.Seq[Setting] {
 	return func(yield func(Setting) bool) {

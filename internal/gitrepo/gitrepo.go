@@ -6,7 +6,6 @@ package gitrepo
 
 import (
 	"fmt"
-	"os"
 	"path"
 	"path/filepath"
 	"strings"
@@ -42,16 +41,6 @@ type Tree struct {
 	user  User
 	dirs  map[string]*directory
 }
-
-// A User says where to find the git settings that apply to all repositories. The zero value has no such settings.
-type User struct {
-	Home string
-	// ConfigHome is $XDG_CONFIG_HOME, if that is set.
-	ConfigHome string
-}
-
-// CurrentUser returns the User that the environment names.
-func CurrentUser() User { return User{os.Getenv("HOME"), os.Getenv("XDG_CONFIG_HOME")} }
 
 // Open returns the Tree of a directory that its own user has written. Like git, the Tree
 // looks above the directory for a repository, and follows a .git file to wherever it leads.

@@ -343,3 +343,23 @@ func FuzzText(f *testing.F) {
 		}
 	})
 }
+
+func TestASettingIsReadBackByGit(t *testing.T) {
+	p := newPlace(t)
+	p.sh(`git init -q; git remote add origin https://work.example/team/r; printf '[user]\nemail = work\n' >~/work
+		git config --global 'includeIf.hasconfig:remote.*.url:https://work.example/**.path' work
+		git config --global 'filter.a "b\\c.clean' "$(printf ' x "y" \\ # ;\n\tz')"`)
+	own, err := p.open().Preferences()
+	if err != nil {
+		t.Fatal(err)
+	}
+	var flat strings.Builder
+	for _, s := range own.Settings {
+		flat.WriteString(s.String())
+	}
+	p.write("flat", flat.String())
+	const ask = ` --get-regexp '^(user|filter\.a)'`
+	if got, want := p.sh("git config -f flat"+ask), p.sh("git config"+ask); got != want || !strings.Contains(got, "user.email work") {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}

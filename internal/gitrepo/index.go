@@ -244,6 +244,33 @@ func (x *Index) SkipWorktree(absent func(path string) bool) (changed bool) {
 	return changed
 }
 
+// Merge makes in the index the changes that turn base into other. It reports whether there are any.
+func (x *Index) Merge(base, other *Index) (changed bool) {
+	was, is := base.stagedByName(), other.stagedByName()
+	differs := func(e entry) bool { return was[e.name] != is[e.name] }
+	if !slices.ContainsFunc(base.entries, differs) && !slices.ContainsFunc(other.entries, differs) {
+		return false
+	}
+	taken := slices.DeleteFunc(slices.Clone(other.entries), func(e entry) bool { return !differs(e) })
+	x.entries = append(slices.DeleteFunc(x.entries, differs), taken...)
+	slices.SortStableFunc(x.entries, func(a, b entry) int { return strings.Compare(a.name, b.name) })
+	x.extensions = "" // The cached trees are those of the old entries.
+	if slices.ContainsFunc(x.entries, func(e entry) bool { return strings.HasSuffix(e.name, "/") }) {
+		x.extensions = "sdir\x00\x00\x00\x00"
+	}
+	return true
+}
+
+// stagedByName returns all that the index says of each path but the stat data, which git refreshes by itself.
+func (x *Index) stagedByName() map[string]string {
+	const modeAt = 24
+	staged := make(map[string]string, len(x.entries))
+	for _, e := range x.entries {
+		staged[e.name] += e.head[modeAt:modeAt+4] + e.head[statSize:] + string([]byte{byte(e.flags &^ flagExtended >> 12), byte(e.extended >> 8)})
+	}
+	return staged
+}
+
 // Encode returns the index as one file of version 3. It leaves out the caches that git builds again.
 func (x *Index) Encode() []byte {
 	out := binary.BigEndian.AppendUint32([]byte(indexMagic), 3)

@@ -1,24 +1,18 @@
 package gitrepo
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path"
-	"slices"
 	"strings"
 	"sync"
 
-	"github.com/bmatcuk/doublestar/v4"
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
-
-// maxIncludes bounds the configuration files that one repository's settings come from.
-const maxIncludes = 32
 
 // A repository is a work tree and git's data for it.
 type repository struct {
@@ -48,7 +42,7 @@ func (t *Tree) repositoryAt(dir string) *repository {
 		if !found {
 			return nil
 		}
-		gitDir = resolve(dir, target)
+		gitDir = Resolve(dir, target)
 	}
 	head, found := t.files.stat(gitDir + "/HEAD")
 	if !found {
@@ -68,7 +62,9 @@ func (t *Tree) trusts(owner uint32) bool {
 	return int(owner) == os.Geteuid() || found && owner == top.Uid
 }
 
-func resolve(dir, target string) string {
+// Resolve returns the clean path that a name in one of git's files stands for, if a relative one starts at dir.
+func Resolve(dir, target string) string {
+	target = strings.TrimRight(target, "\r\n")
 	if path.IsAbs(target) {
 		return path.Clean(target)
 	}
@@ -92,79 +88,31 @@ func (t *Tree) readIndex(gitDir string) (*Index, error) {
 }
 
 func (t *Tree) readSettings(workTree, gitDir string) (settings, error) {
-	common := resolve(gitDir, t.files.line(gitDir+"/commondir"))
-	var configs []string
-	var excludes string
-	if t.user.Home != "" {
-		own := path.Join(cmp.Or(t.user.ConfigHome, t.user.Home+"/.config"), "git")
-		configs, excludes = []string{"/etc/gitconfig", own + "/config", t.user.Home + "/.gitconfig"}, own+"/ignore"
+	common := t.commonDir(gitDir)
+	all, err := t.readConfigs(append(t.user.configs(), common+"/config", gitDir+"/config.worktree"), gitDir)
+	if err != nil {
+		return settings{}, err
 	}
-	core := map[string]string{}
-	for _, file := range append(configs, common+"/config", gitDir+"/config.worktree") {
-		if err := t.readCore(file, gitDir, core, new(int)); err != nil {
-			return settings{}, err
-		}
-	}
-	if named, found := core["excludesfile"]; found {
-		excludes = resolve(workTree, t.expandHome(named))
-	}
-	global, err := t.files.rules(excludes, 0)
+	global, err := t.files.rules(t.namedFile(all, "excludesfile", "ignore", workTree), 0)
 	if err != nil {
 		return settings{}, err
 	}
 	local, err := t.files.rules(common+"/info/exclude", 0)
-	ignoreCase := slices.Contains([]string{"true", "yes", "on", "1"}, strings.ToLower(core["ignorecase"]))
-	return settings{append(global, local...), ignoreCase}, err
+	ignoreCase, _ := coreValue(all, "ignorecase")
+	return settings{append(global, local...), isTrue(ignoreCase)}, err
 }
 
-// readCore adds to core the [core] settings of a configuration file, and of the files that it includes for gitDir.
-func (t *Tree) readCore(file, gitDir string, core map[string]string, includes *int) error {
-	content, err := t.files.read(file, 0, maxText)
-	if err != nil {
-		return err
-	}
-	for setting := range Settings(content) {
-		switch {
-		case setting.Section == "core":
-			core[setting.Key] = setting.Value
-		case setting.Key != "path" || *includes >= maxIncludes:
-		case setting.Section == "include", setting.Section == "includeif" && t.conditionMet(setting.Subsection, file, gitDir):
-			*includes++
-			if err := t.readCore(resolve(path.Dir(file), t.expandHome(setting.Value)), gitDir, core, includes); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
+func (t *Tree) commonDir(gitDir string) string {
+	return Resolve(gitDir, t.files.line(gitDir+"/commondir"))
 }
 
-// conditionMet reports whether the condition of an includeIf in file is met. A condition on remotes never is.
-func (t *Tree) conditionMet(condition, file, gitDir string) bool {
-	kind, pattern, _ := strings.Cut(condition, ":")
-	if strings.HasSuffix(pattern, "/") {
-		pattern += "**"
+// Repository returns the top of the work tree that the Tree's directory lies in, and the git directory that has its
+// objects. Both are empty if there is none.
+func (t *Tree) Repository() (workTree, commonDir string) {
+	if repo := t.directory(t.top).repo; repo != nil {
+		return repo.workTree, t.commonDir(repo.gitDir)
 	}
-	if kind == "onbranch" {
-		branch, found := strings.CutPrefix(t.files.line(gitDir+"/HEAD"), "ref: refs/heads/")
-		return found && doublestar.MatchUnvalidated(translate(pattern), branch)
-	}
-	switch pattern = t.expandHome(pattern); {
-	case strings.HasPrefix(pattern, "./"):
-		pattern = path.Dir(file) + pattern[1:]
-	case !path.IsAbs(pattern):
-		pattern = "/**/" + pattern
-	}
-	if kind == "gitdir/i" {
-		kind, pattern, gitDir = "gitdir", strings.ToLower(pattern), strings.ToLower(gitDir)
-	}
-	return kind == "gitdir" && doublestar.MatchUnvalidated(translate(pattern), gitDir)
-}
-
-func (t *Tree) expandHome(file string) string {
-	if rest, found := strings.CutPrefix(file, "~/"); found {
-		return t.user.Home + "/" + rest
-	}
-	return file
+	return "", ""
 }
 
 // Bounds on what a Tree reads.

@@ -213,3 +213,9 @@ func AwaitHangUp(fd int) error {
 	_, err := RetryValue(func() (int, error) { return unix.Poll([]unix.PollFd{{Fd: int32(fd)}}, -1) })
 	return err
 }
+
+// AwaitEvent waits for one of the events of poll(2) on a descriptor, for that many milliseconds at most. -1 sets no limit.
+func AwaitEvent(fd int, events int16, milliseconds int) {
+	poll := []unix.PollFd{{Fd: int32(fd), Events: events}}
+	_, _ = RetryValue(func() (int, error) { return unix.Poll(poll, milliseconds) }) // A bad descriptor is an event too.
+}

@@ -4,6 +4,7 @@ package sys
 import (
 	"errors"
 	"io/fs"
+	"runtime"
 	"strconv"
 	"syscall"
 
@@ -82,4 +83,19 @@ func WithoutPath(err error) error {
 		return pathErr.Err
 	}
 	return err
+}
+
+// OnOwnThread calls do on a thread that ends when do returns, so do may change that thread for good.
+func OnOwnThread(do func() error) error {
+	done := make(chan error, 1)
+	go func() {
+		runtime.LockOSThread()
+		if unix.Gettid() == unix.Getpid() { // the main thread cannot end, and /proc/self is its view
+			defer runtime.UnlockOSThread()
+			done <- OnOwnThread(do)
+			return
+		}
+		done <- do()
+	}()
+	return <-done
 }

@@ -6,7 +6,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -22,15 +21,19 @@ const Staging = "/proc"
 // namespace, which must be private. Until then the new root is the working
 // directory: relative paths lie in it, and absolute paths on the host.
 func Build(table []Step) error {
-	if err := table[0].apply(Staging); err != nil {
-		return err
-	}
-	if err := unix.Chdir(Staging); err != nil {
-		return fmt.Errorf("enter the new root: %w", err)
-	}
-	for _, step := range table[1:] {
-		if err := step.apply(relative(step.Path)); err != nil {
+	for _, step := range table {
+		target := relative(step.Path)
+		if step.Path == "/" {
+			target = Staging
+		}
+		if err := step.apply(target); err != nil {
 			return err
+		}
+		if target != Staging {
+			continue
+		}
+		if err := unix.Chdir(Staging); err != nil {
+			return fmt.Errorf("enter the new root: %w", err)
 		}
 	}
 	// Pivoting onto "." stacks the old root on the new, so that it needs no directory.
@@ -53,10 +56,12 @@ func (s *Step) apply(target string) error {
 		return writeFile(target, s.Text)
 	case Symlink:
 		return os.Symlink(s.Text, target)
-	case Device:
-		return mirror(s.Path, device)
-	case MirrorHost:
-		return mirrorHost(s.Attr)
+	case CopyHost:
+		if text, err := os.ReadFile(s.Path); err == nil {
+			return writeFile(target, string(text))
+		}
+	case Mirror:
+		return mirror(s.Path, s.Attr)
 	case Toolchain:
 		if info, err := os.Lstat(target); err == nil && info.Mode()&fs.ModeSymlink != 0 {
 			return nil // a link in a directory that the jail has, such as /usr/lib/jvm/default-java
@@ -79,11 +84,17 @@ func (s *Step) apply(target string) error {
 		}
 		return err
 	case Mask:
-		if err := (Bind{Path: os.DevNull}).attach(target, device); !errors.Is(err, fs.ErrNotExist) {
+		if err := (Bind{Path: relative(s.Text)}).attach(target, 0); !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 	case Detach:
 		return unix.Unmount(target, unix.MNT_DETACH)
+	case Graft:
+		return GraftOnto(target, func(string) bool { return true })
+	case Hold:
+		fd, err := sys.Open(target, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+		*s.Into = fd
+		return err
 	case MakeReadOnly:
 		return mount.MakeReadOnly(target)
 	}
@@ -103,19 +114,6 @@ func writeFile(path, text string) error {
 	return nil
 }
 
-func mirrorHost(attr uint64) error {
-	paths, err := HostFiles()
-	if err != nil {
-		return err
-	}
-	for _, path := range slices.DeleteFunc(paths, inPrivateDir) {
-		if err := mirror(path, attr); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // mirror makes a path of the host appear at the same place, if it is there to see.
 func mirror(path string, attr uint64) error {
 	info, err := os.Lstat(path)
@@ -129,19 +127,14 @@ func mirror(path string, attr uint64) error {
 	if err := os.MkdirAll(filepath.Dir(inside), 0o755); err != nil {
 		return err
 	}
-	switch {
-	case info.Mode()&fs.ModeSymlink != 0:
+	if info.Mode()&fs.ModeSymlink != 0 {
 		target, err := os.Readlink(path)
 		if err != nil {
 			return err
 		}
 		return os.Symlink(target, inside)
-	case info.IsDir():
-		err = os.Mkdir(inside, 0o755)
-	default:
-		err = unix.Mknod(inside, unix.S_IFREG|0o644, 0)
 	}
-	if err != nil {
+	if err := MakeMountPoint(inside, info.IsDir()); err != nil {
 		return err
 	}
 	return Bind{Path: path}.attach(inside, attr)
@@ -166,7 +159,7 @@ func (b Bind) attach(target string, attr uint64) (err error) {
 		err = unix.MountSetattr(b.FD, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: attr})
 	}
 	if err == nil {
-		err = unix.MoveMount(b.FD, "", point, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+		err = mount.MoveOnto(b.FD, point)
 	}
 	if err != nil {
 		return &fs.PathError{Op: "mount", Path: target, Err: err}

@@ -17,26 +17,41 @@ const (
 	ScratchWorkspace = "/workspace"
 	ScratchHome      = "/home"
 	ScratchTmp       = "/tmp"
+	// ScratchPrivate is there only if the Plan HasPrivate. It holds the job's writes to Sources, and what covers parts of them.
+	ScratchPrivate = "/private"
 )
 
 // A Plan is what the launcher tells the guest agent about its jail. See jail.Config for the fields that both have.
 type Plan struct {
-	Reduced, Relayed, ReadOnly bool
+	Reduced, Relayed, Unfinished bool
 	// Built is set if the launcher has completed the jail, and put the agent under its filter.
 	Built bool
 	// Image has a detached mount of the root, or an FD of zero.
 	Image struct {
 		FD  int
 		Env []string
+		// HasSys says that the image has a directory /sys.
+		HasSys bool
 	}
+	// Etc is the /etc of a jail on the host's programs.
+	Etc     Bind
 	Scratch Bind
-	// Workspace, Home and Tmp, unless zero, take the place of their directories in Scratch. With Tmp, there is no Scratch.
+	// Workspace, Home and Tmp, unless zero, take the place of their directories in Scratch, which a jail with all three may lack.
 	Workspace, Home, Tmp Bind
 	// Overlay has read-only descriptors of the two parts of a workspace on a layer, or zeros.
 	Overlay    struct{ Upper, Lower int }
 	Toolchains []Bind
-	ShmBytes   int64
-	CgroupFDs  []int
+	Sources    []Source
+	// PrivateFD is a descriptor of ScratchPrivate, or zero. Build sets it.
+	PrivateFD int
+	// Readable are further paths of the host that a job may read under reduced isolation.
+	Readable []string
+	// Online, unless zero, is the file that lists the job's CPUs. The agent writes it through OnlineFD.
+	Online      Bind
+	OnlineFD    int
+	ShmBytes    int64
+	CgroupFDs   []int
+	CgroupBinds []CgroupBind
 	// Events has the files that count the fields of sys.CgroupEvents. An FD of zero stands for none.
 	Events [sys.CgroupEventCount]struct {
 		FD  int
@@ -46,10 +61,13 @@ type Plan struct {
 
 // Fields encodes or decodes the plan.
 func (p *Plan) Fields(c *wire.Codec) {
-	c.Bools(&p.Reduced, &p.Relayed, &p.ReadOnly, &p.Built)
-	wire.Numbers(c, &p.Image.FD, &p.Overlay.Upper, &p.Overlay.Lower)
+	c.Bools(&p.Reduced, &p.Relayed, &p.Unfinished, &p.Built, &p.Image.HasSys)
+	wire.Numbers(c, &p.Image.FD, &p.Overlay.Upper, &p.Overlay.Lower, &p.OnlineFD)
 	wire.Numbers(c, &p.ShmBytes)
 	wire.Texts(c, &p.Image.Env)
+	wire.Texts(c, &p.Readable)
+	p.Etc.fields(c)
+	p.Online.fields(c)
 	p.Scratch.fields(c)
 	p.Workspace.fields(c)
 	p.Home.fields(c)
@@ -60,6 +78,23 @@ func (p *Plan) Fields(c *wire.Codec) {
 	}
 	wire.List(c, &p.Toolchains, func(b *Bind) { b.fields(c) })
 	wire.List(c, &p.CgroupFDs, func(fd *int) { wire.Numbers(c, fd) })
+	wire.List(c, &p.Sources, func(s *Source) {
+		s.fields(c)
+		c.Bools(&s.Writable)
+	})
+	wire.List(c, &p.CgroupBinds, func(b *CgroupBind) {
+		b.fields(c)
+		wire.Text(c, &b.Name)
+	})
+}
+
+// HasPrivate reports whether the jail needs ScratchPrivate.
+func (p *Plan) HasPrivate() bool { return len(p.Sources) > 0 && !p.Reduced }
+
+// A Source is something of the caller's that the guest agent will be told where to mount.
+type Source struct {
+	Bind
+	Writable bool
 }
 
 // A Bind is a file or directory of the host that appears in the jail.

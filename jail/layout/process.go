@@ -37,9 +37,9 @@ func BringUpLoopback(s *spawn.Script, socket uintptr) {
 }
 
 // AgentCapabilities are good in the jail's user namespace only. They let the agent
-// read what the job made unreadable, and route and answer the job's connections.
+// read what the job made unreadable, route and answer the job's connections, and give each process a cgroup namespace.
 // Having any also stops the job from changing the agent's priority or affinity.
-var AgentCapabilities = []uintptr{unix.CAP_DAC_READ_SEARCH, unix.CAP_NET_ADMIN, unix.CAP_NET_RAW}
+var AgentCapabilities = []uintptr{unix.CAP_DAC_READ_SEARCH, unix.CAP_NET_ADMIN, unix.CAP_NET_RAW, unix.CAP_SYS_ADMIN}
 
 // A Capset is the second argument of capset(2). The zero value has no capabilities.
 type Capset [2]unix.CapUserData

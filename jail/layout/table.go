@@ -27,8 +27,8 @@ const (
 const (
 	Writable = unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV
 	ReadOnly = Writable | unix.MOUNT_ATTR_RDONLY
-	// device is read-only too: that stops chmod, and not writes to the device.
-	device = unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NOEXEC | unix.MOUNT_ATTR_RDONLY
+	// Device is read-only too: that stops chmod, and not writes to the device.
+	Device = unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NOEXEC | unix.MOUNT_ATTR_RDONLY
 )
 
 // An Op is what a Step does at its Path.
@@ -38,15 +38,17 @@ type Op uint8
 const (
 	Mkdir        Op = iota // an empty directory
 	Write                  // a file that holds Text
+	CopyHost               // a file that holds what the host's at Path does, if it has one
 	Symlink                // a link to Text
-	Device                 // the host's device at Path, if it has one
-	MirrorHost             // each of HostFiles, with Attr
+	Mirror                 // what the host has at Path, if anything, with Attr
 	Toolchain              // the directory Source, with Attr
 	Attach                 // Source, with Attr
 	Alias                  // the jail's own directory Text, with the attributes that it has
 	MountNew               // a new file system of type FSType, with Flags and the options Text
-	Mask                   // /dev/null, if there is a file at Path
+	Mask                   // the jail's own file Text, if there is a file at Path
 	Detach                 // undoes an Attach
+	Graft                  // room for new names in the directory at Path: see GraftOnto
+	Hold                   // a descriptor of the directory at Path, in Into
 	MakeReadOnly           // for the mount at Path, and none beneath it
 )
 
@@ -60,6 +62,7 @@ type Step struct {
 	Attr   uint64
 	FSType string
 	Flags  uintptr
+	Into   *int
 	// PerJail marks a mount that no two jails may share. A jail.Base holds the other steps.
 	PerJail bool
 	// InImage marks a file that an image gets when it is imported.
@@ -67,30 +70,46 @@ type Step struct {
 }
 
 // Table returns the steps that build the jail's file system, in order. The first mounts the root.
+// The root of an Unfinished jail takes new names, until the guest agent makes it read-only.
 func (p *Plan) Table() []Step {
 	if p.Image.FD != 0 {
-		return slices.Concat(
-			[]Step{{Op: Attach, Path: "/", Source: Bind{FD: p.Image.FD}, Attr: ReadOnly}, tmpfs("/dev")},
-			dev, p.jobDirs(), p.kernelMounts(),
-			[]Step{{Op: MakeReadOnly, Path: "/dev"}},
-		)
+		return p.onImage()
 	}
-	return slices.Concat(
-		[]Step{tmpfs("/")}, Skeleton, []Step{{Op: MirrorHost, Attr: ReadOnly}},
-		dev, p.jobDirs(), p.toolchains(), p.kernelMounts(),
-		[]Step{{Op: MakeReadOnly, Path: "/"}},
-	)
+	steps := slices.Concat([]Step{tmpfs("/")}, slices.DeleteFunc(slices.Clone(Skeleton), inEtc), []Step{{Op: Attach, Path: "/etc", Source: p.Etc, Attr: ReadOnly}})
+	for _, dir := range SystemDirs {
+		steps = append(steps, Step{Op: Mirror, Path: dir, Attr: ReadOnly})
+	}
+	steps = slices.Concat(steps, dev, p.jobDirs(), p.toolchains(), p.kernelMounts(), p.sysfs())
+	if p.Unfinished {
+		return steps
+	}
+	return append(steps, Step{Op: MakeReadOnly, Path: "/"})
 }
+
+func (p *Plan) onImage() []Step {
+	steps := []Step{{Op: Attach, Path: "/", Source: Bind{FD: p.Image.FD}, Attr: ReadOnly}}
+	if p.Unfinished {
+		steps = append(steps, Step{Op: Graft, Path: "/"})
+	}
+	steps = slices.Concat(steps, []Step{tmpfs("/dev")}, dev, p.jobDirs(), p.kernelMounts(), []Step{{Op: MakeReadOnly, Path: "/dev"}})
+	if !p.Image.HasSys {
+		return steps
+	}
+	return slices.Concat(steps, []Step{tmpfs("/sys")}, p.sysfs(), []Step{{Op: MakeReadOnly, Path: "/sys"}})
+}
+
+func inEtc(s Step) bool { return strings.HasPrefix(s.Path, "/etc/") }
 
 func tmpfs(path string) Step {
 	return Step{Op: MountNew, Path: path, FSType: "tmpfs", Flags: unix.MS_NODEV, Text: "mode=755,size=1m"}
 }
 
-// Skeleton is what a root on the host's programs has of its own.
+// Skeleton is what a root on the host's programs has of its own. Package etc writes the part that is in /etc.
 var Skeleton = []Step{
 	{Op: Mkdir, Path: "/etc"},
 	{Op: Mkdir, Path: "/var"},
 	{Op: Mkdir, Path: "/home"},
+	{Op: Mkdir, Path: "/sys"},
 	{Op: Mkdir, Path: "/dev", InImage: true},
 	{Op: Mkdir, Path: "/proc", InImage: true},
 	{Op: Mkdir, Path: "/run", InImage: true},
@@ -118,12 +137,12 @@ var dev = []Step{
 	{Op: Symlink, Path: "/dev/stdout", Text: "/proc/self/fd/1"},
 	{Op: Symlink, Path: "/dev/stderr", Text: "/proc/self/fd/2"},
 	{Op: Symlink, Path: "/dev/ptmx", Text: "pts/ptmx"},
-	{Op: Device, Path: "/dev/null"},
-	{Op: Device, Path: "/dev/zero"},
-	{Op: Device, Path: "/dev/full"},
-	{Op: Device, Path: "/dev/random"},
-	{Op: Device, Path: "/dev/urandom"},
-	{Op: Device, Path: "/dev/tty"},
+	{Op: Mirror, Path: "/dev/null", Attr: Device},
+	{Op: Mirror, Path: "/dev/zero", Attr: Device},
+	{Op: Mirror, Path: "/dev/full", Attr: Device},
+	{Op: Mirror, Path: "/dev/random", Attr: Device},
+	{Op: Mirror, Path: "/dev/urandom", Attr: Device},
+	{Op: Mirror, Path: "/dev/tty", Attr: Device},
 }
 
 // jobDirs mounts what the job may write. The scratch directory is attached only
@@ -137,8 +156,12 @@ func (p *Plan) jobDirs() []Step {
 		return Step{Op: Alias, Path: path, Text: interim + inScratch, PerJail: true}
 	}
 	dirs := []Step{dir(WorkspacePath, ScratchWorkspace, p.Workspace), dir(HomePath, ScratchHome, p.Home), dir(TmpPath, ScratchTmp, p.Tmp)}
-	if p.Tmp != (Bind{}) {
+	if p.Scratch == (Bind{}) {
 		return dirs
+	}
+	if p.HasPrivate() { // The agent needs that directory mounted, and the terminals' file system will hide it.
+		const hiddenBy = "/dev/pts"
+		dirs = append(dirs, Step{Op: Alias, Path: hiddenBy, Text: interim + ScratchPrivate, PerJail: true}, Step{Op: Hold, Path: hiddenBy, Into: &p.PrivateFD})
 	}
 	return slices.Concat(
 		[]Step{{Op: Attach, Path: interim, Source: p.Scratch, Attr: Writable, PerJail: true}},
@@ -162,7 +185,7 @@ func (p *Plan) kernelMounts() []Step {
 		{Op: MountNew, Path: "/dev/pts", PerJail: true, FSType: "devpts", Flags: unix.MS_NOEXEC, Text: "newinstance,ptmxmode=666,mode=620,max=256"},
 		{Op: MountNew, Path: "/dev/shm", PerJail: true, FSType: "tmpfs", Flags: unix.MS_NODEV, Text: "mode=1777,size=" + strconv.FormatInt(p.ShmBytes, 10)},
 		// These describe the host whatever the namespace, and any user can read them.
-		{Op: Mask, Path: "/proc/keys", PerJail: true},
-		{Op: Mask, Path: "/proc/cmdline", PerJail: true},
+		{Op: Mask, Path: "/proc/keys", Text: "/dev/null", PerJail: true},
+		{Op: Mask, Path: "/proc/cmdline", Text: "/dev/null", PerJail: true},
 	}
 }

@@ -11,10 +11,22 @@ import (
 	"github.com/agent-runner/agent-runner/jail/layout"
 )
 
+// A Variant is one of the filters.
+type Variant int
+
+// The variants.
+const (
+	Full Variant = iota
+	// Guarding lets the agent go on binding files. The kernel refuses that to the job, which has no capability.
+	Guarding
+	// Reduced is the stricter filter of a jail without namespaces.
+	Reduced
+)
+
 // filter returns the seccomp program. It is an allowlist: a call that it does
 // not know, such as one from a newer kernel, fails with ENOSYS, which is what
 // makes a program fall back on an older one.
-func filter(reduced bool) verdict {
+func filter(variant Variant) verdict {
 	var (
 		allow   = ret(unix.SECCOMP_RET_ALLOW)
 		deny    = ret(unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM))
@@ -35,7 +47,10 @@ func filter(reduced bool) verdict {
 
 	// A user namespace would hand out capabilities, and with them most of the
 	// kernel's attack surface. clone3 is unknown, since its flags cannot be read.
-	set(load(low(0), branch(unix.BPF_JSET, layout.Namespaces, deny, allow)), unix.SYS_CLONE, unix.SYS_UNSHARE)
+	noNamespace := branch(unix.BPF_JSET, layout.Namespaces, deny, allow)
+	set(load(low(0), noNamespace), unix.SYS_CLONE)
+	// The agent's child needs a capability for this one, and has given that up before it becomes the job.
+	set(load(low(0), oneOf([]uint32{unix.CLONE_NEWCGROUP}, allow, noNamespace)), unix.SYS_UNSHARE)
 	// The agent has the job's uid, so the job could set the agent's limits.
 	// Setting the limit on core dumps seems to work: see Install.
 	pretend := ret(unix.SECCOMP_RET_ERRNO)
@@ -56,7 +71,10 @@ func filter(reduced bool) verdict {
 		oneOf([]uint32{unix.AF_INET, unix.AF_INET6}, inet,
 			oneOf([]uint32{unix.AF_NETLINK}, netlink, noFamily)))), unix.SYS_SOCKET, unix.SYS_SOCKETPAIR)
 
-	if reduced {
+	if variant == Guarding {
+		set(allow, unix.SYS_OPEN_TREE, unix.SYS_MOVE_MOUNT, unix.SYS_MOUNT_SETATTR)
+	}
+	if variant == Reduced {
 		// Without namespaces, any socket but a connected pair could reach the
 		// host's, and IPC objects, priorities and affinities are the host's too.
 		set(deny, unix.SYS_SOCKET)
@@ -85,11 +103,10 @@ func filter(reduced bool) verdict {
 }
 
 // fullFilter is compiled once, since the helper installs it for each job.
-var fullFilter = sync.OnceValue(func() verdict { return filter(false) })
+var fullFilter = sync.OnceValue(func() verdict { return filter(Full) })
 
-// Install adds the calls that disable core dumps, set no_new_privs, and put every thread
-// under the filter of a full jail, or the stricter one of a jail without namespaces.
-func Install(s *spawn.Script, reduced bool) {
+// Install adds the calls that disable core dumps, set no_new_privs, and put every thread under a filter.
+func Install(s *spawn.Script, variant Variant) {
 	// A limit of 0 stops core files, but only exactly 1 also stops a dump from being
 	// piped to a program of the host. So a job must not lower it, as `ulimit -c 0` would.
 	var ours unix.Rlimit
@@ -97,10 +114,10 @@ func Install(s *spawn.Script, reduced bool) {
 	s.Call("disable core dumps", unix.SYS_PRLIMIT64, 0, unix.RLIMIT_CORE, spawn.Ref(s, &unix.Rlimit{Cur: min(ours.Max, 1), Max: min(ours.Max, 1)}), 0)
 	s.Call("set no_new_privs", unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1) // The flag spreads to the other threads with the filter.
 	var code verdict
-	if reduced {
-		code = filter(true)
-	} else {
+	if variant == Full {
 		code = fullFilter()
+	} else {
+		code = filter(variant)
 	}
 	const flags = unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH
 	s.Call("install the seccomp filter", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, spawn.Ref(s, &unix.SockFprog{Len: uint16(len(code)), Filter: &code[0]}))

@@ -15,10 +15,10 @@ func fails(errno unix.Errno) uint32 { return unix.SECCOMP_RET_ERRNO | uint32(err
 
 // interpreter runs the filter in an independent BPF machine, so that nothing it
 // refuses is ever asked of a kernel.
-func interpreter(t *testing.T, reduced bool) func(arch, call uint32, args ...uint64) uint32 {
+func interpreter(t *testing.T, variant Variant) func(arch, call uint32, args ...uint64) uint32 {
 	t.Helper()
 	var program []bpf.Instruction
-	for _, i := range filter(reduced) {
+	for _, i := range filter(variant) {
 		program = append(program, bpf.RawInstruction{Op: i.Code, Jt: i.Jt, Jf: i.Jf, K: i.K}.Disassemble())
 	}
 	vm, err := bpf.NewVM(program)
@@ -40,7 +40,7 @@ func interpreter(t *testing.T, reduced bool) func(arch, call uint32, args ...uin
 }
 
 func TestFilter(t *testing.T) {
-	full, reduced := interpreter(t, false), interpreter(t, true)
+	full, reduced := interpreter(t, Full), interpreter(t, Reduced)
 	eperm := fails(unix.EPERM)
 	for _, c := range []struct {
 		name          string
@@ -83,7 +83,7 @@ func TestFilter(t *testing.T) {
 }
 
 func TestTheSearchAgreesWithTheLists(t *testing.T) {
-	run := interpreter(t, false)
+	run := interpreter(t, Full)
 	conditional := []uint32{unix.SYS_CLONE, unix.SYS_UNSHARE, unix.SYS_PRLIMIT64, unix.SYS_SETRLIMIT, unix.SYS_IOCTL, unix.SYS_SOCKET, unix.SYS_SOCKETPAIR}
 	for call := range uint32(2 * syscallCount) {
 		want := fails(unix.ENOSYS)

@@ -11,7 +11,7 @@ import (
 var update = flag.Bool("update", false, "rewrite each program's modules.txt")
 
 // maxHelperModules bounds the code of others that runs as root.
-const maxHelperModules = 15
+const maxHelperModules = 16
 
 // TestModules makes a new dependency of root, or of a sandbox, show in review.
 func TestModules(t *testing.T) {

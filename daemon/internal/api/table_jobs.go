@@ -2,6 +2,7 @@ package api
 
 import (
 	"context"
+	"strconv"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/egress/secret"
@@ -42,6 +43,8 @@ func (s *Server) jobMethods() []Method {
 			owners, logCalls, does(jobs.Signal, func(p *rpc.SignalParams) target { return target{job: p.JobID, subject: p.Signal} })},
 		{"job.resize", "Change the size of the terminal of a job with command.tty.",
 			owners, logRefusals, does(jobs.Resize, nil)},
+		{"job.publish", "Make a port of a job's sandbox appear on the host's loopback until the job ends, for its owner's uid alone.",
+			owners, logCalls, returns(jobs.Publish, func(p *rpc.JobPortParams) target { return target{job: p.JobID, subject: strconv.Itoa(p.Port)} })},
 		{"job.cancel", "End a job and return its terminal result.",
 			anyone, logCalls, returns(jobs.Cancel, func(p *rpc.CancelParams) target { return target{job: p.JobID, subject: p.Caller} })},
 		{"job.list", "List jobs, newest first.",

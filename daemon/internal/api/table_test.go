@@ -76,7 +76,7 @@ func TestWhoMayCallWhat(t *testing.T) {
 	}
 	want := strings.Fields(`job.artifacts job.attach job.cancel job.changes job.diff job.get job.read_artifact job.wait rpc.discover
 		workspace.checkpoint workspace.clone workspace.diff workspace.exec workspace.files workspace.git workspace.grep
-		workspace.info workspace.read workspace.remove workspace.restore workspace.write`)
+		workspace.info workspace.read workspace.remove workspace.restore workspace.settings workspace.write`)
 	if !slices.Equal(confined, want) {
 		t.Errorf("a confined caller may call %q", confined)
 	}

@@ -27,6 +27,8 @@ func (s *Server) workspaceMethods() []Method {
 			owners, logCalls, returns(s.updateWorkspace, aSource)},
 		{"workspace.info", "Describe a workspace: its settings, size and checkpoints.",
 			inWorkspace, logRefusals, returns(w.Info, anID)},
+		{"workspace.settings", "Return a workspace's settings alone, which takes no look at its files.",
+			inWorkspace, logRefusals, returns(w.Settings, anID)},
 		{"workspace.list", "List workspaces, by id.",
 			owners, logRefusals, returns(w.List, nil)},
 		{"workspace.delete", "Remove a workspace in which nothing runs, with its checkpoints.",
@@ -59,6 +61,8 @@ func (s *Server) workspaceMethods() []Method {
 		{"workspace.delete_checkpoint", "Remove a checkpoint.",
 			owners, logCalls, returns(w.DeleteCheckpoint, aCheckpoint)},
 
+		{"workspace.sync", "Merge into a workspace what has changed in the directory that it was copied from.",
+			owners, logRefusals, returns(w.Sync, func(p *rpc.SyncParams) target { return target{workspace: p.ID} })},
 		{"workspace.changes", "Return how a workspace differs from the directory that it was copied from.",
 			owners, logCalls, returns(w.Changes, aComparison)},
 		{"workspace.diff", "Return the same as a patch for git apply.",

@@ -25,10 +25,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
-	"github.com/agent-runner/agent-runner/daemon/internal/egress/credential"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/internal/credential"
 	"github.com/agent-runner/agent-runner/internal/escape"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"

@@ -90,6 +90,17 @@ func (c Caller) OpenDir(ctx context.Context, helper *client.Client, path string)
 		"without its helper, this daemon cannot read a directory with your rights"), "path", path)
 }
 
+// MayMount says why nothing can be mounted with the caller's rights, or returns nil. A mount withholds no credential, so a key's roots do not count.
+func (c Caller) MayMount(hasHelper bool) *rpc.Error {
+	switch {
+	case c.KeyID() != "" || c.Confined():
+		return fault.New(rpc.CodePathDenied, "call on the daemon's socket, or send a copy", "a key has no rights on the host")
+	case !hasHelper && !c.Operator():
+		return fault.New(rpc.CodePathDenied, "have the operator start the helper", "without its helper, this daemon cannot open a directory with your rights")
+	}
+	return nil
+}
+
 // openWithin checks the path before it opens anything, so that no error tells what lies outside the roots.
 func openWithin(path string, roots []string) (fstree.Source, error) {
 	check := func(actual string) error {

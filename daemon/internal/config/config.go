@@ -146,6 +146,8 @@ type Network struct {
 	AllowedHosts []string `toml:"allowed_hosts" json:"allowed_hosts"`
 	// GitHosts are the hosts that workspace.clone and workspace.git may reach.
 	GitHosts []string `toml:"git_hosts" json:"git_hosts"`
+	// OwnLoopback lets a request name ports of the loopback too. It is for a user who is their own operator, and has set no list.
+	OwnLoopback bool `toml:"-" json:"-"`
 }
 
 // Ceilings returns the highest limits that a request may ask for. No field is nil.

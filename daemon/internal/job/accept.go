@@ -28,7 +28,7 @@ func Validate(c *config.Config, r *rpc.RunJobRequest) (*rpc.Validation, error) {
 func validate(c *config.Config, r *rpc.RunJobRequest, o origin) (*rpc.Validation, error) {
 	err := request.Normalize(r, c.Ceilings())
 	if err == nil && o.live == nil {
-		err = request.ConfineCwd(&r.Command)
+		err = request.ConfineCwd(r)
 	}
 	if err != nil {
 		return nil, err

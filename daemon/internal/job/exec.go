@@ -5,10 +5,12 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"path"
 	"slices"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -39,7 +41,11 @@ func (s *Service) Exec(ctx context.Context, caller auth.Caller, p *rpc.ExecParam
 	env := map[string]string{}
 	maps.Copy(env, r.Command.Env)
 	maps.Copy(env, p.Command.Env)
-	r.JobID, r.Workspace, r.Command, r.Secrets = "", rpc.Workspace{}, p.Command, nil
+	r.JobID, r.Workspace, r.Command, r.Secrets = "", rpc.Workspace{OwnPath: request.OwnPath(&r.Workspace)}, p.Command, nil
+	r.Mounts, r.Environment = nil, rpc.Environment{}                        // The sandbox has them.
+	if path.IsAbs(host.request.Command.Cwd) && !path.IsAbs(r.Command.Cwd) { // It starts under the same path of the workspace as its host.
+		r.Command.Cwd = path.Join(r.Workspace.OwnPath, r.Command.Cwd)
+	}
 	r.Command.Env, r.Policy.ArtifactGlobs, r.Policy.ArtifactDenyGlobs = env, nil, nil
 	for _, secret := range host.secrets {
 		secret.Hosts = slices.Clone(secret.Hosts)

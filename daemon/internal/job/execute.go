@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"runtime"
 	"strconv"
 	"time"
 
@@ -77,12 +78,15 @@ func (j *job) execute() *failure {
 	if err := j.run.Update(&j.state); err != nil {
 		return setupFailed(fault.Store(err))
 	}
-	if f := j.start(); f != nil {
+	cpus, release := j.claimCPUs()
+	defer release()
+	if f := j.start(cpus); f != nil {
 		return f
 	}
 	j.endPhase(metrics.Setup)
 
 	exit, err := j.wait()
+	release()
 	j.endPhase(metrics.Run)
 	j.place.collect(exit, err)
 	j.endPhase(metrics.Collect)
@@ -105,12 +109,21 @@ func (j *job) judgeAgain() *failure {
 	return nil
 }
 
+// claimCPUs chooses where the command runs, until release. A microVM has only as many as its limit.
+func (j *job) claimCPUs() (_ guestproto.CPUs, release func()) {
+	if j.sandbox.Features().MicroVM {
+		return guestproto.CPUs{}, func() {}
+	}
+	return sandbox.ClaimCPUs(j.service.Store.CPUClaimsPath(), int(*j.limits.CPUCount), runtime.NumCPU())
+}
+
 // start copies the job's files in, and starts its command.
-func (j *job) start() *failure {
+func (j *job) start(cpus guestproto.CPUs) *failure {
 	ctx, cancel := context.WithTimeout(j.ctx, setupTimeout)
 	defer cancel()
 	defer context.AfterFunc(ctx, j.place.abandon)()
 	command := j.command()
+	command.CPUs = cpus
 	err := j.place.copyIn(ctx, command)
 	if err == nil {
 		j.process, err = j.sandbox.Start(command)
@@ -148,7 +161,7 @@ func (j *job) command() *guestproto.Start {
 		Argv: request.Argv(c), Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
 		Stdin: c.HasStdin(), Terminal: guestproto.Size{Rows: c.Rows, Cols: c.Cols},
 		Stdout: j.keep(*j.limits.MaxStdoutBytes), Stderr: j.keep(*j.limits.MaxStderrBytes),
-		Rlimits: j.sandbox.Rlimits(&j.limits), Timeout: j.timeout(),
+		Rlimits: j.sandbox.Rlimits(&j.limits), WatchedMemory: j.sandbox.WatchedMemory(&j.limits), Timeout: j.timeout(),
 	}
 	if c.Shell != "" {
 		start.Fallback = "sh"

@@ -61,7 +61,7 @@ func (*inSandbox) close()                                     {}
 
 func (p *inSandbox) open() (_ *sandbox.Sandbox, _ *failure) {
 	j := p.job
-	use, err := j.live.Sandbox.Use(j.ctx)
+	use, err := j.live.Sandbox.Use(j.ctx, j.caller)
 	if err != nil {
 		if rpc.CodeOf(err) == rpc.CodeBackendUnavailable {
 			return nil, j.unavailable(err)

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
@@ -46,6 +47,14 @@ type inWorkspace struct {
 }
 
 func (p *inWorkspace) writes() bool { return p.job.request.Policy.WritePolicy != rpc.WriteReadOnly }
+
+func (p *inWorkspace) reserve(ctx context.Context, caller auth.Caller) error {
+	err := p.ownSandbox.reserve(ctx, caller)
+	if err == nil {
+		p.openView(ctx, caller, nil)
+	}
+	return err
+}
 
 // enqueue has a job that will work on a copy wait for its turn first, so that it holds no slot meanwhile.
 func (p *inWorkspace) enqueue() func() error {
@@ -104,7 +113,7 @@ func (p *inWorkspace) open() (*sandbox.Sandbox, *failure) {
 func (p *inWorkspace) openSandbox() (*sandbox.Sandbox, error) {
 	j, w := p.job, p.workspace
 	sandboxes := j.service.Sandboxes
-	spec, err := sandbox.SpecFor(j.request, j.state.Image, &j.limits)
+	spec, err := p.spec()
 	if err != nil {
 		return nil, err
 	}

@@ -18,7 +18,7 @@ func (j *job) account(exit guestproto.Exit, usage helperproto.Usage) guestproto.
 	r.Usage.CPUMS = cmp.Or(usage.CPU, exit.CPU).Milliseconds()
 	r.Usage.MaxMemoryBytes = cmp.Or(usage.PeakMemory, exit.MaxRSS)
 	killed, own := usage.OOMKills > 0, usage.MemoryAtLimit > 0
-	hit := guestproto.Hit{Memory: killed && own, HostMemory: killed && !own, Processes: usage.ForksRefused > 0, Disk: usage.DiskFull}
+	hit := guestproto.Hit{Memory: killed && own || exit.Hit.Memory, HostMemory: killed && !own, Processes: usage.ForksRefused > 0, Disk: usage.DiskFull}
 	j.noteHits(hit, max(usage.CPU, exit.MainCPU))
 	return hit
 }

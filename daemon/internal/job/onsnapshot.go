@@ -12,6 +12,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/store/changes"
 	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
+	"github.com/agent-runner/agent-runner/daemon/internal/view"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
@@ -32,22 +33,30 @@ func (p *onSnapshot) reserve(ctx context.Context, caller auth.Caller) error {
 		p.ticket = j.service.agents.Readmit(caller.Name)
 		return nil
 	}
+	return p.reserveWithInput(ctx, caller, func(ctx context.Context) (*view.LiveDir, error) { return nil, p.snapshotInput(ctx, caller) })
+}
+
+// reserveWithInput is reserve for a job whose input take stores in files.
+func (o *ownSandbox) reserveWithInput(ctx context.Context, caller auth.Caller, take func(context.Context) (*view.LiveDir, error)) error {
+	j := o.job
 	if err := j.service.Sandboxes.AdmitDisk(); err != nil { // A job in a workspace is let in, since it may tidy that.
 		return err
 	}
-	if err := p.ownSandbox.reserve(ctx, caller); err != nil {
+	if err := o.reserve(ctx, caller); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(j.ctx, cancel)()
 	defer j.service.Metrics.Took(metrics.Snapshot, time.Now())
-	if err := p.snapshotInput(ctx, caller); err != nil {
+	live, err := take(ctx)
+	if err != nil {
 		j.abort(snapshotFailure(err))
 		return nil
 	}
-	p.noteSnapshot()
-	p.noteWithheld()
+	o.noteSnapshot()
+	o.noteWithheld()
+	o.openView(ctx, caller, live)
 	return nil
 }
 
@@ -118,8 +127,8 @@ func (o *ownSandbox) noteSnapshot() {
 	j.result.Replay.WorkspaceSnapshotSHA256, j.result.Excluded = j.state.SnapshotSHA256, o.files.Excluded
 }
 
-func (p *onSnapshot) noteWithheld() {
-	p.job.result.Withheld = p.files.Withheld[:min(len(p.files.Withheld), fstree.MaxExcluded)]
+func (o *ownSandbox) noteWithheld() {
+	o.job.result.Withheld = o.files.Withheld[:min(len(o.files.Withheld), fstree.MaxExcluded)]
 }
 
 func (p *onSnapshot) enqueue() func() error {
@@ -152,7 +161,7 @@ func (p *onSnapshot) open() (s *sandbox.Sandbox, _ *failure) {
 	if err := p.load(); err != nil {
 		return nil, setupFailed(fault.From(err, rpc.CodeSnapshotFailed, ""))
 	}
-	spec, err := sandbox.SpecFor(j.request, j.state.Image, &j.limits)
+	spec, err := p.spec()
 	switch {
 	case err != nil:
 	case j.request.Workspace.ID == "":

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"runtime"
+	"slices"
 	"sync"
 	"time"
 
@@ -14,16 +15,16 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/egress"
-	"github.com/agent-runner/agent-runner/daemon/internal/egress/hosts"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/job/queue"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
-	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+	"github.com/agent-runner/agent-runner/daemon/internal/view"
 	"github.com/agent-runner/agent-runner/helper/client"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -33,6 +34,7 @@ type ownSandbox struct {
 	ticket *queue.Ticket[store.Caller]
 	// files is the snapshot of the job's input, while that is in memory.
 	files *snapshot.Snapshot
+	view  *view.View
 	// scan is what the guest reports once the command has ended.
 	scan guestproto.ScanRequest
 	// booted is set once the guest has answered, and endConfirmed once it has said that nothing of the job runs any more.
@@ -49,6 +51,50 @@ func (o *ownSandbox) reserve(context.Context, auth.Caller) (err error) {
 		return fault.New(rpc.CodeQueueFull, "call again when a job has ended", "the queue is full: %d jobs wait", s.Config().Queue.Capacity)
 	}
 	return nil
+}
+
+// openView opens the job's mounts while its caller is there. A failure goes into the job's result.
+func (o *ownSandbox) openView(ctx context.Context, caller auth.Caller, live *view.LiveDir) {
+	j := o.job
+	var err error
+	if o.view, err = view.Open(ctx, j.service.Workspaces, caller, o.viewed(), live); err != nil {
+		j.abort(viewFailure(j, err))
+	}
+}
+
+// viewed returns the request by which the job sees the host. A replay leaves no trace there, and takes nothing from a cache.
+func (o *ownSandbox) viewed() *rpc.RunJobRequest {
+	if o.job.replay == nil {
+		return o.job.request
+	}
+	r := *o.job.request
+	r.Environment.Cache, r.Mounts = "", slices.Clone(r.Mounts)
+	for i, m := range r.Mounts {
+		r.Mounts[i].Writable, r.Mounts[i].PrivateWrites = false, m.Writable || m.PrivateWrites
+	}
+	return &r
+}
+
+func viewFailure(j *job, err error) *failure {
+	if rpc.CodeOf(err) == rpc.CodePathDenied {
+		return denied(fault.From(err, rpc.CodePathDenied, ""))
+	}
+	return j.unavailable(err)
+}
+
+// spec returns the sandbox that the job needs.
+func (o *ownSandbox) spec() (spec helperproto.Spec, err error) {
+	j := o.job
+	if o.view == nil { // The job was accepted before a restart.
+		if o.view, err = view.Open(j.ctx, j.service.Workspaces, j.caller, j.request, nil); err != nil {
+			return spec, err
+		}
+	}
+	if spec, err = sandbox.SpecFor(j.request, j.state.Image, &j.limits); err == nil {
+		err = o.view.Complete(j.ctx, &spec)
+	}
+	o.scan.Skip = o.view.Mounted()
+	return spec, err
 }
 
 // ensureTicket gives a place in the queue, whatever its bound, to a job that was accepted before a restart.
@@ -84,10 +130,11 @@ func (o *ownSandbox) prepare(ctx context.Context, command *guestproto.Start, set
 	}
 	command.Leftovers, command.Scan = guestproto.EndSandbox, &o.scan
 	addWorkspaceEnv(command, j.request.Workspace.ID)
-	configured := sandbox.Settings{Network: j.network()}
-	if settings != nil {
-		configured.GitConfig = workspace.GitConfig(settings)
+	for _, note := range o.view.Notes {
+		j.note(note)
 	}
+	configured := o.view.Settings(settings)
+	configured.Network = j.network()
 	return j.sandbox.Configure(ctx, configured)
 }
 
@@ -98,7 +145,7 @@ func (j *job) network() *sandbox.Network {
 	}
 	s := j.service
 	n := &sandbox.Network{Rules: egress.Rules{
-		Access:  egress.Access{Allowed: policy.AllowedHosts(&j.request.Policy), Ceiling: hosts.ParseList(j.agent.under(s.Config()).Network.AllowedHosts)},
+		Access:  egress.Access{Allowed: policy.AllowedHosts(&j.request.Policy), Ceiling: policy.HostCeiling(j.agent.under(s.Config()), &j.request.Policy)},
 		Secrets: j.secrets,
 	}}
 	if j.ssh != nil {
@@ -116,7 +163,10 @@ func (o *ownSandbox) startFailure(err error, sent bool) *failure {
 	if _, lost := errors.AsType[sandbox.SnapshotError](err); lost {
 		return setupFailed(fault.From(err, rpc.CodeSnapshotFailed, ""))
 	}
-	_, refused := errors.AsType[*guestproto.Failure](err)
+	failed, refused := errors.AsType[*guestproto.Failure](err)
+	if refused && failed.Cause == guestproto.CauseView {
+		return setupFailed(fault.New(rpc.CodeSnapshotFailed, "check the targets of the mounts", "cannot give the job its directories: %v", err))
+	}
 	mayHaveBegun := sent && !refused || o.booted && errors.Is(err, sandbox.ErrStopped)
 	if rpc.CodeOf(err) == "" && j.sandbox.Features().MicroVM && j.ctx.Err() == nil {
 		_, lost := j.sandbox.Usage() // The helper knows why a microVM has gone.
@@ -181,6 +231,9 @@ func (o *ownSandbox) release() {
 		}
 		j.result.Network = j.sandbox.CloseNetwork()
 	}
+	if !o.endConfirmed {
+		o.view.Close()
+	}
 	if o.files != nil {
 		o.files.Close()
 	}
@@ -190,6 +243,7 @@ func (o *ownSandbox) release() {
 }
 
 func (o *ownSandbox) close() {
+	defer o.view.Close()
 	if o.endConfirmed {
 		o.job.service.Sandboxes.Destroy(o.job.sandbox)
 		o.ticket.Release()

@@ -10,9 +10,10 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// A placement says which sandbox a job runs in, and how files get into it and out of it. There are four:
+// A placement says which sandbox a job runs in, and how files get into it and out of it. There are five:
 //
 //	onSnapshot    a new sandbox on a copy of the input: job.run, job.submit, replays and agents
+//	inDirectory   a new sandbox in a directory of the host itself: the snapshot_strategy live
 //	inWorkspace   a new sandbox on a persistent workspace: workspace.exec, its git methods and schedules
 //	besideJob     the sandbox of a job that is running: job.exec
 //	inSandbox     a live sandbox: sandbox.exec
@@ -49,6 +50,9 @@ func placementOf(j *job) placement {
 		return &inSandbox{job: j}
 	case j.host != nil:
 		return besideJob{j}
+	case j.request.Workspace.SnapshotStrategy == rpc.SnapshotLive && j.replay == nil:
+		own.scan.GlobsOnly = true
+		return &inDirectory{ownSandbox: own}
 	case j.request.Workspace.Source == rpc.SourceWorkspace && j.replay == nil: // A replay runs on a copy of what the first job found.
 		own.scan.GlobsOnly = true // The daemon finds the changes itself, in the workspace.
 		return &inWorkspace{ownSandbox: own}

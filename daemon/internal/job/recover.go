@@ -51,6 +51,9 @@ func (s *Service) recoverRun(run *store.Run, cause error) error {
 	if resumable && len(j.request.Secrets) > 0 {
 		resumable, cause = false, errSecretsLost
 	}
+	if resumable && j.request.Workspace.SnapshotStrategy == rpc.SnapshotLive { // Its snapshot no longer shows what the job would start from.
+		resumable = false
+	}
 	if resumable && (!s.daemon.Load() || s.jobs.currentStage() != serving) {
 		run.Unlock()
 		return nil

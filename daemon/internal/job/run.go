@@ -128,12 +128,12 @@ func (s *Service) Replay(ctx context.Context, caller auth.Caller, p *rpc.ReplayP
 	if err != nil {
 		return nil, err
 	}
-	return s.ReplayDir(ctx, caller, run.Dir, p.Secrets)
+	return s.ReplayDir(ctx, caller, run.Dir, p.Secrets, func(recorded []rpc.Mount) ([]rpc.Mount, error) { return recorded, nil })
 }
 
 // ReplayDir runs the job that a directory records, as a new job under today's
-// policy. It reads the directory with this process's rights.
-func (s *Service) ReplayDir(ctx context.Context, caller auth.Caller, dir store.Dir, secrets []rpc.Secret) (*rpc.RunJobResult, error) {
+// policy. It reads the directory with this process's rights. mounts returns those that the job gets for the ones in the record.
+func (s *Service) ReplayDir(ctx context.Context, caller auth.Caller, dir store.Dir, secrets []rpc.Secret, mounts func([]rpc.Mount) ([]rpc.Mount, error)) (*rpc.RunJobResult, error) {
 	state, errState := dir.State()
 	r, errRequest := dir.Request()
 	if err := cmp.Or(errState, errRequest); errors.Is(err, fs.ErrNotExist) {
@@ -166,6 +166,9 @@ func (s *Service) ReplayDir(ctx context.Context, caller auth.Caller, dir store.D
 		return nil, err
 	}
 	if err := refill(r.Secrets, secrets); err != nil {
+		return nil, err
+	}
+	if r.Mounts, err = mounts(r.Mounts); err != nil {
 		return nil, err
 	}
 	r.JobID = ""

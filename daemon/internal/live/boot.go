@@ -7,11 +7,13 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/egress"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
+	"github.com/agent-runner/agent-runner/daemon/internal/view"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
@@ -27,12 +29,13 @@ type boot struct {
 	*machine
 	live    *Sandbox
 	request *rpc.RunJobRequest
+	view    *view.View
 	// input, unless nil, has the files that a new sandbox starts with.
 	input *snapshot.Snapshot
 }
 
 // boot returns a machine in which a command could run. input is for a new sandbox, and may be nil.
-func (b *Sandbox) boot(ctx context.Context, input *snapshot.Snapshot) (*machine, error) {
+func (b *Sandbox) boot(ctx context.Context, caller auth.Caller, input *snapshot.Snapshot) (*machine, error) {
 	ctx, cancel := context.WithTimeout(ctx, bootTimeout)
 	defer cancel()
 	defer context.AfterFunc(b.owned, cancel)()
@@ -43,9 +46,15 @@ func (b *Sandbox) boot(ctx context.Context, input *snapshot.Snapshot) (*machine,
 	if err != nil {
 		return nil, err
 	}
+	shown, withheld, err := b.openView(ctx, caller, r)
+	if err != nil {
+		return nil, err
+	}
+	defer shown.Close()
 	for {
-		m := &machine{manager: b.service.Sandboxes, readOnly: r.Policy.WritePolicy == rpc.WriteReadOnly, connections: semaphore.NewWeighted(maxConnections)}
-		err := (&boot{m, b, r, input}).run(ctx)
+		m := &machine{manager: b.service.Sandboxes, readOnly: r.Policy.WritePolicy == rpc.WriteReadOnly, withheld: withheld, ownPath: request.OwnPath(&r.Workspace), connections: semaphore.NewWeighted(maxConnections)}
+		err := (&boot{m, b, r, shown, input}).run(ctx)
+		m.notes = shown.Notes
 		if err == nil {
 			return m, nil
 		}
@@ -59,7 +68,38 @@ func (b *Sandbox) boot(ctx context.Context, input *snapshot.Snapshot) (*machine,
 	}
 }
 
+// openView opens what the sandbox sees of the host. A live directory is examined anew, and withheld has the first of its credentials.
+func (b *Sandbox) openView(ctx context.Context, caller auth.Caller, r *rpc.RunJobRequest) (_ *view.View, withheld []string, err error) {
+	settings, workspaces := &b.record.Settings, b.service.Workspaces
+	r.Mounts, r.Environment = settings.Mounts, settings.Environment
+	var live *view.LiveDir
+	if w := &settings.Workspace; w.SnapshotStrategy == rpc.SnapshotLive {
+		release, err := snapshot.Hold(b.dir.Input().Content) // No collection knows of this snapshot.
+		if err != nil {
+			return nil, nil, err
+		}
+		defer release()
+		defer fstree.Remove(b.dir.Input().Path) //nolint:errcheck // What stays goes with the sandbox.
+		live, err = view.Survey(ctx, workspaces, caller, r.Backend, w, func(o snapshot.Options) (*snapshot.Snapshot, error) {
+			o.Dir, o.MaxBytes = b.dir.Input(), *settings.Limits.DiskMB<<20
+			files, err := snapshot.Take(ctx, o)
+			if err == nil {
+				withheld = files.Withheld[:min(len(files.Withheld), fstree.MaxExcluded)]
+			}
+			return files, err
+		})
+		if err != nil {
+			return nil, nil, workspace.ExplainInput(err)
+		}
+	}
+	shown, err := view.Open(ctx, workspaces, caller, r, live)
+	return shown, withheld, err
+}
+
 func (b *Sandbox) explainBoot(err error) error {
+	if failure, ok := errors.AsType[*guestproto.Failure](err); ok && failure.Cause == guestproto.CauseView {
+		return fault.New(rpc.CodeSnapshotFailed, "check the targets of the mounts", "cannot give the sandbox its directories: %v", err)
+	}
 	if failure, ok := errors.AsType[*guestproto.Failure](err); ok && failure.Cause == guestproto.CauseFiles {
 		return fault.New(rpc.CodeSnapshotFailed, "if it has no space, raise limits.disk_mb", "cannot fill the workspace: %v", err)
 	}
@@ -112,6 +152,9 @@ func (b *boot) openSandbox(ctx context.Context) error {
 	if r.Drive != "" {
 		spec.Drive, spec.NewDrive, spec.Limits.DiskMB = r.Drive, !r.Complete, *r.Settings.Limits.DiskMB
 	}
+	if err := b.view.Complete(ctx, &spec); err != nil {
+		return err
+	}
 	if err := b.open(ctx, spec); err != nil {
 		return err
 	}
@@ -151,13 +194,13 @@ func (b *boot) fill(ctx context.Context) error {
 }
 
 func (b *boot) setUp(ctx context.Context) error {
-	settings := sandbox.Settings{
-		Network: &sandbox.Network{Rules: egress.Rules{Access: accessUnder(b.live.service.Config(), &b.request.Policy), Secrets: b.request.Secrets}},
-		Live:    &guestproto.Live{MemoryBytes: *b.request.Limits.MemoryMB << 20, Disk: b.Features().Disk, Sync: b.workspace == nil},
-	}
+	var inherited *rpc.WorkspaceSettings
 	if b.workspace != nil {
-		settings.GitConfig = workspace.GitConfig(&b.workspace.Settings)
+		inherited = &b.workspace.Settings
 	}
+	settings := b.view.Settings(inherited)
+	settings.Network = &sandbox.Network{Rules: egress.Rules{Access: accessUnder(b.live.service.Config(), &b.request.Policy), Secrets: b.request.Secrets}}
+	settings.Live = &guestproto.Live{MemoryBytes: *b.request.Limits.MemoryMB << 20, Disk: b.Features().Disk, Sync: b.workspace == nil}
 	if err := b.Configure(ctx, settings); err != nil {
 		return err
 	}

@@ -35,6 +35,9 @@ func (s *Service) Create(ctx context.Context, caller auth.Caller, p *rpc.Sandbox
 		return nil, err
 	}
 	r := record{CreatedAt: store.Now(), Settings: p.SandboxSettings}
+	if source.SnapshotStrategy == rpc.SnapshotLive {
+		r.Settings.Workspace = source
+	}
 	checked, err := s.complete(ctx, caller, &r)
 	if err != nil {
 		return nil, err
@@ -84,7 +87,7 @@ func (s *Service) complete(ctx context.Context, caller auth.Caller, r *record) (
 	for i, limit := range wholeLimits(&settings.Limits) {
 		*limit = *wholeLimits(&effective)[i]
 	}
-	settings.Backend, settings.Workspace.Files = checked.Backend, nil
+	settings.Backend, settings.Workspace.Files, settings.Mounts, settings.Environment = checked.Backend, nil, checked.Mounts, checked.Environment
 	settings.IdleMS = cmp.Or(settings.IdleMS, new(int64(defaultIdleMS)))
 	if settings.Workspace.ID == "" && settings.Backend.Kind == rpc.Firecracker {
 		r.Drive = helperproto.VolumeID(randomName())
@@ -146,7 +149,7 @@ func (s *Service) claim(ctx context.Context, caller store.Caller, id rpc.Sandbox
 func (b *Sandbox) build(ctx context.Context, caller auth.Caller, source *rpc.Workspace) error {
 	s, r := b.service, b.record
 	var files *snapshot.Snapshot
-	if source.Source == rpc.SourceLocalPath || source.Source == rpc.SourceInline {
+	if source.SnapshotStrategy == rpc.SnapshotCopy && (source.Source == rpc.SourceLocalPath || source.Source == rpc.SourceInline) {
 		release, err := snapshot.Hold(b.dir.Input().Content) // No collection knows of this snapshot.
 		if err != nil {
 			return err
@@ -170,13 +173,16 @@ func (b *Sandbox) build(ctx context.Context, caller auth.Caller, source *rpc.Wor
 			return err
 		}
 	}
-	m, err := b.boot(ctx, files)
+	m, err := b.boot(ctx, caller, files)
 	if err != nil {
 		return err
 	}
 	b.attach(m)
 	if err := s.Budget.Spend(caller.Payer(), "sandbox"); err != nil {
 		return err
+	}
+	if m.withheld != nil {
+		r.Withheld = m.withheld
 	}
 	r.Complete, r.Image, r.Isolation = true, rpc.Digest(m.Features().Image), m.Isolation()
 	r.setLifetime(*cmp.Or(r.Settings.LifetimeMS, new(int64)))

@@ -3,7 +3,6 @@ package live
 import (
 	"context"
 	"errors"
-	"math"
 	"net"
 	"os"
 	"sync"
@@ -12,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
-	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
+	"github.com/agent-runner/agent-runner/daemon/internal/publish"
 	"github.com/agent-runner/agent-runner/internal/proto/mux"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -30,12 +29,9 @@ func (b *Sandbox) CreatedAt() time.Time {
 
 // CheckPort returns an error unless a sandbox could have a server at the port.
 func (b *Sandbox) CheckPort(port int) error {
-	if port < 1 || port > math.MaxUint16 {
-		return fault.Invalid("port", "must be from 1 to %d, not %d", math.MaxUint16, port)
-	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return sandbox.RequireLoopback(b.record.Isolation)
+	return publish.CheckPort(port, b.record.Isolation)
 }
 
 // A Conn is a connection to a port of a sandbox. It has no deadlines. The sandbox is not idle until Close.

@@ -32,8 +32,12 @@ const (
 //	a copy    any other sandbox gets a workspace's changes before each call, and gives its own back after
 type machine struct {
 	*sandbox.Sandbox
+	// ownPath, unless empty, is the second path of its workspace.
+	ownPath  string
 	manager  *sandbox.Manager
 	readOnly bool
+	// notes say what the machine goes without, and withheld what is hidden from it in a live directory.
+	notes, withheld []string
 	// connections has a slot for each connection to a port.
 	connections *semaphore.Weighted
 	// settingAccess keeps an older policy for the network from overtaking a newer.

@@ -8,7 +8,6 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/egress"
-	"github.com/agent-runner/agent-runner/daemon/internal/egress/hosts"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
@@ -35,7 +34,7 @@ func narrow(c *config.Config, p *rpc.Policy) {
 
 // accessUnder returns what a narrowed policy lets a sandbox reach.
 func accessUnder(c *config.Config, p *rpc.Policy) egress.Access {
-	return egress.Access{Allowed: policy.AllowedHosts(p), Ceiling: hosts.ParseList(c.Network.AllowedHosts)}
+	return egress.Access{Allowed: policy.AllowedHosts(p), Ceiling: policy.HostCeiling(c, p)}
 }
 
 // setAccess holds a machine to what the sandbox's settings, its workspace's and the operator's allow now. It does not

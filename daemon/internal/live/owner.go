@@ -119,7 +119,7 @@ func (s *Service) adopt(ctx context.Context, caller store.Caller, dir store.Sand
 		b.damage = err
 	default:
 		b.record = *r
-		b.restorePorts(ctx)
+		b.restorePorts()
 	}
 	if err := s.add(b); err != nil {
 		b.closePorts()

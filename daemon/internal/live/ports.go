@@ -1,41 +1,26 @@
 package live
 
 import (
-	"cmp"
 	"context"
-	"errors"
-	"net"
 	"net/netip"
 	"slices"
 	"strconv"
-	"strings"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/publish"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-const (
-	// maxPorts is how many ports of one sandbox may be published.
-	maxPorts = 64
-	// firstUserPort is the lowest port that a plain user may listen on.
-	firstUserPort = 1024
-)
+// maxPorts is how many ports of one sandbox may be published.
+const maxPorts = 64
 
 // Publish makes a port of a sandbox's loopback appear on the host's. It does not start a sandbox that is stopped.
 func (s *Service) Publish(ctx context.Context, caller auth.Caller, p *rpc.PortParams) (*rpc.PublishedPort, error) {
-	if caller.KeyID() != "" {
-		return nil, fault.New(rpc.CodeUnauthorized, "over HTTP, call /sandboxes/ID/ports/PORT/, or POST /sandboxes/ID/links for a browser",
-			"a published port serves its owner's uid, and a key has none")
+	if _, err := publish.Check(caller, p.Listen); err != nil {
+		return nil, err
 	}
-	return s.changePort(ctx, caller, p, func(b *Sandbox, at netip.AddrPort) (rpc.PublishedPort, error) {
-		if port := at.Port(); port != 0 && port < firstUserPort && !caller.Operator() {
-			return rpc.PublishedPort{}, fault.With(fault.New(rpc.CodeUnauthorized, "choose a higher port", "listen: a port below %d is for the operator", firstUserPort), "field", "listen")
-		}
-		return b.publish(ctx, p.Port, at)
-	})
+	return s.changePort(ctx, caller, p, func(b *Sandbox, at netip.AddrPort) (rpc.PublishedPort, error) { return b.publish(p.Port, at) })
 }
 
 // Unpublish withdraws a port, and cuts its connections.
@@ -45,7 +30,7 @@ func (s *Service) Unpublish(ctx context.Context, caller auth.Caller, p *rpc.Port
 
 // changePort calls do in the sandbox's turn, unless the port is published at another address than the call names.
 func (s *Service) changePort(ctx context.Context, caller auth.Caller, p *rpc.PortParams, do func(*Sandbox, netip.AddrPort) (rpc.PublishedPort, error)) (*rpc.PublishedPort, error) {
-	at, err := parseListen(p.Listen)
+	at, err := publish.ParseListen(p.Listen)
 	if err != nil {
 		return nil, err
 	}
@@ -58,7 +43,7 @@ func (s *Service) changePort(ctx context.Context, caller auth.Caller, p *rpc.Por
 		if err := b.CheckPort(p.Port); err != nil {
 			return err
 		}
-		if l := b.listeners[p.Port]; l != nil && p.Listen != "" && !l.isAt(at) {
+		if l := b.listeners[p.Port]; l != nil && p.Listen != "" && !l.IsAt(at) {
 			return fault.With(fault.New(rpc.CodeConflict, "leave listen out; to move the port, unpublish it first",
 				"port %d of the sandbox %s is published at %s", p.Port, b.ID, l.Address), "field", "listen")
 		}
@@ -68,54 +53,26 @@ func (s *Service) changePort(ctx context.Context, caller auth.Caller, p *rpc.Por
 	return &changed, err
 }
 
-// parseListen returns the address that a call names. Its port is zero for any that is free.
-func parseListen(text string) (netip.AddrPort, error) {
-	host, port, err := net.SplitHostPort(text)
-	if err != nil {
-		host, port = "", cmp.Or(text, "0")
-	}
-	if host == "" || strings.EqualFold(host, "localhost") {
-		host = "127.0.0.1"
-	}
-	at, err := netip.ParseAddrPort(net.JoinHostPort(host, port))
-	switch {
-	case err != nil:
-		return at, fault.Invalid("listen", `%.80q is not such as "3000" or "127.0.0.1:3000"`, text)
-	case !at.Addr().IsLoopback() || at.Addr().Zone() != "":
-		return at, fault.Invalid("listen", "%.80q is not on the loopback; other hosts reach a port through HTTP", text)
-	}
-	return netip.AddrPortFrom(at.Addr().Unmap(), at.Port()), nil
-}
-
-func (b *Sandbox) publish(ctx context.Context, port int, at netip.AddrPort) (rpc.PublishedPort, error) {
+func (b *Sandbox) publish(port int, at netip.AddrPort) (rpc.PublishedPort, error) {
 	if l := b.listeners[port]; l != nil {
 		return l.PublishedPort, nil
 	}
 	if len(b.listeners) == maxPorts {
 		return rpc.PublishedPort{}, fault.New(rpc.CodeQueueFull, "unpublish one", "the sandbox %s has %d published ports", b.ID, maxPorts)
 	}
-	l, err := b.listen(ctx, port, at)
+	l, err := b.listen(port, at)
 	if err != nil {
-		return rpc.PublishedPort{}, explainListen(err, at)
+		return rpc.PublishedPort{}, err
 	}
 	r := b.record
 	r.Ports = append(slices.Clone(r.Ports), l.PublishedPort)
 	slices.SortFunc(r.Ports, func(one, other rpc.PublishedPort) int { return one.Port - other.Port })
 	if err := b.save(r); err != nil {
-		l.close()
+		l.Close()
 		return rpc.PublishedPort{}, err
 	}
 	b.listeners[port] = l
 	return l.PublishedPort, nil
-}
-
-func explainListen(err error, at netip.AddrPort) error {
-	for _, errno := range []unix.Errno{unix.EADDRINUSE, unix.EACCES, unix.EADDRNOTAVAIL, unix.EAFNOSUPPORT} {
-		if errors.Is(err, errno) {
-			return fault.With(fault.New(rpc.CodeConflict, "choose another, or leave it out for a free port", "listen: cannot use %s: %v", at, errno), "field", "listen")
-		}
-	}
-	return err
 }
 
 func (b *Sandbox) unpublish(port int) (rpc.PublishedPort, error) {
@@ -128,23 +85,23 @@ func (b *Sandbox) unpublish(port int) (rpc.PublishedPort, error) {
 	if err := b.save(r); err != nil {
 		return rpc.PublishedPort{}, err
 	}
-	l.close()
+	l.Close()
 	delete(b.listeners, port)
 	return l.PublishedPort, nil
 }
 
 // restorePorts listens for the ports in the record of a sandbox that is being adopted. A port whose address is taken gets another.
-func (b *Sandbox) restorePorts(ctx context.Context) {
+func (b *Sandbox) restorePorts() {
 	var restored []rpc.PublishedPort
 	for _, p := range b.record.Ports {
-		var l *listener
-		at, err := parseListen(p.Address)
+		var l *publish.Listener
+		at, err := publish.ParseListen(p.Address)
 		if err == nil {
-			l, err = b.listen(ctx, p.Port, at)
+			l, err = b.listen(p.Port, at)
 		}
 		if err != nil {
 			b.service.Log.Warn("a published port has lost its address", "sandbox", b.ID, "port", p.Port, "cause", err)
-			l, err = b.listen(ctx, p.Port, netip.MustParseAddrPort("127.0.0.1:0"))
+			l, err = b.listen(p.Port, netip.MustParseAddrPort("127.0.0.1:0"))
 		}
 		if err != nil {
 			b.service.Log.Error("cannot publish a port again", "sandbox", b.ID, "port", p.Port, "cause", err)
@@ -160,7 +117,19 @@ func (b *Sandbox) restorePorts(ctx context.Context) {
 // closePorts frees the addresses of a sandbox that this process lets go of. The record keeps them.
 func (b *Sandbox) closePorts() {
 	for _, l := range b.listeners {
-		l.close()
+		l.Close()
 	}
 	clear(b.listeners)
+}
+
+func (b *Sandbox) listen(port int, at netip.AddrPort) (*publish.Listener, error) {
+	s := b.service
+	dial := func(ctx context.Context, port int) (publish.Server, error) {
+		conn, err := b.Dial(ctx, port)
+		if err != nil {
+			return publish.Server{}, err
+		}
+		return publish.Server{Stream: conn.Stream, Running: conn.running, Release: func() { conn.Close() }}, nil
+	}
+	return publish.Target{Owner: b.owner, Sandbox: b.ID, Dial: dial, Allowance: s.Allowance, Audit: s.Audit, Log: s.Log}.Listen(b.owned, port, at)
 }

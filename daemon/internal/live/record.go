@@ -5,8 +5,8 @@ import (
 	"maps"
 	"time"
 
-	"github.com/agent-runner/agent-runner/daemon/internal/egress/credential"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/internal/credential"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )

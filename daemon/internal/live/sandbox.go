@@ -13,6 +13,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/egress/secret"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/daemon/internal/publish"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/internal/sys/atomicfs"
@@ -35,7 +36,7 @@ type Sandbox struct {
 	// turn holds a token while the sandbox is being started, stopped, updated or deleted. Those can take long.
 	turn chan struct{}
 	// listeners are the published ports. Only the holder of the turn uses the map.
-	listeners map[int]*listener
+	listeners map[int]*publish.Listener
 
 	// The mutex guards the other fields. Only the holder of the turn changes the record, the secrets and the machine.
 	mu      sync.Mutex
@@ -51,7 +52,7 @@ type Sandbox struct {
 }
 
 func (s *Service) newSandbox(owner store.Caller, dir store.SandboxDir, lock *atomicfs.LockedFile) *Sandbox {
-	b := &Sandbox{ID: dir.ID(), service: s, owner: owner, dir: dir, lock: lock, turn: make(chan struct{}, 1), listeners: map[int]*listener{}}
+	b := &Sandbox{ID: dir.ID(), service: s, owner: owner, dir: dir, lock: lock, turn: make(chan struct{}, 1), listeners: map[int]*publish.Listener{}}
 	b.owned, b.end = context.WithCancelCause(context.Background())
 	b.idle, b.expiry = stoppedTimer(b.stopIfIdle), stoppedTimer(b.deleteIfExpired)
 	return b
@@ -247,7 +248,7 @@ var lostProcesses = map[rpc.StopCause]string{
 }
 
 // start returns the sandbox's machine, after booting one if it has none that works.
-func (b *Sandbox) start(ctx context.Context) (*machine, error) {
+func (b *Sandbox) start(ctx context.Context, caller auth.Caller) (*machine, error) {
 	b.followWorkspace()
 	if m := b.running(); m != nil && m.Cause() == nil {
 		return m, nil
@@ -256,7 +257,7 @@ func (b *Sandbox) start(ctx context.Context) (*machine, error) {
 	if err := b.service.admitMachine(*b.record.Settings.Limits.MemoryMB); err != nil {
 		return nil, err
 	}
-	m, err := b.boot(ctx, nil)
+	m, err := b.boot(ctx, caller, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -292,6 +293,7 @@ func (b *Sandbox) attach(m *machine) {
 	s := b.service
 	b.mu.Lock()
 	b.machine, b.idleSince = m, time.Now()
+	b.notice = strings.TrimPrefix(strings.Join(append([]string{b.notice}, m.notes...), "; "), "; ")
 	b.armTimers()
 	b.mu.Unlock()
 	s.Metrics.SandboxStarted(b.record.Settings.Backend.Kind)

@@ -34,7 +34,7 @@ func wholeLimits(l *rpc.Limits) [4]**int64 {
 // The request shares no memory with the settings.
 func (s *Service) requestFor(ctx context.Context, caller auth.Caller, settings *rpc.SandboxSettings, command rpc.Command) (*rpc.RunJobRequest, error) {
 	encoded, err := codec.Marshal(&rpc.RunJobRequest{
-		Workspace: rpc.Workspace{ID: settings.Workspace.ID}, Command: rpc.Command{Env: settings.Env},
+		Workspace: rpc.Workspace{ID: settings.Workspace.ID, OwnPath: request.OwnPath(&settings.Workspace)}, Command: rpc.Command{Env: settings.Env},
 		Policy: settings.Policy, Secrets: settings.Secrets, Limits: settings.Limits, Backend: settings.Backend,
 	})
 	if err != nil {
@@ -76,6 +76,7 @@ func (s *Service) check(ctx context.Context, caller auth.Caller, settings *rpc.S
 	if err != nil {
 		return nil, nil, err
 	}
+	r.Mounts, r.Environment = slices.Clone(settings.Mounts), settings.Environment
 	c := sandbox.UnderProfile(ctx, s.Sandboxes, s.Config(), r)
 	if err := request.Normalize(r, c.Ceilings()); err != nil {
 		return nil, nil, withoutCommand(err)

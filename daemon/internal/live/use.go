@@ -2,11 +2,14 @@ package live
 
 import (
 	"context"
+	"path/filepath"
 	"sync"
 	"time"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+	"github.com/agent-runner/agent-runner/jail/layout"
 )
 
 // A Use is a running sandbox in the hands of one call, command or connection. The sandbox is not idle until Release.
@@ -22,9 +25,10 @@ type Use struct {
 }
 
 // Use starts the sandbox if it is stopped, and brings its network, and any copy of its workspace, up to date.
-func (b *Sandbox) Use(ctx context.Context) (u *Use, _ error) {
+// A start opens the sandbox's mounts with the caller's rights.
+func (b *Sandbox) Use(ctx context.Context, caller auth.Caller) (u *Use, _ error) {
 	if err := b.change(ctx, func() error {
-		m, err := b.start(ctx)
+		m, err := b.start(ctx, caller)
 		if err == nil {
 			u = b.use(m)
 		}
@@ -48,7 +52,11 @@ func (b *Sandbox) use(m *machine) *Use {
 	defer b.mu.Unlock()
 	b.users++
 	b.idle.Stop()
-	return &Use{Sandbox: m.Sandbox, Cwd: b.record.Settings.Cwd, live: b, machine: m}
+	cwd := b.record.Settings.Cwd
+	if m.ownPath != "" && layout.Within(cwd, m.ownPath) { // Under reduced isolation that path is the host's.
+		cwd, _ = filepath.Rel(m.ownPath, cwd) // Both are absolute.
+	}
+	return &Use{Sandbox: m.Sandbox, Cwd: cwd, live: b, machine: m}
 }
 
 // Commit follows whatever may have changed files. It returns once those are safe against a crash and a full host.

@@ -43,6 +43,9 @@ func Decide(c *config.Config, r *rpc.RunJobRequest) (decision rpc.PolicyDecision
 		}
 	}
 	decision.Messages = append([]string{describeAllowed(c, r)}, unusedSecrets(r)...)
+	if len(r.Environment.Path) > 0 && !TakesCallersPath(c) {
+		decision.Messages = append(decision.Messages, "the job has the system's PATH and not yours, as the operator lists programs or denies that variable")
+	}
 	return decision, nil
 }
 
@@ -185,13 +188,23 @@ func checkEnv(c *config.Config, r *rpc.RunJobRequest) *rpc.Error {
 	for i, key := range keys {
 		names := func(pattern string) bool { return screen.MatchWildcard(pattern, key) }
 		switch {
-		case slices.ContainsFunc(c.Policy.DeniedEnv, names):
+		case DeniesVariable(c, key):
 			return fault.With(fault.New(rpc.CodeEnvDenied, "leave it out of command.env and secrets", "the operator denies the variable %q", key), "key", key)
 		case i < len(r.Command.Env) && !slices.ContainsFunc(c.Policy.AllowedEnv, names) && !slices.ContainsFunc(r.Policy.AllowedEnv, names):
 			return fault.With(fault.New(rpc.CodeEnvDenied, "add it to policy.allowed_env", "the variable %q is not allowed", key), "key", key)
 		}
 	}
 	return nil
+}
+
+// DeniesVariable reports whether the operator lets no request set a variable.
+func DeniesVariable(c *config.Config, key string) bool {
+	return slices.ContainsFunc(c.Policy.DeniedEnv, func(pattern string) bool { return screen.MatchWildcard(pattern, key) })
+}
+
+// TakesCallersPath reports whether environment.path holds. A name on the operator's list of programs means the system's program.
+func TakesCallersPath(c *config.Config) bool {
+	return slices.Contains(c.Autonomy.AllowedCommands, rpc.AnyCommand) && !DeniesVariable(c, "PATH")
 }
 
 func checkLimits(c *config.Config, r *rpc.RunJobRequest) *rpc.Error {
@@ -218,17 +231,31 @@ func AllowedHosts(p *rpc.Policy) hosts.List {
 	}
 }
 
+// HostCeiling returns the hosts that a normalised policy may ask for. Of the user's own loopback it has only the ports
+// that the policy names, so that no allowed name can lead to another.
+func HostCeiling(c *config.Config, p *rpc.Policy) hosts.List {
+	ceiling := hosts.ParseList(c.Network.AllowedHosts)
+	for _, asked := range AllowedHosts(p) {
+		if c.Network.OwnLoopback && asked.Port != 0 && slices.Contains(hosts.Loopback, asked.Host) {
+			ceiling = append(ceiling, asked)
+		}
+	}
+	return ceiling
+}
+
 func checkNetwork(c *config.Config, r *rpc.RunJobRequest) *rpc.Error {
 	if r.Policy.Network == rpc.NetworkDisabled {
 		return nil
 	}
-	ceiling := hosts.ParseList(c.Network.AllowedHosts)
+	ceiling := HostCeiling(c, &r.Policy)
 	for _, p := range AllowedHosts(&r.Policy) {
 		var denial *rpc.Error
 		switch {
 		case p.Host == hosts.AnyPublic && c.Autonomy.Level != config.Full:
 			denial = fault.New(rpc.CodeNetworkDenied, `name the hosts in policy.allowed_hosts, or have the operator set autonomy.level to "full"`,
 				"the request asks for any public host, and the autonomy level is %s", c.Autonomy.Level)
+		case !ceiling.Covers(p) && c.Network.OwnLoopback && slices.Contains(hosts.Loopback, p.Host):
+			denial = fault.New(rpc.CodeNetworkDenied, `name one, as in "localhost:5432"`, "%q would allow every port of the host's loopback", p)
 		case !ceiling.Covers(p):
 			denial = fault.New(rpc.CodeNetworkDenied, ceilingHint(ceiling, p), "%q is not within the operator's [network] allowed_hosts", p)
 		default:

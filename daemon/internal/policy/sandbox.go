@@ -10,7 +10,7 @@ import (
 
 // PermittedHosts returns those of a normalised policy's hosts that the operator allows today. A live sandbox may have asked under other rules.
 func PermittedHosts(c *config.Config, p *rpc.Policy) hosts.List {
-	ceiling := hosts.ParseList(c.Network.AllowedHosts)
+	ceiling := HostCeiling(c, p)
 	return slices.DeleteFunc(AllowedHosts(p), func(asked hosts.Pattern) bool {
 		return asked.Host == hosts.AnyPublic && c.Autonomy.Level != config.Full || !ceiling.Covers(asked)
 	})

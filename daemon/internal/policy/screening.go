@@ -53,7 +53,7 @@ func checkString(c *config.Config, r *rpc.RunJobRequest) *rpc.Error {
 	if denial == nil {
 		denial = screen.Check(&r.Command, screen.Rules{
 			Unlisted:    func(program string) *rpc.Error { return unlisted(c, r, program) },
-			Executables: r.Policy.Executables, Blocked: c.Autonomy.BlockedCommands, WorkspaceOnly: c.Autonomy.WorkspaceOnly,
+			Executables: r.Policy.Executables, Blocked: c.Autonomy.BlockedCommands, WorkspaceOnly: c.Autonomy.WorkspaceOnly, OwnPath: request.OwnPath(&r.Workspace),
 		})
 	}
 	if denial != nil {

@@ -112,7 +112,7 @@ func (s *Sandbox) takeScanned(request *guestproto.ScanRequest) (*mux.Stream, *wi
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	p := s.scanned
-	if s.state != Running || p == nil || p.scan.GlobsOnly != request.GlobsOnly || !slices.Equal(p.scan.Globs, request.Globs) {
+	if s.state != Running || p == nil || p.scan.GlobsOnly != request.GlobsOnly || !slices.Equal(p.scan.Globs, request.Globs) || !slices.Equal(p.scan.Skip, request.Skip) {
 		return nil, nil
 	}
 	s.scanned = nil

@@ -7,11 +7,10 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
@@ -32,6 +31,8 @@ type Provider interface {
 	// Profiles returns the ceilings of each of the operator's profiles.
 	Profiles(context.Context) (map[string]helperproto.Limits, error)
 	Load(context.Context) (helperproto.Load, error)
+	// OpenMounts opens sources for a Spec to name. The helper uses the rights of the caller on the connection, and this process its own.
+	OpenMounts(ctx context.Context, caller syscall.Conn, sources []helperproto.Source) (*helperproto.Mounts, error)
 	// RemoveVolume deletes the Drive of a Spec, if it is there.
 	RemoveVolume(context.Context, helperproto.VolumeID) error
 }
@@ -189,34 +190,7 @@ func (m *Manager) MissingProgramHint(kind rpc.BackendKind, program, near string)
 		return cmp.Or(near, "a job sees its workspace and the image: check the name, or choose a backend.profile whose image has it")
 	}
 	if strings.Contains(program, "/") {
-		return "a job sees its workspace, the host's /usr and the configured toolchains: check the path, and the result's excluded"
+		return "a job sees its workspace, the host's /usr, its mounts and the configured toolchains: check the path, and the result's excluded"
 	}
-	var remedy string
-	if m.helper != nil {
-		remedy = "install it under the host's /usr, or have the operator add its directory to [jail] toolchains in the helper's configuration"
-	} else if dir := toolchainOf(program); dir != "" {
-		remedy = fmt.Sprintf("the host has %q in %s: bring that in with --toolchain %[2]s, or [jail] toolchains", program, dir)
-	}
-	if near != "" && remedy != "" {
-		return near + "; or " + remedy
-	}
-	return cmp.Or(near, remedy, "install it with the host's package manager, or bring in its directory with --toolchain, or [jail] toolchains")
-}
-
-// toolchainOf returns the directory to bring in for a program on our own PATH.
-func toolchainOf(program string) string {
-	path, err := exec.LookPath(program)
-	if err != nil {
-		return ""
-	}
-	dir := filepath.Dir(path)
-	if _, err := os.Stat(filepath.Join(dir, "rustup")); err == nil && (program == "cargo" || strings.HasPrefix(program, "rust")) {
-		return `"$(rustc --print sysroot)"` // The program on PATH is a proxy, and lies beside the user's credentials.
-	}
-	if name := filepath.Base(dir); name == "bin" || name == "shims" {
-		if home, _ := os.UserHomeDir(); filepath.Dir(dir) != home && filepath.Dir(dir) != filepath.Join(home, ".local") {
-			return filepath.Dir(dir)
-		}
-	}
-	return dir
+	return cmp.Or(near, "`agent-runner exec` brings the programs on your PATH; a request names a program's directory in mounts and environment.path")
 }

@@ -26,9 +26,10 @@ type Network struct {
 // Settings are what a sandbox is set up with. Each is optional.
 type Settings struct {
 	Network *Network
-	// GitConfig is the text of git's system configuration.
-	GitConfig string
-	Live      *guestproto.Live
+	// View is for a sandbox whose spec was Unfinished.
+	View        guestproto.View
+	Environment guestproto.Environment
+	Live        *guestproto.Live
 }
 
 // RequireLoopback returns an error for a sandbox that has no loopback of its own, which both its network and its ports need.
@@ -44,9 +45,9 @@ func RequireLoopback(i rpc.Isolation) error {
 // since it may later. Its guest gets routes only from RouteNetwork.
 func (s *Sandbox) Configure(ctx context.Context, settings Settings) error {
 	n, reduced := settings.Network, s.Features().Reduced
-	setup := &guestproto.Setup{GitConfig: settings.GitConfig, Live: settings.Live}
-	if setup.GitConfig != "" && !reduced { // Under reduced isolation the host's configuration cannot be read.
-		setup.GitConfig = "[include]\npath = /etc/gitconfig\n" + setup.GitConfig
+	setup := &guestproto.Setup{View: settings.View, Environment: settings.Environment, Live: settings.Live}
+	if e := &setup.Environment; e.GitConfig+e.GitIgnore+e.GitAttributes != "" && !reduced { // Under reduced isolation the host's configuration may be unreadable.
+		e.GitConfig = "[include]\npath = /etc/gitconfig\n" + e.GitConfig
 	}
 	if n == nil {
 		return s.SetUp(ctx, setup, nil)

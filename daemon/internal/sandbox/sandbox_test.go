@@ -147,13 +147,13 @@ func TestAPartIsCopiedInForAsLongAsTheGuestLives(t *testing.T) {
 func TestAJobFromItsBootToItsFiles(t *testing.T) {
 	inBubble(t, func(f *fixture) {
 		f.reach(Ready)
-		f.check(f.SetUp(f.Context(), &guestproto.Setup{GitConfig: "git"}, nil))
+		f.check(f.SetUp(f.Context(), &guestproto.Setup{Environment: guestproto.Environment{GitConfig: "git"}}, nil))
 		wanted := guestproto.ScanRequest{Globs: fstree.Globs{"*"}}
 		p, fake := f.launch(guestproto.Start{Argv: []string{"cat"}, Stdin: true, Scan: &wanted})
 		f.check(errors.Join(p.Input(f.Context(), []byte("in"), true, func([]byte) {}), p.Signal(unix.SIGINT), p.Resize(guestproto.Size{Rows: 1, Cols: 2})))
 		input, err := io.ReadAll(fake.Stdin())
 		synctest.Wait()
-		if err != nil || string(input) != "in" || fake.Start.Argv[0] != "cat" || fake.Guest.Controls()[0].Signal != int(unix.SIGINT) || fake.Guest.Controls()[1].Size.Cols != 2 || fake.Guest.Setup().GitConfig != "git" {
+		if err != nil || string(input) != "in" || fake.Start.Argv[0] != "cat" || fake.Guest.Controls()[0].Signal != int(unix.SIGINT) || fake.Guest.Controls()[1].Size.Cols != 2 || fake.Guest.Setup().Environment.GitConfig != "git" {
 			f.Errorf("the guest got %q, %v, %v", input, err, fake.Guest.Controls())
 		}
 		fake.Guest.SetFiles(guestproto.Scan{Matches: []fstree.Entry{{Path: "a", Kind: fstree.File}}}, map[string]string{"a": "text"})

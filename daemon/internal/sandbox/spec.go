@@ -29,7 +29,7 @@ func SpecFor(r *rpc.RunJobRequest, image rpc.Digest, limits *rpc.Limits) (helper
 			"the backend local_process has no profile %q", r.Backend.Profile)
 	}
 	return helperproto.Spec{
-		Kind: backends[r.Backend.Kind], Profile: r.Backend.Profile, Image: assets.Digest(image), ReadOnly: r.Policy.WritePolicy == rpc.WriteReadOnly,
+		Kind: backends[r.Backend.Kind], Profile: r.Backend.Profile, Image: assets.Digest(image),
 		Limits: helperproto.Limits{MemoryMB: *limits.MemoryMB, CPUCount: *limits.CPUCount, MaxProcesses: *limits.MaxProcesses, DiskMB: *limits.DiskMB},
 	}, nil
 }
@@ -68,9 +68,9 @@ func (m *Manager) CheckProfile(ctx context.Context, name string) error {
 	return fault.Invalid("backend.profile", "%q is none of %s", name, strings.Join(slices.Sorted(maps.Keys(profiles)), ", "))
 }
 
-// partial are the mechanisms that fall short. An rlimit holds for one process or one user, Landlock lets a job
+// partial are the mechanisms that fall short. A watch can be outrun, an rlimit holds for one user, Landlock lets a job
 // see and chmod files that it cannot open, and a filter in the guest alone leaves the VMM all of the host's system calls.
-var partial = []rpc.Mechanism{rpc.NoMechanism, "rlimit_data", "rlimit_nproc", "landlock", "guest_seccomp"}
+var partial = []rpc.Mechanism{rpc.NoMechanism, "watched", "rlimit_nproc", "landlock", "guest_seccomp"}
 
 // Isolation says what the sandbox enforces, and how.
 func (s *Sandbox) Isolation() rpc.Isolation { return isolation(s.Features()) }
@@ -91,7 +91,7 @@ func isolation(f helperproto.Features) rpc.Isolation {
 	}
 	i := rpc.Isolation{
 		Filesystem: "mount_namespace", Network: "network_namespace", Syscalls: "seccomp", Disk: rpc.NoMechanism,
-		Memory: cgroupOr(f.Memory, "rlimit_data"), CPU: cgroupOr(f.CPU, rpc.NoMechanism), Processes: cgroupOr(f.Pids, "rlimit_nproc"),
+		Memory: cgroupOr(f.Memory, "watched"), CPU: cgroupOr(f.CPU, rpc.NoMechanism), Processes: cgroupOr(f.Pids, "rlimit_nproc"),
 	}
 	if f.Disk {
 		i.Disk = "loop_ext4"
@@ -118,7 +118,7 @@ func (s *Sandbox) Require(keys []rpc.IsolationKey) error {
 	return nil
 }
 
-// Rlimits returns the limits of each process. They include those that stand in for a cgroup which the sandbox lacks.
+// Rlimits returns the limits of each process. They include the one that stands in for a cgroup which the sandbox lacks.
 func (s *Sandbox) Rlimits(l *rpc.Limits) guestproto.Rlimits {
 	r := guestproto.Rlimits{OpenFiles: uint64(*l.MaxOpenFiles)}
 	if l.CPUTimeMS != nil {
@@ -127,11 +127,16 @@ func (s *Sandbox) Rlimits(l *rpc.Limits) guestproto.Rlimits {
 	if l.AddressSpaceMB != nil {
 		r.AddressSpace = uint64(*l.AddressSpaceMB) << 20
 	}
-	if s.Features().Memory == 0 {
-		r.Data = uint64(*l.MemoryMB) << 20
-	}
 	if s.Features().Pids == 0 {
 		r.Processes = uint64(*l.MaxProcesses)
 	}
 	return r
+}
+
+// WatchedMemory returns the limit that the guest agent has to hold the sandbox to, or zero if a cgroup does.
+func (s *Sandbox) WatchedMemory(l *rpc.Limits) int64 {
+	if s.Features().Memory != 0 {
+		return 0
+	}
+	return *l.MemoryMB << 20
 }

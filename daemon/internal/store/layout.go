@@ -27,18 +27,21 @@ const (
 	keysName      = "keys"
 	pendingName   = "pending"
 	scratchName   = "scratch"
+	jailEtcName   = "jail-etc"
+	cpuClaimsName = "cpus.lock"
 	callersName   = "callers"
 
 	runsName       = "runs"
 	contentName    = "content"
 	workspacesName = "workspaces"
 	sandboxesName  = "sandboxes"
+	cachesName     = "build-caches"
 )
 
 // reservedNames keep a directory from becoming a store. A store deletes what it finds
 // under its own names, and a project that was a store could no longer be copied.
 var reservedNames = []string{
-	runsName, callersName, contentName, workspacesName, sandboxesName, scratchName, pendingName,
+	runsName, callersName, contentName, workspacesName, sandboxesName, cachesName, scratchName, jailEtcName, pendingName,
 	indexName, budgetName, schedulesName + ".db", auditName, keysName, ".git",
 }
 
@@ -53,6 +56,12 @@ func (s *Store) LedgerPath() string { return join(s.dir, ledgerName) }
 
 // ScratchDir returns the directory in which an embedded runner builds its sandboxes.
 func (s *Store) ScratchDir() string { return join(s.dir, scratchName) }
+
+// JailEtcDir returns the directory in which an embedded runner keeps the /etc of its jails.
+func (s *Store) JailEtcDir() string { return join(s.dir, jailEtcName) }
+
+// CPUClaimsPath returns the empty file whose locks say on which CPUs commands are running.
+func (s *Store) CPUClaimsPath() string { return join(s.dir, cpuClaimsName) }
 
 // ScheduleFiles are the paths of a store's schedules.
 type ScheduleFiles struct {
@@ -118,6 +127,14 @@ func (c CallerDir) Workspaces() string { return join(c, workspacesName) }
 // Workspace returns the directory of a workspace. The id must be a valid one.
 func (c CallerDir) Workspace(id rpc.WorkspaceID) WorkspaceDir {
 	return WorkspaceDir(join(c, workspacesName, string(id)))
+}
+
+// Caches returns the directory that has a WorkspaceDir for each build cache.
+func (c CallerDir) Caches() string { return join(c, cachesName) }
+
+// Cache returns the directory of the build cache whose name has a hash.
+func (c CallerDir) Cache(hash fstree.Hash) WorkspaceDir {
+	return WorkspaceDir(join(c, cachesName, hex.EncodeToString(hash[:16])))
 }
 
 // Sandboxes returns the directory that has a SandboxDir for each live sandbox.
@@ -192,6 +209,9 @@ func (d Dir) CancelFIFO() string { return join(d, cancelName) }
 func (d Dir) Snapshot() SnapshotDir {
 	return SnapshotDir{string(d), CallerDir(join(d, "../..")).Content()}
 }
+
+// Outcome returns the place of a snapshot of a live directory after its job, while the two are compared.
+func (d Dir) Outcome() SnapshotDir { return SnapshotDir{join(d, "outcome"), d.Snapshot().Content} }
 
 // A ChangesDir holds a set of changes, and the new contents.
 type ChangesDir string
@@ -288,9 +308,17 @@ type Origin string
 const (
 	OriginBase     Origin = "base"     // what the directory is known to have
 	OriginSeen     Origin = "seen"     // the workspace at the latest comparison
+	OriginHost     Origin = "host"     // all of the directory, version control data too, when it was last taken in
+	OriginIncoming Origin = "incoming" // the same, while it is being taken in
 	OriginFirst    Origin = "first"    // the base as it was copied
 	OriginReplaced Origin = "replaced" // what the applied changes have replaced
 )
+
+// At returns the Origin that keeps this one as it was at a checkpoint.
+func (o Origin) At(checkpoint string) Origin { return o + "@" + Origin(checkpoint) }
+
+// SyncState returns the file that has the workspace's conflicts with that directory.
+func (w WorkspaceDir) SyncState() string { return join(w.Origins(), "sync.json") }
 
 // Origins returns the directory that has the workspace's Origin snapshots and its ChangesDir.
 func (w WorkspaceDir) Origins() string { return join(w, "origin") }

@@ -63,12 +63,27 @@ func (w *Workspace) Checkpoint(ctx context.Context, name string, most int) (*rpc
 	if errors.Is(err, fs.ErrExist) {
 		return nil, fault.With(fault.New(rpc.CodeConflict, "choose another name, or leave it out", "the workspace %s has a checkpoint %s already", w.ID, name), "field", "checkpoint")
 	}
+	if err == nil && w.Copied != nil {
+		err = w.keepOrigins(c.Name)
+	}
 	return c, w.Explain(err, "its files, with their holes, are too long to record")
 }
 
-// holdCheckpoints lets one call at a time, of any process, add or restore a checkpoint.
+// holdCheckpoints lets one call at a time, of any process, add or restore a checkpoint. Nothing is taken in from the directory meanwhile.
 func (w *Workspace) holdCheckpoints(ctx context.Context) (release func(), _ error) {
-	return holdDir(ctx, w.dir.Checkpoints())
+	releaseCheckpoints, err := holdDir(ctx, w.dir.Checkpoints())
+	if err != nil || w.Copied == nil {
+		return releaseCheckpoints, err
+	}
+	releaseOrigin, err := w.holdOrigin(ctx)
+	if err != nil {
+		releaseCheckpoints()
+		return nil, err
+	}
+	return func() {
+		releaseOrigin()
+		releaseCheckpoints()
+	}, nil
 }
 
 // find returns the options for a checkpoint that exists. An empty name stands for the latest.
@@ -93,7 +108,10 @@ func (w *Workspace) DeleteCheckpoint(name string) error {
 	if err != nil {
 		return err
 	}
-	return fstree.Remove(o.Dir.Path)
+	if err := fstree.Remove(o.Dir.Path); err != nil {
+		return err
+	}
+	return w.dropOrigins(name)
 }
 
 // restore makes into equal to a checkpoint of w. into is a new workspace, or w itself while its checkpoints are held.
@@ -112,6 +130,9 @@ func (w *Workspace) restore(ctx context.Context, name string, into *Workspace) (
 		o.CacheKey = ""
 	}
 	c, err := checkpoint.Restore(ctx, into.Root, o)
+	if err == nil && into == w {
+		err = w.rewindOrigins(o.Dir.Name())
+	}
 	if err == nil && into == w {
 		err = atomicfs.Remove(w.dir.RestoreMark()) // a mark that came back after a power cut would undo later work
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
+	"github.com/agent-runner/agent-runner/daemon/internal/workspace/gitdirs"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -18,14 +19,32 @@ func FilterOf(w *rpc.Workspace) fstree.Filter {
 
 // InputOf returns the options for a snapshot of a request's directory and inline files. It opens the
 // directory with the caller's rights, until ctx ends. The options' Source, unless nil, must be closed.
-func (s *Service) InputOf(ctx context.Context, caller auth.Caller, w *rpc.Workspace) (o snapshot.Options, err error) {
-	o.Overlay = w.Files
-	if w.Source == rpc.SourceLocalPath {
-		o.SourceName, o.CacheKey, o.Filter = filepath.Base(w.Path), w.Path, FilterOf(w)
-		o.Filter.Project = true
-		o.Source, err = caller.OpenDir(ctx, s.Manager.Helper, w.Path)
+func (s *Service) InputOf(ctx context.Context, caller auth.Caller, w *rpc.Workspace) (snapshot.Options, error) {
+	if w.Source != rpc.SourceLocalPath {
+		return snapshot.Options{Overlay: w.Files}, nil
 	}
-	return o, err
+	source, err := s.OpenProject(ctx, caller, w.Path)
+	if err != nil {
+		return snapshot.Options{}, err
+	}
+	return OptionsFor(w, source), nil
+}
+
+// OptionsFor is like InputOf, for a request's directory that is open.
+func OptionsFor(w *rpc.Workspace, source fstree.Source) snapshot.Options {
+	o := snapshot.Options{Source: source, SourceName: filepath.Base(w.Path), CacheKey: w.Path, Filter: FilterOf(w), Overlay: w.Files}
+	o.Filter.Project = true
+	return o
+}
+
+// OpenProject opens a directory, and any repository that it is a work tree of, with the caller's rights and until ctx ends.
+func (s *Service) OpenProject(ctx context.Context, caller auth.Caller, dir string) (*gitdirs.Source, error) {
+	open := func(dir string) (fstree.Source, error) { return caller.OpenDir(ctx, s.Manager.Helper, dir) }
+	source, err := open(dir)
+	if err != nil {
+		return nil, err
+	}
+	return gitdirs.New(source, dir, open), nil
 }
 
 // ExplainInput returns the caller's error for a failure of InputOf, or of the snapshot.

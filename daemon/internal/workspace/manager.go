@@ -47,8 +47,23 @@ type Record struct {
 	Volume helperproto.VolumeID `json:"volume,omitzero"`
 	// Source is the directory that the workspace was copied from, if any.
 	Source string `json:"source,omitzero"`
+	// OwnPath is where the files of a fork appear beside /workspace, as those of its original did.
+	OwnPath string `json:"own_path,omitzero"`
+	// Copied chose the files of Source. It is nil in a workspace of format 1.
+	Copied *Globs `json:"copied,omitzero"`
 	// Withheld are the first of the credentials that the copy lacks.
 	Withheld []string `json:"withheld,omitzero"`
+}
+
+// Globs choose what a workspace has of its source directory.
+type Globs struct {
+	Include          []string `json:"include,omitzero"`
+	Exclude          []string `json:"exclude,omitzero"`
+	AllowSecretPaths []string `json:"allow_secret_paths,omitzero"`
+}
+
+func (g *Globs) filter() fstree.Filter {
+	return fstree.Filter{Include: g.Include, Exclude: g.Exclude, AllowSecrets: g.AllowSecretPaths, KeepDerived: true, Project: true}
 }
 
 func (m *Manager) dir(caller store.Caller) string { return m.Store.CallerDir(caller).Workspaces() }
@@ -107,6 +122,9 @@ func (m *Manager) Update(ctx context.Context, caller store.Caller, id rpc.Worksp
 	if err != nil {
 		return err
 	}
+	if given.Follows() && old.Copied == nil {
+		return fault.Invalid("follow", "needs a directory that the workspace was copied from, with a record of which files")
+	}
 	if given.Env, err = unmask(given.Env, old.Settings.Env); err != nil {
 		return err
 	}
@@ -118,6 +136,11 @@ func (m *Manager) Update(ctx context.Context, caller store.Caller, id rpc.Worksp
 		return err
 	}
 	defer lock.Unlock()
+	return m.changeRecord(ctx, caller, dir, func(r *Record) { r.Settings = overlaid(r.Settings, given) })
+}
+
+// changeRecord rewrites the record of a workspace that is locked.
+func (m *Manager) changeRecord(ctx context.Context, caller store.Caller, dir store.WorkspaceDir, change func(*Record)) error {
 	release, err := m.holdRecords(ctx, caller)
 	if err != nil {
 		return err
@@ -127,7 +150,7 @@ func (m *Manager) Update(ctx context.Context, caller store.Caller, id rpc.Worksp
 	if err != nil {
 		return err
 	}
-	r.Settings = overlaid(r.Settings, given)
+	change(r)
 	if err := writeRecord(dir, r); err != nil {
 		return err
 	}
@@ -279,7 +302,9 @@ func (m *Manager) resize(ctx context.Context, caller store.Caller, id rpc.Worksp
 		return err
 	}
 	defer w.Close()
-	return m.withDraft(ctx, caller, id, Record{CreatedAt: w.CreatedAt, Source: w.Source, Settings: overlaid(w.Settings, given)}, func(draft *Workspace) error {
+	resized := w.Record
+	resized.Settings = overlaid(w.Settings, given)
+	return m.withDraft(ctx, caller, id, resized, func(draft *Workspace) error {
 		if draft.Volume == "" {
 			return fault.New(rpc.CodeBackendUnavailable, "", "the helper can make no volumes now")
 		}

@@ -23,9 +23,9 @@ var Hidden = []string{"**/.gitconfig", "**/.task_env_*"}
 // ChangesDir returns the directory that has the new contents of the latest comparison.
 func (w *Workspace) ChangesDir() store.ChangesDir { return w.dir.ChangesDir() }
 
-// copyFrom fills a new workspace with what a filter selects of a directory. The content store must be held until Create has returned.
-func (w *Workspace) copyFrom(ctx context.Context, path string, source fstree.Source, filter fstree.Filter) error {
-	all, err := w.take(ctx, snapshot.Options{Source: source, SourceName: filepath.Base(path), Filter: filter, CacheKey: path, MaxBytes: w.quota()})
+// copyFrom fills a new workspace from its source directory. The content store must be held until Create has returned.
+func (w *Workspace) copyFrom(ctx context.Context, source fstree.Source) error {
+	all, err := w.snapshotSource(ctx, source, store.OriginHost)
 	if err == nil {
 		err = w.Fill(ctx, all)
 	}
@@ -35,16 +35,21 @@ func (w *Workspace) copyFrom(ctx context.Context, path string, source fstree.Sou
 	if err != nil {
 		return err
 	}
-	w.Source, w.Withheld = path, all.Withheld[:min(len(all.Withheld), fstree.MaxExcluded)]
+	w.Withheld = all.Withheld[:min(len(all.Withheld), fstree.MaxExcluded)]
 	if err := writeRecord(w.dir, &w.Record); err != nil {
 		return err
 	}
 	return w.adoptSeen()
 }
 
-// take records a snapshot as store.OriginSeen.
-func (w *Workspace) take(ctx context.Context, o snapshot.Options) (*snapshot.Snapshot, error) {
-	o.Dir = w.dir.Origin(store.OriginSeen)
+// snapshotSource records what the workspace may have of its source directory.
+func (w *Workspace) snapshotSource(ctx context.Context, source fstree.Source, as store.Origin) (*snapshot.Snapshot, error) {
+	return w.take(ctx, as, snapshot.Options{Source: source, SourceName: filepath.Base(w.Source), Filter: w.Copied.filter(), CacheKey: w.Source, MaxBytes: w.quota()})
+}
+
+// take records one of the origin's snapshots.
+func (w *Workspace) take(ctx context.Context, as store.Origin, o snapshot.Options) (*snapshot.Snapshot, error) {
+	o.Dir = w.dir.Origin(as)
 	s, err := snapshot.Take(ctx, o)
 	if _, large := errors.AsType[*snapshot.TooLargeError](err); large {
 		return nil, w.OverQuota("the files are too large")
@@ -60,7 +65,7 @@ func (w *Workspace) snapshotFiles(ctx context.Context) (*snapshot.Snapshot, erro
 	if err != nil {
 		return nil, err
 	}
-	seen, err := w.take(ctx, snapshot.Options{Source: w.Top, Filter: all, Secrets: secrets, CacheKey: "changes of " + string(w.ID), MaxBytes: w.quota() + slack})
+	seen, err := w.take(ctx, store.OriginSeen, snapshot.Options{Source: w.Top, Filter: all, Secrets: secrets, CacheKey: "changes of " + string(w.ID), MaxBytes: w.quota() + slack})
 	if err != nil {
 		return nil, err
 	}
@@ -120,6 +125,9 @@ func compare[R any](ctx context.Context, w *Workspace, ignored []string, use fun
 		return none, err
 	}
 	set.Source, set.Applied = w.Source, changes.Applied(&set.ChangeSet, first, before)
+	if err := w.describeFollowing(set, before); err != nil {
+		return none, err
+	}
 	return use(set, before)
 }
 

@@ -3,6 +3,7 @@ package workspace
 import (
 	"cmp"
 	"context"
+	"errors"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -19,7 +20,6 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/daemon/internal/store/retention"
 	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
-	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -103,6 +103,9 @@ func (s *Service) Create(ctx context.Context, caller auth.Caller, p *rpc.Workspa
 	if _, err := unmask(p.Env, nil); err != nil {
 		return nil, err
 	}
+	if p.From == "" && p.Follows() {
+		return nil, fault.Invalid("follow", "goes only with from")
+	}
 	if p.From != "" {
 		release, err := snapshot.Hold(s.Manager.Store.CallerDir(caller.Name).Content()) // A sweep might miss the workspace while it is renamed.
 		if err != nil {
@@ -135,10 +138,11 @@ func (s *Service) copyDir(ctx context.Context, caller auth.Caller, p *rpc.Worksp
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer s.Janitor.Wake() // The janitor removes the contents that only the copying needed.
-	source, err := caller.OpenDir(ctx, s.Manager.Helper, path)
+	source, err := s.OpenProject(ctx, caller, path)
 	if err == nil {
 		defer source.Close()
-		err = w.copyFrom(ctx, path, source, fstree.Filter{Include: p.Include, Exclude: p.Exclude, AllowSecrets: p.AllowSecretPaths, KeepDerived: true, Project: true})
+		w.Source, w.Copied = path, &Globs{p.Include, p.Exclude, p.AllowSecretPaths}
+		err = w.copyFrom(ctx, source)
 	}
 	if err != nil {
 		return auth.ExplainRead(err, "check the directory, and that you can read all in it")
@@ -180,6 +184,15 @@ func (s *Service) Info(ctx context.Context, caller auth.Caller, p *rpc.Workspace
 	info, err = (&Workspace{ID: p.ID, Record: *r, dir: dir}).describe()
 	info.DiskError = unrepaired
 	return info, err
+}
+
+// Settings describes a workspace without opening its files.
+func (s *Service) Settings(_ context.Context, caller auth.Caller, p *rpc.WorkspaceIDParams) (*rpc.WorkspaceSummary, error) {
+	r, err := s.Manager.Record(caller.Name, p.ID)
+	if err != nil {
+		return nil, err
+	}
+	return new(r.summary(p.ID)), nil
 }
 
 // List returns a page of the caller's workspaces. A workspace whose record is damaged shows with its id alone, so that it can be deleted.
@@ -252,8 +265,10 @@ func (s *Service) Fork(ctx context.Context, caller auth.Caller, p *rpc.ForkParam
 	return changing(ctx, s, caller, p.ID, func(w *Workspace) (*rpc.WorkspaceInfo, error) {
 		settings := w.Settings
 		settings.QuotaMB = new(min(*settings.QuotaMB, s.Config().Workspaces.MaxQuotaMB))
+		settings.Follow = nil
 		return s.create(ctx, caller, p.NewID, settings, func(fork *Workspace) (err error) {
-			if err := w.copyCredentialsTo(fork); err != nil {
+			fork.OwnPath = cmp.Or(w.Source, w.OwnPath)
+			if err := errors.Join(writeRecord(fork.dir, &fork.Record), w.copyCredentialsTo(fork)); err != nil {
 				return err
 			}
 			if p.Checkpoint != "" {

@@ -50,6 +50,7 @@ func (s *Service) ApplyDefaults(ctx context.Context, caller auth.Caller, r *rpc.
 		return err
 	}
 	Apply(&record.Settings, r)
+	r.Workspace.OwnPath = cmp.Or(r.Workspace.OwnPath, record.Source, record.OwnPath)
 	if backend := r.Backend; request.NormalizeBackend(&backend) == nil && backend.Kind == rpc.Firecracker && r.Limits.DiskMB == nil {
 		// In a microVM, the size of the drive is what holds the job to the quota.
 		r.Limits.DiskMB = new(min(*record.Settings.QuotaMB+vmRoomMB, *sandbox.UnderProfile(ctx, s.Sandboxes, s.Config(), r).Ceilings().DiskMB))
@@ -107,7 +108,10 @@ func (s *Service) GitCommand(ctx context.Context, caller auth.Caller, p *rpc.Wor
 	if err != nil {
 		return nil, err
 	}
-	r := &rpc.RunJobRequest{Command: rpc.Command{Argv: argv, Cwd: p.Cwd}}
+	r := &rpc.RunJobRequest{Command: rpc.Command{Argv: argv, Cwd: p.Cwd}, Mounts: p.Mounts, Environment: p.Environment}
+	if caller.Confined() && (p.Mounts != nil || !reflect.ValueOf(p.Environment).IsZero()) {
+		return nil, caller.OutOfBounds("a mount or an environment of its own")
+	}
 	if !git.IsRemote(p.Operation) {
 		return s.command(caller, p.ID, r, nil)
 	}

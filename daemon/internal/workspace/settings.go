@@ -8,9 +8,9 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/agent-runner/agent-runner/daemon/internal/egress/credential"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
+	"github.com/agent-runner/agent-runner/internal/credential"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -21,7 +21,7 @@ const defaultQuotaMB = 5120
 func overlaid(s, given rpc.WorkspaceSettings) rpc.WorkspaceSettings {
 	s.Policy, s.Limits, s.Backend = cmp.Or(given.Policy, s.Policy), cmp.Or(given.Limits, s.Limits), cmp.Or(given.Backend, s.Backend)
 	s.QuotaMB, s.GitName, s.GitEmail = cmp.Or(given.QuotaMB, s.QuotaMB), cmp.Or(given.GitName, s.GitName), cmp.Or(given.GitEmail, s.GitEmail)
-	s.SSHKnownHosts = cmp.Or(given.SSHKnownHosts, s.SSHKnownHosts)
+	s.SSHKnownHosts, s.Git, s.Follow = cmp.Or(given.SSHKnownHosts, s.SSHKnownHosts), cmp.Or(given.Git, s.Git), cmp.Or(given.Follow, s.Follow)
 	if given.Env != nil {
 		s.Env = given.Env
 	}
@@ -34,6 +34,9 @@ func checkOwn(s *rpc.WorkspaceSettings, maxQuotaMB int64) error {
 		if text != nil && (len(*text) > 256 || strings.ContainsAny(*text, "<>") || strings.ContainsFunc(*text, unicode.IsControl)) {
 			return fault.Invalid(field, "must be at most 256 bytes, without < and > or a control character")
 		}
+	}
+	if err := request.CheckGit("git", s.Git); err != nil {
+		return err
 	}
 	switch quota := s.QuotaMB; {
 	case quota != nil && *quota < 1:
@@ -97,7 +100,7 @@ func orDefault[T any](list *[]T, defaults []T) {
 
 // summary returns what callers are shown of a record. The credentials in its variables are masked.
 func (r *Record) summary(id rpc.WorkspaceID) rpc.WorkspaceSummary {
-	s := rpc.WorkspaceSummary{ID: id, CreatedAt: r.CreatedAt, WorkspaceSettings: r.Settings}
+	s := rpc.WorkspaceSummary{ID: id, CreatedAt: r.CreatedAt, From: r.Source, WorkspaceSettings: r.Settings}
 	s.Env = maps.Clone(s.Env)
 	for name, value := range s.Env {
 		s.Env[name] = credential.MaskVariable(name, value)
@@ -147,7 +150,7 @@ func GitConfig(s *rpc.WorkspaceSettings) (text string) {
 	escape := strings.NewReplacer(`\`, `\\`, `"`, `\"`)
 	for i, value := range []*string{s.GitName, s.GitEmail} {
 		if value != nil && *value != "" {
-			text += "[user]\n" + []string{"name", "email"}[i] + ` = "` + escape.Replace(*value) + "\"\n"
+			text += "\n[user]\n" + []string{"name", "email"}[i] + ` = "` + escape.Replace(*value) + "\"\n"
 		}
 	}
 	return text

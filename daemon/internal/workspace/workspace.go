@@ -140,7 +140,7 @@ func (w *Workspace) describe() (*rpc.WorkspaceInfo, error) {
 	checkpoints, err := w.checkpoints()
 	info := &rpc.WorkspaceInfo{
 		WorkspaceSummary: w.summary(w.ID),
-		From:             w.Source, Withheld: w.Withheld, Quota: "watched", Checkpoints: checkpoints,
+		Withheld:         w.Withheld, Quota: "watched", Checkpoints: checkpoints,
 	}
 	if s, _ := w.SSH(); s != nil { // A damaged key is left out, and an update can replace it.
 		info.SSHPublicKey = strings.TrimSpace(string(ssh.MarshalAuthorizedKey(s.Key.PublicKey())))

@@ -8,11 +8,13 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/mount"
@@ -26,10 +28,22 @@ type Jail struct {
 	Workspace string
 	// Env is the environment that a job starts from.
 	Env map[string]string
+	// MountedWorkspace is nil unless Finish has mounted a directory of the host as the workspace.
+	MountedWorkspace *fstree.Root
+	// ToolchainPath is the part of the PATH that stays at its start.
+	ToolchainPath []string
 	// Plan is what the launcher asked for.
 	Plan layout.Plan
 
 	ruleset int // Landlock's, in reduced mode
+	image   int // a descriptor of the image's root, or zero
+
+	// Finish sets these.
+	ownPath              string
+	hasOwnPath, readOnly bool
+	privateNames         int
+	guarded              []coveredMount
+	guarding             bool
 }
 
 // Connect returns the socket that jail.Launch gave the agent.
@@ -70,21 +84,31 @@ func Enter(conn *wire.Conn) (*Jail, error) {
 		j.Env["GIT_CONFIG_NOSYSTEM"], j.Env["GIT_ATTR_NOSYSTEM"] = "1", "1"
 		err = enterReduced()
 	} else if !p.Built {
-		err = enterNamespaces(&p)
+		err = j.enterNamespaces()
 	}
-	j.Env["PATH"] = searchPath(p.Toolchains)
+	j.ToolchainPath = searchPath(p.Toolchains)
+	j.Env["PATH"] = strings.Join(append(slices.Clone(j.ToolchainPath), layout.SystemPath), ":")
 	addImageEnv(j.Env, p.Image.Env)
 	return j, err
 }
 
-func enterNamespaces(p *layout.Plan) error {
+func (j *Jail) enterNamespaces() (err error) {
 	if os.Getpid() != 1 {
 		return errors.New("the guest agent is not in a pid namespace of its own")
 	}
 	if err := mount.MakePrivate(); err != nil {
 		return err
 	}
-	if err := layout.Build(p.Table()); err != nil {
+	if j.Plan.Image.FD != 0 {
+		if j.image, err = unix.FcntlInt(uintptr(j.Plan.Image.FD), unix.F_DUPFD_CLOEXEC, 0); err != nil {
+			return err
+		}
+	}
+	if err := j.holdSources(); err != nil {
+		return err
+	}
+	if err := layout.Build(j.Plan.Table()); err != nil {
+
 		return err
 	}
 	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
@@ -99,6 +123,26 @@ func enterNamespaces(p *layout.Plan) error {
 	return s.Run()
 }
 
+// holdSources clones the sources that came as paths, before the host's root is out of reach.
+func (j *Jail) holdSources() (err error) {
+	for i := range j.Plan.Sources {
+		s, attr := &j.Plan.Sources[i], uint64(layout.ReadOnly)
+		if s.FD != 0 {
+			continue
+		}
+		if s.Writable {
+			attr = layout.Writable
+		}
+		if s.FD, err = mount.Clone(s.Path); err != nil {
+			return err
+		}
+		if err := unix.MountSetattr(s.FD, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: attr}); err != nil {
+			return fmt.Errorf("bind %s: %w", s.Path, err)
+		}
+	}
+	return nil
+}
+
 func enterReduced() error {
 	if _, err := landlockABI(); err != nil {
 		return err
@@ -107,11 +151,8 @@ func enterReduced() error {
 	return unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 }
 
-const systemPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-
-// searchPath returns the job's PATH: each toolchain's programs, then the system's.
-func searchPath(toolchains []layout.Bind) string {
-	var dirs []string
+// searchPath returns the directories that have the toolchains' programs.
+func searchPath(toolchains []layout.Bind) (dirs []string) {
 	for _, t := range toolchains {
 		before := len(dirs)
 		for _, sub := range []string{"/shims", "/bin"} {
@@ -123,7 +164,7 @@ func searchPath(toolchains []layout.Bind) string {
 			dirs = append(dirs, t.Path)
 		}
 	}
-	return strings.Join(append(dirs, systemPath), ":")
+	return dirs
 }
 
 // addImageEnv lays an image's variables over a job's. Those that say who the job is,
@@ -141,10 +182,10 @@ func addImageEnv(env map[string]string, image []string) {
 // IsSystem reports whether no request can have chosen what is at a path on the
 // job's PATH. An image's may lead into the workspace, by name or through a link.
 func (j *Jail) IsSystem(path string) bool {
-	if j.Plan.Image.FD == 0 {
+	if j.image == 0 {
 		return true
 	}
-	fd, err := sys.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_XDEV})
+	fd, err := sys.Openat2(j.image, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_XDEV | unix.RESOLVE_IN_ROOT})
 	if err == nil {
 		unix.Close(fd)
 	}

@@ -3,13 +3,13 @@ package inner
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/sys"
-	"github.com/agent-runner/agent-runner/internal/sys/mount"
 	"github.com/agent-runner/agent-runner/internal/sys/spawn"
 	"github.com/agent-runner/agent-runner/jail/layout"
 	"github.com/agent-runner/agent-runner/jail/seccomp"
@@ -20,24 +20,25 @@ const jobTimerSlack = 50_000
 
 // DropPrivileges takes from the agent what it needed to build the jail, puts it under
 // the seccomp filter that the job will inherit, and makes it ignore signals.
-// A workspace that is to be read-only becomes so now, and must be filled by then.
 func (j *Jail) DropPrivileges() (err error) {
 	if j.Plan.Built {
 		return spawn.IgnoreSignals()
 	}
+	variant := seccomp.Full
+	if len(j.guarded) > 0 {
+		variant = seccomp.Guarding
+	}
 	if j.Plan.Reduced {
-		j.ruleset, err = landlockRuleset(&j.Plan)
+		variant = seccomp.Reduced
+		j.ruleset, err = j.landlockRuleset()
 	} else {
-		if j.Plan.ReadOnly {
-			err = mount.MakeReadOnly(layout.WorkspacePath)
-		}
-		err = errors.Join(err, dropCapabilities())
+		err = dropCapabilities()
 	}
 	if err != nil {
 		return err
 	}
 	var s spawn.Script
-	seccomp.Install(&s, j.Plan.Reduced)
+	seccomp.Install(&s, variant)
 	if err := s.Run(); err != nil {
 		return err
 	}
@@ -62,6 +63,9 @@ func (j *Jail) Confine(s *spawn.Script) {
 	for _, fd := range j.Plan.CgroupFDs {
 		s.Call("join the cgroup", unix.SYS_WRITE, uintptr(fd), spawn.Ref(s, &self), 1)
 	}
+	if len(j.Plan.CgroupBinds) > 0 && !j.Plan.Reduced { // Runtimes look for their limits at the top of /sys/fs/cgroup only if that is their root.
+		s.Call("make a cgroup namespace", unix.SYS_UNSHARE, unix.CLONE_NEWCGROUP)
+	}
 	if j.Plan.Reduced {
 		s.Call("apply the Landlock rules", unix.SYS_LANDLOCK_RESTRICT_SELF, uintptr(j.ruleset), 0)
 	} else if !j.Plan.Built {
@@ -84,8 +88,8 @@ const (
 		unix.LANDLOCK_ACCESS_FS_WRITE_FILE | unix.LANDLOCK_ACCESS_FS_TRUNCATE
 )
 
-// reducedExtras take the place of what a full jail generates.
-var reducedExtras = []string{"/proc", "/etc/passwd", "/etc/group", "/etc/nsswitch.conf", "/etc/hosts", "/etc/localtime"}
+// reducedExtras take the place of what a full jail generates or alters.
+var reducedExtras = []string{"/proc", "/etc/passwd", "/etc/group", "/etc/nsswitch.conf", "/etc/hosts", "/etc/ssl/openssl.cnf"}
 
 func landlockABI() (int, error) {
 	abi, _, errno := unix.Syscall(unix.SYS_LANDLOCK_CREATE_RULESET, 0, 0, unix.LANDLOCK_CREATE_RULESET_VERSION)
@@ -100,7 +104,8 @@ func landlockABI() (int, error) {
 
 // landlockRuleset returns the rules of the reduced mode as a descriptor, for the
 // job alone to take on. That the agent stays outside them is what shields it.
-func landlockRuleset(p *layout.Plan) (int, error) {
+func (j *Jail) landlockRuleset() (int, error) {
+	p := &j.Plan
 	abi, err := landlockABI()
 	if err != nil {
 		return -1, err
@@ -113,28 +118,26 @@ func landlockRuleset(p *layout.Plan) (int, error) {
 	if errno != 0 {
 		return -1, fmt.Errorf("create a Landlock ruleset: %w", errno)
 	}
-	readable, err := layout.HostFiles()
-	if err != nil {
-		return -1, err
-	}
-	rules := map[string]uint64{}
+	rules := map[string]uint64{"/etc": unix.LANDLOCK_ACCESS_FS_READ_DIR}
 	for _, dir := range []string{layout.ScratchWorkspace, layout.ScratchHome, layout.ScratchTmp} {
 		rules[p.Scratch.Path+dir] = accessAll
 	}
-	if p.ReadOnly {
+	if j.readOnly {
 		rules[p.Scratch.Path+layout.ScratchWorkspace] = accessRead
 	}
-	for _, path := range append(readable, reducedExtras...) {
+	for _, path := range slices.Concat(p.Readable, reducedExtras) {
 		rules[path] = accessRead
 	}
 	for _, step := range p.Table() {
-		switch step.Op {
-		case layout.Toolchain:
-			rules[step.Path] = accessRead
-		case layout.Device:
+		switch {
+		case step.Attr == layout.Device:
 			rules[step.Path] = accessFile
-		default: // the rules above take the place of the other steps
+		case step.Op == layout.Toolchain, step.Op == layout.Mirror:
+			rules[step.Path] = accessRead
 		}
+	}
+	for _, c := range p.CgroupBinds {
+		rules[c.Path] = accessRead
 	}
 	for path, access := range rules {
 		if err := allow(int(ruleset), path, access); err != nil {

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"encoding/pem"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -12,34 +13,25 @@ import (
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 )
 
-// systemBundles are where distributions keep the authorities that they trust.
-var systemBundles = []string{
-	"/etc/ssl/certs/ca-certificates.crt",                // Debian, Alpine and Arch
-	"/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", // Fedora and RHEL
-	"/etc/pki/tls/certs/ca-bundle.crt",                  // older ones of that family
-	"/etc/ssl/ca-bundle.pem",                            // openSUSE
-	"/etc/ssl/cert.pem",
-}
-
-// bundleVariables name such a file to OpenSSL, Go, Ruby and uv, and then to the programs that go their own way.
-var bundleVariables = []string{
-	"SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT", "NODE_EXTRA_CA_CERTS", "npm_config_cafile",
-	"CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE",
-}
-
-// Trust adds to env what leads programs to a list of the system's authorities and one more. It returns, by path, the files that env then names.
-func Trust(authority string, env map[string]string) map[string][]byte {
-	if authority == "" {
+// Trust adds to env what leads programs to a list of the system's authorities, the proxy's and the caller's.
+// It returns, by path, the files that env then names. Java goes by no variable on the host, so it gets the list only for the proxy's sake.
+func Trust(proxy, caller string, env map[string]string) map[string][]byte {
+	if proxy+caller == "" {
 		return map[string][]byte{}
 	}
-	const bundlePath, storePath, wgetPath = guestproto.NetworkDir + "/ca.pem", guestproto.NetworkDir + "/ca.jks", guestproto.NetworkDir + "/wgetrc"
-	bundle := append([]byte(authority), trustedSoFar(env)...)
-	for _, key := range bundleVariables {
+	dir := filepath.Join(env["TMPDIR"], filepath.Base(guestproto.NetworkDir))
+	bundlePath, storePath, wgetPath := dir+"/ca.pem", dir+"/ca.jks", dir+"/wgetrc"
+	bundle := append([]byte(proxy+caller), trustedSoFar(env)...)
+	for _, key := range guestproto.BundleVariables {
 		env[key] = bundlePath
 	}
 	env["SYSTEM_WGETRC"] = wgetPath
-	env["JAVA_TOOL_OPTIONS"] = strings.TrimSpace(env["JAVA_TOOL_OPTIONS"] + " -Djavax.net.ssl.trustStore=" + storePath)
-	return map[string][]byte{bundlePath: bundle, storePath: keyStore(bundle), wgetPath: []byte("ca_certificate = " + bundlePath + "\n")}
+	files := map[string][]byte{bundlePath: bundle, wgetPath: []byte("ca_certificate = " + bundlePath + "\n")}
+	if proxy != "" {
+		env["JAVA_TOOL_OPTIONS"] = strings.TrimSpace(env["JAVA_TOOL_OPTIONS"] + " -Djavax.net.ssl.trustStore=" + storePath)
+		files[storePath] = keyStore(bundle)
+	}
+	return files
 }
 
 // trustedSoFar returns the system's bundle, and any that an image names in the variables that Trust replaces.
@@ -56,13 +48,13 @@ func trustedSoFar(env map[string]string) []byte {
 		return true
 	}
 	if !add(env["SSL_CERT_FILE"]) {
-		for _, path := range systemBundles {
+		for _, path := range guestproto.SystemBundles {
 			if add(path) {
 				break
 			}
 		}
 	}
-	for _, key := range bundleVariables {
+	for _, key := range guestproto.BundleVariables {
 		add(env[key])
 	}
 	return bytes.Join(bundles, []byte("\n")) // a file may lack its last newline

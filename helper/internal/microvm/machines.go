@@ -108,7 +108,7 @@ func (m *Machines) configure(ctx context.Context, r *backend.Resources, spec *ba
 		CPUs:     min(spec.Limits.CPUCount, maxCPUs), CommandLine: commandLine(spec.Profile.BootArgs), TrackDirtyPages: *spec.Profile.WarmStart,
 		SyncScratch: spec.Drive != "",
 	}}
-	c.plan = vmproto.Plan{Env: spec.Image.Env, MemoryMB: spec.Limits.MemoryMB, ShmBytes: spec.ShmBytes(), CPUCount: c.hardware.CPUs, ReadOnly: spec.ReadOnly, KeepsFiles: spec.Drive != ""}
+	c.plan = vmproto.Plan{Env: spec.Image.Env, MemoryMB: spec.Limits.MemoryMB, ShmBytes: spec.ShmBytes(), CPUCount: c.hardware.CPUs, Unfinished: spec.Unfinished, KeepsFiles: spec.Drive != ""}
 	if m.notInstalled != nil {
 		return c, problem(m.notInstalled, "the operator can install "+vmproto.InitName+" and "+vmproto.VMCtlName+" beside the helper or the embedding program, and restart agent-runner")
 	}

@@ -32,7 +32,7 @@ import (
 )
 
 // Version changes whenever a frame or a request does.
-const Version = 10
+const Version = 11
 
 // The frames. One that has a struct of the same name holds it as a wire.Message.
 const (
@@ -108,6 +108,7 @@ type Cause string
 // The causes.
 const (
 	CauseSandbox  Cause = "sandbox"   // the isolation could not be built
+	CauseView     Cause = "view"      // a part of the View could not be mounted or protected
 	CauseFiles    Cause = "files"     // the workspace could not be filled or read
 	CauseNotFound Cause = "not_found" // no such program
 	CauseCwd      Cause = "cwd"       // no such working directory
@@ -134,11 +135,11 @@ func (f *Failure) Fields(c *wire.Codec) {
 	wire.Text(c, &f.Message, &f.Hint)
 }
 
-// Setup readies a sandbox for processes. It makes a read-only workspace so, and the agent then drops its privileges.
+// Setup readies a sandbox for processes. The agent of an unfinished jail carries out the View, and then drops its privileges.
 type Setup struct {
-	Network Network
-	// GitConfig, unless empty, is the text of git's system configuration.
-	GitConfig string
+	Network     Network
+	View        View
+	Environment Environment
 	// Live is nil for a one-shot job's sandbox.
 	Live *Live
 }
@@ -162,7 +163,8 @@ func (l *Live) Fields(c *wire.Codec) {
 // Fields implements wire.Message.
 func (s *Setup) Fields(c *wire.Codec) {
 	s.Network.Fields(c)
-	wire.Text(c, &s.GitConfig)
+	s.View.Fields(c)
+	s.Environment.Fields(c)
 	wire.Optional(c, &s.Live)
 }
 
@@ -185,10 +187,13 @@ type ScanRequest struct {
 	Globs fstree.Globs
 	// GlobsOnly spares the scan the search for changes.
 	GlobsOnly bool
+	// Skip are paths that count as unchanged, with all that is beneath them. None is beneath another.
+	Skip []string
 }
 
 // Fields implements wire.Message.
 func (r *ScanRequest) Fields(c *wire.Codec) {
 	wire.Texts(c, &r.Globs)
 	c.Bools(&r.GlobsOnly)
+	wire.Texts(c, &r.Skip)
 }

@@ -34,7 +34,7 @@ type Start struct {
 	Argv   []string
 	Env    []string // KEY=VALUE, laid over the sandbox's own
 	InHome []string // KEY=PATH, beneath Env, with paths from $HOME
-	Cwd    string   // relative to the workspace, or with KeepRunning absolute
+	Cwd    string   // relative to the workspace, or absolute: without KeepRunning, only within its own path
 	SHA256 string   // of the program, if it is pinned
 	Stdin  bool     // a pipe, not /dev/null
 	// Files runs the agent's own program in place of Argv, as the server of one call of package fileproto.
@@ -46,6 +46,9 @@ type Start struct {
 	// Terminal, unless zero, puts all three streams on a terminal of that size.
 	Terminal Size
 	Rlimits  Rlimits
+	CPUs     CPUs
+	// WatchedMemory, unless zero, is the sandbox's limit in bytes, to which no cgroup holds it.
+	WatchedMemory int64
 	// Timeout, unless zero, acts as a Kill frame: the daemon may be stopped when it is due.
 	Timeout        time.Duration
 	Stdout, Stderr Keep
@@ -64,11 +67,21 @@ func (s *Start) Fields(c *wire.Codec) {
 	s.Terminal.Fields(c)
 	c.Bools(&s.Stdin, &s.Files)
 	l := &s.Rlimits
-	wire.Numbers(c, &l.CPUSeconds, &l.AddressSpace, &l.OpenFiles, &l.Data, &l.Processes)
+	wire.Numbers(c, &l.CPUSeconds, &l.AddressSpace, &l.OpenFiles, &l.Processes)
+	wire.Numbers(c, &s.WatchedMemory)
+	wire.Numbers(c, &s.CPUs.Count)
+	wire.List(c, &s.CPUs.Ranks, func(rank *int) { wire.Numbers(c, rank) })
 	wire.Numbers(c, &s.Timeout)
 	wire.Numbers(c, &s.Stdout.Head, &s.Stdout.Tail, &s.Stderr.Head, &s.Stderr.Tail)
 	wire.Numbers(c, &s.Leftovers)
 	wire.Optional(c, &s.Scan)
+}
+
+// CPUs say where a process starts. With a Count of zero, that is anywhere.
+type CPUs struct {
+	Count int
+	// Ranks choose among the CPUs that the sandbox has, from 0 on.
+	Ranks []int
 }
 
 // Size is the size of a terminal.
@@ -108,8 +121,7 @@ type Rlimits struct {
 	CPUSeconds   uint64
 	AddressSpace uint64
 	OpenFiles    uint64
-	// Data and Processes stand in where there is no cgroup.
-	Data      uint64
+	// Processes stands in where there is no cgroup.
 	Processes uint64
 }
 
@@ -129,7 +141,7 @@ type Exit struct {
 	// has run. With KeepRunning, they cover all that the process has started and that has ended by now.
 	CPU    time.Duration
 	MaxRSS int64
-	// Hit is set with KeepRunning alone.
+	// Hit is set with KeepRunning. With EndSandbox it tells only of WatchedMemory.
 	Hit Hit
 }
 

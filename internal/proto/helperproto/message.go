@@ -21,7 +21,7 @@ import (
 // ends with it.
 const (
 	// Version changes whenever a message does.
-	Version = 3
+	Version = 4
 	// MaxMessage bounds a packet.
 	MaxMessage = 64 << 10
 )
@@ -35,6 +35,7 @@ const (
 	OpUsage        Op = "usage"         // -> the sandbox's Usage
 	OpDestroy      Op = "destroy"       // ends the lease on a sandbox
 	OpRead         Op = "read"          // a Path, and a caller's socket -> the reader's socket
+	OpMounts       Op = "mounts"        // Sources, and a caller's socket -> what has been Opened
 	OpLayer        Op = "layer"         // -> a LayerID, and the layer's empty directory
 	OpVolume       Op = "volume"        // a VolumeID, and Private -> a VolumeState, and the volume's root
 	OpRelease      Op = "release"       // ends the lease on a volume
@@ -54,7 +55,8 @@ type Request struct {
 	Version int
 	Op      Op
 	Spec
-	Path string `json:",omitzero"`
+	Path    string   `json:",omitzero"`
+	Sources []Source `json:",omitzero"`
 }
 
 // A Reply is the answer to a Request.
@@ -65,6 +67,7 @@ type Reply struct {
 	Profiles map[string]Limits `json:",omitzero"`
 	Features Features          `json:",omitzero"`
 	Layer    LayerID           `json:",omitzero"`
+	Opened   Opened            `json:",omitzero"`
 	Volume   VolumeState       `json:",omitzero"`
 	Usage    Usage             `json:",omitzero"`
 	Load     Load              `json:",omitzero"`

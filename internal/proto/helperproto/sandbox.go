@@ -38,12 +38,16 @@ type Spec struct {
 	// Image, unless empty, takes the place of the profile's image, as a replay needs.
 	Image  assets.Digest `json:",omitzero"`
 	Limits Limits        `json:",omitzero"`
-	// ReadOnly makes the workspace read-only.
-	ReadOnly bool `json:",omitzero"`
+	// Unfinished has the guest agent wait for a guestproto.View, with the power to carry that out.
+	Unfinished bool `json:",omitzero"`
+	// Mounts, unless empty, names the sources that such a View can mount. The home in Cache or CacheDir, if there is one, follows them.
+	Mounts   MountsID `json:",omitzero"`
+	Cache    VolumeID `json:",omitzero"`
+	CacheDir string   `json:"-"`
 	// Layer, unless empty, is what a jail's workspace holds from the start.
 	Layer LayerID `json:",omitzero"`
 	// Volume or Dir, unless empty, holds a jail's workspace and home, as jail.Persistent
-	// has them. Only a builder in the daemon's own process takes Dir: the helper takes no path.
+	// has them. Only a builder in the daemon's own process takes Dir or CacheDir: the helper takes no path.
 	Volume VolumeID `json:",omitzero"`
 	Dir    string   `json:"-"`
 	// Private says that the Volume or Dir is this jail's alone, and has its /tmp too. The jail then gets no disk.
@@ -59,6 +63,9 @@ type Spec struct {
 
 // Persistent reports whether the sandbox mounts a persistent workspace.
 func (s *Spec) Persistent() bool { return s.Volume != "" || s.Dir != "" }
+
+// HasSources reports whether the sandbox gets anything for a View to mount.
+func (s *Spec) HasSources() bool { return s.Mounts != "" || s.Cache != "" || s.CacheDir != "" }
 
 // ShmBytes returns the size of /dev/shm. In a live sandbox, a full one leaves the memory for the command that empties it.
 func (s *Spec) ShmBytes() int64 {

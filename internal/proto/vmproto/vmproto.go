@@ -53,12 +53,12 @@ const ConsolePrefix = InitName + ": "
 
 // A Plan is all that a guest knows before its snapshot is taken. It has nothing of any job.
 type Plan struct {
-	Modules  []string // names in ModulesPath, in the order of loading
-	Env      []string // the image's environment
-	MemoryMB int64
-	ShmBytes int64
-	CPUCount int64
-	ReadOnly bool // whether the workspace is read-only
+	Modules    []string // names in ModulesPath, in the order of loading
+	Env        []string // the image's environment
+	MemoryMB   int64
+	ShmBytes   int64
+	CPUCount   int64
+	Unfinished bool // as in jail.Config
 	// KeepsFiles says that the scratch drive outlasts the guest. It is then another than that of
 	// the snapshot, so init mounts it and builds the jail only at Wake.
 	KeepsFiles bool

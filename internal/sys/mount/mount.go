@@ -5,9 +5,11 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"runtime"
+	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // Clone returns a detached copy of the mounts at and beneath source.
@@ -17,6 +19,11 @@ func Clone(source string) (fd int, err error) {
 		return -1, &fs.PathError{Op: "bind", Path: source, Err: err}
 	}
 	return fd, nil
+}
+
+// CloneAt is like Clone for a name in an open directory or, with no name, for what the descriptor is open on. It follows no symlink.
+func CloneAt(dir int, name string) (fd int, err error) {
+	return unix.OpenTree(dir, name, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_RECURSIVE|unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW)
 }
 
 // ClonePrivate returns a detached copy of the mounts at and beneath source, with attr set, for a jail to take.
@@ -36,6 +43,39 @@ func ClonePrivate(source string, attr uint64) (*os.File, error) {
 // Move attaches the detached mount fd at target.
 func Move(fd int, target string) error {
 	return unix.MoveMount(fd, "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH)
+}
+
+// MoveFollowing is like Move, and follows a symlink at target.
+func MoveFollowing(fd int, target string) error {
+	return unix.MoveMount(fd, "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_SYMLINKS)
+}
+
+// MoveOnto attaches the detached mount fd on what the descriptor target is open on.
+func MoveOnto(fd, target int) error {
+	return unix.MoveMount(fd, "", target, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+}
+
+// NewDetached returns a detached mount of a new file system. Each option is KEY=VALUE, or a flag.
+func NewDetached(fstype string, attr int, options ...string) (fd int, _ error) {
+	config, err := unix.Fsopen(fstype, unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return -1, err
+	}
+	defer unix.Close(config)
+	for _, option := range options {
+		if key, value, hasValue := strings.Cut(option, "="); hasValue {
+			err = unix.FsconfigSetString(config, key, value)
+		} else {
+			err = unix.FsconfigSetFlag(config, key)
+		}
+		if err != nil {
+			return -1, err
+		}
+	}
+	if err := unix.FsconfigCreate(config); err != nil {
+		return -1, err
+	}
+	return unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, attr)
 }
 
 // New mounts a new file system at target, always with nosuid.
@@ -65,24 +105,15 @@ func MakePrivate() error {
 // InNamespace calls do in a private copy of this process's mount namespace, with
 // the umask 022, on a thread that ends when do returns.
 func InNamespace(do func() error) error {
-	done := make(chan error, 1)
-	go func() {
-		runtime.LockOSThread()
-		if unix.Gettid() == unix.Getpid() { // the main thread cannot end, and /proc/self is its view
-			defer runtime.UnlockOSThread()
-			done <- InNamespace(do)
-			return
-		}
+	return sys.OnOwnThread(func() error {
 		err := unix.Unshare(unix.CLONE_NEWNS)
 		if err == nil {
 			err = MakePrivate()
 		}
 		if err != nil {
-			done <- fmt.Errorf("make a mount namespace: %w", err)
-			return
+			return fmt.Errorf("make a mount namespace: %w", err)
 		}
 		unix.Umask(0o022) // the unshare gave the thread a umask of its own
-		done <- do()
-	}()
-	return <-done
+		return do()
+	})
 }

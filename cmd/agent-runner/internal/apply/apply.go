@@ -76,6 +76,9 @@ type Result struct {
 	Held []Note
 	// Spared lists the paths that were left alone, because someone else had changed them meanwhile.
 	Spared []Note
+	// Commits names, for the path of a repository, each reference that now has a workspace's commits.
+	// Unreturned says why a repository's commits stay in the workspace alone.
+	Commits, Unreturned []Note
 	// LeftOut and LeftOutPaths are as in an rpc.ChangeSet.
 	LeftOut      int
 	LeftOutPaths []string

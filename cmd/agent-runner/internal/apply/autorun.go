@@ -5,52 +5,13 @@ import (
 	"io/fs"
 	"maps"
 	"os"
-	"path"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/agent-runner/agent-runner/internal/autorun"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 )
-
-// autoRun lists the paths that a program on the host acts on unasked: when it opens or enters the directory, or when
-// the user commits. An entry matches at any depth and in any letter case, and covers everything beneath it.
-var autoRun = strings.Fields(`
-	.claude .claude.json .claude-plugin .mcp.json .cursor .codex .gemini .qwen .windsurf .codeium .continue .roo .kilocode .kiro
-	.amazonq .augment .factory .junie .trae .clinerules/hooks .opencode opencode.json opencode.jsonc .crush.json crush.json .aider.conf.yml
-	.github/hooks .github/copilot
-
-	.vscode *.code-workspace .devcontainer .devcontainer.json .theia .idea .run *.ipr *.iws .fleet .zed .helix .vs
-	*.sublime-project .externaltoolbuilders
-	.exrc .vimrc _vimrc .gvimrc .nvimrc .nvim.lua .lvimrc .lazy.lua .neoconf.json .vim .nvim .dir-locals.el .dir-locals-2.el .ycm_extra_conf.py
-
-	.envrc .envrc.* .direnv .autoenv .autoenv.zsh .autoenv_leave.zsh .rvmrc .rprofile .gdbinit .lldbinit
-	mise.toml mise.*.toml .mise.toml .mise.*.toml .mise mise/config*.toml mise/conf.d .config/mise .config/mise*.toml .rtx.toml .rtx.*.toml
-
-	.husky .huskyrc .huskyrc.* husky.config.* .githooks .git-hooks .git_hooks .hooks githooks git-hooks .overcommit.yml
-	.pre-commit-config.y*ml prek.toml lefthook.y*ml lefthook.toml lefthook.json* lefthook-local.* .lefthook .lefthook.* .lefthook-local .lefthook-local.* .config/lefthook*
-	.simple-git-hooks.* simple-git-hooks.* .lintstagedrc .lintstagedrc.* lint-staged.config.* hk.pkl
-	.gitconfig .jj .sl
-`)
-
-// isAutoRun reports whether autoRun covers a path. With partly, the first name of a two-name entry matches too.
-func isAutoRun(p string, partly bool) bool {
-	names := strings.Split(strings.ToLower(p), "/")
-	for _, pattern := range autoRun {
-		first, second, isPair := strings.Cut(pattern, "/")
-		for i, name := range names {
-			if matches(first, name) && (!isPair || i+1 < len(names) && matches(second, names[i+1]) || i+1 == len(names) && partly) {
-				return true
-			}
-		}
-	}
-	return false
-}
-
-func matches(pattern, name string) bool {
-	matched, _ := path.Match(pattern, name) // The patterns in autoRun are valid.
-	return matched
-}
 
 const runsByItself = "a program on your host would run it by itself"
 
@@ -67,7 +28,7 @@ func (g *guard) checkAutoRun(changes []pending, control []string, existing map[s
 		}
 	}
 	for _, p := range changes {
-		if isAutoRun(p.path, p.after.isLink()) || g.controlsBareRepository(p) {
+		if autorun.Covers(p.path, p.after.isLink()) || g.controlsBareRepository(p) {
 			g.holds.add(p.path, runsByItself)
 		}
 	}
@@ -125,7 +86,7 @@ func (g *guard) viewAfter(changes []pending, existing map[string]string) *view {
 func (g *guard) holdReached(v *view, changes []pending, control []string) {
 	queue := slices.Clone(control)
 	for link := range v.links {
-		if path, _ := v.relative(link); isAutoRun(path, true) {
+		if path, _ := v.relative(link); autorun.Covers(path, true) {
 			queue = append(queue, link)
 		}
 	}

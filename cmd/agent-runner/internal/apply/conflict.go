@@ -6,13 +6,10 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/apply/diff3"
+	"github.com/agent-runner/agent-runner/internal/diff3"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
-
-// sideSuffix ends the name of the sandbox's version of a file, where that cannot be merged with the user's.
-const sideSuffix = ".from-sandbox"
 
 // notCopied describes a conflict with a file that was excluded from the copy, or that the user created later. Such a
 // file never gets conflict markers.
@@ -114,9 +111,9 @@ func (p *plan) writeBeside(c *rpc.FileChange, now node, obstacle, why string) er
 		to.Mode, to.Umask = changedMode(now.Mode, c)&permissions, false
 	}
 	for n := 1; p.sides[obstacle] == ""; n++ {
-		side := withSuffix(obstacle, sideSuffix)
+		side := withSuffix(obstacle, fstree.SideSuffix)
 		if n > 1 {
-			side = withSuffix(obstacle, sideSuffix+"-"+strconv.Itoa(n))
+			side = withSuffix(obstacle, fstree.SideSuffix+"-"+strconv.Itoa(n))
 		}
 		there, err := p.planned(side)
 		if err != nil {

@@ -6,20 +6,21 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/agent-runner/agent-runner/internal/autorun"
 	"github.com/agent-runner/agent-runner/internal/gitrepo"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// repositories finds the user's git repositories in and around a directory. No job can have written one of them,
-// because nothing is ever applied to a .git.
+// repositories finds the user's git repositories in and around a directory. No job can have configured one of them:
+// nothing is ever applied to a .git, and a job that works in the directory itself finds what git runs read-only.
 type repositories struct {
 	dir  string
 	tops map[string]string // the result of topAt, by absolute directory
@@ -91,12 +92,16 @@ func (r *repository) absolute(path string) string {
 }
 
 func (r *repository) git(ctx context.Context, input string, args ...string) (string, error) {
+	return r.gitReading(ctx, strings.NewReader(input), args...)
+}
+
+func (r *repository) gitReading(ctx context.Context, input io.Reader, args ...string) (string, error) {
 	fixed := []string{"--no-optional-locks", "-c", "core.fsmonitor=", "-c", "safe.bareRepository=explicit", "-c", "core.safecrlf=false"}
 	if r.gitDir != "" {
 		fixed = append(fixed, "--git-dir="+r.gitDir, "--work-tree="+r.top)
 	}
 	cmd := exec.CommandContext(ctx, "git", append(fixed, args...)...)
-	cmd.Dir, cmd.Stdin = r.top, strings.NewReader(input)
+	cmd.Dir, cmd.Stdin = r.top, input
 	// Inside a git hook, the GIT_ variables may name another repository.
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(variable string) bool {
 		return strings.HasPrefix(variable, "GIT_") && !strings.HasPrefix(variable, "GIT_CONFIG_")
@@ -192,29 +197,20 @@ func (r *repository) controlPaths(ctx context.Context) ([]string, error) {
 		if inHome, found := strings.CutPrefix(value, "~/"); found {
 			value = os.Getenv("HOME") + "/" + inHome
 		}
-		switch {
-		case value == "":
-		case key == "include.path", strings.HasPrefix(key, "includeif.") && strings.HasSuffix(key, ".path"):
-			if !filepath.IsAbs(value) {
-				value = filepath.Dir(file) + "/" + value
-			}
-			paths = append(paths, value)
-		case key == "core.hookspath":
-			paths = append(paths, r.absolute(value))
-		case commandSetting.MatchString(key):
-			for word := range strings.FieldsSeq(value) {
-				if word = strings.Trim(word, `"'`); strings.ContainsAny(word, "/.") && !isDirectory(r.absolute(word)) {
-					paths = append(paths, r.absolute(word))
-				}
+		included, programs := autorun.NamedByGit(key, value)
+		if filepath.IsAbs(included) {
+			paths = append(paths, included)
+		} else if included != "" {
+			paths = append(paths, filepath.Dir(file)+"/"+included)
+		}
+		for _, program := range programs {
+			if key == "core.hookspath" || !isDirectory(r.absolute(program)) {
+				paths = append(paths, r.absolute(program))
 			}
 		}
 	}
 	return paths, err
 }
-
-// commandSetting matches the settings whose commands git runs in the course of ordinary work.
-var commandSetting = regexp.MustCompile(`^(core\.(fsmonitor|sshcommand|pager|editor)|diff\.external|credential\.(.*\.)?helper|` +
-	`(filter|diff|merge|hook)\..*\.(clean|smudge|process|textconv|command|driver))$`)
 
 func isDirectory(path string) bool {
 	info, err := os.Stat(path) //nolint:gosec // it only looks, with the user's own rights

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/apply/diff3"
+	"github.com/agent-runner/agent-runner/internal/diff3"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -159,7 +159,7 @@ func (g *guard) checkRepository(ctx context.Context, top string, changes []pendi
 
 // losesMost reports whether a change would drop most of a file that the user has never committed.
 func (g *guard) losesMost(p pending) (bool, error) {
-	if p.now.sameContent(p.copied) && max(p.now.Size, p.after.Size) > maxText {
+	if p.now.sameContent(p.copied) && max(p.now.Size, p.after.Size) > diff3.MaxText {
 		return 2*p.after.Size < p.now.Size, nil
 	}
 	var texts []string
@@ -208,7 +208,7 @@ func (g *guard) checkEdits(ctx context.Context, repo *repository, changes []pend
 			continue
 		}
 		edited = append(edited, p)
-		if old.kind != rpc.KindDirectory && old.size <= maxText {
+		if old.kind != rpc.KindDirectory && old.size <= diff3.MaxText {
 			wanted = append(wanted, old.id)
 		}
 	}

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/apply/diff3"
+	"github.com/agent-runner/agent-runner/internal/diff3"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -135,6 +135,9 @@ func AcceptMerged(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID, o Opti
 	}
 	defer s.close()
 	if _, err := s.interrupted(Origin{}); err != nil {
+		return nil, err
+	}
+	if err := w.catchUp(ctx, true); err != nil {
 		return nil, err
 	}
 	set, _, err := w.compare(ctx)

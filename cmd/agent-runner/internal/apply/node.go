@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/diff3"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -250,12 +251,9 @@ func (read source) verified(w io.Writer, want string) error {
 
 var errDamaged = errors.New("the stored copy is damaged")
 
-// maxText is the size of the largest file that is compared by lines.
-const maxText = 16 << 20
-
 // text returns a node's content, and whether it is text. A node that does not exist counts as empty text.
 func (read source) text(n node) (_ string, isText bool, _ error) {
-	if !n.isFile() || n.Size > maxText {
+	if !n.isFile() || n.Size > diff3.MaxText {
 		return "", !n.exists(), nil
 	}
 	var content strings.Builder

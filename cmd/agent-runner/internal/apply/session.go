@@ -242,10 +242,10 @@ func (s *session) isAtStart(j *journal) bool {
 	})
 }
 
-// except returns the changes without those to the given paths, or whose sideSuffix copy is one of the paths.
+// except returns the changes without those to the given paths, or whose fstree.SideSuffix copy is one of the paths.
 func except(changes []rpc.FileChange, paths map[string]bool) []rpc.FileChange {
 	return slices.DeleteFunc(slices.Clone(changes), func(c rpc.FileChange) bool {
-		return paths[c.ExactPath()] || paths[withSuffix(c.ExactPath(), sideSuffix)]
+		return paths[c.ExactPath()] || paths[withSuffix(c.ExactPath(), fstree.SideSuffix)]
 	})
 }
 

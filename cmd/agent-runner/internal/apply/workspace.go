@@ -3,6 +3,7 @@ package apply
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -20,6 +21,7 @@ type workspace struct {
 	dir    string
 	// isSource is set if dir is the directory that was copied. Only then does an apply move the baseline.
 	isSource bool
+	follows  bool
 	read     source
 	advance  func([]rpc.FileChange) error // see batch.advance
 }
@@ -33,7 +35,7 @@ func findWorkspace(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID, o Opt
 		_, err := c.WorkspaceChanges(ctx, id) // The runner's error says that there is no source.
 		return nil, err
 	}
-	w := &workspace{client: c, origin: Origin{Runner: o.Runner, Workspace: id}, dir: cmp.Or(o.Dir, info.From)}
+	w := &workspace{client: c, origin: Origin{Runner: o.Runner, Workspace: id}, dir: cmp.Or(o.Dir, info.From), follows: info.Follows()}
 	w.read = func(to io.Writer, sha256 string) error { return c.ReadWorkspaceChange(ctx, to, id, sha256) }
 	w.advance = func(changes []rpc.FileChange) error {
 		return c.MarkWorkspaceApplied(context.WithoutCancel(ctx), rpc.MarkAppliedParams{ID: id, Changes: changes})
@@ -102,10 +104,19 @@ func (w *workspace) addIgnored(known map[string]bool, set *rpc.WorkspaceChanges)
 }
 
 // WorkspaceDiff returns a workspace's unapplied changes as a patch, without the paths that git ignores in its source.
-func WorkspaceDiff(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID) (*rpc.Diff, error) {
+func WorkspaceDiff(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID) (diff *rpc.Diff, _ error) {
+	err := compared(ctx, c, id, func(_ *rpc.WorkspaceChanges, params rpc.CompareParams) (err error) {
+		diff, err = c.DiffWorkspace(ctx, params)
+		return err
+	})
+	return diff, err
+}
+
+// compared calls use with a workspace's changes, and the parameters that produced them.
+func compared(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID, use func(*rpc.WorkspaceChanges, rpc.CompareParams) error) error {
 	w, err := findWorkspace(ctx, c, id, Options{})
 	if err != nil {
-		return nil, err
+		return err
 	}
 	// Wait for any apply, because a new comparison replaces the one that the apply is reading from.
 	if !isGone(w.dir) {
@@ -114,11 +125,11 @@ func WorkspaceDiff(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID) (*rpc
 			defer h.close()
 		}
 	}
-	_, params, err := w.compare(ctx)
+	set, params, err := w.compare(ctx)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	return c.DiffWorkspace(ctx, params)
+	return use(set, params)
 }
 
 // Workspace applies the changes of a persistent workspace, except those that it holds back. It first finishes an
@@ -174,6 +185,11 @@ func (w *workspace) applyRest(ctx context.Context, s *session, finished *Result,
 	if err := w.finishRewind(ctx, s); err != nil {
 		return nil, err
 	}
+	if finished == nil {
+		if err := w.catchUp(ctx, false); err != nil {
+			return nil, err
+		}
+	}
 	set, _, err := w.compare(ctx)
 	if err != nil || finished != nil && (s.executed.Snapshot == set.Snapshot && !o.Force || len(finished.Spared) > 0) {
 		return finished, err
@@ -181,11 +197,15 @@ func (w *workspace) applyRest(ctx context.Context, s *session, finished *Result,
 	if err := incomplete(set); err != nil {
 		return nil, err
 	}
+	open := openConflicts(set)
+	if len(open) > 0 && !o.KeepBoth {
+		return nil, &ConflictError{nothingApplied(errors.New("changed here since the copy was taken, and still in conflict in the workspace: " + summary(open)))}
+	}
 	changes, holds, err := s.readSet(&set.ChangeSet, o.Force)
 	if err != nil {
 		return nil, err
 	}
-	b := &batch{origin: w.origin, snapshot: set.Snapshot, read: w.read, keepBoth: o.KeepBoth, result: Result{LeftOut: set.LeftOut, LeftOutPaths: set.LeftOutPaths}}
+	b := &batch{origin: w.origin, snapshot: set.Snapshot, read: w.read, keepBoth: o.KeepBoth, result: Result{Conflicts: open, LeftOut: set.LeftOut, LeftOutPaths: set.LeftOutPaths}}
 	if b.uncopied, err = s.uncopiedPaths(w.origin.Workspace, set); err != nil {
 		return nil, err
 	}
@@ -202,5 +222,9 @@ func (w *workspace) applyRest(ctx context.Context, s *session, finished *Result,
 	if w.isSource {
 		b.advance = w.advance
 	}
-	return s.apply(ctx, b)
+	result, err := s.apply(ctx, b)
+	if err == nil {
+		w.returnCommits(ctx, set.Repositories, result)
+	}
+	return result, err
 }

@@ -15,7 +15,7 @@ import (
 	"unicode/utf16"
 	"unicode/utf8"
 
-	"github.com/agent-runner/agent-runner/daemon/internal/egress/credential"
+	"github.com/agent-runner/agent-runner/internal/credential"
 )
 
 const (

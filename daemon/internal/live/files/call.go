@@ -79,7 +79,7 @@ func (c *call) run(ctx context.Context, s *live.Service, caller auth.Caller) err
 	if err != nil {
 		return err
 	}
-	if c.use, err = b.Use(ctx); err != nil {
+	if c.use, err = b.Use(ctx, caller); err != nil {
 		return err
 	}
 	defer c.use.Release()

@@ -72,9 +72,11 @@ func normalizeCommand(c *rpc.Command) error {
 	return nil
 }
 
-// ConfineCwd makes the working directory of a normalised command relative. It refuses one outside the workspace, which a one-shot job cannot have.
-func ConfineCwd(c *rpc.Command) error {
-	if !path.IsAbs(c.Cwd) {
+// ConfineCwd makes the working directory of a normalised request relative, unless it lies in the workspace's own path.
+// It refuses one outside the workspace, which a one-shot job cannot have.
+func ConfineCwd(r *rpc.RunJobRequest) error {
+	c, own := &r.Command, OwnPath(&r.Workspace)
+	if !path.IsAbs(c.Cwd) || own != "" && layout.Within(c.Cwd, own) {
 		return nil
 	}
 	inside, ok := strings.CutPrefix(c.Cwd+"/", layout.WorkspacePath+"/")

@@ -59,6 +59,8 @@ func Normalize(r *rpc.RunJobRequest, ceilings *rpc.Limits) error {
 		normalizeCommand(&r.Command),
 		normalizeTerminal(&r.Command),
 		NormalizeWorkspace(&r.Workspace),
+		normalizeMounts(r),
+		normalizeEnvironment(&r.Environment),
 		normalizePolicy(&r.Policy),
 		normalizeSecrets(r),
 		normalizeLimits(&r.Limits, ceilings),
@@ -101,7 +103,7 @@ func NewID() rpc.JobID {
 
 // Hash returns request_sha256 for a normalised request.
 func Hash(r rpc.RunJobRequest) (string, error) {
-	r.JobID, r.Trace, r.Workspace.Path, r.Workspace.ID = "", nil, "", ""
+	r.JobID, r.Trace, r.Workspace.Path, r.Workspace.OwnPath, r.Workspace.ID = "", nil, "", "", ""
 	if !ScreenIsOff(&r.Policy) {
 		r.Policy.Screen = nil // True is the default, and has the same hash.
 	}

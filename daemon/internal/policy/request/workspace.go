@@ -24,13 +24,21 @@ func NormalizeWorkspace(w *rpc.Workspace) error {
 	}
 	if err := first(
 		Enum("workspace.source", &w.Source, rpc.SourceNone, rpc.SourceLocalPath, rpc.SourceInline, rpc.SourceWorkspace),
-		Enum("workspace.snapshot_strategy", &w.SnapshotStrategy, rpc.SnapshotCopy),
+		Enum("workspace.snapshot_strategy", &w.SnapshotStrategy, rpc.SnapshotCopy, rpc.SnapshotLive),
 		Enum("workspace.default_excludes", &w.DefaultExcludes, rpc.ExcludeAll, rpc.ExcludeSecrets),
 		normalizeList("workspace.include", &w.Include, glob),
 		normalizeList("workspace.exclude", &w.Exclude, glob),
 		normalizeList("workspace.allow_secret_paths", &w.AllowSecretPaths, glob),
 		normalizeFiles(w),
 	); err != nil {
+		return err
+	}
+	if w.OwnPath != "" {
+		if err := cleanAbsolute("workspace.own_path", &w.OwnPath); err != nil {
+			return err
+		}
+	}
+	if err := checkLive(w); err != nil {
 		return err
 	}
 	switch local := w.Source == rpc.SourceLocalPath; {
@@ -48,6 +56,33 @@ func NormalizeWorkspace(w *rpc.Workspace) error {
 		return fault.Invalid("workspace.id", "does not go with the source %s", w.Source)
 	}
 	return nil
+}
+
+// checkLive refuses what would make a live directory's snapshot differ from what the job sees.
+func checkLive(w *rpc.Workspace) error {
+	switch {
+	case w.SnapshotStrategy != rpc.SnapshotLive && w.Since != "":
+		return fault.Invalid("workspace.since", "goes only with the snapshot_strategy live")
+	case w.SnapshotStrategy != rpc.SnapshotLive:
+		return nil
+	case w.Source != rpc.SourceLocalPath:
+		return fault.Invalid("workspace.path", "is required for the snapshot_strategy live")
+	case len(w.Files)+len(w.Include)+len(w.Exclude) > 0:
+		return fault.Invalid("workspace.snapshot_strategy", "live shows all of the directory, and so goes with none of files, include and exclude")
+	}
+	w.DefaultExcludes = rpc.ExcludeSecrets
+	if w.Since == "" {
+		return nil
+	}
+	return CheckName("workspace.since", string(w.Since))
+}
+
+// OwnPath returns where a workspace's files appear beside /workspace, or "".
+func OwnPath(w *rpc.Workspace) string {
+	if w.OwnPath != "" || w.Path == "" {
+		return w.OwnPath
+	}
+	return path.Clean(w.Path)
 }
 
 // NormalizeCopy checks the globs that choose what a new workspace copies from its source directory.

@@ -184,7 +184,7 @@ func (w *walker) block(argv []word, s *scope) {
 			refuse(ruleChmod, operands[0].text, "use a narrower mode, such as 755 or +x", "is blocked as a mode for chmod")
 		}
 	case "rm":
-		if target, found := removedOutside(anyOptions.parse(args), s.dirs); found {
+		if target, found := w.removedOutside(anyOptions.parse(args), s.dirs); found {
 			refuse(ruleRemove, target.String(), "name the workspace, or something inside it or inside /tmp, /dev/shm or $HOME",
 				"is blocked as the target of a recursive rm: it is not in the workspace, nor below /tmp, /dev/shm or $HOME")
 		}
@@ -247,12 +247,12 @@ func modeBits(letters string) (bits int) {
 	return bits
 }
 
-func removedOutside(p parsed, dirs []string) (target word, found bool) {
+func (w *walker) removedOutside(p parsed, dirs []string) (target word, found bool) {
 	recursive := slices.ContainsFunc(p.options, func(o option) bool {
 		return o.flag == "-r" || o.flag == "-R" || strings.HasPrefix(o.flag, "--r") // rm accepts abbreviations.
 	})
 	for _, target := range p.operands {
-		if recursive && always(target, dirs, func(_, to string) bool { return rootOf(to) == "" || to != workspace && rootOf(to) == to }) {
+		if recursive && w.always(target, dirs, func(_, to string) bool { return rootOf(to) == "" || to != workspace && rootOf(to) == to }) {
 			return target, true
 		}
 	}
@@ -260,7 +260,7 @@ func removedOutside(p parsed, dirs []string) (target word, found bool) {
 }
 
 func (w *walker) blockDevice(target word, reads bool, s *scope) {
-	if !w.onlyBlocked && always(target, s.dirs, func(_, to string) bool {
+	if !w.onlyBlocked && w.always(target, s.dirs, func(_, to string) bool {
 		return within(to, "/dev") && rootOf(to) == "" && !isStream(to) && (!reads || !sources[to])
 	}) {
 		w.deny(refusal(rpc.CodeBlocked, ruleDevice, target.String(), "redirect to a file, /dev/null or a standard stream",

@@ -65,9 +65,17 @@ func starts(p word, dirs []string) []string {
 }
 
 // always reports whether a path is bad from every directory that it may be relative to. In doubt it returns false.
-func always(p word, dirs []string, bad func(from, to string) bool) bool {
+func (w *walker) always(p word, dirs []string, bad func(from, to string) bool) bool {
 	dirs = starts(p, dirs)
-	return len(dirs) > 0 && !slices.ContainsFunc(dirs, func(from string) bool { return !bad(from, path.Join(from, p.text)) })
+	return len(dirs) > 0 && !slices.ContainsFunc(dirs, func(from string) bool { return !bad(w.unaliased(from), w.unaliased(path.Join(from, p.text))) })
+}
+
+// unaliased returns the name in /workspace of a path in the workspace's own path, and any other path as it is.
+func (w *walker) unaliased(p string) string {
+	if w.OwnPath != "" && within(p, w.OwnPath) {
+		return workspace + p[len(w.OwnPath):]
+	}
+	return p
 }
 
 // escapesWorkspace reports whether the path p, which resolves to to from the directory from, breaks workspace_only.
@@ -98,7 +106,7 @@ func isSystem(p string, glob bool) bool {
 
 // path applies workspace_only to a word that names a file.
 func (w *walker) path(p word, dirs []string) {
-	if !w.WorkspaceOnly || w.pathDenial != nil || !always(p, dirs, func(from, to string) bool { return escapesWorkspace(p, from, to) }) {
+	if !w.WorkspaceOnly || w.pathDenial != nil || !w.always(p, dirs, func(from, to string) bool { return escapesWorkspace(p, from, to) }) {
 		return
 	}
 	to := visible(path.Join(starts(p, dirs)[0], p.text))
@@ -117,7 +125,7 @@ func cwdOf(c *rpc.Command) string {
 
 // checkCwd applies workspace_only to the directory in which a command starts.
 func (w *walker) checkCwd(c *rpc.Command) {
-	if dir := cwdOf(c); w.WorkspaceOnly && !within(dir, workspace) {
+	if dir := cwdOf(c); w.WorkspaceOnly && !within(w.unaliased(dir), workspace) {
 		w.pathDenial = fault.With(refusal(rpc.CodePathDenied, rulePath, c.Cwd,
 			"start in a directory inside "+workspace+", or have the operator switch off autonomy.workspace_only",
 			"in command.cwd is outside the workspace"), "path", dir)
@@ -146,7 +154,7 @@ func (w *walker) descend(dir word, dirs []string) []string {
 			return nil
 		}
 		all = append(all, to)
-		if !escapesWorkspace(dir, from, to) {
+		if !escapesWorkspace(dir, w.unaliased(from), w.unaliased(to)) {
 			inside = append(inside, to)
 		}
 	}

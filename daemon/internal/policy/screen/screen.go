@@ -26,6 +26,8 @@ type Rules struct {
 	// arguments that the command must have, in that order, to be blocked. A word may end in *.
 	Blocked       []string
 	WorkspaceOnly bool
+	// OwnPath, unless empty, is a second path of the workspace.
+	OwnPath string
 }
 
 // A rule is the name that a refusal carries in details.rule.

@@ -62,6 +62,11 @@ func (p *Provider) Profiles(context.Context) (none map[string]helperproto.Limits
 // Load returns no load.
 func (p *Provider) Load(context.Context) (none helperproto.Load, _ error) { return none, nil }
 
+// OpenMounts fails, as no fake instance has files.
+func (p *Provider) OpenMounts(context.Context, syscall.Conn, []helperproto.Source) (*helperproto.Mounts, error) {
+	return nil, errors.ErrUnsupported
+}
+
 // RemoveVolume does nothing, as no fake instance has a drive.
 func (p *Provider) RemoveVolume(context.Context, helperproto.VolumeID) error { return nil }
 

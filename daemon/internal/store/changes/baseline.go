@@ -49,6 +49,24 @@ func (b *Baseline) Move(changes []rpc.FileChange) (current, replaced []fstree.En
 	return asTree(tree), asTree(former)
 }
 
+// Replaced returns the entries of a snapshot with others at some paths. A nil entry removes its path.
+func Replaced(s *snapshot.Snapshot, entries map[string]*fstree.Entry) []fstree.Entry {
+	tree := byPath(s.Entries)
+	for path, e := range entries {
+		if e == nil {
+			delete(tree, path)
+		} else {
+			tree[path] = *e
+		}
+	}
+	for path, e := range entries {
+		if e != nil {
+			addParents(tree, path)
+		}
+	}
+	return asTree(tree)
+}
+
 func replacedName(path string) string { return fstree.Hash(sha256.Sum256([]byte(path))).String() }
 
 func sameState(a, b *rpc.FileState) bool { return a == b || a != nil && b != nil && *a == *b }

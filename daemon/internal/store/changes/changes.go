@@ -98,6 +98,20 @@ func List(scan *guestproto.Scan, before *snapshot.Snapshot) (list []rpc.Change, 
 	return list, truncated
 }
 
+// ListSet is like List, for changes that have been kept.
+func ListSet(set *rpc.ChangeSet) (list []rpc.Change, truncated bool) {
+	for _, c := range set.Files[:min(len(set.Files), MaxListed)] {
+		kind := rpc.Modified
+		if c.Before == nil {
+			kind = rpc.Added
+		} else if c.After == nil {
+			kind = rpc.Deleted
+		}
+		list = append(list, rpc.Change{Path: c.Path, Kind: kind})
+	}
+	return list, len(list) < len(set.Files) || set.Incomplete != ""
+}
+
 // Keep fetches the changed files into dir, which it makes only if there are any changes.
 // It leaves out those in which secrets finds a value.
 func Keep(contents fstree.Contents, scan *guestproto.Scan, before *snapshot.Snapshot, secrets *secret.Finder, dir store.ChangesDir) error {

@@ -38,6 +38,8 @@ var Unbounded = Bounds{Age: math.MaxInt64, Bytes: math.MaxInt64}
 type Workspaces interface {
 	// Sweep finishes the deletions that were cut off.
 	Sweep(context.Context, store.Caller)
+	// ExpireCaches removes the build caches that have not been used for that long.
+	ExpireCaches(context.Context, store.Caller, time.Duration)
 	// Outlived reports whether a run was in a workspace that has been deleted.
 	Outlived(*store.Run) bool
 }
@@ -123,6 +125,7 @@ func (c *collection) run(ctx context.Context, callers []store.Caller) error {
 func (c *collection) measure(ctx context.Context, caller store.Caller) (*account, error) {
 	if c.workspaces != nil && !c.dryRun {
 		c.workspaces.Sweep(ctx, caller)
+		c.workspaces.ExpireCaches(ctx, caller, c.bounds.Age)
 	}
 	// Checkpoints come first and count for nothing: deleting runs frees none of what they use.
 	a := &account{marks: snapshot.NewMarkSet(c.store.CallerDir(caller)), intact: math.MaxInt}

@@ -30,6 +30,8 @@ type Snapshot struct {
 	Excluded []string
 	// Withheld lists, without a bound, the files that are left out for their credentials, or have lost those.
 	Withheld []string
+	// Absent and Stripped are, without a bound, what Take has left out by the default rules, and the files that it has stored without their credentials.
+	Absent, Stripped []string
 	// Secrets is Options.Secrets. Only Take sets it.
 	Secrets *secret.Finder
 	// Added is about how many bytes Take has added to the content store.
@@ -132,6 +134,13 @@ func appendHashed(text []byte, e *fstree.Entry) []byte {
 // Baseline returns what the source of a snapshot that has just been taken can be compared with later.
 func (s *Snapshot) Baseline() *fstree.Baseline {
 	return &fstree.Baseline{Entries: s.Entries, At: s.cutoff}
+}
+
+// Without returns a view of the snapshot that lacks some entries, and all beneath them. The view need not be closed.
+func (s *Snapshot) Without(unwanted func(*fstree.Entry) bool) *Snapshot {
+	view := *s
+	view.Entries, view.hash = fstree.Without(slices.Clone(s.Entries), unwanted), ""
+	return &view
 }
 
 // Find returns the entry at path, or nil.

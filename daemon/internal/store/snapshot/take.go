@@ -9,9 +9,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/agent-runner/agent-runner/daemon/internal/egress/credential"
 	"github.com/agent-runner/agent-runner/daemon/internal/egress/secret"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/internal/credential"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/sys/atomicfs"
 	"github.com/agent-runner/agent-runner/rpc"

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/agent-runner/agent-runner/daemon/internal/egress/credential"
+	"github.com/agent-runner/agent-runner/internal/credential"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/gitrepo"
 )
@@ -237,6 +237,8 @@ func (in *inspector) report(snapshot *Snapshot) {
 		s := in.suspects[path]
 		if s.withheld {
 			snapshot.Excluded = append(snapshot.Excluded, path)
+		} else {
+			snapshot.Stripped = append(snapshot.Stripped, path)
 		}
 		switch {
 		case s.zone == credential.Packages:
@@ -247,6 +249,7 @@ func (in *inspector) report(snapshot *Snapshot) {
 	}
 	snapshot.Withheld = append(snapshot.Withheld, amongPackages...)
 	slices.SortFunc(snapshot.Excluded, fstree.Compare)
+	snapshot.Absent = snapshot.Excluded
 	snapshot.Excluded = snapshot.Excluded[:min(len(snapshot.Excluded), fstree.MaxExcluded)]
 }
 

@@ -43,7 +43,7 @@ func Mask(text string) string {
 		text = maskRules().key.ReplaceAllString(text, "${1}"+masked)
 	}
 	if strings.Contains(text, "hooks") {
-		text = webhook.ReplaceAllString(text, "${1}"+masked)
+		text = webhook().ReplaceAllString(text, "${1}"+masked)
 	}
 	if takesPassword(text) {
 		text = maskRules().option.ReplaceAllString(text, "${1}"+masked)
@@ -122,7 +122,7 @@ func LooksMasked(name, value string) bool {
 }
 
 func isToken(word string) bool {
-	return len(word) >= minToken && (tokenStarts[word[:3]] && knownToken.MatchString(word) || word[:3] == "eyJ" && maskRules().jwt.MatchString(word))
+	return len(word) >= minToken && (tokenStarts[word[:3]] && knownToken().MatchString(word) || word[:3] == "eyJ" && maskRules().jwt.MatchString(word))
 }
 
 // isOpaque reports whether a value looks like a token, whatever its name. A hash, a path or an identifier does not.

@@ -30,6 +30,9 @@ func Merge(base, ours, theirs, ourLabel, theirLabel string) (merged string, conf
 	return strings.Join(append(out, lines[done:]...), ""), conflicts
 }
 
+// MaxText is the size of the largest file that is worth comparing by lines.
+const MaxText = 16 << 20
+
 // A Span is the range of a base's lines from Start up to End, counted from 0.
 type Span struct{ Start, End int }
 

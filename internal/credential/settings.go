@@ -3,7 +3,6 @@ package credential
 import (
 	"bytes"
 	"math"
-	"regexp"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -11,28 +10,28 @@ import (
 
 var (
 	// secretKey matches a setting's name, in lower case, whose value is a credential.
-	secretKey = regexp.MustCompile(`(?:passw(?:or)?d|passphrase|mnemonic|secret|token|credentials?|authorization|extraheader|(?:^|[^a-z])(?:pass|pwd|pat|auth|authident)|` +
+	secretKey = compileLater(`(?:passw(?:or)?d|passphrase|mnemonic|secret|token|credentials?|authorization|extraheader|(?:^|[^a-z])(?:pass|pwd|pat|auth|authident)|` +
 		`(?:api|app|secret|access|private|preshared|account|master|auth|admin|client|encryption|signing|license|role|subscription)[_.-]?key(?:[_-]?(?:base|data))?)$`)
 	// publicKey matches the names that secretKey matches, but whose values grant nothing.
-	publicKey = regexp.MustCompile(`(?:page|next|continuation|sync|publickey|csrf|cancel|[beu][on][sk]|pad|sep|cls|mask)[_.-]?token$|` +
+	publicKey = compileLater(`(?:page|next|continuation|sync|publickey|csrf|cancel|[beu][on][sk]|pad|sep|cls|mask)[_.-]?token$|` +
 		`(?:(?:lock|change|request|idempotency|creation|update|action|starting)[_.-]?|client-?)token$|(?:existing|pull|tls)[_.-]?secret$`)
 	// keyEndings holds the last three letters of every name that secretKey matches.
 	keyEndings = set(`ord swd ase ret ken ial als ion der ass pwd pat uth ent key ata nic`)
 
 	// placeholder matches what people write in place of a value.
-	placeholder = regexp.MustCompile(`(?i)example|sample|placeholder|change[_ -]?(?:me|this|it)|replace|your|dummy|fake|redacted|insecure|x{4}|0{12}|\*{3}|\.{3}`)
+	placeholder = compileLater(`(?i)example|sample|placeholder|change[_ -]?(?:me|this|it)|replace|your|dummy|fake|redacted|insecure|x{4}|0{12}|\*{3}|\.{3}`)
 	// reference matches a value that names a variable, a file, a version or a secret that is kept elsewhere.
-	reference = regexp.MustCompile(`^(?:[$%@!&*][A-Za-z_({]|[<{\[(|>]|[~.]*/[\w.-]+/|\.+/|[~^=v]*\d+\.[\dx*]|[a-z][a-z+]*:[/$*]|` +
+	reference = compileLater(`^(?:[$%@!&*][A-Za-z_({]|[<{\[(|>]|[~.]*/[\w.-]+/|\.+/|[~^=v]*\d+\.[\dx*]|[a-z][a-z+]*:[/$*]|` +
 		`(?i:env|arn|vault|file|npm|secrets?|var|process\.env|os\.environ)[:.\[]|ENC\[|[A-Z]+(?:_[A-Z]+\d*)+$)|` +
 		`[$#%][{(]|\{\{|\w\(.*\)$|\w\($|\.(?:json|ya?ml|txt|pem|key|crt|[cm]?[jt]s|py|html|md)$`)
 	// commonValues are defaults and switches.
 	commonValues = set(`password passwd pass pwd secret token key test testing admin root user guest postgres mysql redis minio minioadmin dev development local
 		default string todo tbd none null nil undefined true false yes no on off required optional read write inherit include omit same-origin basic bearer oauth oauth2`)
 	// phrase matches words and small numbers with separators, as in the name of a resource.
-	phrase = regexp.MustCompile(`^(?:\pL+|v?\d{1,4})(?:[ _./:-]+(?:\pL+|v?\d{1,4}))+$`)
+	phrase = compileLater(`^(?:\pL+|v?\d{1,4})(?:[ _./:-]+(?:\pL+|v?\d{1,4}))+$`)
 
 	// oddSetting matches the credentials of the tools that have a syntax of their own.
-	oddSetting = regexp.MustCompile(`(?im)(?:(?:\b|_)password|requirepass|_authToken"?|--?(?:api-key|token)",|^\s*user\s*=\s*"?\w+:)\s*"?([^\s"=:<>][^\s"]*)|` +
+	oddSetting = compileLater(`(?im)(?:(?:\b|_)password|requirepass|_authToken"?|--?(?:api-key|token)",|^\s*user\s*=\s*"?\w+:)\s*"?([^\s"=:<>][^\s"]*)|` +
 		`<auth-user-pass>\s+\S+\s+(\S+)|^BUNDLE_\w+__[A-Z]{2,7}: "?(\w[^\s"]*)`)
 )
 
@@ -53,7 +52,7 @@ func weigh(value string) Evidence {
 		}
 	}
 	switch {
-	case len(value) < 4, IsCommon(value), placeholder.MatchString(value[:min(len(value), 40)]), reference.MatchString(value):
+	case len(value) < 4, IsCommon(value), placeholder().MatchString(value[:min(len(value), 40)]), reference().MatchString(value):
 		return None
 	case isRandom(value):
 		return Strong
@@ -63,7 +62,7 @@ func weigh(value string) Evidence {
 
 // isRandom reports whether a value looks like a token or a password, and not like a word, a name or a number.
 func isRandom(value string) bool {
-	if strings.ContainsFunc(value, func(r rune) bool { return r <= ' ' || r >= utf8.RuneSelf }) || phrase.MatchString(value) {
+	if strings.ContainsFunc(value, func(r rune) bool { return r <= ' ' || r >= utf8.RuneSelf }) || phrase().MatchString(value) {
 		return false
 	}
 	return strings.ContainsFunc(value, unicode.IsLetter) &&
@@ -94,7 +93,7 @@ func (f *findings) settings(text []byte, n *name) {
 		}
 	}
 	if n.class == wellKnown {
-		for _, match := range oddSetting.FindAllSubmatch(text, 64) {
+		for _, match := range oddSetting().FindAllSubmatch(text, 64) {
 			if weigh(string(bytes.Join(match[1:], nil))) == Strong {
 				f.setting = Strong
 			}
@@ -166,7 +165,7 @@ func isSecretKey(key []byte) bool {
 		return false
 	}
 	key = bytes.ToLower(key)
-	return secretKey.Match(key) && !publicKey.Match(key)
+	return secretKey().Match(key) && !publicKey().Match(key)
 }
 
 // valueAt returns the value that follows a separator.

@@ -3,7 +3,6 @@ package credential
 import (
 	"bytes"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -18,7 +17,7 @@ func IsGitConfig(file string) bool {
 }
 
 // configStart matches a text whose first statement is the header of a section.
-var configStart = regexp.MustCompile(`^(?:\x{feff})?(?:\s|[#;].*)*\[[\w.-]+(?:\]|\s+")`)
+var configStart = compileLater(`^(?:\x{feff})?(?:\s|[#;].*)*\[[\w.-]+(?:\]|\s+")`)
 
 // StripGitData returns a file of a git directory without its credentials. An included configuration file can have any
 // name, so its content is what tells it from a reflog or FETCH_HEAD.
@@ -26,7 +25,7 @@ func StripGitData(file string, content []byte) []byte {
 	switch {
 	case !MayStrip(file, content):
 		return content
-	case path.Base(file) == "config", configStart.Match(content):
+	case path.Base(file) == "config", configStart().Match(content):
 		return StripGitConfig(content)
 	}
 	return stripURLs(content)
@@ -55,12 +54,12 @@ func IsGitLog(file string) bool {
 
 // isSecretGitConfig reports whether text is a git configuration with a credential. An included one can have any name.
 func isSecretGitConfig(text []byte) bool {
-	if start := bytes.TrimSpace(text); len(start) == 0 || !startsConfig[start[0]] || !configStart.Match(text) {
+	if start := bytes.TrimSpace(text); len(start) == 0 || !startsConfig[start[0]] {
 		return false
 	}
 	for s := range gitrepo.Settings(string(text)) {
 		if gitAccessKeys[s.Section+"."+s.Key] {
-			return !bytes.Equal(StripGitConfig(text), text)
+			return configStart().Match(text) && !bytes.Equal(StripGitConfig(text), text)
 		}
 	}
 	return false
@@ -79,7 +78,7 @@ func ExamineGitData(file string, content []byte) Evidence {
 		return min(Examine(base+".sh", content), Strong)
 	case strings.Contains(dir, "git-crypt/"):
 		return Examine(file, content)
-	case IsGitLog(file), strings.Contains("/"+dir, "/refs/"), configStart.Match(content), ByName(base) == None:
+	case IsGitLog(file), strings.Contains("/"+dir, "/refs/"), configStart().Match(content), ByName(base) == None:
 		return None
 	default:
 		return Examine(base, content)
@@ -106,11 +105,11 @@ func StripGitConfig(config []byte) []byte {
 
 var (
 	// secretGitKey matches the keys whose values are credentials, in git and in the tools that share its configuration.
-	secretGitKey = regexp.MustCompile(`^extraheader$|^(?:smtp)?pass$|(?:passw(?:or)?d|secret|token|api-?key)$`)
+	secretGitKey = compileLater(`^extraheader$|^(?:smtp)?pass$|(?:passw(?:or)?d|secret|token|api-?key)$`)
 	// inlineSecret matches a command that contains a credential, as opposed to one that fetches a credential.
-	inlineSecret = regexp.MustCompile(`(?i)(?:passw(?:or)?d|token|secret)[= ]["']?[^\s"'$-]|(?:bearer|basic) [^\s$]`)
+	inlineSecret = compileLater(`(?i)(?:passw(?:or)?d|token|secret)[= ]["']?[^\s"'$-]|(?:bearer|basic) [^\s$]`)
 	// comment matches a comment, and what may be a setting in it.
-	comment = regexp.MustCompile(`(?m)(?:^|[ \t])[#;][#; \t]*([^\r\n"]*(?:"[^\r\n"]*"[^\r\n"]*)*)\r?$`)
+	comment = compileLater(`(?m)(?:^|[ \t])[#;][#; \t]*([^\r\n"]*(?:"[^\r\n"]*"[^\r\n"]*)*)\r?$`)
 )
 
 func isSecretSetting(s gitrepo.Setting) bool {
@@ -120,19 +119,19 @@ func isSecretSetting(s gitrepo.Setting) bool {
 	case hasToken([]byte(s.Value)):
 		return true
 	case s.Section == "credential" && s.Key == "helper":
-		return strings.HasPrefix(s.Value, "!") || inlineSecret.MatchString(s.Value)
+		return strings.HasPrefix(s.Value, "!") || inlineSecret().MatchString(s.Value)
 	case s.Section == "credential" && s.Key == "username":
 		return len(s.Value) >= minToken && isRandom(s.Value) && !strings.Contains(s.Value, "@")
 	case s.Section == "alias", s.Key == "sshcommand", s.Key == "askpass":
-		return inlineSecret.MatchString(s.Value)
+		return inlineSecret().MatchString(s.Value)
 	}
-	return secretGitKey.MatchString(s.Key)
+	return secretGitKey().MatchString(s.Key)
 }
 
 // withoutSecretComments removes the comments that are secret settings, or hold a token.
 func withoutSecretComments(config []byte) []byte {
-	return comment.ReplaceAllFunc(config, func(whole []byte) []byte {
-		text := comment.FindSubmatch(whole)[1]
+	return comment().ReplaceAllFunc(config, func(whole []byte) []byte {
+		text := comment().FindSubmatch(whole)[1]
 		if hasToken(text) || slices.ContainsFunc(slices.Collect(gitrepo.Settings("[credential]"+string(text))), isSecretSetting) {
 			return whole[len(bytes.TrimRight(whole, "\r")):]
 		}
@@ -142,21 +141,21 @@ func withoutSecretComments(config []byte) []byte {
 
 var (
 	// urlUser matches a URL up to its host. A proxy's address may lack the scheme.
-	urlUser = regexp.MustCompile(`(?i)([a-z][a-z0-9+.-]*://|proxy\s*=\s*"?)([^/\s"]*)@`)
+	urlUser = compileLater(`(?i)([a-z][a-z0-9+.-]*://|proxy\s*=\s*"?)([^/\s"]*)@`)
 	// urlParameter matches a token in a URL's query.
-	urlParameter = regexp.MustCompile(`(?i)([?&][\w-]*(?:token|password|secret|key|sig)=)[^&\s"\\#;]+`)
+	urlParameter = compileLater(`(?i)([?&][\w-]*(?:token|password|secret|key|sig)=)[^&\s"\\#;]+`)
 )
 
 // stripURLs removes the user and the password from URLs, because either may be a token. It keeps the user of an ssh
 // URL, and a plain name without a password.
 func stripURLs(text []byte) []byte {
 	if bytes.Contains(text, []byte("://")) && bytes.Contains(text, []byte("?")) {
-		text = urlParameter.ReplaceAll(text, []byte("$1"))
+		text = urlParameter().ReplaceAll(text, []byte("$1"))
 	}
 	var kept []byte
 	for line := range bytes.Lines(text) { // Most lines of a reflog have no URL, and skip the search.
 		if bytes.Contains(line, []byte("://")) || bytes.Contains(line, []byte("roxy")) {
-			line = urlUser.ReplaceAllFunc(line, withoutUser)
+			line = urlUser().ReplaceAllFunc(line, withoutUser)
 		}
 		kept = append(kept, line...)
 	}
@@ -164,7 +163,7 @@ func stripURLs(text []byte) []byte {
 }
 
 func withoutUser(url []byte) []byte {
-	match := urlUser.FindSubmatch(url)
+	match := urlUser().FindSubmatch(url)
 	start := match[1]
 	user, _, hasPassword := bytes.Cut(match[2], []byte(":"))
 	isName := !hasPassword && len(user) < minToken && !isRandom(string(user))

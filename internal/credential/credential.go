@@ -4,6 +4,9 @@ package credential
 
 import (
 	"bytes"
+	"regexp"
+	"strings"
+	"sync"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -94,6 +97,12 @@ func ByName(path string) Evidence {
 	return n.evidence()
 }
 
+// MayBeKeptIn reports whether people keep credentials in files of such a name. Source code, prose and what a build makes are not such files.
+func MayBeKeptIn(path string) bool {
+	n := nameOf(path)
+	return n.settings || n.class > lockFile || strings.HasSuffix(path, ".pem") || strings.HasSuffix(path, ".key")
+}
+
 // IsBinary reports whether content is something other than 8-bit text.
 func IsBinary(content []byte) bool {
 	return bytes.IndexByte(content[:min(len(content), 1024)], 0) >= 0
@@ -117,4 +126,9 @@ func asText(content []byte) []byte {
 		return bytes.ReplaceAll(content, noBreakSpace, []byte(" "))
 	}
 	return content
+}
+
+// compileLater compiles a pattern at its first use. Most processes that link this package examine nothing.
+func compileLater(pattern string) func() *regexp.Regexp {
+	return sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(pattern) })
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"encoding/base64"
 	"encoding/hex"
-	"regexp"
 	"slices"
 	"strings"
 )
@@ -40,7 +39,7 @@ func search(text []byte, n *name) findings {
 
 // keyBody matches from the end of "PRIVATE KEY" to the start of the key's data. In between may lie the headers of an
 // encrypted key, and whatever a string literal needs to break a line.
-var keyBody = regexp.MustCompile(`^(?: BLOCK)? ?-{4,5}(?:\\+[rn]|&#\w+;|[\s"'+,\\]|[A-Za-z-]+: [^\r\n\\]*)*([A-Za-z0-9+/\\]{20,})`)
+var keyBody = compileLater(`^(?: BLOCK)? ?-{4,5}(?:\\+[rn]|&#\w+;|[\s"'+,\\]|[A-Za-z-]+: [^\r\n\\]*)*([A-Za-z0-9+/\\]{20,})`)
 
 func hasPrivateKey(text []byte) bool {
 	if bytes.HasPrefix(text, []byte("PuTTY-User-Key-File-")) || bytes.Contains(text[:min(len(text), 256)], []byte("-BEGIN OpenVPN Static key")) {
@@ -57,8 +56,8 @@ func hasPrivateKey(text []byte) bool {
 		if !bytes.Contains(before, []byte("BEGIN ")) {
 			continue
 		}
-		body := keyBody.FindSubmatch(text[offset:min(offset+512, len(text))])
-		if body != nil && !placeholder.Match(body[1][:20]) {
+		body := keyBody().FindSubmatch(text[offset:min(offset+512, len(text))])
+		if body != nil && !placeholder().Match(body[1][:20]) {
 			return true
 		}
 	}
@@ -68,7 +67,7 @@ func hasPrivateKey(text []byte) bool {
 const minToken = 20
 
 // knownToken matches the tokens whose issuers give them a prefix, so that scanners can find them.
-var knownToken = regexp.MustCompile(`^(?:` + strings.Join([]string{
+var knownToken = compileLater(`^(?:` + strings.Join([]string{
 	`gh[pousr]_[A-Za-z0-9]{20}`, `github_pat_\w{20}`, `gl(?:pat|dt|rt|ptt)-[\w-]{20}`, `npm_[A-Za-z0-9]{24}`, `pypi-AgE[\w-]{20}`,
 	`rubygems_[0-9a-f]{32}`, `dckr_pat_[\w-]{20}`, `A[KS]IA[A-Z0-9]{16}$`, `ya29\.[\w-]{20}`, `GOCSPX-[\w-]{20}`,
 	`xox[abeprs]-\d[\w-]{15}`, `xapp-\d-[\w-]{15}`, `[sr]k_live_[A-Za-z0-9]{16}`, `whsec_[A-Za-z0-9]{24}`,
@@ -91,7 +90,7 @@ func byteSet(members string) (has [256]bool) {
 func hasToken(text []byte) bool {
 	return longWords(text, &isWordByte, minToken, func(start, end int) bool {
 		word := text[start:end]
-		return tokenStarts[string(word[:3])] && knownToken.Match(word) && !placeholder.Match(word)
+		return tokenStarts[string(word[:3])] && knownToken().Match(word) && !placeholder().Match(word)
 	})
 }
 
@@ -127,7 +126,7 @@ func userinfo(text []byte) []byte {
 }
 
 // derKeys match, in hexadecimal, what follows the outer header of a private key: PKCS #1, PKCS #8 plain and encrypted, and SEC 1.
-var derKeys = regexp.MustCompile(`^(?:02010002(?:8[12]|41)|02010[01]30..06|30(?:81)?..06092a864886f70d01050d|02010104(?:1c|20|30|42))`)
+var derKeys = compileLater(`^(?:02010002(?:8[12]|41)|02010[01]30..06|30(?:81)?..06092a864886f70d01050d|02010104(?:1c|20|30|42))`)
 
 // isDERKey recognises a private key in binary form by its first bytes.
 func isDERKey(content []byte) bool {
@@ -136,7 +135,7 @@ func isDERKey(content []byte) bool {
 		return false
 	}
 	header := 2 + max(0, int(content[1])-longLength)
-	return derKeys.Match(hex.AppendEncode(nil, content[header:header+16]))
+	return derKeys().Match(hex.AppendEncode(nil, content[header:header+16]))
 }
 
 // hasEncodedKey reports whether text contains a PEM key that has been encoded in base64, or is only a key's base64.
@@ -174,19 +173,19 @@ func decodeStart(text []byte) []byte {
 var isBase64 = byteSet("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+/")
 
 // webhook matches a URL whose path alone authorises a post. Its groups are the part that may be shown, and the secret.
-var webhook = regexp.MustCompile(`(hooks\.slack\.com/(?:services|workflows|triggers)/|discord(?:app)?\.com/api/(?:v\d+/)?webhooks/)((?:\w+/)+[\w-]{16,})`)
+var webhook = compileLater(`(hooks\.slack\.com/(?:services|workflows|triggers)/|discord(?:app)?\.com/api/(?:v\d+/)?webhooks/)((?:\w+/)+[\w-]{16,})`)
 
 func hasWebhook(text []byte) bool {
 	for _, host := range []string{"hooks.slack.com/", "discord.com/api/", "discordapp.com/api/"} {
 		if at := bytes.Index(text, []byte(host)); at >= 0 {
-			return slices.ContainsFunc(webhook.FindAllSubmatch(text[at:], 64), func(match [][]byte) bool { return !placeholder.Match(match[2]) })
+			return slices.ContainsFunc(webhook().FindAllSubmatch(text[at:], 64), func(match [][]byte) bool { return !placeholder().Match(match[2]) })
 		}
 	}
 	return false
 }
 
 // browserState matches the start of a session that Playwright has saved, or of a list of a browser's cookies.
-var browserState = regexp.MustCompile(`^(?:\{\s*"cookies":\s*\[(?:\s*\],\s*"origins":\s*\[\s*\{|[^\]]*"httpOnly":)|\[\s*\{[^{}]*"httpOnly":)`)
+var browserState = compileLater(`^(?:\{\s*"cookies":\s*\[(?:\s*\],\s*"origins":\s*\[\s*\{|[^\]]*"httpOnly":)|\[\s*\{[^{}]*"httpOnly":)`)
 
 // isCookieJar recognises the non-empty files in which curl, wget and browser drivers keep sessions.
 func isCookieJar(text []byte) bool {
@@ -195,7 +194,7 @@ func isCookieJar(text []byte) bool {
 		return bytes.IndexByte(text, '\t') >= 0
 	}
 	start := text[:min(len(text), 8192)]
-	return bytes.Contains(start, []byte(`"value"`)) && browserState.Match(start)
+	return bytes.Contains(start, []byte(`"value"`)) && browserState().Match(start)
 }
 
 // swappedText returns the lines in a Vim swap file. Vim ends each line with a NUL, and fills its blocks from the end.

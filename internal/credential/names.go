@@ -2,7 +2,6 @@ package credential
 
 import (
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -88,9 +87,9 @@ var (
 	testDirs        = set(`test tests testdata test-data test_data testing fixture fixtures __tests__ __fixtures__ spec`)
 	translationDirs = set(`locale locales lang langs languages i18n l10n translations messages _locales`)
 
-	manSection = regexp.MustCompile(`^man\d$`)
+	manSection = compileLater(`^man\d$`)
 	// backupSuffix is what editors, tools and people add to the name of a copy.
-	backupSuffix = regexp.MustCompile(`(~|#|[._-](bak|bkp|backup|old|orig|save|copy|tmp|sw[m-p]|kate-swp|\d[\d_-]*)| copy( \d+)?| ?\(\d+\))$`)
+	backupSuffix = compileLater(`(~|#|[._-](bak|bkp|backup|old|orig|save|copy|tmp|sw[m-p]|kate-swp|\d[\d_-]*)| copy( \d+)?| ?\(\d+\))$`)
 )
 
 // A name is what a path tells about a file.
@@ -122,12 +121,12 @@ func (n *name) evidence() Evidence {
 }
 
 // swapFile matches the name of an editor's swap file. Vim adds a dot in front, unless the name has one.
-var swapFile = regexp.MustCompile(`^\.(.+)\.(?:sw[m-p]|kate-swp)$`)
+var swapFile = compileLater(`^\.(.+)\.(?:sw[m-p]|kate-swp)$`)
 
 func nameOf(file string) name {
 	n := ownName(file)
 	if dir, base := fstree.Split(file); strings.HasPrefix(base, ".") {
-		if match := swapFile.FindStringSubmatch(base); match != nil {
+		if match := swapFile().FindStringSubmatch(base); match != nil {
 			if original := ownName(fstree.Join(dir, match[1])); original.class > n.class {
 				return original
 			}
@@ -147,7 +146,7 @@ func ownName(file string) name {
 	dirs := strings.Split(dir, "/")
 	translation := hasAny(dirs, translationDirs)
 	n := name{
-		class: max(classes[base], classes["*"+extension], classes[parent+"/"+base]), source: sourceExtensions[extension] || buildFiles[base] || manSection.MatchString(parent),
+		class: max(classes[base], classes["*"+extension], classes[parent+"/"+base]), source: sourceExtensions[extension] || buildFiles[base] || manSection().MatchString(parent),
 		test: hasAny(dirs, testDirs), template: hasAny(words, templateWords),
 	}
 	n.test = n.test || (n.source || n.template) && (slices.Contains(words, "test") || slices.Contains(words, "spec"))
@@ -200,7 +199,7 @@ func hasAny(words []string, among map[string]bool) bool {
 func withoutBackupSuffix(base string) string {
 	base = strings.TrimPrefix(base, "#")
 	for {
-		shorter := backupSuffix.ReplaceAllString(base, "")
+		shorter := backupSuffix().ReplaceAllString(base, "")
 		if shorter == base || shorter == "" {
 			return base
 		}

@@ -1,0 +1,72 @@
+package apply
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"io"
+
+	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// Adopt records as an apply what a job has done in a directory itself, so that Undo can reverse it.
+// It returns why some of the changes cannot be reversed, or "".
+func Adopt(ctx context.Context, c *rpc.Client, id rpc.JobID, runner Runner) (incomplete string, _ error) {
+	set, err := c.Changes(ctx, id)
+	if err != nil {
+		return "", err
+	}
+	s, err := openSession(ctx, set.Source)
+	if err != nil {
+		return "", err
+	}
+	defer s.close()
+	if _, err := s.interrupted(Origin{}); err != nil {
+		return "", err
+	}
+	changes, _, err := s.readSet(set, true)
+	if err != nil {
+		return "", err
+	}
+	j := &journal{Dir: s.dir, Origin: Origin{Runner: runner, Job: id}, Digest: digestOf(changes), Staging: fstree.StagingPrefix + rand.Text()[:8]}
+	j.Snapshot, j.Result = j.Digest, Result{Dir: s.dir, Origin: j.Origin}
+	j.RunIn, _ = realPath("") // RunIn stays empty if the current directory has been deleted.
+	if j.Steps, err = s.stepsTaken(changes); err != nil || len(j.Steps) == 0 {
+		return set.Incomplete, err
+	}
+	if err := s.history.prune(); err != nil {
+		return "", err
+	}
+	read := func(w io.Writer, sha256 string) error { return c.ReadChange(ctx, w, id, sha256) }
+	for _, step := range j.Steps {
+		if step.From.SHA256 != "" && !step.inPlace() {
+			if err := s.history.contents().add(step.From.SHA256, read); err != nil {
+				return "", fmt.Errorf("%q: %w", step.Path, err)
+			}
+		}
+	}
+	if err := save(s.history, applied, j); err != nil {
+		return "", err
+	}
+	s.history.expireOthers()
+	return set.Incomplete, s.history.prune()
+}
+
+// stepsTaken returns the steps that would have made changes which the directory has already.
+func (s *session) stepsTaken(changes []rpc.FileChange) ([]step, error) {
+	p := &plan{tree: s.tree, steps: map[string]*step{}}
+	for _, c := range changes {
+		now, err := s.lookup(c.ExactPath())
+		if err != nil {
+			return nil, err
+		}
+		from, to := nodeOf(c.Before), nodeOf(c.After)
+		if now.sameContent(to) {
+			to, from.Owner = now, now.Owner
+			to.Inode = inode{}
+		}
+		p.add(c.ExactPath(), from, to)
+	}
+	return p.ordered()
+}
