@@ -20,7 +20,7 @@ func TestAJobMarksNothingThatTheNextOneHas(t *testing.T) {
 		}
 	}
 	const view = `cat /proc/self/uid_map /proc/self/projid_map /proc/self/setgroups /proc/net/snmp /proc/sysvipc/shm; hostname
-		find / /dev/shm /dev/pts /tmp /home/job /workspace -xdev -maxdepth 2 -printf '%p %m\n'`
+		find / /etc /dev/shm /dev/pts /tmp /home/job /workspace -xdev -maxdepth 2 -printf '%p %m\n'`
 	before := run(view)
 	marking := run(`for f in projid_map uid_map gid_map; do (echo 7 7 1 >/proc/self/$f) 2>/dev/null && echo wrote $f; done
 		(echo deny >/proc/self/setgroups) 2>/dev/null && echo wrote setgroups
@@ -32,11 +32,11 @@ func TestAJobMarksNothingThatTheNextOneHas(t *testing.T) {
 	equal(t, "what a later job sees", after.Stdout.Text, before.Stdout.Text)
 }
 
-func TestUnderTheHelperTheAgentHasThreeCapabilitiesAndNoneOfItsDescriptors(t *testing.T) {
+func TestUnderTheHelperTheAgentHasFourCapabilitiesAndNoneOfItsDescriptors(t *testing.T) {
 	s := serveWithDisks(t)
 	s.submitRunning(t, "sleep 600")
 	agent := s.warmAgents(t, 1)[0] // which this job has
-	for field, want := range map[string]string{"CapPrm": "0000000000003004", "CapBnd": "0000000000000000", "NoNewPrivs": "1"} {
+	for field, want := range map[string]string{"CapPrm": "0000000000203004", "CapBnd": "0000000000000000", "NoNewPrivs": "1"} {
 		equal(t, field, procField(t, agent, field), want)
 	}
 	equal(t, "its groups", strings.TrimSpace(user{}.sh(t, "/", "sed -n 's/^Groups://p' /proc/"+agent+"/status")), "")

@@ -51,6 +51,10 @@ func TestFirecracker(t *testing.T) {
 			check(t, b.DeleteWorkspace(t.Context(), b.id))
 		}},
 		{"a sandbox keeps its files whatever is killed", func(t *testing.T) { h.sandboxOutlives(t, rpc.Firecracker) }},
+		{"a microVM refuses the directory itself", func(t *testing.T) {
+			got := finish(t, h.member.runner(t, "exec", "--backend", "firecracker", "--live", "-C", h.member.dir(t), "--", "true"))
+			contains(t, "the reason", got.stderr, "a microVM shares no directory with the host")
+		}},
 		{"the VMM is confined", h.vmmIsConfined},
 		{"restored guests have their own randomness and the right time", h.restoredGuests},
 		{"a snapshot is rebuilt when what it came from changes", h.snapshotsFollow},

@@ -31,6 +31,7 @@ func TestInstalled(t *testing.T) {
 	h.step(t, "a user outside the group is told how to get in", h.outsiderIsTold)
 	h.step(t, "jobs", func(t *testing.T) { runCases(t, h.member, "--socket", rpc.DefaultSocket) })
 	h.step(t, "live sandboxes", h.site(rpc.LocalProcess).runCases)
+	h.step(t, "a developer's tools, and their directory itself", h.ownProject)
 	h.step(t, "every limit is enforced", h.limits)
 	h.step(t, "the journal has the job's id", h.journal)
 	h.step(t, "the watchdog is fed", h.watchdog)

@@ -39,7 +39,7 @@ var isolationCases = []jobCase{
 			}
 		}},
 	{name: "only the scratch directories are writable", stdout: "/dev/pts\n/dev/shm\n/home/job\n/proc\n/tmp\n/workspace\n",
-		script: `awk '$6 ~ /^rw/ { print $5 }' /proc/self/mountinfo | sort; awk '$6 !~ /nosuid/' /proc/self/mountinfo`},
+		script: `awk '$6 ~ /^rw/ { print $5 }' /proc/self/mountinfo | while read -r at; do [ $at != /workspace -a $at -ef /workspace ] || echo $at; done | sort; awk '$6 !~ /nosuid/' /proc/self/mountinfo`},
 	{name: "read_only holds for the workspace alone", setup: "touch f", script: "rm f || touch g || touch /tmp/t ~/h && ls", stdout: "f\n",
 		edit: func(r *rpc.RunJobRequest) { r.Policy.WritePolicy = rpc.WriteReadOnly }},
 	{name: "the only network is a loopback of its own", stdout: "refused\nlo:\n",
@@ -76,6 +76,9 @@ for _ in range(5000): os.mkdir("d"); os.chdir("d")`),
 var limitCases = []jobCase{
 	{name: "memory runs out", needs: python3, cgroup: true, script: "exec " + python(`print(len(b"x" * 400_000_000))`), hit: []rpc.LimitName{rpc.LimitMemory},
 		edit: func(r *rpc.RunJobRequest) { r.Limits.MemoryMB = new(int64(64)) }, check: exits("SIGKILL")},
+	{name: "the job sees its own cgroup", cgroup: true, stdout: "67108864\n1\n",
+		script: "cd /sys/fs/cgroup; cat memory.max 2>/dev/null || cat memory/memory.limit_in_bytes; nproc",
+		edit:   func(r *rpc.RunJobRequest) { r.Limits.MemoryMB, r.Limits.CPUCount = new(int64(64)), new(int64(1)) }},
 	{name: "a fork bomb is held, and the agent still ends it", cgroup: true, script: "bomb() { while :; do bomb & done; }; bomb 2>/dev/null",
 		edit: func(r *rpc.RunJobRequest) {
 			r.Limits.MaxProcesses, r.Limits.TimeoutMS = new(int64(30)), new(int64(2000))
@@ -115,8 +118,10 @@ func TestWithoutACgroupTheResultSaysSo(t *testing.T) {
 	needPrograms(t, "python3")
 	store := []string{"--store-dir", alice.dir(t)}
 	request := script(python(`
-try: b"x" * 400_000_000
-except MemoryError: print("memory refused")
+if (child := os.fork()) == 0:
+    held = b"x" * 400_000_000
+    libc.pause()
+print("killed by", os.waitpid(child, 0)[1], flush=True)
 try:
     for forks in range(100):
         if os.fork() == 0: libc.pause()
@@ -125,9 +130,9 @@ except BlockingIOError: print("forks refused", 10 < forks < 25)`))
 	result := alice.run(t, request, store...)
 	equal(t, "isolation", result.Isolation, rpc.Isolation{
 		Filesystem: "mount_namespace", Network: "network_namespace", Syscalls: "seccomp",
-		Memory: "rlimit_data", Processes: "rlimit_nproc", CPU: "none", Disk: "none",
+		Memory: "watched", Processes: "rlimit_nproc", CPU: "none", Disk: "none",
 	})
-	equal(t, "stdout", result.Stdout.Text, "memory refused\nforks refused True\n")
+	equal(t, "stdout", result.Stdout.Text, "killed by 9\nforks refused True\n")
 
 	request.Policy.Require = []rpc.IsolationKey{rpc.IsolateNetwork, rpc.IsolateMemory}
 	result = alice.run(t, request, store...)

@@ -163,7 +163,7 @@ var contractCases = []jobCase{
 		edit: func(r *rpc.RunJobRequest) { r.Command.Stdin = new(strings.Repeat("abc", 1e5)) }},
 	{name: "the environment is built afresh", stdout: "HOME=/home/job\nLANG=C.UTF-8\nLOGNAME=job\nMODE=x=y z\nPATH=" + systemPath + "\nPWD=/workspace\nTMPDIR=/tmp\nUSER=job\n",
 		edit: func(r *rpc.RunJobRequest) {
-			r.Command.Argv, r.Command.Env, r.Policy.AllowedEnv = []string{"env"}, map[string]string{"MODE": "x=y z"}, []string{"MODE"}
+			r.Command.Argv, r.Command.Env, r.Policy.AllowedEnv = []string{"env", "-u", "JAVA_TOOL_OPTIONS"}, map[string]string{"MODE": "x=y z"}, []string{"MODE"} // Java needs that one where there is no cgroup.
 		}},
 	{name: "the request's PATH does not choose the program", setup: "printf '#!/bin/sh\\necho fake' >echo; chmod +x echo", stdout: "real\n",
 		edit: func(r *rpc.RunJobRequest) {
@@ -180,7 +180,7 @@ var contractCases = []jobCase{
 		}},
 	{name: "a missing program has a hint", edit: argv("no-such-tool"), status: rpc.StatusSetupFailed, code: rpc.CodeCommandNotFound,
 		check: func(t *testing.T, r *rpc.RunJobResult, _ string) {
-			hints(map[bool]string{true: "toolchains", false: "backend.profile"}[r.Image == ""])(t, r, "")
+			hints(map[bool]string{true: "environment.path", false: "backend.profile"}[r.Image == ""])(t, r, "")
 		}},
 	{name: "a program in the workspace needs its path", setup: "cp /bin/true mine", edit: argv("mine"),
 		status: rpc.StatusSetupFailed, code: rpc.CodeCommandNotFound, check: hints(`"./mine"`)},
@@ -188,6 +188,10 @@ var contractCases = []jobCase{
 		status: rpc.StatusSetupFailed, code: rpc.CodeSpawnFailed, check: hints("interpreter")},
 	{name: "cwd is where the command starts", setup: "mkdir -p a/b", script: "pwd -P", stdout: "/workspace/a/b\n",
 		edit: func(r *rpc.RunJobRequest) { r.Command.Cwd = "./a/b/" }},
+	{name: "the copy has a path of its own too", setup: "mkdir a", script: "pwd -P; touch f; ls /workspace/a", stdout: "/root/my project/a\nf\n",
+		edit: func(r *rpc.RunJobRequest) {
+			r.Workspace.OwnPath, r.Command.Cwd = "/root/my project", "/root/my project/a"
+		}},
 	{name: "cwd may be absolute", setup: "mkdir a", script: "pwd -P", stdout: "/workspace/a\n", edit: func(r *rpc.RunJobRequest) { r.Command.Cwd = "/workspace/a" }},
 	{name: "cwd cannot follow a link out", setup: "ln -s /usr out", edit: func(r *rpc.RunJobRequest) { r.Command.Cwd = "out" },
 		status: rpc.StatusSetupFailed, code: rpc.CodeCwdNotFound},

@@ -71,7 +71,7 @@ func TestMCPFileToolsReachOutsideTheWorkspace(t *testing.T) {
 	m.call("workspace_write", toolArgs{"path": "/tmp/d/f", "content": "pear\n"})
 	m.call("workspace_edit", toolArgs{"path": "/tmp/d/f", "old_text": "pear", "new_text": "plum"})
 	equal(t, "a command", m.call("workspace_exec", toolArgs{"command": "cat f", "cwd": "/tmp/d"}).Stdout, "plum\n")
-	equal(t, "a list", fmt.Sprint(m.call("workspace_list", toolArgs{"path": "/tmp", "recursive": true}).Entries), "[/tmp/d/ /tmp/d/f]")
+	equal(t, "a list", fmt.Sprint(m.call("workspace_list", toolArgs{"path": "/tmp/d", "recursive": true}).Entries), "[/tmp/d/f]")
 	equal(t, "a search", fmt.Sprint(m.call("workspace_grep", toolArgs{"path": "/tmp", "pattern": "plum"}).Matches), "[/tmp/d/f:1:plum]")
 	m.sh(`printf '\x89PNG\r\n\x1a\n\0cut off' >/tmp/shot.png; printf 'ELF\0' >/tmp/program`)
 	contains(t, "a damaged image", m.try("workspace_read", toolArgs{"path": "/tmp/shot.png"}).Error.Message, "cannot be shown")

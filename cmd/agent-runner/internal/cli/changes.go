@@ -38,7 +38,7 @@ func diffCommand(t *target) *cobra.Command {
 }
 
 func workspaceDiffCommand(t *target) *cobra.Command {
-	return onWorkspace(t, "diff ID", "Print the work that the directory of --from does not have, as a patch", func(c workspaceCall) error {
+	return onFollowing(t, "diff ID", "Print the work that the directory of --from does not have, as a patch", func(c workspaceCall) error {
 		diff, err := apply.WorkspaceDiff(c.ctx, c.Client, c.id)
 		if err != nil {
 			return err
@@ -246,13 +246,17 @@ func (a *applyRun) report(r *apply.Result, err error) error {
 	}
 	if r.Resumed {
 		note("finished the interrupted apply of %s", r.Origin)
-	} else if len(r.Changed)+len(r.Held)+len(r.Spared)+len(r.Conflicts) == 0 && err == nil {
+	} else if len(r.Changed)+len(r.Held)+len(r.Spared)+len(r.Conflicts)+len(r.Commits) == 0 && err == nil {
 		note("nothing to change")
 	}
 	noteLeftOut(r.LeftOut, r.LeftOutPaths)
 	noteEach("conflict", r.Conflicts)
 	noteEach("spared", r.Spared)
 	noteEach("held back", r.Held)
+	for _, n := range r.Commits {
+		note("the workspace's commits are at %s", n.AsCommit())
+	}
+	noteEach("the commits stay in the workspace alone", r.Unreturned)
 	switch {
 	case err != nil:
 		return a.withHint(err)

@@ -30,10 +30,10 @@ func execCommand(t *target) *cobra.Command {
 	var flags execFlags
 	cmd := &cobra.Command{
 		Use: "exec [flags] -- PROGRAM [ARG...]", Short: "Run a program on a copy of this directory",
-		Long: "Run a program in a sandbox, on a copy of this directory without its secrets. Output, stdin and\n" +
-			"Ctrl-C pass through; a second Ctrl-C kills the job. The exit status is the command's own, or\n" +
+		Long: "Run a program in a sandbox, on a copy of this directory without its secrets, and with the programs on your PATH.\n" +
+			"Output, stdin and Ctrl-C pass through; a second Ctrl-C kills the job. The exit status is the command's own, or\n" +
 			"124 for a timeout, 125 for our own failure, 126 for a denial and 127 for a program not found.",
-		Example:               "  agent-runner exec -- make test\n  agent-runner exec -it -- bash\n  agent-runner exec --toolchain \"$(go env GOROOT)\" --timeout 10m -- go test ./...",
+		Example:               "  agent-runner exec -- make test\n  agent-runner exec -it -- bash\n  agent-runner exec --timeout 10m -- go test ./...",
 		DisableFlagsInUseLine: true, Annotations: runsAJob,
 		RunE: func(cmd *cobra.Command, argv []string) error {
 			if len(argv) == 0 {
@@ -61,26 +61,9 @@ func execCommand(t *target) *cobra.Command {
 				return err
 			}
 			if flags.detach {
-				return detach(cmd.Context(), c.Client, r)
+				return flags.leaveRunning(cmd.Context(), c.Client, r)
 			}
-			began := time.Now().Truncate(time.Millisecond)
-			result, err := follow(cmd.Context(), c.Client, r, func(ctx context.Context, events rpc.Events) (*rpc.RunJobResult, error) {
-				if flags.in == "" {
-					return c.Stream(ctx, r, events)
-				}
-				return c.Exec(ctx, rpc.ExecParams{JobID: flags.in, Command: r.Command, TimeoutMS: r.Limits.TimeoutMS}, events)
-			})
-			if err == nil {
-				err = saveResult(result, flags.out)
-			}
-			if err != nil {
-				return err
-			}
-			if result.CreatedAt.Before(began) && cmd.Flags().Changed("job-id") {
-				note("nothing ran now: this is the record of the job that already had the id %s", r.JobID)
-			}
-			defer noteChanges(r, result)
-			return conclude(result)
+			return flags.run(cmd, c, r)
 		},
 	}
 	flags.add(cmd)
@@ -88,21 +71,55 @@ func execCommand(t *target) *cobra.Command {
 	return cmd
 }
 
-// noteChanges tells a user at a terminal how to get the files that a job has changed in its copy.
-func noteChanges(r *rpc.RunJobRequest, result *rpc.RunJobResult) {
-	if len(result.Changes) > 0 && r.Workspace.ID == "" && term.IsTerminal(syscall.Stderr) {
-		note("files changed in the copy: see `agent-runner diff`, or `agent-runner apply %s`", result.JobID)
+// run runs the job in the foreground.
+func (f *execFlags) run(cmd *cobra.Command, c *connection, r *rpc.RunJobRequest) error {
+	if f.host.live {
+		finish, err := watchLive(cmd.Context(), c, r)
+		if err != nil {
+			return err
+		}
+		defer finish()
 	}
+	began := time.Now().Truncate(time.Millisecond)
+	result, err := follow(cmd.Context(), c.Client, r, func(ctx context.Context, events rpc.Events) (*rpc.RunJobResult, error) {
+		if f.in != "" {
+			return c.Exec(ctx, rpc.ExecParams{JobID: f.in, Command: r.Command, TimeoutMS: r.Limits.TimeoutMS}, events)
+		}
+		return f.ports.streamPublishing(ctx, c.Client, r, events)
+	})
+	if err == nil {
+		err = saveResult(result, f.out)
+	}
+	if err != nil {
+		return err
+	}
+	if result.CreatedAt.Before(began) && cmd.Flags().Changed("job-id") {
+		note("nothing ran now: this is the record of the job that already had the id %s", r.JobID)
+	}
+	if len(result.Changes) > 0 && r.Workspace.ID == "" && !f.host.live && stderrIsTerminal() {
+		defer note("files changed in the copy: see `agent-runner diff`, or `agent-runner apply %s`", result.JobID)
+	}
+	if result.Status != rpc.StatusPolicyDenied && (result.ExitCode == nil || *result.ExitCode != 0) { // What the job went without may be the cause.
+		for _, remark := range result.PolicyDecision.Messages[min(1, len(result.PolicyDecision.Messages)):] {
+			note("%s", remark)
+		}
+	}
+	return conclude(result)
 }
 
-// detach submits a job and prints its id. If the job has already ended, as a denied job has, detach reports why.
-func detach(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest) error {
+func stderrIsTerminal() bool { return term.IsTerminal(syscall.Stderr) }
+
+// leaveRunning submits a job and prints its id. If the job has already ended, as a denied job has, it reports why.
+func (f *execFlags) leaveRunning(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest) error {
 	submission, err := client.Submit(ctx, r)
 	if err != nil {
 		return err
 	}
-	if _, err := fmt.Println(submission.JobID); err != nil || !submission.Status.Terminal() {
+	if _, err := fmt.Println(submission.JobID); err != nil {
 		return err
+	}
+	if !submission.Status.Terminal() {
+		return f.ports.publishOfJob(ctx, client, submission.JobID)
 	}
 	result, err := client.Get(ctx, submission.JobID)
 	if err != nil {
@@ -118,7 +135,8 @@ type execFlags struct {
 	dir, out      string
 	empty, detach bool
 	// in is the job in whose sandbox to run, or empty.
-	in rpc.JobID
+	in    rpc.JobID
+	ports portFlags
 }
 
 func (f *execFlags) add(cmd *cobra.Command) {
@@ -135,6 +153,7 @@ func (f *execFlags) add(cmd *cobra.Command) {
 	flags.StringArrayVar(&r.Policy.ArtifactGlobs, "artifact", nil, "keep the files that match a `glob` in the record (repeatable)")
 	flags.StringVar((*string)(&r.JobID), "job-id", "", "name the job")
 	addOutFlag(cmd, &f.out)
+	f.ports.add(flags)
 	must(cmd.MarkFlagDirname("dir"))
 }
 
@@ -161,13 +180,18 @@ func (f *execFlags) build(argv []string) (*rpc.RunJobRequest, error) {
 // checkCombination refuses the flags that would have no effect.
 func (f *execFlags) checkCombination(cmd *cobra.Command) (err error) {
 	ofCommand := []string{"in", "shell", "tty", "interactive", "cwd", "env", "timeout", "out", "socket"}
-	ofCopy := []string{"dir", "no-workspace", "include", "exclude", "allow-secret"}
+	ofCopy := []string{"dir", "no-workspace", "include", "exclude", "allow-secret", "repo", "live"}
+	notLive := []string{"detach", "no-workspace", "include", "exclude"}
 	cmd.Flags().Visit(func(flag *pflag.Flag) {
 		switch {
 		case f.in != "" && !slices.Contains(ofCommand, flag.Name):
 			err = hinted("the running job has settled that", "--%s does not go with --in", flag.Name)
 		case f.request.Workspace.ID != "" && slices.Contains(ofCopy, flag.Name):
 			err = hinted("a persistent workspace is not copied", "--%s does not go with --workspace", flag.Name)
+		case f.host.live && slices.Contains(notLive, flag.Name):
+			err = hinted("the job has all of the directory, and this command looks after that until the job's end", "--%s does not go with --live", flag.Name)
+		case f.empty && flag.Name == "repo":
+			err = hinted("nothing is copied", "--repo does not go with --no-workspace")
 		case f.detach && flag.Name == "out":
 			err = hinted("`agent-runner show` prints the result later", "--out does not go with --detach")
 		}

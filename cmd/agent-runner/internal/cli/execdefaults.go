@@ -18,6 +18,9 @@ func (f *execFlags) fillDefaults(ctx context.Context, client *rpc.Client, r *rpc
 	if err := fillPolicy(ctx, client, r); err != nil {
 		return err
 	}
+	if err := f.addSetup(ctx, client, true); err != nil {
+		return err
+	}
 	if r.Command.TTY && r.Limits.TimeoutMS == nil {
 		return raiseTimeout(ctx, client, r)
 	}

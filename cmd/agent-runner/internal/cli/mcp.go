@@ -6,33 +6,26 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
-	"reflect"
 	"syscall"
 
 	"github.com/spf13/cobra"
 
 	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/mcp"
+	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/usersetup"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
 func mcpCommand(t *target) *cobra.Command {
-	var flags settingsFlags
-	var secrets secretFlags
-	var id string
-	var roots []string
-	var noApply bool
+	var flags mcpFlags
 	cmd := &cobra.Command{
 		Use: "mcp", Short: "Serve the Model Context Protocol on stdin and stdout, for a coding agent", Args: noArguments,
 		Example: "  agent-runner mcp --from . --allow-host pypi.org,files.pythonhosted.org",
-		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+		RunE: func(cmd *cobra.Command, _ []string) error {
 			ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
 			defer stop()
-			o := mcp.Options{MayApply: !noApply, Copied: flags.copied}
-			if o.Roots, err = absolute(roots); err != nil {
-				return err
-			}
-			if o.Secrets, err = secrets.read(); err != nil {
+			o, err := flags.options(cmd)
+			if err != nil {
 				return err
 			}
 			c, err := t.open()
@@ -40,37 +33,119 @@ func mcpCommand(t *target) *cobra.Command {
 				return err
 			}
 			defer c.close()
-			if o.Workspace, err = chooseWorkspace(ctx, c.Client, rpc.WorkspaceID(id), &flags); err != nil {
-				return err
-			}
-			o.Client, o.Runner = c.Client, c.location()
-			if len(roots) == 0 {
-				o.Roots = defaultRoots(o.Workspace.From)
-			}
-			if o.Workspace.From == "" { // The globs are then for sandbox_run alone.
-				o.Workspace.Include, o.Workspace.Exclude, o.Workspace.AllowSecretPaths = nil, nil, nil
-			}
-			if flags.narrowsCopy() {
-				if o.Copied.Path, err = filepath.Abs(cmp.Or(o.Workspace.From, ".")); err != nil {
-					return err
-				}
-			}
-			left, err := mcp.Serve(ctx, o)
-			if left != "" {
-				note("the work is in the workspace %s", left)
-			}
-			return err
+			return flags.serve(ctx, c, o)
 		},
 	}
-	cmd.Flags().StringVarP(&id, "workspace", "w", "", "work in the one with this `id`, which is made if need be (default: a new one)")
-	cmd.Flags().StringArrayVar(&roots, "root", nil, "let sandbox_run copy only what is in this `directory` (repeatable; default: this one, that of --from, and $TMPDIR)")
-	cmd.Flags().BoolVar(&noApply, "no-apply", false, "leave writing to the directory of --from to you, with workspace apply")
 	flags.add(cmd)
-	secrets.add(cmd)
-	cmd.Flag("allow-command").Usage = "allow only these `programs`, such as @dev, and screen each command (default: any)"
-	cmd.Flag("screen").Usage = "screen each command, and keep the file tools to the workspace; by default @dev is then allowed"
 	t.addJailFlags(cmd)
 	return cmd
+}
+
+// mcpFlags build the options of the MCP server from the command line.
+type mcpFlags struct {
+	settings settingsFlags
+	host     hostFlags
+	secrets  secretFlags
+	ports    portFlags
+	id       rpc.WorkspaceID
+	roots    []string
+	noApply  bool
+	project  project
+}
+
+func (f *mcpFlags) add(cmd *cobra.Command) {
+	flags := cmd.Flags()
+	flags.StringVarP((*string)(&f.id), "workspace", "w", "", "work in the one with this `id`, which is made if need be (default: that of the last server on --from, or a new one)")
+	flags.StringArrayVar(&f.roots, "root", nil, "let sandbox_run copy only what is in this `directory` (repeatable; default: this one, that of --from, and $TMPDIR)")
+	flags.BoolVar(&f.noApply, "no-apply", false, "leave writing to the directory of --from to you, with workspace apply")
+	f.settings.add(cmd)
+	f.host.add(cmd)
+	f.secrets.add(cmd)
+	f.ports.add(flags)
+	cmd.Flag("allow-command").Usage = "allow only these `programs`, such as @dev, and screen each command (default: any)"
+	cmd.Flag("screen").Usage = "screen each command, and keep the file tools to the workspace; by default @dev is then allowed"
+	cmd.Flag("follow").Usage = "take in your changes to the directory of --from before each call (default true)"
+}
+
+// options returns the options that need no runner.
+func (f *mcpFlags) options(cmd *cobra.Command) (o mcp.Options, err error) {
+	for _, name := range []string{"workspace", "include", "exclude", "screen", "allow-command", "no-apply", "follow", "quota-mb", "ssh-key", "ssh-known-hosts", "git-name", "git-email"} {
+		if f.host.live && cmd.Flags().Changed(name) {
+			return o, hinted("that needs a workspace, which is a copy", "--%s does not go with --live", name)
+		}
+	}
+	if f.host.live || f.host.repo {
+		f.settings.from = cmp.Or(f.settings.from, ".")
+	}
+	if f.settings.from != "" {
+		if f.project, err = f.host.findProject("--from", f.settings.from, f.settings.copied.Include); err != nil {
+			return o, err
+		}
+		f.settings.from = f.project.dir
+	}
+	o = mcp.Options{MayApply: !f.noApply, Copied: f.settings.copied, Live: f.host.live, Ports: f.ports}
+	if o.Roots, err = absolute(f.roots); err != nil {
+		return o, err
+	}
+	if o.Secrets, err = f.secrets.read(); err != nil {
+		return o, err
+	}
+	o.Workspace, err = mcpParams(f.id, &f.settings)
+	return o, err
+}
+
+func (f *mcpFlags) serve(ctx context.Context, c *connection, o mcp.Options) (err error) {
+	o.Client, o.Runner, o.Disposable = c.Client, c.location(), f.id == ""
+	switch {
+	case f.id != "":
+		if o.Workspace, err = useNamedWorkspace(ctx, c.Client, o.Workspace, &f.settings); err != nil {
+			return err
+		}
+	case o.Workspace.From != "" && !o.Live:
+		claim, err := claimWorkspace(ctx, c.Client, &o.Workspace)
+		if err != nil {
+			return err
+		}
+		defer claim.Close()
+	}
+	if err := f.complete(&o); err != nil {
+		return err
+	}
+	ending, err := mcp.Serve(ctx, o)
+	if ending.Workspace != "" {
+		note("the work is in the workspace %s", ending.Workspace)
+	}
+	for _, text := range ending.Notes {
+		note("%s", text)
+	}
+	if ending.Job != "" {
+		offerUndo(context.WithoutCancel(ctx), c, ending.Job)
+	}
+	return err
+}
+
+// complete adds the options that depend on which workspace is used.
+func (f *mcpFlags) complete(o *mcp.Options) (err error) {
+	w := &o.Workspace
+	if f.project.dir != w.From {
+		f.project = project{dir: w.From, start: w.From}
+	}
+	o.Start = f.project.start
+	o.SetupFor = func(dir string, backend rpc.Backend, p *rpc.Policy) (usersetup.Setup, error) {
+		s, err := f.host.setupFor(project{dir: dir, named: f.project.named}, backend, isOffline(p))
+		s.Environment.Cache = "" // It is that of the user's own commands.
+		return s, err
+	}
+	if len(f.roots) == 0 {
+		o.Roots = defaultRoots(w.From)
+	}
+	if w.From == "" { // The globs are then for sandbox_run alone.
+		w.Include, w.Exclude, w.AllowSecretPaths = nil, nil, nil
+	}
+	if f.settings.narrowsCopy() {
+		o.Copied.Path, err = filepath.Abs(cmp.Or(w.From, "."))
+	}
+	return err
 }
 
 // defaultRoots returns the directories that sandbox_run may copy from if --root is not given. It omits a current
@@ -84,34 +159,4 @@ func defaultRoots(from string) []string {
 		roots = append(roots, from)
 	}
 	return roots
-}
-
-// chooseWorkspace returns the parameters of the MCP server's workspace. If the workspace exists, chooseWorkspace first
-// updates it with the flags.
-func chooseWorkspace(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID, flags *settingsFlags) (rpc.WorkspaceParams, error) {
-	params, err := flags.params(id, rpc.WorkspaceSettings{})
-	if p := cmp.Or(params.Policy, &rpc.Policy{}); p.Network == "" && p.AllowedHosts == nil { // Otherwise git could reach the operator's git_hosts.
-		p.Network, params.Policy = rpc.NetworkDisabled, p
-	}
-	if err != nil || id == "" {
-		return params, err
-	}
-	info, err := c.WorkspaceInfo(ctx, id)
-	switch {
-	case rpc.CodeOf(err) == rpc.CodeNotFound:
-		return params, nil
-	case err != nil:
-		return params, err
-	case params.From != "" && params.From != info.From:
-		return params, hinted("name another, or delete that one", "the workspace %s is there already, and is no copy of %s", id, params.From)
-	}
-	update, err := flags.params(id, info.WorkspaceSettings)
-	update.From, update.Include, update.Exclude, update.AllowSecretPaths = "", nil, nil, nil // The copy has been made.
-	if err == nil && !reflect.DeepEqual(update, rpc.WorkspaceParams{ID: id}) {
-		info, err = c.UpdateWorkspace(ctx, update)
-	}
-	if err != nil {
-		return params, err
-	}
-	return rpc.WorkspaceParams{ID: id, WorkspaceSettings: info.WorkspaceSettings, From: info.From}, nil
 }

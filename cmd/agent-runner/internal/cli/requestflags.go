@@ -1,7 +1,7 @@
 package cli
 
 import (
-	"fmt"
+	"context"
 	"os"
 	"path/filepath"
 
@@ -18,6 +18,8 @@ type requestFlags struct {
 	readOnly     bool
 	env, require []string
 	secrets      secretFlags
+	host         hostFlags
+	project      project
 }
 
 func (f *requestFlags) add(cmd *cobra.Command) {
@@ -30,21 +32,45 @@ func (f *requestFlags) add(cmd *cobra.Command) {
 	addCopyFlags(flags, &r.Workspace)
 	addLimitFlags(flags, &r.Limits)
 	f.secrets.add(cmd)
+	f.host.add(cmd)
 	addNetworkFlags(cmd, &r.Policy)
 	addBackendFlags(cmd, &r.Backend)
 }
 
 // copyFrom makes the request start with a copy of the directory that a flag names, without its credentials.
 func (f *requestFlags) copyFrom(flag, dir string) (err error) {
-	if info, err := os.Stat(dir); err != nil || !info.IsDir() {
-		return fmt.Errorf("%s %s: there is no such directory", flag, dir)
-	}
 	w := &f.request.Workspace
-	w.DefaultExcludes = rpc.ExcludeSecrets
-	if w.Path, err = filepath.Abs(dir); err != nil {
-		return err
+	f.project, err = f.host.findProject(flag, dir, w.Include)
+	w.Path, w.DefaultExcludes = f.project.dir, rpc.ExcludeSecrets
+	if f.host.live {
+		w.SnapshotStrategy = rpc.SnapshotLive
 	}
-	return checkNotHome(w.Path, w.Include)
+	return err
+}
+
+// addSetup gives the request the user's set-up, and has it start in its directory's own path. staysOffline says that it cannot get a network later.
+func (f *requestFlags) addSetup(ctx context.Context, c *rpc.Client, staysOffline bool) error {
+	r := &f.request
+	backend, policy := r.Backend, &r.Policy
+	if r.Workspace.ID != "" {
+		w, err := followIfSet(ctx, c, r.Workspace.ID)
+		if err != nil {
+			return err
+		}
+		f.project = project{dir: w.From, start: w.From}
+		if backend.Kind == "" && w.Backend != nil {
+			backend = *w.Backend
+		}
+		if policy.Network == "" && policy.AllowedHosts == nil {
+			policy = w.Policy
+		}
+	}
+	if f.project.start != "" && !filepath.IsAbs(r.Command.Cwd) {
+		r.Command.Cwd = filepath.Join(f.project.start, r.Command.Cwd)
+	}
+	setup, err := f.host.setupFor(f.project, backend, staysOffline && isOffline(policy))
+	r.Mounts, r.Environment = setup.Mounts, setup.Environment
+	return err
 }
 
 // complete gives the request what the flags could not set directly.

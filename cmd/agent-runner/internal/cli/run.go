@@ -142,6 +142,7 @@ func ensureID(r *rpc.RunJobRequest) {
 func replayCommand(t *target) *cobra.Command {
 	var run, out string
 	var flags secretFlags
+	var mounts mountFlags
 	cmd := &cobra.Command{
 		Use: "replay --run DIR/runs/JOB_ID", Short: "Run a recorded job again, and compare the results", Args: noArguments,
 		Long: "Run a recorded job again on the input that it had, and print the new result. Its\n" +
@@ -156,7 +157,7 @@ func replayCommand(t *target) *cobra.Command {
 			}
 			ctx, stop := cancelOnSignals(cmd.Context())
 			defer stop()
-			result, err := replay(ctx, t, run, secrets)
+			result, err := replay(ctx, t, run, mounts, secrets)
 			return printResult(result, err, out)
 		},
 	}
@@ -164,12 +165,13 @@ func replayCommand(t *target) *cobra.Command {
 	must(cmd.MarkFlagRequired("run"))
 	must(cmd.MarkFlagDirname("run"))
 	flags.addForValues(cmd)
+	cmd.Flags().Var(&mounts, "mount", "let the job of a run's directory have this mount again, beside your tools (repeatable)")
 	addOutFlag(cmd, &out)
 	t.addJailFlags(cmd)
 	return cmd
 }
 
-func replay(ctx context.Context, t *target, run string, secrets []rpc.Secret) (*rpc.RunJobResult, error) {
+func replay(ctx context.Context, t *target, run string, named mountFlags, secrets []rpc.Secret) (*rpc.RunJobResult, error) {
 	if filepath.Base(run) == run && !exists(run) {
 		c, id, err := t.openJob(ctx, []string{run})
 		if err != nil {
@@ -194,7 +196,11 @@ func replay(ctx context.Context, t *target, run string, secrets []rpc.Secret) (*
 	if c.runner == nil {
 		return c.Replay(ctx, rpc.JobID(filepath.Base(run)), secrets...)
 	}
-	return c.runner.ReplayFolder(ctx, run, secrets...)
+	setup, err := (&hostFlags{mounts: named}).setupFor(project{}, rpc.Backend{}, false)
+	if err != nil {
+		return nil, err
+	}
+	return c.runner.ReplayWithMounts(ctx, run, setup.Mounts, secrets...)
 }
 
 func printResult(result *rpc.RunJobResult, err error, out string) error {

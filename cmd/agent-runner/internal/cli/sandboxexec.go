@@ -16,6 +16,9 @@ func sandboxExecCommand(t *target) *cobra.Command {
 		if err := flags.complete(c); err != nil {
 			return err
 		}
+		if info, err := c.SandboxInfo(c.ctx, c.id); err == nil && info.Workspace.ID != "" { // The command meets any error itself.
+			_, _ = followIfSet(c.ctx, c.Client, info.Workspace.ID)
+		}
 		if err := flags.ports.publish(c); err != nil {
 			return err
 		}

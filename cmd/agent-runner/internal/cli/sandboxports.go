@@ -1,6 +1,8 @@
 package cli
 
 import (
+	"context"
+	"errors"
 	"strconv"
 	"strings"
 
@@ -85,4 +87,37 @@ func (f *portFlags) publish(c sandboxCall) error {
 		}
 		return err
 	})
+}
+
+// publishOfJob is like publish, for the sandbox of a job.
+func (f *portFlags) publishOfJob(ctx context.Context, c *rpc.Client, id rpc.JobID) error {
+	for _, p := range *f {
+		published, err := c.PublishJobPort(ctx, rpc.JobPortParams{JobID: id, Port: p.Port, Listen: p.Listen})
+		if e, ok := errors.AsType[*rpc.Error](err); ok && e.Code == rpc.CodeConflict && e.Details["field"] == "" { // The job has ended already.
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		note("port %d is at %s", published.Port, published.Address)
+	}
+	return nil
+}
+
+// streamPublishing runs a job, and publishes the ports before it passes on any output. It cancels a job whose port cannot be had.
+func (f *portFlags) streamPublishing(ctx context.Context, c *rpc.Client, r *rpc.RunJobRequest, events rpc.Events) (*rpc.RunJobResult, error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	started := events.Started
+	events.Started = func(id rpc.JobID) {
+		if err := f.publishOfJob(ctx, c, id); err != nil {
+			cancel(err)
+		}
+		started(id)
+	}
+	result, err := c.Stream(ctx, r, events)
+	if refusal, ok := errors.AsType[*rpc.Error](context.Cause(ctx)); ok {
+		return nil, refusal
+	}
+	return result, err
 }

@@ -57,7 +57,7 @@ func (f *sandboxFlags) add(cmd *cobra.Command) {
 	r, flags := &f.request, cmd.Flags()
 	flags.StringVar(&f.from, "from", "", "start with a copy of this `directory`, without its credentials")
 	flags.StringVarP((*string)(&r.Workspace.ID), "workspace", "w", "", "work in the persistent workspace of this `id`, under its settings")
-	flags.StringVar(&r.Command.Cwd, "cwd", "", "the working `directory` of its commands: absolute, or relative to /workspace")
+	flags.StringVar(&r.Command.Cwd, "cwd", "", "the working `directory` of its commands: absolute, or relative to its files")
 	flags.StringSliceVar(&f.allowedEnv, "allow-env", nil, "let its commands set only these `variables`, and those of --env (default: any, unless it is screened)")
 	flags.Var(metadata{&f.metadata}, "metadata", "label the sandbox (repeatable)")
 	addLifeFlags(flags, &f.idle, &f.lifetime)
@@ -75,7 +75,7 @@ func (f *sandboxFlags) checkCombination(cmd *cobra.Command) error {
 	if f.from != "" && f.request.Workspace.ID != "" {
 		return hinted("a persistent workspace has its own files", "--from does not go with --workspace")
 	}
-	for _, name := range []string{"include", "exclude", "allow-secret"} {
+	for _, name := range []string{"include", "exclude", "allow-secret", "repo"} {
 		if f.from == "" && cmd.Flags().Changed(name) {
 			return hinted("it chooses what is copied from a directory", "--%s needs --from", name)
 		}
@@ -97,7 +97,11 @@ func (f *sandboxFlags) build(ctx context.Context, client *rpc.Client) (s rpc.San
 	if err := f.completePolicy(ctx, client); err != nil {
 		return s, err
 	}
+	if err := f.addSetup(ctx, client, false); err != nil {
+		return s, err
+	}
 	return rpc.SandboxSettings{
+		Mounts: r.Mounts, Environment: r.Environment,
 		Backend: r.Backend, Workspace: r.Workspace, Env: r.Command.Env, Cwd: r.Command.Cwd, Policy: r.Policy, Limits: r.Limits,
 		Secrets: r.Secrets, Metadata: f.metadata, IdleMS: f.idle, LifetimeMS: f.lifetime,
 	}, nil

@@ -161,6 +161,7 @@ func (t *target) open() (*connection, error) {
 	if socket, err := t.namedSocket(); err != nil || socket != "" {
 		return remote(socket), err
 	}
+	t.OwnLoopback = true // The requests of these commands are the user's own, unlike a file for run.
 	if t.StoreDir != "" {
 		return embedded(t.options(""))
 	}

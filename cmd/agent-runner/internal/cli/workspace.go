@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/usersetup"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -28,7 +29,7 @@ func workspaceCommand(t *target) *cobra.Command {
 		onWorkspace(t, "delete-checkpoint ID NAME", "Remove a checkpoint", func(c workspaceCall) error {
 			return c.DeleteCheckpoint(c.ctx, rpc.CheckpointParams{ID: c.id, Checkpoint: c.arg(0)})
 		}),
-		forkCommand(t), workspaceDiffCommand(t), workspaceApplyCommand(t),
+		forkCommand(t), syncCommand(t), workspaceDiffCommand(t), workspaceApplyCommand(t),
 	)
 }
 
@@ -85,25 +86,6 @@ func updateWorkspaceCommand(t *target) *cobra.Command {
 	return cmd
 }
 
-func listWorkspacesCommand(t *target) *cobra.Command {
-	return withJSON(onWorkspace(t, "list", "List your workspaces", func(c workspaceCall) error {
-		all, _, err := collect(c.ctx, everything, c.ListWorkspaces, func(l *rpc.WorkspaceList) ([]rpc.WorkspaceSummary, string) { return l.Workspaces, l.NextCursor })
-		return show(c.cmd, &rpc.WorkspaceList{Workspaces: all}, err, describeWorkspaces)
-	}))
-}
-
-func describeWorkspaces(list *rpc.WorkspaceList) [][]string {
-	rows := [][]string{{"WORKSPACE", "CREATED", "QUOTA", "BACKEND"}}
-	for _, w := range list.Workspaces {
-		row := []string{string(w.ID), "damaged", "-", "-"}
-		if w.QuotaMB != nil {
-			row = []string{string(w.ID), localTime(w.CreatedAt), fmt.Sprint(*w.QuotaMB, " MiB"), describeBackend(w.Backend)}
-		}
-		rows = append(rows, row)
-	}
-	return rows
-}
-
 func describeBackend(b *rpc.Backend) string {
 	b = cmp.Or(b, &rpc.Backend{})
 	return strings.TrimSpace(string(cmp.Or(b.Kind, rpc.LocalProcess)) + " " + b.Profile)
@@ -128,6 +110,9 @@ func describeWorkspace(w *rpc.WorkspaceInfo) [][]string {
 		rows.add("disk error", localTime(e.At)+": "+e.Message)
 	}
 	rows.add("from", w.From)
+	if w.Follows() {
+		rows.add("follow", "true")
+	}
 	rows.add("withheld", w.Withheld...)
 	rows = append(rows, describePolicy(cmp.Or(w.Policy, &rpc.Policy{}))...)
 	rows.add("ssh key", w.SSHPublicKey)
@@ -195,6 +180,7 @@ type settingsFlags struct {
 	gitName, gitEmail  string
 	sshKey, knownHosts string
 	from               string
+	follow             bool
 	copied             rpc.Workspace // the globs that go with from
 	policy             rpc.Policy
 	env, unset         []string
@@ -210,6 +196,7 @@ func (f *settingsFlags) add(cmd *cobra.Command) {
 	f.set.StringSliceVar(&f.policy.AllowedCommands, "allow-command", nil, "the `programs` that may run; * is any (default @dev)")
 	addScreenFlag(f.set, &f.policy, "screen every job's command string by default, or with =false none")
 	addEnvFlag(f.set, &f.env)
+	f.set.BoolVar(&f.follow, "follow", false, "take in your changes to the directory of --from before each command")
 	if cmd.Name() == "update" {
 		f.set.StringArrayVar(&f.unset, "unset", nil, "remove the variable `KEY` (repeatable)")
 	} else {
@@ -242,6 +229,14 @@ func (f *settingsFlags) params(id rpc.WorkspaceID, old rpc.WorkspaceSettings) (r
 		if err := checkNotHome(s.From, s.Include); err != nil {
 			return s, err
 		}
+		setup, err := usersetup.Find(usersetup.Options{Project: s.From})
+		if err != nil {
+			return s, err
+		}
+		s.Git = &setup.Environment.Git
+	}
+	if f.set.Changed("follow") {
+		s.Follow = &f.follow
 	}
 	if f.set.Changed("git-name") {
 		s.GitName = &f.gitName

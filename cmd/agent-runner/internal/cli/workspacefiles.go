@@ -20,7 +20,7 @@ const maxWrite = 23 << 20
 
 // onFiles returns a workspace command whose last parameter is a path, the one argument that need not be UTF-8.
 func onFiles(t *target, use, short string, act func(workspaceCall) error) *cobra.Command {
-	cmd := onWorkspace(t, use, short, act)
+	cmd := onFollowing(t, use, short, act)
 	checkArguments, last := cmd.Args, len(strings.Fields(use))-2
 	cmd.Args = func(cmd *cobra.Command, args []string) error {
 		if last < len(args) {

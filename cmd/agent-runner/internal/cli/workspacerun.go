@@ -12,7 +12,7 @@ func workspaceExecCommand(t *target) *cobra.Command {
 	var params rpc.WorkspaceExecParams
 	var out string
 	var secrets secretFlags
-	cmd := onWorkspace(t, "exec ID COMMAND...", "Run a command string in a workspace", func(c workspaceCall) (err error) {
+	cmd := onFollowing(t, "exec ID COMMAND...", "Run a command string in a workspace", func(c workspaceCall) (err error) {
 		params.ID, params.Command = c.id, c.arg(0)
 		if len(c.rest) > 1 {
 			params.Command = commandLine(c.rest)
@@ -95,7 +95,7 @@ func cloneCommand(t *target) *cobra.Command {
 // prints the output from the job's record, which has the raw bytes.
 func gitCommand(t *target, use, short string, run func(c workspaceCall, token string) (*rpc.RunJobResult, error)) *cobra.Command {
 	var tokenVariable, token string
-	cmd := onWorkspace(t, use, short, func(c workspaceCall) (err error) {
+	cmd := onFollowing(t, use, short, func(c workspaceCall) (err error) {
 		if tokenVariable != "" {
 			if token, err = secretFrom("--token-env", tokenVariable); err != nil {
 				return err

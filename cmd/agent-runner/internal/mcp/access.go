@@ -20,6 +20,15 @@ type fileAccess interface {
 // the screen, which keeps commands to the workspace too, if path is too long for a system call, or if there can be no sandbox.
 func (s *session) files(c call, path string) fileAccess {
 	b := s.sandbox
+	if s.Live {
+		if err := b.ensure(c); err != nil {
+			return refusedFiles{err}
+		}
+		if b.isScreened() {
+			return refusedFiles{refusal(rpc.CodeUnauthorized, "use workspace_exec", "the operator has commands screened, and the file tools then need a workspace, which --live has not")}
+		}
+		return sandboxFiles{c, b}
+	}
 	if isStrict(s.policy()) || len(path) >= unix.PathMax {
 		b.copyOut(c)
 		return workspaceFiles{c, b}

@@ -34,11 +34,16 @@ type publishResult struct {
 func (s *session) addCommandTools() {
 	description := "Run a Bash command line in the sandbox, and return its exit code and output. Files, /tmp and the processes that it leaves running last; " +
 		"variables and the current directory do not. There is no stdin, and no network but to localhost and the hosts that the user has allowed."
+	if s.Live {
+		description += " The workspace is the user's real directory."
+	}
 	if isStrict(s.policy()) {
 		description += " The user has commands screened: a refusal says what to change."
 	}
 	addInWorkspace(s, "workspace_exec", writes|connects, description, s.exec)
-	addInWorkspace(s, "workspace_git", destroys|connects, "Run a git operation in the workspace. Only this tool has the workspace's credentials for push, pull and fetch.", s.git)
+	if !s.Live {
+		addInWorkspace(s, "workspace_git", destroys|connects, "Run a git operation in the workspace. Only this tool has the workspace's credentials for push, pull and fetch.", s.git)
+	}
 	addInWorkspace(s, "workspace_publish", exposes, "Let the user reach a server in the sandbox from their browser, and return the URL to give them. "+
 		"Your own commands use localhost and the port itself.", s.publish)
 }
@@ -80,7 +85,13 @@ func (s *session) exec(c call, in *execInput) (*jobResult, error) {
 // git runs in a sandbox of its own, where no process that the model has left running can use the credentials.
 func (s *session) git(c call, in *gitInput) (*jobResult, error) {
 	s.sandbox.copyOut(c)
-	return s.shortenInWorkspace(s.Client.WorkspaceGit(c.ctx, rpc.WorkspaceGitParams{ID: c.id, Operation: in.Operation, Args: in.Args, Cwd: s.sandbox.relative(c, in.Cwd)}))
+	settings, err := s.sandboxSettings(c.id)
+	if err != nil {
+		return nil, err
+	}
+	return s.shortenInWorkspace(s.Client.WorkspaceGit(c.ctx, rpc.WorkspaceGitParams{
+		ID: c.id, Operation: in.Operation, Args: in.Args, Cwd: s.sandbox.relative(c, in.Cwd), Mounts: settings.Mounts, Environment: settings.Environment,
+	}))
 }
 
 // publish lets the runner choose the host's port, so that a model cannot take one which the user's own programs trust.

@@ -57,9 +57,11 @@ type grepResult struct {
 	noted
 }
 
+const workspaceWrite = "workspace_write"
+
 func (s *session) addFileTools() {
 	addInWorkspace(s, "workspace_read", reads, "Read a text file, or look at a PNG, JPEG, GIF or WebP image. A long text comes in parts, with a next_offset.", s.read)
-	addInWorkspace(s, "workspace_write", writes, "Create or replace a file, as UTF-8, and the directories above it.", s.write)
+	addInWorkspace(s, workspaceWrite, writes, "Create or replace a file, as UTF-8, and the directories above it.", s.write)
 	addInWorkspace(s, "workspace_edit", writes, "Replace a piece of text in a file. The file keeps its line ends and its encoding.", s.edit)
 	addInWorkspace(s, "workspace_list", reads, "List a directory. Directories end in a slash.", s.list)
 	addInWorkspace(s, "workspace_grep", reads, "Search text files. Each match is path:line:text.", s.grep)

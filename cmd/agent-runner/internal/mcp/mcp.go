@@ -3,6 +3,7 @@
 package mcp
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/apply"
+	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/usersetup"
 	"github.com/agent-runner/agent-runner/internal/version"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -23,6 +25,16 @@ type Options struct {
 	// Workspace describes the workspace that the tools share. It is created at its first use unless it exists, and an
 	// empty ID always means a new one. Its screen, lists, network and backend also restrict sandbox_run.
 	Workspace rpc.WorkspaceParams
+	// Disposable says that the user has not named the workspace, so it goes again if this server has made it and has only read it.
+	Disposable bool
+	// Live has the tools work in the directory Workspace.From itself, under the workspace's settings, with no workspace.
+	Live bool
+	// Start is the directory that the tools start in: Workspace.From, or one in it.
+	Start string
+	// SetupFor returns what a sandbox on a directory gets of the user's set-up. dir may be empty, and p nil.
+	SetupFor func(dir string, backend rpc.Backend, p *rpc.Policy) (usersetup.Setup, error)
+	// Ports are published whenever the sandbox is made.
+	Ports []rpc.PortParams
 	// Secrets are given to the commands of workspace_exec.
 	Secrets []rpc.Secret
 	// Roots are the only directories that sandbox_run may copy.
@@ -41,6 +53,7 @@ type session struct {
 	server  *mcp.Server
 	sandbox *liveSandbox
 	notes   pendingNotes
+	live    liveDir
 
 	mu              sync.Mutex
 	id              rpc.WorkspaceID // empty until a tool needs the workspace
@@ -48,6 +61,7 @@ type session struct {
 	background      []rpc.JobID // the jobs of sandbox_run that outlive their calls
 	unmentioned     []string    // the withheld paths that no result has named yet
 	withheld        []string    // the paths whose credentials the workspace lacks
+	told            []string    // the notes on conflicts and on the directory that still hold, and that the model has had
 	editing         sync.Mutex
 }
 
@@ -56,15 +70,26 @@ const instructions = "The workspace_ tools share one Linux sandbox, which keeps 
 	"Start a server or a long command with background, follow it with job_get, and show it to the user with workspace_publish. " +
 	"An error has a hint that says what to change, and a result's notes say what else you should know."
 
+// An Ending says what a server leaves behind.
+type Ending struct {
+	// Workspace, unless empty, has been made or resumed by the server, and has its work.
+	Workspace rpc.WorkspaceID
+	// Job, unless empty, has as its changes what has happened in a live directory.
+	Job   rpc.JobID
+	Notes []string
+}
+
 // Serve answers one client on stdin and stdout, and then deletes the tools' sandbox. If ctx ends first, Serve cancels
-// the jobs that it started. It returns the id of the workspace that it created and left behind, if any.
-func Serve(ctx context.Context, o Options) (left rpc.WorkspaceID, _ error) {
+// the jobs that it started.
+func Serve(ctx context.Context, o Options) (e Ending, _ error) {
 	s := &session{Options: o, server: mcp.NewServer(&mcp.Implementation{Name: "agent-runner", Version: version.Number}, &mcp.ServerOptions{Instructions: instructions})}
 	s.Client = o.Client.ForMCP()
-	s.sandbox = newLiveSandbox(s.Client, o.Secrets, &s.notes)
+	s.sandbox = newLiveSandbox(&s.Options, s.sandboxSettings, &s.notes)
 	s.addJobTools()
 	s.addCommandTools()
-	s.addCheckpointTools()
+	if !s.Live {
+		s.addCheckpointTools()
+	}
 	s.addFileTools()
 	if s.Workspace.From != "" {
 		s.addDirTools()
@@ -90,12 +115,29 @@ func Serve(ctx context.Context, o Options) (left rpc.WorkspaceID, _ error) {
 		err = s.cancelBackground(context.WithoutCancel(ctx))
 	}
 	err = errors.Join(err, s.sandbox.delete(context.WithoutCancel(ctx)))
-	if s.created && !s.worked && o.Workspace.ID == "" { // The workspace holds no work, so delete it.
-		return "", errors.Join(err, s.Client.DeleteWorkspace(context.WithoutCancel(ctx), s.id))
-	} else if s.created {
-		left = s.id
+	var errLast error
+	switch {
+	case s.Live:
+		e, errLast = s.finishLive(context.WithoutCancel(ctx))
+	case s.created && !s.worked && s.Disposable: // The workspace holds no work, so delete it.
+		errLast = s.Client.DeleteWorkspace(context.WithoutCancel(ctx), s.id)
+	case s.created, s.Disposable:
+		e.Workspace = s.id
 	}
-	return left, err
+	return e, errors.Join(err, errLast)
+}
+
+// sandboxSettings returns those of the tools' sandbox that say what it works on.
+func (s *session) sandboxSettings(id rpc.WorkspaceID) (rpc.SandboxSettings, error) {
+	w := &s.Workspace
+	backend := *cmp.Or(w.Backend, &rpc.Backend{})
+	setup, err := s.SetupFor(w.From, backend, w.Policy)
+	settings := rpc.SandboxSettings{Workspace: rpc.Workspace{ID: id}, Cwd: s.Start, Mounts: setup.Mounts, Environment: setup.Environment}
+	if s.Live {
+		settings.Workspace, settings.Backend, settings.Env = s.liveWorkspace(""), backend, w.Env
+		settings.Policy, settings.Limits = *s.policy(), *cmp.Or(w.Limits, &rpc.Limits{})
+	}
+	return settings, err
 }
 
 // cancelTimeout bounds how long the shutdown waits for a daemon that does not answer.

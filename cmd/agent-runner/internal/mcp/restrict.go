@@ -7,9 +7,11 @@ import (
 	"maps"
 	"path"
 	"path/filepath"
+	"reflect"
 	"slices"
 	"strings"
 
+	"github.com/agent-runner/agent-runner/daemon"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -21,17 +23,33 @@ func (s *session) policy() *rpc.Policy { return cmp.Or(s.Workspace.Policy, &rpc.
 func (s *session) restrict(ctx context.Context, r *rpc.RunJobRequest) error {
 	r.Backend = *cmp.Or(s.Workspace.Backend, &r.Backend)
 	own := s.policy()
-	errNetwork, errCommands := restrictNetwork(&r.Policy, own), restrictCommands(r, own)
+	errNetwork, errCommands := restrictNetwork(&r.Policy, own, s.Runner.StoreDir != ""), restrictCommands(r, own)
 	errSource := s.restrictSource(&r.Workspace) // Even a refusal is logged with the resolved path.
-	err := cmp.Or(errNetwork, errCommands, errSource)
+	err := cmp.Or(errNetwork, errCommands, errSource, refuseHostsOwn(r))
 	if err != nil {
 		command := r.Command.Argv
 		if r.Command.Shell != "" {
 			command = []string{"bash", "-c", r.Command.Shell}
 		}
 		s.report(ctx, rpc.ReportParams{Action: sandboxRun, Command: command, Subject: r.Workspace.Path}, err)
+		return err
+	}
+	setup, err := s.SetupFor(r.Workspace.Path, r.Backend, &r.Policy)
+	r.Mounts, r.Environment = setup.Mounts, setup.Environment
+	if r.Workspace.Path != "" && !path.IsAbs(r.Command.Cwd) && filepath.IsLocal(cmp.Or(r.Command.Cwd, ".")) {
+		r.Command.Cwd = path.Join(r.Workspace.Path, r.Command.Cwd)
 	}
 	return err
+}
+
+// refuseHostsOwn refuses the parts of a request that reach the host with the user's rights.
+func refuseHostsOwn(r *rpc.RunJobRequest) error {
+	w := &r.Workspace
+	if r.Mounts != nil || !reflect.ValueOf(r.Environment).IsZero() || w.OwnPath != "" || w.Since != "" || w.SnapshotStrategy != "" && !strings.EqualFold(string(w.SnapshotStrategy), string(rpc.SnapshotCopy)) {
+		return refusal(rpc.CodePathDenied, "leave them out; the job gets the user's tools, and what they have named with --mount",
+			"mounts, environment, workspace.own_path and a live directory are not for a model")
+	}
+	return nil
 }
 
 // report adds to the audit log an action or refusal that the runner has not seen.
@@ -46,7 +64,8 @@ func isOpen(p *rpc.Policy) bool {
 	return strings.EqualFold(string(p.Network), string(rpc.NetworkEnabled)) || slices.Contains(p.AllowedHosts, "*")
 }
 
-func restrictNetwork(p, own *rpc.Policy) error {
+// restrictNetwork holds a request to the user's hosts. An embedded runner opens any port of the loopback that is named, so there "*" does not cover those.
+func restrictNetwork(p, own *rpc.Policy, isEmbedded bool) error {
 	beyond := func(host string) bool {
 		return !slices.ContainsFunc(own.AllowedHosts, func(chosen string) bool {
 			host, chosen = strings.ToLower(host), strings.ToLower(chosen)
@@ -58,7 +77,8 @@ func restrictNetwork(p, own *rpc.Policy) error {
 	switch {
 	case p.Network == "" && p.AllowedHosts == nil:
 		p.Network, p.AllowedHosts = own.Network, own.AllowedHosts
-	case !isOpen(own) && (isOpen(p) || slices.ContainsFunc(p.AllowedHosts, beyond)):
+	case !isOpen(own) && (isOpen(p) || slices.ContainsFunc(p.AllowedHosts, beyond)),
+		isEmbedded && slices.ContainsFunc(p.AllowedHosts, func(host string) bool { return daemon.NamesLoopback(host) && !slices.Contains(own.AllowedHosts, host) }):
 		return refusal(rpc.CodeNetworkDenied, hostHint, "policy.allowed_hosts may name only these: %q", own.AllowedHosts)
 	}
 	return nil

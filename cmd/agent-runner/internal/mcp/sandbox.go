@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"sync"
@@ -29,7 +30,11 @@ type liveSandbox struct {
 	client  *rpc.Client
 	id      rpc.SandboxID
 	secrets []rpc.Secret
-	notes   *pendingNotes
+	ports   []rpc.PortParams
+	// ownPath, unless empty, is the workspace's second path, and start the directory there that relative paths start from.
+	ownPath, start string
+	settings       func(rpc.WorkspaceID) (rpc.SandboxSettings, error)
+	notes          *pendingNotes
 
 	mu sync.Mutex
 	// made is set while the sandbox is known to exist. mayExist is also set after a creation that got no answer.
@@ -44,8 +49,16 @@ type liveSandbox struct {
 	screened bool
 }
 
-func newLiveSandbox(client *rpc.Client, secrets []rpc.Secret, notes *pendingNotes) *liveSandbox {
-	return &liveSandbox{client: client, id: rpc.SandboxID("mcp_" + strings.ToLower(rand.Text()[:12])), secrets: secrets, notes: notes}
+func newLiveSandbox(o *Options, settings func(rpc.WorkspaceID) (rpc.SandboxSettings, error), notes *pendingNotes) *liveSandbox {
+	return &liveSandbox{
+		client: o.Client, id: rpc.SandboxID("mcp_" + strings.ToLower(rand.Text()[:12])), secrets: o.Secrets, ports: o.Ports,
+		ownPath: o.Workspace.From, start: o.Start, settings: settings, notes: notes,
+	}
+}
+
+// Labels returns the metadata by which the sandboxes of servers on a workspace can be listed.
+func Labels(id rpc.WorkspaceID) map[string]string {
+	return map[string]string{"owner": "agent-runner mcp", "workspace": string(id)}
 }
 
 // ensure makes the sandbox unless it exists.
@@ -55,12 +68,15 @@ func (b *liveSandbox) ensure(c call) error {
 	if b.made {
 		return nil
 	}
-	info, err := b.client.CreateSandbox(c.ctx, rpc.SandboxParams{ID: b.id, SandboxSettings: rpc.SandboxSettings{
-		Workspace: rpc.Workspace{ID: c.id}, Secrets: b.secrets,
-		Metadata: map[string]string{"owner": "agent-runner mcp", "pid": strconv.Itoa(os.Getpid())},
-		// The user may come back to a dev server after hours, so the sandbox is never stopped for being idle.
-		IdleMS: new(int64(0)), LifetimeMS: new(lifetime.Milliseconds()),
-	}})
+	settings, err := b.settings(c.id)
+	if err != nil {
+		return err
+	}
+	settings.Secrets, settings.Metadata = b.secrets, Labels(c.id)
+	settings.Metadata["pid"] = strconv.Itoa(os.Getpid())
+	// The user may come back to a dev server after hours, so the sandbox is never stopped for being idle.
+	settings.IdleMS, settings.LifetimeMS = new(int64(0)), new(lifetime.Milliseconds())
+	info, err := b.client.CreateSandbox(c.ctx, rpc.SandboxParams{ID: b.id, SandboxSettings: settings})
 	if isAbout(err, rpc.CodeConflict, "field", "id") { // Another call has made it.
 		info, err = b.client.SandboxInfo(c.ctx, b.id)
 		b.hasGone = false
@@ -72,6 +88,14 @@ func (b *liveSandbox) ensure(c call) error {
 	}
 	b.made, b.mayExist, b.screened = true, true, info.AlwaysScreened
 	b.isCopy = info.Backend.Kind == rpc.Firecracker || info.Isolation.Filesystem == "landlock"
+	for _, port := range b.ports {
+		port.ID = b.id
+		if published, err := b.client.Publish(c.ctx, port); err != nil {
+			b.notes.add(fmt.Sprintf("port %d, which the user has asked for, is not published: %v", port.Port, err))
+		} else {
+			b.notes.add(fmt.Sprintf("the user reaches port %d at http://%s/", port.Port, published.Address))
+		}
+	}
 	if b.hasGone {
 		b.hasGone = false
 		b.notes.add("the sandbox had gone, and this is a new one: the workspace and $HOME are kept, but its processes, /tmp and published ports were lost")
@@ -149,12 +173,18 @@ func (b *liveSandbox) copyOut(c call) {
 	b.notes.add(info.Notice)
 }
 
-// relative converts an absolute path in the workspace to one from its top. It returns any other path as it is.
+// relative converts a path in the workspace to one from its top. It returns any other path as it is.
 func (b *liveSandbox) relative(c call, path string) string {
+	if b.start != b.ownPath && !strings.HasPrefix(path, "/") && !strings.HasPrefix(path, "~") {
+		path = filepath.Join(b.start, path)
+	}
 	top := workspaceTop
+	if b.ownPath != "" && strings.HasPrefix(path+"/", b.ownPath+"/") {
+		top = b.ownPath
+	}
 	if strings.HasPrefix(path, "/") && !strings.HasPrefix(path, top) && b.exists() {
-		if info, err := b.client.StatSandboxFile(c.ctx, rpc.SandboxStatParams{ID: b.id}); err == nil {
-			top = info.RealPath
+		if info, err := b.client.StatSandboxFile(c.ctx, rpc.SandboxStatParams{ID: b.id, Path: "."}); err == nil {
+			top = strings.TrimSuffix(info.RealPath, strings.TrimPrefix(b.start, b.ownPath))
 			b.notes.add(info.Notice)
 		}
 	}

@@ -119,10 +119,26 @@ func decode[In any](arguments json.RawMessage, schema *jsonschema.Schema) (*In, 
 
 // addInWorkspace registers a tool that works in the workspace, whose id it gets in call.id.
 func addInWorkspace[In, Out any, R result[Out]](s *session, name string, e effect, description string, act func(call, *In) (R, error)) {
+	if s.Live && e&writes != 0 {
+		e |= destroys
+	}
 	add(s, s.tool(name, e, description), func(c call, in *In) (_ R, err error) {
 		c.effect = e
+		if s.Live {
+			leave, err := s.enterLive(c)
+			if err != nil {
+				return nil, err
+			}
+			defer leave()
+			return act(c, in)
+		}
 		if c.id, err = s.workspace(c.ctx, e); err != nil {
 			return nil, err
+		}
+		if name == workspaceWrite { // The model has not seen the user's latest edit, which a merge afterwards keeps.
+			defer s.follow(c)
+		} else {
+			s.follow(c)
 		}
 		return act(c, in)
 	})

@@ -66,6 +66,7 @@ type applyResult struct {
 	Conflicts []string `json:"conflicts,omitempty" jsonschema:"files that the user has to resolve"`
 	Held      []string `json:"held,omitempty" jsonschema:"changes that were not applied, each with the reason; they stay in workspace_diff"`
 	LeftOut   []string `json:"left_out,omitempty"`
+	Commits   []string `json:"commits,omitempty" jsonschema:"the references in the user's repositories that now have your commits; none of their branches has moved"`
 	noted
 }
 
@@ -77,11 +78,13 @@ func leftOut(count int, first []string) []string {
 }
 
 func (s *session) addDirTools() {
-	addInWorkspace(s, "workspace_diff", reads, "The workspace is a copy of the user's directory. Show, as a patch, the work that the directory does not have yet. "+
-		"Commits, git-ignored files, caches and secret files are not part of it.",
+	description := "The workspace is a copy of the user's directory. Show, as a patch, the work that the directory does not have yet. "
+	if s.Live {
+		description = "Show, as a patch, what has changed in the user's directory since your first call. "
+	}
+	addInWorkspace(s, "workspace_diff", reads, description+"Commits, git-ignored files, caches and secret files are not part of it.",
 		func(c call, in *diffInput) (*diffResult, error) {
-			s.sandbox.copyOut(c)
-			diff, err := apply.WorkspaceDiff(c.ctx, s.Client, c.id)
+			diff, err := s.diff(c)
 			if err != nil {
 				return nil, err
 			}
@@ -94,12 +97,21 @@ func (s *session) addDirTools() {
 			}
 			return result, nil
 		})
-	if !s.MayApply {
+	if !s.MayApply || s.Live {
 		return
 	}
 	addInWorkspace(s, "workspace_apply", destroys, "Write what workspace_diff shows into the user's real directory, outside the sandbox. Use it when the work is done. "+
+		"Your commits come too, under references of their own. "+
 		"The user's own edits are merged with it; if both have changed the same lines, nothing is written. It holds back, and names, what would destroy the user's "+
 		"uncommitted work, and what their host would run by itself, such as editors' settings and hooks.", s.apply)
+}
+
+func (s *session) diff(c call) (*rpc.Diff, error) {
+	if s.Live {
+		return s.liveDiff(c.ctx)
+	}
+	s.sandbox.copyOut(c)
+	return apply.WorkspaceDiff(c.ctx, s.Client, c.id)
 }
 
 func (s *session) apply(c call, in *applyInput) (*applyResult, error) {
@@ -130,6 +142,8 @@ func (s *session) apply(c call, in *applyInput) (*applyResult, error) {
 		Dir: s.Workspace.From, Applied: changed, Merged: listed(r.Merged, func(path string) string { return path }),
 		Conflicts: listed(r.Conflicts, describe), Held: listed(slices.Concat(r.Spared, r.Held), describe), LeftOut: leftOut(r.LeftOut, r.LeftOutPaths),
 	}
+	result.Commits = listed(r.Commits, apply.Note.AsCommit)
+	result.note(listed(r.Unreturned, func(n apply.Note) string { return "the commits stay in the workspace alone, in " + describe(n) })...)
 	if r.Resumed {
 		result.note("this has finished an apply that was interrupted")
 	}
@@ -142,7 +156,7 @@ func (s *session) apply(c call, in *applyInput) (*applyResult, error) {
 // explainRefusal gives the errors of an apply the hints that a model can act on.
 func explainRefusal(err error) error {
 	if _, ok := errors.AsType[*apply.ConflictError](err); ok {
-		return refusal(rpc.CodeConflict, "ask the user; with keep_both, the rest is applied and both sides of each conflict are written for them to resolve", "%s", err)
+		return refusal(rpc.CodeConflict, "resolve the conflicts in the workspace, or ask the user; with keep_both, the rest is applied and both sides of each conflict are written for them to resolve", "%s", err)
 	}
 	if e, ok := errors.AsType[*apply.UnfinishedError](err); ok {
 		return refusal(rpc.CodeConflict, "tell the user to "+e.Remedy("agent-runner"), "%s", err)

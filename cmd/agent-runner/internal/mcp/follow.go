@@ -1,0 +1,54 @@
+package mcp
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/apply"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// follow takes in what the user has changed in the directory. Whatever goes wrong, the call goes on with the files that the workspace has.
+func (s *session) follow(c call) {
+	if !s.Workspace.Follows() {
+		return
+	}
+	s.sandbox.copyOut(c)
+	r, err := apply.Sync(c.ctx, s.Client, c.id, s.Workspace.From)
+	if c.ctx.Err() != nil {
+		return
+	}
+	var standing []string
+	if err != nil {
+		standing = []string{"the user's latest changes could not be taken in, and the workspace is as it was: " + err.Error()}
+		r = &rpc.SyncResult{}
+	}
+	if len(r.Changed) > 0 {
+		s.notes.add("the user has changed these files since your last call: " + strings.Join(listed(r.Changed, strconv.Quote), ", "))
+	}
+	for _, text := range r.Notes {
+		s.notes.add(text)
+	}
+	standing = append(standing, listed(r.Conflicts, func(c rpc.Conflict) string {
+		return fmt.Sprintf("conflict in %q, which workspace_apply refuses until it is resolved: %s", c.Path, c.Message)
+	})...)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, text := range standing {
+		if !slices.Contains(s.told, text) {
+			s.notes.add(text)
+		}
+	}
+	s.told = standing
+	if err != nil {
+		return
+	}
+	for _, path := range r.Withheld {
+		if !slices.Contains(s.withheld, path) {
+			s.unmentioned = append(s.unmentioned, path)
+		}
+	}
+	s.withheld = r.Withheld
+}

@@ -1,0 +1,62 @@
+package usersetup
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/agent-runner/agent-runner/internal/credential"
+	"github.com/agent-runner/agent-runner/internal/gitrepo"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// These settings decide what git records and shows. The others sign, connect, or start the user's editor and hooks.
+var (
+	gitSections = strings.Fields(`author committer filter diff merge pull rebase apply status log blame grep format alias advice rerere`)
+	gitKeys     = strings.Fields(`
+		user.name user.email user.useconfigonly init.defaultbranch push.default push.autosetupremote branch.autosetupmerge branch.autosetuprebase
+		core.autocrlf core.eol core.safecrlf core.whitespace core.filemode core.ignorecase core.quotepath core.precomposeunicode core.commentchar core.abbrev
+		lfs.fetchinclude lfs.fetchexclude i18n.commitencoding i18n.logoutputencoding`)
+)
+
+// gitSettings returns the user's settings for all repositories, without those that hold or fetch a credential.
+func (f *finder) gitSettings() (rpc.GitSettings, error) {
+	tree, err := gitrepo.Open(cmp.Or(f.project, "/"), gitrepo.CurrentUser())
+	if err != nil {
+		return rpc.GitSettings{}, err
+	}
+	own, err := tree.Preferences()
+	if err != nil {
+		return rpc.GitSettings{}, fmt.Errorf("read git's settings: %w", err)
+	}
+	var config strings.Builder
+	for _, s := range own.Settings {
+		text := s.String()
+		isWanted := slices.Contains(gitSections, s.Section) && s.Name() != "diff.external" || slices.Contains(gitKeys, s.Name())
+		if !isWanted || string(credential.StripGitConfig([]byte(text))) != text {
+			continue
+		}
+		config.WriteString(text)
+		if words := strings.Fields(s.Value); f.Tools && s.Section == "filter" && len(words) > 0 {
+			f.addProgram(f.expandHome(words[0]))
+		}
+	}
+	if _, gitDir := tree.Repository(); f.Tools && gitDir != "" {
+		f.findBorrowedObjects(gitDir + "/objects")
+	}
+	valid := func(text string) string { return strings.ToValidUTF8(text, "\ufffd") }
+	return rpc.GitSettings{Config: valid(config.String()), Ignore: valid(own.Ignore), Attributes: valid(own.Attributes)}, nil
+}
+
+// findBorrowedObjects asks for the directories that a clone with --reference or --shared takes objects from.
+func (f *finder) findBorrowedObjects(objects string) {
+	for line := range strings.Lines(string(readStart(objects+"/info/alternates", maxSettings))) {
+		other := gitrepo.Resolve(objects, line)
+		if _, err := os.Stat(other + "/pack"); err == nil && filepath.Base(other) == "objects" && f.isNew(other) && f.want(f.resolve(other), true) {
+			f.findBorrowedObjects(other)
+		}
+	}
+}

@@ -1,0 +1,7 @@
+cmake_minimum_required(VERSION 3.20)
+project(calc C)
+add_executable(calc calc.c)
+target_compile_options(calc PRIVATE -fsanitize=address)
+target_link_options(calc PRIVATE -fsanitize=address)
+enable_testing()
+add_test(NAME calc COMMAND calc)

@@ -1,0 +1,5 @@
+module calc
+
+go 1.21
+
+require example.org/answer v1.0.0
