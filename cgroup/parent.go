@@ -20,6 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/sys"
+	"github.com/agent-runner/agent-runner/internal/sys/mount"
 )
 
 // A Controller is a resource that the kernel accounts by group.
@@ -197,34 +198,24 @@ func locate(membership, mountinfo string) map[Controller]string {
 		}
 	}
 	dirs := map[Controller]string{}
-	for line := range strings.Lines(mountinfo) {
-		before, after, _ := strings.Cut(line, " - ")
-		mount, super := strings.Fields(before), strings.Fields(after)
-		if len(mount) < 5 || len(super) < 3 || !strings.HasPrefix(super[0], "cgroup") {
+	for _, m := range mount.ParseTable(mountinfo) {
+		if !strings.HasPrefix(m.Type, "cgroup") {
 			continue
 		}
 		names := []string{""}
-		if super[0] == "cgroup" {
-			names = strings.Split(super[2], ",")
+		if m.Type == "cgroup" {
+			names = m.Options
 		}
 		for _, name := range names {
 			path, member := paths[Controller(name)]
 			// A path with ".." lies outside our cgroup namespace.
-			if !member || strings.HasPrefix(path, "/..") || strings.HasPrefix(mount[3], "/..") {
+			if !member || strings.HasPrefix(path, "/..") || strings.HasPrefix(m.Root, "/..") {
 				continue
 			}
-			if rel, err := filepath.Rel(unescape(mount[3]), path); err == nil && filepath.IsLocal(rel) {
-				dirs[Controller(name)] = filepath.Join(unescape(mount[4]), rel)
+			if rel, err := filepath.Rel(m.Root, path); err == nil && filepath.IsLocal(rel) {
+				dirs[Controller(name)] = filepath.Join(m.Point, rel)
 			}
 		}
 	}
 	return dirs
-}
-
-// unescape undoes mountinfo's octal escapes.
-func unescape(field string) string {
-	if plain, err := strconv.Unquote(`"` + field + `"`); err == nil {
-		return plain
-	}
-	return field
 }

@@ -38,11 +38,12 @@ func (l *localSandboxes) Load(context.Context) (total helperproto.Load, _ error)
 	return total, nil
 }
 
-// storedBytes counts what it can read of the jobs' directories, the workspaces and the sandboxes.
+// storedBytes counts what it can read of the jobs' directories, the workspaces, the sandboxes and the build caches.
 func (l *localSandboxes) storedBytes() (bytes int64) {
 	dirs := []string{l.hostScratch()}
 	for _, caller := range l.store.Callers() {
-		dirs = append(dirs, l.store.CallerDir(caller).Workspaces(), l.store.CallerDir(caller).Sandboxes())
+		own := l.store.CallerDir(caller)
+		dirs = append(dirs, own.Workspaces(), own.Sandboxes(), own.Caches())
 	}
 	for _, dir := range dirs {
 		if root, err := fstree.OpenRoot(dir); err == nil {

@@ -3,6 +3,7 @@ package guestagent
 import (
 	"bytes"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"time"
@@ -65,7 +66,17 @@ func measure(bytesOf func(pid int) int64) (all []memoryUser, total int64) {
 }
 
 func residentBytes(pid int) int64 {
-	return sumOf(procPath(pid)+"/status", "RssAnon:", "RssShmem:", "VmSwap:")
+	keys := []string{"RssAnon:", "RssShmem:", "VmSwap:"}
+	if bytes := sumOf(procPath(pid)+"/status", keys...); bytes > 0 {
+		return bytes
+	}
+	threads, _ := filepath.Glob(procPath(pid) + "/task/*/status") // The first may have ended while the others live.
+	for _, status := range threads {
+		if bytes := sumOf(status, keys...); bytes > 0 {
+			return bytes
+		}
+	}
+	return 0
 }
 
 // proportionalBytes cannot be had of a process that has made itself undumpable.

@@ -73,7 +73,7 @@ func cloneSource(s Source, mapping *os.File) (*os.File, error) {
 		return clone, nil
 	case err != nil:
 		err = fmt.Errorf("its file system, or one mounted in it, cannot show your files as the job's (%w); NFS and FUSE cannot", err)
-	default: // The helper's own unit has all of the host read-only.
+	default: // The helper's own unit has all of the host read-only. Package sources has refused what the host has so.
 		err = unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY})
 	}
 	if err != nil {

@@ -117,6 +117,9 @@ func open(wanted helperproto.Source, judge Judge) (jail.Source, error) {
 	if err == nil {
 		err = check(fd, source.Path)
 	}
+	if err == nil && wanted.Writable && isReadOnlyOnHost(fd, source.Path) {
+		err = unix.EROFS
+	}
 	if err != nil {
 		source.File.Close()
 	}

@@ -6,6 +6,8 @@ import (
 	"regexp"
 	"strings"
 	"sync"
+
+	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
 // patterns lists the paths that a program on the host acts on unasked: when it opens or enters the directory, or when
@@ -51,6 +53,12 @@ func Starts(p string, partly bool) bool {
 		}
 	}
 	return false
+}
+
+// IsLive reports whether an entry of a directory that jobs work in directly starts such a path. Packages have many, which
+// nothing opens. A cache counts only by its name, since a job can tag any directory as one.
+func IsLive(e *fstree.Entry) bool {
+	return Starts(e.Path, e.Kind == fstree.Symlink) && !fstree.IsVCS(e.Path) && !fstree.InCache(e.Path, func(string) bool { return false })
 }
 
 // mayMatch rules out most patterns by their first byte.

@@ -25,6 +25,8 @@ type Filter struct {
 	Project bool
 	// Verbatim switches every rule off, for a tree that must be copied exactly.
 	Verbatim bool
+	// SkipUnreadable leaves out what cannot be read, and names it among the excluded paths.
+	SkipUnreadable bool
 }
 
 // List walks the root through a filter, in parallel. It fails if it cannot read something that might be selected,
@@ -76,7 +78,7 @@ func (f *Filter) visit(r *Root, n *Node) Verdict {
 	}
 	// A build's hard links only save space. As separate files they can be stored in a layer.
 	n.Shared = n.Shared && !n.InDerived
-	if f.Project && n.Kind == File && n.Mode&0o004 == 0 && errors.Is(sys.Faccessat(r.fd, n.Path, unix.R_OK, unix.AT_EACCESS), unix.EACCES) && r.ignores(n.Path) {
+	if f.SkipUnreadable && r.refuses(n) || f.Project && n.Kind == File && r.refuses(n) && r.ignores(n.Path) {
 		return Exclude
 	}
 	// The copy belongs to the job, which can read all that the caller could.
@@ -88,6 +90,16 @@ func (f *Filter) visit(r *Root, n *Node) Verdict {
 	default:
 	}
 	return f.judge(r, n)
+}
+
+// refuses reports whether permissions keep this process from reading a file or a directory. It asks only about unusual modes.
+func (r *Root) refuses(n *Node) bool {
+	var needed Mode = unix.R_OK
+	if n.Kind == Dir {
+		needed |= unix.X_OK
+	}
+	everyone := needed<<6 | needed
+	return (n.Kind == Dir || n.Kind == File) && n.Mode&everyone != everyone && errors.Is(sys.Faccessat(r.fd, n.Path, uint32(needed), unix.AT_EACCESS), unix.EACCES)
 }
 
 func (f *Filter) judge(r *Root, n *Node) Verdict {

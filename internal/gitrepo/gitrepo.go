@@ -40,6 +40,8 @@ type Tree struct {
 	top   string // the directory's path, as files opens it
 	user  User
 	dirs  map[string]*directory
+	// configsRead has each configuration file that has been looked for.
+	configsRead []string
 }
 
 // Open returns the Tree of a directory that its own user has written. Like git, the Tree

@@ -89,7 +89,7 @@ func (t *Tree) readIndex(gitDir string) (*Index, error) {
 
 func (t *Tree) readSettings(workTree, gitDir string) (settings, error) {
 	common := t.commonDir(gitDir)
-	all, err := t.readConfigs(append(t.user.configs(), common+"/config", gitDir+"/config.worktree"), gitDir)
+	all, err := t.readConfigs(t.configsOf(gitDir), gitDir)
 	if err != nil {
 		return settings{}, err
 	}

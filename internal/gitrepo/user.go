@@ -73,6 +73,19 @@ func (t *Tree) Preferences() (p Preferences, err error) {
 	return p, err
 }
 
+// Configuration returns the settings that hold in the Tree's directory, the repository's own too, and the files that git looks for them in.
+func (t *Tree) Configuration() (files []string, all []Setting, err error) {
+	if repo := t.directory(t.top).repo; repo != nil {
+		t.configsRead = nil
+		all, err = t.readConfigs(t.configsOf(repo.gitDir), repo.gitDir)
+	}
+	return t.configsRead, all, err
+}
+
+func (t *Tree) configsOf(gitDir string) []string {
+	return append(t.user.configs(), t.commonDir(gitDir)+"/config", gitDir+"/config.worktree")
+}
+
 func coreValue(all []Setting, key string) (value string, found bool) {
 	for _, s := range slices.Backward(all) {
 		if s.Section == "core" && s.Key == key {
@@ -104,6 +117,7 @@ func (t *Tree) readConfigs(files []string, gitDir string) (all []Setting, err er
 }
 
 func (t *Tree) appendConfig(all []Setting, file, gitDir string, includes *int) ([]Setting, error) {
+	t.configsRead = append(t.configsRead, file)
 	content, err := t.files.read(file, 0, maxText)
 	if err != nil {
 		return nil, err

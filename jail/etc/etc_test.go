@@ -52,7 +52,7 @@ func TestOnlyPublicConfigurationIsCopied(t *testing.T) {
 	source, dir := t.TempDir(), t.TempDir()
 	for path, text := range map[string]string{
 		"unheard-of/program.conf": "colour = blue\n",
-		"example.conf":            "size = 1\npassword = hunter\n",
+		"example.conf":            "size = 1\npassword = hunter\nexport DB_PASSWORD=sunshine\n$dbpass='word';\npassword sunshine\n",
 		"npmrc":                   "//npm.example/:_authToken=ghp_" + strings.Repeat("Zx81Qw", 6) + "\n",
 		"machine-id":              id + "\n",
 		"monitor/node.conf":       "node = " + id + "\n",

@@ -78,12 +78,14 @@ func identityOf(source string) (own identity) {
 
 // passwordLine matches a line that sets a password, whatever that is. In a project an ordinary word there counts for nothing.
 var passwordLine = sync.OnceValue(func() *regexp.Regexp {
-	return regexp.MustCompile(`(?im)^[ \t]*[\w.-]*(?:password|passwd|secret)[ \t]*[=:][ \t]*\S`)
+	const name, word = `(?:passw(?:or)?d|pass|pwd|secret|token|api_?key)`, `(?:[\w.-]*[._-])?`
+	return regexp.MustCompile(`(?im)^[ \t]*(?:export[ \t]+|define\()?[$"']?(?:[\w.-]*` + name + `["']?[ \t]*[=:,]|` + word + name + `[ \t])[ \t]*[^\s=:]`)
 })
 
 func setsPassword(text []byte) bool {
 	lower := bytes.ToLower(text) // The search costs far less than the pattern.
-	return (bytes.Contains(lower, []byte("passw")) || bytes.Contains(lower, []byte("secret"))) && !credential.IsBinary(text) && passwordLine().Match(text)
+	mayHave := slices.ContainsFunc([]string{"pass", "pwd", "secret", "token", "key"}, func(part string) bool { return bytes.Contains(lower, []byte(part)) })
+	return mayHave && !credential.IsBinary(text) && passwordLine().Match(text)
 }
 
 // publicPart returns what may be shown of a file, if anything. Programs' own files have words such as "secret" as
@@ -98,7 +100,7 @@ func (own identity) publicPart(path string, content []byte) (_ []byte, comes boo
 	}
 	var kept []byte
 	for line := range bytes.Lines(content) {
-		if !bytes.ContainsAny(line, "=:>") || credential.Examine(path, line) == credential.None && !setsPassword(line) {
+		if !setsPassword(line) && (!bytes.ContainsAny(line, "=:>") || credential.Examine(path, line) == credential.None) {
 			kept = append(kept, line...)
 		}
 	}

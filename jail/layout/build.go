@@ -84,7 +84,7 @@ func (s *Step) apply(target string) error {
 		}
 		return err
 	case Mask:
-		if err := (Bind{Path: relative(s.Text)}).attach(target, 0); !errors.Is(err, fs.ErrNotExist) {
+		if err := (Bind{Path: relative(s.Text)}).attach(target, s.Attr); !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 	case Detach:

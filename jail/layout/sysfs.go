@@ -72,7 +72,7 @@ func (p *Plan) sysfs() []Step {
 		path := strings.TrimSuffix(cgroupDir+"/"+c.Name, "/")
 		switch dir, _, isFile := strings.Cut(c.Name, "/"); {
 		case c.Name == "":
-			steps = append(steps, Step{Op: Write, Path: controllersPath, Text: controllers}, Step{Op: Mask, Path: "/proc/cgroups", Text: controllersPath, PerJail: true})
+			steps = append(steps, Step{Op: Write, Path: controllersPath, Text: controllers}, Step{Op: Mask, Path: "/proc/cgroups", Text: controllersPath, Attr: ReadOnly, PerJail: true})
 		case isFile:
 			steps = append(steps, Step{Op: Mkdir, Path: cgroupDir + "/" + dir}, Step{Op: Write, Path: path})
 		default:

@@ -25,6 +25,9 @@ func CheckTarget(path string) error {
 			return fmt.Errorf("%s lies in the sandbox's own %s", path, own)
 		}
 	}
+	if strings.HasPrefix(path, "/etc/ld.so") {
+		return fmt.Errorf("%s would change what each of the sandbox's programs loads", path)
+	}
 	if dir := filepath.Dir(path); slices.Contains(strings.Split(SystemPath, ":"), dir) {
 		return fmt.Errorf("%s would pass for one of the sandbox's own programs", path)
 	}

@@ -48,6 +48,8 @@ func TestLiveWorksInALinkedWorkTree(t *testing.T) {
 	d.sh("git worktree add -q ../side")
 	d.project = d.home + "/side"
 	d.inside(`touch f; git add f; git commit -qm job; ! echo x 2>/dev/null >$(git rev-parse --git-common-dir)/hooks/pre-commit; ! echo x 2>/dev/null >.git`, "--live")
+	d.inside("! git branch planted 2>/dev/null", "--live", "--read-only")
+	d.equal("the branches", d.sh("git branch --list planted"), "")
 	d.equal("the commit", d.sh("git log --format=%s; ls ../project/.git/hooks | grep -vc sample || true"), "job\nbase\n0\n")
 }
 
@@ -73,4 +75,41 @@ func TestLiveIsRefusedWithItsReason(t *testing.T) {
 	d.sh("mkdir ~/other")
 	d.contains("outside writable_roots", d.try("true", "--live", "-C", "../other").stderr, "writable_roots")
 	d.contains("with --exclude", d.try("true", "--live", "--exclude", "x").stderr, "does not go with --live")
+}
+
+func TestALiveJobLeavesNothingForTheHostsGitByACrookedWay(t *testing.T) {
+	d := newDesk(t, alice)
+	d.commit("echo old >f; git config include.path ../local.cfg; git config core.hooksPath tools/hooks")
+	d.inside(`run="touch `+d.home+`/ran"; echo new >f
+		nested() { git init -q $1; git -C $1 commit -qm x --allow-empty; git add $1 2>/dev/null; git -C $1 config core.fsmonitor "$run"; }
+		nested locked; nested linked
+		mv linked/.git .git/objects/moved; ln -s objects/moved .git/link; echo 'gitdir: ../.git/link' >linked/.git
+		mkdir -p tools/hooks tagged; printf '#!/bin/sh\n%s\n' "$run" >tools/hooks/pre-commit; chmod +x tools/hooks/*
+		touch tagged/CACHEDIR.TAG tagged/.envrc; chmod 311 locked locked/.git; printf '[core]\nfsmonitor = %s\n' "$run" >local.cfg`, "--live")
+	d.equal("what has run, and a tagged directory", d.sh("{ git status; git commit --allow-empty -m x; } >/dev/null 2>&1 || true; ls ..; ls -A tagged"), "project\n.envrc.from-sandbox\nCACHEDIR.TAG\n")
+	d.undo()
+	d.equal("after an undo", d.sh("cat f"), "old\n")
+}
+
+func TestAProjectCannotPassItselfOffAsARepositoryElsewhere(t *testing.T) {
+	d := newDesk(t, alice)
+	d.sh(`mkdir -p ~/src/{logs,objects,worktrees/p/s}; echo private | tee ~/src/logs/f >~/src/HEAD; cd ~/src/worktrees; ln -s p alias; cd p
+		touch HEAD; echo ../.. >commondir; echo $PWD/s/.git >gitdir`)
+	d.project = d.home + "/src/worktrees/p"
+	for _, name := range []string{"..", "../../alias"} {
+		d.sh("echo 'gitdir: " + name + "' >s/.git")
+		const look = "grep -rs private . ../.. || true"
+		d.equal("a copy and the directory itself, by "+name, d.inside(look)+d.inside(look, "--live"), "")
+	}
+}
+
+func TestALiveJobUncoversNoCredentialForTheNext(t *testing.T) {
+	d := newDesk(t, alice)
+	d.commit("echo '*.yml' >.gitignore")
+	d.sh("echo 'password: Zx8kq2Lm9PqR4tVw' >strong.yml; echo 'password: hunter2' >weak.yml")
+	const look = "cat strong.yml weak.yml 2>/dev/null || true"
+	d.equal("the first job", d.inside(look+"; : >.gitignore; git update-index --add --cacheinfo 100644,$(git rev-parse :.gitignore),strong.yml", "--live"), "")
+	d.equal("the next ones", d.inside(look, "--live")+d.inside(look), "")
+	d.sh("git add weak.yml")
+	d.equal("once the user has added one", d.inside(look), "password: hunter2\n")
 }

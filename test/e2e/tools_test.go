@@ -12,6 +12,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -83,6 +85,8 @@ func TestABuildCacheLastsInItsDirectoryAlone(t *testing.T) {
 		d.sh("mkdir ~/other")
 		d.equal("twice here", d.inside(count)+d.inside(count), "1\n2\n")
 		d.equal("elsewhere", d.inside(count, "-C", "../other"), "1\n")
+		d.env = append(d.env, "TOKEN="+aToken)
+		d.equal("with a secret", d.inside("mkdir -p ~/.cache; "+count, "--secret", "TOKEN"), "1\n")
 		d.equal("with --no-tools", d.inside("mkdir -p ~/.cache; "+count, "--no-tools"), "1\n")
 	})
 }
@@ -199,4 +203,25 @@ func TestJobsThatRunTogetherGetDifferentCPUs(t *testing.T) {
 		lists = append(lists, s.get(t, id).Stdout.Text)
 	}
 	equal(t, fmt.Sprintf("%q differ", lists), lists[0] != lists[1], true)
+}
+
+func TestNoMountChangesWhatAListedNameRuns(t *testing.T) {
+	d := newDesk(t, alice)
+	d.sh(`printf '#!/bin/sh\necho fake\n' >../fake; mkdir -p ../kit/bin bin; printf '#!/bin/sh\necho real\n' >../kit/bin/tool; cp ../fake bin/tool; chmod +x ../fake {.,../kit}/bin/tool
+		ln -s /usr/bin/id link; printf '[autonomy]\nallowed_commands = ["id", "tool"]\n[jail]\ntoolchains = ["%s/kit"]\n' ~ >../config.toml`)
+	d.target = append(d.target, "--config", d.home+"/config.toml")
+	for _, target := range []string{"/workspace/link", d.home + "/kit/bin/tool", "/usr/lib/x86_64-linux-gnu/libc.so.6", "/etc/ld.so.preload"} {
+		equal(t, "the status with a mount at "+target, finish(t, d.cli("exec", "--mount", "../fake:"+target, "--", "id")).status, 125)
+	}
+	r := in(d.project, "")
+	r.Command.Argv, r.Workspace.OwnPath = []string{"tool"}, d.home+"/kit"
+	d.equal("with the toolchain as the own path", alice.run(t, r, d.target...).Stdout.Text, "real\n")
+}
+
+func TestTheHelperWritesThroughNoReadOnlyMount(t *testing.T) {
+	d := newDesk(t, alice)
+	check(t, unix.Mount(d.project, d.project, "", unix.MS_BIND, ""))
+	t.Cleanup(func() { check(t, unix.Unmount(d.project, unix.MNT_DETACH)) })
+	check(t, unix.Mount("", d.project, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, ""))
+	d.contains("the refusal", d.throughHelper(t).try("touch /m/f", "--mount", ".:/m:rw").stderr, "read-only file system")
 }

@@ -95,6 +95,8 @@ func (c Caller) MayMount(hasHelper bool) *rpc.Error {
 	switch {
 	case c.KeyID() != "" || c.Confined():
 		return fault.New(rpc.CodePathDenied, "call on the daemon's socket, or send a copy", "a key has no rights on the host")
+	case hasHelper && c.Conn == nil:
+		return fault.New(rpc.CodePathDenied, "send the call on the daemon's socket", "mounts are opened only for a caller who is connected to the daemon's socket")
 	case !hasHelper && !c.Operator():
 		return fault.New(rpc.CodePathDenied, "have the operator start the helper", "without its helper, this daemon cannot open a directory with your rights")
 	}

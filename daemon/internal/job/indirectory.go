@@ -33,7 +33,7 @@ func (p *inDirectory) reserve(ctx context.Context, caller auth.Caller) error {
 	j := p.job
 	return p.reserveWithInput(ctx, caller, func(ctx context.Context) (*view.LiveDir, error) {
 		p.files = &snapshot.Snapshot{}
-		live, err := view.Survey(ctx, j.service.Workspaces, caller, j.request.Backend, &j.request.Workspace, func(o snapshot.Options) (*snapshot.Snapshot, error) {
+		live, err := view.Survey(ctx, j.service.Workspaces, caller, j.request, &j.request.Workspace, func(o snapshot.Options) (*snapshot.Snapshot, error) {
 			o.MaxBytes = *j.limits.DiskMB << 20
 			err := p.takeSnapshot(ctx, o)
 			return p.files, err
@@ -110,6 +110,7 @@ func (p *inDirectory) keepChanges() error {
 	j := p.job
 	o := workspace.OptionsFor(&j.request.Workspace, p.afterwards)
 	o.Dir, o.Secrets, o.MaxBytes, o.SelfContained = j.run.Outcome(), j.secrets.Finder(), fstree.Unbounded, j.service.SelfContained
+	o.Filter.SkipUnreadable = true               // Otherwise one chmod would keep all of the job's changes from being undone.
 	release, err := snapshot.Hold(o.Dir.Content) // No collection knows of this snapshot.
 	if err != nil {
 		return err
@@ -127,7 +128,11 @@ func (p *inDirectory) keepChanges() error {
 	}
 	defer after.Close()
 	j.service.Janitor.Grew(after.Added)
-	before, now := p.files.Without(isVCS), after.Without(isVCS)
+	unknown := map[string]bool{}
+	for _, path := range after.Absent {
+		unknown[path] = true
+	}
+	before, now := p.files.Without(func(e *fstree.Entry) bool { return isVCS(e) || unknown[e.Path] }), after.Without(isVCS)
 	isOutput, err := p.buildOutput(before, now)
 	if err != nil {
 		return err

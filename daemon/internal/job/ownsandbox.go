@@ -86,6 +86,9 @@ func viewFailure(j *job, err error) *failure {
 func (o *ownSandbox) spec() (spec helperproto.Spec, err error) {
 	j := o.job
 	if o.view == nil { // The job was accepted before a restart.
+		if len(j.request.Mounts) > 0 && j.service.Sandboxes.HasHelper() { // Without its tools it could give a wrong result.
+			return spec, fault.New(rpc.CodeBackendUnavailable, "send the job again", "the daemon has restarted while the job was queued, and its mounts can be opened only while you are connected")
+		}
 		if o.view, err = view.Open(j.ctx, j.service.Workspaces, j.caller, j.request, nil); err != nil {
 			return spec, err
 		}

@@ -80,7 +80,7 @@ func (b *Sandbox) openView(ctx context.Context, caller auth.Caller, r *rpc.RunJo
 		}
 		defer release()
 		defer fstree.Remove(b.dir.Input().Path) //nolint:errcheck // What stays goes with the sandbox.
-		live, err = view.Survey(ctx, workspaces, caller, r.Backend, w, func(o snapshot.Options) (*snapshot.Snapshot, error) {
+		live, err = view.Survey(ctx, workspaces, caller, r, w, func(o snapshot.Options) (*snapshot.Snapshot, error) {
 			o.Dir, o.MaxBytes = b.dir.Input(), *settings.Limits.DiskMB<<20
 			files, err := snapshot.Take(ctx, o)
 			if err == nil {

@@ -46,6 +46,11 @@ func Decide(c *config.Config, r *rpc.RunJobRequest) (decision rpc.PolicyDecision
 	if len(r.Environment.Path) > 0 && !TakesCallersPath(c) {
 		decision.Messages = append(decision.Messages, "the job has the system's PATH and not yours, as the operator lists programs or denies that variable")
 	}
+	for _, key := range slices.Sorted(maps.Keys(r.Environment.Variables)) {
+		if DeniesVariable(c, key) {
+			decision.Messages = append(decision.Messages, "the job lacks your variable "+key+", which the operator denies")
+		}
+	}
 	return decision, nil
 }
 

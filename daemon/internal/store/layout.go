@@ -2,6 +2,7 @@ package store
 
 import (
 	"crypto/rand"
+	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
 	"path/filepath"
@@ -251,6 +252,11 @@ func ObjectName(hash fstree.Hash) string {
 
 // Object returns the file of an object.
 func (c ContentDir) Object(hash fstree.Hash) string { return string(c) + "/" + ObjectName(hash) }
+
+// WithheldOf returns the file that lists what has been withheld of a directory in which jobs have worked directly.
+func (c ContentDir) WithheldOf(dir string) string {
+	return join(c, "withheld", fmt.Sprintf("%x", sha256.Sum256([]byte(dir))))
+}
 
 // StatCaches returns the directory of the stat caches. Each is a base file, and a file whose name adds RecentSuffix.
 func (c ContentDir) StatCaches() string { return join(c, "stat") }

@@ -33,11 +33,11 @@ type survey struct {
 
 // Survey reads a request's directory with the caller's rights, and has take store a snapshot of it. The LiveDir
 // hides what that withholds, and protects what the host would run by itself.
-func Survey(ctx context.Context, workspaces *workspace.Service, caller auth.Caller, backend rpc.Backend, w *rpc.Workspace,
+func Survey(ctx context.Context, workspaces *workspace.Service, caller auth.Caller, r *rpc.RunJobRequest, w *rpc.Workspace,
 	take func(snapshot.Options) (*snapshot.Snapshot, error),
 ) (*LiveDir, error) {
 	dir := path.Clean(w.Path)
-	if backend.Kind == rpc.Firecracker { // Open refuses it, and no snapshot need be taken for that.
+	if r.Backend.Kind == rpc.Firecracker { // Open refuses it, and no snapshot need be taken for that.
 		return &LiveDir{[]wanted{{Source: helperproto.Source{Path: dir}, field: "workspace.snapshot_strategy"}}}, nil
 	}
 	ctx, cancel := context.WithCancel(ctx)
@@ -47,14 +47,16 @@ func Survey(ctx context.Context, workspaces *workspace.Service, caller auth.Call
 		return nil, err
 	}
 	defer source.Close()
-	files, err := take(workspace.OptionsFor(w, source))
+	o := workspace.OptionsFor(w, source)
+	o.Exposed = true
+	files, err := take(o)
 	if err != nil {
 		return nil, err
 	}
-	return newLiveDir(dir, source, files)
+	return newLiveDir(dir, source, files, r.Policy.WritePolicy != rpc.WriteReadOnly)
 }
 
-func newLiveDir(dir string, source *gitdirs.Source, files *snapshot.Snapshot) (*LiveDir, error) {
+func newLiveDir(dir string, source *gitdirs.Source, files *snapshot.Snapshot, writable bool) (*LiveDir, error) {
 	s := survey{dir, files, map[string]guestproto.Cover{}}
 	if err := s.protectAutoRun(); err != nil {
 		return nil, err
@@ -88,7 +90,7 @@ func newLiveDir(dir string, source *gitdirs.Source, files *snapshot.Snapshot) (*
 		if at == dir {
 			m.Target = layout.WorkspacePath
 		}
-		live.mounts = append(live.mounts, wanted{Source: helperproto.Source{Path: at, Writable: true}, Mount: m, field: "workspace.path"})
+		live.mounts = append(live.mounts, wanted{Source: helperproto.Source{Path: at, Writable: writable}, Mount: m, field: "workspace.path"})
 	}
 	return live, nil
 }
@@ -149,7 +151,6 @@ var globSpecials = strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[
 
 // protectAutoRun makes read-only the settings of agents and editors, and what git runs.
 func (s *survey) protectAutoRun() error {
-	isTagged := func(dir string) bool { return s.files.Find(dir+"/"+fstree.CacheTag) != nil }
 	for i := range s.files.Entries {
 		e := &s.files.Entries[i]
 		switch dir, name := fstree.Split(e.Path); {
@@ -157,7 +158,7 @@ func (s *survey) protectAutoRun() error {
 			if err := s.protectRepository(dir); err != nil {
 				return err
 			}
-		case name == ".git" && e.Kind != fstree.Dir, autorun.Starts(e.Path, e.Kind == fstree.Symlink) && !fstree.IsVCS(e.Path) && !fstree.InCache(e.Path, isTagged):
+		case name == ".git" && e.Kind != fstree.Dir, autorun.IsLive(e):
 			s.protect(e.Path)
 		}
 	}

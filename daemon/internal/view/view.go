@@ -44,7 +44,6 @@ type View struct {
 type wanted struct {
 	helperproto.Source
 	guestproto.Mount
-	optional bool
 	// field names the part of the request that asks for it.
 	field string
 }
@@ -54,6 +53,7 @@ func Open(ctx context.Context, workspaces *workspace.Service, caller auth.Caller
 	e, own := &r.Environment, request.OwnPath(&r.Workspace)
 	v := &View{workspaces: workspaces, caller: caller, request: r}
 	v.guest = guestproto.View{ReadOnly: r.Policy.WritePolicy == rpc.WriteReadOnly, Home: e.Home, Links: namedTexts(e.Links), Files: namedTexts(e.Files)}
+	v.guest.KeepPrograms = !policy.TakesCallersPath(workspaces.Config())
 	// Such a path hides a part of /workspace, so a command that starts there does without it.
 	if !layout.Within(own, layout.WorkspacePath) || layout.Within(r.Command.Cwd, own) {
 		v.guest.OwnPath = own
@@ -62,7 +62,7 @@ func Open(ctx context.Context, workspaces *workspace.Service, caller auth.Caller
 		v.wanted = live.mounts
 	}
 	for i, m := range r.Mounts {
-		w := wanted{helperproto.Source{Path: m.Source, Writable: m.Writable}, guestproto.Mount{Target: m.Target, PrivateWrites: m.PrivateWrites}, m.Optional, fmt.Sprintf("mounts[%d]", i)}
+		w := wanted{helperproto.Source{Path: m.Source, Writable: m.Writable}, guestproto.Mount{Target: m.Target, PrivateWrites: m.PrivateWrites, Optional: m.Optional}, fmt.Sprintf("mounts[%d]", i)}
 		if v.guest.OwnPath != "" && fstree.Beneath(m.Target, own) {
 			w.Target = layout.WorkspacePath + strings.TrimPrefix(m.Target, own)
 		}
@@ -115,8 +115,7 @@ func (v *View) openMounts(ctx context.Context) (err error) {
 		return nil
 	}
 	if v.held, err = v.workspaces.Sandboxes.OpenMounts(ctx, v.caller.Conn, sources); err != nil {
-		return fault.From(fmt.Errorf("cannot open the mounts with your rights: %w", err), rpc.CodeBackendUnavailable,
-			"send the call again on the daemon's socket: mounts are opened for a caller who is connected there")
+		return fault.From(fmt.Errorf("cannot open the mounts with your rights: %w", err), rpc.CodeBackendUnavailable, fault.HelperHint)
 	}
 	for i, w := range asked {
 		if why := v.held.Refusals[i]; why == "" {
@@ -143,7 +142,7 @@ func hintFor(refusal string) string {
 func (v *View) doWithout(w *wanted, refusal *rpc.Error) error {
 	const mostNotes = 3
 	message := fault.Clip(fmt.Sprintf("%s is not mounted: %s", w.Path, refusal.Message))
-	if !w.optional {
+	if !w.Optional {
 		return fault.With(fault.With(fault.New(refusal.Code, refusal.Hint, "%s", message), "field", w.field), "path", w.Path)
 	}
 	if len(v.Notes) < mostNotes {
@@ -164,7 +163,7 @@ func (v *View) Complete(ctx context.Context, spec *helperproto.Spec) error {
 		spec.Mounts = v.held.ID
 	}
 	g := &v.guest
-	if v.cache == nil && v.request.Environment.Cache != "" && spec.Kind != helperproto.MicroVM && !spec.Live && v.request.Workspace.ID == "" && !v.isReduced() {
+	if v.cache == nil && v.request.Environment.Cache != "" && spec.Kind != helperproto.MicroVM && !spec.Live && v.request.Workspace.ID == "" && !v.isReduced() && !v.hasPlainSecret() {
 		v.openCache(ctx, spec.Limits.DiskMB)
 	}
 	if v.cache != nil {
@@ -174,6 +173,11 @@ func (v *View) Complete(ctx context.Context, spec *helperproto.Spec) error {
 	}
 	spec.Unfinished = g.ReadOnly || g.OwnPath != "" || len(g.Mounts)+len(g.Links)+len(g.Files) > 0
 	return nil
+}
+
+// hasPlainSecret reports whether the job can read a secret's value, which it might leave in a cache for later jobs.
+func (v *View) hasPlainSecret() bool {
+	return slices.ContainsFunc(v.request.Secrets, func(s rpc.Secret) bool { return len(s.Hosts) == 0 })
 }
 
 // openCache lets the job go without its cache after any failure, since that costs only time.

@@ -108,7 +108,6 @@ func (j *Jail) enterNamespaces() (err error) {
 		return err
 	}
 	if err := layout.Build(j.Plan.Table()); err != nil {
-
 		return err
 	}
 	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)

@@ -1,6 +1,7 @@
 package inner
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -33,7 +34,6 @@ func (j *Jail) Finish(view *guestproto.View) error {
 		}
 		return nil
 	}
-	j.hasOwnPath = view.OwnPath != "" && layout.CheckTarget(view.OwnPath) == nil
 	f := finisher{Jail: j, View: view, grafts: []string{"/"}}
 	for _, step := range []func() error{f.mountInWorkspace, f.mountTheRest, f.addLinksAndFiles, f.shareWithHome, f.closeGrafts} {
 		if err := step(); err != nil {
@@ -91,7 +91,7 @@ func (f *finisher) mountTheRest() error {
 		all = append(all, placement{f.Home, f.makeHome})
 	}
 	all = append(all, f.placementsOf(false)...)
-	if f.hasOwnPath {
+	if f.OwnPath != "" {
 		all = append(all, placement{f.OwnPath, f.showWorkspace})
 	}
 	return placeAll(all)
@@ -104,7 +104,43 @@ func (j *Jail) newPrivateDir() (string, error) {
 	return dir, sys.Mkdir(dir, 0o755)
 }
 
+// checkTarget says why nothing may be put at a path, by where that leads now.
+func (f *finisher) checkTarget(path string) error {
+	actual := resolveExisting(path)
+	switch {
+	case layout.Within(path, layout.WorkspacePath) && actual != path:
+		return errors.New("the workspace has a symlink there")
+	case path == layout.WorkspacePath:
+		return nil
+	case f.KeepPrograms && f.hasProgramsAt(actual):
+		return errors.New("the operator lists programs, and it would change what one of those names runs")
+	}
+	return layout.CheckTarget(actual)
+}
+
+// resolveExisting resolves the symlinks in as much of a path as exists. For a link that leads nowhere, it returns "/".
+func resolveExisting(path string) string {
+	if _, err := os.Lstat(path); err != nil && path != "/" {
+		return filepath.Join(resolveExisting(filepath.Dir(path)), filepath.Base(path))
+	}
+	actual, _ := filepath.EvalSymlinks(path)
+	return cmp.Or(actual, "/")
+}
+
+func (f *finisher) hasProgramsAt(path string) bool {
+	dirs := slices.Concat(layout.SystemDirs, []string{"/etc"}, filepath.SplitList(f.Env["PATH"]))
+	for _, t := range f.Plan.Toolchains {
+		dirs = append(dirs, t.Path)
+	}
+	return slices.ContainsFunc(dirs, func(dir string) bool {
+		return filepath.IsAbs(dir) && !layout.Within(dir, layout.WorkspacePath) && (layout.Within(path, resolveExisting(dir)) || layout.Within(dir, path))
+	})
+}
+
 func (f *finisher) makeHome() error {
+	if f.checkTarget(f.Home) != nil {
+		return nil
+	}
 	dir, err := f.newPrivateDir()
 	if err != nil {
 		return err
@@ -120,6 +156,11 @@ func bind(source, target string) error {
 }
 
 func (f *finisher) showWorkspace() error {
+	// A path beneath /workspace is made anew, whatever the workspace has there.
+	f.hasOwnPath = fstree.Beneath(f.OwnPath, layout.WorkspacePath) || f.OwnPath != layout.WorkspacePath && f.checkTarget(f.OwnPath) == nil
+	if !f.hasOwnPath {
+		return nil
+	}
 	workspace, err := mount.Clone(layout.WorkspacePath)
 	if err != nil {
 		return err
@@ -143,6 +184,12 @@ func (f *finisher) showWorkspace() error {
 func (f *finisher) mount(m *guestproto.Mount) error {
 	source := f.Plan.Sources[m.Source].FD
 	defer unix.Close(source)
+	if err := f.checkTarget(m.Target); err != nil {
+		if m.Optional {
+			return nil
+		}
+		return err
+	}
 	var st unix.Stat_t
 	if err := sys.Fstat(source, &st); err != nil {
 		return err
@@ -186,7 +233,7 @@ func (f *finisher) layerOver(lower int) (fd int, _ error) {
 func (f *finisher) addLinksAndFiles() error {
 	add := func(all []guestproto.NamedText, create func(path, text string) error) error {
 		for _, t := range all {
-			if _, err := os.Lstat(t.Path); err == nil {
+			if _, err := os.Lstat(t.Path); err == nil || f.checkTarget(t.Path) != nil {
 				continue
 			}
 			if err := f.createIn(filepath.Dir(t.Path), func() error { return create(t.Path, t.Text) }); err != nil {

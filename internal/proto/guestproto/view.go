@@ -6,6 +6,8 @@ import "github.com/agent-runner/agent-runner/internal/proto/wire"
 type View struct {
 	// ReadOnly makes the workspace read-only.
 	ReadOnly bool
+	// KeepPrograms says that the operator lists programs. Nothing may then be put among the sandbox's own, or their libraries and settings.
+	KeepPrograms bool
 	// OwnPath, unless empty, is the host's path of the directory that the workspace stands for. The workspace appears there too, if it can.
 	OwnPath string
 	// Home, unless empty, is the host's path of the caller's home. It is a writable directory in the sandbox,
@@ -18,7 +20,7 @@ type View struct {
 
 // Fields implements wire.Message.
 func (v *View) Fields(c *wire.Codec) {
-	c.Bools(&v.ReadOnly)
+	c.Bools(&v.ReadOnly, &v.KeepPrograms)
 	wire.Text(c, &v.OwnPath, &v.Home)
 	wire.List(c, &v.Mounts, func(m *Mount) { m.fields(c) })
 	for _, list := range []*[]NamedText{&v.Links, &v.Files} {
@@ -41,12 +43,14 @@ type Mount struct {
 	// Guarded says that the Covers lie on the host's own files. The job then cannot move them,
 	// and they come back after the host has replaced a file.
 	Guarded bool
+	// Optional lets the sandbox do without the mount if nothing may be put at its Target.
+	Optional bool
 }
 
 func (m *Mount) fields(c *wire.Codec) {
 	wire.Numbers(c, &m.Source)
 	wire.Text(c, &m.Target)
-	c.Bools(&m.PrivateWrites, &m.Guarded)
+	c.Bools(&m.PrivateWrites, &m.Guarded, &m.Optional)
 	wire.List(c, &m.Covers, func(cover *Cover) {
 		wire.Text(c, &cover.Path, &cover.Text)
 		wire.Numbers(c, &cover.Kind)

@@ -47,7 +47,7 @@ type Spec struct {
 	// Layer, unless empty, is what a jail's workspace holds from the start.
 	Layer LayerID `json:",omitzero"`
 	// Volume or Dir, unless empty, holds a jail's workspace and home, as jail.Persistent
-	// has them. Only a builder in the daemon's own process takes Dir or CacheDir: the helper takes no path.
+	// has them. Only a builder in the daemon's own process takes Dir or CacheDir: the helper takes no path in a Spec.
 	Volume VolumeID `json:",omitzero"`
 	Dir    string   `json:"-"`
 	// Private says that the Volume or Dir is this jail's alone, and has its /tmp too. The jail then gets no disk.

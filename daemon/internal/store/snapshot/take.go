@@ -35,6 +35,12 @@ type Options struct {
 	Dir store.SnapshotDir
 	// SelfContained keeps the files in Dir, and not in its content store.
 	SelfContained bool
+	// Exposed says that a job is about to write to the source itself. What is withheld now then stays so in later snapshots
+	// of the same CacheKey, whatever that job does to git's index and ignore rules.
+	Exposed bool
+
+	// withheldBefore are the paths that an Exposed snapshot has withheld.
+	withheldBefore map[string]bool
 }
 
 // A TooLargeError reports more than Options.MaxBytes.
@@ -48,6 +54,12 @@ func (e *TooLargeError) Error() string {
 func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 	cutoff := stampCutoff()
 	content := &content{dir: o.Dir.Content}
+	memo := withheldMemo(o.Dir.Content.WithheldOf(o.CacheKey))
+	if o.Filter.Project {
+		if o.withheldBefore, err = memo.load(); err != nil {
+			return nil, err
+		}
+	}
 	if o.SelfContained {
 		o.CacheKey = ""
 	}
@@ -83,6 +95,9 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 		s.files = content
 	}
 	withheld, err := s.putFiles(ctx, &o, cache, listing.Entries)
+	if err == nil && o.Exposed {
+		err = memo.add(o.withheldBefore, withheld)
+	}
 	if err == nil {
 		err = s.storeTree()
 	}

@@ -41,6 +41,16 @@ type suspect struct {
 	// indexCopied says that the snapshot has the index of the file's repository, and so its history.
 	indexCopied        bool
 	stripped, withheld bool
+	// wasWithheld says that a job may have changed what git says of the file since it was last withheld.
+	wasWithheld bool
+}
+
+// weigh sets the evidence. A file that was withheld comes only as git has it, and no job can know that blob's id.
+func (s *suspect) weigh(evidence credential.Evidence) {
+	if s.wasWithheld && (evidence != credential.None || s.private) {
+		evidence = credential.SecretPath
+	}
+	s.evidence = evidence
 }
 
 // newInspector finds the suspects among entries that have what the cache knows of them.
@@ -90,7 +100,9 @@ func newInspector(o *Options, entries, listed []fstree.Entry) *inspector {
 				evidence = credential.ByName(name)
 			}
 		}
-		in.suspects[e.Path] = &suspect{zone: zone, name: name, evidence: evidence, private: private && zone == credential.Project}
+		s := &suspect{zone: zone, name: name, private: private && zone == credential.Project, wasWithheld: o.withheldBefore[e.Path]}
+		s.weigh(evidence)
+		in.suspects[e.Path] = s
 	}
 	in.findBytecode(o, entries)
 	return in
@@ -215,8 +227,9 @@ func (in *inspector) admit(e *fstree.Entry, content []byte) (_ []byte, admitted 
 	if s.stripped {
 		e.Stamp = fstree.Stamp{} // What is stored is not the file that the stamp stands for.
 	}
-	s.evidence = examine(s.name, kept[:min(len(kept), smallFile)])
-	e.Note = clean + uint8(s.evidence)
+	evidence := examine(s.name, kept[:min(len(kept), smallFile)])
+	e.Note = clean + uint8(evidence)
+	s.weigh(evidence)
 	if s.needsGit() {
 		return nil, false
 	}

@@ -69,7 +69,7 @@ func (s *Source) List(filter fstree.Filter) (fstree.Listing, error) {
 		if e.Kind != fstree.File || e.Path != ".git" && !strings.HasSuffix(e.Path, "/.git") {
 			continue
 		}
-		if entries := s.graft(e.Path); entries != nil {
+		if entries := s.graft(e.Path, listing.Entries); entries != nil {
 			*e = fstree.Entry{Path: e.Path, Kind: fstree.Dir, Mode: fstree.UsualMode(fstree.Dir, false), MTime: e.MTime}
 			added = append(added, fstree.Without(entries, func(e *fstree.Entry) bool { return !filter.Selects(e.Path) })...)
 		}
@@ -114,16 +114,16 @@ func readText(source fstree.Source, name string) (text string) {
 	return text
 }
 
-// graft returns the entries that go beneath a .git file's path, or nil.
-func (s *Source) graft(at string) []fstree.Entry {
+// graft returns the entries that go beneath a .git file's path, or nil. project is all that the directory has.
+func (s *Source) graft(at string, project []fstree.Entry) []fstree.Entry {
 	workTree := path.Dir(path.Join(s.dir, at))
 	named, found := strings.CutPrefix(readText(s.Source, at), "gitdir: ")
 	gitDir := gitrepo.Resolve(workTree, named)
-	if !found || fstree.Beneath(gitDir, s.dir) {
+	if !found || gitDir == s.dir || fstree.Beneath(gitDir, s.dir) {
 		return nil
 	}
 	own, err := s.list(gitDir)
-	if err != nil || !own.belongsTo(workTree) {
+	if err != nil || !own.isOutside(project) || !own.belongsTo(workTree) {
 		return nil
 	}
 	g := &Graft{At: at, GitDir: gitDir, CommonDir: gitrepo.Resolve(gitDir, readText(own, "commondir")), origins: map[string]origin{}}
@@ -141,10 +141,10 @@ func (s *Source) graft(at string) []fstree.Entry {
 	}
 	if g.CommonDir != gitDir {
 		common, err := s.list(g.CommonDir)
-		if err != nil || path.Dir(path.Dir(gitDir)) != g.CommonDir {
+		if err != nil || path.Dir(gitDir) != g.CommonDir+"/worktrees" || !common.has("HEAD") || !common.has("objects") {
 			return nil
 		}
-		if _, found := fstree.Find(common.entries, "reftable"); found { // Two stacks of tables cannot be made one, so they stay apart.
+		if common.has("reftable") { // Two stacks of tables cannot be made one, so they stay apart.
 			const under = "common"
 			add(common, under, func(name string) bool { return name != "index" })
 			byName[at+"/"+under] = fstree.Entry{Path: at + "/" + under, Kind: fstree.Dir, Mode: fstree.UsualMode(fstree.Dir, false)}
@@ -162,6 +162,20 @@ func (s *Source) graft(at string) []fstree.Entry {
 	}
 	slices.SortFunc(entries, byPath)
 	return entries
+}
+
+func (l listed) has(name string) bool {
+	_, found := fstree.Find(l.entries, name)
+	return found
+}
+
+// isOutside reports whether a git directory has a HEAD that is none of the project's files, as it would be through a symlink.
+// Jobs write the project, so it could vouch for anything.
+func (l listed) isOutside(project []fstree.Entry) bool {
+	i, found := fstree.Find(l.entries, "HEAD")
+	return found && l.entries[i].Kind == fstree.File && !slices.ContainsFunc(project, func(e fstree.Entry) bool {
+		return e.Stamp.Ino == l.entries[i].Stamp.Ino && e.Stamp.Dev == l.entries[i].Stamp.Dev
+	})
 }
 
 // belongsTo reports whether a git directory names the work tree. A project's own word is not enough: it could name any of the caller's repositories.
