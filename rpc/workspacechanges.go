@@ -18,7 +18,7 @@ type WorkspaceChanges struct {
 	Lacking []string `json:"lacking,omitzero"`
 	// Conflicts are those of workspace.sync that are still open. The changes have both sides of each.
 	Conflicts []Conflict `json:"conflicts,omitzero"`
-	// Repositories are those of the directory in which the workspace may have commits of its own.
+	// Repositories are those of the directory in which the workspace may have commits of its own, or lacks the directory's.
 	Repositories []Repository `json:"repositories,omitzero"`
 }
 
@@ -26,6 +26,10 @@ type WorkspaceChanges struct {
 type Repository struct {
 	// WorkTree is its path. It is empty for the workspace's top.
 	WorkTree string `json:"work_tree"`
+	// HasCommits says that it may have commits which the directory's repository lacks.
+	HasCommits bool `json:"has_commits,omitzero"`
+	// Followed, unless empty, is the last of the directory's commits that it was on. It has the files of later ones, which look uncommitted there.
+	Followed string `json:"followed,omitzero"`
 	// LargeFiles are the paths of the objects of Git LFS that the workspace has added.
 	LargeFiles []string `json:"large_files,omitzero"`
 }
@@ -86,6 +90,8 @@ type MarkAppliedParams struct {
 	// Changes, in place of Snapshot, marks only some of the latest changes. To undo a recent mark, pass its changes
 	// with Before and After exchanged.
 	Changes []FileChange `json:"changes,omitzero"`
+	// Undo says that the directory has gone back by Changes. They then count even where workspace.sync has since taken in a merged file.
+	Undo bool `json:"undo,omitzero"`
 }
 
 // WorkspaceChanges returns the changes to a workspace since it was copied from a host directory, or since the last call

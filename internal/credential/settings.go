@@ -327,3 +327,6 @@ func assigns(before, key, joint []byte) bool {
 	}
 	return !bytes.ContainsFunc(key, unicode.IsLower) // set -x TOKEN …
 }
+
+// LooksRandom reports whether a word is long, and more likely drawn at random than chosen as a name.
+func LooksRandom(word string) bool { return len(word) >= 16 && isRandom(word) && randomness(word) > 0 }

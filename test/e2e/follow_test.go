@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"fmt"
 	"strconv"
 	"strings"
 	"testing"
@@ -196,4 +197,101 @@ func TestOtherWorkspacesFollowOnRequest(t *testing.T) {
 	succeed(t, d.cli("workspace sync", "still"))
 	d.equal("after a sync", succeed(t, d.cli("workspace cat", "still", "a")), "new\n")
 	d.contains("with no directory", finish(t, d.cli("workspace create", "--follow")).stderr, "goes only with from")
+}
+
+func TestChangesThatDoNotFitOrAreCutOffNeverPassForTheSandboxs(t *testing.T) {
+	d := newDesk(t, alice)
+	d.commit("echo main | tee a >only; echo '*.o' >.gitignore; echo old >z.o")
+	agent := d.mcp("--quota-mb", "2")
+	agent.sh("true")
+	d.sh("git checkout -qb other; git rm -q only; echo other >a; git commit -qam other; seq 400000 >large")
+	d.contains("too much", agent.notesOf("cat only"), "quota of 2 MiB")
+	d.sh("git checkout -q main; rm large")
+	agent.sh("touch ~/from-sandbox; echo agent >z.o") // The merge fails where it has to put that file away.
+	d.sh("git checkout -q other; echo user >z.o")
+	d.contains("a merge that fails half way", agent.notesOf("test ! -e only"), "could not be taken in")
+	d.sh("git checkout -q main")
+	d.contains("an apply meanwhile", agent.try("workspace_apply", nil).Error.Message, "must finish")
+	agent.sh("rm ~/from-sandbox")
+	d.equal("once it can be finished", agent.sh("cat a only; git status -sb")+agent.call("workspace_diff", nil).Patch, "main\nmain\n## main\n")
+}
+
+func TestEditsOfBothSidesSurviveCallsSideBySide(t *testing.T) {
+	const rounds = 15
+	d := newDesk(t, alice)
+	d.commit("seq 100 199 >f")
+	agent := d.mcp()
+	agent.sh("true")
+	for i := range rounds {
+		d.sh(fmt.Sprintf("sed -i s/^%d$/user/ f", 100+2*i))
+		agent.send(strings.Replace(toolCall("workspace_list", "{}"), `"id":`, `"id":100`, 1))
+		agent.ask(toolCall("workspace_edit", fmt.Sprintf(`{"path":"f","old_text":"%d","new_text":"agent"}`, 150+2*i)))
+		_, err := agent.lines.ReadString('\n')
+		check(t, err)
+	}
+	d.sh("sed -i s/^199$/user/ f")
+	agent.call("workspace_write", toolArgs{"path": "f", "content": strings.Replace(d.sh("sed 's/^\\(1[5-7][02468]\\)$/agent/; $s/.*/199/' f"), "190", "agent", 1)})
+	d.equal("the edits, with one that a write has not seen", agent.sh("grep -c user f; grep -c agent f"), fmt.Sprintf("%d\n%[1]d\n", rounds+1))
+}
+
+func TestTheSandboxsBranchesSurviveTheUsers(t *testing.T) {
+	d := newDesk(t, alice)
+	d.commit("echo a >a")
+	d.sh("git branch shared; git checkout -qb pruned; touch p; git add p; git commit -qm p; git checkout -q main")
+	agent := d.mcp("-w", "w")
+	agent.sh(`for b in one/a two; do git checkout -qb $b main; git commit -qm $b --allow-empty; done; git checkout -q shared
+		git branch -qD pruned; git reflog expire --expire=now --all; git gc -q --prune=now`)
+	d.sh("git branch one; git branch two/a; git branch -qD shared; git branch again pruned")
+	d.equal("the branches", agent.sh("git for-each-ref --format='%(refname:short) %(subject)'; git status -sb; git fsck"),
+		"again p\nmain base\none/a one/a\nshared base\ntwo two\nhost/one base\nhost/two/a base\n## shared\n")
+	d.sh(`printf '#!/bin/sh\ntouch ~/ran\n' >.git/hooks/reference-transaction; chmod +x .git/hooks/*`)
+	agent.call("workspace_apply", nil)
+	agent.sh("git branch -m two two/b")
+	agent.sh("git checkout -q two/b; git commit -qm more --allow-empty")
+	agent.call("workspace_apply", nil)
+	d.equal("a renamed branch, and the user's hook", d.sh("git log --format=%s refs/agent-runner/w/two/b; ls .."), "more\ntwo\nbase\nproject\n")
+}
+
+func TestDiscardingTheUsersCommitsInTheSandboxIsHeldBack(t *testing.T) {
+	d := newDesk(t, alice)
+	d.commit("seq 9 >f; echo a >a")
+	agent := d.mcp()
+	agent.sh("git checkout -qb fix; echo fix >a; git commit -qam fix")
+	d.sh("sed -i 9s/9/user/ f; echo new >new")
+	agent.sh("true")
+	d.sh("git add -A; git commit -qm user")
+	agent.sh("git stash -uq")
+	agent.call("workspace_apply", nil)
+	d.equal("the directory", d.sh("git status -s"), " M a\n")
+}
+
+func TestRestoresAndUndosKeepBothSidesWork(t *testing.T) {
+	d := newDesk(t, alice)
+	d.commit("seq 9 | tee f >g; echo old >c")
+	agent := d.mcp()
+	agent.call("workspace_checkpoint", nil)
+	d.sh("sed -i 9s/9/user/ f; git commit -qam user")
+	agent.sh("sed -i 1s/1/agent/ f g")
+	agent.call("workspace_apply", nil)
+	agent.call("workspace_restore", nil)
+	d.equal("after an apply and a restore", agent.sh("tail -1 f; head -1 g"), "user\n1\n")
+
+	agent.sh("echo work >new; echo agent >c")
+	d.sh("echo user >c")
+	agent.call("workspace_apply", toolArgs{"keep_both": true})
+	agent.call("workspace_checkpoint", nil)
+	d.undo()
+	agent.sh("echo resolved >c")
+	agent.call("workspace_restore", nil)
+	d.equal("after an undo and a restore", agent.sh("cat new"), "work\n")
+	d.contains("the conflict is open again", agent.try("workspace_apply", nil).Error.Message, `"c"`)
+
+	succeed(t, d.cli("workspace create", "w", "--from", "."))
+	d.inside("sed -i 3s/3/agent/ g", "-w", "w")
+	d.sh("sed -i 7s/7/user/ g")
+	succeed(t, d.cli("workspace apply", "w"))
+	succeed(t, d.cli("workspace sync", "w"))
+	d.undo()
+	succeed(t, d.cli("workspace sync", "w"))
+	d.equal("after the undo of a merge that has been taken in", d.inside("sed -n '3p;7p' g", "-w", "w"), "agent\nuser\n")
 }

@@ -29,9 +29,10 @@ func TestGitHasTheCallersSettingsAndNoneOfTheirCredentials(t *testing.T) {
 		set() { git config --global "$@"; }
 		set "includeIf.gitdir:$PWD/.path" ~/work; set core.autocrlf input; set filter.up.clean ~/filters/up
 		set http.extraHeader 'Authorization: Bearer ` + aToken + `'; set alias.in '!curl -H "token: ` + aToken + `"'
-		set url.https://` + aToken + `@git.example/.insteadOf https://git.example/; set credential.helper store; git init -q`)
+		set url.https://` + aToken + `@git.example/.insteadOf https://git.example/; set credential.helper store
+		set alias.up '!curl -u me:hunter2'; set filter.crypt.clean 'openssl enc -k hunter2'; git init -q`)
 	const script = `printf 'a\r\n' >crlf; echo b >b.up; touch x.swp; git add -A 2>/dev/null; git commit -qm c
-		git log --format=%ae; git ls-files; git show :crlf :b.up; git config --list | grep -c -e ghp_ -e helper=store || true`
+		git log --format=%ae; git ls-files; git show :crlf :b.up; git config --list | grep -c -e ghp_ -e hunter2 -e helper=store || true`
 	const want = "work@example.org\nb.up\ncrlf\na\nB\n0\n"
 	d.equal("exec", d.inside(script), want)
 	d.equal("MCP", d.mcp().sh(script), want)

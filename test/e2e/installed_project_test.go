@@ -8,7 +8,7 @@ import "testing"
 func (h *installation) ownProject(t *testing.T) { //nolint:thelper // the step is the test itself
 	const home, config = "/home/member", "/etc/agent-runner/helper.toml"
 	d := &desk{T: t, user: h.member, home: home, project: home, env: []string{"HOME=" + home}}
-	d.sh(`chmod 700 .; mkdir -p own/.vscode kit/{bin,lib}; echo kit >kit/lib/text; printf '#!/bin/sh\ncat ${0%/*}/../lib/text\n' >kit/bin/kit; chmod -R go= kit; chmod +x kit/bin/kit`)
+	d.sh(`chmod 700 .; mkdir -p own/.vscode kit/{bin,lib}; echo kit >kit/lib/text; printf '#!/bin/sh\ncat $(dirname $0)/../lib/text\n' >kit/bin/kit; chmod -R go= kit; chmod +x kit/bin/kit`)
 	d.project = home + "/own"
 	d.onPath(home + "/kit/bin")
 	const use = "pwd; kit; echo job >" + home + "/kit/lib/text; echo x >>~/.cache/count; wc -l <~/.cache/count"

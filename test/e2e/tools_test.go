@@ -47,6 +47,8 @@ func TestTheCallersToolsComeAndNothingElseOfTheirHome(t *testing.T) {
 			program .local/bin/wrapper 'exec "$HOME/opt/wrapped/bin/real"'; program opt/wrapped/bin/real 'echo wrapped'; mkdir opt/wrapped/lib
 			ln -s ~/opt/linked-1.2/linked .local/bin/
 			program Downloads/lone 'echo lone'; for i in 1 2 3; do echo private >Downloads/letter$i; done
+			program papers/paper.sh true; ln -s ~/papers/paper.sh .local/bin/paper; echo private >papers/letter
+			git init -q kit; echo private >kit/.git/history; echo "token = ` + aToken + `" >kit/lib/.env
 			mkdir -p .local/share .ssh .cargo/registry go/pkg/mod .m2/repository .npm/_cacache
 			echo cached | tee .cargo/registry/c go/pkg/mod/c .m2/repository/c >.npm/_cacache/c
 			echo private | tee diary .local/share/notes .ssh/id_ed25519 >opt/notes

@@ -315,7 +315,8 @@ const (
 	OriginBase     Origin = "base"     // what the directory is known to have
 	OriginSeen     Origin = "seen"     // the workspace at the latest comparison
 	OriginHost     Origin = "host"     // all of the directory, version control data too, when it was last taken in
-	OriginIncoming Origin = "incoming" // the same, while it is being taken in
+	OriginIncoming Origin = "incoming" // the same, at the latest look
+	OriginPending  Origin = "pending"  // the same, while it is being taken in
 	OriginFirst    Origin = "first"    // the base as it was copied
 	OriginReplaced Origin = "replaced" // what the applied changes have replaced
 )
@@ -323,8 +324,15 @@ const (
 // At returns the Origin that keeps this one as it was at a checkpoint.
 func (o Origin) At(checkpoint string) Origin { return o + "@" + Origin(checkpoint) }
 
-// SyncState returns the file that has the workspace's conflicts with that directory.
-func (w WorkspaceDir) SyncState() string { return join(w.Origins(), "sync.json") }
+// SyncState returns the file that has the workspace's conflicts with that directory, as at a checkpoint or with "" now.
+func (w WorkspaceDir) SyncState(checkpoint string) string {
+	return join(w.Origins(), strings.TrimSuffix("sync@"+checkpoint, "@")+".json")
+}
+
+// TakenSince returns the file that lists the paths which have been taken in from that directory since a checkpoint.
+func (w WorkspaceDir) TakenSince(checkpoint string) string {
+	return join(w.Origins(), "taken@"+checkpoint)
+}
 
 // Origins returns the directory that has the workspace's Origin snapshots and its ChangesDir.
 func (w WorkspaceDir) Origins() string { return join(w, "origin") }

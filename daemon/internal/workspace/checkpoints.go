@@ -51,6 +51,9 @@ func (w *Workspace) Checkpoint(ctx context.Context, name string, most int) (*rpc
 		return nil, err
 	}
 	defer release()
+	if w.isHalfMerged() {
+		return nil, fault.New(rpc.CodeConflict, "", "the workspace %s cannot be recorded: %s", w.ID, halfMerged)
+	}
 	all, err := w.checkpoints()
 	if err != nil {
 		return nil, err

@@ -188,7 +188,7 @@ func (w *Workspace) MarkApplied(ctx context.Context, p *rpc.MarkAppliedParams) e
 		return err
 	}
 	defer releaseStore()
-	var b changes.Baseline
+	b := changes.Baseline{Undoing: p.Undo}
 	if b.Seen, err = w.loadOrigin(store.OriginSeen, nil); err != nil {
 		return err
 	}

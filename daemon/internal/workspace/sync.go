@@ -24,12 +24,12 @@ import (
 // A syncState is what a workspace remembers of taking in its directory.
 type syncState struct {
 	// Settled identifies the origin's snapshots as they were when nothing was left to take in.
-	Settled   string           `json:"settled,omitzero"`
-	Conflicts follow.Conflicts `json:"conflicts,omitzero"`
+	Settled string `json:"settled,omitzero"`
+	follow.Memory
 }
 
-func (w *Workspace) loadSyncState() (*syncState, error) {
-	state, err := store.ReadJSON[syncState](w.dir.SyncState())
+func loadSyncState(path string) (*syncState, error) {
+	state, err := store.ReadJSON[syncState](path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return &syncState{}, nil
 	}
@@ -67,17 +67,36 @@ func (s *Service) Sync(ctx context.Context, caller auth.Caller, p *rpc.SyncParam
 			return nil, auth.ExplainRead(err, "check the directory, and that you can read all in it")
 		}
 		s.Janitor.Grew(incoming.Added)
-		result, err := w.takeIn(ctx, &follow.Merge{Incoming: incoming, GitStatus: source.GitStatus, Resolved: p.Resolved})
-		if err != nil {
+		in := intake{Workspace: w, source: source, resolved: p.Resolved}
+		if err := in.run(ctx, incoming); err != nil {
 			return nil, w.Explain(err, "the directory's changes do not fit")
 		}
-		result.Withheld = incoming.Withheld[:min(len(incoming.Withheld), fstree.MaxExcluded)]
-		if !slices.Equal(result.Withheld, w.Withheld) {
-			err = s.Manager.changeRecord(ctx, caller.Name, w.dir, func(r *Record) { r.Withheld = result.Withheld })
+		in.result.Withheld = incoming.Withheld[:min(len(incoming.Withheld), fstree.MaxExcluded)]
+		if !slices.Equal(in.result.Withheld, w.Withheld) {
+			err = s.Manager.changeRecord(ctx, caller.Name, w.dir, func(r *Record) { r.Withheld = in.result.Withheld })
 		}
-		return result, err
+		return &in.result, err
 	})
 }
+
+// An intake is one call of Sync.
+//
+// From a merge's first change until the base has moved, the user's changes would pass for the sandbox's work.
+// So for that time the directory's state is kept as OriginPending. No apply goes ahead while it is there,
+// and the next intake finishes that merge first.
+type intake struct {
+	*Workspace
+	source   fstree.Source
+	resolved bool
+	state    *syncState
+	result   rpc.SyncResult
+}
+
+func (w *Workspace) isHalfMerged() bool {
+	return !missing(w.dir.Origin(store.OriginPending).Manifest())
+}
+
+const halfMerged = "a part of the directory's changes has been taken in, and workspace.sync must finish that"
 
 // originsDigest identifies the snapshots that a merge goes by.
 func (w *Workspace) originsDigest() string {
@@ -89,70 +108,108 @@ func (w *Workspace) originsDigest() string {
 	return fmt.Sprintf("%x", digest.Sum(nil))
 }
 
-// takeIn completes a Merge that has the directory's side, and runs it.
-func (w *Workspace) takeIn(ctx context.Context, m *follow.Merge) (*rpc.SyncResult, error) {
-	state, err := w.loadSyncState()
-	if err != nil || state.Settled == w.originsDigest() && len(state.Conflicts) == 0 {
-		return &rpc.SyncResult{}, err
+func (in *intake) run(ctx context.Context, incoming *snapshot.Snapshot) (err error) {
+	if in.state, err = loadSyncState(in.dir.SyncState("")); err != nil {
+		return err
 	}
-	var errBase, errHost error
-	m.Base, errBase = w.loadOrigin(store.OriginBase, nil)
-	m.Host, errHost = w.loadOrigin(store.OriginHost, nil)
-	if err := errors.Join(errBase, errHost); err != nil {
-		return nil, err
-	}
-	if len(m.Incoming.Entries) == 0 && len(m.Base.Entries) > 0 { // So is the place of a disk that is not mounted.
-		return nil, fault.New(rpc.CodeNotFound, "", "%s is empty", w.Source)
-	}
-	save := func(conflicts follow.Conflicts) error {
-		return store.WriteJSON(w.dir.SyncState(), &syncState{state.Settled, conflicts}, atomicfs.Synced)
-	}
-	m.Filter, m.Conflicts, m.Record = w.Copied.filter(), state.Conflicts.Open(w.Top, m.Base), save
-	if state.Settled != w.originsDigest() {
-		if err := w.merge(ctx, m); err != nil {
-			return nil, err
+	known := len(in.state.Conflicts)
+	in.state.Conflicts = in.state.Conflicts.Unresolved(in.Top)
+	isSettled := in.state.Settled == in.originsDigest() && !in.isHalfMerged()
+	if !isSettled {
+		if err := in.mergeAll(ctx, incoming); err != nil {
+			return err
 		}
-		state.Settled = w.originsDigest()
+		in.state.Settled, in.state.Conflicts = in.originsDigest(), in.state.Conflicts.Unresolved(in.Top)
 	}
-	open := m.Conflicts.Open(w.Top, m.Base)
-	return &rpc.SyncResult{Changed: m.Changed, Conflicts: open.Describe(), Notes: m.Notes}, save(open)
+	if !isSettled || len(in.state.Conflicts) < known {
+		if err := in.save(); err != nil {
+			return err
+		}
+	}
+	if len(in.state.Conflicts) == 0 {
+		return nil
+	}
+	base, err := in.loadOrigin(store.OriginBase, nil)
+	if err == nil {
+		in.result.Conflicts = in.state.Conflicts.NotApplied(in.Top, base).Describe()
+	}
+	return err
 }
 
-// merge changes the workspace's files, and once those are on the disk, the snapshots.
-func (w *Workspace) merge(ctx context.Context, m *follow.Merge) error {
-	release, err := hold(ctx, w.dir.WriteLock(), atomicfs.OrCreate)
+func (in *intake) save() error {
+	return store.WriteJSON(in.dir.SyncState(""), in.state, atomicfs.Synced)
+}
+
+func (in *intake) mergeAll(ctx context.Context, incoming *snapshot.Snapshot) error {
+	release, err := hold(ctx, in.dir.WriteLock(), atomicfs.OrCreate)
 	if err != nil {
 		return err
 	}
 	defer release()
-	usage, err := w.Usage()
-	if err != nil {
+	if in.isHalfMerged() {
+		pending, err := in.loadOrigin(store.OriginPending, nil)
+		if err == nil {
+			pending.Absent = slices.Concat(pending.Excluded, pending.Withheld)
+			err = in.merge(pending)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return in.merge(incoming)
+}
+
+// merge changes the workspace's files, and once those are on the disk, the snapshots.
+func (in *intake) merge(incoming *snapshot.Snapshot) error {
+	base, errBase := in.loadOrigin(store.OriginBase, nil)
+	host, errHost := in.loadOrigin(store.OriginHost, nil)
+	usage, errUsage := in.Usage()
+	if err := errors.Join(errBase, errHost, errUsage); err != nil {
 		return err
 	}
-	m.Room, m.Home = usage.Room, w.Home
-	err = w.Top.AsOwner(func(top *fstree.Root) error {
+	m := &follow.Merge{
+		Home: in.Home, Room: usage.Room, Base: base, Host: host, Incoming: incoming, Filter: in.Copied.filter(),
+		GitStatus: in.source.GitStatus, Memory: &in.state.Memory, Record: in.save, Resolved: in.resolved,
+	}
+	pending := in.dir.Origin(store.OriginPending)
+	if !in.isHalfMerged() {
+		if len(incoming.Entries) == 0 && len(base.Entries) > 0 { // So is the place of a disk that is not mounted.
+			return fault.New(rpc.CodeNotFound, "", "%s is empty", in.Source)
+		}
+		if m.Growth() > max(usage.Room, 0) {
+			return fstree.ErrTooLarge
+		}
+		if err := errors.Join(atomicfs.SyncFS(string(in.dir)), snapshot.CopyName(in.dir.Origin(store.OriginIncoming), pending)); err != nil {
+			return err
+		}
+	}
+	err := in.Top.AsOwner(func(top *fstree.Root) error {
 		m.Top = top
 		return m.Run()
 	})
-	if err == nil {
-		err = sys.Syncfs(w.Root.FD())
-	}
-	if err == nil {
-		err = w.moveBase(m.Base, m.Taken)
-	}
-	if err == nil {
-		err = atomicfs.SyncFS(string(w.dir))
-	}
 	if err != nil {
+		return errors.Join(err, in.save())
+	}
+	in.result.Changed, in.result.Notes = append(in.result.Changed, m.Changed...), append(in.result.Notes, m.Notes...)
+	if err := errors.Join(in.save(), sys.Syncfs(in.Root.FD())); err != nil {
 		return err
 	}
-	return snapshot.CopyName(w.dir.Origin(store.OriginIncoming), w.dir.Origin(store.OriginHost))
+	if err := in.moveBase(base, m.Taken); err != nil {
+		return err
+	}
+	if err := snapshot.CopyName(pending, in.dir.Origin(store.OriginHost)); err != nil {
+		return err
+	}
+	return atomicfs.Remove(pending.Manifest())
 }
 
 // moveBase gives paths new entries, or with nil none, in the base and in what counts as having been copied.
 func (w *Workspace) moveBase(base *snapshot.Snapshot, entries map[string]*fstree.Entry) error {
 	if len(entries) == 0 {
 		return nil
+	}
+	if err := w.noteTaken(entries); err != nil {
+		return err
 	}
 	first, err := w.loadOrigin(store.OriginFirst, nil)
 	if err == nil {
@@ -164,65 +221,20 @@ func (w *Workspace) moveBase(base *snapshot.Snapshot, entries map[string]*fstree
 	return snapshot.Compose(w.dir.Origin(store.OriginBase), changes.Replaced(base, entries))
 }
 
-// keepOrigins has a new checkpoint remember how much of the directory its files have taken in. The origin must be held.
-func (w *Workspace) keepOrigins(checkpoint string) error {
-	return errors.Join(
-		snapshot.CopyName(w.dir.Origin(store.OriginBase), w.dir.Origin(store.OriginBase.At(checkpoint))),
-		snapshot.CopyName(w.dir.Origin(store.OriginHost), w.dir.Origin(store.OriginHost.At(checkpoint))),
-	)
-}
-
-func (w *Workspace) dropOrigins(checkpoint string) error {
-	return errors.Join(fstree.Remove(w.dir.Origin(store.OriginBase.At(checkpoint)).Path), fstree.Remove(w.dir.Origin(store.OriginHost.At(checkpoint)).Path))
-}
-
-// rewindOrigins forgets what has been taken in since a checkpoint that is being restored, so that it comes in again.
-// Otherwise its absence would count as the sandbox's work. What has been applied since stays in the base, and so shows as undone.
-func (w *Workspace) rewindOrigins(checkpoint string) error {
-	if missing(w.dir.Origin(store.OriginHost.At(checkpoint)).Manifest()) {
-		return nil
-	}
-	release, err := snapshot.Hold(w.dir.Content())
-	if err != nil {
-		return err
-	}
-	defer release()
-	then, errThen := w.loadOrigin(store.OriginBase.At(checkpoint), nil)
-	base, errBase := w.loadOrigin(store.OriginBase, nil)
-	if err := errors.Join(errThen, errBase); err != nil {
-		return err
-	}
-	first, err := w.loadOrigin(store.OriginFirst, base)
-	if err != nil {
-		return err
-	}
-	applied := map[string]bool{}
-	for c := range fstree.Diff(first.Entries, base.Entries, fstree.SameHash) {
-		applied[c.Entry().Path] = c.Differs&(fstree.InContent|fstree.InMode) != 0
-	}
-	back := map[string]*fstree.Entry{}
-	for c := range fstree.Diff(base.Entries, then.Entries, fstree.SameHash) {
-		if c.Differs&(fstree.InContent|fstree.InMode) != 0 && !applied[c.Entry().Path] {
-			back[c.Entry().Path] = c.After
-		}
-	}
-	if err := w.moveBase(base, back); err != nil {
-		return err
-	}
-	return snapshot.CopyName(w.dir.Origin(store.OriginHost.At(checkpoint)), w.dir.Origin(store.OriginHost))
-}
-
-// describeFollowing adds to a comparison the conflicts that are open, and the repositories that have commits to bring back.
+// describeFollowing adds to a comparison the conflicts that are open, and what an apply must know of the repositories.
 func (w *Workspace) describeFollowing(set *rpc.WorkspaceChanges, base *snapshot.Snapshot) error {
-	state, err := w.loadSyncState()
+	state, err := loadSyncState(w.dir.SyncState(""))
 	if err != nil {
 		return err
 	}
-	set.Conflicts = state.Conflicts.Open(w.Top, base).Describe()
+	if w.isHalfMerged() {
+		set.Incomplete = halfMerged
+	}
+	set.Conflicts = state.Conflicts.Unresolved(w.Top).NotApplied(w.Top, base).Describe()
 	host, err := w.loadOrigin(store.OriginHost, nil)
 	if errors.Is(err, fs.ErrNotExist) { // A workspace of format 1 does not know what the user's repository had.
 		if _, err := w.Top.Stat(".git/HEAD"); err == nil {
-			set.Repositories = []rpc.Repository{{}}
+			set.Repositories = []rpc.Repository{{HasCommits: true}}
 		}
 		return nil
 	}
@@ -230,7 +242,7 @@ func (w *Workspace) describeFollowing(set *rpc.WorkspaceChanges, base *snapshot.
 		return err
 	}
 	return w.Top.AsOwner(func(top *fstree.Root) (err error) {
-		set.Repositories, err = follow.Committed(top, host)
+		set.Repositories, err = state.Repositories(top, host)
 		return err
 	})
 }

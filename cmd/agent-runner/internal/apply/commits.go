@@ -29,7 +29,7 @@ func (w *workspace) returnCommits(ctx context.Context, all []rpc.Repository, res
 	repos := repositories{w.dir, map[string]string{}}
 	for _, r := range all {
 		top := filepath.Join(w.dir, r.WorkTree)
-		if r.WorkTree != "" && !fstree.ValidPath(r.WorkTree) || repos.topAt(top) != top {
+		if !r.HasCommits || r.WorkTree != "" && !fstree.ValidPath(r.WorkTree) || repos.topAt(top) != top {
 			continue
 		}
 		refs, err := w.returnFrom(ctx, r, top)
@@ -77,11 +77,45 @@ func (w *workspace) returnFrom(ctx context.Context, from rpc.Repository, top str
 		refs = append(refs, gitrepo.ReturnedRefs+string(w.origin.Workspace)+"/"+name)
 		updates.WriteString("update " + refs[len(refs)-1] + "\x00" + tips[name] + "^{commit}\x00\x00")
 	}
-	// The log keeps the commits of an earlier apply that the sandbox has since rewritten.
-	if _, err := repo.git(ctx, updates.String(), "update-ref", "--no-deref", "--create-reflog", "-m", "agent-runner apply", "-z", "--stdin"); err != nil {
+	if err := repo.makeWayFor(ctx, refs, gitrepo.ReturnedRefs+string(w.origin.Workspace)); err != nil {
+		return nil, err
+	}
+	if err := repo.updateRefs(ctx, updates.String()); err != nil {
 		return nil, err
 	}
 	return refs, nil
+}
+
+// updateRefs runs no hook, since that could start a script which the apply has just changed.
+// The log keeps the commits of an earlier apply that the sandbox has since rewritten.
+func (r *repository) updateRefs(ctx context.Context, commands string) error {
+	_, err := r.git(ctx, commands, "-c", "core.hooksPath="+os.DevNull, "update-ref", "--no-deref", "--create-reflog", "-m", "agent-runner apply", "-z", "--stdin")
+	return err
+}
+
+// makeWayFor renames the references beneath a prefix that git cannot have beside the new ones, as with fix and fix/a.
+func (r *repository) makeWayFor(ctx context.Context, refs []string, prefix string) error {
+	listing, err := r.git(ctx, "", "for-each-ref", "--format=%(objectname) %(refname)", prefix)
+	if err != nil {
+		return err
+	}
+	moved := map[string]bool{}
+	var commands strings.Builder
+	for line := range strings.Lines(listing) {
+		id, old, _ := strings.Cut(strings.TrimSpace(line), " ")
+		if !slices.ContainsFunc(refs, func(ref string) bool { return fstree.Beneath(ref, old) || fstree.Beneath(old, ref) }) {
+			continue
+		}
+		commands.WriteString("delete " + old + "\x00\x00")
+		if !moved[id] {
+			commands.WriteString("update " + prefix + ".earlier/" + id + "\x00" + id + "\x00\x00")
+		}
+		moved[id] = true
+	}
+	if len(moved) == 0 {
+		return nil
+	}
+	return r.updateRefs(ctx, commands.String())
 }
 
 // bundle returns a git bundle of the commits that a repository of the workspace has beyond the known ones. It is empty if there are none.

@@ -125,13 +125,13 @@ type committed struct {
 	size int64
 }
 
-// head returns the entries of HEAD, by path from the work tree's root. A branch without commits has none.
-func (r *repository) head(ctx context.Context) (map[string]committed, error) {
-	_, err := r.git(ctx, "", "rev-parse", "--quiet", "--verify", "HEAD")
+// entriesOf returns the entries of a commit, by path from the work tree's root. A branch without commits has none.
+func (r *repository) entriesOf(ctx context.Context, commit string) (map[string]committed, error) {
+	_, err := r.git(ctx, "", "rev-parse", "--quiet", "--verify", commit)
 	if failed, ok := errors.AsType[*exec.ExitError](err); ok && failed.ExitCode() == 1 {
 		return map[string]committed{}, nil
 	}
-	listing, err := r.git(ctx, "", "ls-tree", "-r", "-t", "-l", "-z", "HEAD")
+	listing, err := r.git(ctx, "", "ls-tree", "-r", "-t", "-l", "-z", commit)
 	kinds := map[string]rpc.FileKind{"100755": rpc.KindExecutable, "120000": rpc.KindSymlink, "040000": rpc.KindDirectory, "160000": rpc.KindDirectory}
 	all := map[string]committed{}
 	for line := range strings.SplitSeq(listing, "\x00") {

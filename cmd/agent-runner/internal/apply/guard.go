@@ -21,6 +21,8 @@ type guard struct {
 	holds holds
 	// copied holds each path's node at the workspace's creation, for the paths that an earlier apply has changed.
 	copied map[string]node
+	// followed has, by the absolute top of a work tree, the user's commit that the sandbox has not gone on from.
+	followed map[string]string
 }
 
 // A pending is a change that has not been applied to the directory yet.
@@ -126,12 +128,27 @@ func (g *guard) checkRepository(ctx context.Context, top string, changes []pendi
 	if err != nil || len(changes) == 0 {
 		return control, err
 	}
-	head, err := repo.head(ctx)
-	if err != nil {
+	if err := g.checkAgainst(ctx, repo, "HEAD", changes); err != nil || g.followed[top] == "" {
 		return control, err
 	}
+	// The user's later commits look uncommitted in the sandbox, so `git stash` or `git checkout .` takes them out there.
+	later := guard{tree: g.tree, dir: g.dir, read: g.read, holds: holds{}}
+	if later.checkAgainst(ctx, repo, g.followed[top], changes) == nil { // The user may have pruned that commit.
+		for path := range later.holds {
+			g.holds.add(path, "it would undo a commit of yours that the sandbox's branch lacks")
+		}
+	}
+	return control, nil
+}
+
+// checkAgainst holds back the changes that would undo what the user has done since a commit.
+func (g *guard) checkAgainst(ctx context.Context, repo *repository, commit string, changes []pending) error {
+	head, err := repo.entriesOf(ctx, commit)
+	if err != nil {
+		return err
+	}
 	inHead := func(p pending) committed {
-		path, _ := filepath.Rel(top, filepath.Join(g.dir, p.path)) // Both paths are absolute.
+		path, _ := filepath.Rel(repo.top, filepath.Join(g.dir, p.path)) // Both paths are absolute.
 		return head[path]
 	}
 	var tracked []pending
@@ -143,7 +160,7 @@ func (g *guard) checkRepository(ctx context.Context, top string, changes []pendi
 		case kind == "" && p.copied.isFile() && p.now.isFile() && p.after.isFile() && !p.before.sameContent(p.after):
 			lost, err := g.losesMost(p)
 			if err != nil {
-				return control, err
+				return err
 			}
 			if lost {
 				g.holds.add(p.path, "most of its content would be lost, and git has no commit with it")
@@ -154,7 +171,7 @@ func (g *guard) checkRepository(ctx context.Context, top string, changes []pendi
 			tracked = append(tracked, p)
 		}
 	}
-	return control, g.checkEdits(ctx, repo, tracked, inHead)
+	return g.checkEdits(ctx, repo, tracked, inHead)
 }
 
 // losesMost reports whether a change would drop most of a file that the user has never committed.

@@ -2,6 +2,7 @@ package apply
 
 import (
 	"context"
+	"slices"
 
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -37,7 +38,7 @@ func (w *workspace) catchUp(ctx context.Context, resolved bool) error {
 	if code := rpc.CodeOf(err); err == nil || code == "" {
 		return err
 	}
-	return nil // The apply then merges by itself, as for any workspace.
+	return nil // The apply then merges by itself, as for any workspace. The runner stops it if a part has been taken in.
 }
 
 // openConflicts returns notes on the conflicts that the workspace has from taking in the user's changes.
@@ -58,7 +59,7 @@ type Pending struct {
 // PendingIn returns what an apply of a workspace would bring.
 func PendingIn(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID) (p Pending, _ error) {
 	err := compared(ctx, c, id, func(set *rpc.WorkspaceChanges, _ rpc.CompareParams) error {
-		p = Pending{len(set.Files) + len(set.Moved) + len(set.Lacking), len(set.Repositories) > 0}
+		p = Pending{len(set.Files) + len(set.Moved) + len(set.Lacking), slices.ContainsFunc(set.Repositories, func(r rpc.Repository) bool { return r.HasCommits })}
 		return nil
 	})
 	return p, err

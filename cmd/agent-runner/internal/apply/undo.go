@@ -207,7 +207,7 @@ func (s *session) reverseAll(ctx context.Context, j *journal) (map[string]bool, 
 
 // rewind takes the changes of an undone journal out of its workspace's baseline.
 func (s *session) rewind(ctx context.Context, c *rpc.Client, j *journal) error {
-	err := c.MarkWorkspaceApplied(ctx, rpc.MarkAppliedParams{ID: j.Origin.Workspace, Changes: inverse(j.Baseline)})
+	err := c.MarkWorkspaceApplied(ctx, rpc.MarkAppliedParams{ID: j.Origin.Workspace, Changes: inverse(j.Baseline), Undo: true})
 	if err != nil && rpc.CodeOf(err) != rpc.CodeNotFound { // A deleted workspace has no baseline.
 		return err
 	}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"path/filepath"
 	"slices"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
@@ -210,7 +211,12 @@ func (w *workspace) applyRest(ctx context.Context, s *session, finished *Result,
 		return nil, err
 	}
 	if !o.Force {
-		g := guard{tree: s.tree, dir: s.dir, read: b.read, holds: holds, copied: map[string]node{}}
+		g := guard{tree: s.tree, dir: s.dir, read: b.read, holds: holds, copied: map[string]node{}, followed: map[string]string{}}
+		for _, r := range set.Repositories {
+			if objectID().MatchString(r.Followed) {
+				g.followed[filepath.Join(s.dir, r.WorkTree)] = r.Followed
+			}
+		}
 		for _, earlier := range set.Applied {
 			g.copied[earlier.ExactPath()] = nodeOf(earlier.Before)
 		}

@@ -36,6 +36,8 @@ func (f *hostFlags) add(cmd *cobra.Command) {
 type project struct {
 	// dir is its real path. named is the path by which the user knows the directory to start in, and start the real one.
 	dir, named, start string
+	// isModels says that a model has named it.
+	isModels bool
 }
 
 // findProject returns the project for the directory that a flag names.
@@ -75,7 +77,7 @@ func repositoryAround(dir string) (top string, isPart bool) {
 // setupFor returns what a sandbox on a backend gets of the user's set-up, with the mounts that the flags name.
 func (f *hostFlags) setupFor(p project, backend rpc.Backend, offline bool) (usersetup.Setup, error) {
 	onHost := backend.Kind == "" || strings.EqualFold(string(backend.Kind), string(rpc.LocalProcess))
-	s, err := usersetup.Find(usersetup.Options{Project: p.dir, Named: p.named, OnHostPrograms: onHost, Tools: onHost && !f.noTools, Offline: offline})
+	s, err := usersetup.Find(usersetup.Options{Project: p.dir, Named: p.named, OnHostPrograms: onHost, Tools: onHost && !f.noTools, Offline: offline, BorrowedObjects: !p.isModels})
 	s.Mounts = slices.Concat(f.mounts, slices.DeleteFunc(s.Mounts, func(found rpc.Mount) bool {
 		return slices.ContainsFunc(f.mounts, func(named rpc.Mount) bool { return fstree.Within(found.Source, cmp.Or(named.Target, named.Source)) })
 	}))

@@ -106,7 +106,7 @@ func (f *mcpFlags) serve(ctx context.Context, c *connection, o mcp.Options) (err
 		if err != nil {
 			return err
 		}
-		defer claim.Close()
+		defer claim.close()
 	}
 	if err := f.complete(&o); err != nil {
 		return err
@@ -131,8 +131,11 @@ func (f *mcpFlags) complete(o *mcp.Options) (err error) {
 		f.project = project{dir: w.From, start: w.From}
 	}
 	o.Start = f.project.start
-	o.SetupFor = func(dir string, backend rpc.Backend, p *rpc.Policy) (usersetup.Setup, error) {
-		s, err := f.host.setupFor(project{dir: dir, named: f.project.named}, backend, isOffline(p))
+	if o.Setup, err = f.host.setupFor(f.project, *cmp.Or(w.Backend, &rpc.Backend{}), isOffline(w.Policy)); err != nil {
+		return err
+	}
+	o.SetupFor = func(r *rpc.RunJobRequest) (usersetup.Setup, error) {
+		s, err := f.host.setupFor(project{dir: r.Workspace.Path, isModels: true}, r.Backend, isOffline(&r.Policy))
 		s.Environment.Cache = "" // It is that of the user's own commands.
 		return s, err
 	}

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"net"
 	"os"
@@ -13,10 +14,12 @@ import (
 	"reflect"
 	"slices"
 	"strings"
-	"syscall"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/apply"
 	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/mcp"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -52,6 +55,9 @@ func useNamedWorkspace(ctx context.Context, c *rpc.Client, params rpc.WorkspaceP
 	if err != nil {
 		return params, err
 	}
+	if info.From != "" {
+		info.Follow = cmp.Or(info.Follow, new(true))
+	}
 	return rpc.WorkspaceParams{ID: id, WorkspaceSettings: info.WorkspaceSettings, From: info.From}, nil
 }
 
@@ -62,7 +68,7 @@ func isSameDir(one, other string) bool {
 
 // claimWorkspace gives params the id of a workspace for its directory that no other server is using, and keeps others from that
 // until the claim is closed. It prefers one that has work which has not been applied.
-func claimWorkspace(ctx context.Context, c *rpc.Client, params *rpc.WorkspaceParams) (claim io.Closer, _ error) {
+func claimWorkspace(ctx context.Context, c *rpc.Client, params *rpc.WorkspaceParams) (chosen *claim, _ error) {
 	stem := idStem(params)
 	all, err := allWorkspaces(ctx, c)
 	if err != nil {
@@ -75,32 +81,32 @@ func claimWorkspace(ctx context.Context, c *rpc.Client, params *rpc.WorkspacePar
 		}
 	}
 	for _, id := range existing {
-		held, err := tryClaim(id)
+		held, err := tryClaim(id, params.From)
 		if err != nil {
 			continue
 		}
-		if claim != nil && !hasWork(ctx, c, id) {
-			held.Close()
+		if chosen != nil && !hasWork(ctx, c, id) {
+			held.close()
 			continue
 		}
-		if claim != nil {
-			claim.Close()
+		if chosen != nil {
+			chosen.close()
 		}
-		claim, params.ID = held, id
+		chosen, params.ID = held, id
 		if len(existing) > 1 && hasWork(ctx, c, id) {
 			break
 		}
 	}
-	if claim != nil {
-		return claim, takeOver(ctx, c, params)
+	if chosen != nil {
+		return chosen, takeOver(ctx, c, params)
 	}
 	for n := 1; ; n++ {
 		params.ID = rpc.WorkspaceID(strings.TrimSuffix(fmt.Sprintf("%s-%d", stem, n), "-1"))
 		if slices.ContainsFunc(all, func(w rpc.WorkspaceSummary) bool { return w.ID == params.ID }) {
 			continue
 		}
-		if claim, err := tryClaim(params.ID); !errors.Is(err, syscall.EADDRINUSE) {
-			return claim, err
+		if held, err := tryClaim(params.ID, params.From); !errors.Is(err, errClaimed) {
+			return held, err
 		}
 	}
 }
@@ -117,13 +123,42 @@ func idStem(params *rpc.WorkspaceParams) string {
 	return fmt.Sprintf("mcp_%.24s_%x", name, digest[:4])
 }
 
-// tryClaim binds a name that the kernel frees when this process ends. Nothing connects to it.
-func tryClaim(id rpc.WorkspaceID) (io.Closer, error) {
-	claim, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: fmt.Sprintf("@agent-runner/%d/%s", os.Geteuid(), id)})
+// A claim keeps other servers from a workspace until it is closed, or this process ends. It is a lock on one byte of the
+// directory, and a socket's name. The first is seen from other namespaces, and the second outlasts the directory being made anew.
+type claim struct {
+	name io.Closer
+	dir  *os.File
+}
+
+var errClaimed = errors.New("another server has the workspace")
+
+func tryClaim(id rpc.WorkspaceID, dir string) (*claim, error) {
+	name, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: fmt.Sprintf("@agent-runner/%d/%s", os.Geteuid(), id)})
+	if errors.Is(err, unix.EADDRINUSE) {
+		return nil, errClaimed
+	}
 	if err != nil {
 		return nil, err
 	}
-	return claim, nil
+	c := &claim{name: name}
+	if c.dir, err = os.Open(dir); err != nil {
+		c.close()
+		return nil, err
+	}
+	// A directory takes only shared locks, so the test for another's comes afterwards. Some file systems have none.
+	lock := unix.Flock_t{Type: unix.F_RDLCK, Start: int64(crc32.ChecksumIEEE(fmt.Append(nil, os.Geteuid(), id))), Len: 1}
+	other := lock
+	other.Type = unix.F_WRLCK
+	if sys.FcntlFlock(c.dir.Fd(), unix.F_OFD_SETLK, &lock) == nil && sys.FcntlFlock(c.dir.Fd(), unix.F_OFD_GETLK, &other) == nil && other.Type != unix.F_UNLCK {
+		c.close()
+		return nil, errClaimed
+	}
+	return c, nil
+}
+
+func (c *claim) close() {
+	c.name.Close()
+	c.dir.Close()
 }
 
 func hasWork(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID) bool {
@@ -131,7 +166,7 @@ func hasWork(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID) bool {
 	return pending != apply.Pending{}
 }
 
-// takeOver removes the sandbox of a server that was killed, and leaves the workspace none of the settings that this server was not given.
+// takeOver removes the sandbox of a server that was killed, and leaves the workspace no setting but its quota that this server was not given.
 func takeOver(ctx context.Context, c *rpc.Client, params *rpc.WorkspaceParams) error {
 	stale, err := c.ListSandboxes(ctx, rpc.SandboxListParams{Metadata: mcp.Labels(params.ID)})
 	if err != nil {
@@ -147,8 +182,12 @@ func takeOver(ctx context.Context, c *rpc.Client, params *rpc.WorkspaceParams) e
 	if reset.Env == nil {
 		reset.Env = map[string]string{}
 	}
-	if _, err := c.UpdateWorkspace(ctx, reset); rpc.CodeOf(err) != rpc.CodeReadOnly { // At that level nothing runs under them.
-		return err
+	_, err = c.UpdateWorkspace(ctx, reset)
+	if err == nil && !params.Follows() { // It starts as fresh as a new copy would.
+		_, err = apply.Sync(ctx, c, params.ID, params.From)
 	}
-	return nil
+	if rpc.CodeOf(err) == rpc.CodeReadOnly { // At that level nothing runs under those settings.
+		return nil
+	}
+	return err
 }

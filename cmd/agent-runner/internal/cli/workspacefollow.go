@@ -50,7 +50,7 @@ func followIfSet(ctx context.Context, c *rpc.Client, id rpc.WorkspaceID) (*rpc.W
 		return w, err
 	}
 	if _, err := takeIn(ctx, c, w); err != nil {
-		note("the changes in %s could not be taken in, and the workspace is as it was: %v", w.From, err)
+		note("the changes in %s could not be taken in, so the workspace may be out of date: %v", w.From, err)
 	}
 	return w, nil
 }

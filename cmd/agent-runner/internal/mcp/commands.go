@@ -85,12 +85,8 @@ func (s *session) exec(c call, in *execInput) (*jobResult, error) {
 // git runs in a sandbox of its own, where no process that the model has left running can use the credentials.
 func (s *session) git(c call, in *gitInput) (*jobResult, error) {
 	s.sandbox.copyOut(c)
-	settings, err := s.sandboxSettings(c.id)
-	if err != nil {
-		return nil, err
-	}
 	return s.shortenInWorkspace(s.Client.WorkspaceGit(c.ctx, rpc.WorkspaceGitParams{
-		ID: c.id, Operation: in.Operation, Args: in.Args, Cwd: s.sandbox.relative(c, in.Cwd), Mounts: settings.Mounts, Environment: settings.Environment,
+		ID: c.id, Operation: in.Operation, Args: in.Args, Cwd: s.sandbox.relative(c, in.Cwd), Mounts: s.Setup.Mounts, Environment: s.Setup.Environment,
 	}))
 }
 

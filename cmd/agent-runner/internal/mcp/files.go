@@ -83,15 +83,10 @@ func written(info *rpc.FileInfo, err error) (*writeResult, error) {
 }
 
 func (s *session) write(c call, in *writeInput) (*writeResult, error) {
-	s.editing.Lock()
-	defer s.editing.Unlock()
 	return written(s.files(c, in.Path).write(rpc.WriteParams{Path: in.Path, Content: &in.Content, Executable: in.Executable}))
 }
 
-// edit holds s.editing from the read to the write, because a model may send several edits of one file at once.
 func (s *session) edit(c call, in *editInput) (*writeResult, error) {
-	s.editing.Lock()
-	defer s.editing.Unlock()
 	files := s.files(c, in.Path)
 	data, err := readWhole(files, in.Path, "change it with a command, such as sed")
 	if err != nil {

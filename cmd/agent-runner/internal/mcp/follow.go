@@ -12,7 +12,7 @@ import (
 
 // follow takes in what the user has changed in the directory. Whatever goes wrong, the call goes on with the files that the workspace has.
 func (s *session) follow(c call) {
-	if !s.Workspace.Follows() {
+	if !s.Workspace.Follows() || s.Live {
 		return
 	}
 	s.sandbox.copyOut(c)
@@ -22,7 +22,7 @@ func (s *session) follow(c call) {
 	}
 	var standing []string
 	if err != nil {
-		standing = []string{"the user's latest changes could not be taken in, and the workspace is as it was: " + err.Error()}
+		standing = []string{"the user's latest changes could not be taken in, so the workspace may be out of date: " + err.Error()}
 		r = &rpc.SyncResult{}
 	}
 	if len(r.Changed) > 0 {

@@ -31,8 +31,10 @@ type Options struct {
 	Live bool
 	// Start is the directory that the tools start in: Workspace.From, or one in it.
 	Start string
-	// SetupFor returns what a sandbox on a directory gets of the user's set-up. dir may be empty, and p nil.
-	SetupFor func(dir string, backend rpc.Backend, p *rpc.Policy) (usersetup.Setup, error)
+	// Setup is what the tools' sandbox gets of the user's set-up. It was found before the model could write anything.
+	Setup usersetup.Setup
+	// SetupFor returns the same for a request of sandbox_run.
+	SetupFor func(*rpc.RunJobRequest) (usersetup.Setup, error)
 	// Ports are published whenever the sandbox is made.
 	Ports []rpc.PortParams
 	// Secrets are given to the commands of workspace_exec.
@@ -128,16 +130,13 @@ func Serve(ctx context.Context, o Options) (e Ending, _ error) {
 }
 
 // sandboxSettings returns those of the tools' sandbox that say what it works on.
-func (s *session) sandboxSettings(id rpc.WorkspaceID) (rpc.SandboxSettings, error) {
-	w := &s.Workspace
-	backend := *cmp.Or(w.Backend, &rpc.Backend{})
-	setup, err := s.SetupFor(w.From, backend, w.Policy)
-	settings := rpc.SandboxSettings{Workspace: rpc.Workspace{ID: id}, Cwd: s.Start, Mounts: setup.Mounts, Environment: setup.Environment}
-	if s.Live {
-		settings.Workspace, settings.Backend, settings.Env = s.liveWorkspace(""), backend, w.Env
+func (s *session) sandboxSettings(id rpc.WorkspaceID) rpc.SandboxSettings {
+	settings := rpc.SandboxSettings{Workspace: rpc.Workspace{ID: id}, Cwd: s.Start, Mounts: s.Setup.Mounts, Environment: s.Setup.Environment}
+	if w := &s.Workspace; s.Live {
+		settings.Workspace, settings.Backend, settings.Env = s.liveWorkspace(""), *cmp.Or(w.Backend, &rpc.Backend{}), w.Env
 		settings.Policy, settings.Limits = *s.policy(), *cmp.Or(w.Limits, &rpc.Limits{})
 	}
-	return settings, err
+	return settings
 }
 
 // cancelTimeout bounds how long the shutdown waits for a daemon that does not answer.

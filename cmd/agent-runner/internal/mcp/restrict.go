@@ -34,7 +34,7 @@ func (s *session) restrict(ctx context.Context, r *rpc.RunJobRequest) error {
 		s.report(ctx, rpc.ReportParams{Action: sandboxRun, Command: command, Subject: r.Workspace.Path}, err)
 		return err
 	}
-	setup, err := s.SetupFor(r.Workspace.Path, r.Backend, &r.Policy)
+	setup, err := s.SetupFor(r)
 	r.Mounts, r.Environment = setup.Mounts, setup.Environment
 	if r.Workspace.Path != "" && !path.IsAbs(r.Command.Cwd) && filepath.IsLocal(cmp.Or(r.Command.Cwd, ".")) {
 		r.Command.Cwd = path.Join(r.Workspace.Path, r.Command.Cwd)

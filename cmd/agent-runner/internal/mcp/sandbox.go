@@ -33,7 +33,7 @@ type liveSandbox struct {
 	ports   []rpc.PortParams
 	// ownPath, unless empty, is the workspace's second path, and start the directory there that relative paths start from.
 	ownPath, start string
-	settings       func(rpc.WorkspaceID) (rpc.SandboxSettings, error)
+	settings       func(rpc.WorkspaceID) rpc.SandboxSettings
 	notes          *pendingNotes
 
 	mu sync.Mutex
@@ -49,7 +49,7 @@ type liveSandbox struct {
 	screened bool
 }
 
-func newLiveSandbox(o *Options, settings func(rpc.WorkspaceID) (rpc.SandboxSettings, error), notes *pendingNotes) *liveSandbox {
+func newLiveSandbox(o *Options, settings func(rpc.WorkspaceID) rpc.SandboxSettings, notes *pendingNotes) *liveSandbox {
 	return &liveSandbox{
 		client: o.Client, id: rpc.SandboxID("mcp_" + strings.ToLower(rand.Text()[:12])), secrets: o.Secrets, ports: o.Ports,
 		ownPath: o.Workspace.From, start: o.Start, settings: settings, notes: notes,
@@ -68,10 +68,7 @@ func (b *liveSandbox) ensure(c call) error {
 	if b.made {
 		return nil
 	}
-	settings, err := b.settings(c.id)
-	if err != nil {
-		return err
-	}
+	settings := b.settings(c.id)
 	settings.Secrets, settings.Metadata = b.secrets, Labels(c.id)
 	settings.Metadata["pid"] = strconv.Itoa(os.Getpid())
 	// The user may come back to a dev server after hours, so the sandbox is never stopped for being idle.

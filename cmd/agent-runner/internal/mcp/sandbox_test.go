@@ -30,7 +30,7 @@ func TestASandboxIsRenewedBeforeItExpires(t *testing.T) {
 			}()
 			return ours, nil
 		})
-		b := newLiveSandbox(&Options{Client: client}, func(rpc.WorkspaceID) (rpc.SandboxSettings, error) { return rpc.SandboxSettings{}, nil }, &pendingNotes{})
+		b := newLiveSandbox(&Options{Client: client}, func(rpc.WorkspaceID) rpc.SandboxSettings { return rpc.SandboxSettings{} }, &pendingNotes{})
 		if err := b.ensure(call{ctx: t.Context()}); err != nil {
 			t.Fatal(err)
 		}

@@ -9,6 +9,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/google/jsonschema-go/jsonschema"
 	"github.com/modelcontextprotocol/go-sdk/mcp"
@@ -122,26 +123,38 @@ func addInWorkspace[In, Out any, R result[Out]](s *session, name string, e effec
 	if s.Live && e&writes != 0 {
 		e |= destroys
 	}
-	add(s, s.tool(name, e, description), func(c call, in *In) (_ R, err error) {
+	add(s, s.tool(name, e, description), func(c call, in *In) (R, error) {
 		c.effect = e
-		if s.Live {
-			leave, err := s.enterLive(c)
-			if err != nil {
-				return nil, err
-			}
-			defer leave()
-			return act(c, in)
-		}
-		if c.id, err = s.workspace(c.ctx, e); err != nil {
-			return nil, err
-		}
-		if name == workspaceWrite { // The model has not seen the user's latest edit, which a merge afterwards keeps.
-			defer s.follow(c)
-		} else {
-			s.follow(c)
-		}
-		return act(c, in)
+		return inTurn(s, name, c, func(c call) (R, error) { return act(c, in) })
 	})
+}
+
+// takesTurns names the tools that must not overlap each other, or the taking in of the user's changes.
+var takesTurns = []string{workspaceWrite, "workspace_edit", "workspace_apply", "workspace_restore"}
+
+// inTurn readies the workspace or the live directory for a call, and makes the call.
+func inTurn[R any](s *session, name string, c call, act func(call) (R, error)) (none R, err error) {
+	s.editing.Lock()
+	unlock := sync.OnceFunc(s.editing.Unlock)
+	defer unlock()
+	if s.Live {
+		leave, err := s.enterLive(c)
+		if err != nil {
+			return none, err
+		}
+		defer leave()
+	} else if c.id, err = s.workspace(c.ctx, c.effect); err != nil {
+		return none, err
+	}
+	if name == workspaceWrite { // The model has not seen the user's latest edit, which a merge afterwards keeps.
+		defer s.follow(c)
+	} else {
+		s.follow(c)
+	}
+	if !slices.Contains(takesTurns, name) {
+		unlock()
+	}
+	return act(c)
 }
 
 // schemaOf returns T's JSON schema, with a single type for each field and always with properties. Some clients reject a

@@ -115,8 +115,6 @@ func (s *session) diff(c call) (*rpc.Diff, error) {
 }
 
 func (s *session) apply(c call, in *applyInput) (*applyResult, error) {
-	s.editing.Lock()
-	defer s.editing.Unlock()
 	s.sandbox.copyOut(c)
 	// A cancelled call must not leave the user's directory partly written.
 	r, err := apply.Workspace(context.WithoutCancel(c.ctx), s.Client, c.id, apply.Options{Dir: s.Workspace.From, Runner: s.Runner, KeepBoth: in.KeepBoth})

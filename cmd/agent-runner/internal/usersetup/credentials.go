@@ -1,7 +1,6 @@
 package usersetup
 
 import (
-	"bytes"
 	"os"
 	"path/filepath"
 	"slices"
@@ -11,10 +10,13 @@ import (
 	"github.com/agent-runner/agent-runner/internal/fstree"
 )
 
-// publishedDirs hold what came with a program, which is most of any installation. The keys there are test data.
-var publishedDirs = strings.Fields(`
-	lib lib64 libexec include share src pkg pkgs api misc man doc docs test tests testdata examples node_modules site-packages
-	jmods legal conda-meta compiler_compat sysroot ssl plugins completions shims pyenv.d downloads cache Cellar Library`)
+var (
+	// publishedDirs hold what came with a program, which is most of any installation. The keys there are test data.
+	publishedDirs = strings.Fields(`
+		node_modules site-packages jmods legal conda-meta compiler_compat sysroot ssl plugins completions shims pyenv.d downloads cache Cellar Library`)
+	// So do sourceDirs, except at the top of a git checkout, which may be a project of the user's.
+	sourceDirs = strings.Fields(`lib lib64 libexec include share src pkg pkgs api misc man doc docs test tests testdata examples`)
+)
 
 // The search for credentials in one directory ends at these bounds. It goes level by level.
 const (
@@ -22,9 +24,9 @@ const (
 	maxSearched = 5000
 )
 
-// credentialsIn returns the paths from a tool's directory of the credentials that its user keeps there, and of its sockets.
+// credentialsIn returns the paths from a tool's directory of the credentials that its user keeps there, its history and its sockets.
 func credentialsIn(top string) (hidden []string) {
-	level, searched := []string{""}, 0
+	level, searched, isCheckout := []string{""}, 0, exists(filepath.Join(top, ".git"))
 	for range maxLevels {
 		var next []string
 		for _, dir := range level {
@@ -36,11 +38,9 @@ func credentialsIn(top string) (hidden []string) {
 				path := filepath.Join(top, name)
 				switch {
 				case e.Type()&os.ModeSymlink != 0, !isText(name), !fstree.ValidShortPath(name):
-				case e.IsDir() && e.Name() == ".git":
-					hidden = append(hidden, gitCredentialsIn(top, name)...)
-				case e.IsDir() && fstree.IsSecret(e.Name()) && !exists(filepath.Join(path, fstree.VenvMarker)), e.Type()&os.ModeSocket != 0:
+				case e.IsDir() && fstree.IsVCS(e.Name()), e.IsDir() && fstree.IsSecret(e.Name()) && !exists(filepath.Join(path, fstree.VenvMarker)), e.Type()&os.ModeSocket != 0:
 					hidden = append(hidden, name)
-				case e.IsDir() && !slices.Contains(publishedDirs, e.Name()):
+				case e.IsDir() && !slices.Contains(publishedDirs, e.Name()) && (dir == "" && isCheckout || !slices.Contains(sourceDirs, e.Name())):
 					next = append(next, name)
 				case e.Type().IsRegular() && (!skipsPrograms || !isProgram(path)) && isCredential(path):
 					hidden = append(hidden, name)
@@ -56,15 +56,6 @@ func credentialsIn(top string) (hidden []string) {
 	return hidden
 }
 
-// gitCredentialsIn returns the files of a git directory that have a remote's password. Some tools need the rest to tell their version.
-func gitCredentialsIn(top, gitDir string) []string {
-	config := readStart(filepath.Join(top, gitDir, "config"), maxSettings)
-	if bytes.Equal(credential.StripGitConfig(config), config) {
-		return nil
-	}
-	return []string{gitDir + "/config", gitDir + "/FETCH_HEAD", gitDir + "/logs"}
-}
-
 // isCredential reports whether a file beside a tool stays out. It goes by the rule for a file in no repository.
 func isCredential(path string) bool {
 	name := filepath.Join(filepath.Base(filepath.Dir(path)), filepath.Base(path))
@@ -78,4 +69,15 @@ func isCredential(path string) bool {
 		evidence = evidence.OfPrivateFile()
 	}
 	return evidence >= credential.Strong
+}
+
+// hasTokenInURL reports whether a text has a URL with a random part in its path, which is how some registries take their token.
+func hasTokenInURL(text string) bool {
+	for _, after := range strings.Split(text, "://")[1:] {
+		address := after[:strings.IndexAny(after+" ", " \t\r\n\"'<,|")]
+		if slices.ContainsFunc(strings.Split(address, "/")[1:], credential.LooksRandom) {
+			return true
+		}
+	}
+	return false
 }

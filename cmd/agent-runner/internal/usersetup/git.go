@@ -5,8 +5,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/agent-runner/agent-runner/internal/credential"
 	"github.com/agent-runner/agent-runner/internal/gitrepo"
@@ -34,21 +36,39 @@ func (f *finder) gitSettings() (rpc.GitSettings, error) {
 	}
 	var config strings.Builder
 	for _, s := range own.Settings {
-		text := s.String()
-		isWanted := slices.Contains(gitSections, s.Section) && s.Name() != "diff.external" || slices.Contains(gitKeys, s.Name())
-		if !isWanted || string(credential.StripGitConfig([]byte(text))) != text {
+		if !slices.Contains(gitKeys, s.Name()) && (!slices.Contains(gitSections, s.Section) || s.Name() == "diff.external") {
 			continue
 		}
-		config.WriteString(text)
+		switch {
+		case s.Section == "alias" && strings.HasPrefix(s.Value, "!"): // A shell command can hold anything.
+			continue
+		case !mayHoldCredential(s):
+		case s.Section == "filter": // Without it git would commit in the clear what the filter encrypts.
+			config.WriteString(gitrepo.Setting{Section: s.Section, Subsection: s.Subsection, Key: "required", Value: "true"}.String())
+			s.Value = "false"
+		default:
+			continue
+		}
+		config.WriteString(s.String())
 		if words := strings.Fields(s.Value); f.Tools && s.Section == "filter" && len(words) > 0 {
 			f.addProgram(f.expandHome(words[0]))
 		}
 	}
-	if _, gitDir := tree.Repository(); f.Tools && gitDir != "" {
+	if _, gitDir := tree.Repository(); f.Tools && f.BorrowedObjects && gitDir != "" {
 		f.findBorrowedObjects(gitDir + "/objects")
 	}
 	valid := func(text string) string { return strings.ToValidUTF8(text, "\ufffd") }
 	return rpc.GitSettings{Config: valid(config.String()), Ignore: valid(own.Ignore), Attributes: valid(own.Attributes)}, nil
+}
+
+// passwordOption matches an option by which a command is given a password.
+var passwordOption = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`(?i)(?:^|\s)(?:-k\s|--?[\w-]*(?:pass|secret|token)[\w-]*[\s=]+(?:pass:|[^\s:]+(?:\s|$)))`)
+})
+
+func mayHoldCredential(s gitrepo.Setting) bool {
+	text := s.String()
+	return string(credential.StripGitConfig([]byte(text))) != text || strings.Contains(s.Value, " -") && passwordOption().MatchString(s.Value)
 }
 
 // findBorrowedObjects asks for the directories that a clone with --reference or --shared takes objects from.

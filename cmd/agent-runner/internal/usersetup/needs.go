@@ -144,7 +144,7 @@ func (f *finder) copySettings(variable, usual string, keep func(text string) str
 	path := f.place(variable, usual)
 	text := keep(strings.TrimPrefix(string(readStart(path, maxSettings)), "\ufeff"))
 	dir := f.resolve(filepath.Dir(path))
-	if text == "" || dir == "" || !isText(text) || credential.Mask(text) != text {
+	if text == "" || dir == "" || !isText(text) || credential.Mask(text) != text || hasTokenInURL(text) {
 		return
 	}
 	f.files[filepath.Join(dir, filepath.Base(path))] = text

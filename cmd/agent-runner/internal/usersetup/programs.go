@@ -187,7 +187,9 @@ func (f *finder) packageOf(program, name string) string {
 	}
 	// ~/.tool and ~/.local/share/tool are where a tool keeps its user's data.
 	isData := strings.HasPrefix(filepath.Base(dir), ".") || filepath.Dir(dir) == f.home+"/.local/share"
-	isNamedSo := strings.HasPrefix(strings.ToLower(filepath.Base(dir)), strings.ToLower(strings.TrimSuffix(name, filepath.Ext(name))))
+	// The name may be followed by a version or a platform. At the top of the home, a name alone is no sign.
+	rest, isNamedSo := strings.CutPrefix(strings.ToLower(filepath.Base(dir)), strings.ToLower(strings.TrimSuffix(name, filepath.Ext(name))))
+	isNamedSo = isNamedSo && (rest == "" || strings.ContainsAny(rest[:1], "-_.0123456789")) && filepath.Dir(dir) != f.home
 	if !isData && (isNamedSo || isDir(dir+"/lib") || exists(dir+"/package.json")) {
 		return dir
 	}

@@ -29,6 +29,8 @@ type Options struct {
 	Tools bool
 	// Offline says that the sandbox has no network, so package managers should not wait for one.
 	Offline bool
+	// BorrowedObjects asks, with Tools, for the objects of other repositories that the project's names. No job may have just written to that.
+	BorrowedObjects bool
 }
 
 // A Setup is the part of a request that brings all this.
@@ -111,7 +113,7 @@ func (f *finder) pass(keys ...string) {
 }
 
 func (f *finder) set(key, value string) {
-	if value != "" && isText(value) && credential.MaskVariable(key, value) == value {
+	if value != "" && isText(value) && credential.MaskVariable(key, value) == value && !hasTokenInURL(value) {
 		f.variables[key] = value
 	}
 }

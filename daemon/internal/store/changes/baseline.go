@@ -21,6 +21,8 @@ type Baseline struct {
 	Replaced *snapshot.Snapshot
 	// Seen is the workspace at the latest comparison.
 	Seen *snapshot.Snapshot
+	// Undoing says that the changes hold whatever Current has.
+	Undoing bool
 }
 
 // Move returns the entries of Current and of Replaced after the changes. It passes over a change that does not
@@ -29,7 +31,7 @@ func (b *Baseline) Move(changes []rpc.FileChange) (current, replaced []fstree.En
 	tree, former := byPath(b.Current.Entries), byPath(b.Replaced.Entries)
 	for _, c := range changes {
 		path, old := c.ExactPath(), b.Current.Find(c.ExactPath())
-		if !fstree.ValidPath(path) || !sameState(stateOf(old), c.Before) {
+		if !fstree.ValidPath(path) || !sameState(stateOf(old), c.Before) && (!b.Undoing || sameState(stateOf(old), c.After)) {
 			continue
 		}
 		next, isStored := b.entryOf(path, c.After)

@@ -34,30 +34,53 @@ type Conflicts []Conflict
 
 func hashOf(text string) string { return fstree.Hash(sha256.Sum256([]byte(text))).String() }
 
-func (all *Conflicts) add(c Conflict) {
-	*all = append(slices.DeleteFunc(*all, func(old Conflict) bool {
-		return string(old.Path) == string(c.Path) && string(old.Side) == string(c.Side)
-	}), c)
+func (all Conflicts) indexMarked() map[string]int {
+	marked := map[string]int{}
+	for i, c := range all {
+		if c.Side == nil {
+			marked[string(c.Path)] = i
+		}
+	}
+	return marked
+}
+
+func (m *Merge) addMarked(c Conflict) {
+	if i, found := m.marked[string(c.Path)]; found {
+		m.Conflicts[i] = c
+	} else {
+		m.marked[string(c.Path)], m.Conflicts = len(m.Conflicts), append(m.Conflicts, c)
+	}
 }
 
 // markedAs returns the conflict whose markers a file still has, with no edit since, or nil.
-func (all Conflicts) markedAs(path, text string) *Conflict {
-	if i := slices.IndexFunc(all, func(c Conflict) bool { return string(c.Path) == path && c.Marked == hashOf(text) }); i >= 0 {
-		return &all[i]
+func (m *Merge) markedAs(path, text string) *Conflict {
+	if i, found := m.marked[path]; found && m.Conflicts[i].Marked == hashOf(text) {
+		return &m.Conflicts[i]
 	}
 	return nil
 }
 
-// Open returns the conflicts that the sandbox has not resolved, and that no apply has handed to the user.
-func (all Conflicts) Open(top *fstree.Root, base *snapshot.Snapshot) Conflicts {
+// Unresolved returns the conflicts of which the workspace still has the markers, or the second file.
+func (all Conflicts) Unresolved(top *fstree.Root) Conflicts {
 	return slices.DeleteFunc(slices.Clone(all), func(c Conflict) bool {
 		if c.Side != nil {
 			_, err := top.Stat(string(c.Side))
-			return fstree.Gone(err) || base.Find(string(c.Side)) != nil
+			return fstree.Gone(err)
 		}
 		text, _, err := textAt(top, string(c.Path))
+		return err == nil && !strings.Contains("\n"+text, "\n<<<<<<< "+usersLabel)
+	})
+}
+
+// NotApplied returns the conflicts that no apply has handed to the user.
+func (all Conflicts) NotApplied(top *fstree.Root, base *snapshot.Snapshot) Conflicts {
+	return slices.DeleteFunc(slices.Clone(all), func(c Conflict) bool {
+		if c.Side != nil {
+			return base.Find(string(c.Side)) != nil
+		}
+		hash, err := top.HashFile(string(c.Path))
 		applied := base.Find(string(c.Path))
-		return err == nil && !strings.Contains("\n"+text, "\n<<<<<<< "+usersLabel) || applied != nil && applied.Hash.String() == hashOf(text)
+		return err == nil && applied != nil && applied.Hash == hash
 	})
 }
 
@@ -75,6 +98,7 @@ func (all Conflicts) Describe() (described []rpc.Conflict) {
 
 // moveAside gives what the sandbox has at a path another name, to make way for a change.
 func (m *Merge) moveAside(c *incoming, path, why string) error {
+	delete(m.writes.seen, path)
 	if c.git.Ignored || c.inCache {
 		m.shelved = append(m.shelved, path)
 		_, err := m.Top.MoveToFreeName(path, m.Home, shelf+"/"+path, "")
@@ -82,7 +106,7 @@ func (m *Merge) moveAside(c *incoming, path, why string) error {
 	}
 	side, err := m.Top.MoveToFreeName(path, m.Top, path, fstree.SideSuffix)
 	if err == nil {
-		m.Conflicts.add(Conflict{Path: []byte(path), Side: []byte(side), Why: why})
+		m.Conflicts = append(m.Conflicts, Conflict{Path: []byte(path), Side: []byte(side), Why: why})
 	}
 	return err
 }

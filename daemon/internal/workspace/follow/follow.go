@@ -31,9 +31,9 @@ type Merge struct {
 	Filter               fstree.Filter
 	// GitStatus asks the directory's own repositories.
 	GitStatus func(paths []string) ([]gitrepo.Status, error)
-	// Conflicts are those of earlier merges, and after Run those that are open. Record must store them before it returns.
-	Conflicts Conflicts
-	Record    func(Conflicts) error
+	// Memory is that of earlier merges, and Run adds to it. Record must store it before it returns.
+	*Memory
+	Record func() error
 	// Resolved says that the user has merged the conflicts by hand in the directory.
 	Resolved bool
 
@@ -43,8 +43,34 @@ type Merge struct {
 	Changed, Notes []string
 
 	writes writes
+	// marked has the index in Conflicts of each path that has markers.
+	marked map[string]int
 	// shelved are the ignored files whose versions of the sandbox's have gone to its home.
 	shelved []string
+}
+
+// A Memory is what one merge leaves for the next.
+type Memory struct {
+	Conflicts Conflicts `json:"conflicts,omitzero"`
+	// Followed has, by git directory, the user's commit that the sandbox was last on, while the user has gone on without it.
+	Followed map[string]string `json:"followed,omitzero"`
+}
+
+// Growth returns about how many bytes the workspace will grow by.
+func (m *Merge) Growth() (bytes int64) {
+	for c := range fstree.Diff(m.Host.Entries, m.Incoming.Entries, fstree.SameHash) {
+		if c.After != nil && (fstree.IsVCS(c.After.Path) || !same(m.Base.Find(c.After.Path), c.After)) && !same(c.Before, c.After) {
+			bytes += blocksOf(c.After)
+		}
+		if c.Before != nil && !fstree.IsVCS(c.Before.Path) && !same(m.Base.Find(c.Before.Path), c.After) {
+			bytes -= blocksOf(c.Before)
+		}
+	}
+	return bytes
+}
+
+func blocksOf(e *fstree.Entry) (bytes int64) {
+	return max((e.Size+fstree.BlockSize-1)/fstree.BlockSize, 1) * fstree.BlockSize
 }
 
 // An incoming is one change of the user's.
@@ -56,9 +82,20 @@ type incoming struct {
 	inCache bool
 }
 
-// Run carries the merge out.
-func (m *Merge) Run() error {
-	m.Taken, m.writes = map[string]*fstree.Entry{}, newWrites(m.Top, m.Incoming, m.Room)
+// Run carries the merge out. It starts again if a process in the sandbox changes a file that is about to be replaced.
+func (m *Merge) Run() (err error) {
+	const attempts = 5
+	for range attempts {
+		if err = m.attempt(); !errors.Is(err, errOvertaken) {
+			break
+		}
+	}
+	return err
+}
+
+func (m *Merge) attempt() error {
+	m.Taken, m.Changed, m.writes = map[string]*fstree.Entry{}, nil, newWrites(m.Top, m.Incoming, m.Room)
+	m.marked = m.Conflicts.indexMarked()
 	changes, err := m.listChanges()
 	if err != nil {
 		return err
@@ -79,7 +116,7 @@ func (m *Merge) Run() error {
 			return fmt.Errorf("%q: %w", c.path, err)
 		}
 	}
-	if err := errors.Join(m.Record(m.Conflicts), m.stampTimes(changes)); err != nil {
+	if err := errors.Join(m.Record(), m.stampTimes(changes)); err != nil {
 		return err
 	}
 	if err := m.writes.flush(); err != nil {
@@ -140,6 +177,7 @@ func isFile(e *fstree.Entry) bool { return e != nil && e.Kind == fstree.File }
 // find returns what the workspace has at a path, or nil. A file is hashed only if it has the size of one of the others.
 func (m *Merge) find(path string, others ...*fstree.Entry) (*fstree.Entry, error) {
 	e, err := m.Top.Stat(path)
+	m.writes.seen[path] = e.Stamp
 	if err == nil && e.Kind == fstree.File && slices.ContainsFunc(others, func(o *fstree.Entry) bool { return isFile(o) && o.Size == e.Size }) {
 		e.Hash, err = m.Top.HashFile(path)
 	}
@@ -233,7 +271,7 @@ func (m *Merge) mergeText(c *incoming, written *fstree.Entry) error {
 	if err := errors.Join(errBase, errUsers, errOwn); err != nil {
 		return err
 	}
-	earlier := m.Conflicts.markedAs(c.path, own)
+	earlier := m.markedAs(c.path, own)
 	if earlier != nil { // A merge into those markers would nest them, and could not take them out again.
 		base, own = string(earlier.Base), string(earlier.Own)
 	}
@@ -253,7 +291,7 @@ func (m *Merge) mergeText(c *incoming, written *fstree.Entry) error {
 		m.writes.put(written)
 		return err
 	case len(conflicts) > 0:
-		m.Conflicts.add(Conflict{Path: []byte(c.path), Base: []byte(base), Own: []byte(own), Marked: hashOf(merged)})
+		m.addMarked(Conflict{Path: []byte(c.path), Base: []byte(base), Own: []byte(own), Marked: hashOf(merged)})
 	}
 	m.writes.putText(written, merged)
 	return nil

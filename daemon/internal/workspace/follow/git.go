@@ -1,12 +1,15 @@
 package follow
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
 	"path"
 	"slices"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
 	"github.com/agent-runner/agent-runner/internal/diff3"
@@ -83,6 +86,10 @@ func (g *gitMerge) run(changes []fstree.Change) (err error) {
 	}
 	merged := g.mergeRefs()
 	g.follows = merged.Commit() == g.is.Commit() && !g.keepsTables
+	g.remember()
+	if isRepository && !maps.Equal(merged, g.own) {
+		changes = g.withAllObjects(changes)
+	}
 	for _, c := range changes {
 		name := strings.TrimPrefix(c.Entry().Path, g.dir+"/")
 		switch {
@@ -97,11 +104,58 @@ func (g *gitMerge) run(changes []fstree.Change) (err error) {
 	if err := g.writes.flush(); err != nil || !isRepository { // The objects come before what names them.
 		return err
 	}
+	now, err := refsAt(g.Top, g.dir)
+	if err != nil {
+		return err
+	}
+	now[tables], g.own[tables] = "", "" // The merge itself may have replaced that file.
+	if !maps.Equal(now, g.own) {
+		return errOvertaken
+	}
+	delete(merged, tables)
 	if err := g.writeRefs(merged); err != nil {
 		return err
 	}
 	g.mergeIndex()
 	return g.writes.flush()
+}
+
+// remember notes where the sandbox has stopped following the user's commits. The files of later ones look uncommitted
+// there, and an apply must not take their being discarded for work.
+func (g *gitMerge) remember() {
+	if g.follows {
+		delete(g.Followed, g.dir)
+		return
+	}
+	if g.was.Commit() == g.is.Commit() {
+		return
+	}
+	g.note("the sandbox is not on the user's latest commit, so the changes of that look uncommitted here; do not discard them")
+	if g.Followed == nil {
+		g.Followed = map[string]string{}
+	}
+	g.Followed[g.dir] = cmp.Or(g.Followed[g.dir], g.was.Commit())
+}
+
+// withAllObjects adds the user's older objects to the changes, where the sandbox has pruned those.
+func (g *gitMerge) withAllObjects(changes []fstree.Change) []fstree.Change {
+	first, _ := fstree.Find(g.Incoming.Entries, g.dir+"/objects")
+	for i := first + 1; i < len(g.Incoming.Entries) && fstree.Beneath(g.Incoming.Entries[i].Path, g.dir+"/objects"); i++ {
+		e := &g.Incoming.Entries[i]
+		if !isFile(e) || strings.Contains(e.Path, "/objects/info/") || !same(g.Host.Find(e.Path), e) {
+			continue
+		}
+		if _, err := g.Top.Stat(e.Path); fstree.Gone(err) {
+			changes = append(changes, fstree.Change{After: e})
+		}
+	}
+	return changes
+}
+
+// isBehindAFile reports whether the sandbox has something else than a directory above a path, as with the log of a branch.
+func (g *gitMerge) isBehindAFile(name string) bool {
+	_, err := g.Top.Stat(name)
+	return errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ELOOP)
 }
 
 // mergeFile takes the user's version of a file unless the sandbox has changed that too. A configuration is merged if it can be.
@@ -113,7 +167,7 @@ func (g *gitMerge) mergeFile(c fstree.Change) error {
 		return err
 	case c.After == nil && sameContent(own, c.Before):
 		g.writes.remove(own)
-	case c.After == nil:
+	case c.After == nil, own == nil && g.isBehindAFile(name):
 	case own == nil, sameContent(own, c.Before) && !isDir(own):
 		g.writes.put(c.After)
 	case path.Base(name) == "config", path.Base(name) == "exclude":
@@ -124,63 +178,6 @@ func (g *gitMerge) mergeFile(c fstree.Change) error {
 			g.writes.putText(c.After, merged)
 		}
 		return errors.Join(errBase, errUsers, errOwn)
-	}
-	return nil
-}
-
-// mergeRefs returns the references that the sandbox is to have.
-func (g *gitMerge) mergeRefs() gitrepo.Refs {
-	merged := gitrepo.Refs{}
-	maps.Copy(merged, g.own)
-	userHas := map[string]bool{}
-	for _, value := range g.is {
-		userHas[value] = true
-	}
-	if g.keepsTables && g.is[tables] != g.was[tables] {
-		g.note("the user's branches have moved, and the sandbox's stay as they are: both have changed a repository whose references are in a reftable")
-	}
-	all := gitrepo.Refs{}
-	maps.Copy(all, g.was)
-	maps.Copy(all, g.is)
-	for _, name := range slices.Sorted(maps.Keys(all)) {
-		was, is, own := g.was[name], g.is[name], g.own[name]
-		switch {
-		case was == is, own == is, name == tables, strings.HasPrefix(name, gitrepo.ReturnedRefs):
-		case own == was, own == "" && is != "", strings.HasPrefix(name, "refs/remotes/"), name != "HEAD" && is != "" && userHas[own]:
-			merged[name] = is
-		case name == "HEAD":
-			g.note("the user has checked out %s, and the sandbox stays on %s, with the user's files", shortName(is), shortName(own))
-		case is != "":
-			side := "host/" + shortName(name)
-			merged["refs/remotes/"+side] = is
-			g.note("the user and the sandbox have both committed to %s; the user's commits are at %s, and their files are in the work tree", shortName(name), side)
-		}
-	}
-	return merged
-}
-
-func shortName(ref string) string {
-	return strings.TrimPrefix(strings.TrimPrefix(strings.TrimPrefix(ref, "ref: "), "refs/"), "heads/")
-}
-
-// writeRefs writes each reference that changes as a file of its own, which git prefers to a packed one.
-func (g *gitMerge) writeRefs(merged gitrepo.Refs) error {
-	packed, _, err := textAt(g.Top, g.dir+"/packed-refs")
-	if err != nil {
-		return err
-	}
-	for name, value := range merged {
-		if !fstree.ValidPath(name) { // A packed-refs file can name anything.
-			continue
-		}
-		if value == "" {
-			g.writes.remove(&fstree.Entry{Path: g.dir + "/" + name, Kind: fstree.File})
-		} else if value != g.own[name] {
-			g.putGitFile(name, value+"\n")
-		}
-	}
-	if kept := gitrepo.KeepPacked(packed, func(name string) bool { return merged[name] != "" }); kept != packed {
-		g.putGitFile("packed-refs", kept)
 	}
 	return nil
 }

@@ -2,13 +2,11 @@ package follow
 
 import (
 	"io"
-	"path"
 	"strings"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/gitrepo"
-	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // tables is the file that changes with each reference of a reftable. It stands for all of them.
@@ -92,67 +90,4 @@ func listAt(root *fstree.Root, dir string) ([]fstree.Entry, error) {
 		return fstree.Skip, nil
 	}})
 	return listing.Entries, err
-}
-
-// Committed returns the user's repositories in which the sandbox may have commits that the user lacks.
-func Committed(top *fstree.Root, host *snapshot.Snapshot) (repositories []rpc.Repository, _ error) {
-	for i := range host.Entries {
-		e := &host.Entries[i]
-		workTree, name := fstree.Split(e.Path)
-		if name != ".git" || fstree.IsVCS(workTree) || strings.ToValidUTF8(workTree, "") != workTree {
-			continue
-		}
-		dir := e.Path
-		if named, err := wholeIn(host, dir); err != nil {
-			return nil, err
-		} else if named != "" { // a submodule
-			dir = path.Join(workTree, strings.TrimSpace(strings.TrimPrefix(named, "gitdir:")))
-		}
-		if !isGitDir(host, dir) {
-			continue
-		}
-		if isGitDir(host, dir+"/common") { // So package gitdirs copies a work tree of a repository with a reftable.
-			dir += "/common"
-		}
-		repository, err := committedIn(top, host, dir)
-		if err != nil {
-			return nil, err
-		}
-		if repository != nil {
-			repository.WorkTree = workTree
-			repositories = append(repositories, *repository)
-		}
-	}
-	return repositories, nil
-}
-
-// committedIn returns nil if each branch of a git directory is at a commit that the user has a name for.
-func committedIn(top *fstree.Root, host *snapshot.Snapshot, dir string) (repository *rpc.Repository, _ error) {
-	users, err := refsIn(host, dir)
-	if err != nil {
-		return nil, err
-	}
-	own, err := refsAt(top, dir)
-	if err != nil {
-		return nil, err
-	}
-	userHas := map[string]bool{}
-	for _, value := range users {
-		userHas[value] = true
-	}
-	for name, value := range own {
-		if (name == "HEAD" || name == tables || strings.HasPrefix(name, "refs/heads/")) && !strings.HasPrefix(value, "ref:") && !userHas[value] {
-			repository = &rpc.Repository{}
-		}
-	}
-	if repository == nil {
-		return nil, nil //nolint:nilnil // there is nothing to describe
-	}
-	large, err := listAt(top, dir+"/lfs/objects")
-	for _, e := range large {
-		if _, err := fstree.ParseHash(path.Base(e.Path)); err == nil && e.Kind == fstree.File && host.Find(e.Path) == nil {
-			repository.LargeFiles = append(repository.LargeFiles, e.Path)
-		}
-	}
-	return repository, err
 }

@@ -2,6 +2,8 @@ package follow
 
 import (
 	"cmp"
+	"errors"
+	"fmt"
 	"io"
 	"maps"
 	"slices"
@@ -19,6 +21,19 @@ type writes struct {
 	incoming *snapshot.Snapshot
 	removals []fstree.Entry
 	planned  map[string]*planned
+	// seen has the stamp that each path had when it was looked at. It is zero for one that was absent.
+	seen map[string]fstree.Stamp
+}
+
+var errOvertaken = errors.New("a process in the sandbox keeps changing it")
+
+// checkUnchanged fails if a file has changed since it was looked at.
+func (w *writes) checkUnchanged(path string) error {
+	seen, wasSeen := w.seen[path]
+	if now, _ := w.writer.Root.Stat(path); wasSeen && now.Kind == fstree.File && now.Stamp != seen {
+		return fmt.Errorf("%q: %w", path, errOvertaken)
+	}
+	return nil
 }
 
 type planned struct {
@@ -29,7 +44,7 @@ type planned struct {
 }
 
 func newWrites(top *fstree.Root, incoming *snapshot.Snapshot, room int64) writes {
-	return writes{writer: fstree.Writer{Root: top, Room: room, Shared: true}, incoming: incoming, planned: map[string]*planned{}}
+	return writes{writer: fstree.Writer{Root: top, Room: room, Shared: true}, incoming: incoming, planned: map[string]*planned{}, seen: map[string]fstree.Stamp{}}
 }
 
 func (w *writes) has(path string) bool    { return w.planned[path] != nil }
@@ -56,9 +71,17 @@ func (w *writes) flush() error {
 	}
 	defer clear(w.planned)
 	w.removals = nil
+	for i := range plan.Removals {
+		if err := w.checkUnchanged(plan.Removals[i].Path); err != nil {
+			return err
+		}
+	}
 	return w.writer.Apply(plan, func(paths []string, use func(int, io.Reader) error) error {
 		for i, path := range paths {
-			var err error
+			err := w.checkUnchanged(path)
+			if err != nil {
+				return err
+			}
 			if p := w.planned[path]; p.text != nil {
 				err = use(i, strings.NewReader(*p.text))
 			} else {
