@@ -72,6 +72,11 @@ func (p *process) exec(program string, start *guestproto.Start) (err error) {
 // vet checks a Start, and returns the path of its program. It may change the Argv.
 func (t *table) vet(start *guestproto.Start) (program string, err error) {
 	jail := t.jail
+	if t.live != nil {
+		if err := jail.RefreshLayers(); err != nil {
+			return "", failure(guestproto.CauseSpawn, err)
+		}
+	}
 	if start.Files {
 		start.Argv = []string{layout.FileServerName}
 		return layout.OwnProgram, nil

@@ -51,6 +51,8 @@ func filter(variant Variant) verdict {
 	set(load(low(0), noNamespace), unix.SYS_CLONE)
 	// The agent's child needs a capability for this one, and has given that up before it becomes the job.
 	set(load(low(0), oneOf([]uint32{unix.CLONE_NEWCGROUP}, allow, noNamespace)), unix.SYS_UNSHARE)
+	// The agent refreshes its overlays. The job has no file system context to do that with, and can get none.
+	set(load(low(1), oneOf([]uint32{unix.FSCONFIG_CMD_RECONFIGURE}, allow, deny)), unix.SYS_FSCONFIG)
 	// The agent has the job's uid, so the job could set the agent's limits.
 	// Setting the limit on core dumps seems to work: see Install.
 	pretend := ret(unix.SECCOMP_RET_ERRNO)

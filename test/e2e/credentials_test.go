@@ -157,7 +157,7 @@ func TestMCPNamesWhatIsWithheldAndTakesTheUsersGlobs(t *testing.T) {
 	} {
 		answer := pipeToMCP(t, p.dir, call, append(p.flags, "--from", ".", "--exclude", "notes", "--allow-secret", "deploy")...)
 		contains(t, "the files", answer, `"stdout":"code deploy\n"`)
-		contains(t, "the note", answer, "the copy lacks the credentials in .npmrc; the user can allow a file by starting this server with --allow-secret")
+		contains(t, "the note", answer, "the sandbox lacks the credentials in .npmrc; the user can allow a file by starting this server with --allow-secret")
 	}
 }
 

@@ -295,3 +295,44 @@ func TestRestoresAndUndosKeepBothSidesWork(t *testing.T) {
 	succeed(t, d.cli("workspace sync", "w"))
 	d.equal("after the undo of a merge that has been taken in", d.inside("sed -n '3p;7p' g", "-w", "w"), "agent\nuser\n")
 }
+
+func TestTheSandboxsCommitsSurviveABranchSwitchAndTheReturn(t *testing.T) {
+	d := newDesk(t, alice)
+	d.commit("echo a >a")
+	d.sh("git branch taken; git checkout -qb feature; echo f >f; git add f; git commit -qm feature; git checkout -q main")
+	agent := d.mcp()
+	const state = "git branch --show-current; git log -1 --format=%s; git status -s"
+	agent.sh("git checkout -q taken; git commit -qm aside --allow-empty; git checkout -q main; echo fix >a; git commit -qam fix")
+	d.sh("git checkout -q feature")
+	r := agent.call("workspace_exec", toolArgs{"command": state})
+	d.equal("on the other branch", r.Stdout, "feature\nfeature\n M a\n")
+	d.contains("its note", r.notes(), "its commits stay on main")
+	d.sh("git checkout -q main")
+	d.equal("back again", agent.sh(state), "main\nfix\n")
+	d.sh("git checkout -q taken")
+	r = agent.call("workspace_exec", toolArgs{"command": state})
+	d.equal("with no index for a branch", r.Stdout, "main\nfix\n")
+	d.contains("its note", r.notes(), "the sandbox stays on main")
+}
+
+func TestAModelDoesNotOverwriteAnEditThatCameAfterItsRead(t *testing.T) {
+	d := newDesk(t, alice)
+	d.commit("echo old >f")
+	agent, write := d.mcp(), toolArgs{"path": d.project + "/f", "content": "model\n"}
+	agent.call("workspace_read", toolArgs{"path": "f"})
+	d.sh("echo user >>f")
+	agent.sh("true")
+	d.contains("the refusal", agent.try("workspace_write", write).Error.Message, "the user has changed")
+	d.equal("the file", agent.call("workspace_read", toolArgs{"path": "f"}).Content, "old\nuser\n")
+	agent.call("workspace_write", write)
+}
+
+func TestPythonRunsTheSandboxsSourceAndNotTheUsersBytecode(t *testing.T) {
+	needPrograms(t, "python3")
+	d := newDesk(t, alice)
+	d.commit("echo 'print(1)' >m.py; echo __pycache__ >.gitignore")
+	agent := d.mcp()
+	agent.sh("echo 'print(2)' >m.py")
+	d.sh("python3 -m compileall --invalidation-mode unchecked-hash m.py") // It passes for fresh, as it would by chance within one second.
+	d.equal("the output", agent.sh("python3 -c 'import m'"), "2\n")
+}

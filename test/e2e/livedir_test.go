@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 )
 
@@ -112,4 +113,20 @@ func TestALiveJobUncoversNoCredentialForTheNext(t *testing.T) {
 	d.equal("the next ones", d.inside(look, "--live")+d.inside(look), "")
 	d.sh("git add weak.yml")
 	d.equal("once the user has added one", d.inside(look), "password: hunter2\n")
+}
+
+func TestWhatTheUserSetsUpBesideALiveJobStays(t *testing.T) {
+	d := newDesk(t, alice)
+	liveProject(d)
+	agent := d.mcp("--live")
+	agent.sh("echo new >edited; git worktree add -q side")
+	d.sh("git config alias.st status; touch .git/hooks/pre-push; echo '[]' >.vscode/settings.json; echo mine >deleted")
+	agent.sh("true")
+	agent.end()
+	undone := finish(t, d.command(binDir+"/agent-runner", "apply", "--undo"))
+	d.equal("after an undo", d.sh("git config alias.st; ls .git/hooks/pre-push; cat .vscode/settings.json edited deleted; git -C side branch --show-current"),
+		"status\n.git/hooks/pre-push\n[]\nold\nold\nside\n")
+	_, back, _ := strings.Cut(undone.stderr, "to bring it all back, run: ")
+	d.sh(strings.Split(back, "\n")[0])
+	d.equal("after the command that its note names", d.sh("cat edited deleted"), "new\nmine\n")
 }

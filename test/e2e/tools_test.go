@@ -227,3 +227,34 @@ func TestTheHelperWritesThroughNoReadOnlyMount(t *testing.T) {
 	check(t, unix.Mount("", d.project, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, ""))
 	d.contains("the refusal", d.throughHelper(t).try("touch /m/f", "--mount", ".:/m:rw").stderr, "read-only file system")
 }
+
+func TestALiveSandboxSeesToolsThatChangeOnTheHost(t *testing.T) {
+	eachDesk(t, func(d *desk) {
+		d.sh(`mkdir -p ~/kit/{bin,lib}; echo old | tee ~/kit/lib/gone >~/kit/lib/text`)
+		d.onPath(d.home + "/kit/bin")
+		agent, look := d.mcp(), "cd "+d.home+"/kit/lib; cat text gone new own 2>/dev/null || true"
+		d.equal("at first", agent.sh("echo own >"+d.home+"/kit/lib/own; "+look), "old\nold\nown\n")
+		d.sh("cd ~/kit/lib; echo added >new; echo replaced >next; mv next text; rm gone")
+		d.equal("after an upgrade", agent.sh(look), "replaced\nadded\nown\n")
+	})
+}
+
+func TestDataAndTokensAmongToolsStayOutAndAFailureSaysWhatIsMissing(t *testing.T) {
+	d := newDesk(t, alice)
+	d.sh(`cd; git init -q work; mkdir -p work/{bin,lib,data} env/{bin,conda-meta} go/pkg/mod/cache/vcs/{own,public} modules sibling
+		echo 'cat "$(dirname "$0")/../lib/text"' >work/bin/report; echo code | tee work/lib/text >modules/m.py; echo private >work/data/customers
+		printf '#!/bin/sh\nTOKEN=` + aToken + `\n' >work/bin/deploy; chmod +x work/bin/*
+		echo '{"env_vars": {"API_TOKEN": "` + aToken + `"}}' >env/conda-meta/state
+		echo 'url = https://u:` + aToken + `@git.example/r' >go/pkg/mod/cache/vcs/own/config; echo 'url = https://git.example/r' >go/pkg/mod/cache/vcs/public/config
+		record=project/.venv/lib/python3/site-packages/s.dist-info; mkdir -p $record; touch project/.venv/pyvenv.cfg
+		echo '{"url": "file://'$HOME'/sibling", "dir_info": {"editable": true}}' >$record/direct_url.json`)
+	d.onPath(d.home+"/work/bin", d.home+"/env/bin")
+	d.env = append(d.env, "PYTHONPATH="+d.home+"/modules")
+	d.equal("what comes", d.inside("report; cat $PYTHONPATH/m.py $GOMODCACHE/cache/vcs/*/config; grep -rls -e private -e "+aToken+" "+d.home+" || true"),
+		"code\ncode\nurl = https://git.example/r\n")
+	for who, notes := range map[string]string{"the user": d.try("false").stderr, "the model": d.mcp().try("workspace_exec", toolArgs{"command": "false"}).notes()} {
+		d.contains("a program, to "+who, notes, `work/bin/deploy" holds a credential`)
+		d.contains("an editable install, to "+who, notes, `sibling", which the sandbox lacks`)
+	}
+	d.equal("after a success, and with the mount", grep(d.try("true").stderr+d.try("false", "--mount", "../sibling").stderr, "agent-runner: a virtual"), "")
+}

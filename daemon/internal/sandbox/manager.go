@@ -192,5 +192,5 @@ func (m *Manager) MissingProgramHint(kind rpc.BackendKind, program, near string)
 	if strings.Contains(program, "/") {
 		return "a job sees its workspace, the host's /usr, its mounts and the configured toolchains: check the path, and the result's excluded"
 	}
-	return cmp.Or(near, "`agent-runner exec` brings the programs on your PATH; a request names a program's directory in mounts and environment.path")
+	return cmp.Or(near, "`agent-runner exec` brings the programs on your PATH, unless you give --no-tools; a request names a program's directory in mounts and environment.path")
 }

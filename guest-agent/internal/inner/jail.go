@@ -44,6 +44,7 @@ type Jail struct {
 	privateNames         int
 	guarded              []coveredMount
 	guarding             bool
+	layers               []int // a file system context for each overlay
 }
 
 // Connect returns the socket that jail.Launch gave the agent.

@@ -139,7 +139,7 @@ func (f *finisher) hasProgramsAt(path string) bool {
 
 func (f *finisher) makeHome() error {
 	if f.checkTarget(f.Home) != nil {
-		return nil
+		return nil //nolint:nilerr // The job then has only its own home.
 	}
 	dir, err := f.newPrivateDir()
 	if err != nil {
@@ -208,7 +208,11 @@ func (f *finisher) mount(m *guestproto.Mount) error {
 			if err := mount.MoveOnto(layer, source); err != nil {
 				return err
 			}
-			source = layer
+			context, err := unix.Fspick(layer, "", unix.FSPICK_EMPTY_PATH|unix.FSPICK_CLOEXEC)
+			if err != nil {
+				return err
+			}
+			source, f.layers = layer, append(f.layers, context)
 		}
 	}
 	if m.Target == layout.WorkspacePath {
@@ -228,6 +232,17 @@ func (f *finisher) layerOver(lower int) (fd int, _ error) {
 		return -1, err
 	}
 	return mount.NewDetached("overlay", layout.Writable, "lowerdir="+sys.PathOf(lower), "upperdir="+upper, "workdir="+work, "userxattr", "volatile")
+}
+
+// RefreshLayers makes each overlay look at its source anew. It would otherwise go on finding what the host has since replaced, and missing what is new.
+// The kernel forgets the names that a file system has looked up whenever that is reconfigured.
+func (j *Jail) RefreshLayers() error {
+	for _, context := range j.layers {
+		if err := unix.FsconfigReconfigure(context); err != nil {
+			return fmt.Errorf("refresh the mounts: %w", err)
+		}
+	}
+	return nil
 }
 
 func (f *finisher) addLinksAndFiles() error {

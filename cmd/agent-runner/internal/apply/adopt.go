@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/agent-runner/agent-runner/internal/autorun"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -30,7 +31,7 @@ func Adopt(ctx context.Context, c *rpc.Client, id rpc.JobID, runner Runner) (inc
 		return "", err
 	}
 	j := &journal{Dir: s.dir, Origin: Origin{Runner: runner, Job: id}, Digest: digestOf(changes), Staging: fstree.StagingPrefix + rand.Text()[:8]}
-	j.Snapshot, j.Result = j.Digest, Result{Dir: s.dir, Origin: j.Origin}
+	j.Snapshot, j.Result = j.Digest, Result{Dir: s.dir, Origin: j.Origin, Live: true}
 	j.RunIn, _ = realPath("") // RunIn stays empty if the current directory has been deleted.
 	if j.Steps, err = s.stepsTaken(changes); err != nil || len(j.Steps) == 0 {
 		return set.Incomplete, err
@@ -57,6 +58,9 @@ func Adopt(ctx context.Context, c *rpc.Client, id rpc.JobID, runner Runner) (inc
 func (s *session) stepsTaken(changes []rpc.FileChange) ([]step, error) {
 	p := &plan{tree: s.tree, steps: map[string]*step{}}
 	for _, c := range changes {
+		if autorun.Covers(c.ExactPath(), false) { // The job had it read-only, so the change is the user's.
+			continue
+		}
 		now, err := s.lookup(c.ExactPath())
 		if err != nil {
 			return nil, err

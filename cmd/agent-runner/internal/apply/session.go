@@ -36,6 +36,9 @@ func realPath(dir string) (string, error) {
 }
 
 func openSession(ctx context.Context, dir string) (*session, error) {
+	if isGone(dir) {
+		return nil, &rpc.Error{Code: rpc.CodeNotFound, Message: dir + " no longer exists", Hint: "if it has been renamed or moved, put it back there"}
+	}
 	dir, err := realPath(dir)
 	if err != nil {
 		return nil, err

@@ -67,7 +67,7 @@ func Undo(ctx context.Context, o UndoOptions) (*Result, error) {
 	case state == undone && len(j.Baseline) == 0:
 		return nil, fmt.Errorf("%w: the apply of %s in %s has been undone", ErrNothingToUndo, j.Origin, dir)
 	}
-	result := &Result{Dir: dir, Origin: j.Origin, Resumed: state == undoing || state == undone}
+	result := &Result{Dir: dir, Origin: j.Origin, Live: j.Result.Live, Resumed: state == undoing || state == undone}
 	if state != undone {
 		if err := s.revert(ctx, j, state, result); err != nil {
 			return nil, &UnfinishedError{Dir: dir, Origin: j.Origin, Undo: true, Cause: cmp.Or(ctx.Err(), err)}

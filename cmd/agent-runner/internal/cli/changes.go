@@ -187,9 +187,12 @@ func (a *applyRun) runUndo(ctx context.Context, o apply.UndoOptions) error {
 	if r == nil {
 		return a.withHint(err)
 	}
-	if r.Resumed {
+	switch {
+	case r.Live:
+		note("took back what changed in %s while %s ran, your own edits of that time too; to bring it all back, run: %s", r.Dir, r.Origin, r.Origin.Command(os.Args[0]))
+	case r.Resumed:
 		note("finished the interrupted undo of the apply of %s in %s", r.Origin, r.Dir)
-	} else {
+	default:
 		note("undid the apply of %s in %s", r.Origin, r.Dir)
 	}
 	noteEach("spared", r.Spared)

@@ -100,7 +100,7 @@ func (f *execFlags) run(cmd *cobra.Command, c *connection, r *rpc.RunJobRequest)
 		defer note("files changed in the copy: see `agent-runner diff`, or `agent-runner apply %s`", result.JobID)
 	}
 	if result.Status != rpc.StatusPolicyDenied && (result.ExitCode == nil || *result.ExitCode != 0) { // What the job went without may be the cause.
-		for _, remark := range result.PolicyDecision.Messages[min(1, len(result.PolicyDecision.Messages)):] {
+		for _, remark := range slices.Concat(result.PolicyDecision.Messages[min(1, len(result.PolicyDecision.Messages)):], f.remarks) {
 			note("%s", remark)
 		}
 	}

@@ -37,6 +37,6 @@ func offerUndo(ctx context.Context, c *connection, id rpc.JobID) {
 	case incomplete != "":
 		note("`agent-runner apply --undo` can take back only a part of what job %s has changed: %s", id, incomplete)
 	case stderrIsTerminal():
-		note("files have changed: see `agent-runner diff %s`, or take that back with `agent-runner apply --undo`", id)
+		note("files have changed: see `agent-runner diff %s`, or take all that back, with any edits of your own, by `agent-runner apply --undo`", id)
 	}
 }

@@ -38,6 +38,8 @@ type project struct {
 	dir, named, start string
 	// isModels says that a model has named it.
 	isModels bool
+	// advice, unless empty, is what the user has been told about it.
+	advice string
 }
 
 // findProject returns the project for the directory that a flag names.
@@ -55,7 +57,8 @@ func (f *hostFlags) findProject(flag, dir string, include []string) (p project, 
 	case f.repo:
 		p.dir = top
 	case isPart:
-		note("this is a part of the repository %s, and git will not work without the rest; --repo brings all of it", top)
+		p.advice = fmt.Sprintf("this is a part of the repository %s, and git will not work without the rest; --repo brings all of it", top)
+		note("%s", p.advice)
 	}
 	return p, cmp.Or(checkNotHome(p.dir, include), checkText(p.start))
 }
@@ -77,10 +80,12 @@ func repositoryAround(dir string) (top string, isPart bool) {
 // setupFor returns what a sandbox on a backend gets of the user's set-up, with the mounts that the flags name.
 func (f *hostFlags) setupFor(p project, backend rpc.Backend, offline bool) (usersetup.Setup, error) {
 	onHost := backend.Kind == "" || strings.EqualFold(string(backend.Kind), string(rpc.LocalProcess))
-	s, err := usersetup.Find(usersetup.Options{Project: p.dir, Named: p.named, OnHostPrograms: onHost, Tools: onHost && !f.noTools, Offline: offline, BorrowedObjects: !p.isModels})
-	s.Mounts = slices.Concat(f.mounts, slices.DeleteFunc(s.Mounts, func(found rpc.Mount) bool {
-		return slices.ContainsFunc(f.mounts, func(named rpc.Mount) bool { return fstree.Within(found.Source, cmp.Or(named.Target, named.Source)) })
-	}))
+	o := usersetup.Options{Project: p.dir, Named: p.named, OnHostPrograms: onHost, Tools: onHost && !f.noTools, Offline: offline, BorrowedObjects: !p.isModels}
+	for _, m := range f.mounts {
+		o.Mounted = append(o.Mounted, cmp.Or(m.Target, m.Source))
+	}
+	s, err := usersetup.Find(o)
+	s.Mounts = slices.Concat(f.mounts, slices.DeleteFunc(s.Mounts, func(found rpc.Mount) bool { return fstree.Within(found.Source, o.Mounted...) }))
 	return s, err
 }
 
@@ -106,6 +111,9 @@ func (f *mountFlags) Set(text string) (err error) {
 	}
 	if _, err := os.Stat(m.Source); err != nil {
 		return err
+	}
+	if m.Target != "" && !filepath.IsAbs(m.Target) && !strings.HasPrefix(m.Target, "~/") {
+		return fmt.Errorf("the target %q must start with / or ~/", m.Target)
 	}
 	if m.Source, err = filepath.Abs(m.Source); err != nil {
 		return err

@@ -134,6 +134,9 @@ func (f *mcpFlags) complete(o *mcp.Options) (err error) {
 	if o.Setup, err = f.host.setupFor(f.project, *cmp.Or(w.Backend, &rpc.Backend{}), isOffline(w.Policy)); err != nil {
 		return err
 	}
+	if f.project.advice != "" {
+		o.Setup.Remarks = append(o.Setup.Remarks, f.project.advice)
+	}
 	o.SetupFor = func(r *rpc.RunJobRequest) (usersetup.Setup, error) {
 		s, err := f.host.setupFor(project{dir: r.Workspace.Path, isModels: true}, r.Backend, isOffline(&r.Policy))
 		s.Environment.Cache = "" // It is that of the user's own commands.

@@ -20,6 +20,8 @@ type requestFlags struct {
 	secrets      secretFlags
 	host         hostFlags
 	project      project
+	// remarks are those of the user's set-up.
+	remarks []string
 }
 
 func (f *requestFlags) add(cmd *cobra.Command) {
@@ -69,7 +71,7 @@ func (f *requestFlags) addSetup(ctx context.Context, c *rpc.Client, staysOffline
 		r.Command.Cwd = filepath.Join(f.project.start, r.Command.Cwd)
 	}
 	setup, err := f.host.setupFor(f.project, backend, staysOffline && isOffline(policy))
-	r.Mounts, r.Environment = setup.Mounts, setup.Environment
+	r.Mounts, r.Environment, f.remarks = setup.Mounts, setup.Environment, setup.Remarks
 	return err
 }
 

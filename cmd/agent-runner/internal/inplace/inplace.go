@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/agent-runner/agent-runner/internal/autorun"
@@ -22,7 +23,8 @@ type Watch struct {
 	dir   string
 	known map[string]bool
 	// named are the paths that git's configuration has it read or run, whether or not they exist.
-	named []string
+	named    []string
+	readOnly []string
 }
 
 // NewWatch looks at a directory, by its real path, before a job starts there.
@@ -34,6 +36,7 @@ func NewWatch(dir string) (*Watch, error) {
 				return err
 			}
 		}
+		w.readOnly = s.readOnly()
 		for _, name := range s.all(w.named) {
 			w.known[name] = true
 		}
@@ -67,7 +70,7 @@ func (w *Watch) addNamed(workTree string) error {
 func (w *Watch) SetAside() (notes []string, _ error) {
 	err := w.look(func(s *search) (failures error) {
 		for _, name := range s.all(w.named) {
-			if w.known[name] {
+			if w.known[name] || slices.ContainsFunc(w.readOnly, func(top string) bool { return name == top || fstree.Beneath(name, top) }) {
 				continue
 			}
 			what := fmt.Sprintf("%q is new, and a program on the host would run it by itself", name)

@@ -78,6 +78,17 @@ func (s *search) all(named []string) []string {
 	return slices.Compact(found)
 }
 
+// readOnly returns the configurations and the directories of hooks of the directory's own repository and its submodules.
+// No job can write to those, so whatever they gain is the user's.
+func (s *search) readOnly() (names []string) {
+	for _, dir := range s.gitDirs {
+		if strings.HasPrefix(dir+"/", ".git/") && (s.has(dir+"/objects") || s.has(dir+"/commondir")) {
+			names = append(names, dir+"/config", dir+"/config.worktree", dir+"/hooks")
+		}
+	}
+	return slices.DeleteFunc(names, func(name string) bool { return !s.has(name) })
+}
+
 // namesAGitDir reports whether a path from a directory leads, through no symlink, to a git directory that the walk has come to.
 func (s *search) namesAGitDir(from, target string) bool {
 	target = strings.TrimSuffix(target, "\n")

@@ -83,6 +83,9 @@ func written(info *rpc.FileInfo, err error) (*writeResult, error) {
 }
 
 func (s *session) write(c call, in *writeInput) (*writeResult, error) {
+	if s.see(c, in.Path) { // The workspace has the user's edit by now, so no merge would keep it.
+		return nil, refusal(rpc.CodeConflict, "read it again, and keep their edit", "nothing was written: the user has changed %s since you last read or wrote it", in.Path)
+	}
 	return written(s.files(c, in.Path).write(rpc.WriteParams{Path: in.Path, Content: &in.Content, Executable: in.Executable}))
 }
 

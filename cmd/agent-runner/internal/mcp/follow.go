@@ -2,6 +2,7 @@ package mcp
 
 import (
 	"fmt"
+	"path"
 	"slices"
 	"strconv"
 	"strings"
@@ -42,6 +43,11 @@ func (s *session) follow(c call) {
 		}
 	}
 	s.told = standing
+	for _, path := range r.Changed {
+		if _, isSeen := s.seen[path]; isSeen {
+			s.seen[path] = true
+		}
+	}
 	if err != nil {
 		return
 	}
@@ -51,4 +57,13 @@ func (s *session) follow(c call) {
 		}
 	}
 	s.withheld = r.Withheld
+}
+
+// see records that the model knows a file as it is now. It reports whether the user has changed that since the model last did.
+func (s *session) see(c call, name string) (hasChanged bool) {
+	name = path.Clean(s.sandbox.relative(c, name))
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	hasChanged, s.seen[name] = s.seen[name], false
+	return hasChanged
 }

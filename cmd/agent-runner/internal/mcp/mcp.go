@@ -63,8 +63,11 @@ type session struct {
 	background      []rpc.JobID // the jobs of sandbox_run that outlive their calls
 	unmentioned     []string    // the withheld paths that no result has named yet
 	withheld        []string    // the paths whose credentials the workspace lacks
+	remarks         []string    // those of Setup, until a command has failed
 	told            []string    // the notes on conflicts and on the directory that still hold, and that the model has had
-	editing         sync.Mutex
+	// seen has each file that the model has read, by its path in the workspace, and whether the user has changed it since.
+	seen    map[string]bool
+	editing sync.Mutex
 }
 
 const instructions = "The workspace_ tools share one Linux sandbox, which keeps its files, /tmp and running processes from call to call. " +
@@ -84,7 +87,7 @@ type Ending struct {
 // Serve answers one client on stdin and stdout, and then deletes the tools' sandbox. If ctx ends first, Serve cancels
 // the jobs that it started.
 func Serve(ctx context.Context, o Options) (e Ending, _ error) {
-	s := &session{Options: o, server: mcp.NewServer(&mcp.Implementation{Name: "agent-runner", Version: version.Number}, &mcp.ServerOptions{Instructions: instructions})}
+	s := &session{Options: o, remarks: o.Setup.Remarks, seen: map[string]bool{}, server: mcp.NewServer(&mcp.Implementation{Name: "agent-runner", Version: version.Number}, &mcp.ServerOptions{Instructions: instructions})}
 	s.Client = o.Client.ForMCP()
 	s.sandbox = newLiveSandbox(&s.Options, s.sandboxSettings, &s.notes)
 	s.addJobTools()

@@ -51,6 +51,7 @@ func (s *session) read(c call, in *readInput) (*readResult, error) {
 	if err != nil {
 		return nil, s.explainWithheld(c, in.Path, err)
 	}
+	s.see(c, in.Path)
 	head := part
 	if p.Offset > 0 || p.Length < headBytes {
 		if head, err = files.read(rpc.ReadParams{Path: p.Path, Length: headBytes}); err != nil {

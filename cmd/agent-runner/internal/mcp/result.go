@@ -63,7 +63,7 @@ const (
 func (r *jobResult) noteWithheld(paths []string) {
 	if len(paths) > 0 {
 		names := listed(paths, func(path string) string { return path })
-		r.note("the copy lacks the credentials in " + strings.Join(names, ", ") + "; " + secretHint)
+		r.note("the sandbox lacks the credentials in " + strings.Join(names, ", ") + "; " + secretHint)
 	}
 }
 
@@ -79,7 +79,7 @@ func (s *session) explainWithheld(c call, file string, err error) error {
 	if !slices.ContainsFunc(s.withheld, func(withheld string) bool { return strings.HasPrefix(path.Clean(file)+"/", withheld+"/") }) {
 		return err
 	}
-	return refusal(failure.Code, secretHint, "%s; it was withheld from the copy as a credential", failure.Message)
+	return refusal(failure.Code, secretHint, "%s; it was withheld as a credential", failure.Message)
 }
 
 // shortenInWorkspace is like shorten, for a job in the workspace. Its first result also names the withheld credentials.
@@ -92,6 +92,10 @@ func (s *session) shortenInWorkspace(r *rpc.RunJobResult, err error) (*jobResult
 	defer s.mu.Unlock()
 	short.noteWithheld(s.unmentioned)
 	s.unmentioned = nil
+	if r.ExitCode != nil && *r.ExitCode != 0 {
+		short.note(listed(s.remarks, func(text string) string { return "for the user, if this is the cause: " + text })...)
+		s.remarks = nil
+	}
 	return short, nil
 }
 

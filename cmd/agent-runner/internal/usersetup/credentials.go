@@ -1,6 +1,7 @@
 package usersetup
 
 import (
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -52,6 +53,25 @@ func credentialsIn(top string) (hidden []string) {
 			}
 		}
 		level = next
+	}
+	return hidden
+}
+
+// keptCredentials are where package managers keep a token of the user's among what others have published: by an environment's variables,
+// npm's own settings, and the URLs that Go and cargo have cloned.
+var keptCredentials = strings.Fields(`
+	conda-meta/state envs/*/conda-meta/state lib/node_modules/npm/npmrc lib/node_modules/npm/.npmrc
+	cache/vcs/*.info cache/vcs/*/config cache/vcs/*/FETCH_HEAD db/*/config db/*/FETCH_HEAD`)
+
+// knownCredentialsIn returns those of keptCredentials in a directory that hold one.
+func knownCredentialsIn(top string) (hidden []string) {
+	for _, pattern := range keptCredentials {
+		names, _ := fs.Glob(os.DirFS(top), pattern) // The patterns are valid.
+		for _, name := range names {
+			if text := string(readStart(filepath.Join(top, name), maxSettings)); isText(name) && (credential.Mask(text) != text || hasTokenInURL(text)) {
+				hidden = append(hidden, name)
+			}
+		}
 	}
 	return hidden
 }

@@ -2,6 +2,9 @@ package usersetup
 
 import (
 	"cmp"
+	"encoding/json"
+	"io/fs"
+	"net/url"
 	"os"
 	"path/filepath"
 	"strings"
@@ -80,6 +83,9 @@ func (f *finder) findWhatProgramsNeed() {
 			f.want(f.resolve(dir), false)
 		}
 	}
+	for _, dir := range filepath.SplitList(f.variables["PYTHONPATH"] + ":" + f.variables["NODE_PATH"]) {
+		f.want(f.resolve(dir), false)
+	}
 	for _, c := range companions {
 		if f.programs[c.program] {
 			f.addParts(c, false)
@@ -118,6 +124,7 @@ func (f *finder) findProjectsPython() {
 		for _, dir := range level {
 			if exists(filepath.Join(dir, fstree.VenvMarker)) {
 				f.addBasePython(dir)
+				f.findEditables(dir)
 				continue
 			}
 			count++
@@ -132,6 +139,27 @@ func (f *finder) findProjectsPython() {
 			}
 		}
 		level = next
+	}
+}
+
+// findEditables looks for what a virtual environment has installed from outside the project. That cannot come unasked, since a job can name any path here.
+func (f *finder) findEditables(venv string) {
+	records, _ := fs.Glob(os.DirFS(venv), "lib/python*/site-packages/*.dist-info/direct_url.json") // The pattern is valid.
+	for _, name := range records {
+		var record struct {
+			URL     string `json:"url"`
+			DirInfo struct {
+				Editable bool `json:"editable"`
+			} `json:"dir_info"`
+		}
+		if json.Unmarshal(readStart(filepath.Join(venv, name), maxSettings), &record) != nil || !record.DirInfo.Editable {
+			continue
+		}
+		if source, err := url.Parse(record.URL); err == nil {
+			if dir, _ := filepath.EvalSymlinks(source.Path); filepath.IsAbs(dir) && f.isOutside(dir) {
+				f.editables = append(f.editables, dir)
+			}
+		}
 	}
 }
 

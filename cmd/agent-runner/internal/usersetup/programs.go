@@ -26,6 +26,7 @@ func (f *finder) findPrograms() (path []string) {
 		}
 		path = append(path, filepath.Clean(dir))
 		if !f.inProject(actual) && f.isNew(actual) {
+			f.onPath = append(f.onPath, actual)
 			f.addPathDir(actual)
 		}
 	}
@@ -171,9 +172,24 @@ func (f *finder) addInstallation(prefix string) bool {
 	if !f.mayComeWhole(prefix) || !slices.ContainsFunc(installationParts, func(part string) bool { return exists(filepath.Join(prefix, part)) }) {
 		return false
 	}
-	f.want(prefix, false)
+	if isUsersProject(prefix) {
+		for _, part := range codeParts {
+			f.want(f.resolve(filepath.Join(prefix, part)), false)
+		}
+	} else {
+		f.want(prefix, false)
+	}
 	f.addBasePython(prefix)
 	return true
+}
+
+// codeParts are what the programs of a project may need of it. The rest may be the user's data.
+var codeParts = strings.Fields(`bin sbin lib lib64 libexec share src vendor node_modules .venv package.json`)
+
+// isUsersProject reports whether an installation is a git checkout, but not that of a version manager or of the one tool that it is named after.
+func isUsersProject(prefix string) bool {
+	has := func(name string) bool { return exists(filepath.Join(prefix, name)) }
+	return has(".git") && !slices.ContainsFunc([]string{"versions", "installs", "libexec", "Cellar", "bin/" + strings.TrimPrefix(filepath.Base(prefix), ".")}, has)
 }
 
 // packageOf returns the directory that a program in no installation was unpacked with, or "". name is what PATH calls the program.

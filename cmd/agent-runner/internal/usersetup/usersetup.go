@@ -6,6 +6,7 @@
 package usersetup
 
 import (
+	"fmt"
 	"maps"
 	"os"
 	"path/filepath"
@@ -23,6 +24,8 @@ type Options struct {
 	// Project is the absolute path of the directory that the sandbox works on. Named is a path into that
 	// by which the user goes, perhaps through symlinks. Either may be empty.
 	Project, Named string
+	// Mounted are the paths at which the user has asked for mounts.
+	Mounted []string
 	// OnHostPrograms says that the sandbox has the host's /usr and /etc.
 	OnHostPrograms bool
 	// Tools asks for the user's programs and caches. It needs OnHostPrograms.
@@ -37,6 +40,8 @@ type Options struct {
 type Setup struct {
 	Mounts      []rpc.Mount
 	Environment rpc.Environment
+	// Remarks name what the sandbox lacks although a command may need it. They are for when one has failed.
+	Remarks []string
 }
 
 // maxMounts leaves room in a request for those that the user names.
@@ -53,6 +58,9 @@ type finder struct {
 	seen                    map[string]bool
 	// programs has the names of those that PATH finds outside the system's directories.
 	programs map[string]bool
+	// onPath has PATH's directories, and editables those that the project's virtual environments import from.
+	onPath, editables []string
+	remarks           []string
 }
 
 // A wanted is a directory or a file to mount.
@@ -85,6 +93,12 @@ func Find(o Options) (Setup, error) {
 		return s, err
 	}
 	s.Mounts = f.mounts()
+	s.Remarks = f.remarks
+	for _, dir := range f.editables {
+		if !f.isWanted(dir) && !slices.ContainsFunc(o.Mounted, func(top string) bool { return layout.Within(dir, top) }) {
+			s.Remarks = append(s.Remarks, fmt.Sprintf("a virtual environment imports from %q, which the sandbox lacks; --mount shows it there", dir))
+		}
+	}
 	if len(s.Mounts)+len(f.files) > 0 && f.home != "" && canBeAt(f.home) && !f.inProject(f.home) {
 		s.Environment.Home = f.home
 	}
@@ -167,17 +181,29 @@ func (f *finder) mounts() []rpc.Mount {
 	for _, w := range f.wanted {
 		m := rpc.Mount{Source: w.path, Optional: true, PrivateWrites: isDir(w.path)}
 		switch {
-		case m.PrivateWrites && !w.published:
-			m.Hidden = credentialsIn(w.path)
-			fallthrough
 		case m.PrivateWrites:
+			m.Hidden = knownCredentialsIn(w.path)
+			if !w.published {
+				m.Hidden = append(m.Hidden, credentialsIn(w.path)...)
+			}
 			dirs = append(dirs, m)
-		case !isCredential(w.path):
+		case isCredential(w.path):
+			f.noteWithheld(w.path)
+		default:
 			files = append(files, m)
+		}
+		for _, name := range m.Hidden {
+			f.noteWithheld(filepath.Join(w.path, name))
 		}
 	}
 	all := slices.Concat(dirs, files)
 	return all[:min(len(all), maxMounts)]
+}
+
+func (f *finder) noteWithheld(path string) {
+	if slices.Contains(f.onPath, filepath.Dir(path)) && isProgram(path) {
+		f.remarks = append(f.remarks, fmt.Sprintf("the program %q holds a credential, so the sandbox lacks it", path))
+	}
 }
 
 // resolve returns the real path of an absolute one, or "" if nothing is there. The sandbox gets each symlink on the way.

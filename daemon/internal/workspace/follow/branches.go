@@ -87,7 +87,8 @@ func (g *gitMerge) keepBeside(merged gitrepo.Refs, names []string) {
 			}
 		}
 		merged[side] = g.is[name]
-		g.note("the user has moved %s, which is at host/%[1]s here, since the sandbox has work of its own under that name", shortName(name))
+		g.note("the user has moved %s, which is at host/%[1]s here, since the sandbox has work of its own under that name; "+
+			"to join them on that branch, run `git add -A && git commit`, and then `git rebase host/%[1]s`", shortName(name))
 	}
 }
 
@@ -96,8 +97,11 @@ func (g *gitMerge) mergeHead(merged gitrepo.Refs) {
 	branch, isSymbolic := strings.CutPrefix(is, "ref: ")
 	switch {
 	case was == is, own == is:
-	case (own == was || own == "") && (!isSymbolic || merged[branch] != "" || g.is[branch] == ""):
+	case (own == was || own == "") && (!isSymbolic || merged[branch] == g.is[branch] || g.hasIndexFor(merged[branch])):
 		merged["HEAD"] = is
+		if g.hasCommitted() && merged.Commit() != g.own.Commit() {
+			g.note("the user has checked out %s, and so has the sandbox; its commits stay on %s, and their changes look uncommitted here", shortName(is), shortName(own))
+		}
 	default:
 		g.note("the user has checked out %s, and the sandbox stays on %s, with the user's files", shortName(is), shortName(own))
 	}

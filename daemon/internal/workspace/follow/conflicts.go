@@ -91,7 +91,7 @@ func (all Conflicts) Describe() (described []rpc.Conflict) {
 		if c.Side != nil {
 			text = fmt.Sprintf("%s; the sandbox's version is %q until that is renamed or removed", c.Why, c.Side)
 		}
-		described = append(described, rpc.Conflict{Path: strings.ToValidUTF8(string(c.Path), "\ufffd"), Message: text})
+		described = append(described, rpc.Conflict{Path: rpc.EscapePath(string(c.Path)), Message: text})
 	}
 	return described
 }

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"path"
 	"slices"
 	"strings"
 
@@ -16,6 +17,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/diff3"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/gitrepo"
+	"github.com/agent-runner/agent-runner/rpc"
 )
 
 const maxChanged = 1000
@@ -110,7 +112,7 @@ func (m *Merge) attempt() error {
 	}
 	for _, c := range changes {
 		if len(m.Changed) < maxChanged && !isDir(c.Entry()) && !c.git.Ignored && !c.inCache {
-			m.Changed = append(m.Changed, strings.ToValidUTF8(c.path, "\ufffd"))
+			m.Changed = append(m.Changed, rpc.EscapePath(c.path))
 		}
 		if err := m.planWrite(c); err != nil {
 			return fmt.Errorf("%q: %w", c.path, err)
@@ -123,7 +125,7 @@ func (m *Merge) attempt() error {
 		return err
 	}
 	if len(m.shelved) > 0 {
-		m.note("the user's versions have replaced files that git ignores, such as %q; the sandbox's %d are in ~/%s", m.shelved[0], len(m.shelved), shelf)
+		m.note("the user's versions have replaced files that git ignores, such as %q; the sandbox's own are beneath ~/%s", m.shelved[0], shelf)
 	}
 	return m.mergeVersionControl()
 }
@@ -228,6 +230,11 @@ func (m *Merge) planWrite(c *incoming) error {
 		written.Mode = own.Mode
 	}
 	switch onlyMode := sameContent(c.Before, c.After); {
+	case isProjectsBytecode(c):
+		if isFile(own) {
+			m.writes.remove(own)
+		}
+		return nil
 	case isFile(own) && (onlyMode || sameContent(own, c.After)):
 		taken.MTime = own.MTime
 		m.writes.setMode(&written)
@@ -247,6 +254,12 @@ func (m *Merge) planWrite(c *incoming) error {
 	}
 	m.writes.put(&written)
 	return nil
+}
+
+// isProjectsBytecode reports whether a change is to what Python has compiled from the project's own sources. Python takes such a file
+// for fresh by the size and the second of its source, and the sandbox's source may have both with another content.
+func isProjectsBytecode(c *incoming) bool {
+	return isFile(c.After) && !c.git.Tracked && path.Base(path.Dir(c.path)) == "__pycache__" && !strings.Contains(c.path, "/site-packages/")
 }
 
 // clearParents moves aside whatever the sandbox has in place of a directory above a path.

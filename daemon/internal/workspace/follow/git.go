@@ -116,6 +116,7 @@ func (g *gitMerge) run(changes []fstree.Change) (err error) {
 	if err := g.writeRefs(merged); err != nil {
 		return err
 	}
+	g.switchIndex(merged)
 	g.mergeIndex()
 	return g.writes.flush()
 }
@@ -184,31 +185,4 @@ func (g *gitMerge) mergeFile(c fstree.Change) error {
 
 func (g *gitMerge) putGitFile(name, content string) {
 	g.writes.putText(&fstree.Entry{Path: g.dir + "/" + name, Kind: fstree.File, Mode: fstree.UsualMode(fstree.File, false), MTime: fstree.Now().UnixNano()}, content)
-}
-
-// mergeIndex brings what the user has staged and checked out. An index belongs to a commit, so it stays while the sandbox is on another.
-func (g *gitMerge) mergeIndex() {
-	name := g.dir + "/index"
-	was, is := g.Host.Find(name), g.Incoming.Find(name)
-	if !g.follows || !isFile(is) || same(was, is) && g.own.Commit() == g.is.Commit() {
-		return
-	}
-	base, errBase := indexOf(func(file string) (string, error) { return wholeIn(g.Host, g.dir+"/"+file) })
-	users, errUsers := indexOf(func(file string) (string, error) { return wholeIn(g.Incoming, g.dir+"/"+file) })
-	own, errOwn := indexOf(func(file string) (string, error) { return wholeAt(g.Top, g.dir+"/"+file) })
-	hasCommitted := g.own.Commit() != g.was.Commit() && g.own.Commit() != g.is.Commit()
-	switch {
-	case errors.Join(errBase, errUsers, errOwn) != nil, hasCommitted: // It has no staged work that could be told from its commits.
-		g.writes.put(is)
-	case own.Merge(base, users):
-		g.putGitFile("index", string(own.Encode()))
-	}
-}
-
-func indexOf(read func(file string) (string, error)) (*gitrepo.Index, error) {
-	content, err := read("index")
-	if err != nil {
-		return nil, err
-	}
-	return gitrepo.ParseIndex(content, read)
 }
