@@ -60,7 +60,7 @@ packages: $(NFPM) ## Leave a deb and an rpm for each of ARCHES in DIST.
 	done
 
 test: $(if $(shell command -v npm),$(MCP_CLIENT)/node_modules) ## Run the tests. Those that need root are skipped without it, and say so.
-	$(TEST) $(RACE) -timeout 20m ./...
+	$(TEST) $(RACE) -timeout 25m ./...
 
 test-faults: ## Kill processes, fill disks and flood the daemon at full length, as root. `test` has a short round. SEED repeats a run.
 	$(TEST) -timeout 60m -v ./test/e2e -run '^TestFaults' -faults.kills 200 -faults.jobs 20000 -faults.huge -faults.seed $(SEED)

@@ -67,7 +67,7 @@ mention_store() {
 		echo "agent-runner: keeping the store /var/lib/agent-runner, and the user and group agent-runner"
 	fi
 	if [ -d "$helper_state/volumes" ]; then
-		echo "agent-runner: keeping the workspaces' files in $helper_state/volumes"
+		echo "agent-runner: keeping the files of workspaces and build caches in $helper_state/volumes"
 	fi
 	if [ -d "$helper_state/assets" ]; then
 		echo "agent-runner: keeping the images and kernels in $helper_state/assets"

@@ -71,6 +71,8 @@ func TestFilter(t *testing.T) {
 		{"setting another's, from an aligned address", unix.SYS_PRLIMIT64, []uint64{1, 7, 1 << 32}, eperm, eperm},
 		{"its own priority", unix.SYS_SETPRIORITY, []uint64{unix.PRIO_PROCESS, 0}, allowed, allowed},
 		{"its user's priority", unix.SYS_SETPRIORITY, []uint64{unix.PRIO_USER, 0}, allowed, eperm},
+		{"refreshing a file system", unix.SYS_FSCONFIG, []uint64{3, unix.FSCONFIG_CMD_RECONFIGURE}, allowed, allowed},
+		{"making one", unix.SYS_FSCONFIG, []uint64{3, unix.FSCONFIG_CMD_CREATE}, eperm, eperm},
 		{"shared memory", unix.SYS_SHMGET, nil, allowed, eperm},
 	} {
 		if f, r := full(auditArch, c.call, c.args...), reduced(auditArch, c.call, c.args...); f != c.full || r != c.reduced {
@@ -84,7 +86,7 @@ func TestFilter(t *testing.T) {
 
 func TestTheSearchAgreesWithTheLists(t *testing.T) {
 	run := interpreter(t, Full)
-	conditional := []uint32{unix.SYS_CLONE, unix.SYS_UNSHARE, unix.SYS_PRLIMIT64, unix.SYS_SETRLIMIT, unix.SYS_IOCTL, unix.SYS_SOCKET, unix.SYS_SOCKETPAIR}
+	conditional := []uint32{unix.SYS_CLONE, unix.SYS_UNSHARE, unix.SYS_PRLIMIT64, unix.SYS_SETRLIMIT, unix.SYS_IOCTL, unix.SYS_SOCKET, unix.SYS_SOCKETPAIR, unix.SYS_FSCONFIG}
 	for call := range uint32(2 * syscallCount) {
 		want := fails(unix.ENOSYS)
 		switch {

@@ -334,6 +334,7 @@ func (h *installation) purge(t *testing.T) {
 	h.nothingIsLeft(t)
 	equal(t, "units", asRoot(t, "systemctl list-units --all --plain --no-legend 'agent-runner*'"), "")
 	left := strings.Fields(asRoot(t, "find /etc /run /usr/bin /usr/libexec /usr/lib/systemd /var/lib -maxdepth 4 -name '*agent-runner*' -prune"))
-	equal(t, "files", strings.Join(slices.DeleteFunc(left, func(path string) bool { return path == installedStore }), " "), "")
+	equal(t, "files", strings.Join(slices.DeleteFunc(left, func(path string) bool { return path == installedStore || path == helperState }), " "), "")
+	equal(t, "the helper's, which has the store's build caches", asRoot(t, "ls -A "+helperState), "volumes")
 	equal(t, "the first job's output", readText(t, fmt.Sprintf("%s/callers/%d/runs/first/stdout.txt", installedStore, h.member.uid)), "private")
 }

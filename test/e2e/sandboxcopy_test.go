@@ -152,7 +152,8 @@ func TestAWatchReportsAnOverflowAndGoesOn(t *testing.T) {
 	t.Parallel()
 	b := serve(t, "").box(t, rpc.SandboxSettings{})
 	w := b.watch(".", true)
-	b.sh(`kill -STOP -1; exec 3>a 4>b; for ((i = $(</proc/sys/fs/inotify/max_queued_events) / 2; i >= 0; i--)); do echo >&3; echo >&4; done; mkdir missed; kill -CONT -1`)
+	// It makes twice as many events as the queue holds, since the watcher may read once more before it stops.
+	b.sh(`kill -STOP -1; exec 3>a 4>b; for ((i = $(</proc/sys/fs/inotify/max_queued_events); i >= 0; i--)); do echo >&3; echo >&4; done; mkdir missed; kill -CONT -1`)
 	w.until("overflow .")
 	b.sh("mkdir missed/seen")
 	equal(t, "the events between", w.until("created missed/seen"), "")

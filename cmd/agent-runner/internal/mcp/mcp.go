@@ -135,7 +135,8 @@ func Serve(ctx context.Context, o Options) (e Ending, _ error) {
 // sandboxSettings returns those of the tools' sandbox that say what it works on.
 func (s *session) sandboxSettings(id rpc.WorkspaceID) rpc.SandboxSettings {
 	settings := rpc.SandboxSettings{Workspace: rpc.Workspace{ID: id}, Cwd: s.Start, Mounts: s.Setup.Mounts, Environment: s.Setup.Environment}
-	if w := &s.Workspace; s.Live {
+	if s.Live {
+		w := &s.Workspace
 		settings.Workspace, settings.Backend, settings.Env = s.liveWorkspace(""), *cmp.Or(w.Backend, &rpc.Backend{}), w.Env
 		settings.Policy, settings.Limits = *s.policy(), *cmp.Or(w.Limits, &rpc.Limits{})
 	}
