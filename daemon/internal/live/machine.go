@@ -51,9 +51,9 @@ type machine struct {
 
 	room struct {
 		sync.Mutex
-		expires time.Time
-		used    int64
-		err     error
+		earlier, latest, expires time.Time // of the last two measurements, and of the last one's answer
+		used                     int64
+		err                      error
 	}
 }
 
@@ -147,13 +147,18 @@ func (m *machine) diskProblem() *helperproto.Problem {
 	return nil
 }
 
-func (m *machine) checkRoom() error {
+// checkRoom answers for a call that began at the given time. Growth that may have come before it is not held against it.
+func (m *machine) checkRoom(since time.Time) error {
 	room := &m.room
 	room.Lock()
 	defer room.Unlock()
 	if began := time.Now(); began.After(room.expires) {
 		room.err = m.measureRoom()
+		room.earlier, room.latest = room.latest, began
 		room.expires = time.Now().Add(max(minRoomAge, 9*time.Since(began)))
+	}
+	if rpc.CodeOf(room.err) == rpc.CodeQuotaExceeded && room.earlier.Before(since) {
+		return nil
 	}
 	return room.err
 }
@@ -163,7 +168,7 @@ func (m *machine) measureRoom() (refusal error) {
 		return sandbox.Explained(problem, rpc.CodeStoreFailed, "")
 	}
 	m.withWatchedQuota(func(w *workspace.Workspace, usage workspace.Usage) {
-		if usage.Full() && m.room.used > 0 && usage.Used > m.room.used {
+		if usage.Full() && usage.Used > m.room.used {
 			refusal = w.OverQuota("the command was stopped")
 		}
 		m.room.used = usage.Used

@@ -21,6 +21,7 @@ type Use struct {
 
 	live    *Sandbox
 	machine *machine
+	began   time.Time
 	release sync.Once
 }
 
@@ -56,7 +57,7 @@ func (b *Sandbox) use(m *machine) *Use {
 	if m.ownPath != "" && layout.Within(cwd, m.ownPath) { // Under reduced isolation that path is the host's.
 		cwd, _ = filepath.Rel(m.ownPath, cwd) // Both are absolute.
 	}
-	return &Use{Sandbox: m.Sandbox, Cwd: cwd, live: b, machine: m}
+	return &Use{Sandbox: m.Sandbox, Cwd: cwd, live: b, machine: m, began: time.Now()}
 }
 
 // Commit follows whatever may have changed files. It returns once those are safe against a crash and a full host.
@@ -64,7 +65,7 @@ func (u *Use) Commit(ctx context.Context) error { return u.machine.commit(ctx) }
 
 // CheckRoom returns an error if a command that is writing should be stopped, where no kernel would stop it: the
 // host's disk cannot take what has been written, or the files have just grown past a quota that is only watched.
-func (u *Use) CheckRoom() error { return u.machine.checkRoom() }
+func (u *Use) CheckRoom() error { return u.machine.checkRoom(u.began) }
 
 // WatchedUsage measures the files if their quota is only watched. It returns nil otherwise.
 func (u *Use) WatchedUsage() (measured *workspace.Usage) {
