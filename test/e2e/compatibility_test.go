@@ -68,7 +68,7 @@ func documented(t *testing.T, lines []string) (kept []string) {
 // commands lists a command, its flags and its subcommands, as --help shows them.
 func commands(t *testing.T, command ...string) []string {
 	t.Helper()
-	help := succeed(t, user{}.command(t, filepath.Join(releaseDir, command[0]), slices.Concat(command[1:], []string{"--help"})...))
+	help := succeed(t, user{}.command(t, filepath.Join(binDir, command[0]), slices.Concat(command[1:], []string{"--help"})...))
 	section := func(heading string) string {
 		_, rest, _ := strings.Cut(help, "\n"+heading+":\n")
 		body, _, _ := strings.Cut(rest, "\n\n")

@@ -128,7 +128,7 @@ func TestFaultsManyClientsLeaveNothingBehind(t *testing.T) {
 		const slackKiB, pooled = 2 << 10, 8 + 2
 		after = s.footprint(t)
 		// Resident memory follows the peak of threads and caches, and the race detector keeps its own for good.
-		resident := s.bin != releaseDir || after.residentKiB <= 2*before.residentKiB && after.helperResidentKiB <= 2*before.helperResidentKiB
+		resident := s.bin != binDir || after.residentKiB <= 2*before.residentKiB && after.helperResidentKiB <= 2*before.helperResidentKiB
 		return after.descriptors <= before.descriptors+pooled && after.helperDescriptors <= before.helperDescriptors+pooled &&
 			after.goroutines <= before.goroutines && after.heapKiB <= before.heapKiB+slackKiB && resident
 	})
@@ -137,7 +137,7 @@ func TestFaultsManyClientsLeaveNothingBehind(t *testing.T) {
 
 func TestFaultsAFloodingCallerStarvesNoOther(t *testing.T) {
 	t.Parallel()
-	s := serveFrom(t, releaseDir, "") // the race detector takes a minute over these messages
+	s := serveFrom(t, binDir, "") // the race detector takes a minute over these messages
 	s.configure(t, "callers = {max_connections = 8, max_held_mb = 64}\n[queue]\nmax_concurrent = 1\ncapacity = 20\ndrain_seconds = 0")
 	check(t, s.Reload(t.Context()))
 	anothers := func() {

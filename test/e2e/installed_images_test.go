@@ -61,7 +61,9 @@ func (h *installation) onImage(t *testing.T, kind rpc.BackendKind) {
 	h.step(t, "a project is worked on across a restart", func(t *testing.T) {
 		workOnAProject(t, rpc.NewClient(rpc.DefaultSocket), kind, func() { asRoot(t, "systemctl reset-failed 'agent-runner*'; systemctl restart "+daemonUnit) })
 	})
-	h.step(t, "live sandboxes", h.site(kind).runCases)
+	if !testing.Short() { // TestLiveSandboxes has these cases on a container too, without systemd.
+		h.step(t, "live sandboxes", h.site(kind).runCases)
+	}
 	h.step(t, "a large workspace", func(t *testing.T) { h.largeWorkspace(t, kind) })
 	h.step(t, "an image's owners and links", func(t *testing.T) {
 		equal(t, "stdout", h.run(t, on(kind, "small", ownersScript)).Stdout.Text, ownersOutput)

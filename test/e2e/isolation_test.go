@@ -174,7 +174,7 @@ print(os.getuid() != 0, errno(lambda: open("`+outside+`/canary")), errno(lambda:
 // its directory here, so it is its own guest agent.
 func TestWhereUserNamespacesAreForbidden(t *testing.T) {
 	tools := user{}.dir(t)
-	check(t, os.Link(filepath.Join(releaseDir, "agent-runner"), filepath.Join(tools, "agent-runner")))
+	check(t, os.Link(filepath.Join(binDir, "agent-runner"), filepath.Join(tools, "agent-runner")))
 	nested := func(flags string) *rpc.RunJobResult {
 		return user{}.run(t, script("agent-runner exec "+flags+" -- echo inner"), "--store-dir", user{}.dir(t), "--toolchain", tools)
 	}

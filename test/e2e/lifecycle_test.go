@@ -119,7 +119,7 @@ func TestASecondDaemonOnAStoreIsRefused(t *testing.T) {
 
 func TestEndlessOutputStaysOutOfMemory(t *testing.T) {
 	s := newService(t, user{}, "")
-	s.bin = releaseDir // the race detector has memory of its own
+	s.bin = binDir // the race detector has memory of its own
 	s.startDaemon(t)
 	request := script("exec cat /dev/urandom")
 	request.Limits.TimeoutMS = new(int64(3000))

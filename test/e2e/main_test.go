@@ -25,10 +25,11 @@ import (
 const waitTimeout = 3 * time.Minute
 
 var (
-	// releaseDir has the programs as `make build` makes them.
-	releaseDir string
-	// binDir has those that most tests run: the same, or with the race detector if the tests have it.
+	// binDir has the programs as `make build` makes them.
 	binDir string
+	// raceDir has those that the tests start as servers: the same, or with the race detector if the tests have it.
+	// A short command costs four times as much under the detector, and an embedded one runs the daemon's code.
+	raceDir string
 )
 
 func TestMain(m *testing.M) {
@@ -47,7 +48,7 @@ func onTestHost() bool {
 func run(m *testing.M) error {
 	syscall.Umask(0o022)
 	if onTestHost() { // which has no Go: the programs are the package's
-		releaseDir, binDir = "/usr/bin", "/usr/bin"
+		binDir, raceDir = "/usr/bin", "/usr/bin"
 		return runTests(m)
 	}
 	dir, err := os.MkdirTemp("", "e2e-bin-")
@@ -55,17 +56,17 @@ func run(m *testing.M) error {
 		return err
 	}
 	defer os.RemoveAll(dir)
-	releaseDir, binDir = dir, dir
+	binDir, raceDir = dir, dir
 	if err := errors.Join(os.Chmod(dir, 0o755), build(dir, "CGO_ENABLED=0", "-trimpath", "../../cmd/agent-runner-...", "../../cmd/agent-runner")); err != nil {
 		return err
 	}
 	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
-		binDir = filepath.Join(dir, "race")
+		raceDir = filepath.Join(dir, "race")
 		if err := errors.Join(
-			build(binDir, "CGO_ENABLED=1", "-race", "../../cmd/agent-runner", "../../cmd/agent-runner-helper"),
-			os.Link(filepath.Join(dir, "agent-runner-guest"), filepath.Join(binDir, "agent-runner-guest")),
-			os.Link(filepath.Join(dir, "agent-runner-init"), filepath.Join(binDir, "agent-runner-init")),
-			os.Link(filepath.Join(dir, "agent-runner-vmctl"), filepath.Join(binDir, "agent-runner-vmctl")),
+			build(raceDir, "CGO_ENABLED=1", "-race", "../../cmd/agent-runner", "../../cmd/agent-runner-helper"),
+			os.Link(filepath.Join(dir, "agent-runner-guest"), filepath.Join(raceDir, "agent-runner-guest")),
+			os.Link(filepath.Join(dir, "agent-runner-init"), filepath.Join(raceDir, "agent-runner-init")),
+			os.Link(filepath.Join(dir, "agent-runner-vmctl"), filepath.Join(raceDir, "agent-runner-vmctl")),
 		); err != nil {
 			return err
 		}

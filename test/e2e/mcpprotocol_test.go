@@ -23,7 +23,7 @@ type mcpSession struct {
 
 func startMCP(t *testing.T, flags ...string) *mcpSession {
 	t.Helper()
-	return connectMCP(t, user{}.runner(t, append([]string{"mcp"}, flags...)...))
+	return connectMCP(t, user{}.command(t, raceDir+"/agent-runner", append([]string{"mcp"}, flags...)...))
 }
 
 func connectMCP(t *testing.T, cmd *exec.Cmd) *mcpSession {

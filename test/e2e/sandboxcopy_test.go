@@ -167,7 +167,7 @@ func TestARunnersOwnProgramServesFiles(t *testing.T) {
 	needUserNamespaces(t, alice)
 	for _, mode := range []os.FileMode{0o755, 0o775} {
 		alone := user{}.dir(t)
-		user{}.sh(t, alone, fmt.Sprintf("install -m %o %s/agent-runner .", mode, releaseDir))
+		user{}.sh(t, alone, fmt.Sprintf("install -m %o %s/agent-runner .", mode, binDir))
 		for _, config := range []string{"", `jail = {isolation = "reduced"}`} {
 			s := newService(t, alice, config)
 			s.bin = alone

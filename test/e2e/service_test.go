@@ -97,7 +97,7 @@ func newService(t *testing.T, owner user, config string, flags ...string) *servi
 		config = strings.Replace(config, "[queue]", "[queue]\ndrain_seconds = 0", 1)
 	}
 	check(t, os.WriteFile(filepath.Join(dir, "config.toml"), []byte(config), 0o644)) //nolint:gosec // only the text can come from a file
-	s := &service{bin: binDir, owner: owner, socket: filepath.Join(dir, "sock"), store: filepath.Join(dir, "store")}
+	s := &service{bin: raceDir, owner: owner, socket: filepath.Join(dir, "sock"), store: filepath.Join(dir, "store")}
 	s.Client = rpc.NewClient(s.socket)
 	s.flags = append([]string{"serve", "--socket", s.socket, "--store-dir", s.store, "--config", filepath.Join(dir, "config.toml")}, flags...)
 	return s
@@ -123,7 +123,7 @@ func serve(t *testing.T, config string, flags ...string) *service {
 // serveWithHelper starts the root helper, and the daemon as an ordinary user beside it.
 func serveWithHelper(t *testing.T, helperConfig string) *service {
 	t.Helper()
-	return serveFrom(t, binDir, helperConfig)
+	return serveFrom(t, raceDir, helperConfig)
 }
 
 // serveFrom is serveWithHelper with the programs in bin.

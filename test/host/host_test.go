@@ -88,7 +88,7 @@ const framingByte = "\x16"
 // e2e returns the command that runs the tests of test/e2e that match a pattern, in the order of their files.
 // With test2json, a step's verdict is printed as the step ends, and not with that of its test.
 func e2e(pattern string) string {
-	return "./e2e.test -test.v=test2json -test.timeout 70m -test.run " + shellQuote(pattern)
+	return fmt.Sprintf("./e2e.test -test.v=test2json -test.timeout 70m -test.short=%t -test.run %s", testing.Short(), shellQuote(pattern))
 }
 
 func shellQuote(word string) string { return "'" + strings.ReplaceAll(word, "'", `'\''`) + "'" }
