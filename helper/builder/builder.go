@@ -131,7 +131,7 @@ func (b *Builder) Close() error {
 	if b.machines != nil {
 		b.machines.Close()
 	}
-	return errors.Join(b.shared.remove(), b.agent.Close())
+	return errors.Join(b.shared.remove(), b.agent.Close(), b.etc.Close())
 }
 
 // resolve checks a request, and looks up its profile and its image.

@@ -37,6 +37,9 @@ type warmSandbox struct {
 
 // NewPool returns a Pool that keeps at most size warm sandboxes, each for at most keep.
 func NewPool(b *Builder, size int, keep time.Duration, log *slog.Logger) *Pool {
+	if err := b.etc.Watch(); err != nil {
+		log.Warn("cannot watch /etc, so some jobs start later", "cause", err)
+	}
 	return &Pool{builder: b, log: log, size: size, keep: keep}
 }
 

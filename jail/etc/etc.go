@@ -15,14 +15,19 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/agent-runner/agent-runner/internal/credential"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/sys/atomicfs"
 	"github.com/agent-runner/agent-runner/jail/layout"
 )
 
-// freshFor is how long one look at the source serves.
-const freshFor = time.Second
+// How long one look at the source serves. A watch misses mounts, and writes through a hard link from elsewhere.
+const (
+	freshFor        = time.Second
+	freshUnderWatch = time.Minute
+)
 
 // A Copy is updated in place, so the jails that run see the host's changes too. Several processes may share one.
 type Copy struct {
@@ -31,6 +36,25 @@ type Copy struct {
 
 	mu      sync.Mutex
 	checked time.Time
+	watch   *watch // or nil
+}
+
+// Watch spares most calls of Refresh their look at the source. It comes before the first, and needs a Close.
+func (c *Copy) Watch() (err error) {
+	c.watch, err = newWatch()
+	return err
+}
+
+// Close ends the watch, if there is one.
+func (c *Copy) Close() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	w := c.watch
+	if w == nil {
+		return nil
+	}
+	c.watch = nil
+	return unix.Close(w.inotify)
 }
 
 // Files returns the directory that a jail has as its /etc.
@@ -42,10 +66,11 @@ func (c *Copy) stampPath() string { return filepath.Join(c.Dir, "stamp") }
 func (c *Copy) Refresh() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if time.Since(c.checked) < freshFor {
+	if c.isFresh() {
 		return nil
 	}
 	began := time.Now()
+	c.checked = time.Time{} // A look that fails has still used up the watch's news.
 	if err := c.refresh(); err != nil {
 		return fmt.Errorf("copy the host's public configuration: %w", err)
 	}
@@ -53,14 +78,25 @@ func (c *Copy) Refresh() error {
 	return nil
 }
 
+func (c *Copy) isFresh() bool {
+	if c.watch == nil || c.watch.partial.Load() {
+		return time.Since(c.checked) < freshFor
+	}
+	return time.Since(c.checked) < freshUnderWatch && c.watch.isQuiet()
+}
+
 func (c *Copy) refresh() error {
+	if c.watch != nil {
+		c.watch.restart()
+		c.watch.add(c.Source)
+	}
 	source, err := fstree.OpenRoot(c.Source)
 	if err != nil {
 		return err
 	}
 	defer source.Close()
 	at := fstree.Now()
-	listing, err := source.Walk(fstree.Visitor{Visit: visit, Unreadable: func(string, error) error { return nil }, Parallel: true})
+	listing, err := source.Walk(fstree.Visitor{Visit: c.visit, Unreadable: func(string, error) error { return nil }, Parallel: true})
 	if err != nil {
 		return err
 	}
@@ -109,12 +145,15 @@ func (c *Copy) Unaltered() (paths []string, _ error) {
 	return paths, err
 }
 
-func visit(n *fstree.Node) (fstree.Verdict, error) {
+func (c *Copy) visit(n *fstree.Node) (fstree.Verdict, error) {
 	n.Shared = false
-	if isPublic(&n.Entry) {
-		return fstree.Take, nil
+	if !isPublic(&n.Entry) {
+		return fstree.Skip, nil
 	}
-	return fstree.Skip, nil
+	if c.watch != nil && n.Kind == fstree.Dir {
+		c.watch.add(filepath.Join(c.Source, n.Path))
+	}
+	return fstree.Take, nil
 }
 
 // stampOf returns what changes whenever the copy must. It is nil if a file is too new for its next edit to show.

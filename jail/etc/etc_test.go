@@ -79,3 +79,37 @@ func TestOnlyPublicConfigurationIsCopied(t *testing.T) {
 		t.Errorf("after changes, got %q", got)
 	}
 }
+
+func TestAWatchedCopyHasEachChangeAtOnce(t *testing.T) {
+	source := t.TempDir()
+	c := &Copy{Source: source, Dir: t.TempDir()}
+	if err := c.Watch(); err != nil {
+		t.Fatal(err)
+	}
+	defer c.Close()
+	const name = "/program/conf.d/a.conf"
+	expect := func(after, want string) {
+		t.Helper()
+		if err := c.Refresh(); err != nil {
+			t.Fatal(err)
+		}
+		if got, _ := os.ReadFile(c.Files() + name); string(got) != want {
+			t.Fatalf("after %s, got %q", after, got)
+		}
+	}
+	expect("nothing", "")
+	write(t, source+name, "size = 1\n", 0o644)
+	expect("a new directory", "size = 1\n")
+	write(t, source+name, "size = 2\n", 0o644)
+	expect("an edit in it", "size = 2\n")
+	if err := os.Chmod(source+name, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	expect("a chmod", "")
+
+	looked := c.checked
+	expect("no change", "")
+	if c.checked != looked {
+		t.Error("an unchanged source was listed again")
+	}
+}

@@ -92,11 +92,14 @@ func (b *bench) embedded(ctx context.Context, s *service) error {
 	if err := os.Mkdir(empty, 0o755); err != nil {
 		return err
 	}
-	t, err := inTurns(100, jobPause, trial{timed: func() error {
-		return command(ctx, empty, b.bin+"/agent-runner", "exec", "--config", s.dir+"/config.toml", "--store-dir", s.dir+"/embedded", "--", "true")
-	}}, trial{timed: bubblewrap(ctx)})
+	execWith := func(words ...string) trial {
+		argv := append([]string{b.bin + "/agent-runner", "exec", "--config", s.dir + "/config.toml", "--store-dir", s.dir + "/embedded"}, words...)
+		return trial{timed: func() error { return command(ctx, empty, argv...) }}
+	}
+	t, err := inTurns(100, jobPause, execWith("--", "true"), execWith("--no-tools", "--", "true"), trial{timed: bubblewrap(ctx)})
 	if err == nil {
-		b.report.row("Embedded `exec -- true`", "ms", t[0].median(), t[1].median(), "bubblewrap", atMost(8))
+		b.report.row("Embedded `exec -- true`", "ms", t[0].median(), t[2].median(), "bubblewrap", atMost(8))
+		b.report.row("The same with `--no-tools`", "ms", t[1].median(), t[2].median(), "bubblewrap", atMost(8))
 	}
 	return err
 }
