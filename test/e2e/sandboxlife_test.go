@@ -275,6 +275,7 @@ func TestWithoutTheHelperASandboxsDiskIsWatched(t *testing.T) {
 		_, err := s.Run(context.Background(), script("true"))
 		return detail(err, "limit") == "sandboxes.max_disk_mb"
 	})
+	equal(t, "a command that writes once and waits", codeOf(b.exec(shell("head -c 1M /dev/zero >>big; sleep 20"))), rpc.CodeQuotaExceeded)
 	b.exec(shell("head -c 1M /dev/zero >>big")) // It may end before anyone looks, and the next is not to blame for it.
 	equal(t, "tidying", b.sh("sleep 0.6; rm big; echo ok"), "ok\n")
 

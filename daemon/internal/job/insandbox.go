@@ -68,6 +68,7 @@ func (p *inSandbox) open() (_ *sandbox.Sandbox, _ *failure) {
 		}
 		return nil, cmp.Or(stoppedWithSandbox(err), setupFailed(fault.From(err, rpc.CodeSnapshotFailed, "")))
 	}
+	use.MarkRoom()
 	p.use, p.traffic, j.state.Notice = use, use.TallyNetwork(), use.TakeNotice()
 	j.result.Notice = j.state.Notice
 	return use.Sandbox, nil

@@ -51,9 +51,9 @@ type machine struct {
 
 	room struct {
 		sync.Mutex
-		earlier, latest, expires time.Time // of the last two measurements, and of the last one's answer
-		used                     int64
-		err                      error
+		measured, expires time.Time
+		usage             workspace.Usage
+		err               error
 	}
 }
 
@@ -147,20 +147,34 @@ func (m *machine) diskProblem() *helperproto.Problem {
 	return nil
 }
 
-// checkRoom answers for a call that began at the given time. Growth that may have come before it is not held against it.
+// checkRoom answers for a call that began at the given time. A growth that was found before is not held against it.
 func (m *machine) checkRoom(since time.Time) error {
 	room := &m.room
 	room.Lock()
 	defer room.Unlock()
-	if began := time.Now(); began.After(room.expires) {
-		room.err = m.measureRoom()
-		room.earlier, room.latest = room.latest, began
-		room.expires = time.Now().Add(max(minRoomAge, 9*time.Since(began)))
+	if time.Now().After(room.expires) {
+		m.renewRoom()
 	}
-	if rpc.CodeOf(room.err) == rpc.CodeQuotaExceeded && room.earlier.Before(since) {
+	if rpc.CodeOf(room.err) == rpc.CodeQuotaExceeded && room.measured.Before(since) {
 		return nil
 	}
 	return room.err
+}
+
+// markRoom measures files that were last seen past their quota, so that the next check finds only what has been added.
+func (m *machine) markRoom() {
+	m.room.Lock()
+	defer m.room.Unlock()
+	if m.room.usage.Used > 0 && m.room.usage.Full() {
+		m.renewRoom()
+	}
+}
+
+func (m *machine) renewRoom() {
+	room := &m.room
+	room.measured = time.Now()
+	room.err = m.measureRoom()
+	room.expires = time.Now().Add(max(minRoomAge, 9*time.Since(room.measured)))
 }
 
 func (m *machine) measureRoom() (refusal error) {
@@ -168,10 +182,10 @@ func (m *machine) measureRoom() (refusal error) {
 		return sandbox.Explained(problem, rpc.CodeStoreFailed, "")
 	}
 	m.withWatchedQuota(func(w *workspace.Workspace, usage workspace.Usage) {
-		if usage.Full() && usage.Used > m.room.used {
+		if before := m.room.usage.Used; usage.Full() && before > 0 && usage.Used > before {
 			refusal = w.OverQuota("the command was stopped")
 		}
-		m.room.used = usage.Used
+		m.room.usage = usage
 	})
 	return refusal
 }

@@ -63,6 +63,12 @@ func (b *Sandbox) use(m *machine) *Use {
 // Commit follows whatever may have changed files. It returns once those are safe against a crash and a full host.
 func (u *Use) Commit(ctx context.Context) error { return u.machine.commit(ctx) }
 
+// MarkRoom comes before a command, so that one which tidies a full sandbox is not stopped for what others have written.
+func (u *Use) MarkRoom() {
+	u.machine.markRoom()
+	u.began = time.Now()
+}
+
 // CheckRoom returns an error if a command that is writing should be stopped, where no kernel would stop it: the
 // host's disk cannot take what has been written, or the files have just grown past a quota that is only watched.
 func (u *Use) CheckRoom() error { return u.machine.checkRoom(u.began) }
