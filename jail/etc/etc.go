@@ -79,10 +79,8 @@ func (c *Copy) Refresh() error {
 }
 
 func (c *Copy) isFresh() bool {
-	if c.watch == nil || c.watch.partial.Load() {
-		return time.Since(c.checked) < freshFor
-	}
-	return time.Since(c.checked) < freshUnderWatch && c.watch.isQuiet()
+	age := time.Since(c.checked)
+	return age < freshFor || age < freshUnderWatch && c.watch != nil && c.watch.isQuiet()
 }
 
 func (c *Copy) refresh() error {
@@ -96,7 +94,7 @@ func (c *Copy) refresh() error {
 	}
 	defer source.Close()
 	at := fstree.Now()
-	listing, err := source.Walk(fstree.Visitor{Visit: c.visit, Unreadable: func(string, error) error { return nil }, Parallel: true})
+	listing, err := source.Walk(fstree.Visitor{Visit: c.visit, Unreadable: c.passOver, Parallel: true})
 	if err != nil {
 		return err
 	}
@@ -154,6 +152,14 @@ func (c *Copy) visit(n *fstree.Node) (fstree.Verdict, error) {
 		c.watch.add(filepath.Join(c.Source, n.Path))
 	}
 	return fstree.Take, nil
+}
+
+// passOver leaves out what cannot be read. The cause may go away with no event.
+func (c *Copy) passOver(string, error) error {
+	if c.watch != nil {
+		c.watch.partial.Store(true)
+	}
+	return nil
 }
 
 // stampOf returns what changes whenever the copy must. It is nil if a file is too new for its next edit to show.

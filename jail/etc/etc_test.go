@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/agent-runner/agent-runner/jail/layout"
 )
@@ -80,7 +81,7 @@ func TestOnlyPublicConfigurationIsCopied(t *testing.T) {
 	}
 }
 
-func TestAWatchedCopyHasEachChangeAtOnce(t *testing.T) {
+func TestAWatchedSourceIsListedOnlyAfterAChange(t *testing.T) {
 	source := t.TempDir()
 	c := &Copy{Source: source, Dir: t.TempDir()}
 	if err := c.Watch(); err != nil {
@@ -90,6 +91,7 @@ func TestAWatchedCopyHasEachChangeAtOnce(t *testing.T) {
 	const name = "/program/conf.d/a.conf"
 	expect := func(after, want string) {
 		t.Helper()
+		c.checked = c.checked.Add(-freshFor)
 		if err := c.Refresh(); err != nil {
 			t.Fatal(err)
 		}
@@ -102,14 +104,25 @@ func TestAWatchedCopyHasEachChangeAtOnce(t *testing.T) {
 	expect("a new directory", "size = 1\n")
 	write(t, source+name, "size = 2\n", 0o644)
 	expect("an edit in it", "size = 2\n")
-	if err := os.Chmod(source+name, 0o600); err != nil {
-		t.Fatal(err)
+	elsewhere := filepath.Join(t.TempDir(), "a.conf")
+	write(t, elsewhere, "size = 3\n", 0o644)
+	for _, step := range []struct {
+		name, want string
+		do         func() error
+	}{
+		{"a chmod", "", func() error { return os.Chmod(source+name, 0o600) }},
+		{"a rename into place", "size = 3\n", func() error { return os.Rename(elsewhere, source+name) }},
+		{"a removal", "", func() error { return os.Remove(source + name) }},
+	} {
+		if err := step.do(); err != nil {
+			t.Fatal(err)
+		}
+		expect(step.name, step.want)
 	}
-	expect("a chmod", "")
 
-	looked := c.checked
+	looked := time.Now()
 	expect("no change", "")
-	if c.checked != looked {
+	if c.checked.After(looked) {
 		t.Error("an unchanged source was listed again")
 	}
 }

@@ -13,7 +13,7 @@ const changes = unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVE | unix.IN_MODIFY 
 // A watch tells that directories have not changed. Nothing waits on it, so it wakes nobody.
 type watch struct {
 	inotify int
-	// partial is set when a directory could not be added.
+	// partial is set when a directory could not be added or listed.
 	partial atomic.Bool
 }
 
@@ -43,5 +43,5 @@ func (w *watch) add(dir string) {
 
 func (w *watch) isQuiet() bool {
 	events, err := sys.Ready(w.inotify, unix.POLLIN)
-	return err == nil && events == 0
+	return err == nil && events == 0 && !w.partial.Load()
 }
