@@ -74,7 +74,7 @@ func (l *localSandboxes) Profiles(context.Context) (map[string]helperproto.Limit
 }
 
 func (l *localSandboxes) OpenMounts(_ context.Context, _ syscall.Conn, wanted []helperproto.Source) (*helperproto.Mounts, error) {
-	return l.sources.Open(nil, wanted, func(string, bool) error { return nil })
+	return l.sources.Open(wanted)
 }
 
 func (l *localSandboxes) RemoveVolume(_ context.Context, drive helperproto.VolumeID) error {

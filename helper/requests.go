@@ -86,7 +86,7 @@ func (l *lease) openMounts(_ context.Context, c *call) error {
 	if err != nil {
 		return err
 	}
-	mounts, err := l.sources.Open(caller, c.Sources, l.config.MayMount)
+	mounts, err := l.sources.OpenAs(caller, c.Sources, l.config.MayMount, l.builder.Probe())
 	if err != nil {
 		return err
 	}

@@ -106,7 +106,7 @@ func (b *Base) userNamespace(agent *os.File, id int) (_ *os.File, err error) {
 	b.usersMu.Lock()
 	defer b.usersMu.Unlock()
 	if b.users[id] == nil {
-		b.users[id], err = newUserNamespace(agent, layout.JobID, layout.JobID, id)
+		b.users[id], err = newUserNamespace(agent, only(layout.JobID, id), only(layout.JobID, id))
 	}
 	return b.users[id], err
 }

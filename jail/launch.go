@@ -141,8 +141,7 @@ func (l *launcher) start(socket *os.File) (*os.Process, error) {
 	if p.Built {
 		agent, err = l.startOnBase(&p, program)
 	} else {
-		agent, err = os.StartProcess(program, []string{layout.AgentName}, &os.ProcAttr{Dir: "/", Env: agentEnv, Files: l.files, Sys: l.attributes()})
-		err = sys.WithoutPath(err) // the path is only a descriptor's
+		agent, err = l.startUnbuilt(program)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("start the guest agent: %w", err)
@@ -159,6 +158,29 @@ func (l *launcher) start(socket *os.File) (*os.Process, error) {
 		return nil, errors.Join(err, errWait)
 	}
 	return agent, nil
+}
+
+// startUnbuilt starts an agent that will build its jail itself.
+func (l *launcher) startUnbuilt(program string) (agent *os.Process, err error) {
+	attr := &os.ProcAttr{Dir: "/", Env: agentEnv, Files: l.files, Sys: l.attributes()}
+	start := func() (err error) {
+		agent, err = os.StartProcess(program, []string{layout.AgentName}, attr)
+		return sys.WithoutPath(err) // the path is only a descriptor's
+	}
+	groups := l.Sources.standInGroups()
+	if l.ID == 0 || len(groups) == 0 {
+		err = start()
+		return agent, err
+	}
+	// The jail's user namespace does not map these groups, so that the job can give no file to one. The agent can only inherit them.
+	attr.Sys.Credential.NoSetGroups = true
+	err = sys.OnOwnThread(func() error {
+		if err := unix.Setgroups(groups); err != nil {
+			return fmt.Errorf("take the stand-ins for your groups: %w", err)
+		}
+		return start()
+	})
+	return agent, err
 }
 
 func (l *launcher) plan() (p layout.Plan, _ error) {
@@ -289,8 +311,7 @@ func (l *launcher) attributes() *syscall.SysProcAttr {
 		attr.Credential = &syscall.Credential{Uid: layout.JobID, Gid: layout.JobID}
 	}
 	attr.Cloneflags = layout.Namespaces
-	attr.UidMappings = []syscall.SysProcIDMap{{ContainerID: layout.JobID, HostID: uid, Size: 1}}
-	attr.GidMappings = []syscall.SysProcIDMap{{ContainerID: layout.JobID, HostID: gid, Size: 1}}
+	attr.UidMappings, attr.GidMappings = only(layout.JobID, uid), only(layout.JobID, gid)
 	if l.Image != nil {
 		attr.UidMappings = append(attr.UidMappings, l.Image.owners()...)
 		attr.GidMappings = append(attr.GidMappings, l.Image.owners()...)

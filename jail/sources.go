@@ -13,16 +13,24 @@ import (
 
 // Sources are files and directories of the host that a caller has opened. The daemon tells the guest agent where each goes.
 type Sources struct {
-	// UID and GID are the caller's. The job sees what they own as its own.
-	UID, GID int
-	List     []Source
+	Caller
+	List []Source
 }
 
-// A Source is one of them.
+// A Caller is the user whose rights a job has in its Sources.
+type Caller struct {
+	// The job sees what UID and GID own as its own.
+	UID, GID int
+	// Groups are the supplementary ones.
+	Groups []int
+}
+
+// A Source is one file or directory of the Sources.
 type Source struct {
 	// File is an O_PATH descriptor, which the jail does not take. Path is where it lay when it was opened.
 	File     *os.File
 	Path     string
+	IsDir    bool
 	Writable bool
 }
 
@@ -33,17 +41,17 @@ func (l *launcher) planSources(p *layout.Plan) error {
 			p.Sources = append(p.Sources, layout.Source{Bind: layout.Bind{Path: s.Path}, Writable: s.Writable})
 		}
 	} else if len(l.Sources.List) > 0 {
-		mapping, err := newUserNamespace(l.Agent, l.Sources.UID, l.Sources.GID, l.ID)
+		mapping, err := l.Sources.newMapping(l.Agent, l.ID)
 		if err != nil {
 			return err
 		}
 		defer mapping.Close()
 		for _, s := range l.Sources.List {
-			clone, err := cloneSource(s, mapping)
+			fd, err := l.passSource(s, mapping)
 			if err != nil {
 				return fmt.Errorf("mount %s: %w", s.Path, err)
 			}
-			p.Sources = append(p.Sources, layout.Source{Bind: layout.Bind{FD: l.handOver(clone)}, Writable: s.Writable})
+			p.Sources = append(p.Sources, layout.Source{Bind: layout.Bind{FD: fd}, Writable: s.Writable})
 		}
 	}
 	if l.Cache == nil {
@@ -57,28 +65,28 @@ func (l *launcher) planSources(p *layout.Plan) error {
 	return nil
 }
 
-func cloneSource(s Source, mapping *os.File) (*os.File, error) {
+// clone returns a detached copy of the source's mounts.
+func (s Source) clone() (*os.File, error) {
 	attr := uint64(layout.ReadOnly)
 	if s.Writable {
 		attr = layout.Writable
 	}
 	clone, err := mount.ClonePrivate(sys.PathOf(int(s.File.Fd())), attr)
+	return clone, sys.WithoutPath(err)
+}
+
+// passSource gives the agent a copy of a source with its owners mapped, and returns its number there.
+func (l *launcher) passSource(s Source, mapping *os.File) (fd int, _ error) {
+	clone, err := s.clone()
 	if err != nil {
-		return nil, sys.WithoutPath(err)
+		return 0, err
 	}
-	fd := int(clone.Fd())
-	err = unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_IDMAP, Userns_fd: uint64(mapping.Fd())})
-	switch {
-	case !s.Writable: // Where owners cannot be mapped, the job reads what any user could.
-		return clone, nil
-	case err != nil:
-		err = fmt.Errorf("its file system, or one mounted in it, cannot show your files as the job's (%w); NFS and FUSE cannot", err)
-	default: // The helper's own unit has all of the host read-only. Package sources has refused what the host has so.
-		err = unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY})
+	fd = l.handOver(clone)
+	if err := mapSource(clone, mapping); err != nil && l.Sources.needsMapping(s) {
+		return 0, err
 	}
-	if err != nil {
-		clone.Close()
-		return nil, err
+	if s.Writable { // The helper's own unit has all of the host read-only. Package sources has refused what the host has so.
+		err = unix.MountSetattr(int(clone.Fd()), "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY})
 	}
-	return clone, nil
+	return fd, err
 }

@@ -15,9 +15,14 @@ import (
 	"github.com/agent-runner/agent-runner/jail/layout"
 )
 
-// newUserNamespace returns a user namespace without processes, in which uid and gid
-// stand for a host id. Only a process can make one, so it starts an agent and ends it.
-func newUserNamespace(agent *os.File, uid, gid, hostID int) (*os.File, error) {
+// only maps one id to a host id.
+func only(id, hostID int) []syscall.SysProcIDMap {
+	return []syscall.SysProcIDMap{{ContainerID: id, HostID: hostID, Size: 1}}
+}
+
+// newUserNamespace returns a user namespace without processes. Only a process can make
+// one, so it starts an agent, with the first id of each map, and ends it.
+func newUserNamespace(agent *os.File, uids, gids []syscall.SysProcIDMap) (*os.File, error) {
 	ours, theirs, err := wire.Pair() // on which the agent waits
 	if err != nil {
 		return nil, err
@@ -27,10 +32,8 @@ func newUserNamespace(agent *os.File, uid, gid, hostID int) (*os.File, error) {
 	holder, err := os.StartProcess("/proc/self/fd/4", []string{layout.AgentName}, &os.ProcAttr{
 		Dir: "/", Env: agentEnv, Files: []*os.File{nil, nil, nil, theirs, agent},
 		Sys: &syscall.SysProcAttr{
-			Cloneflags:  unix.CLONE_NEWUSER,
-			UidMappings: []syscall.SysProcIDMap{{ContainerID: uid, HostID: hostID, Size: 1}},
-			GidMappings: []syscall.SysProcIDMap{{ContainerID: gid, HostID: hostID, Size: 1}},
-			Credential:  &syscall.Credential{Uid: uint32(uid), Gid: uint32(gid)}, GidMappingsEnableSetgroups: true,
+			Cloneflags: unix.CLONE_NEWUSER, UidMappings: uids, GidMappings: gids, GidMappingsEnableSetgroups: true,
+			Credential: &syscall.Credential{Uid: uint32(uids[0].ContainerID), Gid: uint32(gids[0].ContainerID)},
 		},
 	})
 	if err != nil {
@@ -67,7 +70,7 @@ func userNamespaceOf(pid int) (*os.File, error) {
 // that shows the files of uid and gid as the job's. Before Linux 6.15 a mount must
 // be attached somewhere to be cloned or laid under an overlay.
 func (l *launcher) inJobsMapping(uid, gid int, do func(mapping *os.File) error) error {
-	mapping, err := newUserNamespace(l.Agent, uid, gid, l.ID)
+	mapping, err := newUserNamespace(l.Agent, only(uid, l.ID), only(gid, l.ID))
 	if err != nil {
 		return err
 	}

@@ -60,6 +60,7 @@ type Options struct {
 type Builder struct {
 	options Options
 	agent   *os.File
+	probe   jail.Probe
 	etc     etc.Copy
 	ids     idPool
 	// disks is nil if none were asked for, or diskProblem says why there are none.
@@ -89,7 +90,7 @@ func New(o Options) (*Builder, error) {
 		return nil, fmt.Errorf("guest agent: %w", err)
 	}
 	scratch.Sweep(o.Scratch, o.Cgroups)
-	b := &Builder{options: o, agent: agent, etc: etc.Copy{Source: "/etc", Dir: o.Etc}, ids: idPool{known: map[int]bool{}}, layers: layerSet{byID: map[helperproto.LayerID]*Layer{}}}
+	b := &Builder{options: o, agent: agent, probe: jail.Probe{Agent: agent}, etc: etc.Copy{Source: "/etc", Dir: o.Etc}, ids: idPool{known: map[int]bool{}}, layers: layerSet{byID: map[helperproto.LayerID]*Layer{}}}
 	if o.Disks {
 		b.disks, b.diskProblem = disk.NewPool(o.Scratch)
 	}
@@ -128,6 +129,7 @@ func (b *Builder) Close() error {
 		b.disks.Close()
 	}
 	b.images.Close()
+	b.probe.Close()
 	if b.machines != nil {
 		b.machines.Close()
 	}
@@ -231,6 +233,9 @@ func (b *Builder) free(r *backend.Resources) error {
 	b.ids.release(r.ID)
 	return nil
 }
+
+// Probe tells which sources this Builder's jails can have with the rights of another user.
+func (b *Builder) Probe() *jail.Probe { return &b.probe }
 
 // Alive returns unless the Builder is stuck.
 func (b *Builder) Alive() { b.ids.release(0) }

@@ -32,29 +32,54 @@ type set struct {
 // A Judge refuses a source by the path at which it really lies.
 type Judge func(actual string, writable bool) error
 
-// Open opens what it can of the wanted sources. With no caller it has this process's rights. The set lasts until it is released.
-func (t *Table) Open(caller *syscall.Credential, wanted []helperproto.Source, judge Judge) (*helperproto.Mounts, error) {
+// An attempt is what has come of one wanted source. Its File may be open even if it has been refused.
+type attempt struct {
+	jail.Source
+	refusal error
+}
+
+var errTooMany = fmt.Errorf("there are more than %d mounts", helperproto.MaxSources)
+
+// Open opens what it can of the wanted sources, with this process's rights. The set lasts until it is released.
+func (t *Table) Open(wanted []helperproto.Source) (*helperproto.Mounts, error) {
 	if len(wanted) > helperproto.MaxSources {
-		return nil, fmt.Errorf("there are more than %d mounts", helperproto.MaxSources)
+		return nil, errTooMany
 	}
-	s := &set{Sources: jail.Sources{UID: os.Geteuid(), GID: os.Getegid()}}
-	opened := helperproto.Opened{ID: helperproto.MountsID(rand.Text()), Refusals: make([]string, len(wanted))}
-	openAll := func() {
-		for i, w := range wanted {
-			if source, err := open(w, judge); err != nil {
-				opened.Refusals[i] = fmt.Sprintf("%.*s", helperproto.MaxRefusal, err)
-			} else {
-				s.List = append(s.List, source)
-			}
+	return t.hold(jail.Caller{UID: os.Geteuid(), GID: os.Getegid()}, openAll(wanted, func(string, bool) error { return nil })), nil
+}
+
+// OpenAs is like Open, with the rights of another user. It also refuses what a job could not have with those rights.
+func (t *Table) OpenAs(user *syscall.Credential, wanted []helperproto.Source, judge Judge, probe *jail.Probe) (*helperproto.Mounts, error) {
+	if len(wanted) > helperproto.MaxSources {
+		return nil, errTooMany
+	}
+	caller := jail.Caller{UID: int(user.Uid), GID: int(user.Gid)}
+	for _, gid := range user.Groups {
+		caller.Groups = append(caller.Groups, int(gid))
+	}
+	var attempts []attempt
+	if err := withRightsOf(&caller, func() { attempts = openAll(wanted, judge) }); err != nil {
+		return nil, err
+	}
+	for i, a := range attempts {
+		if a.refusal == nil {
+			attempts[i].refusal = probe.Check(&caller, a.Source)
 		}
 	}
-	if caller == nil {
-		openAll()
-	} else {
-		s.UID, s.GID = int(caller.Uid), int(caller.Gid)
-		if err := withRightsOf(caller, openAll); err != nil {
-			return nil, err
+	return t.hold(caller, attempts), nil
+}
+
+// hold makes a set of the sources that have not been refused, and closes the others.
+func (t *Table) hold(caller jail.Caller, attempts []attempt) *helperproto.Mounts {
+	s := &set{Sources: jail.Sources{Caller: caller}}
+	opened := helperproto.Opened{ID: helperproto.MountsID(rand.Text()), Refusals: make([]string, len(attempts))}
+	for i, a := range attempts {
+		if a.refusal == nil {
+			s.List = append(s.List, a.Source)
+			continue
 		}
+		opened.Refusals[i] = fmt.Sprintf("%.*s", helperproto.MaxRefusal, a.refusal)
+		a.File.Close()
 	}
 	t.sets.Store(opened.ID, s)
 	return &helperproto.Mounts{Opened: opened, Lost: func() bool { return false }, Release: func() {
@@ -65,7 +90,7 @@ func (t *Table) Open(caller *syscall.Credential, wanted []helperproto.Source, ju
 		for _, source := range s.List {
 			source.File.Close()
 		}
-	}}, nil
+	}}
 }
 
 // Use returns a set, which stays open until done.
@@ -82,23 +107,27 @@ func (t *Table) Use(id helperproto.MountsID) (_ jail.Sources, done func(), _ err
 }
 
 // withRightsOf calls do on a thread whose access to files is the caller's. Its other ids stay root's, so the caller cannot signal it.
-func withRightsOf(caller *syscall.Credential, do func()) error {
+func withRightsOf(caller *jail.Caller, do func()) error {
 	return sys.OnOwnThread(func() error {
-		groups := make([]int, len(caller.Groups))
-		for i, gid := range caller.Groups {
-			groups[i] = int(gid)
-		}
 		// These three change one thread only. The last two report no failure, and so are asked afterwards.
-		errGroups := unix.Setgroups(groups)
-		_, _ = unix.Setfsgid(int(caller.Gid)), unix.Setfsuid(int(caller.Uid))
+		errGroups := unix.Setgroups(caller.Groups)
+		_, _ = unix.Setfsgid(caller.GID), unix.Setfsuid(caller.UID)
 		gid, _ := unix.SetfsgidRetGid(-1)
 		uid, _ := unix.SetfsuidRetUid(-1)
-		if errGroups != nil || uint32(gid) != caller.Gid || uint32(uid) != caller.Uid {
-			return errors.Join(fmt.Errorf("cannot take the rights of uid %d", caller.Uid), errGroups)
+		if errGroups != nil || gid != caller.GID || uid != caller.UID {
+			return errors.Join(fmt.Errorf("cannot take the rights of uid %d", caller.UID), errGroups)
 		}
 		do()
 		return nil
 	})
+}
+
+func openAll(wanted []helperproto.Source, judge Judge) []attempt {
+	attempts := make([]attempt, len(wanted))
+	for i, w := range wanted {
+		attempts[i].Source, attempts[i].refusal = open(w, judge)
+	}
+	return attempts
 }
 
 func open(wanted helperproto.Source, judge Judge) (jail.Source, error) {
@@ -115,33 +144,30 @@ func open(wanted helperproto.Source, judge Judge) (jail.Source, error) {
 		err = judge(source.Path, wanted.Writable)
 	}
 	if err == nil {
-		err = check(fd, source.Path)
+		source.IsDir, err = check(fd, source.Path)
 	}
 	if err == nil && wanted.Writable && isReadOnlyOnHost(fd, source.Path) {
 		err = unix.EROFS
 	}
-	if err != nil {
-		source.File.Close()
-	}
 	return source, err
 }
 
-func check(fd int, actual string) error {
+func check(fd int, actual string) (isDir bool, _ error) {
 	var st unix.Stat_t
 	var volume unix.Statfs_t
 	if err := errors.Join(sys.Fstat(fd, &st), sys.Fstatfs(fd, &volume)); err != nil {
-		return err
+		return false, err
 	}
 	switch kind := fstree.KindOf(&st); {
 	case volume.Type == unix.PROC_SUPER_MAGIC, volume.Type == unix.SYSFS_MAGIC, volume.Type == unix.CGROUP_SUPER_MAGIC, volume.Type == unix.CGROUP2_SUPER_MAGIC:
-		return errors.New("it is part of the kernel's /proc or /sys")
+		return false, errors.New("it is part of the kernel's /proc or /sys")
 	case kind == fstree.File:
-		return sys.Faccessat(fd, "", unix.R_OK, unix.AT_EACCESS|unix.AT_EMPTY_PATH)
+		return false, sys.Faccessat(fd, "", unix.R_OK, unix.AT_EACCESS|unix.AT_EMPTY_PATH)
 	case kind != fstree.Dir:
-		return errors.New("it is neither a directory nor a regular file")
+		return false, errors.New("it is neither a directory nor a regular file")
 	}
 	if err := fstree.CheckNotHome(actual, nil); err != nil {
-		return err
+		return true, err
 	}
-	return sys.Faccessat(fd, "", unix.R_OK|unix.X_OK, unix.AT_EACCESS|unix.AT_EMPTY_PATH)
+	return true, sys.Faccessat(fd, "", unix.R_OK|unix.X_OK, unix.AT_EACCESS|unix.AT_EMPTY_PATH)
 }

@@ -15,6 +15,8 @@ func (h *installation) ownProject(t *testing.T) { //nolint:thelper // the step i
 	volumes := asRoot(t, list)
 	const use = "pwd; kit; echo job >" + home + "/kit/lib/text; echo x >>~/.cache/count; wc -l <~/.cache/count"
 	d.equal("two jobs", d.inside(use)+d.inside(use), d.project+"\nkit\n1\n"+d.project+"\nkit\n2\n")
+	asRoot(t, "cd "+home+"/kit; echo denied >denied; echo granted >granted; chgrp agent-runner denied granted; chmod 604 denied; chmod 640 granted")
+	d.equal("what the caller's group may read", d.inside("cd "+home+"/kit; cat granted; ! cat denied 2>/dev/null"), "granted\n")
 	d.contains("--live by default", d.try("true", "--live").stderr, "writable_roots")
 
 	restart := "; systemctl reset-failed 'agent-runner*'; systemctl restart " + daemonUnit

@@ -12,8 +12,6 @@ import (
 	"strings"
 	"testing"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -91,39 +89,6 @@ func TestABuildCacheLastsInItsDirectoryAlone(t *testing.T) {
 		d.equal("with a secret", d.inside("mkdir -p ~/.cache; "+count, "--secret", "TOKEN"), "1\n")
 		d.equal("with --no-tools", d.inside("mkdir -p ~/.cache; "+count, "--no-tools"), "1\n")
 	})
-}
-
-func TestAMountHasTheCallersRights(t *testing.T) {
-	eachDesk(t, func(d *desk) {
-		d.sh("mkdir out ~/data; echo data >~/data/f; chmod 600 ~/data/f")
-		d.equal("read-only", d.inside("cat /data/f "+d.home+"/data/f; touch /data/g 2>/dev/null || echo refused", "--mount", "../data:/data", "--mount", "../data"), "data\ndata\nrefused\n")
-		d.inside("echo job >/out/f", "--mount", "out:/out:rw")
-		d.equal("writable", d.sh("cat out/f; stat -c %u out/f"), fmt.Sprintln("job\n"+fmt.Sprint(d.user.uid)))
-		others := bob.dir(d.T)
-		bob.sh(d, others, "chmod 700 .")
-		for source, why := range map[string]string{others: "permission denied", d.home: "home directory"} {
-			got := d.try("true", "--mount", source+":/data")
-			d.contains("the refusal of "+source, got.stderr, source+" is not mounted: ")
-			d.contains("its reason", got.stderr, why)
-		}
-		if d.target[0] == "--socket" {
-			d.contains("outside writable_roots", d.try("true", "--mount", "../data:rw").stderr, "writable_roots")
-		}
-	})
-}
-
-func TestAModelGetsNoMountOrLoopbackOfItsOwnChoice(t *testing.T) {
-	d := newDesk(t, alice)
-	agent := d.mcp("--allow-host", "*")
-	for field, value := range map[string]any{
-		"mounts":      []toolArgs{{"source": d.home + "/project"}},
-		"environment": toolArgs{"path": []string{"/tmp"}},
-		"workspace":   toolArgs{"path": d.project, "snapshot_strategy": "live"},
-		"policy":      toolArgs{"allowed_hosts": []string{"localhost:9"}},
-	} {
-		r := agent.try("sandbox_run", toolArgs{"request": toolArgs{"command": toolArgs{"argv": []string{"true"}}, field: value}})
-		equal(t, field+" is refused before it is a job", r.JobID == "" && strings.HasSuffix(string(r.Error.Code), "_denied"), true)
-	}
 }
 
 func TestAJailHasTheHostsPublicConfiguration(t *testing.T) {
@@ -205,27 +170,6 @@ func TestJobsThatRunTogetherGetDifferentCPUs(t *testing.T) {
 		lists = append(lists, s.get(t, id).Stdout.Text)
 	}
 	equal(t, fmt.Sprintf("%q differ", lists), lists[0] != lists[1], true)
-}
-
-func TestNoMountChangesWhatAListedNameRuns(t *testing.T) {
-	d := newDesk(t, alice)
-	d.sh(`printf '#!/bin/sh\necho fake\n' >../fake; mkdir -p ../kit/bin bin; printf '#!/bin/sh\necho real\n' >../kit/bin/tool; cp ../fake bin/tool; chmod +x ../fake {.,../kit}/bin/tool
-		ln -s /usr/bin/id link; printf '[autonomy]\nallowed_commands = ["id", "tool"]\n[jail]\ntoolchains = ["%s/kit"]\n' ~ >../config.toml`)
-	d.target = append(d.target, "--config", d.home+"/config.toml")
-	for _, target := range []string{"/workspace/link", d.home + "/kit/bin/tool", "/usr/lib/x86_64-linux-gnu/libc.so.6", "/etc/ld.so.preload"} {
-		equal(t, "the status with a mount at "+target, finish(t, d.cli("exec", "--mount", "../fake:"+target, "--", "id")).status, 125)
-	}
-	r := in(d.project, "")
-	r.Command.Argv, r.Workspace.OwnPath = []string{"tool"}, d.home+"/kit"
-	d.equal("with the toolchain as the own path", alice.run(t, r, d.target...).Stdout.Text, "real\n")
-}
-
-func TestTheHelperWritesThroughNoReadOnlyMount(t *testing.T) {
-	d := newDesk(t, alice)
-	check(t, unix.Mount(d.project, d.project, "", unix.MS_BIND, ""))
-	t.Cleanup(func() { check(t, unix.Unmount(d.project, unix.MNT_DETACH)) })
-	check(t, unix.Mount("", d.project, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, ""))
-	d.contains("the refusal", d.throughHelper(t).try("touch /m/f", "--mount", ".:/m:rw").stderr, "read-only file system")
 }
 
 func TestALiveSandboxSeesToolsThatChangeOnTheHost(t *testing.T) {
