@@ -173,7 +173,8 @@ func (l *launcher) startUnbuilt(program string) (agent *os.Process, err error) {
 		return agent, err
 	}
 	// The jail's user namespace does not map these groups, so that the job can give no file to one. The agent can only inherit them.
-	attr.Sys.Credential.NoSetGroups = true
+	// Nothing may drop them either, since a group can be what denies a file.
+	attr.Sys.Credential.NoSetGroups, attr.Sys.GidMappingsEnableSetgroups = true, false
 	err = sys.OnOwnThread(func() error {
 		if err := unix.Setgroups(groups); err != nil {
 			return fmt.Errorf("take the stand-ins for your groups: %w", err)

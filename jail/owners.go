@@ -1,6 +1,7 @@
 package jail
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -21,7 +22,7 @@ const (
 	standIns = 1<<31 - 1
 )
 
-// withStandIns maps own to hostID, and every other id to its stand-in.
+// withStandIns maps own to hostID, and every other id that has a stand-in to that.
 func withStandIns(own, hostID int) []syscall.SysProcIDMap {
 	ranges := append(only(own, hostID),
 		syscall.SysProcIDMap{ContainerID: 0, HostID: firstStandIn, Size: min(own, standIns)},
@@ -30,7 +31,7 @@ func withStandIns(own, hostID int) []syscall.SysProcIDMap {
 	return slices.DeleteFunc(ranges, func(r syscall.SysProcIDMap) bool { return r.Size <= 0 })
 }
 
-// isRoot reports whether the caller is denied no file. Root needs no stand-ins, and in a container has no ids for them.
+// isRoot reports whether the caller is denied no file, so that no job can get more. Root's jobs have no stand-ins, for which a container has no ids.
 func (c *Caller) isRoot() bool { return c.UID == 0 }
 
 // newMapping returns the user namespace by which a job with that host id sees the caller's sources.
@@ -41,10 +42,13 @@ func (c *Caller) newMapping(agent *os.File, hostID int) (*os.File, error) {
 	return newUserNamespace(agent, withStandIns(c.UID, hostID), withStandIns(c.GID, hostID))
 }
 
-// standInGroups returns the host ids that a job with the caller's sources has as its supplementary groups.
-func (c *Caller) standInGroups() (groups []int) {
-	for _, gid := range c.Groups {
-		if !c.isRoot() && gid != c.GID && gid < standIns {
+// standInGroups returns the host ids that a job with these sources has as its supplementary groups.
+func (s *Sources) standInGroups() (groups []int) {
+	if s.isRoot() || len(s.List) == 0 {
+		return nil
+	}
+	for _, gid := range s.Groups {
+		if gid != s.GID {
 			groups = append(groups, firstStandIn+gid)
 		}
 	}
@@ -53,15 +57,18 @@ func (c *Caller) standInGroups() (groups []int) {
 
 // needsMapping reports whether a source is of no use, or unsafe, unless its owners are mapped. Without that a job has the
 // rights of any user, and those can exceed the caller's, as in a directory of mode 0705 that belongs to one of the caller's groups.
-func (c *Caller) needsMapping(s Source) bool { return s.Writable || s.IsDir && !c.isRoot() }
+func (c *Caller) needsMapping(s Source) bool { return s.Writable || !c.isRoot() }
 
 // mapSource makes the ids in a detached copy of a source, and in all that is mounted in it, mean those of a user namespace.
 func mapSource(clone, mapping *os.File) error {
 	err := unix.MountSetattr(int(clone.Fd()), "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_IDMAP, Userns_fd: uint64(mapping.Fd())})
-	if err != nil {
-		return fmt.Errorf("its file system, or one mounted in it, cannot give a job your rights: like NFS, it has no idmapped mounts (%w)", err)
+	switch {
+	case errors.Is(err, unix.EINVAL):
+		return errors.New("its file system, or one that is mounted in it, has no idmapped mounts, as NFS has none")
+	case errors.Is(err, unix.EPERM):
+		return errors.New("it is or holds a mount that is idmapped already, or that a container has from its host")
 	}
-	return nil
+	return err
 }
 
 // A Probe finds out, before any jail is built, whether a source can be given to one. Only root can use it.
@@ -75,17 +82,17 @@ type Probe struct {
 
 // Check says why no job can have a source with the caller's rights, or returns nil.
 func (p *Probe) Check(c *Caller, s Source) error {
-	if c.isRoot() || !c.needsMapping(s) {
+	if !c.needsMapping(s) {
 		return nil
 	}
 	for _, gid := range c.Groups {
 		if gid != c.GID && gid >= standIns {
-			return fmt.Errorf("no job can have your rights there, as the id of your group %d is above %d", gid, standIns-1)
+			return fmt.Errorf("the id of your group %d is above %d", gid, standIns-1)
 		}
 	}
 	mapping, err := p.anyMapping()
 	if err != nil {
-		return fmt.Errorf("no job can have your rights there: %w", err)
+		return err
 	}
 	clone, err := s.clone()
 	if err != nil {

@@ -30,7 +30,6 @@ type Source struct {
 	// File is an O_PATH descriptor, which the jail does not take. Path is where it lay when it was opened.
 	File     *os.File
 	Path     string
-	IsDir    bool
 	Writable bool
 }
 

@@ -62,8 +62,11 @@ func (t *Table) OpenAs(user *syscall.Credential, wanted []helperproto.Source, ju
 		return nil, err
 	}
 	for i, a := range attempts {
-		if a.refusal == nil {
-			attempts[i].refusal = probe.Check(&caller, a.Source)
+		if a.refusal != nil {
+			continue
+		}
+		if err := probe.Check(&caller, a.Source); err != nil {
+			attempts[i].refusal = fmt.Errorf("%s: %w", helperproto.WithoutRights, err)
 		}
 	}
 	return t.hold(caller, attempts), nil
@@ -144,7 +147,7 @@ func open(wanted helperproto.Source, judge Judge) (jail.Source, error) {
 		err = judge(source.Path, wanted.Writable)
 	}
 	if err == nil {
-		source.IsDir, err = check(fd, source.Path)
+		err = check(fd, source.Path)
 	}
 	if err == nil && wanted.Writable && isReadOnlyOnHost(fd, source.Path) {
 		err = unix.EROFS
@@ -152,22 +155,22 @@ func open(wanted helperproto.Source, judge Judge) (jail.Source, error) {
 	return source, err
 }
 
-func check(fd int, actual string) (isDir bool, _ error) {
+func check(fd int, actual string) error {
 	var st unix.Stat_t
 	var volume unix.Statfs_t
 	if err := errors.Join(sys.Fstat(fd, &st), sys.Fstatfs(fd, &volume)); err != nil {
-		return false, err
+		return err
 	}
 	switch kind := fstree.KindOf(&st); {
 	case volume.Type == unix.PROC_SUPER_MAGIC, volume.Type == unix.SYSFS_MAGIC, volume.Type == unix.CGROUP_SUPER_MAGIC, volume.Type == unix.CGROUP2_SUPER_MAGIC:
-		return false, errors.New("it is part of the kernel's /proc or /sys")
+		return errors.New("it is part of the kernel's /proc or /sys")
 	case kind == fstree.File:
-		return false, sys.Faccessat(fd, "", unix.R_OK, unix.AT_EACCESS|unix.AT_EMPTY_PATH)
+		return sys.Faccessat(fd, "", unix.R_OK, unix.AT_EACCESS|unix.AT_EMPTY_PATH)
 	case kind != fstree.Dir:
-		return false, errors.New("it is neither a directory nor a regular file")
+		return errors.New("it is neither a directory nor a regular file")
 	}
 	if err := fstree.CheckNotHome(actual, nil); err != nil {
-		return true, err
+		return err
 	}
-	return true, sys.Faccessat(fd, "", unix.R_OK|unix.X_OK, unix.AT_EACCESS|unix.AT_EMPTY_PATH)
+	return sys.Faccessat(fd, "", unix.R_OK|unix.X_OK, unix.AT_EACCESS|unix.AT_EMPTY_PATH)
 }

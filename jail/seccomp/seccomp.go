@@ -73,6 +73,11 @@ func filter(variant Variant) verdict {
 		oneOf([]uint32{unix.AF_INET, unix.AF_INET6}, inet,
 			oneOf([]uint32{unix.AF_NETLINK}, netlink, noFamily)))), unix.SYS_SOCKET, unix.SYS_SOCKETPAIR)
 
+	if variant != Reduced {
+		// The job is told of no supplementary group. They would all be 65534, as is every group that its user namespace
+		// does not map. So rsync -a would take any such file for one of the job's groups, and fail to give its copy to that.
+		set(pretend, unix.SYS_GETGROUPS)
+	}
 	if variant == Guarding {
 		set(allow, unix.SYS_OPEN_TREE, unix.SYS_MOVE_MOUNT, unix.SYS_MOUNT_SETATTR)
 	}

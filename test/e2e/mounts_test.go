@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/rpc"
 )
 
 func TestAMountHasTheCallersRights(t *testing.T) {
@@ -49,7 +51,10 @@ func TestAMountHasTheCallersGroupsAllTheWayDown(t *testing.T) {
 		const readable = "for-group\nfor-group-by-acl\npublic\nteam\n"
 		d.equal("on the host", d.sh(read), readable)
 		d.equal("in a mount", d.inside(read, "--mount", shared), readable)
-		d.equal("in a live sandbox", d.mcp("--mount", shared).sh(read), readable)
+		agent := d.mcp("--mount", shared)
+		d.equal("in a live sandbox", agent.sh(read), readable)
+		equal(d.T, "by a file method", agent.try("workspace_read", toolArgs{"path": shared + "/lib/denied-to-group/f"}).Error.Code, rpc.CodePathDenied)
+		d.equal("the groups that the job is told of", agent.sh("id -G"), "1000\n")
 		d.inside("cd /m/lib; echo more >>team/f; touch team/new; ! touch public/new 2>/dev/null", "--mount", shared+":/m:rw")
 		d.equal("the team's files", d.sh("cd "+shared+"/lib/team; cat f; stat -c %u:%g f new"), "team\nmore\n61301:61310\n61302:61310\n")
 		d.sh("cd " + shared + "/lib/team; echo team >f")
@@ -81,21 +86,33 @@ func TestTheHelperMountsNoDirectoryWhoseOwnersItCannotMap(t *testing.T) {
 	t.Cleanup(func() { check(t, unix.Unmount(kit, unix.MNT_DETACH)) })
 	user{}.sh(t, kit, "mkdir bin lib; cp /bin/true bin/tool; echo public >notes; echo denied >lib/f; chgrp 61310 lib; chmod 705 lib")
 	read := "cat " + kit + "/lib/f"
-	for _, source := range []string{kit, outer} {
+	const refusal = " is not mounted: the helper cannot give a job your rights there: its file system"
+	for _, source := range []string{kit, outer, kit + "/notes"} {
 		got := d.try(read, "--mount", source)
 		d.equal("what the job reads", got.stdout, "")
-		d.contains("the refusal", got.stderr, source+" is not mounted: its file system")
+		d.contains("the refusal", got.stderr, source+refusal)
+		d.contains("its hint", got.stderr, "--store-dir")
 	}
-	d.equal("a single file", d.inside("cat /notes", "--mount", kit+"/notes:/notes"), "public\n")
 
 	root := newDesk(t, user{})
 	root.target = d.target
-	d.equal("for root, who is denied nothing", root.inside(read, "--mount", kit), "denied\n")
+	d.equal("root's mount, with the rights of any user", root.inside("cat "+kit+"/notes", "--mount", kit), "public\n")
 
 	d.onPath(kit + "/bin")
 	got := d.try("echo ran; " + read)
 	d.equal("with a tool there", got.stdout, "ran\n")
-	d.contains("the note", got.stderr, kit+" is not mounted: its file system")
+	d.contains("the note", got.stderr, kit+refusal)
+}
+
+func TestASandboxThatACommandStartsAgainHasItsMountsAndTools(t *testing.T) {
+	d := newDesk(t, alice).throughHelper(t)
+	d.sh("mkdir -p ~/data ~/.local/bin; echo data >~/data/f; cp /bin/cat ~/.local/bin/show")
+	id := strings.TrimSpace(succeed(t, d.cli("sandbox create", "--mount", "../data:/data")))
+	for _, flags := range [][]string{{id}, {"--background", id}} {
+		succeed(t, d.cli("sandbox stop", id))
+		succeed(t, d.cli("sandbox exec", append(flags, "--", "true")...))
+		d.equal("after a start", succeed(t, d.cli("sandbox exec", id, "--", "show", "/data/f")), "data\n")
+	}
 }
 
 func TestAModelGetsNoMountOrLoopbackOfItsOwnChoice(t *testing.T) {

@@ -42,7 +42,9 @@ func (s *Service) RunInSandbox(ctx context.Context, caller auth.Caller, c *live.
 // the sandbox's limits hold for all its commands together.
 type inSandbox struct {
 	job *job
-	use *live.Use
+	// caller has the connection by which the sandbox's mounts are opened, if it must be started again.
+	caller auth.Caller
+	use    *live.Use
 	// traffic counts the connections of the whole sandbox while the command runs.
 	traffic *egress.Tally
 }
@@ -55,13 +57,17 @@ func (j *job) networkReport() rpc.NetworkReport {
 	return j.sandbox.NetworkReport()
 }
 
-func (*inSandbox) reserve(context.Context, auth.Caller) error { return nil }
-func (*inSandbox) enqueue() func() error                      { return func() error { return nil } }
-func (*inSandbox) close()                                     {}
+func (p *inSandbox) reserve(_ context.Context, caller auth.Caller) error {
+	p.caller = caller
+	return nil
+}
+
+func (*inSandbox) enqueue() func() error { return func() error { return nil } }
+func (*inSandbox) close()                {}
 
 func (p *inSandbox) open() (_ *sandbox.Sandbox, _ *failure) {
 	j := p.job
-	use, err := j.live.Sandbox.Use(j.ctx, j.caller)
+	use, err := j.live.Sandbox.Use(j.ctx, p.caller)
 	if err != nil {
 		if rpc.CodeOf(err) == rpc.CodeBackendUnavailable {
 			return nil, j.unavailable(err)

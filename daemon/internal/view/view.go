@@ -135,8 +135,8 @@ func hintFor(refusal string) string {
 			return "have the operator add the directory, or one above it, to " + setting + " in the helper's configuration"
 		}
 	}
-	if strings.Contains(refusal, "idmapped") {
-		return "copy it to a local file system, have the operator list it in the helper's toolchains, or run without the daemon, by --store-dir"
+	if strings.HasPrefix(refusal, helperproto.WithoutRights) {
+		return "work on a copy, or run without the daemon, by --store-dir"
 	}
 	return "name a project's or a tool's directory that you can read"
 }

@@ -9,6 +9,9 @@ const (
 	MaxRefusal = 200
 )
 
+// WithoutRights starts the refusal of a source that the caller can open, and in which no job can have the caller's rights.
+const WithoutRights = "the helper cannot give a job your rights there"
+
 // A MountsID names a set of sources for as long as that is open.
 type MountsID string
 
