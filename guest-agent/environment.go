@@ -17,6 +17,9 @@ import (
 // adopt adds the caller's environment to the sandbox's. It returns the files that the variables then name.
 func adopt(jail *inner.Jail, setup *guestproto.Setup) keptFiles {
 	env, e := jail.Env, &setup.Environment
+	if e.HasUmask {
+		jail.Umask = e.Umask
+	}
 	for _, setting := range e.Variables {
 		key, value, _ := strings.Cut(setting, "=")
 		env[key] = value

@@ -51,6 +51,7 @@ func (p *process) exec(program string, start *guestproto.Start) (err error) {
 	}
 	cwd, _ := t.jail.Locate(start.Cwd)
 	s.Call("enter command.cwd", unix.SYS_CHDIR, s.Text(cwd))
+	s.Call("set the umask", unix.SYS_UMASK, uintptr(t.jail.Umask))
 	t.pin(s, &start.CPUs)
 	limits := start.Rlimits
 	if limits.Processes != 0 {

@@ -33,6 +33,8 @@ type Environment struct {
 	// Authorities are certificates, as PEM, that programs trust beside the system's.
 	Authorities string      `json:"authorities,omitzero"`
 	Git         GitSettings `json:"git,omitzero"`
+	// Umask is that of the sandbox's commands and file methods, in octal. The default is "022".
+	Umask string `json:"umask,omitzero"`
 	// Cache names a directory that is the job's ~/.cache, and lasts for the caller's later jobs with the same name.
 	// It is for a one-shot job outside a persistent workspace, in a jail.
 	Cache string `json:"cache,omitzero"`

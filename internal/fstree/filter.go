@@ -78,7 +78,7 @@ func (f *Filter) visit(r *Root, n *Node) Verdict {
 	}
 	// A build's hard links only save space. As separate files they can be stored in a layer.
 	n.Shared = n.Shared && !n.InDerived
-	if f.SkipUnreadable && r.refuses(n) || f.Project && n.Kind == File && r.refuses(n) && r.ignores(n.Path) {
+	if f.SkipUnreadable && r.refuses(n) || f.Project && r.refuses(n) && r.ignoresAllOf(n) {
 		return Exclude
 	}
 	// The copy belongs to the job, which can read all that the caller could.
@@ -90,6 +90,14 @@ func (f *Filter) visit(r *Root, n *Node) Verdict {
 	default:
 	}
 	return f.judge(r, n)
+}
+
+// ignoresAllOf reports whether git ignores a file, or all that is in a directory.
+func (r *Root) ignoresAllOf(n *Node) bool {
+	if n.Kind == Dir {
+		return r.ignores(n.Path+"/") || r.ignores(n.Path+"/any")
+	}
+	return r.ignores(n.Path)
 }
 
 // refuses reports whether permissions keep this process from reading a file or a directory. It asks only about unusual modes.

@@ -115,6 +115,14 @@ func TestALiveJobUncoversNoCredentialForTheNext(t *testing.T) {
 	d.equal("once the user has added one", d.inside(look), "password: hunter2\n")
 }
 
+func TestALiveJobCannotUnlockWhatWasNotSearched(t *testing.T) {
+	eachDesk(t, func(d *desk) {
+		d.commit("printf 'file\\ndir\\nparts/*\\n' >.gitignore")
+		d.sh("mkdir dir parts; echo " + aToken + " | tee file dir/f >parts/f; chmod 0 file dir parts")
+		d.equal("what it reads", d.inside("exec 2>/dev/null; chmod 700 file dir parts || true; cat file dir/f parts/f || true", "--live"), "")
+	})
+}
+
 func TestWhatTheUserSetsUpBesideALiveJobStays(t *testing.T) {
 	d := newDesk(t, alice)
 	liveProject(d)

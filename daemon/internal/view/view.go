@@ -207,6 +207,7 @@ func (v *View) Settings(of *rpc.WorkspaceSettings) sandbox.Settings {
 		git.Config += workspace.GitConfig(of)
 	}
 	env := guestproto.Environment{Authorities: e.Authorities, GitConfig: git.Config, GitIgnore: git.Ignore, GitAttributes: git.Attributes}
+	env.Umask, env.HasUmask = request.Umask(e)
 	if policy.TakesCallersPath(c) {
 		env.Path = e.Path
 	}

@@ -49,7 +49,7 @@ func (s *Service) OpenProject(ctx context.Context, caller auth.Caller, dir strin
 
 // ExplainInput returns the caller's error for a failure of InputOf, or of the snapshot.
 func ExplainInput(err error) *rpc.Error {
-	hint := "check workspace.path, and that you can read all in it; workspace.exclude leaves files out"
+	hint := "check workspace.path, and that you can read all in it that git does not ignore; workspace.exclude leaves files out of a copy"
 	if _, large := errors.AsType[*snapshot.TooLargeError](err); large || errors.Is(err, fstree.ErrTooMany) {
 		hint = "narrow the workspace with workspace.include or workspace.exclude, or raise limits.disk_mb"
 	}

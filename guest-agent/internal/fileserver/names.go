@@ -43,7 +43,7 @@ func makeDirectories(path string) error {
 	if err := makeDirectories(parent); err != nil {
 		return err
 	}
-	if err := sys.Mkdir(path, 0o755); errors.Is(err, unix.EEXIST) { // Another process was first, or a symlink leads nowhere.
+	if err := sys.Mkdir(path, 0o777); errors.Is(err, unix.EEXIST) { // Another process was first, or a symlink leads nowhere.
 		return sys.Stat(path+"/", &st)
 	} else if err != nil {
 		return err

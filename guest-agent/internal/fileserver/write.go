@@ -17,7 +17,8 @@ import (
 	"github.com/agent-runner/agent-runner/internal/tarcopy"
 )
 
-const newFileMode = 0o644
+// newFileMode is narrowed by the umask, or by the directory's default ACL.
+const newFileMode = 0o666
 
 // write gives a file its new content only once all of that has come, and has found room.
 // It replaces the file in one step, unless that would change more than the content. Then it writes into the file.
@@ -43,14 +44,14 @@ func (s *server) write() (wire.Message, error) {
 	}
 	switch {
 	case errors.Is(err, unix.ENOENT):
-		err = s.replace(path, newFileMode)
+		err = s.replace(path, nil)
 	case err != nil:
-	case s.Append || !isReplaceable(dir, &st):
+	case s.Append || !isReplaceable(dir, path, &st):
 		defer old.Close()
 		err = s.writeInto(old, dir)
 	default:
 		old.Close()
-		err = s.replace(path, st.Mode&0o7777)
+		err = s.replace(path, new(st.Mode&0o7777))
 	}
 	if err != nil {
 		return nil, err
@@ -81,15 +82,22 @@ func readLink(path string) (target string, isLink bool) {
 }
 
 // isReplaceable reports whether a new file in dir could be all that the old one is.
-func isReplaceable(dir string, old *unix.Stat_t) bool {
+func isReplaceable(dir, path string, old *unix.Stat_t) bool {
 	var st unix.Stat_t
 	return old.Nlink == 1 && int(old.Uid) == os.Geteuid() && int(old.Gid) == os.Getegid() &&
-		sys.Stat(dir, &st) == nil && st.Dev == old.Dev && sys.Access(dir, unix.W_OK) == nil
+		sys.Stat(dir, &st) == nil && st.Dev == old.Dev && sys.Access(dir, unix.W_OK) == nil && (st.Mode&unix.S_ISGID == 0 || st.Gid == old.Gid) &&
+		!hasAttribute(path, "system.posix_acl_access") && !hasAttribute(dir, "system.posix_acl_default")
 }
 
-func (s *server) replace(path string, mode uint32) error {
+func hasAttribute(path, name string) bool {
+	_, err := sys.Getxattr(path, name, nil)
+	return err == nil
+}
+
+// replace puts a new file at path. Unless the call names a mode, that gets exactly mode or, if that is nil, what a command's new file would.
+func (s *server) replace(path string, mode *uint32) error {
 	if s.HasMode {
-		mode = uint32(s.Mode)
+		mode = new(uint32(s.Mode))
 	}
 	dir, name := split(path)
 	parent, err := sys.Open(dir, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
@@ -97,7 +105,11 @@ func (s *server) replace(path string, mode uint32) error {
 		return err
 	}
 	defer unix.Close(parent)
-	draft, err := atomicfs.NewDraft(parent, tarcopy.DraftPrefix)
+	var initial uint32 = newFileMode
+	if mode != nil {
+		initial = 0o600
+	}
+	draft, err := atomicfs.NewDraftWithMode(parent, tarcopy.DraftPrefix, initial)
 	if err != nil {
 		return err
 	}
@@ -105,7 +117,10 @@ func (s *server) replace(path string, mode uint32) error {
 	if _, err := s.receive(draft); err != nil {
 		return err
 	}
-	if err := errors.Join(sys.Fchmod(draft.FD(), mode), sys.Fsync(draft.FD())); err != nil {
+	if mode != nil {
+		err = sys.Fchmod(draft.FD(), *mode)
+	}
+	if err := errors.Join(err, sys.Fsync(draft.FD())); err != nil {
 		return err
 	}
 	if err := draft.Commit(name); err != nil {

@@ -26,8 +26,9 @@ import (
 type Jail struct {
 	// Workspace is the path of the job's directory.
 	Workspace string
-	// Env is the environment that a job starts from.
-	Env map[string]string
+	// Env is the environment that a job starts from, and Umask is its umask.
+	Env   map[string]string
+	Umask int
 	// MountedWorkspace is nil unless Finish has mounted a directory of the host as the workspace.
 	MountedWorkspace *fstree.Root
 	// ToolchainPath is the part of the PATH that stays at its start.
@@ -75,8 +76,9 @@ func Enter(conn *wire.Conn) (*Jail, error) {
 	if err != nil {
 		return nil, err
 	}
-	unix.Umask(0o022)
-	j := &Jail{Plan: p, Workspace: layout.WorkspacePath, Env: map[string]string{
+	const usualUmask = 0o022
+	unix.Umask(usualUmask)
+	j := &Jail{Plan: p, Workspace: layout.WorkspacePath, Umask: usualUmask, Env: map[string]string{
 		"HOME": layout.HomePath, "TMPDIR": layout.TmpPath, "USER": layout.UserName, "LOGNAME": layout.UserName, "LANG": "C.UTF-8",
 	}}
 	if p.Reduced {

@@ -88,6 +88,9 @@ type Environment struct {
 	Authorities string
 	// GitConfig is the text of git's system configuration. GitIgnore and GitAttributes are those of the files that a user has for all repositories.
 	GitConfig, GitIgnore, GitAttributes string
+	// Umask replaces 022 if HasUmask is set.
+	Umask    int
+	HasUmask bool
 }
 
 // Fields implements wire.Message.
@@ -95,6 +98,8 @@ func (e *Environment) Fields(c *wire.Codec) {
 	wire.Texts(c, &e.Path)
 	wire.Texts(c, &e.Variables)
 	wire.Text(c, &e.Authorities, &e.GitConfig, &e.GitIgnore, &e.GitAttributes)
+	wire.Numbers(c, &e.Umask)
+	c.Bools(&e.HasUmask)
 }
 
 // BundleVariables name a file of certificate authorities to OpenSSL, Go, Ruby and uv, and then to the programs that go their own way.

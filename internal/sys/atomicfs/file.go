@@ -149,14 +149,18 @@ var canLink = sync.OnceValue(func() bool {
 
 // NewDraft starts a file, whose temporary name would be prefix and some random letters.
 // That path, like those of the draft's methods, is relative to the directory at.
-func NewDraft(at int, prefix string) (d *Draft, err error) {
+// Only its owner can open the file.
+func NewDraft(at int, prefix string) (*Draft, error) { return NewDraftWithMode(at, prefix, 0o600) }
+
+// NewDraftWithMode is like NewDraft, for a mode that the umask or the directory's default ACL narrows.
+func NewDraftWithMode(at int, prefix string, mode uint32) (d *Draft, err error) {
 	d = &Draft{at: at, prefix: prefix}
 	if canLink() {
-		d.fd, err = sys.Openat(at, filepath.Dir(prefix), unix.O_TMPFILE|unix.O_WRONLY|unix.O_CLOEXEC, 0o600)
+		d.fd, err = sys.Openat(at, filepath.Dir(prefix), unix.O_TMPFILE|unix.O_WRONLY|unix.O_CLOEXEC, mode)
 	}
 	if !canLink() || errors.Is(err, unix.EOPNOTSUPP) {
 		d.temp = prefix + rand.Text()
-		d.fd, err = sys.Openat(at, d.temp, createFlags, 0o600)
+		d.fd, err = sys.Openat(at, d.temp, createFlags, mode)
 	}
 	if err != nil {
 		return nil, err

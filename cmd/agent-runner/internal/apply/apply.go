@@ -67,7 +67,7 @@ type Result struct {
 	Origin Origin
 	// Resumed is set if the call finished an interrupted apply or undo.
 	Resumed bool
-	// Live is set if a job has made the changes in the directory itself. They include the user's own of that time.
+	// Live is set if a job has made the changes in the directory itself. They include anyone's edits of that time.
 	Live    bool
 	Changed []rpc.Change
 	// Merged lists the changed files that also contain the user's edits.

@@ -36,12 +36,6 @@ type node struct {
 
 type inode struct{ Dev, Ino uint64 }
 
-// An owner holds the metadata, other than the mode, that a replacement inherits from the file that it replaces.
-type owner struct {
-	UID, GID   int
-	Attributes map[string][]byte
-}
-
 const permissions = 0o777
 
 func (n node) exists() bool { return n.Kind != "" }
@@ -192,46 +186,6 @@ func (t tree) nearestDirectory(path string) string {
 		}
 	}
 	return ""
-}
-
-var aclAttributes = []string{"system.posix_acl_access", "system.posix_acl_default"}
-
-// attributesOf returns a file's ACLs, its security label and its user's extended attributes, as far as they can be read.
-func attributesOf(path string) map[string][]byte {
-	size, err := sys.Listxattr(path, nil)
-	if err != nil || size == 0 {
-		return nil
-	}
-	const largest = 64 << 10 // the kernel's bound on a list and on a value
-	buffer, all := make([]byte, largest), map[string][]byte{}
-	size, _ = sys.Listxattr(path, buffer)
-	for name := range strings.SplitSeq(string(buffer[:max(size, 0)]), "\x00") {
-		if !strings.HasPrefix(name, "user.") && !strings.HasPrefix(name, "system.") && name != "security.selinux" {
-			continue
-		}
-		n, err := sys.Getxattr(path, name, buffer)
-		if err == nil {
-			all[name] = append([]byte{}, buffer[:n]...)
-		}
-	}
-	return all
-}
-
-// applyTo gives the open file o's attributes and owner, as far as the user's rights and the file system allow.
-func (o *owner) applyTo(fd int) {
-	for _, name := range aclAttributes {
-		_ = sys.Removexattr(sys.PathOf(fd), name) // Drop the ACLs that the file inherited from its directory.
-	}
-	for name, value := range o.Attributes {
-		_ = sys.Setxattr(sys.PathOf(fd), name, value, 0)
-	}
-	o.chown(fd)
-}
-
-func (o *owner) chown(fd int) {
-	if sys.Fchownat(fd, "", o.UID, o.GID, unix.AT_EMPTY_PATH) != nil {
-		_ = sys.Fchownat(fd, "", -1, o.GID, unix.AT_EMPTY_PATH)
-	}
 }
 
 // A source writes to w the content that has the given hash.

@@ -186,12 +186,12 @@ func (s *session) finish(ctx context.Context, j *journal, advance func([]rpc.Fil
 // execute runs a journal's steps. If a step fails, execute reverses the others.
 func (s *session) execute(ctx context.Context, j *journal, advance func([]rpc.FileChange) error) (*Result, error) {
 	unfinished := func(cause error) error { return &UnfinishedError{Dir: s.dir, Origin: j.Origin, Cause: cause} }
-	spared, err := s.runSteps(ctx, j, j.Steps)
+	spared, err := s.transitionOf(j, j.Steps).run(ctx)
 	if err != nil {
 		if ctx.Err() != nil {
 			return nil, unfinished(context.Canceled)
 		}
-		if _, failed := s.runSteps(ctx, j, reversed(j.Steps)); failed != nil && !s.isAtStart(j) {
+		if _, failed := s.transitionOf(j, reversed(j.Steps)).run(ctx); failed != nil && !s.isAtStart(j) {
 			return nil, unfinished(err)
 		}
 		return nil, errors.Join(nothingApplied(err), s.abandon(j), s.history.prune())
@@ -232,8 +232,8 @@ func (s *session) conclude() error {
 	return s.history.prune()
 }
 
-func (s *session) runSteps(ctx context.Context, j *journal, steps []step) (spared map[string]bool, _ error) {
-	return (&transition{tree: s.tree, steps: steps, staging: j.Staging, contents: s.history.contents()}).run(ctx)
+func (s *session) transitionOf(j *journal, steps []step) *transition {
+	return &transition{tree: s.tree, steps: steps, staging: j.Staging, contents: s.history.contents()}
 }
 
 // isAtStart reports whether no trace of the journal is in the tree.

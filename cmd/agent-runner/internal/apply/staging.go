@@ -61,10 +61,9 @@ func (t tree) mountOf(path string) (string, error) {
 
 // stage writes the new file of each due step into its slot, and syncs them.
 func (t *transition) stage(ctx context.Context) error {
-	for _, mount := range t.mounts() {
-		if err := t.makeStaging(t.stagingAt(mount)); err != nil {
-			return fmt.Errorf("cannot write in %q: %w", fstree.Join(".", mount), errnoOf(err))
-		}
+	mounts, err := t.makeAllStaging()
+	if err != nil {
+		return err
 	}
 	links := map[linkGroup]string{} // a path that has each group's inode already
 	for i, s := range t.steps {
@@ -87,22 +86,42 @@ func (t *transition) stage(ctx context.Context) error {
 		if linked && t.withFD(twin, func(fd int) error { return t.link(fd, slot) }) == nil {
 			continue
 		}
-		if err := t.stageNode(&s, slot); err != nil {
+		if err := t.stageNode(&s, slot); t.passesOver(err) {
+			t.spare(i)
+		} else if err != nil {
 			return &fs.PathError{Op: "write", Path: s.Path, Err: errnoOf(err)}
-		}
-		if s.To.Inode != (inode{}) {
+		} else if s.To.Inode != (inode{}) {
 			links[groupOf(s.To)] = slot
 		}
 	}
 	if err := t.sync(); err != nil {
 		return err
 	}
-	for _, mount := range t.mounts() {
+	for _, mount := range mounts {
 		if err := t.rename(t.stagingAt(mount)+"/"+writing, t.stagingAt(mount)+"/"+ready, 0); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// makeAllStaging makes the staging directories, and returns the mounts that have one.
+func (t *transition) makeAllStaging() (mounts []string, _ error) {
+	for _, mount := range t.mounts() {
+		switch err := t.makeStaging(t.stagingAt(mount)); {
+		case err == nil:
+			mounts = append(mounts, mount)
+		case t.passesOver(err):
+			for i := range t.steps {
+				if t.due[i] && t.steps[i].Mount == mount {
+					t.spare(i)
+				}
+			}
+		default:
+			return nil, fmt.Errorf("cannot write in %q: %w", fstree.Join(".", mount), errnoOf(err))
+		}
+	}
+	return mounts, nil
 }
 
 type linkGroup struct {
@@ -140,6 +159,7 @@ func (t *transition) stageNode(s *step, slot string) error {
 	err = t.contents.copyTo(f, s.To.SHA256)
 	if s.To.Owner != nil {
 		s.To.Owner.applyTo(int(f.Fd()))
+		err = errors.Join(err, s.To.checkGroup(int(f.Fd())))
 	}
 	if err == nil && !s.To.Umask {
 		err = sys.Fchmod(int(f.Fd()), s.To.Mode)

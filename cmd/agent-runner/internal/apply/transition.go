@@ -59,6 +59,8 @@ type transition struct {
 	steps    []step // in the order of fstree.Compare
 	staging  string // the name of the staging directory at the top of each mount
 	contents contents
+	// sparesRefused is set for an undo. It would never end otherwise, where a job wrote into a file that the user may not replace.
+	sparesRefused bool
 
 	due    []bool
 	modes  map[int]uint32 // the permissions with which each directory is to be left
@@ -99,17 +101,26 @@ var errEdited = errors.New("edited meanwhile")
 // spareIfEdited handles an error of step i. If the error only shows that someone else has changed the path, the path is
 // spared. Any other error is returned.
 func (t *transition) spareIfEdited(i int, err error) error {
-	switch s := &t.steps[i]; {
+	switch {
 	case err == nil:
-	case errors.Is(err, errEdited), errors.Is(err, fs.ErrExist), fstree.Gone(err): // ErrExist also matches ENOTEMPTY.
-		t.due[i] = false
-		if s.changes() {
-			t.spared[s.Path] = true
-		}
+	case errors.Is(err, errEdited), errors.Is(err, fs.ErrExist), fstree.Gone(err), t.passesOver(err): // ErrExist also matches ENOTEMPTY.
+		t.spare(i)
 	default:
-		return &fs.PathError{Op: "write", Path: s.Path, Err: errnoOf(err)}
+		return &fs.PathError{Op: "write", Path: t.steps[i].Path, Err: errnoOf(err)}
 	}
 	return nil
+}
+
+// passesOver reports whether an error is a lack of rights for which this transition spares a path.
+func (t *transition) passesOver(err error) bool {
+	return t.sparesRefused && (errors.Is(err, fs.ErrPermission) || errors.Is(err, errGroup))
+}
+
+func (t *transition) spare(i int) {
+	t.due[i] = false
+	if s := &t.steps[i]; s.changes() {
+		t.spared[s.Path] = true
+	}
 }
 
 // errnoOf returns the bare errno in err, if any, without the paths of descriptors and staged files.
@@ -252,6 +263,9 @@ func (t *transition) closeDirectory(i int, s *step) error {
 	return t.withFD(s.Path, func(fd int) error {
 		beforeWrite()
 		s.To.Owner.applyTo(fd)
+		if s.To.checkGroup(fd) != nil { // The directory is back, for its owner alone.
+			return sys.Chmod(sys.PathOf(fd), s.To.Mode&^0o077)
+		}
 		return sys.Chmod(sys.PathOf(fd), s.To.Mode)
 	})
 }

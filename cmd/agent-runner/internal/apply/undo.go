@@ -159,6 +159,9 @@ func (s *session) revert(ctx context.Context, j *journal, state string, result *
 			continue
 		}
 		text := "it has changed since"
+		if now, err := s.lookup(step.Path); err != nil || !now.isDir() && now.same(step.From) && s.isDirectoryFor(step.Path) {
+			text = "you lack the rights to put it back as it was"
+		}
 		if step.To.isFile() && !step.inPlace() {
 			text += "; what it held before the apply is in " + s.history.contents().path(step.To.SHA256)
 		}
@@ -178,13 +181,21 @@ func (s *session) revert(ctx context.Context, j *journal, state string, result *
 	return s.history.prune()
 }
 
+// isDirectoryFor reports whether the directory that a path would lie in is there.
+func (t tree) isDirectoryFor(path string) bool {
+	dir, _ := fstree.Split(path)
+	return t.nearestDirectory(path) == dir
+}
+
 // reverseAll reverses the steps of a journal and of each earlier one, and returns the paths that it spared.
 func (s *session) reverseAll(ctx context.Context, j *journal) (map[string]bool, error) {
 	spared := map[string]bool{}
 	for part := j; part != nil; part = part.Earlier {
 		if !part.TakenBack {
+			back := s.transitionOf(part, reversed(part.Steps))
+			back.sparesRefused = true
 			var err error
-			if part.Spared, err = s.runSteps(ctx, part, reversed(part.Steps)); err != nil {
+			if part.Spared, err = back.run(ctx); err != nil {
 				return nil, err
 			}
 		}

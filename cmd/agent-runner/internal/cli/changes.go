@@ -189,7 +189,7 @@ func (a *applyRun) runUndo(ctx context.Context, o apply.UndoOptions) error {
 	}
 	switch {
 	case r.Live:
-		note("took back what changed in %s while %s ran, your own edits of that time too; to bring it all back, run: %s", r.Dir, r.Origin, r.Origin.Command(os.Args[0]))
+		note("took back what changed in %s while %s ran, anyone's edits of that time too; to bring it all back, run: %s", r.Dir, r.Origin, r.Origin.Command(os.Args[0]))
 	case r.Resumed:
 		note("finished the interrupted undo of the apply of %s in %s", r.Origin, r.Dir)
 	default:

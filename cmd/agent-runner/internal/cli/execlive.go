@@ -14,6 +14,10 @@ func watchLive(ctx context.Context, c *connection, r *rpc.RunJobRequest) (finish
 	if err != nil {
 		return nil, err
 	}
+	owners, err := apply.RecordOwners(r.Workspace.Path)
+	if err != nil {
+		return nil, err
+	}
 	return func() {
 		notes, err := watch.SetAside()
 		for _, text := range notes {
@@ -22,21 +26,21 @@ func watchLive(ctx context.Context, c *connection, r *rpc.RunJobRequest) (finish
 		if err != nil {
 			report(err)
 		}
-		offerUndo(context.WithoutCancel(ctx), c, r.JobID)
+		offerUndo(context.WithoutCancel(ctx), c, r.JobID, owners)
 	}, nil
 }
 
 // offerUndo makes what a job has done in a directory itself the latest apply there.
-func offerUndo(ctx context.Context, c *connection, id rpc.JobID) {
+func offerUndo(ctx context.Context, c *connection, id rpc.JobID, before apply.Owners) {
 	if result, err := c.Get(ctx, id); err != nil || len(result.Changes) == 0 && !result.ChangesTruncated {
 		return
 	}
-	switch incomplete, err := apply.Adopt(ctx, c.Client, id, c.location()); {
+	switch incomplete, err := apply.Adopt(ctx, c.Client, id, c.location(), before); {
 	case err != nil:
 		note("`agent-runner apply --undo` cannot take back what job %s has changed: %v", id, err)
 	case incomplete != "":
 		note("`agent-runner apply --undo` can take back only a part of what job %s has changed: %s", id, incomplete)
 	case stderrIsTerminal():
-		note("files have changed: see `agent-runner diff %s`, or take all that back, with any edits of your own, by `agent-runner apply --undo`", id)
+		note("files have changed: see `agent-runner diff %s`, or take all that back, with anyone's edits of that time, by `agent-runner apply --undo`", id)
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/usersetup"
 	"github.com/agent-runner/agent-runner/internal/fstree"
@@ -86,8 +87,18 @@ func (f *hostFlags) setupFor(p project, backend rpc.Backend, offline bool) (user
 	}
 	s, err := usersetup.Find(o)
 	s.Mounts = slices.Concat(f.mounts, slices.DeleteFunc(s.Mounts, func(found rpc.Mount) bool { return fstree.Within(found.Source, o.Mounted...) }))
+	if f.live || slices.ContainsFunc(f.mounts, func(m rpc.Mount) bool { return m.Writable }) { // A copy's files get it when they are applied.
+		s.Environment.Umask = fmt.Sprintf("%03o", startingUmask&0o077)
+	}
 	return s, err
 }
+
+// startingUmask is read before any other goroutine makes a file, since to read it is to set it.
+var startingUmask = func() int {
+	mask := unix.Umask(0)
+	unix.Umask(mask)
+	return mask
+}()
 
 // isOffline reports whether a policy gives no network.
 func isOffline(p *rpc.Policy) bool {

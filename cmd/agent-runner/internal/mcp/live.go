@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync"
 
+	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/apply"
 	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/inplace"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -13,8 +14,9 @@ import (
 type liveDir struct {
 	mu sync.Mutex
 	// watch is nil until the first call.
-	watch *inplace.Watch
-	first rpc.JobID
+	watch  *inplace.Watch
+	first  rpc.JobID
+	owners apply.Owners
 }
 
 func (s *session) liveWorkspace(since rpc.JobID) rpc.Workspace {
@@ -62,6 +64,9 @@ func (s *session) startLive(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if s.live.owners, err = apply.RecordOwners(s.Workspace.From); err != nil {
+		return err
+	}
 	s.live.first, s.live.watch = result.JobID, watch
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -94,7 +99,7 @@ func (s *session) finishLive(ctx context.Context) (e Ending, _ error) {
 	e.Notes = s.setAside()
 	result, err := s.snapshotLive(ctx, s.live.first)
 	if err == nil {
-		e.Job = result.JobID
+		e.Job, e.Owners = result.JobID, s.live.owners
 	}
 	return e, err
 }

@@ -80,8 +80,10 @@ type Ending struct {
 	// Workspace, unless empty, has been made or resumed by the server, and has its work.
 	Workspace rpc.WorkspaceID
 	// Job, unless empty, has as its changes what has happened in a live directory.
-	Job   rpc.JobID
-	Notes []string
+	Job rpc.JobID
+	// Owners are those of that directory's files at the start.
+	Owners apply.Owners
+	Notes  []string
 }
 
 // Serve answers one client on stdin and stdout, and then deletes the tools' sandbox. If ctx ends first, Serve cancels

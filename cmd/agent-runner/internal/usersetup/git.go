@@ -21,7 +21,7 @@ var (
 	gitKeys     = strings.Fields(`
 		user.name user.email user.useconfigonly init.defaultbranch push.default push.autosetupremote branch.autosetupmerge branch.autosetuprebase
 		core.autocrlf core.eol core.safecrlf core.whitespace core.filemode core.ignorecase core.quotepath core.precomposeunicode core.commentchar core.abbrev
-		lfs.fetchinclude lfs.fetchexclude i18n.commitencoding i18n.logoutputencoding`)
+		lfs.fetchinclude lfs.fetchexclude i18n.commitencoding i18n.logoutputencoding safe.directory`)
 )
 
 // gitSettings returns the user's settings for all repositories, without those that hold or fetch a credential.
@@ -38,6 +38,9 @@ func (f *finder) gitSettings() (rpc.GitSettings, error) {
 	for _, s := range own.Settings {
 		if !slices.Contains(gitKeys, s.Name()) && (!slices.Contains(gitSections, s.Section) || s.Name() == "diff.external") {
 			continue
+		}
+		if inHome, found := strings.CutPrefix(s.Value, "~/"); found && s.Name() == "safe.directory" { // The job has another home.
+			s.Value = f.resolve(os.Getenv("HOME")) + "/" + inHome
 		}
 		switch {
 		case s.Section == "alias" && strings.HasPrefix(s.Value, "!"): // A shell command can hold anything.

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"path"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
@@ -88,8 +89,11 @@ func normalizeMount(field string, m *rpc.Mount) error {
 }
 
 func normalizeEnvironment(e *rpc.Environment) error {
-	if e.Path == nil && e.Variables == nil && e.Links == nil && e.Files == nil && e.Home+e.Authorities+e.Cache == "" && e.Git == (rpc.GitSettings{}) {
+	if e.Path == nil && e.Variables == nil && e.Links == nil && e.Files == nil && e.Home+e.Authorities+e.Umask+e.Cache == "" && e.Git == (rpc.GitSettings{}) {
 		return nil
+	}
+	if _, isValid := Umask(e); e.Umask != "" && !isValid {
+		return fault.Invalid("environment.umask", "%.80q is not an octal number from 000 to 077", e.Umask)
 	}
 	if e.Home != "" {
 		if err := cleanTarget("environment.home", &e.Home); err != nil {
@@ -118,6 +122,12 @@ func normalizeEnvironment(e *rpc.Environment) error {
 		}
 		return cleanAbsolute(field, dir)
 	}))
+}
+
+// Umask returns the umask that an environment asks for, and whether it names a valid one. No umask takes the owner's own rights.
+func Umask(e *rpc.Environment) (mask int, isValid bool) {
+	parsed, err := strconv.ParseUint(e.Umask, 8, 6)
+	return int(parsed), err == nil
 }
 
 // CheckGit returns an error for settings that are too large.
