@@ -120,6 +120,8 @@ func TestALiveJobCannotUnlockWhatWasNotSearched(t *testing.T) {
 		d.commit("printf 'file\\ndir\\nparts/*\\n' >.gitignore")
 		d.sh("mkdir dir parts; echo " + aToken + " | tee file dir/f >parts/f; chmod 0 file dir parts")
 		d.equal("what it reads", d.inside("exec 2>/dev/null; chmod 700 file dir parts || true; cat file dir/f parts/f || true", "--live"), "")
+		d.sh("echo 'many*' >>.gitignore; mkdir -m 0 many{1..100}")
+		d.contains("with more than can be listed", d.try("true", "--live").stderr, "100 or more paths in it cannot be read")
 	})
 }
 

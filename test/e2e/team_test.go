@@ -48,8 +48,8 @@ func TestWhatAJobWritesOnTheHostHasTheCallersUmask(t *testing.T) {
 
 func TestAFileMethodKeepsAFilesGroupAndACL(t *testing.T) {
 	eachTeamDesk(t, "true", func(d *desk) {
-		d.sh("touch own; chgrp 61302 own; mkdir plain closed; chmod g-s plain; touch plain/denied; setfacl -m g:61312:- plain/denied; setfacl -dm o::- closed; touch closed/host")
-		const paths = "own plain/denied"
+		d.sh("touch own; chgrp 61302 own; mkdir plain closed; chmod g-s plain; touch plain/denied; setfacl -m g:61312:- plain/denied; setfacl -dm o::- closed; touch closed/host; chmod g-s closed; touch closed/own; setfacl -b closed/own; setfacl -dm u:61301:r closed")
+		const paths = "own plain/denied closed/own"
 		before, agent := d.rights(paths), d.mcp("--live")
 		for path := range strings.FieldsSeq(paths + " closed/job") {
 			agent.call("workspace_write", toolArgs{"path": path, "content": "x"})
@@ -59,51 +59,76 @@ func TestAFileMethodKeepsAFilesGroupAndACL(t *testing.T) {
 	})
 }
 
+// tryUndo runs an undo that may fail.
+func (d *desk) tryUndo() outcome {
+	d.Helper()
+	return finish(d, d.command(binDir+"/agent-runner", "apply", "--undo"))
+}
+
 func TestAnUndoOpensNoFileToMoreUsers(t *testing.T) {
-	const script = `mkdir dir; echo old | tee few dir/f denied foreign >/dev/null
-		chgrp 61311 few dir; chmod 660 few; chmod 2770 dir; setfacl -m g:61312:- denied
-		chgrp 61312 foreign; chmod 660 foreign; setfacl -m u:61302:rw foreign`
+	const script = `mkdir dir remade; echo old | tee few dir/f remade/f denied rewritten >/dev/null
+		chgrp 61311 few dir remade rewritten; chmod 660 few rewritten; chmod 2770 dir remade; setfacl -m g:61312:- denied`
 	eachTeamDesk(t, script, func(d *desk) {
-		const paths = "few dir dir/f denied foreign"
+		const paths = "few dir dir/f remade remade/f denied rewritten"
 		before := d.rights(paths)
-		d.inside("rm -r few dir denied; echo job >>foreign", "--live")
-		d.contains("the note", finish(d, d.command(binDir+"/agent-runner", "apply", "--undo")).stderr, "you lack the rights to put it back")
-		d.equal("the files", d.sh("cat few dir/f denied foreign"), "old\nold\nold\nold\njob\n")
+		d.inside("rm -r few dir remade denied; mkdir -m 770 remade; cat rewritten >t; chmod 600 t; mv t rewritten", "--live")
+		d.undo()
+		d.equal("the files", d.sh("cat few dir/f remade/f denied rewritten"), strings.Repeat("old\n", 5))
 		d.equal("their rights", d.rights(paths), before)
 	})
 }
 
 func TestAnApplyOpensNoFileToAnotherGroup(t *testing.T) {
-	eachTeamDesk(t, "echo old | tee public >foreign; chgrp 61312 public foreign; chmod 644 public; chmod 660 foreign; setfacl -m u:61302:rw foreign", func(d *desk) {
-		d.inside("echo job >public; echo job >foreign", "--job-id", "both")
-		d.contains("the refusal", finish(d, d.cli("apply", "both")).stderr, "nothing was applied: write foreign: you are not in its group")
-		d.inside("echo job >public", "--job-id", "one")
-		succeed(d, d.cli("apply", "one"))
-		d.equal("the files", d.sh("cat public foreign; stat -c %g foreign"), "job\nold\n61312\n")
+	const script = `mkdir dir; echo old | tee public writable closed acl dir/f >gone; chown -R :61312 *
+		chmod 644 public; chmod 660 closed acl gone; setfacl -m u:61302:rw acl; chmod g-s dir`
+	eachTeamDesk(t, script, func(d *desk) {
+		user{}.sh(d, d.project, "chown -R 61302 closed gone dir")
+		for _, path := range []string{"closed", "acl"} {
+			d.inside("echo job >public; echo job >"+path, "--job-id", path)
+			d.contains("the refusal", finish(d, d.cli("apply", path)).stderr, "nothing was applied: write "+path+": you are not in its group 61312")
+		}
+		d.inside("echo job | tee public >writable; rm -r gone dir", "--job-id", "rest")
+		d.contains("the note", finish(d, d.cli("apply", "rest")).stderr, "the mode 0644 in place of 0664")
+		d.equal("after the apply", d.sh("cat public writable closed acl; stat -c %a public writable"), "job\njob\nold\nold\n644\n644\n")
+		d.contains("the undo's note", d.tryUndo().stderr, "the mode 0600 in place of 0660")
+		d.equal("after an undo", d.sh("cat writable gone dir/f; stat -c %a writable gone dir"), "old\nold\nold\n644\n600\n755\n")
 	})
 }
 
-func TestAnUndoEndsThoughSomeFilesCannotBeReplaced(t *testing.T) {
+func TestAnUndoThatLacksRightsBlocksNothingAndCanBeRepeated(t *testing.T) {
 	for closed, want := range map[string]string{"closed": "old\nold\njob\nold\n", ".": "old\njob\nold\njob\nold\njob\n"} {
 		t.Run("in "+closed, func(t *testing.T) {
 			eachTeamDesk(t, "mkdir closed; echo old | tee a closed/f >z; chmod g-w "+closed, func(d *desk) {
 				d.inside("echo job | tee -a a closed/f z", "--live")
-				got := finish(d, d.command(binDir+"/agent-runner", "apply", "--undo"))
-				d.contains("the note", got.stderr, "you lack the rights to put it back as it was; what it held before the apply is in")
+				got := d.tryUndo()
+				equal(d.T, "the status", got.status, 1)
+				d.contains("the note", got.stderr, "permission denied; what it held before the apply is in")
 				d.equal("the files", d.sh("cat a closed/f z; ls -A"), want+"a\nclosed\nz\n")
-				d.contains("a second undo", finish(d, d.command(binDir+"/agent-runner", "apply", "--undo")).stderr, "nothing to undo")
+				user{}.sh(d, d.project, "chmod g+w "+closed)
+				d.undo()
+				d.equal("after a second undo", d.sh("cat a closed/f z"), "old\nold\nold\n")
 			})
 		})
 	}
 }
 
 func TestAnUndoLeavesAColleaguesNewFiles(t *testing.T) {
-	eachTeamDesk(t, "true", func(d *desk) {
+	eachTeamDesk(t, "touch moved", func(d *desk) {
 		agent := d.mcp("--live")
-		agent.sh("touch own")
+		agent.sh("touch own; mv moved renamed")
 		user{}.sh(d, d.project, "mkdir theirs; touch theirs/f; chown -R 61301 theirs; chmod g+w theirs")
 		agent.end()
 		d.undo()
-		d.equal("what is left", d.sh("find . -mindepth 1"), "./theirs\n./theirs/f\n")
+		d.equal("what is left", d.sh("find . -mindepth 1 | sort"), "./moved\n./theirs\n./theirs/f\n")
+	})
+}
+
+func TestGitDeletesNothingInADirectoryThatTheCallerCannotRead(t *testing.T) {
+	eachDesk(t, func(d *desk) {
+		d.commit("printf 'db/*\\n!db/.gitkeep\\n' >.gitignore; mkdir db; touch db/.gitkeep")
+		user{}.sh(d, d.project, "chown -R 999 db; chmod 700 db")
+		const commit = "git commit -qam job --allow-empty 2>/dev/null; git ls-tree -r --name-only HEAD"
+		d.equal("in a copy", d.inside(commit), ".gitignore\ndb/.gitkeep\n")
+		d.equal("under --live", d.inside(commit, "--live"), ".gitignore\ndb/.gitkeep\n")
 	})
 }

@@ -112,14 +112,18 @@ func (s *survey) text(name string) (string, error) {
 // hideCredentials covers each file that the snapshot lacks, or has only in part. Git must not take a stand-in for the job's work:
 // it cannot read that of a tracked file, and ignores the others.
 func (s *survey) hideCredentials(source fstree.Source) error {
-	statuses, err := source.GitStatus(s.files.Absent)
+	questions := slices.Clone(s.files.Absent)
+	for _, name := range s.files.Absent { // It may be a directory with tracked files.
+		questions = append(questions, name+"/")
+	}
+	statuses, err := source.GitStatus(questions)
 	if err != nil {
 		return err
 	}
 	var ignored strings.Builder
 	for i, name := range s.files.Absent {
 		s.covers[name] = guestproto.Cover{}
-		if statuses[i].Tracked {
+		if statuses[i].Tracked || statuses[len(s.files.Absent)+i].Tracked {
 			s.covers[name] = guestproto.Cover{Kind: guestproto.CoverUnreadable}
 		} else if !statuses[i].Ignored && !strings.Contains(name, "\n") {
 			ignored.WriteString("/" + globSpecials.Replace(name) + "\n")

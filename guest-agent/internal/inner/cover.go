@@ -164,6 +164,8 @@ func (j *Jail) sourceOf(entry int, cover guestproto.Cover) (fd int, _ error) {
 		}
 		standIn += "/file"
 		err = os.WriteFile(standIn, []byte(cover.Text), mode)
+	} else if err == nil && cover.Kind == guestproto.CoverUnreadable {
+		err = sys.Chmod(standIn, 0)
 	}
 	if err != nil {
 		return -1, err

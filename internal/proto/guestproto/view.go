@@ -72,7 +72,7 @@ type CoverKind int
 const (
 	CoverStandIn    CoverKind = iota // a read-only file that holds Text
 	CoverScratch                     // such a file that is writable, and the sandbox's own
-	CoverUnreadable                  // a file that cannot be opened
+	CoverUnreadable                  // one that cannot be opened
 	CoverReadOnly                    // what the host has, read-only
 	// CoverForbidden is for a Guarded path that must not come to exist. If it does, it is removed, and the sandbox ends.
 	CoverForbidden

@@ -78,6 +78,8 @@ type Result struct {
 	Held []Note
 	// Spared lists the paths that were left alone, because someone else had changed them meanwhile.
 	Spared []Note
+	// Narrowed lists the paths that could not keep their group, and so are open to fewer users.
+	Narrowed []Note
 	// Commits names, for the path of a repository, each reference that now has a workspace's commits.
 	// Unreturned says why a repository's commits stay in the workspace alone.
 	Commits, Unreturned []Note

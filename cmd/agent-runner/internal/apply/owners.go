@@ -2,14 +2,13 @@ package apply
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
-	"maps"
+	"slices"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
@@ -23,14 +22,20 @@ const accessACL = "system.posix_acl_access"
 
 var aclAttributes = []string{accessACL, "system.posix_acl_default"}
 
+// largestAttribute is the kernel's bound on a list of attributes, and on a value.
+const largestAttribute = 64 << 10
+
+var attributeBuffers = sync.Pool{New: func() any { return new([largestAttribute]byte) }}
+
 // attributesOf returns a file's ACLs, its security label and its user's extended attributes, as far as they can be read.
 func attributesOf(path string) map[string][]byte {
 	size, err := sys.Listxattr(path, nil)
 	if err != nil || size == 0 {
 		return nil
 	}
-	const largest = 64 << 10 // the kernel's bound on a list and on a value
-	buffer, all := make([]byte, largest), map[string][]byte{}
+	space := attributeBuffers.Get().(*[largestAttribute]byte) //nolint:forcetypeassert // The pool has nothing else.
+	defer attributeBuffers.Put(space)
+	buffer, all := space[:], map[string][]byte{}
 	size, _ = sys.Listxattr(path, buffer)
 	for name := range strings.SplitSeq(string(buffer[:max(size, 0)]), "\x00") {
 		if !strings.HasPrefix(name, "user.") && !strings.HasPrefix(name, "system.") && name != "security.selinux" {
@@ -61,77 +66,54 @@ func (o *owner) chown(fd int) {
 	}
 }
 
-var errGroup = errors.New("you are not in its group, and with another group it would be open to other users")
+// sameRights reports whether two owners give the same group and ACLs. Either may be nil.
+func sameRights(a, b *owner) bool {
+	return a != nil && b != nil && a.GID == b.GID &&
+		!slices.ContainsFunc(aclAttributes, func(name string) bool { return !bytes.Equal(a.Attributes[name], b.Attributes[name]) })
+}
 
-// checkGroup fails if the open replacement of a node has not got the node's group, and the group decides who may use it.
-func (n node) checkGroup(fd int) error {
+// narrowed returns the mode with which a node opens nothing to more users, if it is in another group than its owner's.
+// The group and all others then get only what both had. With an ACL the mode does not say what that is, so they get nothing.
+func (n node) narrowed() uint32 {
+	both := n.Mode >> 3 & n.Mode & 0o7
+	if _, hasACL := n.Owner.Attributes[accessACL]; hasACL {
+		both = 0
+	}
+	return n.Mode&^0o077 | both<<3 | both
+}
+
+// is reports whether a node that has been looked up is the wanted one, or what giveRights has made of that.
+func (n node) is(wanted node) bool {
+	return n.same(wanted) ||
+		n.sameContent(wanted) && wanted.Owner != nil && n.Owner.GID != wanted.Owner.GID && (n.Mode^wanted.narrowed())&permissions == 0
+}
+
+// giveRights gives an open file the owner of a step's new node. It returns the mode to set, which is narrowed if the user cannot give that group.
+func (t *transition) giveRights(s *step, fd int) (mode uint32, _ error) {
+	s.To.Owner.applyTo(fd)
 	var st unix.Stat_t
-	if err := sys.Fstat(fd, &st); err != nil || int(st.Gid) == n.Owner.GID {
-		return err
+	if err := sys.Fstat(fd, &st); err != nil || int(st.Gid) == s.To.Owner.GID || s.To.narrowed() == s.To.Mode {
+		return s.To.Mode, err
 	}
-	if _, hasACL := n.Owner.Attributes[accessACL]; hasACL || n.Mode>>3&0o7 != n.Mode&0o7 {
-		return errGroup
-	}
-	return nil
+	t.narrowed[s.Path] = fmt.Sprintf("you are not in its group %d, so it has another, and the mode %04o in place of %04o", s.To.Owner.GID, s.To.narrowed(), s.To.Mode)
+	return s.To.narrowed(), nil
 }
 
-// Owners has what no snapshot does of a directory's files: their owners, groups and ACLs, by path.
-type Owners map[string]*ownership
-
-type ownership struct {
-	owner
-	// special has a directory's setgid and sticky bits.
-	special uint32
-}
-
-func (o *ownership) equal(other *ownership) bool {
-	return o.UID == other.UID && o.GID == other.GID && o.special == other.special && maps.EqualFunc(o.Attributes, other.Attributes, bytes.Equal)
-}
-
-// RecordOwners looks at a directory before a job works in it, for Adopt. It leaves out what no undo restores.
-func RecordOwners(dir string) (Owners, error) {
-	root, err := fstree.OpenRoot(dir)
-	if err != nil {
-		return nil, err
-	}
-	defer root.Close()
-	t, all := tree{root}, Owners{}
-	var last *ownership // Neighbours are mostly alike, and then share one.
-	err = t.walk("", func(n *fstree.Node) (enter bool) {
-		if fstree.IsVCS(n.Name()) {
-			return false
-		}
-		found, err := t.ownershipOf(n.Path)
-		if err != nil { // It has gone, or lies in a directory that cannot be entered.
-			return false
-		}
-		if last == nil || !last.equal(found) {
-			last = found
-		}
-		all[n.Path] = last
-		return !n.Derived()
-	})
-	if err != nil {
-		return nil, fmt.Errorf("record who owns the files in %s: %w", dir, err)
-	}
-	return all, nil
-}
-
-func (t tree) ownershipOf(path string) (o *ownership, _ error) {
-	err := t.withFD(path, func(fd int) error {
-		var st unix.Stat_t
-		if err := sys.Fstat(fd, &st); err != nil {
+// restoreRights gives a path that is in place the owner and the mode of a step's new node.
+func (t *transition) restoreRights(s *step) error {
+	return t.withFD(s.Path, func(fd int) error {
+		beforeWrite()
+		mode, err := t.giveRights(s, fd)
+		if err != nil {
 			return err
 		}
-		o = &ownership{owner: owner{UID: int(st.Uid), GID: int(st.Gid)}}
-		kind := fstree.KindOf(&st)
-		if kind != fstree.Symlink {
-			o.Attributes = attributesOf(sys.PathOf(fd))
-		}
-		if kind == fstree.Dir {
-			o.special = st.Mode & (unix.S_ISGID | unix.S_ISVTX)
-		}
-		return nil
+		return sys.Chmod(sys.PathOf(fd), mode)
 	})
-	return o, err
+}
+
+// A groupError refuses to replace a file, because the members of its group could no longer read it.
+type groupError struct{ gid int }
+
+func (e groupError) Error() string {
+	return fmt.Sprintf("you are not in its group %d, which could not read a replacement of yours; join that group, or have the file's changed", e.gid)
 }

@@ -79,7 +79,7 @@ func (p *plan) make(changes []rpc.FileChange) ([]step, error) {
 
 func (p *plan) consider(c *rpc.FileChange, decide func(c *rpc.FileChange, now node) error) error {
 	now, err := p.lookup(c.ExactPath())
-	if left, found := p.previous[c.ExactPath()]; err == nil && (!found || !now.same(left)) {
+	if left, found := p.previous[c.ExactPath()]; err == nil && (!found || !now.is(left)) {
 		err = decide(c, now)
 	}
 	if err != nil {

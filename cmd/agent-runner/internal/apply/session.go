@@ -186,7 +186,8 @@ func (s *session) finish(ctx context.Context, j *journal, advance func([]rpc.Fil
 // execute runs a journal's steps. If a step fails, execute reverses the others.
 func (s *session) execute(ctx context.Context, j *journal, advance func([]rpc.FileChange) error) (*Result, error) {
 	unfinished := func(cause error) error { return &UnfinishedError{Dir: s.dir, Origin: j.Origin, Cause: cause} }
-	spared, err := s.transitionOf(j, j.Steps).run(ctx)
+	forward := s.transitionOf(j, j.Steps)
+	spared, err := forward.run(ctx)
 	if err != nil {
 		if ctx.Err() != nil {
 			return nil, unfinished(context.Canceled)
@@ -201,7 +202,7 @@ func (s *session) execute(ctx context.Context, j *journal, advance func([]rpc.Fi
 	}
 	s.executed = j
 	result := j.Result
-	result.Changed = listSteps(j.netSteps(), spared)
+	result.Changed, result.Narrowed = listSteps(j.netSteps(), spared), notesOf(forward.narrowed)
 	for _, path := range slices.SortedFunc(maps.Keys(spared), fstree.Compare) {
 		result.Spared = append(result.Spared, Note{displayed(path), "it changed here during the apply"})
 	}
@@ -241,7 +242,7 @@ func (s *session) isAtStart(j *journal) bool {
 	return !slices.ContainsFunc(j.Steps, func(st step) bool {
 		now, err := s.lookup(st.Path)
 		_, errStaging := s.Stat(fstree.Join(st.Mount, j.Staging))
-		return err != nil || !now.same(st.From) || !fstree.Gone(errStaging)
+		return err != nil || !now.is(st.From) || !fstree.Gone(errStaging)
 	})
 }
 
@@ -281,6 +282,13 @@ func listSteps(steps []step, spared map[string]bool) (list []rpc.Change) {
 		}
 	}
 	return list
+}
+
+func notesOf(textByPath map[string]string) (notes []Note) {
+	for _, path := range slices.SortedFunc(maps.Keys(textByPath), fstree.Compare) {
+		notes = append(notes, Note{displayed(path), textByPath[path]})
+	}
+	return notes
 }
 
 func displayed(path string) string { return strings.ToValidUTF8(path, "\uFFFD") }

@@ -86,11 +86,15 @@ func (t *transition) stage(ctx context.Context) error {
 		if linked && t.withFD(twin, func(fd int) error { return t.link(fd, slot) }) == nil {
 			continue
 		}
-		if err := t.stageNode(&s, slot); t.passesOver(err) {
-			t.spare(i)
-		} else if err != nil {
+		switch err := t.stageNode(&s, slot); {
+		case t.passesOver(err):
+			t.refuse(i, err)
+			if err := t.Remove(slot, nil); err != nil && !fstree.Gone(err) { // A slot must be whole or absent.
+				return err
+			}
+		case err != nil:
 			return &fs.PathError{Op: "write", Path: s.Path, Err: errnoOf(err)}
-		} else if s.To.Inode != (inode{}) {
+		case s.To.Inode != (inode{}):
 			links[groupOf(s.To)] = slot
 		}
 	}
@@ -114,7 +118,7 @@ func (t *transition) makeAllStaging() (mounts []string, _ error) {
 		case t.passesOver(err):
 			for i := range t.steps {
 				if t.due[i] && t.steps[i].Mount == mount {
-					t.spare(i)
+					t.refuse(i, err)
 				}
 			}
 		default:
@@ -157,12 +161,15 @@ func (t *transition) stageNode(s *step, slot string) error {
 		return err
 	}
 	err = t.contents.copyTo(f, s.To.SHA256)
-	if s.To.Owner != nil {
-		s.To.Owner.applyTo(int(f.Fd()))
-		err = errors.Join(err, s.To.checkGroup(int(f.Fd())))
+	mode := s.To.Mode
+	if err == nil && s.To.Owner != nil {
+		mode, err = t.giveRights(s, int(f.Fd()))
+	}
+	if err == nil && s.From.exists() && (mode^s.To.Mode)&unix.S_IRGRP != 0 { // A file that has gone is better back, even for the user alone.
+		err = groupError{s.To.Owner.GID}
 	}
 	if err == nil && !s.To.Umask {
-		err = sys.Fchmod(int(f.Fd()), s.To.Mode)
+		err = sys.Fchmod(int(f.Fd()), mode)
 		if errors.Is(err, unix.EPERM) || errors.Is(err, unix.ENOTSUP) { // The file system has no modes.
 			err = nil
 		}

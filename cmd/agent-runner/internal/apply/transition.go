@@ -29,6 +29,11 @@ func (s *step) inPlace() bool {
 	return s.From.sameContent(s.To) && (s.From.Inode == inode{} || !s.changes())
 }
 
+// changesRights reports whether the step's new node has a group or an ACL of its own, and not those of the old.
+func (s *step) changesRights() bool {
+	return s.To.Owner != nil && (s.From.Kind != s.To.Kind || !sameRights(s.From.Owner, s.To.Owner))
+}
+
 // workingMode is a directory's mode while steps work in it: open to its owner, and to others no more than before or after.
 func (s *step) workingMode() uint32 {
 	mode := uint32(permissions)
@@ -59,17 +64,20 @@ type transition struct {
 	steps    []step // in the order of fstree.Compare
 	staging  string // the name of the staging directory at the top of each mount
 	contents contents
-	// sparesRefused is set for an undo. It would never end otherwise, where a job wrote into a file that the user may not replace.
+	// sparesRefused is set for the undo of a live job, which may have written into a file that the user has no right to replace.
 	sparesRefused bool
 
 	due    []bool
 	modes  map[int]uint32 // the permissions with which each directory is to be left
 	spared map[string]bool
+	// refused says why each path was spared for lack of rights, and narrowed what has become of each whose group could not be kept.
+	refused, narrowed map[string]string
 }
 
 // run executes the transition, and returns the paths that it spared.
 func (t *transition) run(ctx context.Context) (spared map[string]bool, _ error) {
 	t.due, t.modes, t.spared = make([]bool, len(t.steps)), map[int]uint32{}, map[string]bool{}
+	t.refused, t.narrowed = map[string]string{}, map[string]string{}
 	// Additions come before deletions, so that a moved file is always in one of its two places.
 	down, up := slices.All[[]step], slices.Backward[[]step]
 	pass := func(order func([]step) iter.Seq2[int, step], do func(int, *step) error) func() error {
@@ -78,7 +86,7 @@ func (t *transition) run(ctx context.Context) (spared map[string]bool, _ error) 
 				if err := context.Cause(ctx); err != nil {
 					return err
 				}
-				if err := t.spareIfEdited(i, do(i, &s)); err != nil {
+				if err := t.spareOrFail(i, do(i, &s)); err != nil {
 					return err
 				}
 			}
@@ -98,13 +106,15 @@ func (t *transition) run(ctx context.Context) (spared map[string]bool, _ error) 
 
 var errEdited = errors.New("edited meanwhile")
 
-// spareIfEdited handles an error of step i. If the error only shows that someone else has changed the path, the path is
-// spared. Any other error is returned.
-func (t *transition) spareIfEdited(i int, err error) error {
+// spareOrFail handles an error of step i. If the error only shows that someone else has changed the path, or is one that the
+// transition passes over, the path is spared. Any other error is returned.
+func (t *transition) spareOrFail(i int, err error) error {
 	switch {
 	case err == nil:
-	case errors.Is(err, errEdited), errors.Is(err, fs.ErrExist), fstree.Gone(err), t.passesOver(err): // ErrExist also matches ENOTEMPTY.
+	case errors.Is(err, errEdited), errors.Is(err, fs.ErrExist), fstree.Gone(err): // ErrExist also matches ENOTEMPTY.
 		t.spare(i)
+	case t.passesOver(err):
+		t.refuse(i, err)
 	default:
 		return &fs.PathError{Op: "write", Path: t.steps[i].Path, Err: errnoOf(err)}
 	}
@@ -113,13 +123,22 @@ func (t *transition) spareIfEdited(i int, err error) error {
 
 // passesOver reports whether an error is a lack of rights for which this transition spares a path.
 func (t *transition) passesOver(err error) bool {
-	return t.sparesRefused && (errors.Is(err, fs.ErrPermission) || errors.Is(err, errGroup))
+	_, isGroup := errors.AsType[groupError](err)
+	return t.sparesRefused && (errors.Is(err, fs.ErrPermission) || isGroup)
+}
+
+func (t *transition) refuse(i int, cause error) {
+	t.spare(i)
+	if path := t.steps[i].Path; t.spared[path] {
+		t.refused[path] = errnoOf(cause).Error()
+	}
 }
 
 func (t *transition) spare(i int) {
 	t.due[i] = false
 	if s := &t.steps[i]; s.changes() {
 		t.spared[s.Path] = true
+		delete(t.narrowed, s.Path)
 	}
 }
 
@@ -141,9 +160,9 @@ func (t *transition) inspect(i int, s *step) error {
 		t.due[i] = !s.To.isDir()
 		return t.openDirectory(i, s, now.Mode&permissions)
 	case now.same(s.To):
-	case now.same(s.From), !now.exists() && s.From.isDir() != s.To.isDir(): // A file and a directory trade places in two moves.
+	case now.is(s.From), !now.exists() && s.From.isDir() != s.To.isDir(): // A file and a directory trade places in two moves.
 		t.due[i] = true
-	default:
+	case !now.is(s.To):
 		return errEdited
 	}
 	return nil
@@ -177,6 +196,8 @@ func (t *transition) put(i int, s *step) error {
 		return nil
 	case s.To.isDir():
 		return t.makeDirectory(i, s)
+	case s.inPlace() && s.changesRights():
+		return t.restoreRights(s)
 	case s.inPlace():
 		return t.chmod(s.Path, s.To.Mode)
 	case !s.From.exists():
@@ -233,7 +254,7 @@ func (t *transition) displace(i int, s *step, move func(slot string) error) erro
 	err := move(slot)
 	if errors.Is(err, errNoExchange) { // Without an exchange, the check has to come before the rename.
 		now, err := t.lookup(s.Path)
-		if err != nil || !now.same(s.From) {
+		if err != nil || !now.is(s.From) {
 			return errors.Join(errEdited, err)
 		}
 		return t.rename(slot, s.Path, 0)
@@ -251,23 +272,16 @@ func (t *transition) displace(i int, s *step, move func(slot string) error) erro
 	return errEdited
 }
 
-// closeDirectory gives a directory its final mode. A directory that an undo has recreated also gets its owner back.
+// closeDirectory gives a directory its final mode. After an undo it also has its owner back.
 func (t *transition) closeDirectory(i int, s *step) error {
 	mode, isOpen := t.modes[i]
 	switch {
 	case !isOpen:
 		return nil
-	case s.From.isDir() || s.To.Owner == nil:
-		return t.chmod(s.Path, mode)
+	case s.To.isDir() && s.changesRights() && !t.spared[s.Path]:
+		return t.restoreRights(s)
 	}
-	return t.withFD(s.Path, func(fd int) error {
-		beforeWrite()
-		s.To.Owner.applyTo(fd)
-		if s.To.checkGroup(fd) != nil { // The directory is back, for its owner alone.
-			return sys.Chmod(sys.PathOf(fd), s.To.Mode&^0o077)
-		}
-		return sys.Chmod(sys.PathOf(fd), s.To.Mode)
-	})
+	return t.chmod(s.Path, mode)
 }
 
 // chmod sets a path's permissions, and keeps its setgid and sticky bits.

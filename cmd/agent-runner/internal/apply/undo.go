@@ -42,7 +42,7 @@ func goneError(dir string) error {
 }
 
 // Undo reverses the latest apply to a directory, even a half-finished one, and spares the paths that have been edited
-// since. It returns both a result and an error if it restored the files, but not the workspace's baseline.
+// since. It returns both a result and an error if it restored the files but not the workspace's baseline, or lacked the rights for some.
 func Undo(ctx context.Context, o UndoOptions) (*Result, error) {
 	dir, err := o.findDir()
 	if err != nil {
@@ -69,7 +69,10 @@ func Undo(ctx context.Context, o UndoOptions) (*Result, error) {
 	}
 	result := &Result{Dir: dir, Origin: j.Origin, Live: j.Result.Live, Resumed: state == undoing || state == undone}
 	if state != undone {
-		if err := s.revert(ctx, j, state, result); err != nil {
+		switch err := s.revert(ctx, j, state, result); {
+		case errors.Is(err, errRefused):
+			return result, err
+		case err != nil:
 			return nil, &UnfinishedError{Dir: dir, Origin: j.Origin, Undo: true, Cause: cmp.Or(ctx.Err(), err)}
 		}
 	}
@@ -143,12 +146,14 @@ func (o *UndoOptions) findDir() (string, error) {
 	return "", ErrNothingToUndo
 }
 
-// revert reverses a journal's steps, and moves the journal to the state undone.
+var errRefused = &rpc.Error{Message: "not all is back, as you lack the rights for some paths", Hint: "undo again once you have them"}
+
+// revert reverses a journal's steps, and moves the journal to the state undone. After errRefused it is in the state applied, and blocks nothing.
 func (s *session) revert(ctx context.Context, j *journal, state string, result *Result) error {
 	if err := s.history.move(state, undoing); err != nil {
 		return err
 	}
-	spared, err := s.reverseAll(ctx, j)
+	spared, refused, err := s.reverseAll(ctx, j, result)
 	if err != nil {
 		return err
 	}
@@ -159,13 +164,19 @@ func (s *session) revert(ctx context.Context, j *journal, state string, result *
 			continue
 		}
 		text := "it has changed since"
-		if now, err := s.lookup(step.Path); err != nil || !now.isDir() && now.same(step.From) && s.isDirectoryFor(step.Path) {
-			text = "you lack the rights to put it back as it was"
+		for _, path := range append(slices.Collect(fstree.Parents(step.Path)), step.Path) {
+			text = cmp.Or(refused[path], text)
 		}
 		if step.To.isFile() && !step.inPlace() {
 			text += "; what it held before the apply is in " + s.history.contents().path(step.To.SHA256)
 		}
 		result.Spared = append(result.Spared, Note{displayed(step.Path), text})
+	}
+	if len(refused) > 0 {
+		if err := s.history.move(undoing, applied); err != nil {
+			return err
+		}
+		return errRefused
 	}
 	j.Baseline = except(slices.Concat(j.Baseline, j.Superseded), spared) // The baseline is at the After of one list or the other.
 	// Forget any earlier apply, so that an undo that is repeated after a signal cannot go further back.
@@ -181,29 +192,25 @@ func (s *session) revert(ctx context.Context, j *journal, state string, result *
 	return s.history.prune()
 }
 
-// isDirectoryFor reports whether the directory that a path would lie in is there.
-func (t tree) isDirectoryFor(path string) bool {
-	dir, _ := fstree.Split(path)
-	return t.nearestDirectory(path) == dir
-}
-
 // reverseAll reverses the steps of a journal and of each earlier one, and returns the paths that it spared.
-func (s *session) reverseAll(ctx context.Context, j *journal) (map[string]bool, error) {
-	spared := map[string]bool{}
+// refused has the cause for those of a live job that the user lacks the rights for. Such a journal has no earlier one.
+func (s *session) reverseAll(ctx context.Context, j *journal, result *Result) (spared map[string]bool, refused map[string]string, _ error) {
+	spared = map[string]bool{}
 	for part := j; part != nil; part = part.Earlier {
 		if !part.TakenBack {
 			back := s.transitionOf(part, reversed(part.Steps))
-			back.sparesRefused = true
+			back.sparesRefused = part.Result.Live
 			var err error
 			if part.Spared, err = back.run(ctx); err != nil {
-				return nil, err
+				return nil, nil, err
 			}
+			refused, result.Narrowed = back.refused, append(result.Narrowed, notesOf(back.narrowed)...)
 		}
 		// Record the progress, or a second attempt would mistake the work of the earlier steps for the user's.
 		if !part.TakenBack && part.Earlier != nil {
 			part.TakenBack = true
 			if err := save(s.history, undoing, j); err != nil {
-				return nil, err
+				return nil, nil, err
 			}
 		}
 		for _, step := range part.Steps {
@@ -213,7 +220,7 @@ func (s *session) reverseAll(ctx context.Context, j *journal) (map[string]bool, 
 		}
 		maps.Copy(spared, part.Spared)
 	}
-	return spared, nil
+	return spared, refused, nil
 }
 
 // rewind takes the changes of an undone journal out of its workspace's baseline.

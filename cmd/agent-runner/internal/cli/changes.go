@@ -188,6 +188,7 @@ func (a *applyRun) runUndo(ctx context.Context, o apply.UndoOptions) error {
 		return a.withHint(err)
 	}
 	switch {
+	case r.Live && len(r.Changed) == 0: // The notes on what was spared say all.
 	case r.Live:
 		note("took back what changed in %s while %s ran, anyone's edits of that time too; to bring it all back, run: %s", r.Dir, r.Origin, r.Origin.Command(os.Args[0]))
 	case r.Resumed:
@@ -196,6 +197,7 @@ func (a *applyRun) runUndo(ctx context.Context, o apply.UndoOptions) error {
 		note("undid the apply of %s in %s", r.Origin, r.Dir)
 	}
 	noteEach("spared", r.Spared)
+	noteEach("narrowed", r.Narrowed)
 	return errors.Join(printChanged(r), err)
 }
 
@@ -255,6 +257,7 @@ func (a *applyRun) report(r *apply.Result, err error) error {
 	noteLeftOut(r.LeftOut, r.LeftOutPaths)
 	noteEach("conflict", r.Conflicts)
 	noteEach("spared", r.Spared)
+	noteEach("narrowed", r.Narrowed)
 	noteEach("held back", r.Held)
 	for _, n := range r.Commits {
 		note("the workspace's commits are at %s", n.AsCommit())

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 
 	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/apply"
 	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/inplace"
@@ -14,7 +15,7 @@ func watchLive(ctx context.Context, c *connection, r *rpc.RunJobRequest) (finish
 	if err != nil {
 		return nil, err
 	}
-	owners, err := apply.RecordOwners(r.Workspace.Path)
+	before, err := apply.TakeInventory(r.Workspace.Path)
 	if err != nil {
 		return nil, err
 	}
@@ -26,16 +27,17 @@ func watchLive(ctx context.Context, c *connection, r *rpc.RunJobRequest) (finish
 		if err != nil {
 			report(err)
 		}
-		offerUndo(context.WithoutCancel(ctx), c, r.JobID, owners)
+		offerUndo(context.WithoutCancel(ctx), c, r.JobID, before)
 	}, nil
 }
 
 // offerUndo makes what a job has done in a directory itself the latest apply there.
-func offerUndo(ctx context.Context, c *connection, id rpc.JobID, before apply.Owners) {
+func offerUndo(ctx context.Context, c *connection, id rpc.JobID, before apply.Inventory) {
 	if result, err := c.Get(ctx, id); err != nil || len(result.Changes) == 0 && !result.ChangesTruncated {
 		return
 	}
 	switch incomplete, err := apply.Adopt(ctx, c.Client, id, c.location(), before); {
+	case errors.Is(err, apply.ErrNothingToUndo):
 	case err != nil:
 		note("`agent-runner apply --undo` cannot take back what job %s has changed: %v", id, err)
 	case incomplete != "":

@@ -87,7 +87,7 @@ func (f *hostFlags) setupFor(p project, backend rpc.Backend, offline bool) (user
 	}
 	s, err := usersetup.Find(o)
 	s.Mounts = slices.Concat(f.mounts, slices.DeleteFunc(s.Mounts, func(found rpc.Mount) bool { return fstree.Within(found.Source, o.Mounted...) }))
-	if f.live || slices.ContainsFunc(f.mounts, func(m rpc.Mount) bool { return m.Writable }) { // A copy's files get it when they are applied.
+	if f.live && !p.isModels || slices.ContainsFunc(f.mounts, func(m rpc.Mount) bool { return m.Writable }) { // A copy's files get it when they are applied.
 		s.Environment.Umask = fmt.Sprintf("%03o", startingUmask&0o077)
 	}
 	return s, err

@@ -119,7 +119,7 @@ func (f *mcpFlags) serve(ctx context.Context, c *connection, o mcp.Options) (err
 		note("%s", text)
 	}
 	if ending.Job != "" {
-		offerUndo(context.WithoutCancel(ctx), c, ending.Job, ending.Owners)
+		offerUndo(context.WithoutCancel(ctx), c, ending.Job, ending.Before)
 	}
 	return err
 }

@@ -16,7 +16,7 @@ type liveDir struct {
 	// watch is nil until the first call.
 	watch  *inplace.Watch
 	first  rpc.JobID
-	owners apply.Owners
+	before apply.Inventory
 }
 
 func (s *session) liveWorkspace(since rpc.JobID) rpc.Workspace {
@@ -64,7 +64,7 @@ func (s *session) startLive(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if s.live.owners, err = apply.RecordOwners(s.Workspace.From); err != nil {
+	if s.live.before, err = apply.TakeInventory(s.Workspace.From); err != nil {
 		return err
 	}
 	s.live.first, s.live.watch = result.JobID, watch
@@ -99,7 +99,7 @@ func (s *session) finishLive(ctx context.Context) (e Ending, _ error) {
 	e.Notes = s.setAside()
 	result, err := s.snapshotLive(ctx, s.live.first)
 	if err == nil {
-		e.Job, e.Owners = result.JobID, s.live.owners
+		e.Job, e.Before = result.JobID, s.live.before
 	}
 	return e, err
 }

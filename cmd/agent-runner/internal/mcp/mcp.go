@@ -81,8 +81,8 @@ type Ending struct {
 	Workspace rpc.WorkspaceID
 	// Job, unless empty, has as its changes what has happened in a live directory.
 	Job rpc.JobID
-	// Owners are those of that directory's files at the start.
-	Owners apply.Owners
+	// Before was taken of that directory at the start.
+	Before apply.Inventory
 	Notes  []string
 }
 

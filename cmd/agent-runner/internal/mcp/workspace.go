@@ -142,6 +142,7 @@ func (s *session) apply(c call, in *applyInput) (*applyResult, error) {
 	}
 	result.Commits = listed(r.Commits, apply.Note.AsCommit)
 	result.note(listed(r.Unreturned, func(n apply.Note) string { return "the commits stay in the workspace alone, in " + describe(n) })...)
+	result.note(listed(r.Narrowed, describe)...)
 	if r.Resumed {
 		result.note("this has finished an apply that was interrupted")
 	}

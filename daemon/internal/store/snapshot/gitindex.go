@@ -17,7 +17,8 @@ func (in *inspector) markAbsent(s *Snapshot) error {
 		file := in.suspects[path]
 		return !fstree.IsVCS(path) && (file.stripped || file.git != nil && file.git.Tracked)
 	}
-	if !in.filter.KeepDerived || len(in.filter.Include)+len(in.filter.Exclude) == 0 && !slices.ContainsFunc(s.Withheld, mayBeTracked) {
+	unread := slices.DeleteFunc(slices.Clone(s.Absent), func(path string) bool { return in.suspects[path] != nil })
+	if !in.filter.KeepDerived || len(in.filter.Include)+len(in.filter.Exclude)+len(unread) == 0 && !slices.ContainsFunc(s.Withheld, mayBeTracked) {
 		return nil
 	}
 	var gitPaths []string
@@ -32,7 +33,11 @@ func (in *inspector) markAbsent(s *Snapshot) error {
 	}
 	for i, status := range statuses {
 		workTree, _ := fstree.Split(gitPaths[i])
-		if err := s.skipWorktree(status.Index, func(name string) bool { return in.lacks(s, fstree.Join(workTree, name)) }); err != nil {
+		absent := func(name string) bool {
+			path := fstree.Join(workTree, name)
+			return in.lacks(s, path) || slices.ContainsFunc(unread, func(dir string) bool { return fstree.Beneath(path, dir) })
+		}
+		if err := s.skipWorktree(status.Index, absent); err != nil {
 			return err
 		}
 	}

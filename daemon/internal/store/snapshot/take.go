@@ -76,6 +76,9 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 	if err != nil {
 		return nil, err
 	}
+	if o.Exposed && len(listing.Excluded) >= fstree.MaxExcluded { // The list ends there, and the job would get the others unsearched.
+		return nil, fmt.Errorf("%d or more paths in it cannot be read, such as %q", fstree.MaxExcluded, listing.Excluded[0])
+	}
 	s := &Snapshot{Excluded: listing.Excluded, Secrets: o.Secrets, cutoff: cutoff}
 	if replayed, ok := o.Source.(*Snapshot); ok {
 		s.Withheld = replayed.Withheld
