@@ -95,6 +95,46 @@ func TestAnApplyOpensNoFileToAnotherGroup(t *testing.T) {
 	})
 }
 
+func TestAnUndoRestoresAFileThatHasLostItsGroupAlready(t *testing.T) {
+	for _, job := range []string{"rm f; ln -s g f", "rm f; mkdir f; touch f/x", "rm f; echo job >f; chmod 644 f"} {
+		for way, run := range map[string]func(d *desk){
+			"applied": func(d *desk) { d.inside(job, "--job-id", "j"); succeed(d, d.cli("apply", "j")) },
+			"live":    func(d *desk) { d.inside(job, "--live") },
+		} {
+			t.Run(way+" "+job, func(t *testing.T) {
+				d := newDesk(t, alice)
+				user{}.sh(t, d.project, "echo old >f; chown 61301:61312 f; chmod 640 f")
+				run(d)
+				d.undo()
+				d.equal("the file", d.sh("cat f; stat -c %a f"), "old\n600\n")
+			})
+		}
+	}
+}
+
+func TestAnUndoLeavesTheRightsThatTheUserHasSetSince(t *testing.T) {
+	eachTeamDesk(t, "mkdir closed denied gone locked; touch closed/f denied/f gone/f locked/f; chgrp 61311 closed denied; chmod g-w locked", func(d *desk) {
+		d.inside("rm -r closed denied gone; mkdir -m 775 closed denied; echo job >locked/f", "--live")
+		d.sh("chmod 700 closed; setfacl -m u:61305:- denied")
+		before := d.rights("closed denied")
+		equal(d.T, "the first undo's status", d.tryUndo().status, 1)
+		d.equal("after it", d.rights("closed denied"), before)
+		d.sh("chmod 700 gone")
+		d.tryUndo()
+		d.equal("after a second", d.sh("stat -c %a gone"), "2700\n")
+	})
+}
+
+func TestAnUndoMakesNoProgramSetuidToTheUser(t *testing.T) {
+	eachTeamDesk(t, "cp /bin/true program", func(d *desk) {
+		user{}.sh(d, d.project, "chmod 6755 program")
+		d.inside("rm program", "--job-id", "j")
+		succeed(d, d.cli("apply", "j"))
+		d.undo()
+		d.equal("its mode", d.sh("stat -c %a program"), "755\n")
+	})
+}
+
 func TestAnUndoThatLacksRightsBlocksNothingAndCanBeRepeated(t *testing.T) {
 	for closed, want := range map[string]string{"closed": "old\nold\njob\nold\n", ".": "old\njob\nold\njob\nold\njob\n"} {
 		t.Run("in "+closed, func(t *testing.T) {

@@ -3,6 +3,7 @@ package apply
 import (
 	"bytes"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -49,15 +50,16 @@ func attributesOf(path string) map[string][]byte {
 	return all
 }
 
-// applyTo gives the open file o's attributes and owner, as far as the user's rights and the file system allow.
-func (o *owner) applyTo(fd int) {
+// setAttributes gives the open file o's attributes, as far as the user's rights and the file system allow.
+func (o *owner) setAttributes(fd int, withACLs bool) {
 	for _, name := range aclAttributes {
 		_ = sys.Removexattr(sys.PathOf(fd), name) // Drop the ACLs that the file inherited from its directory.
 	}
 	for name, value := range o.Attributes {
-		_ = sys.Setxattr(sys.PathOf(fd), name, value, 0)
+		if withACLs || !slices.Contains(aclAttributes, name) {
+			_ = sys.Setxattr(sys.PathOf(fd), name, value, 0)
+		}
 	}
-	o.chown(fd)
 }
 
 func (o *owner) chown(fd int) {
@@ -84,19 +86,46 @@ func (n node) narrowed() uint32 {
 
 // is reports whether a node that has been looked up is the wanted one, or what giveRights has made of that.
 func (n node) is(wanted node) bool {
-	return n.same(wanted) ||
-		n.sameContent(wanted) && wanted.Owner != nil && n.Owner.GID != wanted.Owner.GID && (n.Mode^wanted.narrowed())&permissions == 0
+	return n.same(wanted) || n.sameContent(wanted) && wanted.Owner != nil && n.Owner.GID != wanted.Owner.GID &&
+		!canGiveGroup(wanted.Owner.GID) && (n.Mode^wanted.narrowed())&permissions == 0
+}
+
+func canGiveGroup(gid int) bool {
+	groups, _ := os.Getgroups() // It fails only for a buffer that is too small.
+	return os.Geteuid() == 0 || gid == os.Getegid() || slices.Contains(groups, gid)
 }
 
 // giveRights gives an open file the owner of a step's new node. It returns the mode to set, which is narrowed if the user cannot give that group.
 func (t *transition) giveRights(s *step, fd int) (mode uint32, _ error) {
-	s.To.Owner.applyTo(fd)
+	wanted := s.To.Owner
+	wanted.chown(fd)
 	var st unix.Stat_t
-	if err := sys.Fstat(fd, &st); err != nil || int(st.Gid) == s.To.Owner.GID || s.To.narrowed() == s.To.Mode {
-		return s.To.Mode, err
+	if err := sys.Fstat(fd, &st); err != nil {
+		return 0, err
 	}
-	t.narrowed[s.Path] = fmt.Sprintf("you are not in its group %d, so it has another, and the mode %04o in place of %04o", s.To.Owner.GID, s.To.narrowed(), s.To.Mode)
-	return s.To.narrowed(), nil
+	mode = s.To.Mode
+	hasGroup := int(st.Gid) == wanted.GID
+	wanted.setAttributes(fd, hasGroup)
+	if !hasGroup && s.To.narrowed() != mode {
+		mode = s.To.narrowed()
+		t.narrowed[s.Path] = fmt.Sprintf("you are not in its group %d, so it has another, and the mode %04o in place of %04o", wanted.GID, mode, s.To.Mode)
+	}
+	if s.To.isFile() && (!hasGroup || int(st.Uid) != wanted.UID) { // The program would run with the user's rights, and not with its owner's.
+		mode &^= unix.S_ISUID | unix.S_ISGID
+	}
+	return mode, nil
+}
+
+// checkReaders fails if a replacement with that mode would take a file from a group that can read it now.
+func (t *transition) checkReaders(s *step, mode uint32) error {
+	if t.mustComplete || (mode^s.To.Mode)&unix.S_IRGRP == 0 {
+		return nil
+	}
+	now, err := t.lookup(s.Path)
+	if err == nil && now.isFile() && now.Owner.GID == s.To.Owner.GID {
+		return groupError{s.To.Owner.GID}
+	}
+	return err
 }
 
 // restoreRights gives a path that is in place the owner and the mode of a step's new node.

@@ -192,8 +192,12 @@ func (s *session) execute(ctx context.Context, j *journal, advance func([]rpc.Fi
 		if ctx.Err() != nil {
 			return nil, unfinished(context.Canceled)
 		}
-		if _, failed := s.transitionOf(j, reversed(j.Steps)).run(ctx); failed != nil && !s.isAtStart(j) {
+		back := s.reversalOf(j)
+		if _, failed := back.run(ctx); failed != nil && !s.isAtStart(j) {
 			return nil, unfinished(err)
+		}
+		if len(back.narrowed) > 0 {
+			err = fmt.Errorf("%w; these are back with fewer rights: %s", err, summary(notesOf(back.narrowed)))
 		}
 		return nil, errors.Join(nothingApplied(err), s.abandon(j), s.history.prune())
 	}
@@ -235,6 +239,12 @@ func (s *session) conclude() error {
 
 func (s *session) transitionOf(j *journal, steps []step) *transition {
 	return &transition{tree: s.tree, steps: steps, staging: j.Staging, contents: s.history.contents()}
+}
+
+func (s *session) reversalOf(j *journal) *transition {
+	t := s.transitionOf(j, reversed(j.Steps))
+	t.sparesRefused, t.mustComplete = j.Result.Live, !j.Result.Live
+	return t
 }
 
 // isAtStart reports whether no trace of the journal is in the tree.

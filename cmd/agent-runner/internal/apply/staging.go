@@ -165,8 +165,8 @@ func (t *transition) stageNode(s *step, slot string) error {
 	if err == nil && s.To.Owner != nil {
 		mode, err = t.giveRights(s, int(f.Fd()))
 	}
-	if err == nil && s.From.exists() && (mode^s.To.Mode)&unix.S_IRGRP != 0 { // A file that has gone is better back, even for the user alone.
-		err = groupError{s.To.Owner.GID}
+	if err == nil {
+		err = t.checkReaders(s, mode)
 	}
 	if err == nil && !s.To.Umask {
 		err = sys.Fchmod(int(f.Fd()), mode)

@@ -66,10 +66,14 @@ type transition struct {
 	contents contents
 	// sparesRefused is set for the undo of a live job, which may have written into a file that the user has no right to replace.
 	sparesRefused bool
+	// mustComplete is set for the reversal of an apply, which blocks all others until it has ended. It narrows a file that another transition would refuse.
+	mustComplete bool
 
 	due    []bool
 	modes  map[int]uint32 // the permissions with which each directory is to be left
 	spared map[string]bool
+	// retouched has the directories whose mode, group or ACL someone else has changed. They keep those.
+	retouched map[int]bool
 	// refused says why each path was spared for lack of rights, and narrowed what has become of each whose group could not be kept.
 	refused, narrowed map[string]string
 }
@@ -77,7 +81,7 @@ type transition struct {
 // run executes the transition, and returns the paths that it spared.
 func (t *transition) run(ctx context.Context) (spared map[string]bool, _ error) {
 	t.due, t.modes, t.spared = make([]bool, len(t.steps)), map[int]uint32{}, map[string]bool{}
-	t.refused, t.narrowed = map[string]string{}, map[string]string{}
+	t.retouched, t.refused, t.narrowed = map[int]bool{}, map[string]string{}, map[string]string{}
 	// Additions come before deletions, so that a moved file is always in one of its two places.
 	down, up := slices.All[[]step], slices.Backward[[]step]
 	pass := func(order func([]step) iter.Seq2[int, step], do func(int, *step) error) func() error {
@@ -158,6 +162,7 @@ func (t *transition) inspect(i int, s *step) error {
 		return err
 	case now.isDir() && (s.From.isDir() || s.To.isDir()):
 		t.due[i] = !s.To.isDir()
+		t.retouched[i] = s.From.isDir() && !sameRights(s.From.Owner, now.Owner)
 		return t.openDirectory(i, s, now.Mode&permissions)
 	case now.same(s.To):
 	case now.is(s.From), !now.exists() && s.From.isDir() != s.To.isDir(): // A file and a directory trade places in two moves.
@@ -174,7 +179,7 @@ func (t *transition) openDirectory(i int, s *step, found uint32) (edited error) 
 	case s.To.Umask:
 		return nil
 	case !ours || s.From.Umask:
-		t.modes[i], working = found, found|0o700
+		t.modes[i], t.retouched[i], working = found, true, found|0o700
 		if s.To.isDir() && found != s.To.Mode&permissions {
 			edited = errEdited
 		}
@@ -278,7 +283,7 @@ func (t *transition) closeDirectory(i int, s *step) error {
 	switch {
 	case !isOpen:
 		return nil
-	case s.To.isDir() && s.changesRights() && !t.spared[s.Path]:
+	case s.To.isDir() && s.changesRights() && !t.retouched[i]:
 		return t.restoreRights(s)
 	}
 	return t.chmod(s.Path, mode)

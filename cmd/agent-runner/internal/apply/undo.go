@@ -148,7 +148,7 @@ func (o *UndoOptions) findDir() (string, error) {
 
 var errRefused = &rpc.Error{Message: "not all is back, as you lack the rights for some paths", Hint: "undo again once you have them"}
 
-// revert reverses a journal's steps, and moves the journal to the state undone. After errRefused it is in the state applied, and blocks nothing.
+// revert reverses a journal's steps, and moves the journal to the state undone. After errRefused it is in the state applied, with the steps that are left, and blocks nothing.
 func (s *session) revert(ctx context.Context, j *journal, state string, result *Result) error {
 	if err := s.history.move(state, undoing); err != nil {
 		return err
@@ -173,7 +173,11 @@ func (s *session) revert(ctx context.Context, j *journal, state string, result *
 		result.Spared = append(result.Spared, Note{displayed(step.Path), text})
 	}
 	if len(refused) > 0 {
-		if err := s.history.move(undoing, applied); err != nil {
+		j.Steps = slices.DeleteFunc(j.Steps, func(st step) bool { return !spared[st.Path] }) // What is back is the user's again.
+		if err := save(s.history, applied, j); err != nil {
+			return err
+		}
+		if err := s.history.drop(undoing); err != nil {
 			return err
 		}
 		return errRefused
@@ -198,8 +202,7 @@ func (s *session) reverseAll(ctx context.Context, j *journal, result *Result) (s
 	spared = map[string]bool{}
 	for part := j; part != nil; part = part.Earlier {
 		if !part.TakenBack {
-			back := s.transitionOf(part, reversed(part.Steps))
-			back.sparesRefused = part.Result.Live
+			back := s.reversalOf(part)
 			var err error
 			if part.Spared, err = back.run(ctx); err != nil {
 				return nil, nil, err
