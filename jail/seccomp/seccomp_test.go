@@ -58,6 +58,7 @@ func TestFilter(t *testing.T) {
 		{"raw TCP", unix.SYS_SOCKET, []uint64{unix.AF_INET, unix.SOCK_RAW, unix.IPPROTO_TCP}, allowed, eperm},
 		{"raw ICMP", unix.SYS_SOCKET, []uint64{unix.AF_INET, unix.SOCK_RAW, unix.IPPROTO_ICMP}, fails(unix.EPROTONOSUPPORT), eperm},
 		{"UDP, with a flag", unix.SYS_SOCKET, []uint64{unix.AF_INET, unix.SOCK_DGRAM | unix.SOCK_NONBLOCK}, allowed, eperm},
+		{"listing the supplementary groups", unix.SYS_GETGROUPS, nil, fails(0), allowed},
 		{"setting the limit on core dumps", unix.SYS_SETRLIMIT, []uint64{unix.RLIMIT_CORE, 0x1000}, fails(0), fails(0)},
 		{"reading that", unix.SYS_PRLIMIT64, []uint64{0, unix.RLIMIT_CORE, 0, 0x1000}, allowed, allowed},
 		{"vsock", unix.SYS_SOCKET, []uint64{unix.AF_VSOCK, unix.SOCK_STREAM}, fails(unix.EAFNOSUPPORT), eperm},
@@ -86,7 +87,7 @@ func TestFilter(t *testing.T) {
 
 func TestTheSearchAgreesWithTheLists(t *testing.T) {
 	run := interpreter(t, Full)
-	conditional := []uint32{unix.SYS_CLONE, unix.SYS_UNSHARE, unix.SYS_PRLIMIT64, unix.SYS_SETRLIMIT, unix.SYS_IOCTL, unix.SYS_SOCKET, unix.SYS_SOCKETPAIR, unix.SYS_FSCONFIG}
+	conditional := []uint32{unix.SYS_CLONE, unix.SYS_UNSHARE, unix.SYS_PRLIMIT64, unix.SYS_SETRLIMIT, unix.SYS_IOCTL, unix.SYS_SOCKET, unix.SYS_SOCKETPAIR, unix.SYS_FSCONFIG, unix.SYS_GETGROUPS}
 	for call := range uint32(2 * syscallCount) {
 		want := fails(unix.ENOSYS)
 		switch {
