@@ -125,7 +125,7 @@ func Open(o Options) (*Runner, error) {
 	r := &Runner{}
 	var provider sandbox.Provider = &client.Client{Socket: o.HelperSocket}
 	if o.HelperSocket == "" {
-		r.local = &localSandboxes{current: r.services.config.Load, store: s, helperConfig: o.HelperConfig}
+		r.local = &localSandboxes{current: r.services.config.Load, store: s, helperConfig: o.HelperConfig, log: o.Log}
 		provider = r.local
 	}
 	if err := r.assemble(&o, c, s, provider, schedule.HostClock{}); err != nil {

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -18,11 +19,13 @@ import (
 	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/image/fetch"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	guestagent "github.com/agent-runner/agent-runner/guest-agent"
 	"github.com/agent-runner/agent-runner/helper/builder"
 	helperconfig "github.com/agent-runner/agent-runner/helper/config"
 	"github.com/agent-runner/agent-runner/helper/sources"
+	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -30,6 +33,9 @@ import (
 func init() {
 	if guestagent.Wanted() {
 		os.Exit(guestagent.Main())
+	}
+	if fetch.Wanted() {
+		os.Exit(fetch.Main())
 	}
 }
 
@@ -41,6 +47,9 @@ type localSandboxes struct {
 	store   *store.Store
 	// helperConfig is the file with the profiles, or "" for the installed one.
 	helperConfig string
+	// importing has the layers be made for the operator's own images.
+	importing bool
+	log       *slog.Logger
 
 	sources sources.Table
 
@@ -64,13 +73,44 @@ func (l *localSandboxes) Create(ctx context.Context, spec helperproto.Spec) (*he
 	return builder.Create(ctx, spec)
 }
 
-func (l *localSandboxes) Profiles(context.Context) (map[string]helperproto.Limits, error) {
+func (l *localSandboxes) Profiles(context.Context) (map[string]helperproto.Profile, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if err := l.loadProfiles(); err != nil {
 		return nil, err
 	}
-	return l.profiles.Profiles.Ceilings(), nil
+	return l.profiles.Profiles.Describe(), nil
+}
+
+// images returns the builder of the sandboxes on images.
+func (l *localSandboxes) images() (*builder.Builder, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.imageBuilder()
+}
+
+func (l *localSandboxes) Images(_ context.Context, names []string) ([]helperproto.Image, error) {
+	b, err := l.images()
+	if err != nil {
+		return nil, err
+	}
+	return b.Images(names)
+}
+
+func (l *localSandboxes) Hold(_ context.Context, in assets.HoldID, top assets.Digest) ([]helperproto.ImageLayer, error) {
+	b, err := l.images()
+	if err != nil {
+		return nil, err
+	}
+	return b.Hold(in, top)
+}
+
+func (l *localSandboxes) EndHold(_ context.Context, id assets.HoldID) error {
+	b, err := l.images()
+	if err != nil {
+		return err
+	}
+	return b.EndHold(id)
 }
 
 func (l *localSandboxes) OpenMounts(_ context.Context, _ syscall.Conn, wanted []helperproto.Source) (*helperproto.Mounts, error) {
@@ -78,9 +118,7 @@ func (l *localSandboxes) OpenMounts(_ context.Context, _ syscall.Conn, wanted []
 }
 
 func (l *localSandboxes) RemoveVolume(_ context.Context, drive helperproto.VolumeID) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	builder, err := l.imageBuilder()
+	builder, err := l.images()
 	if rpc.CodeOf(err) != "" { // Only root can have made a drive.
 		return nil
 	}
@@ -127,7 +165,9 @@ func (l *localSandboxes) imageBuilder() (_ *builder.Builder, err error) {
 	if err := l.loadProfiles(); err != nil {
 		return nil, err
 	}
-	l.onImages, err = builder.NewEmbedded(l.profiles, guestAgent(), cgroups(), &l.sources)
+	l.onImages, err = builder.NewEmbedded(builder.Embedded{
+		Config: l.profiles, Agent: guestAgent(), Cgroups: cgroups(), Sources: &l.sources, Log: l.log, Importing: l.importing,
+	})
 	return l.onImages, err
 }
 

@@ -11,7 +11,9 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/audit"
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/auth/budget"
+	"github.com/agent-runner/agent-runner/daemon/internal/build"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
+	"github.com/agent-runner/agent-runner/daemon/internal/image"
 	"github.com/agent-runner/agent-runner/daemon/internal/job"
 	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
@@ -48,18 +50,20 @@ func (r *Runner) assemble(o *Options, c *config.Config, st *store.Store, provide
 		Manager: &workspace.Manager{Store: st, Helper: helper}, Config: current, Keys: keys, Budget: s.budget, Janitor: s.janitor, Sandboxes: sandboxes,
 	}
 	s.janitor.Workspaces = workspaces.Manager
+	images := image.NewService(image.Options{Config: current, Store: st, Sandboxes: sandboxes, Budget: s.budget, Log: o.Log})
 	lasting := live.NewService(live.Options{
 		Config: current, Store: st, Sandboxes: sandboxes, Workspaces: workspaces, Keys: keys, Budget: s.budget, Metrics: counts, Log: o.Log,
-		Allowance: allowances.Ports, Audit: auditing,
+		Allowance: allowances.Ports, Audit: auditing, Images: images,
 	})
 	jobs, err := job.NewService(job.Options{
 		Config: current, Store: st, Janitor: s.janitor, Sandboxes: sandboxes, Workspaces: workspaces, Live: lasting, Keys: keys, Allowance: allowances.Jobs,
-		Budget: s.budget, Audit: auditing, Metrics: counts, Log: o.Log, SelfContained: o.SelfContained,
+		Budget: s.budget, Audit: auditing, Metrics: counts, Log: o.Log, SelfContained: o.SelfContained, Images: images,
 		ServeAgent: func(conn net.Conn, caller auth.Caller) { jsonrpc.Serve(r.open, conn, s.Server, caller) },
 	})
 	s.Server = api.NewServer(api.Services{
 		Config: current, Reload: func() error { return r.reload(o) }, Jobs: jobs, Workspaces: workspaces, Schedules: schedule.NewService(jobs, clock),
 		Live: lasting, Sandboxes: sandboxes, Keys: keys, Allowances: allowances, Audit: auditing, Metrics: counts, Log: o.Log,
+		Images: images, Builds: build.NewService(images, jobs, workspaces),
 	})
 	return err
 }
@@ -93,5 +97,6 @@ func (s *services) shutdown(ctx context.Context) {
 // close releases the store, once no transport makes calls any more.
 func (s *services) close() error {
 	s.janitor.Close()
+	s.Images.Close()
 	return errors.Join(s.Audit.Log.Close(), s.store.Close())
 }

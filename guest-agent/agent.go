@@ -9,8 +9,6 @@ import (
 	"errors"
 	"os"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/agent-runner/agent-runner/guest-agent/internal/inner"
 	"github.com/agent-runner/agent-runner/guest-agent/internal/network"
 	"github.com/agent-runner/agent-runner/internal/fstree"
@@ -67,7 +65,7 @@ func (a *agent) enter(socket *os.File) (err error) {
 
 // dropPrivileges also forks the first process's child, which inherits what the agent has left.
 func (a *agent) dropPrivileges() (err error) {
-	if err = a.jail.DropPrivileges(); err == nil {
+	if err = a.jail.DropPrivileges(); err == nil && !a.jail.Plan.Image.IsForLayers() {
 		err = a.processes.forkAhead()
 	}
 	return failure(guestproto.CauseSandbox, err)
@@ -107,10 +105,12 @@ func (a *agent) serve() error {
 func (a *agent) handle(r *request) error {
 	if !a.isSetUp {
 		switch r.Type {
+		case guestproto.RequestImage:
+			return withMessage(r, a.useImage)
 		case guestproto.RequestCopyIn:
 			return a.workspace.copyIn(r.stream)
 		case guestproto.RequestCopyInPart:
-			return withMessage(r, a.workspace.copyInPart)
+			return withMessage(r, a.workspace.copyInFirst)
 		case guestproto.RequestSetup:
 			return withMessage(r, a.setUp)
 		}
@@ -150,6 +150,19 @@ func withMessage[T any, P interface {
 	return handler(r.stream, message)
 }
 
+// useImage leaves the stream open after a failure, so that the daemon hears the cause first.
+func (a *agent) useImage(s *mux.Stream, image guestproto.Image) error {
+	owner, err := a.jail.UseImage(&image)
+	if err != nil {
+		return failure(guestproto.CauseUser, err)
+	}
+	if owner != nil {
+		a.workspace.root.GiveNewEntriesTo(owner.UID, owner.GID)
+	}
+	s.Close()
+	return nil
+}
+
 func (a *agent) setUp(s *mux.Stream, setup guestproto.Setup) (err error) {
 	defer func() {
 		if err == nil { // After a failure the stream stays open, so that the daemon hears the cause first.
@@ -181,7 +194,7 @@ func (a *agent) setUp(s *mux.Stream, setup guestproto.Setup) (err error) {
 		return nil
 	}
 	if setup.Live.Sync { // The files that were copied in are about to be acknowledged.
-		unix.Sync()
+		a.processes.sync()
 	}
 	return s.Answer(nil)
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/agent-runner/agent-runner/guest-agent/internal/inner"
 	"github.com/agent-runner/agent-runner/guest-agent/internal/network"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/rootfs"
 )
 
 // adopt adds the caller's environment to the sandbox's. It returns the files that the variables then name.
@@ -33,9 +34,9 @@ func adopt(jail *inner.Jail, setup *guestproto.Setup) keptFiles {
 		}
 		env["PATH"] = strings.Join(path, ":")
 	}
-	kept := keptFiles(network.Trust(setup.Network.Authority, e.Authorities, env))
+	kept := keptFiles(network.Trust(setup.Network.Authority, e.Authorities, jail.KeptDir(), env, jail.Plan.Image.HasUsers()))
 	keep := func(name, text string) (path string) {
-		path = filepath.Join(env["TMPDIR"], ".agent-runner-"+name)
+		path = filepath.Join(jail.KeptDir(), ".agent-runner-"+name)
 		kept[path] = []byte(text)
 		return path
 	}
@@ -53,16 +54,27 @@ func adopt(jail *inner.Jail, setup *guestproto.Setup) keptFiles {
 	return kept
 }
 
-// environment returns the variables of one process.
-func environment(jail *inner.Jail, start *guestproto.Start) []string {
-	merged := maps.Clone(jail.Env)
+// environment returns the variables of one process. user is nil in a sandbox without users.
+func environment(jail *inner.Jail, start *guestproto.Start, user *rootfs.User) []string {
+	if start.Layers { // An image's variables could change how Go runs it.
+		return nil
+	}
+	merged := map[string]string{}
+	if user != nil {
+		merged["HOME"] = user.Home
+	}
+	if user != nil && user.Name != "" {
+		merged["USER"], merged["LOGNAME"] = user.Name, user.Name
+	}
+	maps.Copy(merged, jail.Env)
+	home := merged["HOME"]
 	merged["PWD"], _ = jail.Locate(start.Cwd)
 	if start.Terminal != (guestproto.Size{}) {
 		merged["TERM"] = "xterm-256color"
 	}
 	for _, setting := range start.InHome {
 		key, path, _ := strings.Cut(setting, "=")
-		merged[key] = filepath.Join(jail.Env["HOME"], path)
+		merged[key] = filepath.Join(home, path)
 	}
 	for _, setting := range start.Env {
 		key, value, _ := strings.Cut(setting, "=")

@@ -10,10 +10,10 @@ import (
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
-// keptFiles has, by path, the files in /tmp that the environment of every process names.
+// keptFiles has, by path, the files that the environment of every process names.
 type keptFiles map[string][]byte
 
-// write creates each file that is missing, since a command may have emptied /tmp. It leaves alone what is there.
+// write creates each file that is missing, since a command may have removed it. It leaves alone what is there.
 func (k keptFiles) write() (err error) {
 	for path, content := range k {
 		if sys.Access(path, unix.F_OK) != nil {

@@ -8,9 +8,8 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A live is what the agent keeps for a sandbox in which processes outlive their commands.
@@ -63,9 +62,17 @@ func (p *process) leaveRunning() {
 	}
 	p.blame()
 	if t.live.Sync && !p.start.Files { // A file server syncs what it changes.
-		unix.Sync()
+		t.sync()
 	}
 	t.live.shrink.Reset(shrinkDelay)
+}
+
+// sync writes the sandbox's files to its drive. The helper tells the daemon of lost writes.
+func (t *table) sync() {
+	t.jail.SyncRoot()
+	if !t.jail.HasWritableRoot() { // The root may then be no part of the drive.
+		_ = sys.Syncfs(t.workspace.FD())
+	}
 }
 
 func (p *process) awaitLastOutput() {

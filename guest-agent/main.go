@@ -8,20 +8,28 @@ import (
 
 	"github.com/agent-runner/agent-runner/guest-agent/internal/fileserver"
 	"github.com/agent-runner/agent-runner/guest-agent/internal/inner"
+	"github.com/agent-runner/agent-runner/guest-agent/internal/layerserver"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 	"github.com/agent-runner/agent-runner/jail/layout"
 )
 
-// Wanted reports whether this process was started to be a guest agent, or an agent's file server.
-func Wanted() bool { return startedAs(layout.AgentName) || startedAs(layout.FileServerName) }
+// Wanted reports whether this process was started to be a guest agent, or one of an agent's servers.
+func Wanted() bool {
+	return startedAs(layout.AgentName) || startedAs(layout.FileServerName) || isLayerServer()
+}
+
+func isLayerServer() bool { return len(os.Args) > 0 && os.Args[0] == layout.LayerServerName }
 
 func startedAs(name string) bool { return len(os.Args) == 1 && os.Args[0] == name }
 
-// Main runs the agent until the daemon hangs up, or the file server for one call, and returns the exit status.
+// Main runs the agent until the daemon hangs up, or a server for one call, and returns the exit status.
 func Main() int {
 	if startedAs(layout.FileServerName) {
 		return fileserver.Main()
+	}
+	if isLayerServer() {
+		return layerserver.Main(os.Args[1:])
 	}
 	socket, err := inner.Connect()
 	if err != nil {

@@ -14,6 +14,7 @@ import (
 	"github.com/agent-runner/agent-runner/guest-agent/internal/inner"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/rootfs"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/spawn"
 	"github.com/agent-runner/agent-runner/jail/layout"
@@ -32,8 +33,8 @@ func (t *table) newProcess() (*process, streamFDs, error) {
 	return p, theirs, err
 }
 
-// exec completes the process's script, and runs it. The table's mutex must be held.
-func (p *process) exec(program string, start *guestproto.Start) (err error) {
+// exec completes the process's script, and runs it. user is nil in a sandbox without users. The table's mutex must be held.
+func (p *process) exec(program string, start *guestproto.Start, user *rootfs.User) (err error) {
 	t, s := p.table, &p.script
 	switch {
 	case start.Terminal != guestproto.Size{}:
@@ -62,8 +63,12 @@ func (p *process) exec(program string, start *guestproto.Start) (err error) {
 		t.live.tags.of(start.ID).apply(s)
 		p.watched = t.watchLimits(start)
 	}
+	if user != nil {
+		p.giveStreamsTo(user)
+		inner.Become(s, user)
+	}
 	t.forked, p.start = nil, start
-	if p.pid, err = s.Exec(program, start.Argv, environment(t.jail, start)); err != nil {
+	if p.pid, err = s.Exec(program, start.Argv, environment(t.jail, start, user)); err != nil {
 		p.closeStreams()
 		return spawnFailure(program, err)
 	}
@@ -80,6 +85,10 @@ func (t *table) vet(start *guestproto.Start) (program string, err error) {
 	}
 	if start.Files {
 		start.Argv = []string{layout.FileServerName}
+		return layout.OwnProgram, nil
+	}
+	if start.Layers {
+		start.Argv = append([]string{layout.LayerServerName}, start.Argv...)
 		return layout.OwnProgram, nil
 	}
 	if len(start.Argv) == 0 {
@@ -100,7 +109,7 @@ func (t *table) vet(start *guestproto.Start) (program string, err error) {
 			return "", err
 		}
 	}
-	if start.SHA256 != "" && t.reaping && strings.Contains(start.Argv[0], "/") {
+	if start.SHA256 != "" && t.reaping && (strings.Contains(start.Argv[0], "/") || jail.HasWritableRoot()) {
 		return "", failure(guestproto.CauseDigest, fmt.Errorf("%q is pinned, and the running job could swap it after the check", program))
 	}
 	return program, checkDigest(program, start.SHA256)
@@ -110,7 +119,7 @@ func (t *table) vet(start *guestproto.Start) (program string, err error) {
 func (t *table) enterCwd(cwd string) error {
 	how := &unix.OpenHow{Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_MAGICLINKS}
 	path, inWorkspace := t.jail.Locate(cwd)
-	if t.live == nil {
+	if isInImage := t.jail.Plan.Image.FD != 0 && inWorkspace == ""; t.live == nil && !isInImage {
 		path, how.Resolve = cmp.Or(inWorkspace, path), how.Resolve|unix.RESOLVE_BENEATH
 	}
 	fd, err := sys.Openat2(t.workspace.FD(), path, how)
@@ -176,7 +185,7 @@ func isProgram(path string) bool {
 	return err == nil && info.Mode().IsRegular()
 }
 
-// checkDigest has no race with the exec: nothing else runs in the sandbox yet, or the program is the system's.
+// checkDigest has no race with the exec: nothing else runs in the sandbox yet, or no process can change the program.
 func checkDigest(program, want string) error {
 	if want == "" {
 		return nil

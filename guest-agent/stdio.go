@@ -15,6 +15,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/mux"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
+	"github.com/agent-runner/agent-runner/internal/rootfs"
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
@@ -49,6 +50,17 @@ func (p *process) closeStreams() {
 	}
 	for _, pipe := range []*os.File{p.stdin, p.stdout, p.stderr} {
 		pipe.Close()
+	}
+}
+
+// giveStreamsTo lets a user open its standard streams again, as a program does that logs to /dev/stdout. It works without that too.
+func (p *process) giveStreamsTo(user *rootfs.User) {
+	if p.terminal != nil {
+		_ = sys.Fchownat(p.terminal.slave, "", user.UID, -1, unix.AT_EMPTY_PATH)
+		return
+	}
+	for _, pipe := range []*os.File{p.stdin, p.stdout, p.stderr} {
+		_ = pipe.Chmod(0o666) // The process may become yet another user. Only those who may trace it can reach its pipes.
 	}
 }
 
@@ -128,7 +140,7 @@ func (p *process) useTerminal(size guestproto.Size) error {
 
 func openTerminal(size guestproto.Size) (*terminal, error) {
 	const flags = unix.O_RDWR | unix.O_NOCTTY | unix.O_CLOEXEC
-	master, err := sys.Open("/dev/ptmx", flags|unix.O_NONBLOCK, 0)
+	master, err := sys.Open("/dev/pts/ptmx", flags|unix.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, err
 	}

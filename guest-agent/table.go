@@ -14,6 +14,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
+	"github.com/agent-runner/agent-runner/internal/rootfs"
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
@@ -72,6 +73,10 @@ func (t *table) start(start *guestproto.Start) (*process, error) {
 	if err != nil {
 		return nil, err
 	}
+	user, err := t.userOf(start)
+	if err != nil {
+		return nil, failure(guestproto.CauseUser, err)
+	}
 	p := t.forked
 	if p == nil {
 		var theirs streamFDs
@@ -79,10 +84,14 @@ func (t *table) start(start *guestproto.Start) (*process, error) {
 			return nil, failure(guestproto.CauseSpawn, err)
 		}
 		defer theirs.close()
+		ours := 3
+		if start.Layers {
+			ours = t.jail.PassImage(&p.script)
+		}
 		// Fork does the same. On exec would be too late: a path such as /proc/self/fd/4 would still resolve.
-		p.script.Call("close our descriptors", unix.SYS_CLOSE_RANGE, 3, math.MaxUint32, 0)
+		p.script.Call("close our descriptors", unix.SYS_CLOSE_RANGE, uintptr(ours), math.MaxUint32, 0)
 	}
-	if err := p.exec(program, start); err != nil {
+	if err := p.exec(program, start, user); err != nil {
 		return nil, err
 	}
 	t.byID[start.ID], t.running[p.pid] = p, p
@@ -92,6 +101,14 @@ func (t *table) start(start *guestproto.Start) (*process, error) {
 		go t.reap(p.pid)
 	}
 	return p, nil
+}
+
+// userOf returns who runs a process, or nil for the agent's own user. The layer server is root, whatever the image has by that name.
+func (t *table) userOf(start *guestproto.Start) (*rootfs.User, error) {
+	if start.Layers {
+		return &rootfs.User{}, nil
+	}
+	return t.jail.LookUpUser(start.User)
 }
 
 func (t *table) takes(leftovers guestproto.Leftovers) bool {

@@ -1,6 +1,7 @@
 package guestagent
 
 import (
+	"fmt"
 	"sync"
 
 	"github.com/agent-runner/agent-runner/guest-agent/internal/inner"
@@ -39,6 +40,28 @@ func (w *workspace) copyIn(s *mux.Stream) error {
 	return nil
 }
 
+// copyInFirst is copyInPart before the set-up. It drops the copy that a drive has from an earlier start.
+func (w *workspace) copyInFirst(s *mux.Stream, part guestproto.Part) error {
+	if w.parts[part] == nil {
+		root, err := w.rootOf(part)
+		if err == nil {
+			err = root.Empty()
+		}
+		if err != nil {
+			return failure(guestproto.CauseFiles, err)
+		}
+		w.parts[part] = fstree.NewReplica(root)
+	}
+	return w.copyInPart(s, part)
+}
+
+func (w *workspace) rootOf(part guestproto.Part) (*fstree.Root, error) {
+	if part == guestproto.PartHome {
+		return fstree.OpenRoot(w.jail.Env["HOME"])
+	}
+	return w.root, nil
+}
+
 // copyInPart starts to receive the changes of a part of a persistent workspace.
 func (w *workspace) copyInPart(s *mux.Stream, part guestproto.Part) error {
 	return w.exchange(s, part, func(r *fstree.Replica, conn *wire.Conn) error { return r.Receive(conn, fstree.Unbounded) })
@@ -50,9 +73,9 @@ func (w *workspace) copyOut(s *mux.Stream, part guestproto.Part) error {
 }
 
 func (w *workspace) exchange(s *mux.Stream, part guestproto.Part, direction func(*fstree.Replica, *wire.Conn) error) error {
-	replica, err := w.replicaOf(part)
-	if err != nil {
-		return failure(guestproto.CauseFiles, err)
+	replica := w.parts[part]
+	if replica == nil {
+		return fmt.Errorf("%w: the part %d was not copied in before the set-up", wire.ErrProtocol, part)
 	}
 	go func() {
 		defer s.Close()
@@ -61,20 +84,6 @@ func (w *workspace) exchange(s *mux.Stream, part guestproto.Part, direction func
 		_ = direction(replica, wire.NewConn(s)) // It tells the daemon of its failure.
 	}()
 	return nil
-}
-
-func (w *workspace) replicaOf(part guestproto.Part) (_ *fstree.Replica, err error) {
-	if w.parts[part] != nil {
-		return w.parts[part], nil
-	}
-	root := w.root
-	if part == guestproto.PartHome {
-		if root, err = fstree.OpenRoot(w.jail.Env["HOME"]); err != nil {
-			return nil, err
-		}
-	}
-	w.parts[part] = fstree.NewReplica(root)
-	return w.parts[part], nil
 }
 
 // answerFetches sends the files that the daemon asks for, until that closes the stream.

@@ -3,8 +3,12 @@ package helper
 import (
 	"cmp"
 	"context"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/helper/reader"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
@@ -19,6 +23,7 @@ var requests = map[helperproto.Op]struct {
 }{
 	helperproto.OpCreate:       {from: idle, to: holdsSandbox, handle: (*lease).create},
 	helperproto.OpUsage:        {from: holdsSandbox, to: holdsSandbox, handle: (*lease).usage},
+	helperproto.OpCommit:       {from: holdsSandbox, to: holdsSandbox, handle: (*lease).commit},
 	helperproto.OpDestroy:      {from: holdsSandbox, to: idle, handle: (*lease).destroy},
 	helperproto.OpRead:         {from: idle, to: holdsReader, descriptor: true, handle: (*lease).read},
 	helperproto.OpMounts:       {from: idle, to: holdsMounts, descriptor: true, handle: (*lease).openMounts},
@@ -28,6 +33,9 @@ var requests = map[helperproto.Op]struct {
 	helperproto.OpMakeVolume:   {from: idle, to: idle, handle: (*lease).makeVolume},
 	helperproto.OpRemoveVolume: {from: idle, to: idle, handle: (*lease).removeVolume},
 	helperproto.OpProfiles:     {from: idle, to: idle, handle: (*lease).profiles},
+	helperproto.OpImages:       {from: idle, to: idle, handle: (*lease).images},
+	helperproto.OpHold:         {from: idle, to: idle, handle: (*lease).hold},
+	helperproto.OpEndHold:      {from: idle, to: idle, handle: (*lease).endHold},
 	helperproto.OpLoad:         {from: idle, to: idle, handle: (*lease).load},
 }
 
@@ -40,7 +48,7 @@ type call struct {
 }
 
 func (l *lease) create(ctx context.Context, c *call) (err error) {
-	if err := c.Limits.Check(l.config.Limits); err != nil {
+	if err := c.Limits.Check(l.config.Limits); err != nil && !c.IsForLayers() { // The builder chooses those limits.
 		return err
 	}
 	if c.Kind == helperproto.MicroVM { // A boot takes long enough for its job to be cancelled.
@@ -62,6 +70,11 @@ func (l *lease) usage(_ context.Context, c *call) (err error) {
 		c.reply = helperproto.Refusal(err)
 	}
 	return nil
+}
+
+func (l *lease) commit(_ context.Context, c *call) (err error) {
+	c.reply.Layers, err = l.sandbox.Commit(c.Top, c.Hold)
+	return err
 }
 
 func (l *lease) destroy(context.Context, *call) error {
@@ -140,9 +153,39 @@ func (l *lease) makeVolume(_ context.Context, c *call) error {
 func (l *lease) removeVolume(_ context.Context, c *call) error { return l.volumes.Remove(c.Volume) }
 
 func (l *lease) profiles(_ context.Context, c *call) error {
-	c.reply.Profiles = l.config.Profiles.Ceilings()
+	c.reply.Profiles = l.config.Profiles.Describe()
 	return nil
 }
+
+// images answers with a file, since no bound on a message would fit every config.
+func (l *lease) images(_ context.Context, c *call) error {
+	found, err := l.builder.Images(c.Names)
+	if err != nil {
+		return err
+	}
+	fd, err := unix.MemfdCreate("images", unix.MFD_CLOEXEC)
+	if err != nil {
+		return err
+	}
+	list := os.NewFile(uintptr(fd), "images")
+	if err := json.NewEncoder(list).Encode(found); err != nil {
+		list.Close()
+		return err
+	}
+	c.out = list
+	return nil
+}
+
+func (l *lease) hold(_ context.Context, c *call) (err error) {
+	c.reply.Layers, err = l.builder.Hold(c.Hold, c.Top)
+	if problem, ok := errors.AsType[*helperproto.Problem](err); ok && problem.NoLayer { // That is an answer, and no fault of the request's.
+		c.reply = helperproto.Refusal(err)
+		return nil
+	}
+	return err
+}
+
+func (l *lease) endHold(_ context.Context, c *call) error { return l.builder.EndHold(c.Hold) }
 
 func (l *lease) load(_ context.Context, c *call) (err error) {
 	c.reply.Load, err = l.builder.Load()

@@ -62,6 +62,9 @@ func NewServer(c *config.Config, log *slog.Logger) (*Server, error) {
 	if err := c.PrepareState(); err != nil {
 		return nil, err
 	}
+	if err := errors.Join(c.Layers().Migrate(), c.Layers().Collect()); err != nil {
+		log.Warn("cannot bring every image up to date", "cause", err)
+	}
 	cgroups := cgroup.Discover()
 	if cgroups.Problem != nil {
 		log.Warn("some limits cannot be enforced", "cause", cgroups.Problem)

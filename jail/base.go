@@ -223,6 +223,6 @@ func scriptDropPrivileges(s *spawn.Script) {
 	for _, capability := range layout.AgentCapabilities { // only ambient ones survive the exec
 		s.Call("keep a capability", unix.SYS_PRCTL, unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_RAISE, capability)
 	}
-	layout.EmptyBoundingSet(s)
+	layout.BoundCapabilities(s)
 	seccomp.Install(s, seccomp.Full)
 }

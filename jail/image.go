@@ -1,80 +1,177 @@
 package jail
 
 import (
+	"errors"
 	"fmt"
-	"io/fs"
+	"io"
 	"os"
-	"slices"
+	"path"
 	"strconv"
 	"strings"
 	"syscall"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/sys"
+	"github.com/agent-runner/agent-runner/internal/sys/mount"
 	"github.com/agent-runner/agent-runner/jail/layout"
 )
 
 // ImageIDs is how many of an image's uids and gids a jail shows as they are, from 0 on.
 const ImageIDs = 65_536
 
-// An Image takes the place of the host's programs as a jail's root. It needs Config.ID.
+// The directories of a scratch directory that has what a jail writes to its image.
+const (
+	UpperDir = "upper"
+	// WorkDir is the overlay's own.
+	WorkDir = "upper-work"
+)
+
+// An Image takes the place of the host's programs as a jail's root. It needs Config.ID, and
+// unless it is only read, Config.ScratchMount.
 type Image struct {
-	// Mount is a detached mount, of a file system with the RequiredFiles, for the jail to take.
-	Mount *os.File
-	// Env is the image's environment, as KEY=VALUE.
-	Env []string
-	// FirstID begins ImageIDs host ids that stand for the image's owners. No
-	// process ever has one, so all jails may share them.
+	guestproto.ImageUse
+	// Layers has the topmost first.
+	Layers []ImageLayer
+	// FirstID begins ImageIDs host ids that stand for the image's owners. If the use has users, they are this jail's
+	// alone. Otherwise no process ever has one, so all jails may share them.
 	FirstID int
+	// Kept says that the scratch directory outlasts the jail, and so must be told of each sync.
+	Kept bool
 }
 
-// owners maps every id but the job's own.
-func (i *Image) owners() []syscall.SysProcIDMap {
-	return []syscall.SysProcIDMap{
-		{ContainerID: 0, HostID: i.FirstID, Size: layout.JobID},
-		{ContainerID: layout.JobID + 1, HostID: i.FirstID + layout.JobID + 1, Size: ImageIDs - layout.JobID - 1},
+// An ImageLayer is one of the lower directories of an image's overlay.
+type ImageLayer struct {
+	// Mount is a detached mount, for the jail to take.
+	Mount *os.File
+	// Dir is the directory in it. It is empty for a whole image, which has all that a job needs.
+	Dir string
+}
+
+// ErrNoOverlay marks a Launch whose kernel has no overlays, or none on idmapped mounts, as before Linux 5.19.
+var ErrNoOverlay = errors.New("this kernel cannot stack an image's layers, which takes overlayfs and Linux 5.19")
+
+// owners maps the image's ids. In a jail without users, the job's id stands for its own on the host.
+func (l *launcher) owners() []syscall.SysProcIDMap {
+	first := l.Image.FirstID
+	if l.Image.HasUsers() {
+		return []syscall.SysProcIDMap{{ContainerID: 0, HostID: first, Size: ImageIDs}}
 	}
+	return append(only(layout.JobID, l.ID),
+		syscall.SysProcIDMap{ContainerID: 0, HostID: first, Size: layout.JobID},
+		syscall.SysProcIDMap{ContainerID: layout.JobID + 1, HostID: first + layout.JobID + 1, Size: ImageIDs - layout.JobID - 1},
+	)
 }
 
-// showOwners makes the ids in the image mean those of the agent's user namespace.
-func (i *Image) showOwners(agent int) error {
-	namespace, err := userNamespaceOf(agent)
+// mountImage runs in the staging directory, and puts the image's mounts into the plan.
+// Every file keeps the image's own ids on the disk, so any later jail can have it, whatever its host ids are.
+func (l *launcher) mountImage(p *layout.Plan, mapping *os.File) (err error) {
+	i := l.Image
+	lowers, err := i.attachLayers(mapping)
 	if err != nil {
 		return err
 	}
-	defer namespace.Close()
-	if err := mapOwners(int(i.Mount.Fd()), 0, namespace); err != nil {
-		return fmt.Errorf("map the image's owners: %w", err)
-	}
-	return nil
-}
-
-// RequiredFiles calls add for each file that an image must have for a jail to be built on it. The image has these texts
-// in /etc/passwd and /etc/group, either of which may be empty. add gets a path relative to the image's root, a kind that
-// is fs.ModeDir, fs.ModeSymlink or zero, and a file's text or a symlink's target.
-func RequiredFiles(passwd, group string, add func(path string, kind fs.FileMode, content string) error) error {
-	types := map[layout.Op]fs.FileMode{layout.Mkdir: fs.ModeDir, layout.Symlink: fs.ModeSymlink}
-	lists := map[string]string{"/etc/passwd": passwd, "/etc/group": group}
-	for _, step := range layout.Skeleton {
-		if theirs := lists[step.Path]; strings.TrimSpace(theirs) != "" {
-			step.Text = withJob(theirs, step.Text)
-		}
-		if !step.InImage {
-			continue
-		}
-		if err := add(step.Path[1:], types[step.Op], step.Text); err != nil {
+	var upper string
+	if i.Purpose != guestproto.ToReadLayer {
+		if upper, p.Image.Fresh, err = l.attachUpper(mapping); err != nil {
 			return err
 		}
 	}
-	return nil
+	if err := actAs(i.FirstID); err != nil {
+		return err
+	}
+	root, err := stack("root", lowers, upper)
+	if errors.Is(err, ErrNoOverlay) && i.Purpose == guestproto.ForJob && len(i.Layers) == 1 && i.Layers[0].Dir == "" {
+		p.Image.ReadOnly, p.Image.Fresh = true, false
+		root, err = mount.ClonePrivate(lowers[0], 0)
+	}
+	if err != nil {
+		return err
+	}
+	p.Image.FD = l.handOver(root)
+	switch {
+	case i.Purpose == guestproto.ToReadLayer:
+		lowers = lowers[min(1, len(i.Layers)):]
+	case i.Purpose != guestproto.ForBuildStep:
+		return nil
+	}
+	before, err := stack("before", lowers, "")
+	if err == nil {
+		p.Image.BeforeFD = l.handOver(before)
+	}
+	return err
 }
 
-// withJob puts the job's line from our own list of users or groups into an
-// image's, in place of any with its name or id.
-func withJob(theirs, ours string) string {
-	isJob := func(line string) bool {
-		fields := strings.Split(line, ":")
-		return fields[0] == layout.UserName || len(fields) > 2 && fields[2] == strconv.Itoa(layout.JobID)
+// attachLayers returns the lower directories. The last is empty, as an overlay without an upper directory needs two.
+func (i *Image) attachLayers(mapping *os.File) (lowers []string, _ error) {
+	for n, layer := range i.Layers {
+		name := strconv.Itoa(n)
+		if err := attachMapped(layer.Mount, name, mapping); err != nil {
+			return nil, fmt.Errorf("map the image's owners: %w", err)
+		}
+		lowers = append(lowers, path.Join(name, layer.Dir))
 	}
-	lines := func(text string) []string { return strings.Split(strings.TrimSuffix(text, "\n"), "\n") }
-	job := lines(ours)[slices.IndexFunc(lines(ours), isJob)]
-	return strings.Join(append(slices.DeleteFunc(lines(theirs), isJob), job), "\n") + "\n"
+	return append(lowers, "empty"), sys.Mkdir("empty", 0o755)
+}
+
+// attachMapped makes a directory, and attaches a detached mount there with its owners mapped.
+func attachMapped(detached *os.File, name string, mapping *os.File) error {
+	if err := errors.Join(mapOwners(int(detached.Fd()), 0, mapping), sys.Mkdir(name, 0o755)); err != nil {
+		return err
+	}
+	return mount.Move(int(detached.Fd()), name)
+}
+
+// attachUpper returns the overlay's options for its upper directory. That is fresh if no jail has written to it yet.
+func (l *launcher) attachUpper(mapping *os.File) (options string, fresh bool, _ error) {
+	for _, dir := range []string{UpperDir, WorkDir} {
+		if err := os.MkdirAll(path.Join(stagedScratch, dir), 0o755); err != nil {
+			return "", false, err
+		}
+	}
+	upper, err := os.Open(path.Join(stagedScratch, UpperDir))
+	if err != nil {
+		return "", false, err
+	}
+	defer upper.Close()
+	_, err = upper.Readdirnames(1)
+	fresh = errors.Is(err, io.EOF)
+	scratch, err := mount.ClonePrivate(stagedScratch, 0)
+	if err != nil {
+		return "", false, err
+	}
+	defer scratch.Close()
+	options = ",upperdir=" + path.Join(mappedScratch, UpperDir) + ",workdir=" + path.Join(mappedScratch, WorkDir)
+	if !l.Image.Kept {
+		options += ",volatile"
+	}
+	return options, fresh, attachMapped(scratch, mappedScratch, mapping)
+}
+
+// actAs has this thread create files as a host id, with the capabilities that it has. An overlay works on its
+// layers as whoever mounted it, and a mapped mount takes no file from an id that it does not map.
+func actAs(id int) error {
+	header, caps := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, layout.Capset{}
+	if err := unix.Capget(&header, &caps[0]); err != nil {
+		return err
+	}
+	return errors.Join(unix.Setfsgid(id), unix.Setfsuid(id), unix.Capset(&header, &caps[0]))
+}
+
+// stack mounts an overlay at a new directory, and returns a detached copy of that. Setuid programs work in it.
+func stack(name string, lowers []string, upper string) (*os.File, error) {
+	if len(lowers) == 1 && upper == "" {
+		return mount.ClonePrivate(lowers[0], 0)
+	}
+	if err := sys.Mkdir(name, 0o755); err != nil {
+		return nil, err
+	}
+	switch err := unix.Mount("overlay", name, "overlay", unix.MS_NODEV, "lowerdir="+strings.Join(lowers, ":")+upper+overlayFeatures); {
+	case errors.Is(err, unix.ENODEV), errors.Is(err, unix.EINVAL):
+		return nil, ErrNoOverlay
+	case err != nil:
+		return nil, fmt.Errorf("stack the image's layers: %w", err)
+	}
+	return mount.ClonePrivate(name, 0)
 }

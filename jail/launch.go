@@ -8,7 +8,6 @@ package jail
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
@@ -71,7 +70,9 @@ type Config struct {
 func (c *Config) Close() {
 	c.ScratchMount.Close()
 	if c.Image != nil {
-		c.Image.Mount.Close()
+		for _, layer := range c.Image.Layers {
+			layer.Mount.Close()
+		}
 	}
 	for _, p := range []*Persistent{c.Persistent, c.Cache} {
 		if p != nil {
@@ -146,13 +147,7 @@ func (l *launcher) start(socket *os.File) (*os.Process, error) {
 	if err != nil {
 		return nil, fmt.Errorf("start the guest agent: %w", err)
 	}
-	if l.Image != nil {
-		err = l.Image.showOwners(agent.Pid)
-	}
-	if err == nil {
-		err = wire.WriteMessage(socket, layout.TypePlan, &p)
-	}
-	if err != nil {
+	if err := wire.WriteMessage(socket, layout.TypePlan, &p); err != nil {
 		_ = agent.Kill() // The agent may have exited.
 		_, errWait := agent.Wait()
 		return nil, errors.Join(err, errWait)
@@ -196,9 +191,7 @@ func (l *launcher) plan() (p layout.Plan, _ error) {
 
 func (l *launcher) planRoot(p *layout.Plan) (err error) {
 	if l.Image != nil {
-		var st unix.Stat_t
-		p.Image.HasSys = sys.Fstatat(int(l.Image.Mount.Fd()), "sys", &st, unix.AT_SYMLINK_NOFOLLOW) == nil && st.Mode&unix.S_IFMT == unix.S_IFDIR
-		p.Image.FD, p.Image.Env = l.pass(l.Image.Mount), l.Image.Env
+		p.Image.ImageUse = l.Image.ImageUse
 		return nil
 	}
 	bind := l.bind
@@ -225,9 +218,6 @@ func (l *launcher) planLimits(p *layout.Plan) (err error) {
 			p.Events[i].FD, p.Events[i].Key = l.pass(event.File), event.Key
 		}
 	}
-	if l.Image != nil && !p.Image.HasSys {
-		return nil
-	}
 	for _, c := range l.CgroupBinds {
 		if c.Bind, err = l.bind(c.Path); err != nil {
 			return err
@@ -239,49 +229,6 @@ func (l *launcher) planLimits(p *layout.Plan) (err error) {
 		p.Online, err = l.bind(l.Online.Name())
 	}
 	return err
-}
-
-// NeedsScratch reports whether a jail with these sources, cache and persistent directory writes anywhere else.
-func (c *Config) NeedsScratch() bool {
-	return c.Persistent == nil || !c.Persistent.HasTmp || len(c.Sources.List) > 0 || c.Cache != nil
-}
-
-func (l *launcher) planScratch(p *layout.Plan) (err error) {
-	if !l.NeedsScratch() {
-		return nil
-	}
-	p.Scratch = layout.Bind{Path: l.Scratch}
-	dirs := []string{layout.ScratchWorkspace, layout.ScratchHome, layout.ScratchTmp}
-	if p.HasPrivate() {
-		dirs = append(dirs, layout.ScratchPrivate)
-	}
-	for _, dir := range dirs {
-		if err := l.makeScratch(l.Scratch + dir); err != nil {
-			return err
-		}
-	}
-	switch {
-	case l.Layer != nil:
-		if err := l.overlay(p); err != nil {
-			return fmt.Errorf("%w: %w", ErrOverlay, err)
-		}
-	case l.ScratchMount != nil:
-		p.Scratch.FD = l.pass(l.ScratchMount)
-	default:
-		p.Scratch, err = l.bind(l.Scratch)
-	}
-	return err
-}
-
-// makeScratch makes a directory of the job's. One that a microVM's drive has from an earlier boot keeps its files.
-func (l *launcher) makeScratch(dir string) error {
-	if err := os.Mkdir(dir, 0o755); err != nil && !errors.Is(err, fs.ErrExist) {
-		return err
-	}
-	if err := os.Chmod(dir, 0o755); err != nil || l.ID == 0 { // whatever our umask
-		return err
-	}
-	return os.Chown(dir, l.ID, l.ID)
 }
 
 // bind clones the mount of source for an agent that may be unable to reach it.
@@ -313,13 +260,17 @@ func (l *launcher) attributes() *syscall.SysProcAttr {
 	}
 	attr.Cloneflags = layout.Namespaces
 	attr.UidMappings, attr.GidMappings = only(layout.JobID, uid), only(layout.JobID, gid)
-	if l.Image != nil {
-		attr.UidMappings = append(attr.UidMappings, l.Image.owners()...)
-		attr.GidMappings = append(attr.GidMappings, l.Image.owners()...)
-	}
 	// The agent is not uid 0 inside, so capabilities survive the exec only as ambient ones.
 	// An overlay keeps the capabilities of whoever mounted it, and needs the first for its work directory.
 	attr.AmbientCaps = append([]uintptr{unix.CAP_DAC_OVERRIDE, unix.CAP_SETPCAP}, layout.AgentCapabilities...)
+	if l.Image == nil {
+		return attr
+	}
+	attr.UidMappings, attr.GidMappings = l.owners(), l.owners()
+	attr.AmbientCaps = append(attr.AmbientCaps, unix.CAP_CHOWN, unix.CAP_FOWNER) // The agent adds files of root's to the image.
+	if l.Image.HasUsers() {
+		attr.Credential, attr.AmbientCaps = &syscall.Credential{}, nil
+	}
 	return attr
 }
 

@@ -1,6 +1,7 @@
 package jail
 
 import (
+	"errors"
 	"fmt"
 	"os"
 
@@ -40,7 +41,7 @@ func (l *launcher) planSources(p *layout.Plan) error {
 			p.Sources = append(p.Sources, layout.Source{Bind: layout.Bind{Path: s.Path}, Writable: s.Writable})
 		}
 	} else if len(l.Sources.List) > 0 {
-		mapping, err := l.Sources.newMapping(l.Agent, l.ID)
+		mapping, err := l.sourceMapping()
 		if err != nil {
 			return err
 		}
@@ -63,6 +64,20 @@ func (l *launcher) planSources(p *layout.Plan) error {
 	p.Sources = append(p.Sources, cache)
 	return nil
 }
+
+// sourceMapping returns the user namespace by which the jail sees its sources.
+func (l *launcher) sourceMapping() (*os.File, error) {
+	switch {
+	case l.Image == nil || !l.Image.HasUsers():
+		return l.Sources.newMapping(l.Agent, l.ID)
+	case !l.Sources.isRoot(): // The jail's root would pass over the modes that keep the caller out.
+		return nil, ErrUsersWithMounts
+	}
+	return newUserNamespace(l.Agent, l.owners(), l.owners())
+}
+
+// ErrUsersWithMounts refuses the mounts of a caller other than root to a jail with users.
+var ErrUsersWithMounts = errors.New("a sandbox with a root of its own mounts only root's directories")
 
 // clone returns a detached copy of the source's mounts.
 func (s Source) clone() (*os.File, error) {

@@ -66,9 +66,8 @@ func userNamespaceOf(pid int) (*os.File, error) {
 	}
 }
 
-// inJobsMapping calls do in a mount namespace of its own, with a user namespace
-// that shows the files of uid and gid as the job's. Before Linux 6.15 a mount must
-// be attached somewhere to be cloned or laid under an overlay.
+// inJobsMapping calls do in a mount namespace of its own, with a user namespace that shows the files of uid and gid as the job's.
+// Before Linux 6.15 a mount must be attached somewhere to be cloned.
 func (l *launcher) inJobsMapping(uid, gid int, do func(mapping *os.File) error) error {
 	mapping, err := newUserNamespace(l.Agent, only(uid, l.ID), only(gid, l.ID))
 	if err != nil {

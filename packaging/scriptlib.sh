@@ -30,6 +30,11 @@ unit_to_restart() {
 	esac
 }
 
+# The helper does this too, but cannot write to an assets_dir outside its state directory.
+migrate_images() {
+	agent-runner image list --helper-config /etc/agent-runner/helper.toml >/dev/null || warn "could not bring the images up to date: run 'agent-runner image list'"
+}
+
 apparmor_runs() { systemd_runs && aa-enabled --quiet 2>/dev/null; }
 
 # A parser older than 4.0 rejects the profile, and apparmor.service would fail with it.
@@ -69,8 +74,8 @@ mention_store() {
 	if [ -d "$helper_state/volumes" ]; then
 		echo "agent-runner: keeping the files of workspaces and build caches in $helper_state/volumes"
 	fi
-	if [ -d "$helper_state/assets" ]; then
-		echo "agent-runner: keeping the images and kernels in $helper_state/assets"
+	if [ -d "$helper_state/assets" ] || [ -d "$helper_state/layers" ]; then
+		echo "agent-runner: keeping the images and kernels in $helper_state"
 	fi
 }
 

@@ -39,13 +39,15 @@ func NewClient(socket string) *Client {
 // NewClientFunc returns a client that gets its connections from dial.
 func NewClientFunc(dial func(context.Context) (net.Conn, error)) *Client { return &Client{dial: dial} }
 
-// Events are the callbacks for the notifications that precede a job's result. Either callback may be nil. They are
+// Events are the callbacks for the notifications that precede a job's result. Any callback may be nil. They are
 // called in order, and the job's output waits while one runs.
 type Events struct {
 	// Started is called when the job leaves the queue.
 	Started func(JobID)
 	// Output is called for each chunk of stdout and stderr. If it returns an error, the call ends with that error.
 	Output func(OutputChunk) error
+	// Progress is called while an image is pulled or built.
+	Progress func(Progress)
 }
 
 // An envelope is a JSON-RPC request.
@@ -166,6 +168,13 @@ func (e Events) deliver(method string, params json.RawMessage, _ link) error {
 			return err
 		}
 		return e.Output(chunk)
+	case method == NotifyProgress && e.Progress != nil:
+		var progress Progress
+		if err := json.Unmarshal(params, &progress); err != nil {
+			return err
+		}
+		progress.RequestID = nil
+		e.Progress(progress)
 	}
 	return nil
 }

@@ -22,6 +22,8 @@ const (
 	CodeNetworkDenied  Code = "policy.network_denied"
 	CodeLimitExceeded  Code = "policy.limit_exceeded"
 	CodeArtifactDenied Code = "policy.artifact_denied"
+	CodeImageDenied    Code = "policy.image_denied"
+	CodeUserDenied     Code = "policy.user_denied"
 	CodeReadOnly       Code = "policy.read_only"
 	CodeRateLimited    Code = "policy.rate_limited"
 
@@ -30,9 +32,14 @@ const (
 	CodeInterrupted              Code = "run.interrupted"
 	CodeCommandNotFound          Code = "run.command_not_found"
 	CodeCwdNotFound              Code = "run.cwd_not_found"
+	CodeUserNotFound             Code = "run.user_not_found"
 	CodeSpawnFailed              Code = "run.spawn_failed"
 	CodeSnapshotFailed           Code = "run.snapshot_failed"
 	CodeArtifactCollectionFailed Code = "run.artifact_collection_failed"
+
+	// CodeBuildFailed means that a step of a Dockerfile has failed. Its details have the line, and for a RUN the job.
+	CodeBuildFailed        Code = "image.build_failed"
+	CodeImageQuotaExceeded Code = "image.quota_exceeded"
 
 	CodeBackendUnavailable Code = "backend.unavailable"
 	CodeQueueFull          Code = "queue.full"

@@ -130,9 +130,12 @@ type Command struct {
 	Argv []string `json:"argv,omitzero"`
 	// Shell is a command string for bash -c. Policy.Screen says whether the runner screens it first.
 	Shell string `json:"shell,omitzero"`
-	// Cwd is the working directory. It is relative to the workspace, or absolute. That of a one-shot job must be inside the workspace.
-	Cwd string            `json:"cwd,omitzero"`
-	Env map[string]string `json:"env,omitzero"`
+	// Cwd is the working directory. It is relative to the workspace, or absolute. That of a one-shot job must be inside the workspace, unless it has an image.
+	Cwd string `json:"cwd,omitzero"`
+	// User, only on an image, is a name or a uid, either with or without a colon and a group. A one-shot job that
+	// names any but JobUser gets a sandbox with all of the image's users. In a live sandbox the default is the sandbox's.
+	User string            `json:"user,omitzero"`
+	Env  map[string]string `json:"env,omitzero"`
 	// Stdin is the command's input. Without Stdin, StdinData or Interactive, the command reads /dev/null.
 	Stdin *string `json:"stdin,omitzero"`
 	// StdinData is the command's input as any bytes, in place of Stdin, which must be UTF-8.
@@ -245,9 +248,11 @@ const (
 	Firecracker  BackendKind = "firecracker"
 )
 
-// Backend chooses the sandbox. The zero value is LocalProcess.
+// Backend chooses the sandbox. The zero value is LocalProcess, and with an Image the default kind is Container.
 type Backend struct {
 	Kind BackendKind `json:"kind,omitzero"`
 	// Profile names one of the operator's profiles.
 	Profile string `json:"profile,omitzero"`
+	// Image takes the place of the profile's. It is a name, a digest or a registry reference.
+	Image string `json:"image,omitzero"`
 }

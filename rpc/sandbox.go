@@ -18,9 +18,12 @@ type SandboxSettings struct {
 	// Mounts are opened again at each start, with the rights of the caller whose call starts the sandbox.
 	Mounts      []Mount     `json:"mounts,omitzero"`
 	Environment Environment `json:"environment,omitzero"`
-	// Env and Cwd are the defaults of each command. Cwd is absolute, or relative to the workspace.
+	// Env and Cwd are the defaults of each command. Cwd is absolute, or relative to the workspace. On an image its default is the WORKDIR.
 	Env map[string]string `json:"env,omitzero"`
 	Cwd string            `json:"cwd,omitzero"`
+	// User, only on an image, is the default of each command and file method, and owns the workspace's files. Its own
+	// default is the image's USER, or root. With JobUser, which is the default where the operator allows no root, there is no other user.
+	User string `json:"user,omitzero"`
 	// Policy allows any program, variable and path, unless it lists programs or sets Screen.
 	Policy Policy `json:"policy,omitzero"`
 	// Limits on memory, CPUs, processes and disk hold for the sandbox as a whole. The others hold for each command.
@@ -40,6 +43,8 @@ type SandboxParams struct {
 	// ID is assigned if empty.
 	ID SandboxID `json:"id,omitzero"`
 	SandboxSettings
+	// Stream asks for notifications of progress, while the image is pulled.
+	Stream bool `json:"stream,omitzero"`
 }
 
 // SandboxIDParams are the parameters of the methods that only name a sandbox.
@@ -136,6 +141,8 @@ type SandboxExecParams struct {
 	Trace json.RawMessage `json:"trace,omitzero"`
 	// Command's Cwd is absolute, or relative to the sandbox's.
 	Command Command `json:"command"`
+	// Entrypoint puts the image's ENTRYPOINT before Command.Argv, whose default is then the image's CMD.
+	Entrypoint bool `json:"entrypoint,omitzero"`
 	// TimeoutMS replaces the sandbox's limits.timeout_ms. Without it, a command on a terminal or in the background has no timeout.
 	TimeoutMS *int64     `json:"timeout_ms,omitzero"`
 	Limits    OutputCaps `json:"limits,omitzero"`
@@ -154,6 +161,12 @@ type OutputCaps struct {
 // CreateSandbox makes a live sandbox, which lasts until it is deleted. It returns once a command could run.
 func (c *Client) CreateSandbox(ctx context.Context, params SandboxParams) (*SandboxInfo, error) {
 	return call[SandboxInfo](ctx, c, "sandbox.create", params)
+}
+
+// CreateSandboxWithProgress is like CreateSandbox, and calls progress while the sandbox's image is pulled.
+func (c *Client) CreateSandboxWithProgress(ctx context.Context, params SandboxParams, progress func(Progress)) (*SandboxInfo, error) {
+	params.Stream = true
+	return callWithEvents[SandboxInfo](ctx, c, "sandbox.create", params, Events{Progress: progress})
 }
 
 // SandboxInfo describes a sandbox. It does not start one that is stopped.

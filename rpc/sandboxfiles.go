@@ -8,7 +8,7 @@ import (
 
 // The file methods of a sandbox act as a command in it would. Each path is absolute, starts with "~/", or is relative
 // to the sandbox's Cwd, and is escaped by [EscapePath]. The [Error] for a failed system call has the details "errno"
-// and "path". Each Notice is as in a [RunJobResult].
+// and "path". Each User is as in a [Command], and each Notice as in a [RunJobResult].
 
 // A FileMode holds permissions in octal, as chmod takes them: "0644" or "755".
 type FileMode string
@@ -28,7 +28,8 @@ type SandboxReadParams struct {
 	Path   string    `json:"path"`
 	Offset int64     `json:"offset,omitzero"`
 	// Length is the most bytes to read. Its default and maximum is 1 MiB.
-	Length int64 `json:"length,omitzero"`
+	Length int64  `json:"length,omitzero"`
+	User   string `json:"user,omitzero"`
 }
 
 // SandboxFileContent is the result of sandbox.read.
@@ -46,6 +47,7 @@ type SandboxWriteParams struct {
 	Append  bool      `json:"append,omitzero"`
 	// Mode, if empty, keeps an existing file's mode, and is 0644 for a new file.
 	Mode FileMode `json:"mode,omitzero"`
+	User string   `json:"user,omitzero"`
 }
 
 // SandboxStatParams are the parameters of sandbox.stat.
@@ -53,7 +55,8 @@ type SandboxStatParams struct {
 	ID   SandboxID `json:"id"`
 	Path string    `json:"path,omitzero"`
 	// NoFollow describes a symlink itself, and not what it leads to.
-	NoFollow bool `json:"no_follow,omitzero"`
+	NoFollow bool   `json:"no_follow,omitzero"`
+	User     string `json:"user,omitzero"`
 }
 
 // SandboxFileInfo is the result of sandbox.stat, and of the methods that make or move a file.
@@ -77,6 +80,7 @@ type SandboxFilesParams struct {
 	// Limit is the most entries in a page. Its default and maximum is 1,000.
 	Limit  int    `json:"limit,omitzero"`
 	Cursor string `json:"cursor,omitzero"`
+	User   string `json:"user,omitzero"`
 }
 
 // SandboxFileList is the result of sandbox.files. Each entry's path starts with the one that was listed.
@@ -91,6 +95,7 @@ type SandboxMkdirParams struct {
 	Path string    `json:"path"`
 	// Mode is for the directory itself, if that is new. The default is 0755.
 	Mode FileMode `json:"mode,omitzero"`
+	User string   `json:"user,omitzero"`
 }
 
 // SandboxMoveParams are the parameters of sandbox.move.
@@ -98,7 +103,8 @@ type SandboxMoveParams struct {
 	ID   SandboxID `json:"id"`
 	Path string    `json:"path"`
 	// To is the new path, and not a directory to move into. A file or an empty directory there is replaced.
-	To string `json:"to"`
+	To   string `json:"to"`
+	User string `json:"user,omitzero"`
 }
 
 // SandboxRemoveParams are the parameters of sandbox.remove.
@@ -106,7 +112,8 @@ type SandboxRemoveParams struct {
 	ID   SandboxID `json:"id"`
 	Path string    `json:"path"`
 	// Recursive must be set to remove a directory that is not empty.
-	Recursive bool `json:"recursive,omitzero"`
+	Recursive bool   `json:"recursive,omitzero"`
+	User      string `json:"user,omitzero"`
 }
 
 // SandboxDone is the result of a file method that has nothing else to say.
@@ -124,6 +131,7 @@ type SandboxGrepParams struct {
 	Path    string   `json:"path,omitzero"`
 	Include []string `json:"include,omitzero"`
 	Limit   int      `json:"limit,omitzero"`
+	User    string   `json:"user,omitzero"`
 }
 
 // SandboxGrepResult is the result of sandbox.grep.

@@ -29,7 +29,7 @@ type Ready struct {
 
 // A DataHeader says how many raw bytes follow its line on the connection. A count of zero ends an upload.
 type DataHeader struct {
-	// RequestID is the JSON-RPC id of a sandbox.download.
+	// RequestID is the JSON-RPC id of a sandbox.download or an image.export.
 	RequestID json.RawMessage `json:"request_id,omitzero"`
 	Bytes     int64           `json:"bytes"`
 }
@@ -42,6 +42,7 @@ type SandboxUploadParams struct {
 	Tar  bool   `json:"tar,omitzero"`
 	// Mode is as in [SandboxWriteParams]. It does not go with Tar.
 	Mode FileMode `json:"mode,omitzero"`
+	User string   `json:"user,omitzero"`
 }
 
 // SandboxDownloadParams are the parameters of sandbox.download.
@@ -49,10 +50,11 @@ type SandboxDownloadParams struct {
 	ID   SandboxID `json:"id"`
 	Path string    `json:"path"`
 	// Tar asks for an archive of a file, a symlink or a directory. Its first entry has the path's last name, and holds all the others.
-	Tar bool `json:"tar,omitzero"`
+	Tar  bool   `json:"tar,omitzero"`
+	User string `json:"user,omitzero"`
 }
 
-// A Transfer is the result of sandbox.upload and sandbox.download. It says that the bytes were whole.
+// A Transfer is the result of sandbox.upload, sandbox.download and image.export. It says that the bytes were whole.
 type Transfer struct {
 	Bytes  int64  `json:"bytes"`
 	Notice string `json:"notice,omitzero"`
@@ -64,7 +66,8 @@ type SandboxWatchParams struct {
 	// Path is the directory to watch. The default is the sandbox's Cwd.
 	Path string `json:"path,omitzero"`
 	// Recursive also watches the directories beneath it, and those that appear later.
-	Recursive bool `json:"recursive,omitzero"`
+	Recursive bool   `json:"recursive,omitzero"`
+	User      string `json:"user,omitzero"`
 }
 
 // A FileEventKind says what has happened to a path.
@@ -107,12 +110,16 @@ func (c *Client) WatchSandboxFiles(ctx context.Context, params SandboxWatchParam
 
 // Download copies a file or an archive from a sandbox to w. After an error, what w has received is incomplete.
 func (c *Client) Download(ctx context.Context, params SandboxDownloadParams, w io.Writer) (*Transfer, error) {
+	return download(ctx, c, "sandbox.download", params, w)
+}
+
+func download[P any](ctx context.Context, c *Client, method string, params P, w io.Writer) (*Transfer, error) {
 	buffer := make([]byte, transferChunk)
-	return callWith[Transfer](ctx, c, "sandbox.download", params, on(NotifyData, func(header DataHeader, l link) error {
+	return callWith[Transfer](ctx, c, method, params, on(NotifyData, func(header DataHeader, l link) error {
 		for left := header.Bytes; left > 0; {
 			n, err := io.ReadFull(l.in, buffer[:min(left, transferChunk)])
 			if err != nil {
-				return fmt.Errorf("the runner hung up during sandbox.download: %w", io.ErrUnexpectedEOF)
+				return fmt.Errorf("the runner hung up during %s: %w", method, io.ErrUnexpectedEOF)
 			}
 			if _, err := w.Write(buffer[:n]); err != nil {
 				return err

@@ -94,17 +94,22 @@ func newCall[Params, Answer any](what string, method func(Params) (Answer, error
 }
 
 func boot(api *operations.Client, m vmproto.Machine) []call {
-	return []call{
+	calls := []call{
 		newCall("size the machine", api.PutMachineConfiguration, operations.NewPutMachineConfigurationParamsWithContext(noTimeout).WithBody(
 			&models.MachineConfiguration{MemSizeMib: &m.MemoryMB, VcpuCount: &m.CPUs, Smt: new(false), TrackDirtyPages: m.TrackDirtyPages})),
 		newCall("give it the kernel", api.PutGuestBootSource, operations.NewPutGuestBootSourceParamsWithContext(noTimeout).WithBody(
 			&models.BootSource{KernelImagePath: new(vmproto.Kernel.Path()), InitrdPath: vmproto.Initramfs.Path(), BootArgs: m.CommandLine})),
-		addDrive(api, vmproto.Image, true, false), addDrive(api, vmproto.Scratch, false, m.SyncScratch), // in the order of vmproto's devices
+		addDrive(api, vmproto.Scratch, false, m.SyncScratch),
+	}
+	for drive := range m.ImageDrives { // The guest names its drives in this order.
+		calls = append(calls, addDrive(api, vmproto.ImageFile(drive), true, false))
+	}
+	return append(calls,
 		newCall("add the vsock", api.PutGuestVsock, operations.NewPutGuestVsockParamsWithContext(noTimeout).WithBody(
 			&models.Vsock{GuestCid: new(int64(guestCID)), UdsPath: new(vmproto.VsockSocket.Path())})),
 		newCall("start the guest", api.CreateSyncAction, operations.NewCreateSyncActionParamsWithContext(noTimeout).WithInfo(
 			&models.InstanceActionInfo{ActionType: new(models.InstanceActionInfoActionTypeInstanceStart)})),
-	}
+	)
 }
 
 func addDrive(api *operations.Client, file vmproto.File, readOnly, sync bool) call {

@@ -14,7 +14,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/cgroup"
-	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/vmproto"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
@@ -73,9 +72,8 @@ func (m *machine) boot() error {
 	if err := prepareSystem(m.plan.Modules); err != nil {
 		return err
 	}
-	preload()
-	if m.plan.KeepsFiles {
-		return nil
+	if err := mountLayers(m.plan.Layers); err != nil || m.plan.KeepsFiles {
+		return err
 	}
 	return m.buildJail()
 }
@@ -88,7 +86,7 @@ func (m *machine) halt() {
 	}
 }
 
-// mountScratch mounts the drive that has the job's files. A drive from an earlier boot loses its /tmp.
+// mountScratch mounts the drive that has the job's files.
 func (m *machine) mountScratch() error {
 	options := "noinit_itable,nobarrier"
 	if m.plan.KeepsFiles { // These are the options of a volume, for the same reasons.
@@ -102,7 +100,7 @@ func (m *machine) mountScratch() error {
 		return err
 	}
 	m.scratch = writeback.NewWatch(vmproto.ScratchDevice, scratch)
-	return fstree.Remove(scratchPath + layout.ScratchTmp)
+	return nil
 }
 
 func (m *machine) buildJail() error {
@@ -126,16 +124,18 @@ func (m *machine) buildJail() error {
 	if err != nil {
 		return err
 	}
-	image, err := mount.ClonePrivate(imagePath, 0)
-	if err != nil {
-		return err
-	}
-	_, m.agent, err = jail.Launch(jail.Config{
+	c := jail.Config{
 		Agent: m.program, ID: jobID, Scratch: scratchPath, ShmBytes: m.plan.ShmBytes, Cgroups: join, Events: events, Unfinished: m.plan.Unfinished, Relayed: true,
 		CgroupBinds: []layout.CgroupBind{{Bind: layout.Bind{Path: m.group.Parts()[0].Path}}},
-		Image:       &jail.Image{Mount: image, Env: m.plan.Env, FirstID: firstImageID},
-	})
-	if err != nil {
+	}
+	defer c.Close()
+	if c.Image, err = imageOf(&m.plan); err != nil {
+		return err
+	}
+	if c.ScratchMount, err = mount.ClonePrivate(scratchPath, 0); err != nil {
+		return err
+	}
+	if _, m.agent, err = jail.Launch(c); err != nil {
 		return err
 	}
 	f, err := wire.NewConn(m.agent).Recv()

@@ -3,11 +3,11 @@
 package builder
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"path/filepath"
 
@@ -21,6 +21,7 @@ import (
 	"github.com/agent-runner/agent-runner/helper/internal/scratch"
 	"github.com/agent-runner/agent-runner/helper/sources"
 	"github.com/agent-runner/agent-runner/internal/assets"
+	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/rootonly"
@@ -53,7 +54,7 @@ type Options struct {
 	// Sources has the mounts that a Spec may name.
 	Sources *sources.Table
 
-	embedded bool
+	embedded, importing bool
 }
 
 // A Builder makes sandboxes with the rights of this process.
@@ -63,11 +64,13 @@ type Builder struct {
 	probe   jail.Probe
 	etc     etc.Copy
 	ids     idPool
+	runs    runPool
 	// disks is nil if none were asked for, or diskProblem says why there are none.
 	disks       *disk.Pool
 	diskProblem error
 	layers      layerSet
-	images      disk.Images
+	imageLayers disk.Layers
+	store       assets.Layers
 	machines    *microvm.Machines // nil without Images
 	shared      sharedGroup
 }
@@ -103,24 +106,43 @@ func New(o Options) (*Builder, error) {
 		if b.machines, err = microvm.NewMachines(o.Images, agent, o.Cgroups, program); err != nil {
 			return nil, errors.Join(err, b.Close())
 		}
+		b.store = o.Images.Layers()
+		b.store.Importing = o.importing
 	}
 	return b, nil
 }
 
-// NewEmbedded returns a Builder on the operator's profiles, for root in a
-// process other than the helper. It shares the helper's assets and snapshots. Its
-// uids are its own, as it cannot know which ones the helper is using.
-func NewEmbedded(c *config.Config, agent string, cgroups *cgroup.Parent, mounts *sources.Table) (*Builder, error) {
+// Embedded has what a Builder needs for root in a process other than the helper.
+type Embedded struct {
+	Config  *config.Config
+	Agent   string
+	Cgroups *cgroup.Parent
+	Sources *sources.Table
+	Log     *slog.Logger
+	// Importing has the Builder make layers for the operator's own images.
+	Importing bool
+}
+
+// NewEmbedded returns a Builder on the operator's profiles. It shares the helper's assets, layers and
+// snapshots. Its jobs' uids are its own, as it cannot know which ones the helper is using.
+func NewEmbedded(e Embedded) (*Builder, error) {
 	if EmbeddedIDs() != embeddedIDs {
 		return nil, errors.New("an image needs more uids than this user namespace has")
 	}
+	c := e.Config
 	if err := c.PrepareState(); err != nil {
 		return nil, err
+	}
+	if err := c.Layers().Migrate(); err != nil {
+		e.Log.Warn("cannot bring every image up to date", "cause", err)
 	}
 	for _, p := range c.Profiles {
 		p.JobIDs = embeddedIDs
 	}
-	return New(Options{Agent: agent, Scratch: filepath.Join(c.StateDir, "embedded"), Cgroups: cgroups, IDs: embeddedIDs, Disks: true, Images: c, Sources: mounts, embedded: true})
+	return New(Options{
+		Agent: e.Agent, Scratch: filepath.Join(c.StateDir, "embedded"), Cgroups: e.Cgroups, IDs: embeddedIDs, Disks: true, Images: c,
+		Volumes: disk.NewVolumes(c.VolumesDir(), e.Log), Sources: e.Sources, embedded: true, importing: e.Importing,
+	})
 }
 
 // Close releases the Builder, once its sandboxes are destroyed.
@@ -128,8 +150,12 @@ func (b *Builder) Close() error {
 	if b.disks != nil {
 		b.disks.Close()
 	}
-	b.images.Close()
+	b.imageLayers.Close()
 	b.probe.Close()
+	b.runs.locks.Close()
+	if b.options.embedded {
+		b.options.Volumes.Close()
+	}
 	if b.machines != nil {
 		b.machines.Close()
 	}
@@ -139,35 +165,27 @@ func (b *Builder) Close() error {
 // resolve checks a request, and looks up its profile and its image.
 func (b *Builder) resolve(spec helperproto.Spec) (o backend.Spec, err error) {
 	o = backend.Spec{Spec: spec}
-	c := b.options.Images
 	switch {
 	case spec.Layer != "" && spec.Kind == helperproto.MicroVM:
 		return o, errors.New("a microVM takes no layer")
 	case spec.Persistent() && (spec.Kind == helperproto.MicroVM || spec.Layer != ""):
 		return o, errors.New("a volume goes with no microVM, and no layer")
-	case spec.Drive != "" && spec.Kind != helperproto.MicroVM:
-		return o, errors.New("only a microVM takes a drive")
+	case (spec.Drive != "" || spec.HasUsers()) && spec.Layer != "":
+		return o, errors.New("a layer goes with no drive, and no users")
+	case spec.HasUsers() && (spec.Persistent() || spec.Cache != "" || spec.CacheDir != ""):
+		return o, &helperproto.Problem{Message: "a workspace has only one user's files", CopyInstead: true}
 	case spec.HasSources() && (spec.Kind == helperproto.MicroVM || !spec.Unfinished):
 		return o, errors.New("only an unfinished jail takes mounts")
-	case (spec.Volume != "" || spec.Cache != "") && b.options.Volumes == nil:
+	case (spec.Volume != "" || spec.Cache != "") && (b.options.Volumes == nil || b.options.embedded):
 		return o, errors.New("only the helper has volumes")
 	case spec.Dir != "" && b.options.Reduced:
 		return o, &helperproto.Problem{Message: "reduced isolation has no mounts", CopyInstead: true}
-	case spec.Kind == helperproto.HostJail && spec.Profile == "" && spec.Image == "":
+	case spec.Kind == helperproto.HostJail && spec.Profile == "" && spec.Top == "" && spec.Drive == "" && spec.ImageUse == guestproto.ImageUse{}:
 		return o, nil
-	case spec.Kind != helperproto.ImageJail && spec.Kind != helperproto.MicroVM || c == nil:
+	case spec.Kind != helperproto.ImageJail && spec.Kind != helperproto.MicroVM || b.options.Images == nil:
 		return o, fmt.Errorf("there is no such sandbox as %.40q with the profile %.80q", spec.Kind, spec.Profile)
-	case spec.Image != "" && !spec.Image.Valid():
-		return o, fmt.Errorf("%.80q is no digest", spec.Image)
 	}
-	if o.Profile, err = c.Profiles.Find(spec.Profile); err != nil {
-		return o, err
-	}
-	if err := spec.Limits.Check(o.Profile.Limits); err != nil {
-		return o, err
-	}
-	o.Image, err = c.FindAsset(assets.Image, cmp.Or(string(spec.Image), o.Profile.Image))
-	return o, err
+	return o, b.resolveImage(&o)
 }
 
 // Create starts a guest agent in a new sandbox. The agent's first frame says
@@ -178,7 +196,8 @@ func (b *Builder) Create(ctx context.Context, request helperproto.Spec) (*helper
 		return nil, err
 	}
 	host := &backend.Resources{}
-	var inside backend.Backend = &jailBackend{Resources: host, builder: b}
+	jailed := &jailBackend{Resources: host, builder: b}
+	var inside backend.Backend = jailed
 	if request.Kind == helperproto.MicroVM {
 		inside = b.machines.New(host)
 	}
@@ -190,15 +209,12 @@ func (b *Builder) Create(ctx context.Context, request helperproto.Spec) (*helper
 		}
 		return b.free(host)
 	}
-	instance := &helperproto.Instance{Usage: inside.Usage, Teardown: teardown}
+	instance := &helperproto.Instance{Usage: inside.Usage, Commit: jailed.commit, Teardown: teardown}
 	if err = b.allocate(host, &spec); err == nil {
 		instance.Guest, instance.Features, err = inside.Start(ctx, &spec)
 	}
 	if err != nil {
 		return nil, errors.Join(err, teardown())
-	}
-	if spec.Image != nil {
-		instance.Features.Image = spec.Image.Digest
 	}
 	return instance, nil
 }
@@ -209,7 +225,12 @@ func (b *Builder) allocate(r *backend.Resources, spec *backend.Spec) (err error)
 	if spec.Profile != nil {
 		ids = spec.Profile.JobIDs
 	}
-	if r.ID, err = b.ids.take(ids); err != nil {
+	if spec.Kind == helperproto.ImageJail && spec.HasUsers() {
+		r.ID, err = b.runs.take(b.options.Images)
+	} else {
+		r.ID, err = b.ids.take(ids)
+	}
+	if err != nil {
 		return err
 	}
 	parent, err := b.shared.parentFor(&b.options, spec.TotalMemoryMB)
@@ -231,6 +252,7 @@ func (b *Builder) free(r *backend.Resources) error {
 		}
 	}
 	b.ids.release(r.ID)
+	b.runs.release(r.ID)
 	return nil
 }
 

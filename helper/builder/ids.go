@@ -15,7 +15,7 @@ import (
 
 // These ranges lie in gaps of the allocations that systemd documents for distributions.
 var (
-	embeddedIDs = config.IDRange{First: 0x7100_0000, Count: 1 << 27}
+	embeddedIDs = config.IDRange{First: 0x7100_0000, Count: 1 << 24}
 	// containerIDs are for a container that has 16 bits of ids.
 	containerIDs = config.IDRange{First: 60_800, Count: 384}
 )

@@ -3,18 +3,15 @@ package builder
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
-	"sync"
 	"time"
 
 	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/helper/internal/backend"
 	"github.com/agent-runner/agent-runner/helper/internal/disk"
-	"github.com/agent-runner/agent-runner/helper/internal/scratch"
+	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
-	"github.com/agent-runner/agent-runner/internal/sys/mount"
 	"github.com/agent-runner/agent-runner/jail"
 	"github.com/agent-runner/agent-runner/jail/layout"
 )
@@ -29,9 +26,10 @@ type jailBackend struct {
 	builder *Builder
 	disk    *disk.Disk
 	layer   *Layer
-	volume  *disk.Volume
-	// volumeDisk gauges what this job writes to the volume.
-	volumeDisk *disk.Disk
+	image   imageParts
+	// volumes have the workspace and the drive. Each of the gauges tells what this jail writes to one of them.
+	volumes []*disk.Volume
+	gauges  []*disk.Disk
 	// cache is the volume of the build cache, or nil.
 	cache *disk.Volume
 	agent *os.Process
@@ -55,6 +53,8 @@ func (j *jailBackend) Start(_ context.Context, spec *backend.Spec) (guest *os.Fi
 	}
 	if j.agent, guest, err = jail.Launch(c); errors.Is(err, jail.ErrOverlay) || errors.Is(err, jail.ErrPersistent) {
 		err = &helperproto.Problem{Message: err.Error(), CopyInstead: true}
+	} else if errors.Is(err, jail.ErrNoOverlay) {
+		err = &helperproto.Problem{Message: err.Error(), Hint: "the operator can load the module overlay, or boot a newer kernel"}
 	}
 	return guest, j.features(), err
 }
@@ -103,7 +103,12 @@ func (j *jailBackend) addScratch(c *jail.Config, spec *backend.Spec) (err error)
 	if !c.NeedsScratch() {
 		return nil
 	}
-	if j.builder.disks == nil {
+	switch {
+	case spec.Drive != "":
+		return j.addDrive(c, spec)
+	case spec.Purpose == guestproto.ToWriteLayer:
+		return j.addNewLayer(c)
+	case j.builder.disks == nil:
 		c.Scratch = j.Scratch.Path
 		if j.ID == 0 {
 			return nil
@@ -119,15 +124,13 @@ func (j *jailBackend) addScratch(c *jail.Config, spec *backend.Spec) (err error)
 }
 
 func (j *jailBackend) addRoot(c *jail.Config, spec *backend.Spec) (err error) {
-	if spec.Image == nil {
-		c.Toolchains, c.Etc = j.builder.options.Toolchains, j.builder.etc.Files()
-		if err = j.builder.etc.Refresh(); err == nil && c.Reduced {
-			c.Readable, err = j.builder.etc.Unaltered()
-		}
-		return err
+	if spec.Kind == helperproto.ImageJail {
+		return j.addImage(c, spec)
 	}
-	c.Image = &jail.Image{Env: spec.Image.Env, FirstID: j.builder.options.Images.ImageIDs.First}
-	c.Image.Mount, err = j.builder.images.Mount(spec.Image)
+	c.Toolchains, c.Etc = j.builder.options.Toolchains, j.builder.etc.Files()
+	if err = j.builder.etc.Refresh(); err == nil && c.Reduced {
+		c.Readable, err = j.builder.etc.Unaltered()
+	}
 	return err
 }
 
@@ -140,22 +143,32 @@ func (j *jailBackend) addWorkspace(c *jail.Config, spec *backend.Spec) (err erro
 	case spec.Dir != "":
 		c.Persistent = &jail.Persistent{Dir: spec.Dir, UID: os.Geteuid(), GID: os.Getegid(), HasTmp: spec.Private}
 	case spec.Volume != "":
-		if j.volume, err = j.builder.options.Volumes.Join(spec.Volume); err != nil {
+		volume, err := j.builder.options.Volumes.Join(spec.Volume)
+		if err != nil {
 			return err
 		}
-		if j.volumeDisk, err = j.volume.AsDisk(); err != nil {
-			return err
-		}
-		c.Persistent = &jail.Persistent{UID: j.volume.UID, GID: j.volume.GID, HasTmp: spec.Private}
-		c.Persistent.Mount, err = j.volume.Mount()
+		c.Persistent = &jail.Persistent{UID: volume.UID, GID: volume.GID, HasTmp: spec.Private}
+		c.Persistent.Mount, err = j.use(volume)
+		return err
 	}
 	return err
+}
+
+// use takes over a volume that is held, and returns a detached mount of it.
+func (j *jailBackend) use(volume *disk.Volume) (*os.File, error) {
+	j.volumes = append(j.volumes, volume)
+	gauge, err := volume.AsDisk()
+	if err != nil {
+		return nil, err
+	}
+	j.gauges = append(j.gauges, gauge)
+	return volume.Mount()
 }
 
 func (j *jailBackend) features() helperproto.Features {
 	b, parent := j.builder, j.builder.options.Cgroups
 	f := helperproto.Features{
-		Reduced: b.options.Reduced, Disk: j.disk != nil || j.volume != nil,
+		Reduced: b.options.Reduced, Disk: j.disk != nil || len(j.volumes) > 0,
 		Memory: parent.Version(cgroup.Memory), CPU: parent.Version(cgroup.CPU),
 		Pids: parent.Version(cgroup.Pids), CPUAcct: parent.Version(cgroup.CPUAcct),
 	}
@@ -173,98 +186,48 @@ func (j *jailBackend) Usage() (usage helperproto.Usage, err error) {
 	if err == nil && j.disk != nil {
 		usage.DiskFull, err = j.disk.Full()
 	}
-	if err == nil && j.volume != nil {
-		j.volume.ReserveJournalIfUsed()
-		_, err = j.volumeDisk.Full() // the daemon judges the quota
+	if err == nil && j.image.written != nil {
+		usage.DiskFull, err = j.image.written.Full()
+	}
+	for i := 0; err == nil && i < len(j.gauges); i++ {
+		j.volumes[i].ReserveJournalIfUsed()
+		_, err = j.gauges[i].Full() // the daemon judges the quota
 	}
 	return usage, err
 }
 
+// endAgent returns once nothing runs in the jail.
+func (j *jailBackend) endAgent() error {
+	agent := j.agent
+	if agent == nil {
+		return nil
+	}
+	var grace time.Duration
+	if j.builder.options.Reduced {
+		grace = agentGrace
+	}
+	defer time.AfterFunc(grace, func() { _ = agent.Kill() }).Stop()
+	if _, err := agent.Wait(); err != nil { // PID 1 is the last of its namespace to go
+		return err
+	}
+	j.agent = nil
+	return nil
+}
+
 func (j *jailBackend) Stop() error {
-	if j.agent != nil {
-		var grace time.Duration
-		if j.builder.options.Reduced {
-			grace = agentGrace
-		}
-		timer := time.AfterFunc(grace, func() { _ = j.agent.Kill() })
-		_, err := j.agent.Wait() // PID 1 is the last of its namespace to go
-		timer.Stop()
-		if err != nil {
-			return err
-		}
+	if err := j.endAgent(); err != nil {
+		return err
 	}
+	b := j.builder
 	if j.disk != nil {
-		j.builder.disks.Release(j.disk)
+		b.disks.Release(j.disk)
 	}
-	j.builder.options.Volumes.Release(j.volume)
-	j.builder.options.Volumes.Release(j.cache)
-	return j.builder.ReleaseLayer(j.layer)
-}
-
-// A Layer is a scratch directory that holds a directory for the daemon to fill. Root mounts
-// that directory and deletes it, and never reads it.
-type Layer struct {
-	jail.Layer
-	ID      helperproto.LayerID
-	scratch *scratch.Dir
-	holders int // the layer's lease, and the sandboxes that lie on it
-}
-
-// A layerSet has the layers that are held.
-type layerSet struct {
-	mu   sync.Mutex
-	byID map[helperproto.LayerID]*Layer
-}
-
-// NewLayer returns a held layer, and the directory for uid and gid to fill.
-func (b *Builder) NewLayer(uid, gid int) (*Layer, *os.File, error) {
-	if err := b.NeedDisks("a layer needs the job to have a disk"); err != nil {
-		return nil, nil, err
+	if j.image.written != nil {
+		j.image.written.Close()
 	}
-	s, err := scratch.New(b.options.Scratch)
-	if err != nil {
-		return nil, nil, err
+	b.imageLayers.Release(j.image.layers)
+	for _, volume := range append(j.volumes, j.cache) {
+		b.options.Volumes.Release(volume)
 	}
-	l := &Layer{jail.Layer{Dir: filepath.Join(s.Path, "files"), UID: uid, GID: gid}, helperproto.LayerID(s.Name()), s, 1}
-	var dir *os.File
-	if err = errors.Join(os.Mkdir(l.Dir, 0o755), os.Chown(l.Dir, uid, gid)); err == nil {
-		// A mount of its own: ".." ends there, and nothing can be linked or moved into it.
-		dir, err = mount.ClonePrivate(l.Dir, 0)
-	}
-	if err != nil {
-		return nil, nil, errors.Join(err, l.remove())
-	}
-	b.layers.mu.Lock()
-	defer b.layers.mu.Unlock()
-	b.layers.byID[l.ID] = l
-	return l, dir, nil
-}
-
-func (l *Layer) remove() error { return l.scratch.Remove(&cgroup.Group{}) }
-
-func (all *layerSet) hold(id helperproto.LayerID) (*Layer, error) {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	l := all.byID[id]
-	if l == nil {
-		return nil, fmt.Errorf("there is no layer %.80q", id)
-	}
-	l.holders++
-	return l, nil
-}
-
-// ReleaseLayer lets go of a layer, which may be nil. The last holder deletes it.
-func (b *Builder) ReleaseLayer(l *Layer) error {
-	if l == nil {
-		return nil
-	}
-	b.layers.mu.Lock()
-	l.holders--
-	if l.holders > 0 {
-		b.layers.mu.Unlock()
-		return nil
-	}
-	delete(b.layers.byID, l.ID)
-	b.layers.mu.Unlock()
-	return l.remove()
+	return b.ReleaseLayer(j.layer)
 }

@@ -9,7 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/cgroup"
-	"github.com/agent-runner/agent-runner/helper/internal/disk"
 	"github.com/agent-runner/agent-runner/helper/internal/scratch"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/proto/vmproto"
@@ -105,7 +104,5 @@ func bytesOf(pattern string) (bytes int64) {
 	return bytes
 }
 
-// RemoveDrive deletes a microVM's drive, if it is there.
-func (b *Builder) RemoveDrive(id helperproto.VolumeID) error {
-	return disk.RemoveVMDrive(b.options.Images.VolumesDir(), id)
-}
+// RemoveDrive deletes a sandbox's drive, if it is there.
+func (b *Builder) RemoveDrive(id helperproto.VolumeID) error { return b.options.Volumes.Remove(id) }

@@ -55,7 +55,7 @@ func (p *Pool) Create(ctx context.Context, spec helperproto.Spec) (*helperproto.
 		p.destroy(s)
 	}
 	sandbox, err := p.builder.Create(ctx, spec)
-	if err != nil && spec.Kind != helperproto.MicroVM && p.discard(always) { // the warm sandboxes may have held the last uid, or the room
+	if err != nil && spec.Kind != helperproto.MicroVM && !spec.NewDrive && p.discard(always) { // the warm sandboxes may have held the last uid, or the room
 		return p.builder.Create(ctx, spec)
 	}
 	return sandbox, err
@@ -66,8 +66,8 @@ func (p *Pool) isCurrent(s *warmSandbox) bool {
 	return !unixsock.Gone(s.Guest) && s.host == layout.StampHost(p.builder.options.Toolchains) && p.builder.etc.Refresh() == nil
 }
 
-// Refill builds a warm sandbox in the background. An image's name may move, and a layer,
-// a mount or a volume be dropped, so only plain jails on the host's programs are built ahead.
+// Refill builds a warm sandbox in the background. An image, a layer,
+// a mount or a volume may be dropped, so only plain jails on the host's programs are built ahead.
 func (p *Pool) Refill(spec helperproto.Spec) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/sys/unixsock"
 )
@@ -50,12 +51,16 @@ func (c *Client) Create(ctx context.Context, spec helperproto.Spec) (*helperprot
 			answer, _, err := l.call(helperproto.Request{Op: helperproto.OpUsage}, nil, callTimeout)
 			return answer.Usage, err
 		},
+		Commit: func(id assets.Digest, in assets.HoldID) ([]helperproto.ImageLayer, error) {
+			answer, _, err := l.call(helperproto.Request{Op: helperproto.OpCommit, Spec: helperproto.Spec{Top: id}, Hold: in}, nil, longTimeout)
+			return answer.Layers, err
+		},
 		Teardown: func() error { return c.finish(l, helperproto.OpDestroy, longTimeout) },
 	}, nil
 }
 
-// Profiles returns the ceilings of each of the operator's profiles.
-func (c *Client) Profiles(ctx context.Context) (map[string]helperproto.Limits, error) {
+// Profiles describes the operator's profiles.
+func (c *Client) Profiles(ctx context.Context) (map[string]helperproto.Profile, error) {
 	answer, err := c.do(ctx, helperproto.Request{Op: helperproto.OpProfiles})
 	return answer.Profiles, err
 }

@@ -7,13 +7,10 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"maps"
 	"os"
 	"os/user"
 	"path/filepath"
-	"slices"
 	"strconv"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -39,7 +36,8 @@ type IDRange struct {
 // Contains reports whether id lies in the range.
 func (r IDRange) Contains(id int) bool { return id >= r.First && id-r.First < r.Count }
 
-func (r IDRange) overlaps(other IDRange) bool {
+// Overlaps reports whether the ranges have an id in common.
+func (r IDRange) Overlaps(other IDRange) bool {
 	return r.Contains(other.First) || other.Contains(r.First)
 }
 
@@ -65,7 +63,9 @@ type Config struct {
 	ImageIDs struct {
 		First int `toml:"first"`
 	} `toml:"image_ids"`
-	Jail struct {
+	// SandboxIDs are for sandboxes with users. Each has a run of jail.ImageIDs to itself.
+	SandboxIDs IDRange `toml:"sandbox_ids"`
+	Jail       struct {
 		Toolchains []string `toml:"toolchains"`
 	} `toml:"jail"`
 	// Pool bounds the jails that are built ahead.
@@ -97,6 +97,7 @@ func Default() Config {
 		WorkspaceRoots: []string{"/home", "/root", "/srv", "/tmp", "/var/tmp", "/opt", "/mnt", "/data", "/work", "/workspace", "/builds", "/nix", "/gnu"},
 		WritableRoots:  []string{},
 		JobIDs:         IDRange{0x7000_0000, 16_384},
+		SandboxIDs:     IDRange{0x7200_0000, 3070 * jail.ImageIDs},
 		Limits:         helperproto.Limits{MemoryMB: 1 << 20, CPUCount: 1024, MaxProcesses: 65_536, DiskMB: 1 << 20},
 		Profiles:       Profiles{},
 	}
@@ -151,6 +152,8 @@ func (c *Config) Validate() error {
 	switch {
 	case !c.imageIDs().valid():
 		return fmt.Errorf("image_ids: the %d ids from first on must lie between 1000 and 2147483647", jail.ImageIDs)
+	case !c.SandboxIDs.valid() || c.SandboxIDs.Count < jail.ImageIDs:
+		return fmt.Errorf("sandbox_ids must have a first and a count of at least %d, and lie between 1000 and 2147483647", jail.ImageIDs)
 	case c.Pool.Size < 0 || c.Pool.Size > 256 || c.Pool.KeepSeconds < 1 || c.Pool.KeepSeconds > 86_400:
 		return errors.New("pool.size must be from 0 to 256, and pool.keep_seconds from 1 to 86400")
 	case c.Firecracker.MaxSnapshots < 1:
@@ -168,10 +171,19 @@ func (c *Config) Validate() error {
 func (c *Config) imageIDs() IDRange { return IDRange{c.ImageIDs.First, jail.ImageIDs} }
 
 func (c *Config) checkJobIDs(ids IDRange) error {
-	if !ids.valid() || ids.overlaps(c.imageIDs()) {
+	if !ids.valid() || ids.Overlaps(c.imageIDs()) {
 		return errors.New("job_ids must have a first and a count, and lie between 1000 and 2147483647, apart from image_ids")
 	}
 	return nil
+}
+
+// IsTaken reports whether any of some ids is the daemon's, a job's, or stands for an image's owner.
+func (c *Config) IsTaken(ids IDRange) bool {
+	taken := ids.Contains(c.DaemonUID) || ids.Overlaps(c.JobIDs) || ids.Overlaps(c.imageIDs())
+	for _, p := range c.Profiles {
+		taken = taken || ids.Overlaps(p.JobIDs)
+	}
+	return taken
 }
 
 // MayMount refuses a caller's file or directory, by the path at which it really lies.
@@ -234,105 +246,26 @@ func lookupUser(name string) (int, error) {
 	return strconv.Atoi(u.Uid)
 }
 
-const (
-	// maxProfiles keeps the list of profiles within one message.
-	maxProfiles = 128
-	// maxBootArgs leaves room for the helper's and Firecracker's own arguments in the kernel's 2,048 bytes.
-	maxBootArgs = 1024
-)
-
-// A Profile is what the operator offers under a name, to the backends container
-// and firecracker. The zero value has every default.
-type Profile struct {
-	// Image and Kernel are names or digests.
-	Image  string `toml:"image"`
-	Kernel string `toml:"kernel"`
-	// BootArgs are added to the guest kernel's command line.
-	BootArgs string `toml:"boot_args"`
-	// BootTimeoutSeconds is how long a guest may stay silent, after a boot or a restore.
-	BootTimeoutSeconds int64 `toml:"boot_timeout_seconds"`
-	// WarmStart restores each guest from a snapshot. Without it, each guest boots.
-	WarmStart *bool   `toml:"warm_start"`
-	JobIDs    IDRange `toml:"job_ids"`
-	// Limits are the profile's ceilings, which must lie within the helper's.
-	Limits helperproto.Limits `toml:"limits"`
-}
-
-// validate fills in the defaults, and checks the rest.
-func (p *Profile) validate(c *Config) error {
-	p.Image, p.Kernel = cmp.Or(p.Image, assets.DefaultName), cmp.Or(p.Kernel, assets.DefaultName)
-	p.BootTimeoutSeconds, p.WarmStart, p.JobIDs = cmp.Or(p.BootTimeoutSeconds, 30), cmp.Or(p.WarmStart, new(true)), cmp.Or(p.JobIDs, c.JobIDs)
-	p.Limits = helperproto.Limits{
-		MemoryMB: cmp.Or(p.Limits.MemoryMB, c.Limits.MemoryMB), CPUCount: cmp.Or(p.Limits.CPUCount, c.Limits.CPUCount),
-		MaxProcesses: cmp.Or(p.Limits.MaxProcesses, c.Limits.MaxProcesses), DiskMB: cmp.Or(p.Limits.DiskMB, c.Limits.DiskMB),
-	}
-	switch {
-	case p.BootTimeoutSeconds < 1 || p.BootTimeoutSeconds > 180:
-		return errors.New("boot_timeout_seconds must be from 1 to 180")
-	case len(p.BootArgs) > maxBootArgs || strings.ContainsFunc(p.BootArgs, func(r rune) bool { return r < ' ' || r > '~' }):
-		return fmt.Errorf("boot_args must be one line of at most %d ASCII characters", maxBootArgs)
-	}
-	return cmp.Or(c.checkJobIDs(p.JobIDs), p.Limits.Check(c.Limits))
-}
-
-// Profiles are the operator's profiles, by name.
-type Profiles map[string]*Profile
-
-func (all Profiles) validate(c *Config) error {
-	if all[helperproto.DefaultProfile] == nil {
-		all[helperproto.DefaultProfile] = &Profile{}
-	}
-	if len(all) > maxProfiles {
-		return fmt.Errorf("there are more than %d profiles", maxProfiles)
-	}
-	const alphabet = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_-"
-	for _, name := range slices.Sorted(maps.Keys(all)) {
-		if name == "" || len(name) > 64 || strings.Trim(name, alphabet) != "" {
-			return fmt.Errorf("profiles.%.80q: a name is 1 to 64 letters, digits, _ and -", name)
-		}
-		if err := all[name].validate(c); err != nil {
-			return fmt.Errorf("profiles.%s: %w", name, err)
-		}
-	}
-	return nil
-}
-
-// Find returns the profile of that name, or for an empty name the default profile.
-func (all Profiles) Find(name string) (*Profile, error) {
-	if p := all[cmp.Or(name, helperproto.DefaultProfile)]; p != nil {
-		return p, nil
-	}
-	return nil, &helperproto.Problem{
-		Message: fmt.Sprintf("there is no profile %.80q", name),
-		Hint:    "set backend.profile to one of: " + strings.Join(slices.Sorted(maps.Keys(all)), ", "),
-	}
-}
-
-// Ceilings returns each profile's Limits.
-func (all Profiles) Ceilings() map[string]helperproto.Limits {
-	ceilings := map[string]helperproto.Limits{}
-	for name, p := range all {
-		ceilings[name] = p.Limits
-	}
-	return ceilings
-}
-
-// FindAsset looks up an image or a kernel. Its error says how to add one that is missing.
-func (c *Config) FindAsset(kind assets.Kind, reference string) (*assets.Asset, error) {
-	a, err := assets.In(c.AssetsDir, kind).Find(reference)
+// FindKernel looks up a guest kernel. Its error says how to add one that is missing.
+func (c *Config) FindKernel(reference string) (*assets.Asset, error) {
+	a, err := assets.In(c.AssetsDir, assets.Kernel).Find(reference)
 	if err == nil {
 		return a, nil
 	}
-	command := map[assets.Kind]string{assets.Image: "agent-runner image import SOURCE", assets.Kernel: "agent-runner image kernel PACKAGE"}[kind]
-	problem := &helperproto.Problem{Message: err.Error(), Hint: "the operator can mend that, or remove the " + string(kind) + " and add it again"}
+	problem := &helperproto.Problem{Message: err.Error(), Hint: "the operator can mend that, or remove the kernel and add it again"}
 	if _, missing := errors.AsType[*assets.MissingError](err); missing {
+		problem.Hint = "the operator can add it, as root: agent-runner image kernel PACKAGE"
 		if assets.CheckName(reference) == nil {
-			command += " --name " + reference
+			problem.Hint += " --name " + reference
 		}
-		problem.Hint = "the operator can add it, as root: " + command
 	}
 	return nil, problem
 }
 
-// VolumesDir returns the directory of the volumes, and of the drives of microVMs that outlast a boot.
+// Layers returns the store of the images' layers.
+func (c *Config) Layers() assets.Layers {
+	return assets.Layers{AssetsDir: c.AssetsDir, StateDir: c.StateDir}
+}
+
+// VolumesDir returns the directory of the volumes, and of the drives that outlast a sandbox's processes.
 func (c *Config) VolumesDir() string { return filepath.Join(c.StateDir, "volumes") }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // Name is the argv[0] under which the helper's program runs as a reader.
@@ -32,7 +33,7 @@ func Start(caller *syscall.Credential, path string, roots []string) (socket *os.
 		Env:         []string{"GOGC=400"}, // little of a listing is garbage
 		SysProcAttr: &syscall.SysProcAttr{Credential: caller, Setsid: true},
 	}
-	if err := reader.Start(); err != nil {
+	if err := sys.WithoutNewPrivileges(reader.Start); err != nil {
 		ours.Close()
 		return nil, nil, fmt.Errorf("start a reader as uid %d: %w", caller.Uid, err)
 	}

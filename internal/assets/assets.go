@@ -1,14 +1,16 @@
-// Package assets keeps the images and guest kernels that the operator imported.
+// Package assets keeps the images and guest kernels that the operator imported, and the layers of all images.
 //
-//	images/HEX/       asset.json, root.ext4
+//	images/HEX/       asset.json, config.json
 //	kernels/HEX/      asset.json, vmlinux, modules/
 //	*/names.json      from each name to a digest
+//	layers/HEX/       layer.json, root.ext4
 //
-// An asset's directory appears whole, by a rename, and never changes. Only root
-// writes here: the importing command does, and the helper only reads.
+// Each of those directories appears whole, by a rename, and never changes. Only root writes here.
 package assets
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -25,7 +27,7 @@ import (
 
 // The files of an asset.
 const (
-	RootFile   = "root.ext4"
+	ConfigFile = "config.json"
 	KernelFile = "vmlinux"
 	ModulesDir = "modules"
 
@@ -33,8 +35,8 @@ const (
 	namesFile = "names.json"
 )
 
-// format changes when an older program could not use what a newer one imported.
-const format = 1
+// formats change when an older program could not use what a newer one imported.
+var formats = map[Kind]int{Image: 2, Kernel: 1}
 
 // DefaultName is what a profile uses unless it names another asset.
 const DefaultName = "default"
@@ -53,6 +55,15 @@ type Digest string
 
 const digestPrefix = "sha256:"
 
+// DigestFrom returns the Digest for a SHA-256 sum.
+func DigestFrom(sum []byte) Digest { return Digest(digestPrefix + hex.EncodeToString(sum)) }
+
+// Derive returns a digest that follows from some texts, none of which has a NUL.
+func Derive(parts ...string) Digest {
+	sum := sha256.Sum256([]byte(strings.Join(parts, "\x00")))
+	return DigestFrom(sum[:])
+}
+
 // Valid reports whether d has the form of a Digest.
 func (d Digest) Valid() bool {
 	digits, ok := strings.CutPrefix(string(d), digestPrefix)
@@ -69,8 +80,10 @@ func isHex(s string) bool { return strings.Trim(s, "0123456789abcdef") == "" }
 // Info is what an import found out.
 type Info struct {
 	Digest Digest `json:"digest"`
-	// Env is an image's ENV, as KEY=VALUE.
-	Env []string `json:"env,omitzero"`
+	// Aliases are the digests by which a registry, or Docker, knows an image.
+	Aliases []Digest `json:"aliases,omitzero"`
+	// Top is an image's topmost layer, or empty if it has none.
+	Top Digest `json:"top_layer,omitzero"`
 	// Release is a kernel's release, as uname -r would print it.
 	Release string `json:"release,omitzero"`
 	// Modules are a kernel's files in ModulesDir, in the order in which they load.
@@ -83,14 +96,17 @@ type Asset struct {
 	Info
 	Source     string    `json:"source"`
 	ImportedAt time.Time `json:"imported_at"`
-	SizeBytes  int64     `json:"size_bytes"`
+	// SizeBytes counts all of an image's layers, though other images may have them too.
+	SizeBytes int64 `json:"size_bytes"`
 
 	dir string
 }
 
 // Open opens one of the asset's files, if only root can have written it.
-func (a *Asset) Open(name string) (*os.File, error) {
-	path, err := rootonly.Path(filepath.Join(a.dir, name))
+func (a *Asset) Open(name string) (*os.File, error) { return open(filepath.Join(a.dir, name)) }
+
+func open(path string) (*os.File, error) {
+	path, err := rootonly.Path(path)
 	if err != nil {
 		return nil, err
 	}
@@ -114,7 +130,7 @@ type MissingError struct {
 
 func (e *MissingError) Error() string { return fmt.Sprintf("there is no %s %q", e.Kind, e.Reference) }
 
-// Find returns the asset with a name or digest. Twelve digits of a digest will do.
+// Find returns the asset with a name, a digest or an alias. Twelve digits of a digest will do.
 func (s Store) Find(reference string) (*Asset, error) {
 	digest, err := s.resolve(reference)
 	var a *Asset
@@ -128,27 +144,53 @@ func (s Store) Find(reference string) (*Asset, error) {
 }
 
 func (s Store) resolve(reference string) (Digest, error) {
-	if Digest(reference).Valid() {
-		return Digest(reference), nil
+	if digest := Digest(reference); digest.Valid() {
+		return s.behindAlias(digest), nil
 	}
 	names, err := s.names()
 	if digest, named := names[reference]; named || err != nil {
 		return digest, err
 	}
-	digests, err := s.digests()
+	if !IsDigestStart(reference) {
+		return "", fs.ErrNotExist
+	}
+	digests, err := digestsIn(s.dir)
 	if err != nil {
 		return "", err
 	}
-	start := Digest(reference).hex()
-	digests = slices.DeleteFunc(digests, func(d Digest) bool { return len(start) < 12 || !strings.HasPrefix(d.hex(), start) })
+	digests = slices.DeleteFunc(digests, func(d Digest) bool { return !d.StartsWith(reference) })
 	if len(digests) != 1 {
 		return "", fs.ErrNotExist
 	}
 	return digests[0], nil
 }
 
-func (s Store) digests() (digests []Digest, err error) {
-	entries, err := os.ReadDir(s.dir)
+// IsDigestStart reports whether a text is enough of a digest to stand for it, with or without "sha256:".
+func IsDigestStart(text string) bool {
+	return len(Digest(text).hex()) >= 12 && isHex(Digest(text).hex())
+}
+
+// StartsWith reports whether start is enough of a digest, and of this one.
+func (d Digest) StartsWith(start string) bool {
+	return IsDigestStart(start) && strings.HasPrefix(d.hex(), Digest(start).hex())
+}
+
+// behindAlias returns the digest of the asset that has an alias, or else the digest itself.
+func (s Store) behindAlias(digest Digest) Digest {
+	if _, err := os.Lstat(filepath.Join(s.dir, digest.hex())); err == nil {
+		return digest
+	}
+	entries, _ := s.List() // One that cannot be read has no alias.
+	for _, e := range entries {
+		if slices.Contains(e.Aliases, digest) {
+			return e.Digest
+		}
+	}
+	return digest
+}
+
+func digestsIn(dir string) (digests []Digest, err error) {
+	entries, err := os.ReadDir(dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
@@ -166,8 +208,10 @@ func (s Store) load(digest Digest) (*Asset, error) {
 	switch err := readJSON(path, a); {
 	case err != nil:
 		return nil, err
-	case a.Format != format:
-		return nil, fmt.Errorf("%s has the format %d, and this version knows %d", path, a.Format, format)
+	case s.kind == Image && a.Format == singleFileFormat:
+		return nil, fmt.Errorf("%s has yet to be migrated: `agent-runner image list` does that for root, while the directory is writable", a.dir)
+	case a.Format != formats[s.kind]:
+		return nil, fmt.Errorf("%s has the format %d, and this version knows %d", path, a.Format, formats[s.kind])
 	case a.Digest != digest:
 		return nil, fmt.Errorf("%s describes another %s", path, s.kind)
 	}
@@ -204,10 +248,16 @@ type Entry struct {
 	Asset
 }
 
+// Entry adds its names to one of the store's assets.
+func (s Store) Entry(a *Asset) (Entry, error) {
+	names, err := s.names()
+	return Entry{s.kind, namesOf(names, a.Digest), *a}, err
+}
+
 // List returns the store's assets, newest first. An error does not hide those that could be read.
 func (s Store) List() (entries []Entry, err error) {
 	names, errNames := s.names()
-	digests, errDigests := s.digests()
+	digests, errDigests := digestsIn(s.dir)
 	errs := []error{errNames, errDigests}
 	for _, digest := range digests {
 		if a, err := s.load(digest); err != nil {

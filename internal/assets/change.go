@@ -9,6 +9,7 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 	"unicode"
@@ -61,15 +62,21 @@ func (s Store) Add(source string, names []string, build func(dir string) (Info, 
 	defer draft.Unlock()
 
 	info, err := build(draft.Name())
+	if err != nil {
+		return nil, err
+	}
+	made := &Asset{Format: formats[s.kind], Info: info, Source: source, ImportedAt: time.Now().UTC().Truncate(time.Millisecond)}
+	chain, err := chainIn(info.Top, s.layersDir())
 	if err == nil {
-		err = finish(draft.Name(), &Asset{Format: format, Info: info, Source: source, ImportedAt: time.Now().UTC().Truncate(time.Millisecond)})
+		made.SizeBytes = chain.Bytes()
+		err = finish(draft.Name(), made)
 	}
 	if err != nil {
 		return nil, err
 	}
 	var entry *Entry
 	err = s.locked(func(all map[string]Digest) error {
-		a, err := s.place(draft.Name(), info.Digest)
+		a, err := s.place(draft.Name(), made)
 		if err != nil {
 			return err
 		}
@@ -85,13 +92,33 @@ func (s Store) Add(source string, names []string, build func(dir string) (Info, 
 	return entry, err
 }
 
-// place gives a finished directory its digest as its name. It keeps an asset that
-// has the name already, since jobs may be running on it.
-func (s Store) place(partial string, digest Digest) (*Asset, error) {
-	if err := sys.Rename(partial, filepath.Join(s.dir, digest.hex())); err != nil && !errors.Is(err, fs.ErrExist) {
+func (s Store) layersDir() string { return filepath.Join(filepath.Dir(s.dir), layersDir) }
+
+// place gives a finished directory its digest as its name. It keeps an asset that has the name already,
+// unless the new one adds to that: a migrated image lacks its config's USER, for one.
+func (s Store) place(partial string, made *Asset) (*Asset, error) {
+	dir := filepath.Join(s.dir, made.Digest.hex())
+	err := sys.Rename(partial, dir)
+	if errors.Is(err, fs.ErrExist) {
+		err = s.renew(partial, made)
+	}
+	if err != nil {
 		return nil, &fs.PathError{Op: "rename", Path: partial, Err: err}
 	}
-	return s.load(digest)
+	return s.load(made.Digest)
+}
+
+func (s Store) renew(partial string, made *Asset) error {
+	if old, err := s.load(made.Digest); err == nil {
+		made.Aliases = slices.Compact(slices.Sorted(slices.Values(append(made.Aliases, old.Aliases...))))
+		if old.Top == made.Top && len(old.Aliases) == len(made.Aliases) {
+			return nil
+		}
+	}
+	if err := writeJSON(filepath.Join(partial, infoFile), made); err != nil {
+		return err
+	}
+	return atomicfs.Exchange(partial, filepath.Join(s.dir, made.Digest.hex()))
 }
 
 // finish describes a finished directory, and makes its files read-only and durable.

@@ -75,11 +75,11 @@ func (p *placer) mkdir(dir int, name string, mode Mode) error {
 	if p.room < BlockSize {
 		return ErrTooLarge
 	}
-	err := sys.Mkdirat(dir, name, uint32(mode&Copied|0o700))
-	if err == nil {
-		p.room -= BlockSize
+	if err := sys.Mkdirat(dir, name, uint32(mode&Copied|0o700)); err != nil {
+		return err
 	}
-	return err
+	p.room -= BlockSize
+	return p.root.give(dir, name)
 }
 
 // remove deletes an entry. In a shared tree it keeps what others have put into the directory or in its place.
@@ -144,7 +144,11 @@ func (p *placer) replace(path string, create, fill func(dir int, name string) er
 		return err
 	}
 	_, tempName := Split(temp)
-	if err = fill(p.fd, tempName); err == nil && p.shared {
+	errOwner := p.root.give(p.fd, tempName)
+	if err = fill(p.fd, tempName); err == nil {
+		err = errOwner
+	}
+	if err == nil && p.shared {
 		err = p.at(path, false, func(dir int, name string) error { return renameOver(dir, tempName, name) })
 	}
 	if err != nil {

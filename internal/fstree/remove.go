@@ -2,6 +2,7 @@ package fstree
 
 import (
 	"errors"
+	"os"
 	"path/filepath"
 	"slices"
 
@@ -193,4 +194,19 @@ func openParent(dir int, inode Stamp) (int, error) {
 		return -1, unix.EXDEV
 	}
 	return parent, nil
+}
+
+// Empty deletes all that is in the root.
+func (r *Root) Empty() error {
+	fd, err := r.OpenAt("", unix.O_RDONLY|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return err
+	}
+	dir := os.NewFile(uintptr(fd), r.path)
+	defer dir.Close()
+	names, err := dir.Readdirnames(-1)
+	for _, name := range names {
+		err = errors.Join(err, r.Remove(name, nil))
+	}
+	return err
 }

@@ -20,6 +20,18 @@ type Root struct {
 	path  string // as it was opened
 	owner *owner // nil except within AsOwner
 	git   gitView
+	// recipient, unless nil, has the uid and the gid of what a Writer creates.
+	recipient *[2]int
+}
+
+// GiveNewEntriesTo has each later Writer give what it creates to a user. That takes CAP_CHOWN.
+func (r *Root) GiveNewEntriesTo(uid, gid int) { r.recipient = &[2]int{uid, gid} }
+
+func (r *Root) give(dir int, name string) error {
+	if r.recipient == nil {
+		return nil
+	}
+	return sys.Fchownat(dir, name, r.recipient[0], r.recipient[1], unix.AT_SYMLINK_NOFOLLOW)
 }
 
 // OpenRoot opens the directory at path, following symlinks to it.
@@ -171,7 +183,7 @@ type modeChange struct {
 // AsOwner calls use with a view of the root that ignores permissions, provided that this process owns the tree. The
 // view changes modes temporarily, which a running job can observe.
 func (r *Root) AsOwner(use func(*Root) error) error {
-	view := &Root{fd: r.fd, owner: &owner{pending: map[string]modeChange{}}}
+	view := &Root{fd: r.fd, recipient: r.recipient, owner: &owner{pending: map[string]modeChange{}}}
 	err := use(view)
 	modeErr := view.setFinalModes()
 	return cmp.Or(err, modeErr)

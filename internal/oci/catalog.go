@@ -34,11 +34,7 @@ type document struct {
 	Layers    []descriptor `json:"layers"`
 }
 
-func readDocument(what string, open opener, want *v1.Hash) (*document, error) {
-	text, err := readText(what, open, want)
-	if err != nil {
-		return nil, err
-	}
+func parseDocument(what string, text []byte) (*document, error) {
 	var doc document
 	if err := json.Unmarshal(text, &doc); err != nil {
 		return nil, fmt.Errorf("%s is corrupt: %w", what, err)
@@ -62,7 +58,7 @@ func (d descriptor) listing() listing {
 
 // isAttachment reports whether d is an attestation, a signature or the like.
 func (d descriptor) isAttachment() bool {
-	return d.Annotations["vnd.docker.reference.type"] != "" ||
+	return d.Annotations["vnd.docker.reference.type"] != "" || d.Annotations["io.containerd.manifest.subject"] != "" ||
 		d.Platform != nil && d.Platform.OS == "unknown" ||
 		d.ArtifactType != "" && !isImageConfig(types.MediaType(d.ArtifactType))
 }
@@ -85,8 +81,12 @@ func (d descriptor) variant() string {
 	return d.Platform.Variant
 }
 
-func openLayout(files files, tag string) (*image, error) {
-	index, err := readDocument("the index", files(layoutIndex), nil)
+func openLayout(files files, tag string) (*Image, error) {
+	text, err := readText("the index", files(layoutIndex), nil)
+	if err != nil {
+		return nil, err
+	}
+	index, err := parseDocument("the index", text)
 	if err != nil {
 		return nil, err
 	}
@@ -104,13 +104,14 @@ type search struct {
 	manifests      int // read so far
 }
 
-func (s *search) find(doc *document, depth int) (*image, error) {
+func (s *search) find(doc *document, depth int) (*Image, error) {
 	if doc.Config != nil {
 		return s.image(doc)
 	}
 	entries := slices.DeleteFunc(doc.Manifests, descriptor.isAttachment)
 	slices.SortStableFunc(entries, func(a, b descriptor) int { return cmp.Compare(a.variant(), b.variant()) })
 	var others platformError
+	var absent error
 	for _, d := range entries {
 		if d.isForeign() {
 			others = append(others, d.Platform.String())
@@ -119,29 +120,44 @@ func (s *search) find(doc *document, depth int) (*image, error) {
 		img, err := s.follow(d, depth+1)
 		if platforms, foreign := errors.AsType[platformError](err); foreign {
 			others = append(others, platforms...)
+		} else if errors.Is(err, fs.ErrNotExist) { // `docker save` lists the platforms that it has not pulled, too.
+			absent = cmp.Or(absent, err)
 		} else if !errors.Is(err, errNoImage) {
 			return img, err
 		}
 	}
-	if others == nil {
-		return nil, errNoImage
+	if absent != nil || others == nil {
+		return nil, cmp.Or(absent, errNoImage)
 	}
 	return nil, others
 }
 
-func (s *search) follow(d descriptor, depth int) (*image, error) {
+func (s *search) follow(d descriptor, depth int) (*Image, error) {
 	s.manifests++
 	if s.manifests > maxManifests || depth > maxIndexDepth {
 		return nil, errors.New("its indexes are nested too deeply or list too many manifests")
 	}
-	doc, err := readDocument("the manifest", s.manifest(d), &d.Digest)
+	text, err := readText("the manifest", s.manifest(d), &d.Digest)
 	if err != nil {
 		return nil, err
 	}
-	return s.find(doc, depth)
+	return s.findIn(text, depth)
 }
 
-func (s *search) image(manifest *document) (*image, error) {
+// findIn is find for the text of a document, whose digest becomes an alias of the image.
+func (s *search) findIn(text []byte, depth int) (*Image, error) {
+	doc, err := parseDocument("the manifest", text)
+	if err != nil {
+		return nil, err
+	}
+	img, err := s.find(doc, depth)
+	if err == nil {
+		img.Aliases = append(img.Aliases, DigestOf(text))
+	}
+	return img, err
+}
+
+func (s *search) image(manifest *document) (*Image, error) {
 	if t := manifest.Config.MediaType; !isImageConfig(t) {
 		return nil, fmt.Errorf("%w, but an artifact of the type %s", errNoImage, t)
 	}
@@ -206,7 +222,7 @@ func readSaved(files files) ([]saved, error) {
 	return tags, nil
 }
 
-func openSaved(files files, tags []saved, tag string) (*image, error) {
+func openSaved(files files, tags []saved, tag string) (*Image, error) {
 	chosen, err := choose(tags, tag)
 	if err != nil {
 		return nil, err

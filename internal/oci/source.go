@@ -1,14 +1,11 @@
 package oci
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
-	"net/http"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -16,170 +13,122 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
-	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys/atomicfs"
 )
+
+// A Source says where an image is. It has a Reference or a Path.
+type Source struct {
+	Reference string
+	// Login is for the registry of the Reference.
+	Login authn.AuthConfig
+	// Tag picks one of several images at the Path.
+	Path, Tag string
+}
 
 // pathLike matches what was meant as a file, and so is never sent to a registry.
 var pathLike = regexp.MustCompile(`^(/|\.\.?/|~)|(?i:/|\.(tar|tgz|txz|tzst|tbz2?|gz|xz|zstd?|bz2|zip))(:|$)`)
 
-// openSource finds the image that source names. It may keep a nameless file in dir.
-func openSource(ctx context.Context, source, dir string, progress func(Progress)) (*image, error) {
-	path, tag, err := splitSource(source)
-	switch {
-	case err != nil:
-		return nil, err
-	case path == "":
-		return openRegistry(ctx, source)
-	case isLayout(path):
-		return openLayout(dirFiles(path), tag)
-	case isDir(path):
-		return rootfs(dirLayer(ctx, path, dir), tag)
-	}
-	a, err := openArchive(ctx, path, dir, progress)
-	if err != nil {
-		return nil, err
-	}
-	img, err := a.image(ctx, tag)
-	if err != nil {
-		a.file.Close()
-		return nil, err
-	}
-	img.archive = a.file
-	return img, nil
-}
-
-// splitSource takes the longest existing path off source. It returns no path for
-// a registry reference.
-func splitSource(source string) (path, tag string, err error) {
-	_, err = os.Stat(source)
+// Locate takes a registry reference, a path, or PATH:TAG. Of those, it prefers the longest path that exists.
+func Locate(given string) (Source, error) {
+	_, err := os.Stat(given)
 	if err == nil {
-		return source, "", nil
+		return Source{Path: given}, nil
 	}
-	meantAsPath := source == "" || pathLike.MatchString(source)
-	for i := strings.LastIndex(source, ":"); i > 0; i = strings.LastIndex(source[:i], ":") {
-		path, tag = source[:i], source[i+1:]
+	meantAsPath := given == "" || pathLike.MatchString(given)
+	for i := strings.LastIndex(given, ":"); i > 0; i = strings.LastIndex(given[:i], ":") {
+		s := Source{Path: given[:i], Tag: given[i+1:]}
 		// A plain directory has no tags: ./python must not get in the way of python:3.
-		if info, err := os.Stat(path); err == nil && (meantAsPath || !info.IsDir() || isLayout(path)) {
-			return path, tag, nil
+		if _, err := os.Stat(s.Path); err == nil && s.IsTree() && meantAsPath {
+			return Source{}, errNoTag(s.Tag)
+		} else if err == nil && !s.IsTree() {
+			return s, nil
 		}
 	}
 	if meantAsPath {
-		return "", "", errors.Unwrap(err) // the caller names the source
+		return Source{}, errors.Unwrap(err) // The caller names the source.
 	}
-	return "", "", nil
+	if _, err := name.ParseReference(given); err != nil {
+		return Source{}, errors.New("it is neither a file nor a registry reference")
+	}
+	return Source{Reference: given}, nil
 }
 
-func isDir(path string) bool {
-	info, err := os.Stat(path)
-	return err == nil && info.IsDir()
+func errNoTag(tag string) error {
+	return fmt.Errorf("it is a root file system, which has no tag %q", tag)
 }
 
-func isLayout(path string) bool {
-	_, err := os.Stat(filepath.Join(path, layoutMarker))
+// IsTree reports whether the source is a directory that is itself a root file system. Prepare does not take one.
+func (s Source) IsTree() bool {
+	info, err := os.Stat(s.Path)
+	return err == nil && info.IsDir() && !s.isLayout()
+}
+
+func (s Source) isLayout() bool {
+	_, err := os.Stat(filepath.Join(s.Path, layoutMarker))
 	return err == nil
 }
 
-func rootfs(open opener, tag string) (*image, error) {
-	if tag != "" {
-		return nil, fmt.Errorf("it is a root file system, which has no tag %q", tag)
+// An Opener reads a source up to its image's description. It calls progress on its own goroutine.
+type Opener func(ctx context.Context, progress func(Progress)) (*Image, error)
+
+// Prepare opens a source's files, and reads none. They stay open until they are garbage. An archive may later take room in spoolDir.
+func (s Source) Prepare(spoolDir string) (Opener, error) {
+	switch {
+	case s.Reference != "":
+		return func(ctx context.Context, progress func(Progress)) (*Image, error) {
+			return openRegistry(ctx, s, progress)
+		}, nil
+	case s.isLayout():
+		files, err := layoutFiles(s.Path)
+		return func(context.Context, func(Progress)) (*Image, error) { return openLayout(files, s.Tag) }, err
 	}
-	return &image{layers: []layer{{open: open}}}, nil
+	f, err := os.OpenFile(s.Path, os.O_RDONLY|unix.O_NONBLOCK, 0) // A pipe may have no writer.
+	if err != nil {
+		return nil, err
+	}
+	spool, err := atomicfs.Unnamed(spoolDir)
+	return func(ctx context.Context, progress func(Progress)) (*Image, error) {
+		a, err := openArchive(ctx, f, spool, progress)
+		if err != nil {
+			return nil, err
+		}
+		return a.image(ctx, s.Tag)
+	}, err
 }
 
 // files opens the files of a layout or an archive, by name. The error for a missing file is fs.ErrNotExist.
 type files func(name string) opener
 
-func dirFiles(dir string) files {
+func layoutFiles(dir string) (files, error) {
+	names, err := fs.Glob(os.DirFS(dir), "blobs/*/*")
+	opened := map[string]opener{}
+	for _, name := range append(names, layoutIndex) {
+		opened[name] = openRegular(filepath.Join(dir, name))
+	}
 	return func(name string) opener {
-		return func() (io.ReadCloser, int64, error) {
-			f, err := os.OpenFile(filepath.Join(dir, name), os.O_RDONLY|unix.O_NONBLOCK, 0) // a pipe must not hang
-			if err != nil {
-				return nil, 0, err
-			}
-			return regular(f)
+		if open := opened[name]; open != nil {
+			return open
 		}
-	}
+		return failing(&fs.PathError{Op: "open", Path: name, Err: fs.ErrNotExist})
+	}, err
 }
 
-var errIrregular = errors.New("not a regular file")
+func failing(err error) opener { return func() (io.ReadCloser, int64, error) { return nil, 0, err } }
 
-// regular returns f with its size if it is a regular file, and otherwise closes it.
-func regular(f *os.File) (io.ReadCloser, int64, error) {
+// openRegular opens a file now, for later reading.
+func openRegular(path string) opener {
+	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0) // A pipe must not hang.
+	if err != nil {
+		return failing(err)
+	}
 	info, err := f.Stat()
-	if err == nil && !info.Mode().IsRegular() {
-		err = &fs.PathError{Op: "open", Path: f.Name(), Err: errIrregular}
-	}
-	if err != nil {
+	if err != nil || !info.Mode().IsRegular() {
 		f.Close()
-		return nil, 0, err
+		return failing(&fs.PathError{Op: "open", Path: path, Err: errors.New("not a regular file")})
 	}
-	return f, info.Size(), nil
-}
-
-// A repository is what a registry reference leads to, for the length of one import.
-type repository struct {
-	ctx    context.Context
-	puller *remote.Puller
-	name   name.Repository
-}
-
-func openRegistry(ctx context.Context, source string) (*image, error) {
-	ref, err := name.ParseReference(source)
-	if err != nil {
-		return nil, errors.New("it is neither a file nor a registry reference")
-	}
-	puller, err := remote.NewPuller(
-		remote.WithAuthFromKeychain(authn.DefaultKeychain),
-		remote.WithTransport(tlsOnly{remote.DefaultTransport}), // The default transport honours the proxy variables.
-	)
-	if err != nil {
-		return nil, err
-	}
-	r := repository{ctx, puller, ref.Context()}
-	doc, err := readDocument("the manifest", r.get(ref), nil)
-	if err != nil {
-		return nil, err
-	}
-	return (&search{manifest: r.manifest, blob: r.blob}).find(doc, 0)
-}
-
-func (r repository) manifest(d descriptor) opener { return r.get(r.name.Digest(d.Digest.String())) }
-
-func (r repository) get(ref name.Reference) opener {
 	return func() (io.ReadCloser, int64, error) {
-		got, err := r.puller.Get(r.ctx, ref)
-		if err != nil {
-			return nil, 0, err
-		}
-		if got.MediaType.IsSchema1() {
-			return nil, 0, errors.New("it has Docker's obsolete schema 1")
-		}
-		return io.NopCloser(bytes.NewReader(got.Manifest)), got.Size, nil
+		return io.NopCloser(io.NewSectionReader(f, 0, info.Size())), info.Size(), nil
 	}
-}
-
-// blob opens a blob of the registry. It never asks the URLs that a descriptor may list.
-func (r repository) blob(d descriptor) opener {
-	return func() (io.ReadCloser, int64, error) {
-		blob, err := r.puller.Layer(r.ctx, r.name.Digest(d.Digest.String()))
-		if err != nil {
-			return nil, 0, err
-		}
-		content, err := blob.Compressed()
-		return content, max(d.Size, 0), err
-	}
-}
-
-// tlsOnly refuses plain HTTP beyond loopback. The library would fall back to it
-// for any private address, and send credentials that way.
-type tlsOnly struct{ next http.RoundTripper }
-
-func (t tlsOnly) RoundTrip(req *http.Request) (*http.Response, error) {
-	host := req.URL.Hostname()
-	address, _ := netip.ParseAddr(host) // a name gives the zero address, which is not loopback
-	if req.URL.Scheme != "https" && !address.IsLoopback() && !strings.HasSuffix("."+host, ".localhost") {
-		return nil, fmt.Errorf("plain http is only for loopback, not for %s", host)
-	}
-	return t.next.RoundTrip(req)
 }

@@ -219,3 +219,18 @@ func AwaitEvent(fd int, events int16, milliseconds int) {
 	poll := []unix.PollFd{{Fd: int32(fd), Events: events}}
 	_, _ = RetryValue(func() (int, error) { return unix.Poll(poll, milliseconds) }) // A bad descriptor is an event too.
 }
+
+// Flistxattr is unix.Flistxattr.
+func Flistxattr(fd int, names []byte) (int, error) {
+	return RetryValue(func() (int, error) { return unix.Flistxattr(fd, names) })
+}
+
+// Fgetxattr is unix.Fgetxattr.
+func Fgetxattr(fd int, name string, value []byte) (int, error) {
+	return RetryValue(func() (int, error) { return unix.Fgetxattr(fd, name, value) })
+}
+
+// Fsetxattr is unix.Fsetxattr.
+func Fsetxattr(fd int, name string, value []byte, flags int) error {
+	return Retry(func() error { return unix.Fsetxattr(fd, name, value, flags) })
+}

@@ -99,3 +99,13 @@ func OnOwnThread(do func() error) error {
 	}()
 	return <-done
 }
+
+// WithoutNewPrivileges calls start on a thread of its own, whose children gain nothing by a setuid program.
+func WithoutNewPrivileges(start func() error) error {
+	return OnOwnThread(func() error {
+		if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
+			return err
+		}
+		return start()
+	})
+}

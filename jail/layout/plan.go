@@ -26,13 +26,7 @@ type Plan struct {
 	Reduced, Relayed, Unfinished bool
 	// Built is set if the launcher has completed the jail, and put the agent under its filter.
 	Built bool
-	// Image has a detached mount of the root, or an FD of zero.
-	Image struct {
-		FD  int
-		Env []string
-		// HasSys says that the image has a directory /sys.
-		HasSys bool
-	}
+	Image Image
 	// Etc is the /etc of a jail on the host's programs.
 	Etc     Bind
 	Scratch Bind
@@ -61,10 +55,10 @@ type Plan struct {
 
 // Fields encodes or decodes the plan.
 func (p *Plan) Fields(c *wire.Codec) {
-	c.Bools(&p.Reduced, &p.Relayed, &p.Unfinished, &p.Built, &p.Image.HasSys)
-	wire.Numbers(c, &p.Image.FD, &p.Overlay.Upper, &p.Overlay.Lower, &p.OnlineFD)
+	c.Bools(&p.Reduced, &p.Relayed, &p.Unfinished, &p.Built)
+	p.Image.fields(c)
+	wire.Numbers(c, &p.Overlay.Upper, &p.Overlay.Lower, &p.OnlineFD)
 	wire.Numbers(c, &p.ShmBytes)
-	wire.Texts(c, &p.Image.Env)
 	wire.Texts(c, &p.Readable)
 	p.Etc.fields(c)
 	p.Online.fields(c)

@@ -1,6 +1,7 @@
 package layout
 
 import (
+	"slices"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -13,6 +14,9 @@ const AgentName = "agent-runner-guest"
 
 // FileServerName is the argv[0] under which the same program serves one call on a sandbox's files.
 const FileServerName = "agent-runner-files"
+
+// LayerServerName is the argv[0] under which the same program reads or writes an image's layer.
+const LayerServerName = "agent-runner-layers"
 
 // OwnProgram leads to the program of the process that opens it, even if that has no other path.
 const OwnProgram = "/proc/self/exe"
@@ -41,16 +45,28 @@ func BringUpLoopback(s *spawn.Script, socket uintptr) {
 // Having any also stops the job from changing the agent's priority or affinity.
 var AgentCapabilities = []uintptr{unix.CAP_DAC_READ_SEARCH, unix.CAP_NET_ADMIN, unix.CAP_NET_RAW, unix.CAP_SYS_ADMIN}
 
+// RootCapabilities are all that root has in a jail with users, and are good in its user namespace only. They are Docker's
+// default, less CAP_NET_RAW, CAP_MKNOD and CAP_AUDIT_WRITE.
+var RootCapabilities = []uintptr{
+	unix.CAP_CHOWN, unix.CAP_DAC_OVERRIDE, unix.CAP_FOWNER, unix.CAP_FSETID, unix.CAP_KILL, unix.CAP_NET_BIND_SERVICE,
+	unix.CAP_SETFCAP, unix.CAP_SETGID, unix.CAP_SETPCAP, unix.CAP_SETUID, unix.CAP_SYS_CHROOT,
+}
+
 // A Capset is the second argument of capset(2). The zero value has no capabilities.
 type Capset [2]unix.CapUserData
 
-// AgentCapset returns the AgentCapabilities, which are all below 32, and the one that empties a bounding set.
-func AgentCapset() (c Capset) {
-	for _, capability := range append(AgentCapabilities, unix.CAP_SETPCAP) {
+// CapsetOf returns a set of capabilities, which are all below 32.
+func CapsetOf(capabilities ...uintptr) (c Capset) {
+	for _, capability := range capabilities {
 		c[0].Permitted |= 1 << capability
 	}
 	c[0].Effective = c[0].Permitted
 	return c
+}
+
+// AgentCapset returns the AgentCapabilities, the one that empties a bounding set, and any others.
+func AgentCapset(others ...uintptr) Capset {
+	return CapsetOf(slices.Concat(AgentCapabilities, []uintptr{unix.CAP_SETPCAP}, others)...)
 }
 
 // SetCapabilities adds the call that leaves a process only these capabilities.
@@ -65,9 +81,11 @@ var capabilityCount = sync.OnceValue(func() (count uintptr) {
 	return count
 })
 
-// EmptyBoundingSet adds the calls after which no exec can gain a capability. They need CAP_SETPCAP.
-func EmptyBoundingSet(s *spawn.Script) {
+// BoundCapabilities adds the calls after which no exec can gain a capability but those kept. They need CAP_SETPCAP.
+func BoundCapabilities(s *spawn.Script, kept ...uintptr) {
 	for capability := range capabilityCount() {
-		s.Call("empty the bounding set", unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability)
+		if !slices.Contains(kept, capability) {
+			s.Call("narrow the bounding set", unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability)
+		}
 	}
 }

@@ -65,7 +65,7 @@ type Step struct {
 	Into   *int
 	// PerJail marks a mount that no two jails may share. A jail.Base holds the other steps.
 	PerJail bool
-	// InImage marks a file that an image gets when it is imported.
+	// InImage marks a file that the root of a jail ForJob gets too.
 	InImage bool
 }
 
@@ -84,18 +84,6 @@ func (p *Plan) Table() []Step {
 		return steps
 	}
 	return append(steps, Step{Op: MakeReadOnly, Path: "/"})
-}
-
-func (p *Plan) onImage() []Step {
-	steps := []Step{{Op: Attach, Path: "/", Source: Bind{FD: p.Image.FD}, Attr: ReadOnly}}
-	if p.Unfinished {
-		steps = append(steps, Step{Op: Graft, Path: "/"})
-	}
-	steps = slices.Concat(steps, []Step{tmpfs("/dev")}, dev, p.jobDirs(), p.kernelMounts(), []Step{{Op: MakeReadOnly, Path: "/dev"}})
-	if !p.Image.HasSys {
-		return steps
-	}
-	return slices.Concat(steps, []Step{tmpfs("/sys")}, p.sysfs(), []Step{{Op: MakeReadOnly, Path: "/sys"}})
 }
 
 func inEtc(s Step) bool { return strings.HasPrefix(s.Path, "/etc/") }
@@ -148,7 +136,7 @@ var dev = []Step{
 // jobDirs mounts what the job may write. The scratch directory is attached only
 // for as long as it takes to bind what it holds.
 func (p *Plan) jobDirs() []Step {
-	const interim = "/run"
+	const interim = "/proc"
 	dir := func(path, inScratch string, own Bind) Step {
 		if own != (Bind{}) {
 			return Step{Op: Attach, Path: path, Source: own, Attr: Writable, PerJail: true}
@@ -156,6 +144,11 @@ func (p *Plan) jobDirs() []Step {
 		return Step{Op: Alias, Path: path, Text: interim + inScratch, PerJail: true}
 	}
 	dirs := []Step{dir(WorkspacePath, ScratchWorkspace, p.Workspace), dir(HomePath, ScratchHome, p.Home), dir(TmpPath, ScratchTmp, p.Tmp)}
+	if p.Image.HasUsers() && p.Image.OwnWorkspace {
+		dirs = dirs[:1]
+	} else if p.Image.HasUsers() {
+		dirs = nil
+	}
 	if p.Scratch == (Bind{}) {
 		return dirs
 	}
@@ -180,9 +173,13 @@ func (p *Plan) toolchains() (steps []Step) {
 }
 
 func (p *Plan) kernelMounts() []Step {
+	terminals := "newinstance,ptmxmode=666,mode=620,max=256"
+	if p.Image.HasUsers() {
+		terminals += ",gid=5" // That is the group tty, which sshd and screen expect.
+	}
 	return []Step{
 		{Op: MountNew, Path: "/proc", PerJail: true, FSType: "proc", Flags: unix.MS_NODEV | unix.MS_NOEXEC},
-		{Op: MountNew, Path: "/dev/pts", PerJail: true, FSType: "devpts", Flags: unix.MS_NOEXEC, Text: "newinstance,ptmxmode=666,mode=620,max=256"},
+		{Op: MountNew, Path: "/dev/pts", PerJail: true, FSType: "devpts", Flags: unix.MS_NOEXEC, Text: terminals},
 		{Op: MountNew, Path: "/dev/shm", PerJail: true, FSType: "tmpfs", Flags: unix.MS_NODEV, Text: "mode=1777,size=" + strconv.FormatInt(p.ShmBytes, 10)},
 		// These describe the host whatever the namespace, and any user can read them.
 		{Op: Mask, Path: "/proc/keys", Text: "/dev/null", PerJail: true},

@@ -14,11 +14,13 @@ import (
 // A Variant is one of the filters.
 type Variant int
 
-// The variants.
+// The variants. Guarding and WithUsers may be joined.
 const (
-	Full Variant = iota
-	// Guarding lets the agent go on binding files. The kernel refuses that to the job, which has no capability.
-	Guarding
+	Full Variant = 0
+	// Guarding lets the agent go on binding files. The kernel refuses that to the job, which has no CAP_SYS_ADMIN.
+	Guarding Variant = 1 << iota
+	// WithUsers is for a jail with a root of its own. Setuid programs work in it, and so does chroot.
+	WithUsers
 	// Reduced is the stricter filter of a jail without namespaces.
 	Reduced
 )
@@ -73,12 +75,14 @@ func filter(variant Variant) verdict {
 		oneOf([]uint32{unix.AF_INET, unix.AF_INET6}, inet,
 			oneOf([]uint32{unix.AF_NETLINK}, netlink, noFamily)))), unix.SYS_SOCKET, unix.SYS_SOCKETPAIR)
 
-	if variant != Reduced {
+	if variant&WithUsers != 0 {
+		set(allow, unix.SYS_CHROOT)
+	} else if variant != Reduced {
 		// The job is told of no supplementary group. They would all be 65534, as is every group that its user namespace
 		// does not map. So rsync -a would take any such file for one of the job's groups, and fail to give its copy to that.
 		set(pretend, unix.SYS_GETGROUPS)
 	}
-	if variant == Guarding {
+	if variant&Guarding != 0 {
 		set(allow, unix.SYS_OPEN_TREE, unix.SYS_MOVE_MOUNT, unix.SYS_MOUNT_SETATTR)
 	}
 	if variant == Reduced {
@@ -95,10 +99,15 @@ func filter(variant Variant) verdict {
 		}
 	}
 
+	return compile(&table, unknown)
+}
+
+// compile returns the program that gives each call its verdict from a table, or else the other verdict.
+func compile(table *[syscallCount]verdict, other verdict) verdict {
 	var spans []span
 	for call, v := range append(table[:], nil) { // the last span takes in x32's numbers
 		if v == nil {
-			v = unknown
+			v = other
 		}
 		if call == 0 || !slices.Equal(v, spans[len(spans)-1].verdict) {
 			spans = append(spans, span{uint32(call), v})
@@ -112,19 +121,23 @@ func filter(variant Variant) verdict {
 // fullFilter is compiled once, since the helper installs it for each job.
 var fullFilter = sync.OnceValue(func() verdict { return filter(Full) })
 
-// Install adds the calls that disable core dumps, set no_new_privs, and put every thread under a filter.
+// Install adds the calls that disable core dumps, and put every thread under a filter. Without WithUsers they set no_new_privs too.
 func Install(s *spawn.Script, variant Variant) {
+	if variant == Full {
+		install(s, fullFilter(), true)
+	} else {
+		install(s, filter(variant), variant&WithUsers == 0)
+	}
+}
+
+func install(s *spawn.Script, code verdict, noNewPrivileges bool) {
 	// A limit of 0 stops core files, but only exactly 1 also stops a dump from being
 	// piped to a program of the host. So a job must not lower it, as `ulimit -c 0` would.
 	var ours unix.Rlimit
 	_ = unix.Getrlimit(unix.RLIMIT_CORE, &ours) // Getrlimit cannot fail here.
 	s.Call("disable core dumps", unix.SYS_PRLIMIT64, 0, unix.RLIMIT_CORE, spawn.Ref(s, &unix.Rlimit{Cur: min(ours.Max, 1), Max: min(ours.Max, 1)}), 0)
-	s.Call("set no_new_privs", unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1) // The flag spreads to the other threads with the filter.
-	var code verdict
-	if variant == Full {
-		code = fullFilter()
-	} else {
-		code = filter(variant)
+	if noNewPrivileges {
+		s.Call("set no_new_privs", unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1) // The flag spreads to the other threads with the filter.
 	}
 	const flags = unix.SECCOMP_FILTER_FLAG_TSYNC | unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH
 	s.Call("install the seccomp filter", unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, spawn.Ref(s, &unix.SockFprog{Len: uint16(len(code)), Filter: &code[0]}))

@@ -14,9 +14,11 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/audit"
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
+	"github.com/agent-runner/agent-runner/daemon/internal/build"
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/image"
 	"github.com/agent-runner/agent-runner/daemon/internal/job"
 	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
@@ -33,6 +35,8 @@ type Services struct {
 	Jobs       *job.Service
 	Workspaces *workspace.Service
 	Live       *live.Service
+	Images     *image.Service
+	Builds     *build.Service
 	Schedules  *schedule.Service
 	Sandboxes  *sandbox.Manager
 	Keys       *auth.Keys
@@ -52,7 +56,7 @@ type Server struct {
 // NewServer returns a Server for the services.
 func NewServer(services Services) *Server {
 	s := &Server{Services: services, Methods: map[string]Method{}}
-	for _, m := range slices.Concat(s.jobMethods(), s.workspaceMethods(), s.sandboxMethods(), s.sandboxFileMethods(), s.portMethods(), s.scheduleMethods(), s.systemMethods()) {
+	for _, m := range slices.Concat(s.jobMethods(), s.workspaceMethods(), s.sandboxMethods(), s.sandboxFileMethods(), s.portMethods(), s.imageMethods(), s.scheduleMethods(), s.systemMethods()) {
 		s.Methods[m.name] = m
 	}
 	return s
@@ -233,7 +237,7 @@ func (r auditRule) logs(entry *rpc.AuditEntry) bool {
 }
 
 func isRefusal(code rpc.Code) bool {
-	return code.IsPolicy() || code == rpc.CodeUnauthorized || code == rpc.CodeQuotaExceeded || code == rpc.CodeQueueFull
+	return code.IsPolicy() || code == rpc.CodeUnauthorized || code == rpc.CodeQuotaExceeded || code == rpc.CodeImageQuotaExceeded || code == rpc.CodeQueueFull
 }
 
 // A target is what a call's parameters name, for its access rule and its audit entry. It holds no content and no secret.

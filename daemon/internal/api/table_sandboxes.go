@@ -14,9 +14,12 @@ func (s *Server) sandboxMethods() []Method {
 	aSource := func(p *rpc.SandboxParams) target {
 		return target{sandbox: p.ID, workspace: p.Workspace.ID, subject: p.Workspace.Path}
 	}
+	create := func(ctx context.Context, caller auth.Caller, p *rpc.SandboxParams, events rpc.Events) (*rpc.SandboxInfo, error) {
+		return sandboxes.Create(ctx, caller, p, eventsIf(p.Stream, events).Progress)
+	}
 	return []Method{
 		{"sandbox.create", "Make a sandbox that lasts until it is deleted, and return once a command could run.",
-			owners, logCalls, returns(sandboxes.Create, aSource)},
+			owners, logCalls, streams(create, aSource)},
 		{"sandbox.info", "Describe a sandbox: its state, settings, usage, ports and network.",
 			owners, logRefusals, returns(sandboxes.Info, anID)},
 		{"sandbox.list", "List sandboxes, by id.",

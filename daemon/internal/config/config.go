@@ -83,6 +83,7 @@ type Config struct {
 		MaxCheckpoints int   `toml:"max_checkpoints"`
 	} `toml:"workspaces"`
 	Sandboxes Sandboxes `toml:"sandboxes"`
+	Images    Images    `toml:"images"`
 	Scheduler struct {
 		MaxConcurrent int `toml:"max_concurrent"`
 		MaxPerCaller  int `toml:"max_per_caller"`
@@ -110,6 +111,9 @@ type Config struct {
 		Isolation  Isolation `toml:"isolation"`
 		Toolchains []string  `toml:"toolchains"`
 	} `toml:"jail"`
+
+	// RootlessProfile is set in the copy for a request whose profile allows no root.
+	RootlessProfile bool `toml:"-"`
 }
 
 // Autonomy says what callers may run.
@@ -169,6 +173,7 @@ func Default() *Config {
 	c.Callers.MaxConnections, c.Callers.MaxHeldMB = 2048, 256
 	c.Audit.FileMB, c.Audit.Files = 64, 16
 	c.Layers.Max, c.Layers.KeepSeconds = 16, 1800
+	c.Images.MaxMBPerCaller = 102_400
 	c.Store.Sync, c.Jail.Isolation = SyncSoon, IsolationFull
 	return c
 }
@@ -203,7 +208,7 @@ func (c *Config) Check() error {
 		request.CheckCommands("autonomy.allowed_commands", c.Autonomy.AllowedCommands),
 		request.NormalizeHosts("network.allowed_hosts", c.Network.AllowedHosts),
 		request.NormalizeHosts("network.git_hosts", c.Network.GitHosts),
-		c.checkAgents(), c.HTTP.check(),
+		c.checkAgents(), c.HTTP.check(), c.Images.check(),
 	} {
 		if err != nil {
 			return err
@@ -237,6 +242,7 @@ func (c *Config) Check() error {
 		"sandboxes.max_per_caller":        {c.Sandboxes.MaxPerCaller, 1_000_000},
 		"sandboxes.max_memory_mb":         {c.Sandboxes.MaxMemoryMB, 1 << 30},
 		"sandboxes.max_disk_mb":           {c.Sandboxes.MaxDiskMB, request.MaxLimit},
+		"images.max_mb_per_caller":        {c.Images.MaxMBPerCaller, 1 << 30},
 		"scheduler.max_per_caller":        {int64(c.Scheduler.MaxPerCaller), 100_000},
 		"reliability.scheduler_retries":   {int64(c.Reliability.SchedulerRetries), 100},
 		"reliability.provider_backoff_ms": {c.Reliability.ProviderBackoffMS, 3_600_000},

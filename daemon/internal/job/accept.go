@@ -27,7 +27,7 @@ func Validate(c *config.Config, r *rpc.RunJobRequest) (*rpc.Validation, error) {
 
 func validate(c *config.Config, r *rpc.RunJobRequest, o origin) (*rpc.Validation, error) {
 	err := request.Normalize(r, c.Ceilings())
-	if err == nil && o.live == nil {
+	if err == nil && o.live == nil && o.step == nil {
 		err = request.ConfineCwd(r)
 	}
 	if err != nil {
@@ -54,13 +54,18 @@ func (s *Service) Judge(ctx context.Context, caller auth.Caller, r *rpc.RunJobRe
 	return Validate(sandbox.UnderProfile(ctx, s.Sandboxes, agent.under(s.Config()), r), r)
 }
 
-// Validate is like Judge, and checks the hourly budget too.
+// Validate is like Judge, and checks the hourly budget and the image too.
 func (s *Service) Validate(ctx context.Context, caller auth.Caller, p *rpc.RequestParams) (*rpc.Validation, error) {
 	v, err := s.Judge(ctx, caller, p.Request, nil)
 	if err != nil || precedesBudget(v.Error) {
 		return v, err
 	}
-	if err = s.Budget.Check(caller.Payer()); rpc.CodeOf(err) == rpc.CodeRateLimited {
+	if err = s.Budget.Check(caller.Payer()); err == nil && v.Error == nil && v.Request.Backend.Image != "" {
+		if _, missing := s.Images.Find(ctx, caller.Name, v.Request.Backend, ""); rpc.CodeOf(missing) == rpc.CodeImageDenied {
+			err = missing
+		}
+	}
+	if rpc.CodeOf(err).IsPolicy() {
 		v.Error = fault.From(err, rpc.CodeRateLimited, "")
 		v.PolicyDecision, err = policy.Refuse(v.PolicyDecision, v.Error), nil
 	}
@@ -98,6 +103,7 @@ func (s *Service) accept(ctx context.Context, caller auth.Caller, r *rpc.RunJobR
 	if o.replay != nil {
 		state.Image = o.replay.result.Image
 	}
+	state.BuildStep = o.step != nil
 	if o.host != nil {
 		state.ExecIn = o.host.run.ID
 	}
@@ -206,6 +212,10 @@ func (j *job) admit(ctx context.Context, caller auth.Caller, denial *rpc.Error) 
 func (j *job) reserve(ctx context.Context, caller auth.Caller) error {
 	if refusal := j.held.Take(j.weight()); refusal != nil {
 		return refusal
+	}
+	if f := j.findImage(ctx); f != nil {
+		j.fail(f)
+		return nil
 	}
 	if err := j.place.reserve(ctx, caller); err != nil {
 		return err

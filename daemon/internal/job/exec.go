@@ -13,6 +13,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/jail/layout"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -42,10 +43,11 @@ func (s *Service) Exec(ctx context.Context, caller auth.Caller, p *rpc.ExecParam
 	maps.Copy(env, r.Command.Env)
 	maps.Copy(env, p.Command.Env)
 	r.JobID, r.Workspace, r.Command, r.Secrets = "", rpc.Workspace{OwnPath: request.OwnPath(&r.Workspace)}, p.Command, nil
-	r.Mounts, r.Environment = nil, rpc.Environment{}                        // The sandbox has them.
-	if path.IsAbs(host.request.Command.Cwd) && !path.IsAbs(r.Command.Cwd) { // It starts under the same path of the workspace as its host.
+	r.Mounts, r.Environment = nil, rpc.Environment{}                                                                         // The sandbox has them.
+	if own := r.Workspace.OwnPath; own != "" && layout.Within(host.request.Command.Cwd, own) && !path.IsAbs(r.Command.Cwd) { // It starts under the same path of the workspace as its host.
 		r.Command.Cwd = path.Join(r.Workspace.OwnPath, r.Command.Cwd)
 	}
+	r.Command.User = cmp.Or(r.Command.User, host.request.Command.User)
 	r.Command.Env, r.Policy.ArtifactGlobs, r.Policy.ArtifactDenyGlobs = env, nil, nil
 	for _, secret := range host.secrets {
 		secret.Hosts = slices.Clone(secret.Hosts)

@@ -41,9 +41,12 @@ func (j *job) launch() {
 		_ = j.finish() // The result says if it could not be stored.
 		return
 	}
-	wait := j.place.enqueue()
+	wait := j.enqueue()
 	j.service.jobs.busy.Go(func() {
-		switch err := wait(); {
+		err := wait()
+		switch noImage, lacksImage := errors.AsType[imageError](err); {
+		case lacksImage:
+			j.fail(j.imageFailure(noImage.error))
 		case errors.Is(err, errParked) && j.service.daemon.Load():
 			j.withdraw()
 			return
@@ -73,7 +76,7 @@ func (j *job) execute() *failure {
 	}
 	// The store says running before the command starts, so that no restart runs it twice.
 	j.state.Status, j.state.StartedAt, j.state.Isolation = rpc.StatusRunning, &began, j.sandbox.Isolation()
-	j.state.Image = rpc.Digest(j.sandbox.Features().Image)
+	j.state.Image = j.image.ID()
 	j.result.Image = j.state.Image
 	if err := j.run.Update(&j.state); err != nil {
 		return setupFailed(fault.Store(err))
@@ -143,7 +146,9 @@ func (j *job) start(cpus guestproto.CPUs) *failure {
 	}
 	j.result.Isolation, j.result.Usage.SetupMS = j.state.Isolation, setup.Milliseconds()
 	j.enter(running)
-	j.service.Sandboxes.NoteStart(j.request.Backend, j.sandbox)
+	if j.step == nil {
+		j.service.Sandboxes.NoteStart(j.request.Backend, j.state.Image, j.sandbox)
+	}
 	return nil
 }
 
@@ -158,7 +163,7 @@ func (j *job) startFailure(err error, sent bool) *failure {
 func (j *job) command() *guestproto.Start {
 	c := &j.request.Command
 	start := &guestproto.Start{
-		Argv: request.Argv(c), Cwd: c.Cwd, SHA256: policy.RulesFor(j.request).SHA256,
+		Argv: request.Argv(c), Cwd: c.Cwd, User: c.User, SHA256: policy.RulesFor(j.request).SHA256,
 		Stdin: c.HasStdin(), Terminal: guestproto.Size{Rows: c.Rows, Cols: c.Cols},
 		Stdout: j.keep(*j.limits.MaxStdoutBytes), Stderr: j.keep(*j.limits.MaxStderrBytes),
 		Rlimits: j.sandbox.Rlimits(&j.limits), WatchedMemory: j.sandbox.WatchedMemory(&j.limits), Timeout: j.timeout(),

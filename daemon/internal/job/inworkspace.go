@@ -13,6 +13,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/store/changes"
 	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
@@ -59,7 +60,7 @@ func (p *inWorkspace) reserve(ctx context.Context, caller auth.Caller) error {
 // enqueue has a job that will work on a copy wait for its turn first, so that it holds no slot meanwhile.
 func (p *inWorkspace) enqueue() func() error {
 	j := p.job
-	if mounts := j.request.Backend.Kind != rpc.Firecracker && j.service.Config().Jail.Isolation != config.IsolationReduced; mounts || !p.writes() {
+	if mounts := j.request.Backend.Kind != rpc.Firecracker && !request.HasUsers(j.request) && j.service.Config().Jail.Isolation != config.IsolationReduced; mounts || !p.writes() {
 		wait, _ := p.getInLine()
 		return wait
 	}
@@ -128,7 +129,7 @@ func (p *inWorkspace) openSandbox() (*sandbox.Sandbox, error) {
 	}
 	s, err := sandboxes.Open(j.ctx, spec)
 	if err == nil {
-		p.copy = w.NewCopy(s)
+		p.copy = w.NewCopy(s, spec)
 	}
 	return s, err
 }

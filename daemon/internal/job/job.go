@@ -48,6 +48,9 @@ type origin struct {
 	replay *replay
 	agent  *Agent
 	ssh    *workspace.SSH
+	step   *BuildStep
+	// progress, unless nil, is told of the pull of the job's image.
+	progress func(rpc.Progress)
 }
 
 // A job is a run that this process is responsible for. One goroutine at a time drives it,
@@ -69,7 +72,9 @@ type job struct {
 	held     *auth.Hold
 	charged  bool // to the hourly budget
 
-	place   placement
+	place placement
+	// image is nil on local_process, and until it has been found or pulled.
+	image   *sandbox.Image
 	sandbox *sandbox.Sandbox
 	process *sandbox.Process
 	input   input

@@ -93,7 +93,7 @@ func (o *ownSandbox) spec() (spec helperproto.Spec, err error) {
 			return spec, err
 		}
 	}
-	if spec, err = sandbox.SpecFor(j.request, j.state.Image, &j.limits); err == nil {
+	if spec, err = j.service.Sandboxes.SpecFor(j.request, j.image, &j.limits); err == nil {
 		err = o.view.Complete(j.ctx, &spec)
 	}
 	o.scan.Skip = o.view.Mounted()
@@ -126,6 +126,9 @@ func (o *ownSandbox) prepare(ctx context.Context, command *guestproto.Start, set
 	}
 	o.booted = true
 	if err := j.sandbox.Require(j.request.Policy.Require); err != nil {
+		return err
+	}
+	if err := j.sandbox.UseImage(ctx, j.image, j.request.Command.User); err != nil {
 		return err
 	}
 	if err := fill(); err != nil {

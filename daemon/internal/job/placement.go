@@ -10,13 +10,14 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// A placement says which sandbox a job runs in, and how files get into it and out of it. There are five:
+// A placement says which sandbox a job runs in, and how files get into it and out of it. There are six:
 //
 //	onSnapshot    a new sandbox on a copy of the input: job.run, job.submit, replays and agents
 //	inDirectory   a new sandbox in a directory of the host itself: the snapshot_strategy live
 //	inWorkspace   a new sandbox on a persistent workspace: workspace.exec, its git methods and schedules
 //	besideJob     the sandbox of a job that is running: job.exec
 //	inSandbox     a live sandbox: sandbox.exec
+//	inBuild       a new sandbox whose changes become a layer: a RUN of image.build
 //
 // The job calls the methods in the order below. It may skip to release from any step.
 type placement interface {
@@ -48,6 +49,8 @@ func placementOf(j *job) placement {
 	switch {
 	case j.live != nil:
 		return &inSandbox{job: j}
+	case j.step != nil:
+		return &inBuild{own}
 	case j.host != nil:
 		return besideJob{j}
 	case j.request.Workspace.SnapshotStrategy == rpc.SnapshotLive && j.replay == nil:

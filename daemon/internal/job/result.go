@@ -16,6 +16,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -173,6 +174,8 @@ func (j *job) refusal(err error) *failure {
 			hint = "give a directory that is there: an absolute path, or one from the sandbox's cwd"
 		}
 		return setupFailed(fault.From(err, rpc.CodeCwdNotFound, hint))
+	case guestproto.CauseUser:
+		return setupFailed(fault.From(err, rpc.CodeUserNotFound, sandbox.UserHint))
 	case guestproto.CauseSpawn:
 		return setupFailed(about(rpc.CodeSpawnFailed, refused.Hint))
 	case guestproto.CauseExec:

@@ -55,6 +55,7 @@ func (s *Service) run(ctx context.Context, caller auth.Caller, r *rpc.RunJobRequ
 	attach := func() (*rpc.RunJobResult, error) {
 		return s.Attach(ctx, caller, &rpc.AttachParams{JobID: r.JobID}, events)
 	}
+	o.progress = events.Progress
 	j, err := s.accept(ctx, caller, r, o)
 	if errors.Is(err, store.ErrExists) { // The job is another call's, and this call only watches it.
 		if events.Started != nil {
@@ -156,6 +157,9 @@ func (s *Service) ReplayDir(ctx context.Context, caller auth.Caller, dir store.D
 	}
 	if state.SandboxID != "" {
 		return nil, fault.New(rpc.CodeConflict, "send it again with sandbox.exec", "job %s cannot be replayed: it ran in the sandbox %s", state.JobID, state.SandboxID)
+	}
+	if state.BuildStep {
+		return nil, fault.New(rpc.CodeConflict, "build the image again, without the cache", "job %s cannot be replayed: it was a step of a build", state.JobID)
 	}
 	if state.InputLost {
 		return nil, fault.New(rpc.CodeConflict, "put large input into the workspace",

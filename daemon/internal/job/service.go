@@ -24,6 +24,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/auth/budget"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/image"
 	"github.com/agent-runner/agent-runner/daemon/internal/job/queue"
 	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
@@ -43,6 +44,7 @@ type Options struct {
 	Sandboxes  *sandbox.Manager
 	Workspaces *workspace.Service
 	Live       *live.Service
+	Images     *image.Service
 	Keys       *auth.Keys
 	Allowance  *auth.Allowance
 	Budget     *budget.Ledger

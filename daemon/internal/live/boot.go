@@ -103,6 +103,9 @@ func (b *Sandbox) explainBoot(err error) error {
 	if failure, ok := errors.AsType[*guestproto.Failure](err); ok && failure.Cause == guestproto.CauseFiles {
 		return fault.New(rpc.CodeSnapshotFailed, "if it has no space, raise limits.disk_mb", "cannot fill the workspace: %v", err)
 	}
+	if failure, ok := errors.AsType[*guestproto.Failure](err); ok && failure.Cause == guestproto.CauseUser {
+		return fault.From(err, rpc.CodeUserNotFound, sandbox.UserHint)
+	}
 	return b.service.Sandboxes.Unavailable(b.record.Settings.Backend.Kind, err)
 }
 
@@ -118,7 +121,7 @@ func (b *boot) run(ctx context.Context) error {
 func (b *boot) openWorkspace(ctx context.Context) (err error) {
 	workspaces, r := b.live.service.Workspaces.Manager, &b.live.record
 	switch id := r.Settings.Workspace.ID; {
-	case r.Drive != "":
+	case r.Drive != "" && id == "":
 		return nil
 	case id == "":
 		b.workspace, err = workspaces.OpenPrivate(ctx, b.live.dir)
@@ -144,11 +147,12 @@ func (b *boot) openWorkspace(ctx context.Context) (err error) {
 
 func (b *boot) openSandbox(ctx context.Context) error {
 	r := &b.live.record
-	spec, err := sandbox.SpecFor(b.request, r.Image, &b.request.Limits)
+	spec, err := b.manager.SpecFor(b.request, r.Image, &b.request.Limits)
 	if err != nil {
 		return err
 	}
 	spec.Live = true
+	spec.OwnWorkspace = spec.OwnWorkspace && b.workspace != nil // Otherwise /workspace is a directory of the root, like any other.
 	if r.Drive != "" {
 		spec.Drive, spec.NewDrive, spec.Limits.DiskMB = r.Drive, !r.Complete, *r.Settings.Limits.DiskMB
 	}
@@ -164,7 +168,10 @@ func (b *boot) openSandbox(ctx context.Context) error {
 	if err := b.AwaitBoot(ctx); err != nil {
 		return err
 	}
-	return b.Require(b.request.Policy.Require)
+	if err := b.Require(b.request.Policy.Require); err != nil {
+		return err
+	}
+	return b.UseImage(ctx, r.Image, r.Settings.User)
 }
 
 func (b *boot) open(ctx context.Context, spec helperproto.Spec) (err error) {
@@ -174,7 +181,7 @@ func (b *boot) open(ctx context.Context, spec helperproto.Spec) (err error) {
 		}
 	}
 	if b.Sandbox, err = b.manager.Open(ctx, spec); err == nil && b.workspace != nil {
-		b.copy = b.workspace.NewCopy(b.Sandbox)
+		b.copy = b.workspace.NewCopy(b.Sandbox, spec)
 	}
 	return err
 }
@@ -200,7 +207,7 @@ func (b *boot) setUp(ctx context.Context) error {
 	}
 	settings := b.view.Settings(inherited)
 	settings.Network = &sandbox.Network{Rules: egress.Rules{Access: accessUnder(b.live.service.Config(), &b.request.Policy), Secrets: b.request.Secrets}}
-	settings.Live = &guestproto.Live{MemoryBytes: *b.request.Limits.MemoryMB << 20, Disk: b.Features().Disk, Sync: b.workspace == nil}
+	settings.Live = &guestproto.Live{MemoryBytes: *b.request.Limits.MemoryMB << 20, Disk: b.Features().Disk, Sync: b.live.record.Drive != ""}
 	if err := b.Configure(ctx, settings); err != nil {
 		return err
 	}

@@ -16,16 +16,16 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/fstree"
-	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/sys/atomicfs"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
 func randomName() string { return strings.ToLower(rand.Text()) }
 
-// Create makes a sandbox, whole or not at all, and starts it.
-func (s *Service) Create(ctx context.Context, caller auth.Caller, p *rpc.SandboxParams) (*rpc.SandboxInfo, error) {
+// Create makes a sandbox, whole or not at all, and starts it. progress, unless nil, is told of the pull of its image.
+func (s *Service) Create(ctx context.Context, caller auth.Caller, p *rpc.SandboxParams, progress func(rpc.Progress)) (*rpc.SandboxInfo, error) {
 	id := cmp.Or(p.ID, rpc.SandboxID("sbx_"+randomName()[:16]))
 	if err := request.CheckName("id", string(id)); err != nil {
 		return nil, err
@@ -45,6 +45,9 @@ func (s *Service) Create(ctx context.Context, caller auth.Caller, p *rpc.Sandbox
 	secrets, err := takeSecrets(checked, &r.Settings)
 	if err == nil {
 		err = s.admit(caller, &r)
+	}
+	if err == nil {
+		err = s.addImage(ctx, caller, &r, checked, progress)
 	}
 	if err != nil {
 		return nil, err
@@ -89,9 +92,6 @@ func (s *Service) complete(ctx context.Context, caller auth.Caller, r *record) (
 	}
 	settings.Backend, settings.Workspace.Files, settings.Mounts, settings.Environment = checked.Backend, nil, checked.Mounts, checked.Environment
 	settings.IdleMS = cmp.Or(settings.IdleMS, new(int64(defaultIdleMS)))
-	if settings.Workspace.ID == "" && settings.Backend.Kind == rpc.Firecracker {
-		r.Drive = helperproto.VolumeID(randomName())
-	}
 	return checked, s.Sandboxes.CheckProfile(ctx, settings.Backend.Profile)
 }
 
@@ -164,9 +164,12 @@ func (b *Sandbox) build(ctx context.Context, caller auth.Caller, source *rpc.Wor
 		r.Withheld = files.Withheld[:min(len(files.Withheld), fstree.MaxExcluded)]
 	}
 	switch {
-	case r.Drive != "": // The drive is recorded before it is made, so that no crash leaves one which nothing names.
+	case r.Drive != "": // The drive and the hold are recorded before they are made, so that no crash leaves one which nothing names.
 		if err := b.save(r); err != nil {
 			return err
+		}
+		if _, err := s.Sandboxes.Hold(ctx, assets.HoldID(r.Drive), r.Image.Top); err != nil {
+			return b.explainBoot(err)
 		}
 	case r.Settings.Workspace.ID == "":
 		if err := s.Workspaces.Manager.MakePrivate(ctx, b.dir, *r.Settings.Limits.DiskMB); err != nil {
@@ -184,7 +187,7 @@ func (b *Sandbox) build(ctx context.Context, caller auth.Caller, source *rpc.Wor
 	if m.withheld != nil {
 		r.Withheld = m.withheld
 	}
-	r.Complete, r.Image, r.Isolation = true, rpc.Digest(m.Features().Image), m.Isolation()
+	r.Complete, r.Isolation = true, m.Isolation()
 	r.setLifetime(*cmp.Or(r.Settings.LifetimeMS, new(int64)))
 	return b.save(r)
 }

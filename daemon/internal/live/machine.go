@@ -25,10 +25,10 @@ const (
 	minRoomAge = 200 * time.Millisecond
 )
 
-// A machine is a live sandbox from one start to the next stop. Its files are in one of three places:
+// A machine is a live sandbox from one start to the next stop. Each of its files is in one of three places:
 //
 //	mounted   a jail has the directories of a workspace, persistent or private
-//	a drive   a microVM that names no workspace has a drive of its own, which it syncs after each process
+//	a drive   a sandbox on an image has a drive of its own for all but a named workspace, and syncs that after each process
 //	a copy    any other sandbox gets a workspace's changes before each call, and gives its own back after
 type machine struct {
 	*sandbox.Sandbox

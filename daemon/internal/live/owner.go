@@ -17,6 +17,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/sys/atomicfs"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -181,11 +182,14 @@ func (s *Service) remove(ctx context.Context, dir store.SandboxDir) error {
 	return nil
 }
 
-// discard removes a hidden directory, after the drive or the volume that it names.
+// discard removes a hidden directory, after the drive and the hold, or the volume, that it names.
 func (s *Service) discard(ctx context.Context, dir store.SandboxDir) error {
 	ctx = context.WithoutCancel(ctx)
 	if r, err := readRecord(dir); err == nil && r.Drive != "" {
 		if err := s.Sandboxes.RemoveVolume(ctx, r.Drive); err != nil {
+			return err
+		}
+		if err := s.Sandboxes.EndHold(ctx, assets.HoldID(r.Drive)); err != nil {
 			return err
 		}
 	}

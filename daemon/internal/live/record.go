@@ -5,6 +5,7 @@ import (
 	"maps"
 	"time"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/internal/credential"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
@@ -19,9 +20,10 @@ type record struct {
 	ExpiresAt *time.Time `json:"expires_at,omitzero"`
 	// Settings have no secret's value and no inline file. Their backend, and the limits of the sandbox as a whole, are filled in.
 	Settings rpc.SandboxSettings `json:"settings"`
-	// Drive has the files of a microVM that names no workspace. Any other such sandbox has a private workspace.
+	// Drive has all that a sandbox on an image writes, but for a workspace that it names. The hold on the image's layers has the same id.
+	// A sandbox without a drive that names no workspace has a private one.
 	Drive     helperproto.VolumeID `json:"drive,omitzero"`
-	Image     rpc.Digest           `json:"image,omitzero"`
+	Image     *sandbox.Image       `json:"image,omitzero"`
 	Withheld  []string             `json:"withheld,omitzero"`
 	Isolation rpc.Isolation        `json:"isolation"`
 	Ports     []rpc.PublishedPort  `json:"ports,omitzero"`
@@ -56,7 +58,7 @@ func milliseconds(n int64) time.Duration { return time.Duration(n) * time.Millis
 func (r *record) describe(id rpc.SandboxID, running bool) *rpc.SandboxInfo {
 	info := &rpc.SandboxInfo{
 		ID: id, State: rpc.SandboxRunning, CreatedAt: r.CreatedAt, ExpiresAt: r.ExpiresAt, SandboxSettings: r.Settings,
-		Image: r.Image, Withheld: r.Withheld, Isolation: r.Isolation, Ports: r.Ports,
+		Image: r.Image.ID(), Withheld: r.Withheld, Isolation: r.Isolation, Ports: r.Ports,
 	}
 	if !running {
 		info.State, info.StopCause = rpc.SandboxStopped, r.stopCause()

@@ -262,7 +262,10 @@ func (b *Sandbox) start(ctx context.Context, caller auth.Caller) (*machine, erro
 		return nil, err
 	}
 	b.noteState(func(r *record) {
-		b.notice = fmt.Sprintf("the sandbox %s, and has been started again: its processes were lost, and /tmp is empty", lostProcesses[r.stopCause()])
+		b.notice = fmt.Sprintf("the sandbox %s, and has been started again: its processes were lost", lostProcesses[r.stopCause()])
+		if !r.hasUsers() {
+			b.notice += ", and /tmp is empty"
+		}
 		r.StopCause, r.Isolation = "", m.Isolation()
 	})
 	b.attach(m)

@@ -2,6 +2,7 @@
 //
 //	service.go    the methods that describe, change, stop and delete a sandbox
 //	create.go     sandbox.create
+//	image.go      what a sandbox takes from its image
 //	settings.go   what a sandbox's settings mean for it and for its commands
 //	owner.go      the sandboxes on disk, and which process has each
 //	sandbox.go    the life of one sandbox: start, use, stop and delete
@@ -24,6 +25,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/auth/budget"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/image"
 	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
@@ -40,6 +42,7 @@ type Options struct {
 	Store      *store.Store
 	Sandboxes  *sandbox.Manager
 	Workspaces *workspace.Service
+	Images     *image.Service
 	Keys       *auth.Keys
 	Budget     *budget.Ledger
 	// Allowance bounds each caller's published ports and the connections to them.

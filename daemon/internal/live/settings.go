@@ -51,6 +51,7 @@ func (s *Service) requestFor(ctx context.Context, caller auth.Caller, settings *
 	if !path.IsAbs(command.Cwd) {
 		command.Cwd = path.Join(settings.Cwd, command.Cwd)
 	}
+	command.User = cmp.Or(command.User, settings.User)
 	r.Command = command
 	if r.Policy.Screen == nil && !s.Workspaces.Screens(caller, r.Workspace.ID) {
 		r.Policy.Screen = new(false)
@@ -58,7 +59,9 @@ func (s *Service) requestFor(ctx context.Context, caller auth.Caller, settings *
 	if err := s.Workspaces.ApplyDefaults(ctx, caller, r); err != nil {
 		return nil, err
 	}
-	r.Backend = cmp.Or(settings.Backend, r.Backend)
+	if settings.Backend.Kind != "" {
+		r.Backend = settings.Backend
+	}
 	r.Policy.AllowShell = true
 	r.Policy.ArtifactGlobs, r.Policy.ArtifactDenyGlobs = nil, nil
 	return r, nil
@@ -87,7 +90,7 @@ func (s *Service) check(ctx context.Context, caller auth.Caller, settings *rpc.S
 	return r, c, nil
 }
 
-// withoutCommand makes an error about a request's command.env or command.cwd name the sandbox's env or cwd.
+// withoutCommand makes an error about a request's command.env, command.cwd or command.user name the sandbox's own.
 func withoutCommand(err error) error {
 	problem := fault.From(err, rpc.CodeInvalid, "")
 	if field, isOwn := strings.CutPrefix(problem.Details["field"], "command."); isOwn {
@@ -176,6 +179,11 @@ func (s *Service) Command(ctx context.Context, caller auth.Caller, p *rpc.Sandbo
 	b, err := s.Find(ctx, caller, p.ID)
 	if err != nil {
 		return nil, err
+	}
+	if p.Entrypoint {
+		if p.Command, err = b.withEntrypoint(p.Command); err != nil {
+			return nil, err
+		}
 	}
 	r, c, err := b.request(ctx, p.Command)
 	if err != nil {

@@ -57,6 +57,9 @@ func (b *Sandbox) use(m *machine) *Use {
 	if m.ownPath != "" && layout.Within(cwd, m.ownPath) { // Under reduced isolation that path is the host's.
 		cwd, _ = filepath.Rel(m.ownPath, cwd) // Both are absolute.
 	}
+	if b.record.hasUsers() && !filepath.IsAbs(cwd) { // Root can remove the workspace's directory.
+		cwd = filepath.Join(layout.WorkspacePath, cwd)
+	}
 	return &Use{Sandbox: m.Sandbox, Cwd: cwd, live: b, machine: m, began: time.Now()}
 }
 

@@ -30,7 +30,7 @@ var devCommands = strings.Fields(`sh bash cd pwd export source test true false g
 
 // checks are run in this order, and the first refusal is the verdict.
 var checks = []func(*config.Config, *rpc.RunJobRequest) *rpc.Error{
-	checkLevel, checkShell, checkCommand, checkEnv, checkNetwork, checkLimits,
+	checkLevel, checkUser, checkShell, checkCommand, checkEnv, checkNetwork, checkLimits,
 }
 
 // Decide judges a normalised request. denial is nil if the request may run. If the command string is too long, or must be
@@ -120,9 +120,9 @@ func MayWrite(c *config.Config) error {
 	return nil
 }
 
-// CheckDefaults judges the environment, network and limits of a normalised request, but not its command.
+// CheckDefaults judges the user, environment, network and limits of a normalised request, but not its command.
 func CheckDefaults(c *config.Config, r *rpc.RunJobRequest) error {
-	if denial := cmp.Or(checkEnv(c, r), checkNetwork(c, r), checkLimits(c, r)); denial != nil {
+	if denial := cmp.Or(checkUser(c, r), checkEnv(c, r), checkNetwork(c, r), checkLimits(c, r)); denial != nil {
 		return denial
 	}
 	return nil

@@ -5,6 +5,8 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/egress/hosts"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -19,4 +21,27 @@ func PermittedHosts(c *config.Config, p *rpc.Policy) hosts.List {
 // AllowsAnyProgram reports whether no list or rule depends on which program a name in a normalised request stands for.
 func AllowsAnyProgram(c *config.Config, r *rpc.RunJobRequest) bool {
 	return slices.Contains(c.Autonomy.AllowedCommands, rpc.AnyCommand) && slices.Contains(r.Policy.AllowedCommands, rpc.AnyCommand) && len(r.Policy.Executables) == 0
+}
+
+// ListsPrograms reports whether the operator lists the programs that may run. No job may then change what one of those names stands for.
+func ListsPrograms(c *config.Config) bool {
+	return !slices.Contains(c.Autonomy.AllowedCommands, rpc.AnyCommand)
+}
+
+// ForbidsRoot names the setting by which no sandbox may have users, or returns "".
+func ForbidsRoot(c *config.Config) string {
+	switch {
+	case c.RootlessProfile:
+		return "the profile has root = false"
+	case ListsPrograms(c):
+		return "the operator lists programs in autonomy.allowed_commands"
+	}
+	return ""
+}
+
+func checkUser(c *config.Config, r *rpc.RunJobRequest) *rpc.Error {
+	if why := ForbidsRoot(c); why != "" && request.HasUsers(r) {
+		return fault.With(fault.New(rpc.CodeUserDenied, "leave the user out, or choose a profile that allows root", "there is no user but %q, as %s", rpc.JobUser, why), "user", r.Command.User)
+	}
+	return nil
 }

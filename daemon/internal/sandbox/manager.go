@@ -20,6 +20,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
 	"github.com/agent-runner/agent-runner/helper/client"
+	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -28,8 +29,13 @@ import (
 // A Provider builds the host's half of sandboxes: the root helper does, or this process itself.
 type Provider interface {
 	Create(context.Context, helperproto.Spec) (*helperproto.Instance, error)
-	// Profiles returns the ceilings of each of the operator's profiles.
-	Profiles(context.Context) (map[string]helperproto.Limits, error)
+	// Profiles describes the operator's profiles.
+	Profiles(context.Context) (map[string]helperproto.Profile, error)
+	// Images returns the first of the operator's images that has one of the names, if any does. Without names it returns all.
+	Images(ctx context.Context, names []string) ([]helperproto.Image, error)
+	// Hold describes a layer and those beneath it. Unless in is empty, it keeps them until EndHold.
+	Hold(ctx context.Context, in assets.HoldID, top assets.Digest) ([]helperproto.ImageLayer, error)
+	EndHold(context.Context, assets.HoldID) error
 	Load(context.Context) (helperproto.Load, error)
 	// OpenMounts opens sources for a Spec to name. The helper uses the rights of the caller on the connection, and this process its own.
 	OpenMounts(ctx context.Context, caller syscall.Conn, sources []helperproto.Source) (*helperproto.Mounts, error)
@@ -83,7 +89,7 @@ func (m *Manager) Open(ctx context.Context, spec helperproto.Spec) (*Sandbox, er
 // OpenOnLayer is like Open, but the sandbox may start with a layer of the caller's that is like the snapshot.
 // The plan has what the sandbox still lacks of the snapshot.
 func (m *Manager) OpenOnLayer(ctx context.Context, spec helperproto.Spec, caller store.Caller, files *snapshot.Snapshot) (*Sandbox, *fstree.Plan, error) {
-	if m.layers != nil {
+	if m.layers != nil && !spec.HasUsers() { // The files of a layer have only one owner.
 		if instance, plan := m.layers.Create(ctx, caller, m.withBound(spec), files); instance != nil {
 			return m.adopt(spec, instance), plan, nil
 		}
@@ -187,7 +193,7 @@ func namespaceObstacle() string {
 // guest's suggestion, if it has one.
 func (m *Manager) MissingProgramHint(kind rpc.BackendKind, program, near string) string {
 	if kind != rpc.LocalProcess {
-		return cmp.Or(near, "a job sees its workspace and the image: check the name, or choose a backend.profile whose image has it")
+		return cmp.Or(near, "a job sees its workspace and the image: check the name, or choose a backend.image that has it")
 	}
 	if strings.Contains(program, "/") {
 		return "a job sees its workspace, the host's /usr, its mounts and the configured toolchains: check the path, and the result's excluded"

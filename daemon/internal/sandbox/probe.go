@@ -24,13 +24,14 @@ const (
 // An observation is what came of the latest attempt to run a command on a backend's default profile.
 type observation struct {
 	features helperproto.Features
+	image    rpc.Digest
 	problem  *rpc.Error
 }
 
 // NoteStart notes that a command has started in a sandbox of a backend.
-func (m *Manager) NoteStart(backend rpc.Backend, s *Sandbox) {
-	if cmp.Or(backend.Profile, helperproto.DefaultProfile) == helperproto.DefaultProfile {
-		m.observe(backend.Kind, observation{features: s.Features()})
+func (m *Manager) NoteStart(backend rpc.Backend, image rpc.Digest, s *Sandbox) {
+	if cmp.Or(backend.Profile, helperproto.DefaultProfile) == helperproto.DefaultProfile && backend.Image == "" {
+		m.observe(backend.Kind, observation{features: s.Features(), image: image})
 	}
 }
 
@@ -71,25 +72,47 @@ func (m *Manager) describe(kind rpc.BackendKind) rpc.BackendInfo {
 	if o.problem != nil {
 		return rpc.BackendInfo{Kind: kind, Problems: []rpc.Error{*o.problem}}
 	}
-	return rpc.BackendInfo{Kind: kind, Available: true, Image: rpc.Digest(o.features.Image), Isolation: isolation(o.features), Problems: shortcomings(o.features)}
+	return rpc.BackendInfo{Kind: kind, Available: true, Image: o.image, Isolation: isolation(o.features), Problems: shortcomings(o.features)}
 }
 
 func (m *Manager) probe(ctx context.Context, kind rpc.BackendKind) {
-	features, err := m.runTrue(ctx, &rpc.RunJobRequest{Backend: rpc.Backend{Kind: kind}})
+	var features helperproto.Features
+	image, err := m.imageToProbe(ctx, kind)
+	if err == nil {
+		features, err = m.runTrue(ctx, &rpc.RunJobRequest{Backend: rpc.Backend{Kind: kind}}, image)
+	}
 	switch {
 	case ctx.Err() != nil: // The caller has gone, which says nothing about the backend.
 	case err != nil:
 		m.observe(kind, observation{problem: m.Unavailable(kind, err)})
 	default:
-		m.observe(kind, observation{features: features})
+		m.observe(kind, observation{features: features, image: image.ID()})
 	}
 }
 
-func (m *Manager) runTrue(ctx context.Context, r *rpc.RunJobRequest) (helperproto.Features, error) {
+// imageToProbe returns the default profile's image, or nil for a backend without any. Where callers can have their own pulled, an empty one will do.
+func (m *Manager) imageToProbe(ctx context.Context, kind rpc.BackendKind) (image *Image, _ error) {
+	if kind == rpc.LocalProcess {
+		return image, nil
+	}
+	name, err := m.ImageOfProfile(ctx, "")
+	if err == nil {
+		image, err = m.Imported(ctx, name)
+	}
+	switch {
+	case image != nil || err != nil:
+		return image, err
+	case len(m.config().Images.Pull) > 0:
+		return &Image{}, nil
+	}
+	return nil, NotImported(name)
+}
+
+func (m *Manager) runTrue(ctx context.Context, r *rpc.RunJobRequest, image *Image) (helperproto.Features, error) {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	limits := request.Effective(rpc.Limits{}, UnderProfile(ctx, m, m.config(), r).Ceilings())
-	spec, err := SpecFor(r, "", &limits)
+	spec, err := m.SpecFor(r, image, &limits)
 	if err != nil {
 		return helperproto.Features{}, err
 	}
@@ -100,10 +123,10 @@ func (m *Manager) runTrue(ctx context.Context, r *rpc.RunJobRequest) (helperprot
 	s := New(instance)
 	defer m.Destroy(s)
 	defer context.AfterFunc(ctx, s.Disconnect)()
-	exit, err := s.run(ctx, &guestproto.Start{Argv: []string{"true"}, Cwd: ".", Rlimits: s.Rlimits(&limits)})
+	exit, err := s.run(ctx, image, &guestproto.Start{Argv: []string{"true"}, Cwd: ".", Rlimits: s.Rlimits(&limits)})
 	failure, refused := errors.AsType[*guestproto.Failure](err)
 	switch {
-	case refused && failure.Cause == guestproto.CauseNotFound && s.Features().Image != "":
+	case refused && failure.Cause == guestproto.CauseNotFound && image != nil:
 		err = nil // An image may hold nothing but its one program.
 	case refused && failure.Cause != guestproto.CauseSandbox:
 		err = fault.From(err, rpc.CodeBackendUnavailable, failure.Hint)
@@ -114,8 +137,11 @@ func (m *Manager) runTrue(ctx context.Context, r *rpc.RunJobRequest) (helperprot
 }
 
 // run runs one command in a sandbox that is booting, and drops its output.
-func (s *Sandbox) run(ctx context.Context, start *guestproto.Start) (none guestproto.Exit, _ error) {
+func (s *Sandbox) run(ctx context.Context, image *Image, start *guestproto.Start) (none guestproto.Exit, _ error) {
 	if err := s.AwaitBoot(ctx); err != nil {
+		return none, err
+	}
+	if err := s.UseImage(ctx, image, ""); err != nil {
 		return none, err
 	}
 	if err := s.SetUp(ctx, &guestproto.Setup{}, nil); err != nil {

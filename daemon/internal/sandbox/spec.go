@@ -10,8 +10,8 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
-	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -22,19 +22,27 @@ var backends = map[rpc.BackendKind]helperproto.Kind{
 	rpc.LocalProcess: helperproto.HostJail, rpc.Container: helperproto.ImageJail, rpc.Firecracker: helperproto.MicroVM,
 }
 
-// SpecFor returns the sandbox that a request needs. An empty image stands for the profile's.
-func SpecFor(r *rpc.RunJobRequest, image rpc.Digest, limits *rpc.Limits) (helperproto.Spec, error) {
+// SpecFor returns the sandbox that a request needs. image is nil on local_process.
+func (m *Manager) SpecFor(r *rpc.RunJobRequest, image *Image, limits *rpc.Limits) (helperproto.Spec, error) {
 	if r.Backend.Kind == rpc.LocalProcess && r.Backend.Profile != "" {
 		return helperproto.Spec{}, fault.New(rpc.CodeBackendUnavailable, `leave backend.profile out, or set backend.kind to "container" or "firecracker"`,
 			"the backend local_process has no profile %q", r.Backend.Profile)
 	}
-	return helperproto.Spec{
-		Kind: backends[r.Backend.Kind], Profile: r.Backend.Profile, Image: assets.Digest(image),
+	spec := helperproto.Spec{
+		Kind: backends[r.Backend.Kind], Profile: r.Backend.Profile,
 		Limits: helperproto.Limits{MemoryMB: *limits.MemoryMB, CPUCount: *limits.CPUCount, MaxProcesses: *limits.MaxProcesses, DiskMB: *limits.DiskMB},
-	}, nil
+	}
+	switch {
+	case image == nil:
+	case request.HasUsers(r):
+		spec.Top, spec.Purpose, spec.OwnWorkspace = image.Top, guestproto.ForUsers, true
+	default:
+		spec.Top, spec.ReadOnly = image.Top, policy.ListsPrograms(m.config())
+	}
+	return spec, nil
 }
 
-// UnderProfile returns c with the ceilings of a request's profile, where those are lower.
+// UnderProfile returns c with the ceilings of a request's profile, where those are lower, and with its word on root.
 // If the profiles cannot be read, no sandbox can be opened either, and that error will say why.
 func UnderProfile(ctx context.Context, p Provider, c *config.Config, r *rpc.RunJobRequest) *config.Config {
 	if r == nil {
@@ -45,11 +53,12 @@ func UnderProfile(ctx context.Context, p Provider, c *config.Config, r *rpc.RunJ
 		return c
 	}
 	profiles, _ := p.Profiles(ctx)
-	ceilings, known := profiles[cmp.Or(backend.Profile, helperproto.DefaultProfile)]
+	profile, known := profiles[cmp.Or(backend.Profile, helperproto.DefaultProfile)]
 	if !known {
 		return c
 	}
-	lowered := *c
+	lowered, ceilings := *c, profile.Limits
+	lowered.RootlessProfile = !profile.Root
 	l := lowered.Ceilings()
 	l.MemoryMB, l.CPUCount = new(min(*l.MemoryMB, ceilings.MemoryMB)), new(min(*l.CPUCount, ceilings.CPUCount))
 	l.MaxProcesses, l.DiskMB = new(min(*l.MaxProcesses, ceilings.MaxProcesses)), new(min(*l.DiskMB, ceilings.DiskMB))
@@ -65,7 +74,11 @@ func (m *Manager) CheckProfile(ctx context.Context, name string) error {
 	if _, known := profiles[name]; known || len(profiles) == 0 {
 		return nil
 	}
-	return fault.Invalid("backend.profile", "%q is none of %s", name, strings.Join(slices.Sorted(maps.Keys(profiles)), ", "))
+	return fault.Invalid("backend.profile", "%q is none of %s", name, namesOf(profiles))
+}
+
+func namesOf(profiles map[string]helperproto.Profile) string {
+	return strings.Join(slices.Sorted(maps.Keys(profiles)), ", ")
 }
 
 // partial are the mechanisms that fall short. A watch can be outrun, an rlimit holds for one user, Landlock lets a job

@@ -31,18 +31,20 @@ const (
 	jailEtcName   = "jail-etc"
 	cpuClaimsName = "cpus.lock"
 	callersName   = "callers"
+	pulledName    = "pulled-images"
 
 	runsName       = "runs"
 	contentName    = "content"
 	workspacesName = "workspaces"
 	sandboxesName  = "sandboxes"
 	cachesName     = "build-caches"
+	builtName      = "built-images"
 )
 
 // reservedNames keep a directory from becoming a store. A store deletes what it finds
 // under its own names, and a project that was a store could no longer be copied.
 var reservedNames = []string{
-	runsName, callersName, contentName, workspacesName, sandboxesName, cachesName, scratchName, jailEtcName, pendingName,
+	runsName, callersName, contentName, workspacesName, sandboxesName, cachesName, builtName, pulledName, scratchName, jailEtcName, pendingName,
 	indexName, budgetName, schedulesName + ".db", auditName, keysName, ".git",
 }
 
@@ -137,6 +139,26 @@ func (c CallerDir) Caches() string { return join(c, cachesName) }
 func (c CallerDir) Cache(hash fstree.Hash) WorkspaceDir {
 	return WorkspaceDir(join(c, cachesName, hex.EncodeToString(hash[:16])))
 }
+
+// An ImagesDir has the records of some images. Their layers are the helper's.
+type ImagesDir string
+
+// Images returns the directory of the images that the caller has built.
+func (c CallerDir) Images() ImagesDir { return ImagesDir(join(c, builtName)) }
+
+// PulledImages returns the directory of the images that any caller has had pulled.
+func (s *Store) PulledImages() ImagesDir { return ImagesDir(join(s.dir, pulledName)) }
+
+// Catalog returns the file that lists the images.
+func (i ImagesDir) Catalog() string { return join(i, "catalog.json") }
+
+// Config returns the file with the config of the image that has a valid digest.
+func (i ImagesDir) Config(digest string) string {
+	return join(i, strings.TrimPrefix(digest, "sha256:")+".json")
+}
+
+// ContextPrefix begins the name of a directory in an ImagesDir that has a copy of a build's context, while that is locked.
+const ContextPrefix = "context-"
 
 // Sandboxes returns the directory that has a SandboxDir for each live sandbox.
 func (c CallerDir) Sandboxes() string { return join(c, sandboxesName) }

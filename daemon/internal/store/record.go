@@ -33,6 +33,8 @@ type State struct {
 	// SandboxID is the live sandbox in which the job runs, if any, and Notice is as in its result.
 	SandboxID rpc.SandboxID `json:"sandbox_id,omitzero"`
 	Notice    string        `json:"notice,omitzero"`
+	// BuildStep is set for a RUN of a Dockerfile, whose image has no digest.
+	BuildStep bool `json:"build_step,omitzero"`
 	// InputLost is set if stdin.txt lacks some of an interactive job's input.
 	InputLost bool `json:"input_lost,omitzero"`
 	Via       Via  `json:"via,omitzero"`

@@ -91,6 +91,9 @@ func (v *View) obstacle(w *wanted) *rpc.Error {
 	case v.request.Backend.Kind == rpc.Firecracker:
 		return fault.New(rpc.CodeBackendUnavailable, `work on a copy, or set backend.kind to "local_process" or "container"`,
 			"a microVM shares no directory with the host, as Firecracker gives its guest only block devices")
+	case request.HasUsers(v.request) && v.workspaces.Sandboxes.HasHelper() && !v.caller.Root:
+		return fault.New(rpc.CodePathDenied, `work on a copy, or give the user "job", with --user job`,
+			"a sandbox with a root of its own mounts nothing of yours, since that root would pass over the modes which keep you out")
 	case v.isReduced() && (w.Writable || w.Target != w.Path || len(w.Covers) > 0):
 		return fault.New(rpc.CodeBackendUnavailable, "work on a copy, or use a host with user namespaces or the package",
 			"reduced isolation has no mounts, so it can only show a whole directory, read-only, at its own path")
@@ -166,7 +169,7 @@ func (v *View) Complete(ctx context.Context, spec *helperproto.Spec) error {
 		spec.Mounts = v.held.ID
 	}
 	g := &v.guest
-	if v.cache == nil && v.request.Environment.Cache != "" && spec.Kind != helperproto.MicroVM && !spec.Live && v.request.Workspace.ID == "" && !v.isReduced() && !v.hasPlainSecret() {
+	if v.cache == nil && v.request.Environment.Cache != "" && spec.Kind != helperproto.MicroVM && !spec.Live && !spec.HasUsers() && v.request.Workspace.ID == "" && !v.isReduced() && !v.hasPlainSecret() {
 		v.openCache(ctx, spec.Limits.DiskMB)
 	}
 	if v.cache != nil {

@@ -16,7 +16,7 @@ var ErrCannotMount = errors.New("the sandbox cannot mount the workspace")
 
 // Mount opens a sandbox that has the workspace's own files.
 func (w *Workspace) Mount(ctx context.Context, sandboxes *sandbox.Manager, spec helperproto.Spec) (*sandbox.Sandbox, error) {
-	if spec.Kind == helperproto.MicroVM || w.Volume == "" && sandboxes.HasHelper() {
+	if spec.Kind == helperproto.MicroVM || spec.HasUsers() || w.Volume == "" && sandboxes.HasHelper() {
 		return nil, ErrCannotMount
 	}
 	spec.Volume, spec.Private = w.Volume, w.private
@@ -40,12 +40,16 @@ func MustReopen(err error) bool {
 type Copy struct {
 	workspace *Workspace
 	sandbox   *sandbox.Sandbox
-	top, home *fstree.Replica // top is nil after OnlyHome
+	top, home *fstree.Replica // top is nil after OnlyHome, and home for a sandbox with users
 }
 
-// NewCopy returns the Copy for a sandbox that has no files yet.
-func (w *Workspace) NewCopy(s *sandbox.Sandbox) *Copy {
-	return &Copy{w, s, fstree.NewReplica(w.Top), fstree.NewReplica(w.Home)}
+// NewCopy returns the Copy for a sandbox that has no files yet. The users of an image have homes of their own.
+func (w *Workspace) NewCopy(s *sandbox.Sandbox, spec helperproto.Spec) *Copy {
+	c := &Copy{workspace: w, sandbox: s, top: fstree.NewReplica(w.Top)}
+	if !spec.HasUsers() {
+		c.home = fstree.NewReplica(w.Home)
+	}
+	return c
 }
 
 // OnlyHome ends the exchange of all but $HOME, for a sandbox whose copy of the rest has become read-only.
@@ -57,6 +61,9 @@ func (c *Copy) In(ctx context.Context) error {
 		if err := c.sandbox.CopyInPart(ctx, guestproto.PartWorkspace, c.top); err != nil {
 			return err
 		}
+	}
+	if c.home == nil {
+		return nil
 	}
 	return c.sandbox.CopyInPart(ctx, guestproto.PartHome, c.home)
 }

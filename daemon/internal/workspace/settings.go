@@ -61,7 +61,10 @@ func Apply(s *rpc.WorkspaceSettings, r *rpc.RunJobRequest) {
 		}
 	}
 	if s.Backend != nil && r.Backend.Kind == "" {
-		r.Backend = rpc.Backend{Kind: s.Backend.Kind, Profile: cmp.Or(r.Backend.Profile, s.Backend.Profile)}
+		r.Backend = rpc.Backend{Kind: s.Backend.Kind, Profile: cmp.Or(r.Backend.Profile, s.Backend.Profile), Image: cmp.Or(r.Backend.Image, s.Backend.Image)}
+		if r.Backend.Image != "" && r.Backend.Kind == rpc.LocalProcess {
+			r.Backend.Kind = ""
+		}
 	}
 	if len(s.Env) > 0 {
 		env := maps.Clone(s.Env)

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/mount"
@@ -36,8 +37,9 @@ type Jail struct {
 	// Plan is what the launcher asked for.
 	Plan layout.Plan
 
-	ruleset int // Landlock's, in reduced mode
-	image   int // a descriptor of the image's root, or zero
+	ruleset int    // Landlock's, in reduced mode
+	image   int    // a descriptor of the image's root, or zero
+	user    string // who runs a process that names nobody, in a jail with users
 
 	// Finish sets these.
 	ownPath              string
@@ -81,6 +83,12 @@ func Enter(conn *wire.Conn) (*Jail, error) {
 	j := &Jail{Plan: p, Workspace: layout.WorkspacePath, Umask: usualUmask, Env: map[string]string{
 		"HOME": layout.HomePath, "TMPDIR": layout.TmpPath, "USER": layout.UserName, "LOGNAME": layout.UserName, "LANG": "C.UTF-8",
 	}}
+	if p.Image.HasUsers() {
+		j.Env = map[string]string{"LANG": j.Env["LANG"], "HOSTNAME": layout.HostName}
+	}
+	if p.Image.HasUsers() && p.Image.Purpose != guestproto.ForUsers {
+		j.Workspace = "/"
+	}
 	if p.Reduced {
 		j.Workspace, j.Env["HOME"], j.Env["TMPDIR"] = p.Scratch.Path+layout.ScratchWorkspace, p.Scratch.Path+layout.ScratchHome, p.Scratch.Path+layout.ScratchTmp
 		// These files exist but cannot be read, which git takes for fatal.
@@ -91,11 +99,10 @@ func Enter(conn *wire.Conn) (*Jail, error) {
 	}
 	j.ToolchainPath = searchPath(p.Toolchains)
 	j.Env["PATH"] = strings.Join(append(slices.Clone(j.ToolchainPath), layout.SystemPath), ":")
-	addImageEnv(j.Env, p.Image.Env)
 	return j, err
 }
 
-func (j *Jail) enterNamespaces() (err error) {
+func (j *Jail) enterNamespaces() error {
 	if os.Getpid() != 1 {
 		return errors.New("the guest agent is not in a pid namespace of its own")
 	}
@@ -103,7 +110,7 @@ func (j *Jail) enterNamespaces() (err error) {
 		return err
 	}
 	if j.Plan.Image.FD != 0 {
-		if j.image, err = unix.FcntlInt(uintptr(j.Plan.Image.FD), unix.F_DUPFD_CLOEXEC, 0); err != nil {
+		if err := j.holdImage(); err != nil {
 			return err
 		}
 	}
@@ -169,27 +176,10 @@ func searchPath(toolchains []layout.Bind) (dirs []string) {
 	return dirs
 }
 
-// addImageEnv lays an image's variables over a job's. Those that say who the job is,
-// and where it can write, stay.
-func addImageEnv(env map[string]string, image []string) {
-	for _, setting := range image {
-		switch key, value, _ := strings.Cut(setting, "="); key {
-		case "HOME", "TMPDIR", "USER", "LOGNAME":
-		default:
-			env[key] = value
-		}
+// KeptDir returns the directory for the files that the variables of every process name.
+func (j *Jail) KeptDir() string {
+	if j.Plan.Image.HasUsers() {
+		return layout.KeptDir
 	}
-}
-
-// IsSystem reports whether no request can have chosen what is at a path on the
-// job's PATH. An image's may lead into the workspace, by name or through a link.
-func (j *Jail) IsSystem(path string) bool {
-	if j.image == 0 {
-		return true
-	}
-	fd, err := sys.Openat2(j.image, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_XDEV | unix.RESOLVE_IN_ROOT})
-	if err == nil {
-		unix.Close(fd)
-	}
-	return err == nil && strings.HasPrefix(path, "/")
+	return j.Env["TMPDIR"]
 }

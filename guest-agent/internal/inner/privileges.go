@@ -28,11 +28,15 @@ func (j *Jail) DropPrivileges() (err error) {
 	if len(j.guarded) > 0 {
 		variant = seccomp.Guarding
 	}
-	if j.Plan.Reduced {
+	switch {
+	case j.Plan.Reduced:
 		variant = seccomp.Reduced
 		j.ruleset, err = j.landlockRuleset()
-	} else {
-		err = dropCapabilities()
+	case j.Plan.Image.HasUsers(): // The last capability reads the limits of another user's process, which have its tag.
+		variant |= seccomp.WithUsers
+		err = dropCapabilities(layout.AgentCapset(append([]uintptr{unix.CAP_SYS_RESOURCE}, layout.RootCapabilities...)...))
+	default:
+		err = dropCapabilities(layout.AgentCapset())
 	}
 	if err != nil {
 		return err
@@ -45,9 +49,9 @@ func (j *Jail) DropPrivileges() (err error) {
 	return spawn.IgnoreSignals()
 }
 
-// dropCapabilities leaves the agent its AgentCapabilities, and one to empty the job's bounding set.
-func dropCapabilities() error {
-	header, caps := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, layout.AgentCapset()
+// dropCapabilities leaves the agent only these.
+func dropCapabilities(caps layout.Capset) error {
+	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
 	_, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(&header)), uintptr(unsafe.Pointer(&caps)), 0)
 	// A program built with cgo cannot reach all its threads. Its agent keeps the
 	// others too, with the filter barring their use. The job has none either way.
@@ -66,13 +70,17 @@ func (j *Jail) Confine(s *spawn.Script) {
 	if len(j.Plan.CgroupBinds) > 0 && !j.Plan.Reduced { // Runtimes look for their limits at the top of /sys/fs/cgroup only if that is their root.
 		s.Call("make a cgroup namespace", unix.SYS_UNSHARE, unix.CLONE_NEWCGROUP)
 	}
+	var kept []uintptr
+	if j.Plan.Image.HasUsers() {
+		kept = layout.RootCapabilities
+	}
 	if j.Plan.Reduced {
 		s.Call("apply the Landlock rules", unix.SYS_LANDLOCK_RESTRICT_SELF, uintptr(j.ruleset), 0)
 	} else if !j.Plan.Built {
-		layout.EmptyBoundingSet(s)
+		layout.BoundCapabilities(s, kept...)
 	}
 	s.Call("set the timer slack", unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, jobTimerSlack)
-	layout.SetCapabilities(s, layout.Capset{})
+	layout.SetCapabilities(s, layout.CapsetOf(kept...))
 }
 
 const (

@@ -34,6 +34,9 @@ func (j *Jail) Finish(view *guestproto.View) error {
 		}
 		return nil
 	}
+	if j.Plan.Image.HasUsers() { // Each user has a home of the image's.
+		view.Home = ""
+	}
 	f := finisher{Jail: j, View: view, grafts: []string{"/"}}
 	for _, step := range []func() error{f.mountInWorkspace, f.mountTheRest, f.addLinksAndFiles, f.shareWithHome, f.closeGrafts} {
 		if err := step(); err != nil {
@@ -81,6 +84,11 @@ func (f *finisher) placementsOf(inWorkspace bool) (all []placement) {
 func (f *finisher) mountInWorkspace() error {
 	if err := placeAll(f.placementsOf(true)); err != nil || !f.ReadOnly {
 		return err
+	}
+	if !isMountPoint(unix.AT_FDCWD, layout.WorkspacePath) { // It is a directory of an image's root.
+		if err := bind(layout.WorkspacePath, layout.WorkspacePath); err != nil {
+			return err
+		}
 	}
 	return mount.MakeReadOnly(layout.WorkspacePath)
 }

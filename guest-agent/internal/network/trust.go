@@ -4,22 +4,27 @@ import (
 	"bytes"
 	"encoding/binary"
 	"encoding/pem"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // Trust adds to env what leads programs to a list of the system's authorities, the proxy's and the caller's.
 // It returns, by path, the files that env then names. Java goes by no variable on the host, so it gets the list only for the proxy's sake.
-func Trust(proxy, caller string, env map[string]string) map[string][]byte {
+// The files lie beneath keptDir. hasRoot says that the sandbox can install packages.
+func Trust(proxy, caller, keptDir string, env map[string]string, hasRoot bool) map[string][]byte {
 	if proxy+caller == "" {
 		return map[string][]byte{}
 	}
-	dir := filepath.Join(env["TMPDIR"], filepath.Base(guestproto.NetworkDir))
+	dir := filepath.Join(keptDir, filepath.Base(guestproto.NetworkDir))
 	bundlePath, storePath, wgetPath := dir+"/ca.pem", dir+"/ca.jks", dir+"/wgetrc"
 	bundle := append([]byte(proxy+caller), trustedSoFar(env)...)
 	for _, key := range guestproto.BundleVariables {
@@ -27,6 +32,9 @@ func Trust(proxy, caller string, env map[string]string) map[string][]byte {
 	}
 	env["SYSTEM_WGETRC"] = wgetPath
 	files := map[string][]byte{bundlePath: bundle, wgetPath: []byte("ca_certificate = " + bundlePath + "\n")}
+	if aptPath := dir + "/apt.conf"; hasRoot && env["APT_CONFIG"] == "" {
+		env["APT_CONFIG"], files[aptPath] = aptPath, []byte(`Acquire::https::CaInfo "`+bundlePath+"\";\n")
+	}
 	if proxy != "" {
 		env["JAVA_TOOL_OPTIONS"] = strings.TrimSpace(env["JAVA_TOOL_OPTIONS"] + " -Djavax.net.ssl.trustStore=" + storePath)
 		files[storePath] = keyStore(bundle)
@@ -38,7 +46,7 @@ func Trust(proxy, caller string, env map[string]string) map[string][]byte {
 func trustedSoFar(env map[string]string) []byte {
 	var bundles [][]byte
 	add := func(path string) bool {
-		text, _ := os.ReadFile(path) // what cannot be read is trusted by no program
+		text := readBundle(path)
 		if !bytes.Contains(text, []byte("CERTIFICATE-----")) {
 			return false
 		}
@@ -58,6 +66,23 @@ func trustedSoFar(env map[string]string) []byte {
 		add(env[key])
 	}
 	return bytes.Join(bundles, []byte("\n")) // a file may lack its last newline
+}
+
+// readBundle returns the start of a regular file, or nothing. Root may have put anything at the path.
+func readBundle(path string) []byte {
+	const most = 8 << 20
+	fd, err := sys.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_RDONLY | unix.O_NONBLOCK | unix.O_NOCTTY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_MAGICLINKS})
+	if err != nil {
+		return nil
+	}
+	f := os.NewFile(uintptr(fd), path)
+	defer f.Close()
+	info, err := f.Stat()
+	if err != nil || !info.Mode().IsRegular() {
+		return nil
+	}
+	text, _ := io.ReadAll(io.LimitReader(f, min(info.Size(), most))) // What cannot be read is trusted by no program.
+	return text
 }
 
 // keyStore puts certificates into Java's JKS format. Given no password, Java does not check the digest at its end.

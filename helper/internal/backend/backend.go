@@ -26,19 +26,20 @@ type Backend interface {
 
 // Resources are what every sandbox holds of the host. The builder frees them after Stop.
 type Resources struct {
-	// ID is the sandbox's uid and gid on the host. Zero stands for this process's own.
+	// ID is the sandbox's uid and gid on the host, or the first of a jail with users. Zero stands for this process's own.
 	ID      int
 	Scratch *scratch.Dir
 	// Group is only named here. The backend creates it.
 	Group *cgroup.Group
 }
 
-// A Spec is a helperproto.Spec that has been checked, with its profile and image looked up.
+// A Spec is a helperproto.Spec that has been checked, with its profile and layers looked up.
 type Spec struct {
 	helperproto.Spec
-	// Profile and Image take the place of their names in Spec. They are nil for a jail on the host's programs.
+	// Profile takes the place of its name in Spec. It is nil for a jail on the host's programs.
 	Profile *config.Profile
-	Image   *assets.Asset
+	// Layers are the image's.
+	Layers assets.Chain
 }
 
 // Installed returns the path of one of agent-runner's own programs. It looks beside

@@ -1,4 +1,4 @@
-// Package disk makes and mounts ext4 file systems in files: the disks of jobs, the volumes of workspaces, and images.
+// Package disk makes and mounts ext4 file systems in files: the disks of jobs, the volumes of workspaces, and the layers of images.
 package disk
 
 import (
@@ -25,11 +25,17 @@ type Disk struct {
 	*loopFS
 }
 
-func newDisk(dir string, sizeMB int64) (_ *Disk, err error) {
-	d := &Disk{Drive: Drive{SizeMB: sizeMB}}
-	if d.Image, err = atomicfs.Unnamed(dir); err != nil {
+func newDisk(dir string, sizeMB int64) (*Disk, error) {
+	file, err := atomicfs.Unnamed(dir)
+	if err != nil {
 		return nil, err
 	}
+	return diskIn(file, sizeMB)
+}
+
+// diskIn takes over an empty file, and makes a disk of it.
+func diskIn(file *os.File, sizeMB int64) (_ *Disk, err error) {
+	d := &Disk{Drive: Drive{SizeMB: sizeMB, Image: file}}
 	if err = d.Format(); err == nil {
 		d.loopFS, err = newLoopFS(d.Image, scratchFS)
 	}

@@ -92,17 +92,22 @@ func (d *Drive) formatFor(uid, gid int) error {
 
 // CopyFrom makes the drive a copy of another, with the same holes.
 func (d *Drive) CopyFrom(source *os.File) error {
+	return errors.Join(CopyData(d.Image, 0, source), d.Image.Truncate(d.Bytes()))
+}
+
+// CopyData copies all but a file's holes to an offset of another.
+func CopyData(target *os.File, offset int64, source *os.File) error {
 	from, piece := int(source.Fd()), make([]byte, 128<<10)
 	for at := int64(0); ; {
 		start, err := sys.Seek(from, at, unix.SEEK_DATA)
 		if errors.Is(err, unix.ENXIO) { // only a hole is left
-			return d.Image.Truncate(d.Bytes())
+			return nil
 		}
 		hole, errHole := sys.Seek(from, start, unix.SEEK_HOLE)
 		if err := errors.Join(err, errHole); err != nil {
 			return err
 		}
-		if _, err := io.CopyBuffer(io.NewOffsetWriter(d.Image, start), io.NewSectionReader(source, start, hole-start), piece); err != nil {
+		if _, err := io.CopyBuffer(io.NewOffsetWriter(target, offset+start), io.NewSectionReader(source, start, hole-start), piece); err != nil {
 			return err
 		}
 		at = hole

@@ -35,7 +35,7 @@ func checkVolumeID(id helperproto.VolumeID) error {
 	return nil
 }
 
-// A Volume is a persistent workspace's drive, mounted. Its root is the daemon's.
+// A Volume is a drive that lasts, mounted. Its top is the daemon's if it has a workspace, and root's if it has what a jail has written to its image.
 // Only root and the host's kernel ever write its file: no microVM gets it.
 type Volume struct {
 	id helperproto.VolumeID

@@ -102,6 +102,9 @@ func (j *jailer) exec(console *os.File) (*os.Process, error) {
 		return nil, err
 	}
 	defer null.Close()
+	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil { // This thread ends with the namespace.
+		return nil, err
+	}
 	id := strconv.Itoa(j.id)
 	return os.StartProcess(j.release.jailer.Path, []string{
 		j.release.jailer.Path, "--id", jailerID, "--exec-file", j.release.firecracker.Path, "--chroot-base-dir", j.dir,

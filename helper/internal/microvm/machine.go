@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/agent-runner/agent-runner/cgroup"
@@ -18,6 +19,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/proto/vmproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
+	"github.com/agent-runner/agent-runner/jail"
 )
 
 const (
@@ -60,14 +62,14 @@ func (m *machine) Start(ctx context.Context, spec *backend.Spec) (guest *os.File
 		guest, err = m.vmm.wake(ctx, spec.Limits.MaxProcesses)
 		return err
 	}
-	if *m.profile.WarmStart {
+	if m.warm {
 		err = m.startWarm(ctx, wake)
 	} else if err = m.boot(ctx, m.Scratch.Path); err == nil {
 		err = m.withBootTimeout(ctx, wake)
 	}
 	if err != nil {
 		return nil, helperproto.Features{}, annotate(err, "cannot start a microVM: ",
-			"the operator can check the profile's kernel and boot_args, and that KVM works on this host")
+			startHint(err))
 	}
 	filtered, err := m.vmm.filtered()
 	if err != nil {
@@ -76,6 +78,13 @@ func (m *machine) Start(ctx context.Context, spec *backend.Spec) (guest *os.File
 	}
 	const v2 = cgroup.V2 // the version in the guest
 	return guest, helperproto.Features{MicroVM: true, Unfiltered: !filtered, Memory: v2, CPU: v2, Pids: v2, CPUAcct: v2, Disk: true}, nil
+}
+
+func startHint(err error) string {
+	if strings.Contains(err.Error(), jail.ErrNoOverlay.Error()) {
+		return "the operator can import the guest kernel again, or a newer one, with `agent-runner image kernel`"
+	}
+	return "the operator can check the profile's kernel and boot_args, and that KVM works on this host"
 }
 
 // confine makes the cgroup that holds the sandbox's VMMs.
@@ -174,7 +183,10 @@ func (m *machine) boot(ctx context.Context, dir string) error {
 		err = m.share(vmproto.Kernel, m.kernel.Open, assets.KernelFile)
 	}
 	if err == nil {
-		err = m.launch(dir, (*disk.Drive).Format)
+		err = m.image.writePack(dir)
+	}
+	if err == nil {
+		err = m.launch(dir, dir, (*disk.Drive).Format)
 	}
 	if err != nil {
 		return err
@@ -197,15 +209,15 @@ func (m *machine) restore(ctx context.Context, snapshot string) error {
 		return err
 	}
 	defer empty.Close()
-	if err := m.launch(m.Scratch.Path, func(d *disk.Drive) error { return d.CopyFrom(empty) }); err != nil {
+	if err := m.launch(snapshot, m.Scratch.Path, func(d *disk.Drive) error { return d.CopyFrom(empty) }); err != nil {
 		return err
 	}
 	return m.withBootTimeout(ctx, func(ctx context.Context) error { return m.vmm.startGuest(ctx, vmproto.Restore) })
 }
 
-// launch starts a VMM with the files so far, the image, and a scratch drive in dir that fill sets up.
-func (m *machine) launch(dir string, fill func(*disk.Drive) error) (err error) {
-	if err := m.share(vmproto.Image, m.image.Open, assets.RootFile); err != nil {
+// launch starts a VMM with the files so far, the image with its pack in packDir, and a scratch drive in dir that fill sets up.
+func (m *machine) launch(packDir, dir string, fill func(*disk.Drive) error) (err error) {
+	if err := m.image.open(packDir, m.files); err != nil {
 		return err
 	}
 	if err := m.provideDrive(dir, fill); err != nil {

@@ -20,6 +20,7 @@ import (
 	"github.com/agent-runner/agent-runner/helper/config"
 	"github.com/agent-runner/agent-runner/helper/internal/backend"
 	"github.com/agent-runner/agent-runner/internal/assets"
+	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/proto/vmproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
@@ -92,30 +93,37 @@ func (m *Machines) New(r *backend.Resources) backend.Backend {
 
 // A vmConfig is all that makes one freshly booted guest differ from another.
 type vmConfig struct {
-	release       release
-	kernel, image *assets.Asset
-	hardware      vmproto.Machine
-	plan          vmproto.Plan
-	diskMB        int64
+	release  release
+	kernel   *assets.Asset
+	image    imageDrives
+	warm     bool
+	hardware vmproto.Machine
+	plan     vmproto.Plan
+	diskMB   int64
 }
 
 // configure checks all that a microVM relies on, each time: any of it may have been changed.
 func (m *Machines) configure(ctx context.Context, r *backend.Resources, spec *backend.Spec) (c vmConfig, err error) {
 	problem := func(err error, hint string) error { return &helperproto.Problem{Message: err.Error(), Hint: hint} }
-	c = vmConfig{image: spec.Image, diskMB: spec.Limits.DiskMB, hardware: vmproto.Machine{
+	warm := *spec.Profile.WarmStart && spec.Purpose != guestproto.ForBuildStep // No second guest would have that step's layers.
+	c = vmConfig{warm: warm, diskMB: spec.Limits.DiskMB, hardware: vmproto.Machine{
 		// The guest also holds its kernel with the page tables, init, and the guest agent with its listing.
 		MemoryMB: spec.Limits.MemoryMB + 144 + spec.Limits.MemoryMB/32,
-		CPUs:     min(spec.Limits.CPUCount, maxCPUs), CommandLine: commandLine(spec.Profile.BootArgs), TrackDirtyPages: *spec.Profile.WarmStart,
+		CPUs:     min(spec.Limits.CPUCount, maxCPUs), CommandLine: commandLine(spec.Profile.BootArgs), TrackDirtyPages: warm,
 		SyncScratch: spec.Drive != "",
 	}}
-	c.plan = vmproto.Plan{Env: spec.Image.Env, MemoryMB: spec.Limits.MemoryMB, ShmBytes: spec.ShmBytes(), CPUCount: c.hardware.CPUs, Unfinished: spec.Unfinished, KeepsFiles: spec.Drive != ""}
+	c.plan = vmproto.Plan{Image: spec.ImageUse, MemoryMB: spec.Limits.MemoryMB, ShmBytes: spec.ShmBytes(), CPUCount: c.hardware.CPUs, Unfinished: spec.Unfinished, KeepsFiles: spec.Drive != ""}
+	if c.image, c.plan.Layers, err = arrange(spec.Layers); err != nil {
+		return c, err
+	}
+	c.hardware.ImageDrives = c.image.count()
 	if m.notInstalled != nil {
 		return c, problem(m.notInstalled, "the operator can install "+vmproto.InitName+" and "+vmproto.VMCtlName+" beside the helper or the embedding program, and restart agent-runner")
 	}
 	if c.release, err = m.finder.find(ctx, m.config.Firecracker.Binary, m.config.Firecracker.Jailer); err != nil {
 		return c, problem(err, "the operator can install firecracker and jailer from one official release, as root, in /usr/local/bin")
 	}
-	if c.kernel, err = m.config.FindAsset(assets.Kernel, spec.Profile.Kernel); err != nil {
+	if c.kernel, err = m.config.FindKernel(spec.Profile.Kernel); err != nil {
 		return c, err
 	}
 	if _, err := rootonly.Path(r.Scratch.Path); err != nil {
@@ -145,7 +153,6 @@ func (m *Machines) snapshotKey(c *vmConfig) (string, error) {
 	agent, errAgent := m.agentHash()
 	var init, vmctl unix.Stat_t
 	errStat := errors.Join(sys.Fstat(int(m.init.Fd()), &init), sys.Fstat(int(m.vmctl.Fd()), &vmctl))
-	// An asset comes with its time of import, since ext4 lays one image out differently each time.
-	text, err := json.Marshal([]any{agent, stampOf(&init), stampOf(&vmctl), c.release.firecracker, c.kernel, c.image, c.hardware, c.plan, c.diskMB})
+	text, err := json.Marshal([]any{agent, stampOf(&init), stampOf(&vmctl), c.release.firecracker, c.kernel, c.image.stamps, c.hardware, c.plan, c.diskMB})
 	return fmt.Sprintf("%s%x", m.snapshots.bootID, sha256.Sum256(text)), errors.Join(errAgent, errStat, err)
 }

@@ -5,6 +5,7 @@
 // of package mux, opened with a typed request. The daemon opens these:
 //
 //	request          the daemon sends             the agent sends
+//	Image
 //	CopyIn           what fstree.Send sends
 //	CopyInPart       what Replica.Send sends      its outcome
 //	Setup                                         an empty answer, if it is Live
@@ -16,7 +17,7 @@
 //	Dial             bytes                        a Reply as the answer, then bytes
 //	Route                                         an answer: empty, or why it has failed
 //
-// A CopyIn comes before the one Setup, and processes after it. The agent carries out those and each
+// An Image comes first, in a sandbox that has one. A CopyIn comes before the one Setup, and processes after it. The agent carries out those and each
 // Start in the order in which they were opened, so the daemon need wait for none of them.
 // A Control frame goes outside any stream, so that no later input overtakes it.
 // The streams that the agent opens each have a Call as their request.
@@ -32,7 +33,7 @@ import (
 )
 
 // Version changes whenever a frame or a request does.
-const Version = 11
+const Version = 12
 
 // The frames. One that has a struct of the same name holds it as a wire.Message.
 const (
@@ -61,6 +62,7 @@ const (
 	RequestCopyOut                          // a Part
 	RequestDial                             // a Port
 	RequestRoute                            // a Network, of which only HostPorts counts: open the way out, or change those
+	RequestImage                            // an Image
 )
 
 // A Purpose says what a stream that the agent opens is for.
@@ -112,6 +114,7 @@ const (
 	CauseFiles    Cause = "files"     // the workspace could not be filled or read
 	CauseNotFound Cause = "not_found" // no such program
 	CauseCwd      Cause = "cwd"       // no such working directory
+	CauseUser     Cause = "user"      // no such user or group
 	CauseDigest   Cause = "digest"    // the program has another hash than Start.SHA256
 	CauseNetwork  Cause = "network"   // the way out could not be set up
 	CauseSpawn    Cause = "spawn"     // the kernel refused a limit, or another step before the exec
@@ -150,7 +153,7 @@ type Live struct {
 	MemoryBytes int64
 	// Disk is set if the sandbox's file systems are its own, so that to fill one is to hit a limit.
 	Disk bool
-	// Sync has the files written to the drive before each Exit, since a guest's cache is lost with its VMM.
+	// Sync has the files written to the sandbox's drive before each Exit.
 	Sync bool
 }
 

@@ -39,6 +39,10 @@ type Start struct {
 	Stdin  bool     // a pipe, not /dev/null
 	// Files runs the agent's own program in place of Argv, as the server of one call of package fileproto.
 	Files bool
+	// Layers runs that program as the layer server, with Argv as its arguments. See LayerOp.
+	Layers bool
+	// User, unless empty, is a name or a uid, either with or without a colon and a group. Only a sandbox with users has a choice.
+	User string
 	// Fallback, unless empty, takes the place of Argv[0] where the PATH lacks that.
 	Fallback string
 	// SearchFirst is a PATH on which Argv[0] is looked for before the sandbox's own.
@@ -63,9 +67,9 @@ func (s *Start) Fields(c *wire.Codec) {
 	wire.Texts(c, &s.Argv)
 	wire.Texts(c, &s.Env)
 	wire.Texts(c, &s.InHome)
-	wire.Text(c, &s.Cwd, &s.SHA256, &s.Fallback, &s.SearchFirst)
+	wire.Text(c, &s.Cwd, &s.SHA256, &s.Fallback, &s.SearchFirst, &s.User)
 	s.Terminal.Fields(c)
-	c.Bools(&s.Stdin, &s.Files)
+	c.Bools(&s.Stdin, &s.Files, &s.Layers)
 	l := &s.Rlimits
 	wire.Numbers(c, &l.CPUSeconds, &l.AddressSpace, &l.OpenFiles, &l.Processes)
 	wire.Numbers(c, &s.WatchedMemory)

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
@@ -21,7 +22,7 @@ import (
 // ends with it.
 const (
 	// Version changes whenever a message does.
-	Version = 4
+	Version = 5
 	// MaxMessage bounds a packet.
 	MaxMessage = 64 << 10
 )
@@ -41,13 +42,17 @@ const (
 	OpRelease      Op = "release"       // ends the lease on a volume
 	OpMakeVolume   Op = "make_volume"   // a VolumeID, and Limits.DiskMB
 	OpRemoveVolume Op = "remove_volume" // a VolumeID, of a volume or a drive
-	OpProfiles     Op = "profiles"      // -> the profiles' names and ceilings
+	OpProfiles     Op = "profiles"      // -> the Profiles
+	OpImages       Op = "images"        // Names -> a file with a list in JSON: of the first Image that has one of those, or without Names of all
+	OpCommit       Op = "commit"        // the Top for a new layer, and a Hold -> the image's Layers
+	OpHold         Op = "hold"          // a Top, and a Hold to add that to unless it is empty -> the image's Layers
+	OpEndHold      Op = "end_hold"      // a Hold
 	OpLoad         Op = "load"          // -> a Load
 )
 
 // ReturnsDescriptor reports whether a descriptor comes with the reply to the request.
 func (o Op) ReturnsDescriptor() bool {
-	return o == OpCreate || o == OpRead || o == OpLayer || o == OpVolume
+	return o == OpCreate || o == OpRead || o == OpLayer || o == OpVolume || o == OpImages
 }
 
 // A Request is a message from the daemon.
@@ -55,22 +60,25 @@ type Request struct {
 	Version int
 	Op      Op
 	Spec
-	Path    string   `json:",omitzero"`
-	Sources []Source `json:",omitzero"`
+	Path    string        `json:",omitzero"`
+	Sources []Source      `json:",omitzero"`
+	Names   []string      `json:",omitzero"`
+	Hold    assets.HoldID `json:",omitzero"`
 }
 
 // A Reply is the answer to a Request.
 type Reply struct {
 	Error string `json:",omitzero"`
 	// Problem is set beside Error if the error has a Problem in its chain.
-	Problem  *Problem          `json:",omitzero"`
-	Profiles map[string]Limits `json:",omitzero"`
-	Features Features          `json:",omitzero"`
-	Layer    LayerID           `json:",omitzero"`
-	Opened   Opened            `json:",omitzero"`
-	Volume   VolumeState       `json:",omitzero"`
-	Usage    Usage             `json:",omitzero"`
-	Load     Load              `json:",omitzero"`
+	Problem  *Problem           `json:",omitzero"`
+	Profiles map[string]Profile `json:",omitzero"`
+	Layers   []ImageLayer       `json:",omitzero"`
+	Features Features           `json:",omitzero"`
+	Layer    LayerID            `json:",omitzero"`
+	Opened   Opened             `json:",omitzero"`
+	Volume   VolumeState        `json:",omitzero"`
+	Usage    Usage              `json:",omitzero"`
+	Load     Load               `json:",omitzero"`
 }
 
 // Refusal returns the reply to a request that has failed.

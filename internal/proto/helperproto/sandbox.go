@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/agent-runner/agent-runner/internal/assets"
+	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
@@ -35,9 +36,10 @@ type Spec struct {
 	Kind Kind `json:",omitzero"`
 	// Profile names a profile, for the kinds that have an image. If empty, it is DefaultProfile.
 	Profile string `json:",omitzero"`
-	// Image, unless empty, takes the place of the profile's image, as a replay needs.
-	Image  assets.Digest `json:",omitzero"`
-	Limits Limits        `json:",omitzero"`
+	// Top is the topmost layer of the image, or empty for an image without any.
+	Top assets.Digest `json:",omitzero"`
+	guestproto.ImageUse
+	Limits Limits `json:",omitzero"`
 	// Unfinished has the guest agent wait for a guestproto.View, with the power to carry that out.
 	Unfinished bool `json:",omitzero"`
 	// Mounts, unless empty, names the sources that such a View can mount. The home in Cache or CacheDir, if there is one, follows them.
@@ -52,7 +54,7 @@ type Spec struct {
 	Dir    string   `json:"-"`
 	// Private says that the Volume or Dir is this jail's alone, and has its /tmp too. The jail then gets no disk.
 	Private bool `json:",omitzero"`
-	// Drive, unless empty, holds a microVM's files from one boot to the next. With NewDrive it is made first, of Limits.DiskMB.
+	// Drive, unless empty, holds what a sandbox on an image writes, from one start to the next. With NewDrive it is made first, of Limits.DiskMB.
 	Drive    VolumeID `json:",omitzero"`
 	NewDrive bool     `json:",omitzero"`
 	// Live is set for a sandbox that runs many commands.
@@ -85,6 +87,8 @@ type Problem struct {
 	CopyInstead bool `json:",omitzero"`
 	// Reopen is set if a Volume is not open in this helper, which may have replaced another.
 	Reopen bool `json:",omitzero"`
+	// NoLayer is set if a layer of the image is not there.
+	NoLayer bool `json:",omitzero"`
 	// HostDisk is set if the cause is the disk that holds the helper's state.
 	HostDisk DiskState `json:",omitzero"`
 }
@@ -136,8 +140,6 @@ func (l Limits) Check(ceiling Limits) error {
 // Features say what a sandbox has.
 type Features struct {
 	Reduced bool
-	// Image is empty for a HostJail.
-	Image assets.Digest
 	// MicroVM is set if the cgroups and the disk are a guest kernel's.
 	MicroVM bool
 	// Unfiltered is set if the microVM's Firecracker runs without a seccomp filter of its own.
@@ -185,6 +187,8 @@ type Instance struct {
 	Usage func() (Usage, error)
 	// OnLost, unless nil, has lost called if the helper that holds the instance goes before Destroy. Call it at most once.
 	OnLost func(lost func()) error
+	// Commit ends a jail that is there ToWriteLayer, and keeps what it has written as a layer with that id, in a hold.
+	Commit func(id assets.Digest, in assets.HoldID) ([]ImageLayer, error)
 	// Teardown removes the instance. Callers use Destroy.
 	Teardown func() error
 }

@@ -21,7 +21,9 @@ package vmproto
 import (
 	"encoding/binary"
 	"io"
+	"strconv"
 
+	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
@@ -36,11 +38,26 @@ const (
 	ModulesPath = "/modules"
 )
 
-// The guest's drives.
-const (
-	ImageDevice   = "/dev/vda"
-	ScratchDevice = "/dev/vdb"
-)
+// ScratchDevice is the guest's first drive. Those of the image follow it.
+const ScratchDevice = "/dev/vda"
+
+// MaxImageDrives is how many drives an image may take. Firecracker has few interrupts to give out.
+const MaxImageDrives = 12
+
+// ImageDevice returns one of the image's drives as the guest has it, from 0 on.
+func ImageDevice(drive int) string { return "/dev/vd" + string(rune('b'+drive)) }
+
+// ImageFile returns the file of such a drive.
+func ImageFile(drive int) File { return File("image" + strconv.Itoa(drive)) }
+
+// A Layer says where the guest finds one of the image's layers.
+type Layer struct {
+	Drive int
+	// Bytes, unless zero, says that the layer is only that much of the drive, from Offset on.
+	Offset, Bytes int64
+	// Dir is as in a jail.ImageLayer.
+	Dir string
+}
 
 // The vsock ports on which init listens.
 const (
@@ -54,7 +71,8 @@ const ConsolePrefix = InitName + ": "
 // A Plan is all that a guest knows before its snapshot is taken. It has nothing of any job.
 type Plan struct {
 	Modules    []string // names in ModulesPath, in the order of loading
-	Env        []string // the image's environment
+	Layers     []Layer  // the topmost first
+	Image      guestproto.ImageUse
 	MemoryMB   int64
 	ShmBytes   int64
 	CPUCount   int64
@@ -112,11 +130,11 @@ const VMCtlName = "agent-runner-vmctl"
 type VMCommand string
 
 const (
-	// Boot starts a guest from Kernel, Initramfs, Image and Scratch.
+	// Boot starts a guest from Kernel, Initramfs, Scratch and the image.
 	Boot VMCommand = "boot"
 	// Snapshot pauses a booted guest, and writes its State and Memory.
 	Snapshot VMCommand = "snapshot"
-	// Restore resumes a guest from State, Memory, Image and Scratch.
+	// Restore resumes a guest from State, Memory, Scratch and the image.
 	Restore VMCommand = "restore"
 )
 
@@ -124,6 +142,7 @@ const (
 type Machine struct {
 	MemoryMB, CPUs int64
 	CommandLine    string
+	ImageDrives    int
 	// TrackDirtyPages must be set for a later Snapshot.
 	TrackDirtyPages bool
 	// SyncScratch makes a flush of the scratch drive reach the host's disk.
@@ -137,7 +156,6 @@ type File string
 const (
 	Kernel    File = "vmlinux"
 	Initramfs File = "initramfs"
-	Image     File = "image"
 	Scratch   File = "scratch"
 	State     File = "state"
 	Memory    File = "memory"

@@ -181,7 +181,7 @@ func (s *Script) execAt(dir int, path string, argv, env []string, flags uintptr)
 
 // laterCalls is how many calls may follow a Fork. The child is walking the script by
 // then, so the script cannot move to make room.
-const laterCalls = 24
+const laterCalls = 32
 
 // gateFD is the child's end of the socket on which it waits.
 const gateFD = 3

@@ -165,8 +165,13 @@ func secretFrom(flag, name string) (string, error) {
 	return value, nil
 }
 
+func addProfileFlag(flags *pflag.FlagSet, backend *rpc.Backend) {
+	flags.StringVar(&backend.Profile, "profile", "", "the `name` of an operator's profile, for container and firecracker")
+}
+
 func addBackendFlags(cmd *cobra.Command, backend *rpc.Backend) {
-	cmd.Flags().StringVar(&backend.Profile, "profile", "", "the `name` of an operator's profile, for container and firecracker")
+	addProfileFlag(cmd.Flags(), backend)
+	cmd.Flags().StringVar(&backend.Image, "image", "", "run on this `image`: a name, a digest or a registry's reference (the default backend is then container)")
 	cmd.Flags().StringVar((*string)(&backend.Kind), "backend", "", "the `kind` of sandbox: local_process, container or firecracker")
 	choices(cmd, "backend", string(rpc.LocalProcess), string(rpc.Container), string(rpc.Firecracker))
 }
@@ -191,13 +196,16 @@ func addEnvFlag(flags *pflag.FlagSet, settings *[]string) {
 }
 
 // parseEnv reads the values of --env.
-func parseEnv(settings []string) (map[string]string, error) {
+func parseEnv(settings []string) (map[string]string, error) { return parseSettings("--env", settings) }
+
+// parseSettings reads the values of a flag that takes KEY=VALUE, or a KEY from this process's environment.
+func parseSettings(flag string, settings []string) (map[string]string, error) {
 	env := map[string]string{}
 	for _, setting := range settings {
 		key, value, given := strings.Cut(setting, "=")
 		if !given {
 			if value, given = os.LookupEnv(key); !given {
-				return nil, fmt.Errorf("--env %s: there is no such variable here", key)
+				return nil, fmt.Errorf("%s %s: there is no such variable here", flag, key)
 			}
 		}
 		if err := checkText(key, value); err != nil {

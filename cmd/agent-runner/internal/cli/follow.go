@@ -59,8 +59,11 @@ func steer(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest, run st
 	restore := func() {}
 	defer func() { restore() }()
 	var once sync.Once
-	events := rpc.Events{Started: func(id rpc.JobID) {
+	meter := newMeter()
+	defer meter.finish()
+	events := rpc.Events{Progress: meter.show, Started: func(id rpc.JobID) {
 		once.Do(func() {
+			meter.finish()
 			r.JobID = id
 			if r.Command.TTY {
 				restore = makeRaw()

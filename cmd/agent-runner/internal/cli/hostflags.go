@@ -80,7 +80,7 @@ func repositoryAround(dir string) (top string, isPart bool) {
 
 // setupFor returns what a sandbox on a backend gets of the user's set-up, with the mounts that the flags name.
 func (f *hostFlags) setupFor(p project, backend rpc.Backend, offline bool) (usersetup.Setup, error) {
-	onHost := backend.Kind == "" || strings.EqualFold(string(backend.Kind), string(rpc.LocalProcess))
+	onHost := backend.Kind == "" && backend.Image == "" || strings.EqualFold(string(backend.Kind), string(rpc.LocalProcess))
 	o := usersetup.Options{Project: p.dir, Named: p.named, OnHostPrograms: onHost, Tools: onHost && !f.noTools, Offline: offline, BorrowedObjects: !p.isModels}
 	for _, m := range f.mounts {
 		o.Mounted = append(o.Mounted, cmp.Or(m.Target, m.Source))

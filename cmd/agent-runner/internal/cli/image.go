@@ -5,233 +5,188 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 	"golang.org/x/sys/unix"
 	"golang.org/x/term"
 
-	"github.com/agent-runner/agent-runner/cmd/agent-runner/internal/kernelimport"
-	helperconfig "github.com/agent-runner/agent-runner/helper/config"
 	"github.com/agent-runner/agent-runner/internal/assets"
-	"github.com/agent-runner/agent-runner/internal/escape"
-	"github.com/agent-runner/agent-runner/internal/oci"
-	"github.com/agent-runner/agent-runner/jail"
+	"github.com/agent-runner/agent-runner/internal/sys/atomicfs"
+	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// imageCommand returns the commands that edit the helper's asset store directly. They use no API method, because a
-// caller must not be able to add an image.
 func imageCommand(t *target) *cobra.Command {
-	cmd := group("image", "Manage the images and guest kernels of the backends container and firecracker", "",
-		importCommand(t), kernelCommand(t), listAssetsCommand(t), removeAssetCommand(t))
-	cmd.Long = "Manage the images and guest kernels of the backends container and firecracker. It takes root.\n" +
-		"A profile in the helper's configuration chooses among them by name. A request without a profile gets\n" +
-		"those named \"default\". While none of a kind has that name, the next to be imported gets it."
+	cmd := group("image", "Build, pull and manage the images of the backends container and firecracker",
+		"  agent-runner image build -t app --allow-host deb.debian.org .\n  agent-runner sandbox create dev --image app",
+		buildCommand(t), pullCommand(t), listImagesCommand(t), exportCommand(t), removeImageCommand(t), importCommand(t), kernelCommand(t))
+	cmd.Long = "Build, pull and manage the images of the backends container and firecracker. An image that you build is your own.\n" +
+		"The operator, as root, imports images and guest kernels for everyone. A request that names none gets those\n" +
+		"named \"default\". While none of a kind has that name, the next to be imported gets it."
 	addHelperConfigFlag(cmd.PersistentFlags(), &t.HelperConfig)
 	return cmd
 }
 
-func addHelperConfigFlag(flags *pflag.FlagSet, path *string) {
-	flags.StringVar(path, "helper-config", "", "for root: the `file` with the profiles and assets_dir (default "+helperconfig.InstalledPath+")")
+func pullCommand(t *target) *cobra.Command {
+	return withJSON(withoutFiles(connected(t.open, "pull REFERENCE", "Pull an image that the operator allows, or what its tag has moved to", func(c plainCall) error {
+		ctx, stop := cancelOnSignals(c.ctx)
+		defer stop()
+		meter := newMeter()
+		info, err := c.PullImage(ctx, rpc.ImagePullParams{Image: c.id}, rpc.Events{Progress: meter.show})
+		meter.finish()
+		return show(c.cmd, info, err, func(info *rpc.ImageInfo) [][]string { return describeAssets([]assets.Entry{entryOf(*info)}) })
+	})))
 }
 
-func (t *target) operatorConfig() (*helperconfig.Config, error) {
-	if os.Geteuid() != 0 {
-		return nil, hinted("use sudo; `agent-runner doctor` shows the profiles to anyone", "images are the operator's, and this takes root")
-	}
-	return helperconfig.Load(t.HelperConfig)
+func entryOf(i rpc.ImageInfo) assets.Entry {
+	e := assets.Entry{Names: i.Names}
+	e.Kind, e.Digest, e.SizeBytes, e.ImportedAt, e.Source = assets.Image, assets.Digest(i.Digest), i.SizeBytes, i.CreatedAt, "("+string(i.Origin)+")"
+	return e
 }
 
-func addNameFlag(cmd *cobra.Command, names *[]string) {
-	cmd.Flags().StringArrayVar(names, "name", nil, "a `name` for profiles to use, which its last bearer loses (repeatable)")
+// editsAssets reports whether a command works on the operator's own images and kernels too.
+func (t *target) editsAssets() bool {
+	return os.Geteuid() == 0 && t.socket == "" && (t.HelperConfig != "" || os.Getenv(socketVariable) == "")
 }
 
-// importAsset adds the asset that build writes to the asset store, and prints it. A Ctrl-C leaves nothing behind.
-func (t *target) importAsset(cmd *cobra.Command, kind assets.Kind, source string, names []string, build func(context.Context, string) (assets.Info, error)) error {
-	c, err := t.operatorConfig()
-	if err != nil {
-		return err
+// askForImages calls the runner that has the caller's images. The operator, who may have built and pulled none, needs no runner.
+func (t *target) askForImages(ask func(*connection) error) (asked bool, _ error) {
+	store, _ := userStore()
+	hasDaemon := t.StoreDir == "" && t.ConfigFile == "" && !t.shapesSandboxes() && exists(rpc.DefaultSocket)
+	if t.editsAssets() && !hasDaemon && !isStore(cmp.Or(t.StoreDir, store)) {
+		return false, nil
 	}
-	ctx, stop := cancelOnSignals(cmd.Context())
-	defer stop()
-	entry, err := assets.In(c.AssetsDir, kind).Add(source, names, func(dir string) (assets.Info, error) { return build(ctx, dir) })
-	switch {
-	case err != nil:
-		return cmp.Or(context.Cause(ctx), err)
-	case wantsJSON(cmd):
-		return writeJSON(os.Stdout, entry)
+	c, err := t.open()
+	if err == nil {
+		defer c.close()
+		err = ask(c)
 	}
-	if slices.Contains(entry.Names, assets.DefaultName) && !slices.Contains(names, assets.DefaultName) {
-		note("this %s is named %s too, so a request without a profile gets it", kind, assets.DefaultName)
+	if code := rpc.CodeOf(err); t.editsAssets() && err != nil && (code == "" || code == rpc.CodeBackendUnavailable) {
+		note("the images that you have built or pulled are out of reach: %v", err)
+		return false, nil
 	}
-	if !slices.ContainsFunc(entry.Names, func(name string) bool { return isUsed(c, kind, name) }) {
-		note("no profile uses this %s yet: name it in one, or add it with --name %s", kind, assets.DefaultName)
-	}
-	return printTable(describeAssets([]assets.Entry{*entry}))
+	return true, err
 }
 
-func isUsed(c *helperconfig.Config, kind assets.Kind, reference string) bool {
-	for _, p := range c.Profiles {
-		if kind == assets.Image && p.Image == reference || kind == assets.Kernel && p.Kernel == reference {
-			return true
-		}
-	}
-	return false
+// An imageListing is what `image list` prints. Entries are the operator's images and kernels, for root.
+type imageListing struct {
+	rpc.ImageList
+	Entries []assets.Entry `json:"entries,omitzero"`
 }
 
-func importCommand(t *target) *cobra.Command {
-	var names []string
-	cmd := &cobra.Command{
-		Use: "import SOURCE", Short: "Import an image", Args: argumentsOf("import SOURCE"),
-		Long: "Import an image from a registry reference, an OCI layout, a `docker save` archive, a tar of a root\n" +
-			"file system, or a directory. PATH:TAG picks one of several in a layout or archive. Unless --name says\n" +
-			"otherwise, it is named after SOURCE.",
-		Example: "  agent-runner image import python:3.13\n  agent-runner image import ./rootfs.tar.gz --name build",
-		RunE: func(cmd *cobra.Command, args []string) error {
-			source, name := args[0], args[0]
-			if exists(source) {
-				source, _ = filepath.Abs(source) // On failure source is "", which the import refuses.
-				name = filepath.Base(source)
-			}
-			if len(names) == 0 && assets.CheckName(name) == nil {
-				names = []string{name}
-			}
-			return t.importAsset(cmd, assets.Image, source, names, func(ctx context.Context, dir string) (assets.Info, error) {
-				meter := meter{terminal: term.IsTerminal(unix.Stderr)}
-				defer meter.finish()
-				return oci.Build(ctx, source, dir, jail.RequiredFiles, meter.show)
-			})
-		},
-	}
-	addNameFlag(cmd, &names)
-	return withJSON(cmd)
-}
-
-func kernelCommand(t *target) *cobra.Command {
-	var names []string
-	cmd := &cobra.Command{
-		Use: "kernel [SOURCE...]", Short: "Import a guest kernel, with the modules that a microVM needs",
-		Long: "Import a guest kernel, with the modules that a microVM needs, from a distribution's packages, a\n" +
-			"vmlinux or vmlinuz, or a directory of modules beside that. With no SOURCE it takes this host's own.",
-		Example: "  agent-runner image kernel linux-image-*-cloud-amd64_*.deb\n  agent-runner image kernel ./vmlinux --name small",
-		RunE: func(cmd *cobra.Command, sources []string) error {
-			if len(sources) == 0 {
-				var host unix.Utsname
-				if err := unix.Uname(&host); err != nil {
+func listImagesCommand(t *target) *cobra.Command {
+	return withJSON(&cobra.Command{
+		Use: "list", Short: "List the images that you may use, and for root the kernels", Args: noArguments,
+		RunE: func(cmd *cobra.Command, _ []string) (errDamaged error) {
+			listing := imageListing{ImageList: rpc.ImageList{Images: []rpc.ImageInfo{}}}
+			if t.editsAssets() {
+				c, err := t.operatorAssets()
+				if err != nil {
 					return err
 				}
-				if sources = []string{"/boot/vmlinuz-" + unix.ByteSliceToString(host.Release[:])}; !exists(sources[0]) {
-					return hinted("name a kernel package, or a vmlinux", "this host's kernel is not at %s", sources[0])
+				images, errImages := assets.In(c.AssetsDir, assets.Image).List()
+				kernels, errKernels := assets.In(c.AssetsDir, assets.Kernel).List()
+				listing.Entries, errDamaged = append(append([]assets.Entry{}, images...), kernels...), errors.Join(errImages, errKernels)
+			}
+			_, err := t.askForImages(func(c *connection) error {
+				list, err := c.ListImages(cmd.Context())
+				if err == nil {
+					listing.ImageList = *list
 				}
-			}
-			return t.importAsset(cmd, assets.Kernel, strings.Join(sources, " "), names, func(ctx context.Context, dir string) (assets.Info, error) {
-				return kernelimport.Build(ctx, sources, dir)
-			})
-		},
-	}
-	addNameFlag(cmd, &names)
-	return withJSON(cmd)
-}
-
-func listAssetsCommand(t *target) *cobra.Command {
-	return withJSON(&cobra.Command{
-		Use: "list", Short: "List the images and kernels", Args: noArguments,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			c, err := t.operatorConfig()
-			if err != nil {
 				return err
-			}
-			images, errImages := assets.In(c.AssetsDir, assets.Image).List()
-			kernels, errKernels := assets.In(c.AssetsDir, assets.Kernel).List()
-			all := append(append([]assets.Entry{}, images...), kernels...)
-			err = show(cmd, map[string][]assets.Entry{"entries": all}, nil, func(map[string][]assets.Entry) [][]string { return describeAssets(all) })
-			return errors.Join(err, errImages, errKernels)
+			})
+			return errors.Join(show(cmd, listing, err, describeImages), errDamaged)
 		},
 	})
 }
 
-func describeAssets(entries []assets.Entry) [][]string {
-	rows := [][]string{{"KIND", "DIGEST", "NAMES", "SIZE", "IMPORTED", "SOURCE"}}
-	for _, e := range entries {
-		rows = append(rows, []string{
-			string(e.Kind), e.Digest.Short(), cmp.Or(strings.Join(e.Names, " "), "-"), mebibytes(e.SizeBytes),
-			localTime(e.ImportedAt), e.Source,
-		})
+func describeImages(l imageListing) [][]string {
+	var entries []assets.Entry
+	for _, i := range l.Images {
+		if i.Origin != rpc.ImageImported || l.Entries == nil {
+			entries = append(entries, entryOf(i))
+		}
 	}
-	return rows
+	if l.UsedBytes > 0 {
+		note("your images take %s of your %s", mebibytes(l.UsedBytes), mebibytes(l.QuotaBytes))
+	}
+	return describeAssets(append(entries, l.Entries...))
 }
 
-func removeAssetCommand(t *target) *cobra.Command {
-	var kernel bool
+func removeImageCommand(t *target) *cobra.Command {
+	var kernel, unused bool
 	cmd := &cobra.Command{
-		Use: "remove NAME_OR_DIGEST...", Short: "Remove images or kernels", Args: argumentsOf("remove NAME..."),
-		Long: "Remove images, or with --kernel kernels, each with all its names. Running jobs go on. A job that\n" +
-			"ran on a removed image can be replayed again once the same image is imported.",
-		RunE: func(_ *cobra.Command, references []string) error {
-			c, err := t.operatorConfig()
-			if err != nil {
-				return err
+		Use: "remove [NAME_OR_DIGEST...]", Short: "Remove images or kernels", Args: argumentsOf("remove [NAME...]"),
+		Long: "Remove images that you have built or pulled, each with all its names. Root can also remove those that were\n" +
+			"imported, and with --kernel kernels. Sandboxes and running jobs keep their image. A job that ran on a removed\n" +
+			"image can be replayed again once the same image is imported or pulled.",
+		RunE: func(cmd *cobra.Command, references []string) error {
+			if unused == (len(references) > 0) || unused && kernel {
+				return hinted("usage: "+cmd.UseLine(), "name what to remove, or give --unused")
 			}
-			kind := assets.Image
-			if kernel {
-				kind = assets.Kernel
+			if unused {
+				return t.removeImage(cmd.Context(), rpc.ImageRemoveParams{Unused: true})
 			}
 			for _, reference := range references {
-				digest, err := assets.In(c.AssetsDir, kind).Remove(reference)
-				if _, missing := errors.AsType[*assets.MissingError](err); missing {
-					return hinted("see `agent-runner image list`; a kernel takes --kernel", "%v", err)
-				} else if err != nil {
+				remove := func() error { return t.removeImage(cmd.Context(), rpc.ImageRemoveParams{Image: reference}) }
+				if kernel {
+					remove = func() error { return t.removeAsset(assets.Kernel, reference) }
+				}
+				if err := remove(); err != nil {
 					return err
 				}
-				fmt.Println("removed", digest)
-			}
-			if _, err := assets.In(c.AssetsDir, kind).Find(assets.DefaultName); err != nil {
-				note("no %s is named %s now: the next one that is imported will be", kind, assets.DefaultName)
 			}
 			return nil
 		},
 	}
 	cmd.Flags().BoolVar(&kernel, "kernel", false, "remove kernels, and not images")
+	cmd.Flags().BoolVar(&unused, "unused", false, "remove your images that have lost their names, and the cached steps that no other has")
+	return withoutFiles(cmd)
+}
+
+func (t *target) removeImage(ctx context.Context, p rpc.ImageRemoveParams) error {
+	asked, err := t.askForImages(func(c *connection) error {
+		removal, err := c.RemoveImage(ctx, p)
+		if err == nil {
+			for _, digest := range removal.Removed {
+				fmt.Println("removed", digest)
+			}
+		}
+		return err
+	})
+	if code := rpc.CodeOf(err); !p.Unused && t.editsAssets() && (!asked || code == rpc.CodeNotFound || code == rpc.CodeUnauthorized) {
+		return t.removeAsset(assets.Image, p.Image)
+	}
+	return err
+}
+
+func exportCommand(t *target) *cobra.Command {
+	var output string
+	cmd := withoutFiles(connected(t.open, "export IMAGE", "Write an image as an OCI archive", func(c plainCall) error {
+		ctx, stop := cancelOnSignals(c.ctx)
+		defer stop()
+		write := func(w io.Writer) (string, error) {
+			_, err := c.ExportImage(ctx, c.id, w)
+			return output, err
+		}
+		if output != "-" { // The file is whole, or stays as it was.
+			return atomicfs.Stream(filepath.Dir(output), write)
+		}
+		_, err := write(os.Stdout)
+		return err
+	}))
+	cmd.Example = "  agent-runner image export app -o app.tar\n  agent-runner image export app | docker load"
+	cmd.Flags().StringVarP(&output, "output", "o", "-", "the `file` to write; - is stdout")
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		if info, err := os.Lstat(output); output != "-" && err == nil && !info.Mode().IsRegular() {
+			return hinted("redirect stdout instead", "--output %s is no regular file", output)
+		}
+		if output == "-" && term.IsTerminal(unix.Stdout) {
+			return hinted("give --output, or redirect stdout", "an archive is not written to a terminal")
+		}
+		return nil
+	}
 	return cmd
-}
-
-// A meter shows the progress of an import on stderr. On a terminal it redraws one line. Elsewhere it prints a line for
-// each step, and another every few seconds.
-type meter struct {
-	terminal bool
-	step     string
-	shown    time.Time
-}
-
-// clearLine returns to the start of a terminal's line, and empties it.
-const clearLine = "\r\x1b[K"
-
-func (m *meter) show(p oci.Progress) {
-	pace, before, after := 5*time.Second, "", "\n"
-	if m.terminal {
-		pace, before, after = 100*time.Millisecond, clearLine, ""
-	}
-	if p.Step == m.step && time.Since(m.shown) < pace {
-		return
-	}
-	m.step, m.shown = p.Step, time.Now()
-	line := escape.Text(p.Step)
-	switch {
-	case p.Total > 0:
-		line += fmt.Sprintf(": %s of %s", mebibytes(p.Done), mebibytes(p.Total))
-	case p.Done > 0:
-		line += ": " + mebibytes(p.Done)
-	}
-	fmt.Fprint(os.Stderr, before, line, after)
-}
-
-func (m *meter) finish() {
-	if m.terminal {
-		fmt.Fprint(os.Stderr, clearLine)
-	}
 }

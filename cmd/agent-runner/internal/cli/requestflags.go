@@ -37,6 +37,11 @@ func (f *requestFlags) add(cmd *cobra.Command) {
 	f.host.add(cmd)
 	addNetworkFlags(cmd, &r.Policy)
 	addBackendFlags(cmd, &r.Backend)
+	addUserFlag(flags, &r.Command.User)
+}
+
+func addUserFlag(flags *pflag.FlagSet, user *string) {
+	flags.StringVarP(user, "user", "u", "", "on an image, act as this `user`: a name or a uid, with or without :GROUP")
 }
 
 // copyFrom makes the request start with a copy of the directory that a flag names, without its credentials.
@@ -60,7 +65,7 @@ func (f *requestFlags) addSetup(ctx context.Context, c *rpc.Client, staysOffline
 			return err
 		}
 		f.project = project{dir: w.From, start: w.From}
-		if backend.Kind == "" && w.Backend != nil {
+		if backend.Kind == "" && backend.Image == "" && w.Backend != nil {
 			backend = *w.Backend
 		}
 		if policy.Network == "" && policy.AllowedHosts == nil {

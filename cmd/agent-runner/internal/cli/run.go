@@ -26,7 +26,8 @@ func addRequestFlag(cmd *cobra.Command, path *string) {
 	must(cmd.MarkFlagFilename("request", "json"))
 }
 
-func readRequest(path string, backend rpc.Backend) (*rpc.RunJobRequest, error) {
+// readInput reads a file that the user has named, or for "-" stdin.
+func readInput(path string) (*rpc.File, error) {
 	file := os.Stdin
 	if path != "-" {
 		var err error
@@ -36,14 +37,19 @@ func readRequest(path string, backend rpc.Backend) (*rpc.RunJobRequest, error) {
 		defer file.Close()
 	}
 	data, err := io.ReadAll(io.LimitReader(file, maxRequestFile))
+	return &rpc.File{Content: data}, err
+}
+
+func readRequest(path string, backend rpc.Backend) (*rpc.RunJobRequest, error) {
+	file, err := readInput(path)
 	if err != nil {
 		return nil, err
 	}
-	r, err := daemon.ParseRequest(data)
+	r, err := daemon.ParseRequest(file.Content)
 	if err != nil {
 		return nil, err
 	}
-	r.Backend = rpc.Backend{Kind: cmp.Or(backend.Kind, r.Backend.Kind), Profile: cmp.Or(backend.Profile, r.Backend.Profile)}
+	r.Backend = rpc.Backend{Kind: cmp.Or(backend.Kind, r.Backend.Kind), Profile: cmp.Or(backend.Profile, r.Backend.Profile), Image: cmp.Or(backend.Image, r.Backend.Image)}
 	if r.Workspace.Path != "" {
 		r.Workspace.Path, err = filepath.Abs(r.Workspace.Path)
 	}

@@ -19,12 +19,13 @@ import (
 
 func copyCommand(t *target) *cobra.Command {
 	var follow bool
+	var user string
 	cmd := connected(t.openExisting, "cp SOURCE DESTINATION", "Copy a file or a directory into or out of a sandbox", func(c plainCall) error {
 		from, to := parseSide(c.id), parseSide(c.arg(0))
 		if from.id != "" {
-			return copier{c, from.id, follow}.copyOut(from.path, to.path)
+			return copier{c, from.id, follow, user}.copyOut(from.path, to.path)
 		}
-		return copier{c, to.id, follow}.copyIn(from.path, to.path)
+		return copier{c, to.id, follow, user}.copyIn(from.path, to.path)
 	})
 	countArguments := cmd.Args
 	cmd.Args = func(cmd *cobra.Command, args []string) error {
@@ -39,6 +40,7 @@ func copyCommand(t *target) *cobra.Command {
 	}
 	cmd.Example = "  agent-runner sandbox cp ./data dev:/tmp\n  agent-runner sandbox cp dev:dist/. ./public\n  agent-runner sandbox cp dev:logs - | tar -tv"
 	cmd.Flags().BoolVarP(&follow, "follow-link", "L", false, "if SOURCE is a symlink, copy what it leads to")
+	addUserFlag(cmd.Flags(), &user)
 	return cmd
 }
 
@@ -85,10 +87,11 @@ type copier struct {
 	plainCall
 	sandbox rpc.SandboxID
 	follow  bool
+	user    string
 }
 
 func (c copier) stat(path string, follow bool) (*rpc.SandboxFileInfo, error) {
-	info, err := c.StatSandboxFile(c.ctx, rpc.SandboxStatParams{ID: c.sandbox, Path: path, NoFollow: !follow})
+	info, err := c.StatSandboxFile(c.ctx, rpc.SandboxStatParams{ID: c.sandbox, User: c.user, Path: path, NoFollow: !follow})
 	if err == nil && info.Notice != "" {
 		note("%s", info.Notice)
 	}
@@ -104,7 +107,7 @@ func noteTransfer(t *rpc.Transfer, err error) error {
 
 func (c copier) copyIn(source, destination string) error {
 	if source == "-" {
-		return noteTransfer(c.Upload(c.ctx, rpc.SandboxUploadParams{ID: c.sandbox, Path: destination, Tar: true}, os.Stdin))
+		return noteTransfer(c.Upload(c.ctx, rpc.SandboxUploadParams{ID: c.sandbox, User: c.user, Path: destination, Tar: true}, os.Stdin))
 	}
 	packed, err := source, error(nil)
 	if c.follow {
@@ -123,7 +126,7 @@ func (c copier) copyIn(source, destination string) error {
 	archive, writer := io.Pipe()
 	defer archive.Close()
 	go func() { writer.CloseWithError(tarcopy.Pack(writer, packed, path.Clean(rpc.UnescapePath(name)))) }()
-	return noteTransfer(c.Upload(c.ctx, rpc.SandboxUploadParams{ID: c.sandbox, Path: dir, Tar: true}, archive))
+	return noteTransfer(c.Upload(c.ctx, rpc.SandboxUploadParams{ID: c.sandbox, User: c.user, Path: dir, Tar: true}, archive))
 }
 
 func (c copier) placeInSandbox(from end, destination string) (dir, name string, _ error) {
@@ -145,7 +148,7 @@ func (c copier) copyOut(source, destination string) error {
 	if err != nil {
 		return err
 	}
-	params := rpc.SandboxDownloadParams{ID: c.sandbox, Path: source, Tar: true}
+	params := rpc.SandboxDownloadParams{ID: c.sandbox, User: c.user, Path: source, Tar: true}
 	if c.follow && path.Base(source) != "." {
 		params.Path = info.RealPath
 	}

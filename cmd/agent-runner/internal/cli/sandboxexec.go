@@ -50,6 +50,8 @@ func (f *sandboxExecFlags) add(cmd *cobra.Command) {
 	flags.BoolVarP(&p.Background, "background", "d", false, "print the job's id once the command has started, and leave it running, by default with no timeout")
 	flags.Var(milliseconds{&p.TimeoutMS}, "timeout", "kill the command, and all that it has started, after this long (default: the sandbox's)")
 	flags.StringVar(&p.Command.Cwd, "cwd", "", "the working `directory`: absolute, or relative to the sandbox's")
+	flags.BoolVar(&p.Entrypoint, "entrypoint", false, "run the image's ENTRYPOINT, with the command or else the image's CMD as its arguments")
+	addUserFlag(flags, &p.Command.User)
 	addEnvFlag(flags, &f.env)
 	f.ports.add(flags)
 }
@@ -59,6 +61,7 @@ func (f *sandboxExecFlags) complete(c sandboxCall) (err error) {
 	switch {
 	case f.tty && wantsJSON(c.cmd) && !p.Background:
 		return hinted("`agent-runner show --json` prints the result later", "--json does not go with --tty")
+	case p.Entrypoint:
 	case len(argv) == 0 && f.tty && !f.shell:
 		argv = []string{"bash"}
 	case len(argv) == 0:

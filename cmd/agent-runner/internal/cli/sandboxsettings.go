@@ -21,7 +21,9 @@ func createSandboxCommand(t *target) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		info, err := c.CreateSandbox(c.ctx, rpc.SandboxParams{ID: c.id, SandboxSettings: settings})
+		meter := newMeter()
+		info, err := c.CreateSandboxWithProgress(c.ctx, rpc.SandboxParams{ID: c.id, SandboxSettings: settings}, meter.show)
+		meter.finish()
 		if err != nil {
 			return err
 		}
@@ -102,7 +104,7 @@ func (f *sandboxFlags) build(ctx context.Context, client *rpc.Client) (s rpc.San
 	}
 	return rpc.SandboxSettings{
 		Mounts: r.Mounts, Environment: r.Environment,
-		Backend: r.Backend, Workspace: r.Workspace, Env: r.Command.Env, Cwd: r.Command.Cwd, Policy: r.Policy, Limits: r.Limits,
+		Backend: r.Backend, Workspace: r.Workspace, Env: r.Command.Env, Cwd: r.Command.Cwd, User: r.Command.User, Policy: r.Policy, Limits: r.Limits,
 		Secrets: r.Secrets, Metadata: f.metadata, IdleMS: f.idle, LifetimeMS: f.lifetime,
 	}, nil
 }

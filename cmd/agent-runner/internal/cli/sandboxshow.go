@@ -79,6 +79,7 @@ func describeSandbox(b *rpc.SandboxInfo) [][]string {
 	rows.add("from", b.Workspace.Path)
 	rows.add("withheld", b.Withheld...)
 	rows.add("cwd", b.Cwd)
+	rows.add("user", b.User)
 	rows = append(rows, describePolicy(&b.Policy)...)
 	for _, p := range b.Ports {
 		rows.add("port", fmt.Sprintf("%d at %s", p.Port, p.Address))

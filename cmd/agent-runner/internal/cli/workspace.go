@@ -88,7 +88,11 @@ func updateWorkspaceCommand(t *target) *cobra.Command {
 
 func describeBackend(b *rpc.Backend) string {
 	b = cmp.Or(b, &rpc.Backend{})
-	return strings.TrimSpace(string(cmp.Or(b.Kind, rpc.LocalProcess)) + " " + b.Profile)
+	kind := rpc.LocalProcess
+	if b.Image != "" {
+		kind = rpc.Container
+	}
+	return strings.Join(strings.Fields(string(cmp.Or(b.Kind, kind))+" "+b.Profile+" "+b.Image), " ")
 }
 
 func workspaceInfoCommand(t *target) *cobra.Command {
@@ -263,7 +267,10 @@ func (f *settingsFlags) params(id rpc.WorkspaceID, old rpc.WorkspaceSettings) (r
 		}
 	}
 	if f.backend != (rpc.Backend{}) {
-		s.Backend = &rpc.Backend{Kind: cmp.Or(f.backend.Kind, cmp.Or(old.Backend, &f.backend).Kind), Profile: f.backend.Profile}
+		s.Backend = new(f.backend)
+		if was := cmp.Or(old.Backend, &f.backend).Kind; was != rpc.LocalProcess || f.backend.Image == "" {
+			s.Backend.Kind = cmp.Or(f.backend.Kind, was)
+		}
 	}
 	env, err := parseEnv(f.env)
 	if len(env)+len(f.unset) > 0 {

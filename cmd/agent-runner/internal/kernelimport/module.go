@@ -21,6 +21,7 @@ var drivers = [...]driver{
 	{module: "virtio_blk", option: "VIRTIO_BLK"},
 	{module: "vmw_vsock_virtio_transport", option: "VIRTIO_VSOCKETS"},
 	{module: "ext4", option: "EXT4_FS"},
+	{module: "overlay", option: "OVERLAY_FS"},
 	{module: "unix", option: "UNIX", unlisted: true}, // in newer kernels it cannot be a module
 }
 

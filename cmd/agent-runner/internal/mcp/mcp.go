@@ -142,6 +142,12 @@ func (s *session) sandboxSettings(id rpc.WorkspaceID) rpc.SandboxSettings {
 		settings.Workspace, settings.Backend, settings.Env = s.liveWorkspace(""), *cmp.Or(w.Backend, &rpc.Backend{}), w.Env
 		settings.Policy, settings.Limits = *s.policy(), *cmp.Or(w.Limits, &rpc.Limits{})
 	}
+	// The tools have root only on an image that the user has named, and where nothing of the host's is mounted.
+	if b := cmp.Or(s.Workspace.Backend, &rpc.Backend{}); b.Image != "" && !s.Live && len(settings.Mounts) == 0 {
+		settings.Cwd = cmp.Or(settings.Cwd, workspaceTop)
+	} else if b.Image != "" || b.Kind != "" && b.Kind != rpc.LocalProcess {
+		settings.User = rpc.JobUser
+	}
 	return settings
 }
 

@@ -84,7 +84,7 @@ func (b *liveSandbox) ensure(c call) error {
 		return err
 	}
 	b.made, b.mayExist, b.screened = true, true, info.AlwaysScreened
-	b.isCopy = info.Backend.Kind == rpc.Firecracker || info.Isolation.Filesystem == "landlock"
+	b.isCopy = info.Backend.Kind == rpc.Firecracker || info.Isolation.Filesystem == "landlock" || info.User != "" && info.User != rpc.JobUser
 	for _, port := range b.ports {
 		port.ID = b.id
 		if published, err := b.client.Publish(c.ctx, port); err != nil {

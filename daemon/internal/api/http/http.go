@@ -58,6 +58,12 @@ var routes = map[string]func(exchange) error{
 	"GET /workspaces/{id}/files/download": exchange.download,
 	"POST /workspaces/{id}/files/write":   posted("workspace.write", http.StatusOK, func(p *rpc.WriteParams, id rpc.WorkspaceID) { p.ID = id }),
 
+	"GET /images":         queried("image.list", func(*struct{}, rpc.SandboxID) {}),
+	"GET /images/export":  exchange.exportImage,
+	"POST /images/pull":   posted("image.pull", http.StatusOK, func(*rpc.ImagePullParams, rpc.SandboxID) {}),
+	"POST /images/build":  posted("image.build", http.StatusCreated, func(*rpc.ImageBuildParams, rpc.SandboxID) {}),
+	"POST /images/remove": posted("image.remove", http.StatusOK, func(*rpc.ImageRemoveParams, rpc.SandboxID) {}),
+
 	"POST /sandboxes":             posted("sandbox.create", http.StatusCreated, func(*rpc.SandboxParams, rpc.SandboxID) {}),
 	"GET /sandboxes":              queried("sandbox.list", func(*rpc.SandboxListParams, rpc.SandboxID) {}),
 	"GET /sandboxes/{id}":         onSandbox("sandbox.info"),
@@ -141,6 +147,9 @@ var statuses = map[rpc.Code]int{
 	rpc.CodeUnauthorized:       http.StatusForbidden,
 	rpc.CodeRateLimited:        http.StatusTooManyRequests,
 	rpc.CodeQuotaExceeded:      http.StatusInsufficientStorage,
+	rpc.CodeImageQuotaExceeded: http.StatusInsufficientStorage,
+	rpc.CodeBuildFailed:        http.StatusUnprocessableEntity,
+	rpc.CodeUserNotFound:       http.StatusUnprocessableEntity,
 	rpc.CodeReplyTooLarge:      http.StatusInsufficientStorage,
 	rpc.CodeQueueFull:          http.StatusServiceUnavailable,
 	rpc.CodeBackendUnavailable: http.StatusServiceUnavailable,

@@ -59,16 +59,30 @@ func (x exchange) downloadFromSandbox() error {
 	if err != nil {
 		return err
 	}
-	if !x.r.ProtoAtLeast(1, 1) {
-		return withStatus{http.StatusHTTPVersionNotSupported, fault.New(rpc.CodeInvalid, "use HTTP/1.1, from any proxy in front too",
-			"over HTTP/1.0, a download that is cut off would look whole")}
-	}
 	body := &responseBody{w: x.w, r: x.r, kind: bytesType, name: path.Base(p.Path)}
 	if p.Tar {
 		body.kind, body.name = tarType, body.name+".tar"
 	}
-	p.ID, x.Files.Output = x.sandbox(), body
-	transfer, err := call[rpc.Transfer](x, "sandbox.download", p)
+	p.ID = x.sandbox()
+	return sendBytes(x, "sandbox.download", p, body)
+}
+
+func (x exchange) exportImage() error {
+	p, err := fromQuery[rpc.ImageParams](x)
+	if err != nil {
+		return err
+	}
+	return sendBytes(x, "image.export", p, &responseBody{w: x.w, r: x.r, kind: tarType, name: "image.tar"})
+}
+
+// sendBytes answers with the raw bytes that a method sends before its result.
+func sendBytes[P any](x exchange, method string, params P, body *responseBody) error {
+	if !x.r.ProtoAtLeast(1, 1) {
+		return withStatus{http.StatusHTTPVersionNotSupported, fault.New(rpc.CodeInvalid, "use HTTP/1.1, from any proxy in front too",
+			"over HTTP/1.0, a download that is cut off would look whole")}
+	}
+	x.Files.Output = body
+	transfer, err := call[rpc.Transfer](x, method, params)
 	switch {
 	case err != nil && body.begun:
 		panic(http.ErrAbortHandler) // This leaves out the body's last chunk, so the client sees an error.

@@ -206,6 +206,10 @@ func (s *session) events(id jsontext.Value) rpc.Events {
 			}
 			return nil
 		},
+		Progress: func(p rpc.Progress) {
+			p.RequestID = orNull(id)
+			s.send(notification(rpc.NotifyProgress, p))
+		},
 	}
 }
 
@@ -254,7 +258,7 @@ func failure(id []byte, number int, e *rpc.Error) []byte {
 	return reply(id, "error", value)
 }
 
-func notification[P rpc.Started | rpc.OutputChunk | rpc.Ready | rpc.DataHeader | rpc.FileEvent](method string, params P) []byte {
+func notification[P rpc.Started | rpc.OutputChunk | rpc.Ready | rpc.DataHeader | rpc.FileEvent | rpc.Progress](method string, params P) []byte {
 	message, _ := codec.Marshal(struct { // A notification is plain data, which always encodes.
 		Version string `json:"jsonrpc"`
 		Method  string `json:"method"`

@@ -114,7 +114,7 @@ func (c *call) limitInput() {
 
 // serve starts a file server, and returns once that has given its last frame.
 func (c *call) serve(ctx context.Context) error {
-	server, err := startServer(ctx, c.use.Sandbox, c.grace)
+	server, err := startServer(ctx, c.use, c.user, c.grace)
 	if err != nil {
 		return err
 	}

@@ -32,7 +32,7 @@ func explain(ctx context.Context, id rpc.SandboxID, err error) error {
 	if ended, ok := errors.AsType[*endedError](err); ok {
 		return ended.explain(id)
 	}
-	_, notStarted := errors.AsType[*guestproto.Failure](err)
+	refusal, notStarted := errors.AsType[*guestproto.Failure](err)
 	stop, stopped := errors.AsType[live.StoppedError](err)
 	switch {
 	case rpc.CodeOf(err) != "":
@@ -45,6 +45,8 @@ func explain(ctx context.Context, id rpc.SandboxID, err error) error {
 		return fault.New(rpc.CodeCancelled, "", "%v", stop)
 	case errors.Is(err, sandbox.ErrTooMany):
 		return fault.New(rpc.CodeSpawnFailed, "call again when one has ended", "the sandbox %s: %v", id, err)
+	case notStarted && refusal.Cause == guestproto.CauseUser:
+		return fault.From(err, rpc.CodeUserNotFound, sandbox.UserHint)
 	case notStarted:
 		return fault.New(rpc.CodeSpawnFailed, processHint, "the sandbox %s cannot start the process that serves its files: %v", id, err)
 	case errors.Is(err, wire.ErrProtocol):

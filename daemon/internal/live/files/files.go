@@ -11,6 +11,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/live"
+	normal "github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	workspacefiles "github.com/agent-runner/agent-runner/daemon/internal/workspace/files"
 	"github.com/agent-runner/agent-runner/internal/browse"
 	"github.com/agent-runner/agent-runner/internal/fstree"
@@ -24,13 +25,15 @@ type Service struct{ Live *live.Service }
 // A request is a call that is being put together from a method's parameters.
 type request struct {
 	fileproto.Call
-	id rpc.SandboxID
+	id   rpc.SandboxID
+	user string
 	// problem has what is wrong with the parameters, of which the caller is told the first.
 	problem error
 }
 
-func newRequest(op fileproto.Op, id rpc.SandboxID, path string) *request {
-	r := &request{Call: fileproto.Call{Op: op}, id: id}
+func newRequest(op fileproto.Op, id rpc.SandboxID, user, path string) *request {
+	r := &request{Call: fileproto.Call{Op: op}, id: id, user: user}
+	r.refuse(normal.CheckUser("user", user))
 	needsName := op != fileproto.Stat && op != fileproto.List && op != fileproto.Grep && op != fileproto.Watch
 	r.Path = r.path("path", path, needsName)
 	return r
@@ -61,7 +64,7 @@ func (r *request) setMode(mode rpc.FileMode) {
 
 // Read returns a part of a file.
 func (s Service) Read(ctx context.Context, caller auth.Caller, p *rpc.SandboxReadParams) (*rpc.SandboxFileContent, error) {
-	r := newRequest(fileproto.Read, p.ID, p.Path)
+	r := newRequest(fileproto.Read, p.ID, p.User, p.Path)
 	r.Range = browse.Range{Offset: p.Offset, Length: p.Length}
 	r.refuse(workspacefiles.Refusal(r.Range.Check()))
 	part, notice, err := ask[fileproto.Part](ctx, s, caller, r, streams{})
@@ -73,7 +76,7 @@ func (s Service) Read(ctx context.Context, caller auth.Caller, p *rpc.SandboxRea
 
 // Stat describes a file or a directory.
 func (s Service) Stat(ctx context.Context, caller auth.Caller, p *rpc.SandboxStatParams) (*rpc.SandboxFileInfo, error) {
-	r := newRequest(fileproto.Stat, p.ID, p.Path)
+	r := newRequest(fileproto.Stat, p.ID, p.User, p.Path)
 	r.NoFollow = p.NoFollow
 	return describe(ask[fileproto.Info](ctx, s, caller, r, streams{}))
 }
@@ -98,7 +101,7 @@ func modeOf(e *fstree.Entry) rpc.FileMode {
 
 // List returns a page of a directory's entries, or a file's own entry.
 func (s Service) List(ctx context.Context, caller auth.Caller, p *rpc.SandboxFilesParams) (*rpc.SandboxFileList, error) {
-	r := newRequest(fileproto.List, p.ID, p.Path)
+	r := newRequest(fileproto.List, p.ID, p.User, p.Path)
 	r.Listing = browse.Listing{Recursive: p.Recursive, Limit: p.Limit, Cursor: p.Cursor}
 	r.refuse(workspacefiles.Refusal(r.Listing.Check()))
 	page, notice, err := ask[fileproto.Page](ctx, s, caller, r, streams{})
@@ -114,7 +117,7 @@ func (s Service) List(ctx context.Context, caller auth.Caller, p *rpc.SandboxFil
 
 // Grep searches text files.
 func (s Service) Grep(ctx context.Context, caller auth.Caller, p *rpc.SandboxGrepParams) (*rpc.SandboxGrepResult, error) {
-	r := newRequest(fileproto.Grep, p.ID, p.Path)
+	r := newRequest(fileproto.Grep, p.ID, p.User, p.Path)
 	r.Query = browse.Query{Pattern: p.Pattern, Fixed: p.Fixed, IgnoreCase: p.IgnoreCase, Include: workspacefiles.Unescaped(p.Include), Limit: p.Limit}
 	r.refuse(workspacefiles.Refusal(r.Query.Check()))
 	found, notice, err := ask[fileproto.Found](ctx, s, caller, r, streams{})
@@ -126,7 +129,7 @@ func (s Service) Grep(ctx context.Context, caller auth.Caller, p *rpc.SandboxGre
 
 // Write replaces a file's content, or adds to it.
 func (s Service) Write(ctx context.Context, caller auth.Caller, p *rpc.SandboxWriteParams) (*rpc.SandboxFileInfo, error) {
-	r := newRequest(fileproto.Write, p.ID, p.Path)
+	r := newRequest(fileproto.Write, p.ID, p.User, p.Path)
 	r.Append = p.Append
 	r.setMode(p.Mode)
 	data, err := workspacefiles.DataOf(p.Content, p.Data)
@@ -136,21 +139,21 @@ func (s Service) Write(ctx context.Context, caller auth.Caller, p *rpc.SandboxWr
 
 // Mkdir makes a directory and those above it, where they are missing.
 func (s Service) Mkdir(ctx context.Context, caller auth.Caller, p *rpc.SandboxMkdirParams) (*rpc.SandboxFileInfo, error) {
-	r := newRequest(fileproto.Mkdir, p.ID, p.Path)
+	r := newRequest(fileproto.Mkdir, p.ID, p.User, p.Path)
 	r.setMode(p.Mode)
 	return describe(ask[fileproto.Info](ctx, s, caller, r, streams{}))
 }
 
 // Move gives a file or a directory a new path.
 func (s Service) Move(ctx context.Context, caller auth.Caller, p *rpc.SandboxMoveParams) (*rpc.SandboxFileInfo, error) {
-	r := newRequest(fileproto.Move, p.ID, p.Path)
+	r := newRequest(fileproto.Move, p.ID, p.User, p.Path)
 	r.To = r.path("to", p.To, true)
 	return describe(ask[fileproto.Info](ctx, s, caller, r, streams{}))
 }
 
 // Remove deletes a file, a directory or a symlink.
 func (s Service) Remove(ctx context.Context, caller auth.Caller, p *rpc.SandboxRemoveParams) (*rpc.SandboxDone, error) {
-	r := newRequest(fileproto.Remove, p.ID, p.Path)
+	r := newRequest(fileproto.Remove, p.ID, p.User, p.Path)
 	r.Recursive = p.Recursive
 	_, notice, err := ask[fileproto.Done](ctx, s, caller, r, streams{})
 	return &rpc.SandboxDone{Notice: notice}, err

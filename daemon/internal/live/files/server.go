@@ -3,8 +3,10 @@ package files
 import (
 	"context"
 	"io"
+	"path"
 	"time"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -20,9 +22,13 @@ type server struct {
 }
 
 // startServer returns a server that is killed once ctx has ended, after what grace then returns. It must be stopped.
-func startServer(ctx context.Context, in *sandbox.Sandbox, grace func() time.Duration) (*server, error) {
+func startServer(ctx context.Context, in *live.Use, user string, grace func() time.Duration) (*server, error) {
+	cwd := "."
+	if path.IsAbs(in.Cwd) { // The server needs no workspace then.
+		cwd = "/"
+	}
 	process, err := in.Start(&guestproto.Start{
-		Files: true, Cwd: ".", Env: []string{"GOMAXPROCS=1"}, Stdin: true, Leftovers: guestproto.KeepRunning,
+		Files: true, User: user, Cwd: cwd, Env: []string{"GOMAXPROCS=1"}, Stdin: true, Leftovers: guestproto.KeepRunning,
 	})
 	if err != nil {
 		return nil, err

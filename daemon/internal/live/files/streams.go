@@ -15,12 +15,12 @@ func (s Service) Upload(ctx context.Context, caller auth.Caller, p *rpc.SandboxU
 	t = &rpc.Transfer{}
 	counted := streams{input: io.TeeReader(input, counter{&t.Bytes})}
 	if !p.Tar {
-		r := newRequest(fileproto.Write, p.ID, p.Path)
+		r := newRequest(fileproto.Write, p.ID, p.User, p.Path)
 		r.setMode(p.Mode)
 		_, t.Notice, err = ask[fileproto.Info](ctx, s, caller, r, counted)
 		return t, err
 	}
-	r := newRequest(fileproto.Unpack, p.ID, p.Path)
+	r := newRequest(fileproto.Unpack, p.ID, p.User, p.Path)
 	if p.Mode != "" {
 		r.refuse(fault.Invalid("mode", "does not go with tar, whose entries have their own"))
 	}
@@ -35,7 +35,7 @@ func (s Service) Download(ctx context.Context, caller auth.Caller, p *rpc.Sandbo
 		op = fileproto.Pack
 	}
 	t = &rpc.Transfer{}
-	_, t.Notice, err = ask[fileproto.Done](ctx, s, caller, newRequest(op, p.ID, p.Path), streams{output: io.MultiWriter(output, counter{&t.Bytes})})
+	_, t.Notice, err = ask[fileproto.Done](ctx, s, caller, newRequest(op, p.ID, p.User, p.Path), streams{output: io.MultiWriter(output, counter{&t.Bytes})})
 	return t, err
 }
 
@@ -53,7 +53,7 @@ var eventKinds = map[fileproto.EventKind]rpc.FileEventKind{
 
 // Watch sends the changes in a directory, until that has gone or the caller hangs up.
 func (s Service) Watch(ctx context.Context, caller auth.Caller, p *rpc.SandboxWatchParams, send func(rpc.FileEvent) error) (*rpc.SandboxDone, error) {
-	r := newRequest(fileproto.Watch, p.ID, p.Path)
+	r := newRequest(fileproto.Watch, p.ID, p.User, p.Path)
 	r.Recursive = p.Recursive
 	_, notice, err := ask[fileproto.Done](ctx, s, caller, r, streams{event: func(e *fileproto.Event, notice string) error {
 		return send(rpc.FileEvent{Kind: eventKinds[e.Kind], Path: rpc.EscapePath(e.Path), Directory: e.Directory, Notice: notice})

@@ -73,13 +73,16 @@ func normalizeCommand(c *rpc.Command) error {
 }
 
 // ConfineCwd makes the working directory of a normalised request relative, unless it lies in the workspace's own path.
-// It refuses one outside the workspace, which a one-shot job cannot have.
+// It refuses one outside the workspace, which a one-shot job can have only on an image.
 func ConfineCwd(r *rpc.RunJobRequest) error {
 	c, own := &r.Command, OwnPath(&r.Workspace)
 	if !path.IsAbs(c.Cwd) || own != "" && layout.Within(c.Cwd, own) {
 		return nil
 	}
 	inside, ok := strings.CutPrefix(c.Cwd+"/", layout.WorkspacePath+"/")
+	if !ok && r.Backend.Kind != rpc.LocalProcess {
+		return nil
+	}
 	if !ok {
 		return fault.Invalid("command.cwd", "%.200q must be inside the workspace, which is at %s", c.Cwd, layout.WorkspacePath)
 	}

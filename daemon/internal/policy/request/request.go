@@ -65,6 +65,7 @@ func Normalize(r *rpc.RunJobRequest, ceilings *rpc.Limits) error {
 		normalizeSecrets(r),
 		normalizeLimits(&r.Limits, ceilings),
 		NormalizeBackend(&r.Backend),
+		checkUser(r),
 	)
 }
 
@@ -140,17 +141,6 @@ func Enum[T ~string](field string, value *T, choices ...T) error {
 		names[i] = string(choice)
 	}
 	return fault.Invalid(field, "%.80q is not one of %s", given, strings.Join(names, ", "))
-}
-
-// Backends are the values of backend.kind, with the default first.
-var Backends = []rpc.BackendKind{rpc.LocalProcess, rpc.Container, rpc.Firecracker}
-
-// NormalizeBackend checks a backend's kind and profile, and fills in the default kind.
-func NormalizeBackend(b *rpc.Backend) error {
-	if b.Profile != "" && !isName(b.Profile) {
-		return fault.Invalid("backend.profile", "%.80q is not the name of a profile", b.Profile)
-	}
-	return Enum("backend.kind", &b.Kind, Backends...)
 }
 
 // normalizeList checks the length of a list, and each element with check. It sets an empty list to nil.

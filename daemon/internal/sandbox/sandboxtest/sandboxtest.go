@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 )
 
@@ -55,9 +56,22 @@ func (p *Provider) Create(ctx context.Context, spec helperproto.Spec) (*helperpr
 }
 
 // Profiles returns no profiles.
-func (p *Provider) Profiles(context.Context) (none map[string]helperproto.Limits, _ error) {
+func (p *Provider) Profiles(context.Context) (none map[string]helperproto.Profile, _ error) {
 	return none, nil
 }
+
+// Images returns no images.
+func (p *Provider) Images(context.Context, []string) (none []helperproto.Image, _ error) {
+	return none, nil
+}
+
+// Hold finds no layers.
+func (p *Provider) Hold(context.Context, assets.HoldID, assets.Digest) (none []helperproto.ImageLayer, _ error) {
+	return none, nil
+}
+
+// EndHold does nothing, as there are no layers.
+func (p *Provider) EndHold(context.Context, assets.HoldID) error { return nil }
 
 // Load returns no load.
 func (p *Provider) Load(context.Context) (none helperproto.Load, _ error) { return none, nil }

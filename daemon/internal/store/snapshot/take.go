@@ -83,7 +83,7 @@ func Take(ctx context.Context, o Options) (_ *Snapshot, err error) {
 	if replayed, ok := o.Source.(*Snapshot); ok {
 		s.Withheld = replayed.Withheld
 	}
-	if s.Entries, err = overlay(listing.Entries, o.Overlay, time.Now()); err != nil {
+	if s.Entries, err = Overlay(listing.Entries, o.Overlay, time.Now()); err != nil {
 		return nil, err
 	}
 	if o.SelfContained {
@@ -213,8 +213,8 @@ func (s *Snapshot) manifest() manifest {
 	return m
 }
 
-// overlay lays the request's files over a listing, which it leaves as it is.
-func overlay(entries []fstree.Entry, files map[string]rpc.File, now time.Time) ([]fstree.Entry, error) {
+// Overlay lays the request's files over a listing, which it leaves as it is.
+func Overlay(entries []fstree.Entry, files map[string]rpc.File, now time.Time) ([]fstree.Entry, error) {
 	if len(files) == 0 {
 		return entries, nil
 	}

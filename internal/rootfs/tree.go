@@ -1,12 +1,13 @@
-package oci
+// Package rootfs reads and writes the root file system of an image: it applies a layer, turns the difference
+// between two trees into one, copies files as a Dockerfile's COPY does, and looks up users.
+//
+// All that reads a tar runs in a jail, as the root of a user namespace.
+package rootfs
 
 import (
 	"errors"
 	"fmt"
 	"hash/maphash"
-	"io/fs"
-	"math"
-	"os"
 	"path"
 	"strings"
 	"time"
@@ -17,64 +18,59 @@ import (
 )
 
 const (
-	// maxNames bounds an image's entries, in all its layers together, and with
-	// them the memory that a layer's record and a directory's listing take.
+	// maxNames bounds a layer's entries, and with them the memory that its record takes.
 	maxNames = 4_000_000
+	// maxBytes bounds the sizes of its files. A hole takes time, though it takes no room.
+	maxBytes = 1 << 40
 	// maxSymlinks is the kernel's own limit for one path.
 	maxSymlinks = 40
 
 	permissionBits = 0o7777
 )
 
-// fixedTime is the modification time of the files that an import makes up. Zero would upset tools such as zip.
+// fixedTime is the modification time of the files that no entry describes. Zero would upset tools such as zip.
 var fixedTime = time.Date(2000, time.January, 1, 0, 0, 0, 0, time.UTC)
 
-// A staging is the tree that layers are unpacked into. Two rules keep them inside:
+// A Tree is the root file system of an image, which anyone may have written. Two rules keep every change inside it:
 //
 //   - A path is only ever resolved by open, where the kernel treats the tree as the root.
 //   - Every other call takes a directory from there and one name, which is not "..",
 //     and it does not follow a symlink by that name.
 //
-// Nobody else can reach the tree, so nothing changes between two calls.
-type staging struct {
+// Nobody else may change the tree while it is being written.
+type Tree struct {
 	root int
 	// written is what the current layer has put there, which its whiteouts spare.
 	written map[placeID]struct{}
 	seed    maphash.Seed
-	// namesLeft counts down from maxNames.
+	// namesLeft and bytesLeft count down from maxNames and maxBytes.
 	namesLeft int
+	bytesLeft int64
+	// implied is what a directory gets that no entry describes. It replaces a file only if displaces is set.
+	implied   attributes
+	displaces bool
 }
 
-func newStaging(dir string) (*staging, error) {
-	if err := os.Mkdir(dir, 0o700); err != nil {
-		return nil, err
-	}
-	root, err := sys.Open(dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, &fs.PathError{Op: "open", Path: dir, Err: err}
-	}
-	s := &staging{root, map[placeID]struct{}{}, maphash.MakeSeed(), maxNames}
-	if err := plainDir.apply(root, "."); err != nil {
-		s.close()
-		return nil, &fs.PathError{Op: "set up", Path: dir, Err: err}
-	}
-	return s, nil
+// At returns the Tree whose root a descriptor is open on. The caller keeps the descriptor.
+func At(root int) *Tree {
+	return &Tree{root, map[placeID]struct{}{}, maphash.MakeSeed(), maxNames, maxBytes, plainDir, true}
 }
 
-func (s *staging) close() { unix.Close(s.root) }
+// Written returns how many names the Tree has been given, as entries or as the directories above those.
+func (t *Tree) Written() int { return maxNames - t.namesLeft }
 
 // rooted makes a name absolute and clean, so that its last part is never "." or "..".
 func rooted(name string) string { return path.Clean("/" + name) }
 
 // open resolves a path as a process would whose root is the tree.
-func (s *staging) open(path string, flags int) (int, error) {
+func (t *Tree) open(path string, flags int) (int, error) {
 	how := unix.OpenHow{
 		Flags:   uint64(flags | unix.O_CLOEXEC),
 		Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_MAGICLINKS | unix.RESOLVE_NO_XDEV,
 	}
 	for {
 		// EAGAIN: a rename or a mount anywhere on the host made the kernel unsure of a "..".
-		fd, err := sys.Openat2(s.root, path, &how)
+		fd, err := sys.Openat2(t.root, path, &how)
 		if !errors.Is(err, unix.EAGAIN) {
 			return fd, err
 		}
@@ -84,15 +80,15 @@ func (s *staging) open(path string, flags int) (int, error) {
 // isAbsent reports whether open failed because a path leads nowhere.
 func isAbsent(err error) bool { return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) }
 
-// A directory is an open directory of the staging tree.
+// A directory is an open directory of the tree.
 type directory struct {
 	fd int
 	// stat is from when the directory was opened.
 	stat unix.Stat_t
 }
 
-func (s *staging) openDir(path string) (*directory, error) {
-	fd, err := s.open(path, unix.O_RDONLY|unix.O_DIRECTORY)
+func (t *Tree) openDir(path string) (*directory, error) {
+	fd, err := t.open(path, unix.O_RDONLY|unix.O_DIRECTORY)
 	if err != nil {
 		return nil, err
 	}
@@ -113,37 +109,37 @@ func (d *directory) close() error {
 
 // makeDir opens the directory at an absolute path, and makes what is missing on
 // the way. That includes the target of a dangling symlink.
-func (s *staging) makeDir(path string) (*directory, error) {
+func (t *Tree) makeDir(path string) (*directory, error) {
 	symlinks := maxSymlinks
-	return s.makeDirWithin(path, &symlinks)
+	return t.makeDirWithin(path, &symlinks)
 }
 
-func (s *staging) makeDirWithin(path string, symlinks *int) (*directory, error) {
-	if d, err := s.openDir(path); !isAbsent(err) {
+func (t *Tree) makeDirWithin(path string, symlinks *int) (*directory, error) {
+	if d, err := t.openDir(path); !isAbsent(err) {
 		return d, err
 	}
 	// The path is not cleaned: only the kernel knows where ".." leads after a symlink.
 	trimmed := strings.TrimRight(path, "/")
 	cut := strings.LastIndex(trimmed, "/") + 1
 	dir, name := trimmed[:cut], trimmed[cut:]
-	parent, err := s.makeDirWithin(dir, symlinks)
+	parent, err := t.makeDirWithin(dir, symlinks)
 	if err != nil {
 		return nil, err
 	}
 	if name != "." && name != ".." {
-		err = s.makeStep(parent, dir, name, symlinks)
+		err = t.makeStep(parent, dir, name, symlinks)
 	}
 	if err := errors.Join(err, parent.close()); err != nil {
 		return nil, err
 	}
-	return s.openDir(path)
+	return t.openDir(path)
 }
 
 // makeStep makes a name lead to a directory. parent is open at the path dir.
-func (s *staging) makeStep(parent *directory, dir, name string, symlinks *int) error {
+func (t *Tree) makeStep(parent *directory, dir, name string, symlinks *int) error {
 	target, err := readlink(parent.fd, name)
 	if err != nil {
-		return s.implyDir(parent, name)
+		return t.implyDir(parent, name)
 	}
 	*symlinks--
 	if *symlinks < 0 {
@@ -152,17 +148,20 @@ func (s *staging) makeStep(parent *directory, dir, name string, symlinks *int) e
 	if !path.IsAbs(target) {
 		target = dir + target
 	}
-	d, err := s.makeDirWithin(target, symlinks)
+	d, err := t.makeDirWithin(target, symlinks)
 	if err != nil {
 		return err
 	}
 	return d.close()
 }
 
-// implyDir makes a directory that no entry describes, in place of any file.
-func (s *staging) implyDir(parent *directory, name string) error {
-	if err := s.count(); err != nil {
+// implyDir makes a directory that no entry describes.
+func (t *Tree) implyDir(parent *directory, name string) error {
+	if err := t.count(); err != nil {
 		return err
+	}
+	if _, there := lstat(parent.fd, name); there && !t.displaces && !hasDir(parent, name) {
+		return unix.ENOTDIR
 	}
 	switch err := sys.Unlinkat(parent.fd, name, 0); {
 	case errors.Is(err, unix.EISDIR): // made on the way here, by a path such as a/../a
@@ -173,13 +172,13 @@ func (s *staging) implyDir(parent *directory, name string) error {
 	if err := sys.Mkdirat(parent.fd, name, 0o700); err != nil {
 		return err
 	}
-	return plainDir.apply(parent.fd, name)
+	return t.implied.apply(parent.fd, name)
 }
 
-func (s *staging) count() error {
-	s.namesLeft--
-	if s.namesLeft < 0 {
-		return fmt.Errorf("the image has more than %d entries", maxNames)
+func (t *Tree) count() error {
+	t.namesLeft--
+	if t.namesLeft < 0 {
+		return fmt.Errorf("the layer has more than %d entries", maxNames)
 	}
 	return nil
 }
@@ -187,12 +186,12 @@ func (s *staging) count() error {
 // A placeID stands for a name in a directory, by whichever symlinks it was reached.
 type placeID struct{ directory, name uint64 }
 
-func (s *staging) placeID(parent *directory, name string) placeID {
-	return placeID{parent.stat.Ino, maphash.String(s.seed, name)}
+func (t *Tree) placeID(parent *directory, name string) placeID {
+	return placeID{parent.stat.Ino, maphash.String(t.seed, name)}
 }
 
-func (s *staging) wasWritten(parent *directory, name string) bool {
-	_, written := s.written[s.placeID(parent, name)]
+func (t *Tree) wasWritten(parent *directory, name string) bool {
+	_, written := t.written[t.placeID(parent, name)]
 	return written
 }
 
@@ -217,8 +216,7 @@ func (a attributes) apply(parent int, name string) error {
 			return err
 		}
 	}
-	// mke2fs keeps 32 bits of seconds, which would turn 2050 into 1913.
-	return setTime(parent, name, unix.Timespec{Sec: min(max(a.time.Unix(), math.MinInt32), math.MaxInt32)})
+	return setTime(parent, name, unix.Timespec{Sec: a.time.Unix()})
 }
 
 func setTime(parent int, name string, t unix.Timespec) error {
