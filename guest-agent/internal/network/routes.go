@@ -19,6 +19,8 @@ const (
 	ourMark = 1
 	// outsideTable has one route, which delivers any address to the loopback.
 	outsideTable = 100
+	// quietTable leads to the loopback by a route that is not local. IPv4 resets nothing that has come that way and finds no socket.
+	quietTable = 101
 	// The kernel sizes a program's send buffer by its congestion window, in segments, and by their size.
 	// These two keep that buffer small, so that a program that has finished its writes has little left to be sent.
 	outsideWindow, outsideSegment = 16, 7 << 10
@@ -28,7 +30,6 @@ const (
 const (
 	priorityOurs = 1 + iota
 	priorityForeignSource
-	prioritySockets
 	priorityHostPorts
 	priorityLocal
 	priorityOutside
@@ -44,13 +45,10 @@ func route(family int) (supported bool, _ error) {
 	lookUp := func(priority, table uint32, conditions ...attribute) request {
 		return rule(family, priority, unix.FR_ACT_TO_TBL, append(conditions, number(unix.FRA_TABLE, table))...)
 	}
-	uid := uint32(os.Getuid())
 	first := lookUp(0, unix.RT_TABLE_LOCAL)
 	first.kind, first.flags = unix.RTM_DELRULE, 0
 	requests := []request{
 		lookUp(priorityOurs, unix.RT_TABLE_LOCAL, number(unix.FRA_FWMARK, ourMark)),
-		// The job's sockets skip the rules for the host's ports. A reset for a port without a listener has no socket, and not this uid.
-		rule(family, prioritySockets, unix.FR_ACT_GOTO, number(unix.FRA_GOTO, priorityLocal), number(unix.FRA_UID_RANGE, uid, uid)),
 		lookUp(priorityLocal, unix.RT_TABLE_LOCAL),
 		lookUp(priorityOutside, outsideTable, onlyTCP()),
 		first,
@@ -67,6 +65,12 @@ func route(family int) (supported bool, _ error) {
 		foreign := rule(family, priorityForeignSource, unix.FR_ACT_BLACKHOLE, attribute{unix.FRA_SRC, []byte(loopback)})
 		foreign.header = unix.RtMsg{Family: unix.AF_INET6, Src_len: 128, Type: unix.FR_ACT_BLACKHOLE, Flags: unix.FIB_RULE_INVERT | unix.FIB_RULE_FIND_SADDR}
 		requests = append(requests, foreign)
+	} else {
+		requests = append(requests, request{
+			kind: unix.RTM_NEWROUTE, flags: unix.NLM_F_CREATE,
+			header:     unix.RtMsg{Family: unix.AF_INET, Dst_len: 8, Table: quietTable, Protocol: unix.RTPROT_STATIC, Scope: unix.RT_SCOPE_LINK, Type: unix.RTN_UNICAST},
+			attributes: []attribute{{unix.RTA_DST, []byte{127, 0, 0, 0}}, number(unix.RTA_OIF, loopbackIndex), {unix.RTA_PREFSRC, []byte(loopback)}},
+		})
 	}
 	err := send(requests)
 	if errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP) {
@@ -75,11 +79,15 @@ func route(family int) (supported bool, _ error) {
 	return true, err
 }
 
-// reroute does for the host's ports what route does for the outside. It leaves alone the ports that stay.
+// reroute does for the host's ports what route does for the outside, unless the job listens there. It leaves alone the ports that stay.
 func reroute(family int, old, wanted hostPorts) error {
+	action, what, side := uint8(unix.FR_ACT_TO_TBL), number(unix.FRA_TABLE, quietTable), uint16(unix.FRA_DPORT_RANGE)
+	if family == unix.AF_INET6 { // The reset is dropped instead. Unlike a socket's packets, it is routed with the name of its interface.
+		action, what, side = unix.FR_ACT_BLACKHOLE, attribute{unix.FRA_OIFNAME, []byte("lo\x00")}, unix.FRA_SPORT_RANGE
+	}
 	var requests []request
 	change := func(kind uint16, conditions ...attribute) {
-		r := rule(family, priorityHostPorts, unix.FR_ACT_BLACKHOLE, append(conditions, onlyTCP())...)
+		r := rule(family, priorityHostPorts, action, append(conditions, what, onlyTCP())...)
 		if kind == unix.RTM_DELRULE {
 			r.kind, r.flags = kind, 0
 		}
@@ -91,7 +99,7 @@ func reroute(family int, old, wanted hostPorts) error {
 		}
 		for _, port := range these.named {
 			if !slices.Contains(except.named, port) {
-				change(kind, attribute{unix.FRA_SPORT_RANGE, binary.NativeEndian.AppendUint16(binary.NativeEndian.AppendUint16(nil, uint16(port)), uint16(port))})
+				change(kind, attribute{side, binary.NativeEndian.AppendUint16(binary.NativeEndian.AppendUint16(nil, uint16(port)), uint16(port))})
 			}
 		}
 	}
