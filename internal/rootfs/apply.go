@@ -80,23 +80,27 @@ func eachEntry(archive io.Reader, use func(*tar.Header, io.Reader) error) error 
 }
 
 func (t *Tree) applyEntry(h *tar.Header, content io.Reader) error {
-	if err := t.count(); err != nil {
-		return err
-	}
 	dir, name := path.Split(rooted(h.Name))
 	switch {
 	case name == "" && h.Typeflag == tar.TypeDir:
 		return nil // the root stays root's
 	case name == "":
 		return errors.New("the root is not a directory")
-	case strings.HasPrefix(name, whiteoutPrefix):
+	}
+	if err := t.count(); err != nil {
+		return err
+	}
+	if strings.HasPrefix(name, whiteoutPrefix) {
 		return t.whiteout(dir, name)
 	}
 	parent, err := t.makeDir(dir)
 	if err != nil {
 		return err
 	}
-	return errors.Join(t.put(parent, name, h, content), parent.close())
+	if err = t.put(parent, name, h, content); err == nil {
+		err = dropExtended(parent.fd, name, h)
+	}
+	return errors.Join(err, parent.close())
 }
 
 // put replaces whatever has the name. Only a directory merges with a directory.
@@ -207,6 +211,8 @@ const (
 	// maxDepth is the depth of the longest path. Through symlinks, a layer can dig deeper.
 	maxDepth = unix.PathMax / 2
 )
+
+var errWhiteoutName = errors.New("a layer cannot hold a file with such a name")
 
 // A reach says what a removal takes.
 type reach int

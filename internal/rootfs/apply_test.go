@@ -3,90 +3,17 @@ package rootfs
 import (
 	"archive/tar"
 	"bytes"
-	"context"
 	"errors"
 	"fmt"
-	"io/fs"
-	"maps"
 	"os"
+	"os/exec"
 	"path/filepath"
-	"runtime"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/agent-runner/agent-runner/jail"
 )
-
-const (
-	ordinaryDir = "dir 755 0:0"
-	plainFile   = "file 644 0:0 "
-	plainLink   = "symlink 777 0:0 "
-)
-
-// A yard is a directory with a staging tree and, beside it, a canary that must not change.
-type yard struct {
-	staging   *staging
-	dir, root string
-	before    map[string]string
-}
-
-const secret = "canary-secret"
-
-func newYard(t *testing.T) *yard {
-	t.Helper()
-	needRoot(t)
-	y := &yard{dir: t.TempDir()}
-	y.root = y.dir + "/tree"
-	var err error
-	y.staging, err = newStaging(y.root)
-	check(t, err)
-	t.Cleanup(y.staging.close)
-	check(t, os.Mkdir(y.dir+"/canary", 0o750))
-	check(t, os.WriteFile(y.dir+"/canary/passwd", []byte(secret), 0o640))
-	y.before = y.outside(t)
-	return y
-}
-
-// confine runs work on a thread whose root is the yard, so that a fault in the
-// code under test can harm only the canary.
-func (y *yard) confine(t *testing.T, work func() error) error {
-	t.Helper()
-	var setUp, err error
-	var thread sync.WaitGroup
-	thread.Go(func() {
-		runtime.LockOSThread() // for good: the thread ends with the goroutine
-		if setUp = unix.Unshare(unix.CLONE_FS); setUp != nil {
-			return
-		}
-		if setUp = errors.Join(unix.Chdir(y.dir), unix.Chroot(y.dir)); setUp == nil {
-			err = work()
-		}
-	})
-	thread.Wait()
-	check(t, setUp)
-	return err
-}
-
-func (y *yard) unpack(t *testing.T, layers ...[]entry) error {
-	t.Helper()
-	return y.confine(t, func() error {
-		for _, entries := range layers {
-			if err := y.staging.unpack(t.Context(), bytes.NewReader(tarOf(entries...))); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
-}
-
-func (y *yard) addRequiredFiles(t *testing.T) error {
-	t.Helper()
-	return y.confine(t, func() error { return y.staging.addRequiredFiles(t.Context(), jail.RequiredFiles) })
-}
 
 func TestLayers(t *testing.T) {
 	defer unix.Umask(unix.Umask(0o077))
@@ -101,8 +28,27 @@ func TestLayers(t *testing.T) {
 			}},
 			view{
 				"su": "file 6755 7:8 x", "tmp": "dir 1777 0:0", "l": "symlink 777 3:4 su",
-				"p": "pipe 644 4000000000:5", "shut": "dir 0 0:0", "shut/f": "file 0 0:0 x",
+				"p": "pipe 644 65534:5", "shut": "dir 0 0:0", "shut/f": "file 0 0:0 x",
 			},
+		},
+		"owners that a sandbox lacks": {
+			[][]entry{{file("last", "").owner(IDs-1, IDs-1), file("beyond", "").owner(IDs, IDs)}},
+			view{"last": "file 644 65535:65535", "beyond": "file 644 65534:65534"},
+		},
+		"extended attributes": {
+			[][]entry{{
+				file("ping", "x").owner(7, 8).extended(capabilities, netRaw).extended("user.note", "x"), dir("d").mode(0o775).extended(accessACL, sharedACL),
+				file("host's", "x").extended("trusted.overlay.opaque", "y").extended("user.overlay.redirect", "/x").extended("security.ima", "x"),
+				file("large", "x").extended("user.note", strings.Repeat("x", maxExtended+1)), symlink("l", "large").extended("user.note", "x"),
+			}},
+			view{
+				"ping": "file 644 7:8 x +security.capability +user.note", "d": "dir 775 0:0 +" + accessACL,
+				"host's": plainFile + "x", "large": plainFile + "x", "l": plainLink + "large",
+			},
+		},
+		"entries that are no files": {
+			[][]entry{{{Header: tar.Header{Typeflag: tar.TypeXGlobalHeader, PAXRecords: map[string]string{"comment": "x"}}}, special(tarVolumeLabel, "label", "")}},
+			view{},
 		},
 		"implied parents inherit nothing": {
 			[][]entry{{dir("g").mode(0o2770).owner(1, 2), file("g/a/b/f", "x")}},
@@ -173,7 +119,7 @@ func TestLayers(t *testing.T) {
 			y := newYard(t)
 			check(t, y.unpack(t, test.layers...))
 			viewOf(t, y.root).mustBe(t, test.want)
-			if st := lstat(t, y.root); line(st.Mode, st.Uid, st.Gid, "") != ordinaryDir {
+			if st := statOf(t, y.root); line(st.Mode, st.Uid, st.Gid, "") != ordinaryDir {
 				t.Errorf("the root is %s", line(st.Mode, st.Uid, st.Gid, ""))
 			}
 		})
@@ -189,7 +135,7 @@ func TestTimesOutlastLaterChanges(t *testing.T) {
 	for name, want := range map[string]time.Time{
 		"a": entryTime, "a/f": entryTime, "a/l": entryTime, "b": entryTime, "c": entryTime, "a/implied": fixedTime,
 	} {
-		if got := lstat(t, filepath.Join(y.root, name)).Mtim.Sec; got != want.Unix() {
+		if got := statOf(t, filepath.Join(y.root, name)).Mtim.Sec; got != want.Unix() {
 			t.Errorf("%s has the time %d, want %d", name, got, want.Unix())
 		}
 	}
@@ -204,6 +150,7 @@ func TestBadEntries(t *testing.T) {
 		`the owner 4294967295:0 is out of range`:    {file("f", "").owner(1<<32-1, 0)},
 		`the unknown type 'Q'`:                      {special('Q', "f", "")},
 		`file name too long`:                        {file(strings.Repeat("n", 256), "")},
+		`"f": set security.capability: invalid`:     {file("f", "").extended(capabilities, "x")},
 		`"d/.wh.": the whiteout names no file`:      {dir("d"), marker("d/.wh.")},
 	} {
 		y := newYard(t)
@@ -213,83 +160,108 @@ func TestBadEntries(t *testing.T) {
 
 func TestEntriesAreBounded(t *testing.T) {
 	y := newYard(t)
-	y.staging.namesLeft = 3
+	y.tree.namesLeft = 3
 	check(t, y.unpack(t, []entry{file("a/b/c", "")}))
 	wantError(t, y.unpack(t, []entry{file("d", "")}), "more than 4000000 entries")
 }
 
-func TestRequiredFiles(t *testing.T) {
+func TestBytesAreBounded(t *testing.T) {
 	y := newYard(t)
-	check(t, y.unpack(t, []entry{
-		file("conf/users", "app:x:5:5::/:/bin/sh\n"), symlink("etc/passwd", "/conf/users"), special(tar.TypeFifo, "etc/group", ""),
-		file("shared", "theirs"), hardlink("etc/resolv.conf", "shared"), file("etc/hostname/f", "x"),
-		dir("tmp").mode(0o1777), file("tmp/f", "x"), file("var/tmp/f", "x"), symlink("run", "conf"), symlink("home", "/var/home"),
-	}))
-	check(t, y.addRequiredFiles(t))
-	got := viewOf(t, y.root)
-	got.mustHave(t, view{
-		"conf/users": plainFile + "app:x:5:5::/:/bin/sh", "shared": plainFile + "theirs",
-		"etc/passwd":      plainFile + "app:x:5:5::/:/bin/sh\njob:x:1000:1000:job:/home/job:/bin/sh",
-		"etc/resolv.conf": "file 644 0:0 nameserver 127.0.0.1", "etc/hostname/f": "", "tmp": "dir 1777 0:0", "tmp/f": plainFile + "x",
-		"var/tmp": plainLink + "/tmp", "run": ordinaryDir, "home": plainLink + "/var/home", "var/home/job": ordinaryDir,
-	})
-	if !strings.HasPrefix(got["etc/group"], plainFile+"root:x:0:") {
-		t.Errorf("etc/group is %q", got["etc/group"])
-	}
-	if got := lstat(t, y.root+"/etc/hosts").Mtim.Sec; got != fixedTime.Unix() {
-		t.Errorf("etc/hosts has the time %d", got)
-	}
+	y.tree.bytesLeft = 3
+	check(t, y.unpack(t, []entry{file("a", "12"), file("b", "3")}))
+	wantError(t, y.unpack(t, []entry{file("c", "4")}), "more than 1024 GiB")
 }
 
-func TestHugePasswdIsRefused(t *testing.T) {
-	y := newYard(t)
-	check(t, y.unpack(t, []entry{file("etc/passwd", strings.Repeat("\x00", maxTextBytes+1))}))
-	wantError(t, y.addRequiredFiles(t), "/etc/passwd: it is larger than 8 MiB")
-}
-
-func (y *yard) outside(tb testing.TB) map[string]string {
-	tb.Helper()
-	all := map[string]string{}
-	check(tb, filepath.WalkDir(y.dir, func(path string, e fs.DirEntry, err error) error {
-		if path == y.root {
-			return fs.SkipDir
+func TestWrittenCountsNamesButNotTheRoot(t *testing.T) {
+	for want, entries := range [][]entry{{dir("./")}, {marker(".wh.f")}, {file("implied/f", "")}} {
+		if got := newYard(t, entries...).tree.Written(); got != want {
+			t.Errorf("%s counts as %d names, want %d", entries[0].Name, got, want)
 		}
-		st := lstat(tb, path)
-		all[path] = fmt.Sprint(line(st.Mode, st.Uid, st.Gid, contentOf(tb, path, e.Type())), st.Nlink, st.Mtim, st.Ctim)
-		return err
-	}))
-	return all
+	}
 }
 
-func (y *yard) mustBeIntact(tb testing.TB) {
-	tb.Helper()
-	if after := y.outside(tb); !maps.Equal(after, y.before) {
-		tb.Errorf("outside the tree, this\n%q\nhas become\n%q", y.before, after)
+func TestDamagedLayers(t *testing.T) {
+	whole := tarOf(file("a", strings.Repeat("x", 1000)), file("b", "x"))
+	badHeader := bytes.Clone(whole)
+	badHeader[3*tarBlock] ^= 1
+	for kind, test := range map[string]struct {
+		layer     []byte
+		mustClose bool
+		want      error
+	}{
+		"cut in a header":       {whole[:100], false, ErrTruncated},
+		"cut in a file":         {whole[:1000], false, ErrTruncated},
+		"cut in the padding":    {whole[:1520], true, ErrTruncated},
+		"cut between files":     {whole[:3*tarBlock], true, ErrTruncated},
+		"bad header":            {badHeader, false, ErrCorrupt},
+		"open, with a digest":   {whole[:3*tarBlock], false, nil},
+		"no bytes":              {nil, false, nil},
+		"padded beyond its end": {append(bytes.Clone(whole), make([]byte, 10*tarBlock)...), true, nil},
+	} {
+		y, layer := newYard(t), bytes.NewReader(test.layer)
+		err := y.confine(t, func() error { return y.tree.Apply(layer, test.mustClose) })
+		if !errors.Is(err, test.want) || err == nil && layer.Len() > 0 {
+			t.Errorf("%s: got the error %v, want %v; %d bytes are unread", kind, err, test.want, layer.Len())
+		}
 	}
+}
+
+func TestSparseFiles(t *testing.T) {
+	const size = 8 << 20
+	source := t.TempDir()
+	f, err := os.Create(source + "/sparse")
+	check(t, err)
+	_, err = f.WriteAt([]byte("middle"), size/2-3)
+	check(t, errors.Join(err, f.Truncate(size), f.Close()))
+	for _, format := range []string{"gnu", "pax"} {
+		archive, err := exec.CommandContext(t.Context(), "tar", "-cS", "--format", format, "-C", source, ".").Output()
+		check(t, err)
+		y := newYard(t)
+		check(t, y.confine(t, func() error { return y.tree.Apply(bytes.NewReader(archive), true) }))
+		check(t, y.copy(t, repacked(t, archive), Destination{Path: "/added"}))
+		for _, path := range []string{y.root + "/sparse", y.root + "/added/sparse"} {
+			if contentOf(t, path, 0) != contentOf(t, f.Name(), 0) || statOf(t, path).Blocks*512 > size/8 {
+				t.Errorf("%s: %s has changed its content, or lost its holes", format, path)
+			}
+		}
+	}
+}
+
+func TestFullDisk(t *testing.T) {
+	y := newYard(t)
+	mount(t, "tmpfs", y.root, "size=64k")
+	y.tree = At(openRoot(t, y.root))
+	wantError(t, y.unpack(t, []entry{file("f", strings.Repeat("x", 1<<20))}), `"f": no space left on device`)
 }
 
 // escapes try to reach the canary, at an absolute or a relative path.
 func escapes(canary string) map[string][]entry {
 	out := symlink("out", canary)
 	return map[string][]entry{
-		"name":                    {file(canary+"/passwd", "x"), file(canary+"/new", "x"), dir(canary).mode(0o777).owner(1, 1)},
-		"symlinked parent":        {out, file("out/passwd", "x"), file("out/a/b", "x"), symlink("out/l", "x")},
-		"chain of symlinks":       {symlink("a", "."), symlink("b", "a/a"), symlink("b/c", canary), file("a/c/passwd", "x")},
-		"file over symlink":       {symlink("f", canary+"/passwd"), file("f", "x")},
-		"directory over symlink":  {out, dir("out").mode(0o777).owner(1, 1), file("out/passwd", "x")},
-		"symlink's attributes":    {out.mode(0o777).owner(1, 1)},
-		"hard link":               {hardlink("l", canary+"/passwd")},
-		"hard link via symlink":   {out, hardlink("l", "out/passwd")},
-		"hard link to symlink":    {symlink("s", canary+"/passwd"), hardlink("l", "s").mode(0o777).owner(1, 1)},
-		"whiteout":                {marker(canary + "/.wh.passwd"), marker(filepath.Dir(canary) + "/.wh.canary")},
-		"whiteout via symlink":    {out, marker("out/.wh.passwd")},
-		"opaque via symlink":      {out, marker("out/.wh..wh..opq"), marker(canary + "/.wh..wh..opq")},
-		"whiteout of a symlink":   {symlink("d/out", canary), marker(".wh.d"), file("d", "x")},
-		"whiteout of dot":         {marker(".wh..")},
-		"whiteout of dot dot":     {marker(".wh...")},
-		"required files' parents": {symlink("etc", canary), symlink("home", canary), symlink("var", canary)},
-		"required files":          {symlink("etc/passwd", canary+"/passwd"), symlink("etc/hosts", canary+"/passwd"), symlink("tmp", canary)},
+		"name":                   {file(canary+"/passwd", "x"), file(canary+"/new", "x"), dir(canary).mode(0o777).owner(1, 1)},
+		"symlinked parent":       {out, file("out/passwd", "x"), file("out/a/b", "x"), symlink("out/l", "x")},
+		"chain of symlinks":      {symlink("a", "."), symlink("b", "a/a"), symlink("b/c", canary), file("a/c/passwd", "x")},
+		"file over symlink":      {symlink("f", canary+"/passwd"), file("f", "x")},
+		"directory over symlink": {out, dir("out").mode(0o777).owner(1, 1), file("out/passwd", "x")},
+		"symlink's attributes":   {out.mode(0o777).owner(1, 1)},
+		"hard link":              {hardlink("l", canary+"/passwd")},
+		"hard link via symlink":  {out, hardlink("l", "out/passwd")},
+		"hard link to symlink":   {symlink("s", canary+"/passwd"), hardlink("l", "s").mode(0o777).owner(1, 1)},
+		"whiteout":               {marker(canary + "/.wh.passwd"), marker(filepath.Dir(canary) + "/.wh.canary")},
+		"whiteout via symlink":   {out, marker("out/.wh.passwd")},
+		"opaque via symlink":     {out, marker("out/.wh..wh..opq"), marker(canary + "/.wh..wh..opq")},
+		"whiteout of a symlink":  {symlink("d/out", canary), marker(".wh.d"), file("d", "x")},
+		"whiteout of dot":        {marker(".wh..")},
+		"whiteout of dot dot":    {marker(".wh...")},
+		"parent of own files":    {symlink("etc", canary)},
+		"own files":              {symlink("etc/passwd", canary+"/passwd"), symlink("etc/mtab", canary+"/passwd"), symlink("tmp", canary)},
 	}
+}
+
+// addOwnFiles reads and writes a tree in each way in which a sandbox does at its start.
+func addOwnFiles(tree *Tree) error {
+	users, err := tree.Text("/etc/passwd")
+	return errors.Join(err, tree.PutFile("/etc/passwd", users+"job"), tree.PutLink("/etc/mtab", "x"), tree.PutDir("/tmp", 0o1777))
 }
 
 func TestNothingOutsideIsTouched(t *testing.T) {
@@ -304,7 +276,7 @@ func TestNothingOutsideIsTouched(t *testing.T) {
 				}
 				err := y.unpack(t, layers...)
 				if err == nil {
-					err = y.addRequiredFiles(t)
+					err = y.confine(t, func() error { return addOwnFiles(y.tree) })
 				}
 				refused := name == "hard link" || name == "hard link via symlink" || strings.HasPrefix(name, "whiteout of dot")
 				if refused != (err != nil) {
@@ -329,14 +301,13 @@ func FuzzUnpack(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, lower, upper []byte) {
 		y := newYard(t)
-		ctx, cancel := context.WithTimeout(t.Context(), time.Second) // a sparse file can be of any size
-		defer cancel()
+		y.tree.bytesLeft = 16 << 20 // A sparse file can be of any size.
 		// Most inputs are refused, and the promise holds for those too.
 		_ = y.confine(t, func() error {
 			return errors.Join(
-				y.staging.unpack(ctx, bytes.NewReader(withChecksums(lower))),
-				y.staging.unpack(ctx, bytes.NewReader(withChecksums(upper))),
-				y.staging.addRequiredFiles(ctx, jail.RequiredFiles),
+				y.tree.Apply(bytes.NewReader(withChecksums(lower)), false),
+				y.tree.Apply(bytes.NewReader(withChecksums(upper)), false),
+				addOwnFiles(y.tree),
 			)
 		})
 		y.mustBeIntact(t)

@@ -35,6 +35,9 @@ type Destination struct {
 // Copy unpacks sources at a destination. It makes one that ends in a slash, even without any.
 func (t *Tree) Copy(sources io.Reader, to Destination) error {
 	t.displaces = false
+	if strings.Contains(to.Path, "/"+whiteoutPrefix) {
+		return about(to.Path, errWhiteoutName)
+	}
 	if to.Owner != "" {
 		uid, gid, err := t.lookUpOwner(to.Owner)
 		if err != nil {
@@ -99,7 +102,7 @@ func (t *Tree) copyEntry(h *tar.Header, content io.Reader, destination string) e
 	}
 	switch isDir := hasDir(parent, name); {
 	case strings.HasPrefix(name, whiteoutPrefix):
-		err = errors.New("a layer cannot hold a file with such a name")
+		err = errWhiteoutName
 	case isDir && h.Typeflag != tar.TypeDir:
 		err = errors.New("it would replace a directory")
 	case !isDir && h.Typeflag == tar.TypeDir && t.leadsToDir(h.Name): // A link such as /lib stays, and leads the content on.
@@ -191,7 +194,8 @@ func (t *Tree) send(p *packer, source string) error {
 
 // Repack adds the entries of an uncompressed archive to a tar of sources, as the content of a directory.
 func Repack(sources *tar.Writer, archive io.Reader) error {
-	return eachEntry(archive, func(h *tar.Header, content io.Reader) error {
+	return eachEntry(archive, func(theirs *tar.Header, content io.Reader) error {
+		h := *theirs // An error names the entry as the archive does.
 		h.Format, h.Name = tar.FormatPAX, path.Join(DirSource, rooted(h.Name))
 		switch {
 		case h.Typeflag == tar.TypeLink:
@@ -199,7 +203,7 @@ func Repack(sources *tar.Writer, archive io.Reader) error {
 		case slices.Contains([]byte{tar.TypeGNUSparse, tar.TypeCont}, h.Typeflag):
 			h.Typeflag = tar.TypeReg
 		}
-		if err := sources.WriteHeader(h); err != nil {
+		if err := sources.WriteHeader(&h); err != nil {
 			return fmt.Errorf("copy it: %w", err)
 		}
 		_, err := io.Copy(sources, content)

@@ -2,6 +2,7 @@ package rootfs
 
 import (
 	"archive/tar"
+	"cmp"
 	"errors"
 	"io"
 	"maps"
@@ -69,7 +70,7 @@ func (d *differ) compare(oldParent, parent int, name, prefix string) error {
 		}
 		was, errWas := nodeAt(oldFD, name, at)
 		is, errIs := nodeAt(int(dir.Fd()), name, at)
-		if err := errors.Join(errWas, errIs); err != nil {
+		if err := cmp.Or(errWas, errIs); err != nil {
 			return about(at, err)
 		}
 		if err := d.change(was, is); err != nil {
@@ -105,7 +106,7 @@ func (d *differ) change(was, is *node) error {
 	case isSame(&was.stat, &is.stat):
 		return nil
 	case strings.HasPrefix(is.name, whiteoutPrefix):
-		return about(is.path, errors.New("a layer cannot hold a file with such a name"))
+		return about(is.path, errWhiteoutName)
 	case is.kind() == unix.S_IFDIR:
 		return d.changeDir(was, is)
 	}

@@ -15,13 +15,17 @@ const (
 	// recordPrefix starts the name of the record in which a tar has an extended attribute.
 	recordPrefix = "SCHILY.xattr."
 	capabilities = "security.capability"
+	defaultACL   = "system.posix_acl_default"
 	// maxExtended is the kernel's bound on a value, and on a list of names.
 	maxExtended = 64 << 10
 )
 
 // isPortable reports whether an extended attribute belongs to an image, and not to the host or the file system that had it.
 func isPortable(name string) bool {
-	return name == capabilities || strings.HasPrefix(name, "system.posix_acl_") || strings.HasPrefix(name, "user.") && !strings.HasPrefix(name, "user.overlay.")
+	if strings.HasPrefix(name, "user.") {
+		return !strings.HasPrefix(name, "user.overlay.") && !strings.Contains(name, "=") // No record's name can have that sign.
+	}
+	return name == capabilities || strings.HasPrefix(name, "system.posix_acl_")
 }
 
 // setExtended gives a file or a directory the portable attributes of its entry.
@@ -41,6 +45,38 @@ func setExtended(parent int, name string, h *tar.Header) error {
 		}
 	}
 	return nil
+}
+
+// dropExtended removes the portable attributes that a file or a directory has and its entry lacks.
+// A directory can have those from a lower layer, and either from its parent's default ACL.
+func dropExtended(parent int, name string, h *tar.Header) error {
+	if h.Typeflag != tar.TypeDir && (h.Typeflag != tar.TypeReg || !hasDefaultACL(parent)) {
+		return nil
+	}
+	fd, err := sys.Openat(parent, name, unix.O_RDONLY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	var present tar.Header
+	if err := getExtended(fd, isPortable, &present); err != nil {
+		return err
+	}
+	for record := range present.PAXRecords {
+		if _, wanted := h.PAXRecords[record]; wanted {
+			continue
+		}
+		attribute := strings.TrimPrefix(record, recordPrefix)
+		if err := sys.Retry(func() error { return unix.Fremovexattr(fd, attribute) }); err != nil {
+			return fmt.Errorf("remove %s: %w", attribute, err)
+		}
+	}
+	return nil
+}
+
+func hasDefaultACL(dir int) bool {
+	_, err := sys.Fgetxattr(dir, defaultACL, nil)
+	return err == nil
 }
 
 // getExtended adds the wanted attributes of an open file to its entry.

@@ -64,6 +64,9 @@ func PackDir(w io.Writer, path string, without ...string) error {
 		}
 	}
 	return writeTar(w, func(name string) bool { return name == capabilities }, func(p *packer) error {
+		if leftOut[inodeOf(&top)] {
+			return nil
+		}
 		return walk(int(root.Fd()), ".", "", func(n *node) (descend bool, _ error) {
 			if leftOut[inodeOf(&n.stat)] {
 				return false, nil

@@ -31,7 +31,7 @@ func (t *Tree) readTable(path string) (rows table, _ error) {
 	text, err := t.Text(path)
 	for line := range strings.Lines(text) {
 		const most = 7
-		if fields := strings.Split(strings.TrimSpace(line), ":"); len(fields) >= 3 && isID(fields[2]) {
+		if fields := strings.Split(strings.TrimSpace(line), ":"); len(fields) >= 3 && isID(fields[2]) && !strings.HasPrefix(fields[0], "#") {
 			rows = append(rows, append(fields, make([]string, most)...))
 		}
 	}
@@ -44,8 +44,12 @@ func isID(text string) bool {
 }
 
 // find returns the id for a name or a number, and the first row that has it, or nil.
+// A number is never taken for a name, or an image could make root of the user 1000.
 func (rows table) find(what, wanted string) (id int, row []string, _ error) {
-	i := slices.IndexFunc(rows, func(row []string) bool { return row[0] == wanted || isID(wanted) && row[2] == wanted })
+	i := slices.IndexFunc(rows, func(row []string) bool { return row[0] == wanted })
+	if isID(wanted) {
+		i = slices.IndexFunc(rows, func(row []string) bool { return strings.TrimLeft(row[2], "0") == strings.TrimLeft(wanted, "0") })
+	}
 	number := wanted
 	switch {
 	case i >= 0:
