@@ -4,37 +4,24 @@ import (
 	"archive/tar"
 	"bytes"
 	"compress/gzip"
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
-	"io/fs"
 	"maps"
 	"os"
-	"os/exec"
 	"path"
 	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/types"
-	"golang.org/x/sys/unix"
-
-	"github.com/agent-runner/agent-runner/internal/assets"
-	"github.com/agent-runner/agent-runner/jail"
+	"github.com/klauspost/compress/zstd"
+	"github.com/ulikunitz/xz"
 )
-
-var entryTime = time.Unix(1_600_000_000, 0)
-
-func needRoot(tb testing.TB) {
-	tb.Helper()
-	if os.Geteuid() != 0 {
-		tb.Skip("only root can give files to other owners")
-	}
-}
 
 func check(tb testing.TB, err error) {
 	tb.Helper()
@@ -46,8 +33,8 @@ func check(tb testing.TB, err error) {
 func wantError(t *testing.T, err error, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
-		if err == nil || !strings.Contains(err.Error(), part) || strings.Contains(err.Error(), "\n") {
-			t.Fatalf("got the error %v, want one line with %q", err, part)
+		if err == nil || !strings.Contains(OneLine(err.Error()), part) {
+			t.Fatalf("got the error %v, want one with %q", err, part)
 		}
 	}
 }
@@ -58,24 +45,13 @@ type entry struct {
 	content string
 }
 
-func special(kind byte, name, target string) entry {
-	return entry{Header: tar.Header{Typeflag: kind, Name: name, Linkname: target, Mode: 0o644, ModTime: entryTime}}
+func symlink(name, target string) entry {
+	return entry{Header: tar.Header{Typeflag: tar.TypeSymlink, Name: name, Linkname: target}}
 }
-
-func dir(name string) entry              { return special(tar.TypeDir, name, "").mode(0o755) }
-func symlink(name, target string) entry  { return special(tar.TypeSymlink, name, target) }
-func hardlink(name, target string) entry { return special(tar.TypeLink, name, target) }
-func marker(name string) entry           { return file(name, "") }
 
 func file(name, content string) entry {
-	e := special(tar.TypeReg, name, "")
-	e.Size, e.content = int64(len(content)), content
-	return e
+	return entry{tar.Header{Name: name, Mode: 0o644, Size: int64(len(content))}, content}
 }
-
-func (e entry) mode(mode int64) entry { e.Mode = mode; return e }
-
-func (e entry) owner(uid, gid int) entry { e.Uid, e.Gid = uid, gid; return e }
 
 func tarOf(entries ...entry) []byte {
 	var b bytes.Buffer
@@ -102,6 +78,14 @@ func compressed(data []byte, with func(io.Writer) io.WriteCloser) []byte {
 
 func gzipped(data []byte) []byte {
 	return compressed(data, func(w io.Writer) io.WriteCloser { return gzip.NewWriter(w) })
+}
+
+func zstdOf(data []byte) []byte {
+	return compressed(data, func(w io.Writer) io.WriteCloser { z, _ := zstd.NewWriter(w); return z })
+}
+
+func xzOf(data []byte) []byte {
+	return compressed(data, func(w io.Writer) io.WriteCloser { z, _ := xz.NewWriter(w); return z })
 }
 
 func jsonOf(value any) []byte {
@@ -140,9 +124,7 @@ func sampleFor(platform string, env []string, layers ...[]byte) sample {
 }
 
 // named is a small image that differs from those with another name.
-func named(name string) sample { return sampleFor(hostPlatform, nil, tarOf(file("name", name))) }
-
-func (s sample) digest() assets.Digest { return assets.Digest(hashOf(s.config).String()) }
+func named(name string) sample { return sampleFor(Platform, nil, tarOf(file("name", name))) }
 
 // otherArchitecture is one that is not the host's.
 var otherArchitecture = map[string]string{"amd64": "arm64", "arm64": "amd64"}[runtime.GOARCH]
@@ -221,115 +203,53 @@ func tagged(tag string, d v1.Descriptor) v1.Descriptor {
 	return d
 }
 
-// build imports a source, and checks what that leaves behind.
-func build(t *testing.T, source string) (info assets.Info, rootFile string, err error) {
+// read returns all that a source has, and checks that this leaves no file behind.
+func read(ctx context.Context, t *testing.T, source Source, progress func(Progress)) (got sample, _ error) {
 	t.Helper()
-	needRoot(t)
-	dir := t.TempDir()
-	info, err = Build(t.Context(), source, dir, jail.RequiredFiles, func(Progress) {})
-	if err == nil {
-		wantNames(t, dir, assets.RootFile)
-	} else {
-		wantNames(t, dir)
-	}
-	return info, filepath.Join(dir, assets.RootFile), err
-}
-
-func wantNames(t *testing.T, dir string, want ...string) {
-	t.Helper()
-	f, names, err := list(unix.AT_FDCWD, dir)
-	check(t, err)
-	f.Close()
-	if !slices.Equal(names, want) {
-		t.Errorf("%s holds %q, want %q", dir, names, want)
-	}
-}
-
-// A view has a line for each path of a tree: mode, owner, and content or target.
-type view map[string]string
-
-func line(mode, uid, gid uint32, content string) string {
-	kind := map[uint32]string{unix.S_IFDIR: "dir", unix.S_IFREG: "file", unix.S_IFLNK: "symlink", unix.S_IFIFO: "pipe"}[mode&unix.S_IFMT]
-	return strings.TrimSpace(fmt.Sprintf("%s %o %d:%d %s", kind, mode&0o7777, uid, gid, content))
-}
-
-func (v view) mustBe(t *testing.T, want view) {
-	t.Helper()
-	v.mustHave(t, want)
-	for name, got := range v {
-		if _, wanted := want[name]; !wanted {
-			t.Errorf("%s is %q, want nothing", name, got)
-		}
-	}
-}
-
-// mustHave takes an empty line to mean that the path is absent.
-func (v view) mustHave(t *testing.T, want view) {
-	t.Helper()
-	for name, line := range want {
-		if v[name] != line {
-			t.Errorf("%s is %q, want %q", name, v[name], line)
-		}
-	}
-}
-
-func lstat(tb testing.TB, path string) (st unix.Stat_t) {
-	tb.Helper()
-	check(tb, unix.Lstat(path, &st))
-	return st
-}
-
-func viewOf(tb testing.TB, root string) view {
-	tb.Helper()
-	v := view{}
-	check(tb, filepath.WalkDir(root, func(path string, e fs.DirEntry, err error) error {
-		if err != nil || path == root {
-			return err
-		}
-		st := lstat(tb, path)
-		v[path[len(root)+1:]] = line(st.Mode, st.Uid, st.Gid, contentOf(tb, path, e.Type()))
-		return nil
-	}))
-	return v
-}
-
-func contentOf(tb testing.TB, path string, kind fs.FileMode) string {
-	tb.Helper()
-	switch {
-	case kind.IsRegular():
-		content, err := os.ReadFile(path)
-		check(tb, err)
-		return string(content)
-	case kind == fs.ModeSymlink:
-		target, err := os.Readlink(path)
-		check(tb, err)
-		return target
-	}
-	return ""
-}
-
-func e2fs(t *testing.T, program string, args ...string) string {
-	t.Helper()
-	tools, err := findE2fsprogs("/usr/sbin", "/sbin")
-	check(t, err)
-	said, err := exec.CommandContext(t.Context(), filepath.Join(filepath.Dir(tools.mke2fs), program), args...).Output()
+	spoolDir := t.TempDir()
+	open, err := source.Prepare(spoolDir)
 	if err != nil {
-		t.Fatalf("%s: %v\n%s", program, err, said)
+		return got, err
 	}
-	return string(said)
+	if left, _ := os.ReadDir(spoolDir); len(left) > 0 {
+		t.Errorf("the spool has the name %s", left[0].Name())
+	}
+	img, err := open(ctx, progress)
+	if err != nil {
+		return got, err
+	}
+	got.config = img.Config
+	for i := range img.layers {
+		var layer bytes.Buffer
+		if err := img.WriteLayer(ctx, i, &layer, progress); err != nil {
+			return got, err
+		}
+		got.layers = append(got.layers, layer.Bytes())
+	}
+	return got, nil
 }
 
-func debugfs(t *testing.T, rootFile, request string) string {
+func unwatched(Progress) {}
+
+func (s sample) mustBe(t *testing.T, want sample) {
 	t.Helper()
-	return e2fs(t, "debugfs", "-R", request, rootFile)
+	if !bytes.Equal(s.config, want.config) || !slices.EqualFunc(s.layers, want.layers, bytes.Equal) {
+		t.Errorf("got %d layers and the config %s, want %d and %s; or their content differs", len(s.layers), s.config, len(want.layers), want.config)
+	}
 }
 
-// viewOfExt4 checks a file system and copies its tree out. debugfs leaves out
-// pipes, the owners of symlinks, and the bits above 0777.
-func viewOfExt4(t *testing.T, rootFile string) view {
+// wantImage takes either the sample that a source must lead to, or part of an error.
+func wantImage(t *testing.T, given string, want any) {
 	t.Helper()
-	e2fs(t, "e2fsck", "-fn", rootFile)
-	out := t.TempDir()
-	debugfs(t, rootFile, "rdump / "+out)
-	return viewOf(t, out)
+	var got sample
+	source, err := Locate(given)
+	if err == nil {
+		got, err = read(t.Context(), t, source, unwatched)
+	}
+	if s, ok := want.(sample); ok {
+		check(t, err)
+		got.mustBe(t, s)
+	} else {
+		wantError(t, err, fmt.Sprint(want))
+	}
 }

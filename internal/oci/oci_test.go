@@ -1,120 +1,27 @@
 package oci
 
 import (
-	"archive/tar"
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"os/exec"
+	"io"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
-	"go.uber.org/goleak"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/jail"
+	"github.com/agent-runner/agent-runner/internal/assets"
 )
 
-func wantStat(t *testing.T, rootFile, name string, parts ...string) {
-	t.Helper()
-	got := strings.Join(strings.Fields(debugfs(t, rootFile, "stat "+name)), " ") + " "
-	for _, part := range parts {
-		if !strings.Contains(got, part) {
-			t.Errorf("%s lacks %q: %s", name, part, got)
-		}
-	}
-}
-
-func TestFileSystem(t *testing.T) {
-	capable := file("ping", "x")
-	capable.PAXRecords = map[string]string{"SCHILY.xattr.user.note": "x"}
-	late := file("late", "")
-	late.ModTime = entryTime.AddDate(30, 0, 0)
-	longTarget := strings.Repeat("t", unix.PathMax-1)
-	_, rootFile, err := build(t, onDisk(t, tarOf(
-		dir(".").mode(0o700).owner(1, 1), file("su", "x").mode(0o4755).owner(100_000, 200_000), hardlink("also", "su"),
-		dir("d").mode(0o3775), special(tar.TypeFifo, "d/pipe", ""), symlink("d/link", longTarget).owner(5, 6),
-		capable, late, file("lost+found", "x"),
-	)))
-	check(t, err)
-	viewOfExt4(t, rootFile).mustHave(t, view{"lost+found": "", "d/link": plainLink + longTarget})
-	mtime := fmt.Sprintf("mtime: %#x", entryTime.Unix())
-	wantStat(t, rootFile, "/", "Mode: 0755", "User: 0 Group: 0 ")
-	wantStat(t, rootFile, "also", "Mode: 04755", "User: 100000 Group: 200000 ", "Links: 2", mtime)
-	wantStat(t, rootFile, "d", "Mode: 03775", mtime)
-	wantStat(t, rootFile, "d/link", "User: 5 Group: 6 ", mtime)
-	wantStat(t, rootFile, "late", "mtime: 0x7fffffff")
-	wantStat(t, rootFile, "d/pipe", "Type: FIFO")
-	if got := debugfs(t, rootFile, "ea_list ping"); got != "" {
-		t.Errorf("ping has %s", got)
-	}
-	super := strings.Join(strings.Fields(debugfs(t, rootFile, "stats -h")), " ")
-	for _, want := range []string{
-		"features: ext_attr dir_index sparse_super2 filetype extent flex_bg sparse_super large_file huge_file uninit_bg dir_nlink extra_isize Filesystem",
-		"Block size: 4096", "Reserved block count: 0",
-	} {
-		if !strings.Contains(super, want) {
-			t.Errorf("the superblock lacks %q: %s", want, super)
-		}
-	}
-}
-
-func TestSparseFiles(t *testing.T) {
-	const size = 64 << 20
-	root := bundle{"sparse": []byte("start")}.directory(t)
-	f, err := os.OpenFile(root+"/sparse", os.O_WRONLY, 0)
-	check(t, err)
-	_, err = f.WriteAt([]byte("middle"), size/2-3)
-	check(t, errors.Join(err, f.Truncate(size), f.Close()))
-	want := contentOf(t, root+"/sparse", 0)
-	for _, format := range []string{"gnu", "pax"} {
-		archive, err := exec.CommandContext(t.Context(), "tar", "-cS", "--format", format, "-C", root, ".").Output()
-		check(t, err)
-		_, rootFile, err := build(t, onDisk(t, archive))
-		check(t, err)
-		if debugfs(t, rootFile, "cat sparse") != want {
-			t.Errorf("%s: the content has changed", format)
-		}
-		if st := lstat(t, rootFile); st.Size > size/2 || st.Blocks*512 > 1<<20 {
-			t.Errorf("%s: the file system has %d bytes, and takes %d", format, st.Size, st.Blocks*512)
-		}
-	}
-}
-
-// Each tree outgrows the fixed part of the margin.
-func TestTreesFit(t *testing.T) {
-	var many []entry
-	for i := range 2600 {
-		many = append(many, symlink(fmt.Sprint(i%50, "/", i, "/l"), strings.Repeat("t", 100)))
-	}
-	for kind, entries := range map[string][]entry{
-		"many inodes": many,
-		"many blocks": {file("big", strings.Repeat("x", 24<<20)), hardlink("a", "big"), hardlink("b", "big")},
-	} {
-		t.Run(kind, func(t *testing.T) {
-			_, rootFile, err := build(t, onDisk(t, tarOf(entries...)))
-			check(t, err)
-			e2fs(t, "e2fsck", "-fn", rootFile)
-			wantStat(t, rootFile, entries[len(entries)-1].Name, "Inode:")
-		})
-	}
-}
-
-func TestTreeDeeperThanAnyPathIsRefused(t *testing.T) {
-	half := strings.Repeat(strings.Repeat("d", 200)+"/", 11)
-	_, _, err := build(t, onDisk(t, tarOf(symlink("l", half), file("l/"+half+"f", ""))))
-	wantError(t, err, "file name too long")
-}
-
 func TestProgress(t *testing.T) {
-	needRoot(t)
-	s := sampleFor(hostPlatform, nil, tarOf(file("a", strings.Repeat("x", 3*reportBytes))), tarOf(file("b", "x")))
+	s := sampleFor(Platform, nil, tarOf(file("a", strings.Repeat("x", 3*reportBytes))), tarOf(file("b", "x")))
 	var steps []string
 	last, reports := map[string]Progress{}, map[string]int{}
-	_, err := Build(t.Context(), onDisk(t, gzipped(bundle{}.save(s).tar())), t.TempDir(), jail.RequiredFiles, func(p Progress) {
+	_, err := read(t.Context(), t, Source{Path: onDisk(t, gzipped(bundle{}.save(s).tar()))}, func(p Progress) {
 		if p.Done < last[p.Step].Done || p.Done > p.Total {
 			t.Errorf("%+v follows %+v", p, last[p.Step])
 		}
@@ -122,7 +29,7 @@ func TestProgress(t *testing.T) {
 		reports[p.Step]++
 	})
 	check(t, err)
-	want := []string{"decompressing the archive", "layer 1 of 2", "layer 2 of 2", "writing the file system"}
+	want := []string{"decompressing the archive", "layer 1 of 2", "layer 2 of 2"}
 	if steps = slices.Compact(steps); !slices.Equal(steps, want) {
 		t.Errorf("got the steps %q, want %q", steps, want)
 	}
@@ -137,25 +44,10 @@ func TestProgress(t *testing.T) {
 }
 
 func TestCancel(t *testing.T) {
-	needRoot(t)
-	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
-	big := bundle{"f": []byte(strings.Repeat("x", 4*reportBytes))}
-	silent, _ := pipe(t)
-	for source, step := range map[string]string{
-		onDisk(t, gzipped(big.tar())): "decompressing the archive",
-		onDisk(t, big.tar()):          "writing the file system",
-		big.directory(t):              "layer 1 of 1",
-		silent:                        "",
-	} {
+	source := Source{Path: onDisk(t, gzipped(tarOf(file("f", "x"))))}
+	for _, step := range []string{"decompressing the archive", "layer 1 of 1"} {
 		ctx, cancel := context.WithCancel(t.Context())
-		if source == silent {
-			time.AfterFunc(50*time.Millisecond, cancel)
-		}
-		dir := t.TempDir()
-		_, err := Build(ctx, source, dir, jail.RequiredFiles, func(p Progress) {
-			if step != "" && ctx.Err() != nil && p.Step != step {
-				t.Errorf("%+v follows the cancellation", p)
-			}
+		_, err := read(ctx, t, source, func(p Progress) {
 			if p.Step == step {
 				cancel()
 			}
@@ -164,25 +56,72 @@ func TestCancel(t *testing.T) {
 		if !errors.Is(err, context.Canceled) {
 			t.Errorf("cancelled in %q: got the error %v", step, err)
 		}
-		wantNames(t, dir)
 	}
 }
 
 func TestFullDisk(t *testing.T) {
-	needRoot(t)
-	const size = 2 << 20
-	source := onDisk(t, tarOf(file("f", strings.Repeat("x", size))))
-	// Too little for the tree, for the file system's tables, for its data, and for its last blocks.
-	for _, room := range []int{size / 2, size + 32<<10, size * 3 / 2, size*2 + 64<<10} {
-		dir := t.TempDir()
-		mountSmall(t, dir, room)
-		_, err := Build(t.Context(), source, dir, jail.RequiredFiles, func(Progress) {})
-		wantError(t, err, "is full: no space left on device")
-		wantNames(t, dir)
+	spoolDir := t.TempDir()
+	if err := unix.Mount("tmpfs", spoolDir, "tmpfs", 0, "size=64k"); err != nil {
+		t.Skipf("cannot mount a tmpfs: %v", err)
+	}
+	t.Cleanup(func() { check(t, unix.Unmount(spoolDir, unix.MNT_DETACH)) })
+	open, err := Source{Path: onDisk(t, gzipped(tarOf(file("f", strings.Repeat("x", 1<<20)))))}.Prepare(spoolDir)
+	check(t, err)
+	_, err = open(t.Context(), unwatched)
+	wantError(t, err, "write the decompressed archive: no space left on device")
+}
+
+func TestDecompressTakesOnlyTars(t *testing.T) {
+	plain := tarOf(file("f", "x"))
+	for kind, test := range map[string]struct{ content, want []byte }{
+		"plain": {plain, plain}, "gzip": {gzipped(plain), plain}, "zstd": {zstdOf(plain), plain},
+		"no bytes": {}, "text": {content: []byte("text")}, "gzipped text": {content: gzipped([]byte("text"))},
+		"gzipped nothing": {content: gzipped(nil)}, "zeros": {content: make([]byte, 4*tarBlock)},
+	} {
+		var got []byte
+		r, isArchive := Decompress(t.Context(), bytes.NewReader(test.content))
+		if isArchive {
+			var err error
+			got, err = io.ReadAll(r)
+			check(t, errors.Join(err, r.Close()))
+		}
+		if isArchive != (test.want != nil) || !bytes.Equal(got, test.want) {
+			t.Errorf("%s: is an archive: %t, of %d bytes", kind, isArchive, len(got))
+		}
 	}
 }
 
-func TestMissingMke2fs(t *testing.T) {
-	_, err := findE2fsprogs(t.TempDir())
-	wantError(t, err, "mke2fs is not installed (it is in e2fsprogs)")
+func TestParseConfig(t *testing.T) {
+	layers := slices.Repeat([]assets.Digest{DigestOf(nil)}, assets.MaxLayers)
+	c, err := ParseConfig(NewConfig(v1.Config{User: "app", Env: []string{"PATH=/opt/bin", "BARE", "NUL=\x00", "=x", "EMPTY="}}, layers))
+	check(t, err)
+	if c.Run.User != "app" || !slices.Equal(c.Run.Env, []string{"PATH=/opt/bin", "EMPTY="}) || !slices.Equal(c.RootFS.DiffIDs, layers) {
+		t.Errorf("got %+v", c)
+	}
+	_, err = ParseConfig([]byte("{}"))
+	check(t, err)
+	for want, text := range map[string][]byte{
+		"config is corrupt":                  []byte("{"),
+		"has 251 layers, and may have 250":   NewConfig(v1.Config{}, append(layers, layers[0])),
+		`"sha256:../x" is no SHA-256 digest`: BareConfig("sha256:../x"),
+	} {
+		_, err := ParseConfig(text)
+		wantError(t, err, want)
+	}
+}
+
+func TestARootfsKeepsItsDigest(t *testing.T) {
+	layer := tarOf(file("f", "x"))
+	want := fmt.Sprintf(`{"architecture":"%s","os":"linux","rootfs":{"type":"layers","diff_ids":["%s"]}}`, runtime.GOARCH, hashOf(layer))
+	if got := string(BareConfig(DigestOf(layer))); got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
+func TestOneLine(t *testing.T) {
+	for message, want := range map[string]string{"a \r\n\tb\x1b[0m\u202e": "a b [0m", strings.Repeat("é", 3000): strings.Repeat("é", 2000)} {
+		if got := OneLine(message); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
 }

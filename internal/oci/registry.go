@@ -23,11 +23,12 @@ import (
 const (
 	// attempts is how often a request is made, or a download begun, without any gain.
 	attempts = 4
-	// firstPause comes after the first of those. Each later pause is twice as long.
-	firstPause = 500 * time.Millisecond
 	// stallTimeout is how long a registry may stay silent.
 	stallTimeout = time.Minute
 )
+
+// firstPause comes after the first failed attempt. Each later pause is twice as long. Tests change it.
+var firstPause = 500 * time.Millisecond
 
 // A repository is what a registry reference leads to, for the length of one pull.
 type repository struct {
@@ -45,7 +46,8 @@ func openRegistry(ctx context.Context, s Source, progress func(Progress)) (*Imag
 	}
 	connections := &http.Transport{Proxy: http.ProxyFromEnvironment, DialContext: dial, ForceAttemptHTTP2: true}
 	r := &repository{ctx: ctx, name: ref.Context(), progress: progress, options: []remote.Option{
-		remote.WithAuth(authn.FromConfig(s.Login)), remote.WithTransport(tlsOnly{connections}), remote.WithRetryStatusCodes(),
+		remote.WithAuth(authn.FromConfig(s.Login)), remote.WithTransport(tlsOnly{connections}),
+		remote.WithRetryStatusCodes(), remote.WithRetryPredicate(func(error) bool { return false }), // The library's attempts would multiply ours.
 	}}
 	text, err := readText("the manifest", r.get(ref), nil)
 	if err != nil {
@@ -64,6 +66,9 @@ func isPassing(err error) bool {
 	return !untrusted && (lookup == nil || !lookup.IsNotFound)
 }
 
+// errBroken stands for a connection's early end, which a reader would take for the end of a layer, or for a truncated archive.
+var errBroken = errors.New("the connection to the registry has broken")
+
 // retry calls try until that succeeds, fails for good, or has had its attempts.
 func (r *repository) retry(try func(*remote.Puller) error) (err error) {
 	for attempt := 1; ; attempt++ {
@@ -74,6 +79,9 @@ func (r *repository) retry(try func(*remote.Puller) error) (err error) {
 		}
 		if err = try(r.puller); err == nil || !isPassing(err) || r.ctx.Err() != nil {
 			return err
+		}
+		if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+			err = errBroken
 		}
 		if attempt == attempts {
 			return fmt.Errorf("%w (tried %d times)", err, attempts)
@@ -124,12 +132,12 @@ func (d *download) Read(p []byte) (n int, _ error) {
 	var end error
 	if err := d.from.retry(func(puller *remote.Puller) (err error) {
 		if d.body == nil {
-			err = d.resume(puller)
+			if err := d.resume(puller); err != nil {
+				d.Close()
+				return err
+			}
 		}
-		if err == nil {
-			n, err = d.body.Read(p)
-		}
-		switch {
+		switch n, err = d.body.Read(p); {
 		case errors.Is(err, io.EOF):
 			end = io.EOF
 			return nil
@@ -153,9 +161,7 @@ func (d *download) resume(puller *remote.Puller) error {
 	if d.body, err = blob.Compressed(); err != nil {
 		return err
 	}
-	if _, err = io.CopyN(io.Discard, d.body, d.had); errors.Is(err, io.EOF) {
-		return io.ErrUnexpectedEOF
-	}
+	_, err = io.CopyN(io.Discard, d.body, d.had)
 	return err
 }
 
