@@ -177,7 +177,7 @@ func (d Digest) StartsWith(start string) bool {
 
 // behindAlias returns the digest of the asset that has an alias, or else the digest itself.
 func (s Store) behindAlias(digest Digest) Digest {
-	if _, err := os.Lstat(filepath.Join(s.dir, digest.hex())); err == nil {
+	if !s.lacks(digest) {
 		return digest
 	}
 	entries, _ := s.List() // One that cannot be read has no alias.
@@ -187,6 +187,12 @@ func (s Store) behindAlias(digest Digest) Digest {
 		}
 	}
 	return digest
+}
+
+// lacks reports whether the store has no directory for a digest.
+func (s Store) lacks(digest Digest) bool {
+	_, err := os.Lstat(filepath.Join(s.dir, digest.hex()))
+	return errors.Is(err, fs.ErrNotExist)
 }
 
 func digestsIn(dir string) (digests []Digest, err error) {
@@ -260,10 +266,10 @@ func (s Store) List() (entries []Entry, err error) {
 	digests, errDigests := digestsIn(s.dir)
 	errs := []error{errNames, errDigests}
 	for _, digest := range digests {
-		if a, err := s.load(digest); err != nil {
-			errs = append(errs, err)
-		} else {
+		if a, err := s.load(digest); err == nil {
 			entries = append(entries, Entry{s.kind, namesOf(names, digest), *a})
+		} else if !s.lacks(digest) { // Another process may have removed it meanwhile.
+			errs = append(errs, err)
 		}
 	}
 	slices.SortStableFunc(entries, func(a, b Entry) int { return b.ImportedAt.Compare(a.ImportedAt) })

@@ -14,15 +14,12 @@ import (
 
 func newStore(t *testing.T) Store {
 	t.Helper()
-	if os.Geteuid() != 0 {
-		t.Skip("needs root, whose alone a store is")
-	}
-	return In(t.TempDir(), Image)
+	return In(newLayers(t).AssetsDir, Image)
 }
 
 func holding(text string) func(string) (Info, error) {
 	return func(dir string) (Info, error) {
-		return Info{Digest: Digest(fmt.Sprintf("sha256:%x", sha256.Sum256([]byte(text))))}, os.WriteFile(filepath.Join(dir, RootFile), []byte(text), 0o666)
+		return Info{Digest: Digest(fmt.Sprintf("sha256:%x", sha256.Sum256([]byte(text))))}, os.WriteFile(filepath.Join(dir, ConfigFile), []byte(text), 0o666)
 	}
 }
 
@@ -41,7 +38,7 @@ func content(s Store, reference string) string {
 	if err != nil {
 		return err.Error()
 	}
-	text, err := os.ReadFile(filepath.Join(a.dir, RootFile))
+	text, err := os.ReadFile(filepath.Join(a.dir, ConfigFile))
 	if err != nil {
 		return err.Error()
 	}
@@ -108,7 +105,7 @@ func TestADamagedAssetIsNamedHidesNoOtherAndCanBeRemoved(t *testing.T) {
 	s := newStore(t)
 	damaged := add(t, s, "one")
 	add(t, s, "two")
-	for text, want := range map[string]string{"{": "asset.json", `{"format": 2}`: "the format 2", `{"format": 1}`: "another image"} {
+	for text, want := range map[string]string{"{": "asset.json", `{"format": 3}`: "the format 3", `{"format": 2}`: "another image", `{"format": 1}`: "yet to be migrated"} {
 		if err := os.WriteFile(filepath.Join(damaged.dir, infoFile), []byte(text), 0o600); err != nil {
 			t.Fatal(err)
 		}
@@ -118,5 +115,58 @@ func TestADamagedAssetIsNamedHidesNoOtherAndCanBeRemoved(t *testing.T) {
 	}
 	if digest, err := s.Remove("default"); digest != damaged.Digest || err != nil {
 		t.Errorf("removed %s: %v", digest, err)
+	}
+}
+
+func TestAnotherImportAddsItsAliases(t *testing.T) {
+	s := newStore(t)
+	first, second := Derive("first"), Derive("second")
+	for _, aliases := range [][]Digest{{first}, {second}, nil} {
+		_, err := s.Add("", nil, func(dir string) (Info, error) {
+			info, err := holding("one")(dir)
+			info.Aliases = aliases
+			return info, err
+		})
+		check(t, err)
+	}
+	if content(s, string(first)) != "one" || content(s, string(second)) != "one" {
+		t.Errorf("the aliases lead to %q and %q", content(s, string(first)), content(s, string(second)))
+	}
+	_, err := s.Remove(string(second))
+	check(t, err)
+	wantFiles(t, s.dir, namesFile)
+}
+
+func TestAnotherImportMendsADamagedAsset(t *testing.T) {
+	s := newStore(t)
+	check(t, os.Remove(filepath.Join(add(t, s, "one", "app").dir, infoFile)))
+	if _, err := s.List(); err == nil {
+		t.Error("the listing has no error")
+	}
+	add(t, s, "one")
+	if got := content(s, "app"); got != "one" {
+		t.Errorf("app leads to %q", got)
+	}
+}
+
+func TestARemovalIsNoErrorOfAListing(t *testing.T) {
+	s := newStore(t)
+	const count = 20
+	for i := range count {
+		add(t, s, fmt.Sprint(i), fmt.Sprint("n", i))
+	}
+	var removals sync.WaitGroup
+	defer removals.Wait()
+	for i := range count {
+		removals.Go(func() {
+			if _, err := s.Remove(fmt.Sprint("n", i)); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	for left := count; left > 0 && !t.Failed(); {
+		entries, err := s.List()
+		check(t, err)
+		left = len(entries)
 	}
 }

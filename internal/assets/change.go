@@ -178,10 +178,7 @@ func (s Store) locked(change func(names map[string]Digest) error) error {
 		return err
 	}
 	// A crash in a removal can leave a name behind.
-	maps.DeleteFunc(names, func(_ string, named Digest) bool {
-		_, err := os.Lstat(filepath.Join(s.dir, named.hex()))
-		return errors.Is(err, fs.ErrNotExist)
-	})
+	maps.DeleteFunc(names, func(_ string, named Digest) bool { return s.lacks(named) })
 	if err := change(names); err != nil {
 		return err
 	}

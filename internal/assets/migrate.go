@@ -55,6 +55,9 @@ func (s Layers) migrate(dir string) error {
 			return err
 		}
 	}
+	if old.Format != formats[Image] { // No layer has the file. Whoever names the image is told of its format.
+		return nil
+	}
 	if err := os.Remove(filepath.Join(dir, rootFile)); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
