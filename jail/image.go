@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/mount"
 	"github.com/agent-runner/agent-runner/jail/layout"
@@ -31,7 +31,7 @@ const (
 // An Image takes the place of the host's programs as a jail's root. It needs Config.ID, and
 // unless it is only read, Config.ScratchMount.
 type Image struct {
-	guestproto.ImageUse
+	imageproto.ImageUse
 	// Layers has the topmost first.
 	Layers []ImageLayer
 	// FirstID begins ImageIDs host ids that stand for the image's owners. If the use has users, they are this jail's
@@ -73,7 +73,7 @@ func (l *launcher) mountImage(p *layout.Plan, mapping *os.File) (err error) {
 		return err
 	}
 	var upper string
-	if i.Purpose != guestproto.ToReadLayer {
+	if i.Purpose != imageproto.ToReadLayer {
 		if upper, p.Image.Fresh, err = l.attachUpper(mapping); err != nil {
 			return err
 		}
@@ -82,7 +82,7 @@ func (l *launcher) mountImage(p *layout.Plan, mapping *os.File) (err error) {
 		return err
 	}
 	root, err := stack("root", lowers, upper)
-	if errors.Is(err, ErrNoOverlay) && i.Purpose == guestproto.ForJob && len(i.Layers) == 1 && i.Layers[0].Dir == "" {
+	if errors.Is(err, ErrNoOverlay) && i.Purpose == imageproto.ForJob && len(i.Layers) == 1 && i.Layers[0].Dir == "" {
 		p.Image.ReadOnly, p.Image.Fresh = true, false
 		root, err = mount.ClonePrivate(lowers[0], 0)
 	}
@@ -91,9 +91,9 @@ func (l *launcher) mountImage(p *layout.Plan, mapping *os.File) (err error) {
 	}
 	p.Image.FD = l.handOver(root)
 	switch {
-	case i.Purpose == guestproto.ToReadLayer:
+	case i.Purpose == imageproto.ToReadLayer:
 		lowers = lowers[min(1, len(i.Layers)):]
-	case i.Purpose != guestproto.ForBuildStep:
+	case i.Purpose != imageproto.ForBuildStep:
 		return nil
 	}
 	before, err := stack("before", lowers, "")

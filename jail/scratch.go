@@ -6,14 +6,14 @@ import (
 	"os"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
-	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 	"github.com/agent-runner/agent-runner/jail/layout"
 )
 
 // NeedsScratch reports whether a jail with these sources, cache, image and persistent directory writes anywhere else.
 func (c *Config) NeedsScratch() bool {
 	if c.Image != nil {
-		return c.Image.Purpose != guestproto.ToReadLayer
+		return c.Image.Purpose != imageproto.ToReadLayer
 	}
 	return c.Persistent == nil || !c.Persistent.HasTmp || len(c.Sources.List) > 0 || c.Cache != nil
 }

@@ -68,7 +68,7 @@ type ImagePullParams struct {
 
 // ImageRemoveParams are the parameters of image.remove. Set either field.
 type ImageRemoveParams struct {
-	// Image is a name or a digest. The image goes with all its names.
+	// Image is a name or a digest. An image that has other names too loses only this one, unless it is a digest.
 	Image string `json:"image,omitzero"`
 	// Unused removes the caller's images that have no name, and the cached steps that no other has.
 	Unused bool `json:"unused,omitzero"`
@@ -77,6 +77,8 @@ type ImageRemoveParams struct {
 // ImageRemoval is the result of image.remove.
 type ImageRemoval struct {
 	Removed []Digest `json:"removed"`
+	// Untagged is set if the image has lost that name, and stays under another.
+	Untagged string `json:"untagged,omitzero"`
 }
 
 // ImageBuildParams are the parameters of image.build. Only Name is required, with a Dockerfile here or in the context.

@@ -29,11 +29,12 @@ func serve(t *testing.T, handler http.HandlerFunc) string {
 
 func TestEachCommandMakesItsCalls(t *testing.T) {
 	for command, want := range map[string][]string{
-		`boot {"MemoryMB":256,"CPUs":2,"CommandLine":"quiet","TrackDirtyPages":true,"SyncScratch":true}`: {
+		`boot {"MemoryMB":256,"CPUs":2,"CommandLine":"quiet","ImageDrives":2,"TrackDirtyPages":true,"SyncScratch":true}`: {
 			`PUT /machine-config {"mem_size_mib":256,"smt":false,"track_dirty_pages":true,"vcpu_count":2}`,
 			`PUT /boot-source {"boot_args":"quiet","initrd_path":"/initramfs","kernel_image_path":"/vmlinux"}`,
-			`PUT /drives/image {"cache_type":"Unsafe","drive_id":"image","is_read_only":true,"is_root_device":false,"path_on_host":"/image"}`,
 			`PUT /drives/scratch {"cache_type":"Writeback","drive_id":"scratch","is_read_only":false,"is_root_device":false,"path_on_host":"/scratch"}`,
+			`PUT /drives/image0 {"cache_type":"Unsafe","drive_id":"image0","is_read_only":true,"is_root_device":false,"path_on_host":"/image0"}`,
+			`PUT /drives/image1 {"cache_type":"Unsafe","drive_id":"image1","is_read_only":true,"is_root_device":false,"path_on_host":"/image1"}`,
 			`PUT /vsock {"guest_cid":3,"uds_path":"/vsock.sock"}`,
 			`PUT /actions {"action_type":"InstanceStart"}`,
 		},

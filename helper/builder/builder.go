@@ -21,8 +21,8 @@ import (
 	"github.com/agent-runner/agent-runner/helper/internal/scratch"
 	"github.com/agent-runner/agent-runner/helper/sources"
 	"github.com/agent-runner/agent-runner/internal/assets"
-	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
+	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/rootonly"
 	"github.com/agent-runner/agent-runner/jail"
@@ -180,7 +180,7 @@ func (b *Builder) resolve(spec helperproto.Spec) (o backend.Spec, err error) {
 		return o, errors.New("only the helper has volumes")
 	case spec.Dir != "" && b.options.Reduced:
 		return o, &helperproto.Problem{Message: "reduced isolation has no mounts", CopyInstead: true}
-	case spec.Kind == helperproto.HostJail && spec.Profile == "" && spec.Top == "" && spec.Drive == "" && spec.ImageUse == guestproto.ImageUse{}:
+	case spec.Kind == helperproto.HostJail && spec.Profile == "" && spec.Top == "" && spec.Drive == "" && spec.ImageUse == imageproto.ImageUse{}:
 		return o, nil
 	case spec.Kind != helperproto.ImageJail && spec.Kind != helperproto.MicroVM || b.options.Images == nil:
 		return o, fmt.Errorf("there is no such sandbox as %.40q with the profile %.80q", spec.Kind, spec.Profile)

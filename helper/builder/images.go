@@ -8,8 +8,8 @@ import (
 	"github.com/agent-runner/agent-runner/helper/internal/backend"
 	"github.com/agent-runner/agent-runner/helper/internal/disk"
 	"github.com/agent-runner/agent-runner/internal/assets"
-	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
+	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 )
 
 // layerLimits are those of a jail that only reads or writes a layer.
@@ -21,7 +21,7 @@ func (b *Builder) resolveImage(spec *backend.Spec) (err error) {
 		return err
 	}
 	switch {
-	case spec.Purpose < guestproto.ForJob || spec.Purpose > guestproto.ToReadLayer:
+	case spec.Purpose < imageproto.ForJob || spec.Purpose > imageproto.ToReadLayer:
 		return fmt.Errorf("there is no purpose %d", spec.Purpose)
 	case spec.IsForLayers() && (spec.Kind == helperproto.MicroVM || spec.Drive != "" || spec.Unfinished):
 		return errors.New("only a plain jail reads or writes a layer")
@@ -39,7 +39,7 @@ func (b *Builder) resolveImage(spec *backend.Spec) (err error) {
 		return err
 	}
 	spec.Layers, err = b.store.Chain(spec.Top)
-	if err == nil && spec.Purpose == guestproto.ToWriteLayer && len(spec.Layers) == assets.MaxLayers {
+	if err == nil && spec.Purpose == imageproto.ToWriteLayer && len(spec.Layers) == assets.MaxLayers {
 		return &helperproto.Problem{Message: fmt.Sprintf("an image may have %d layers", assets.MaxLayers), Hint: "join some of its steps"}
 	}
 	return explainLayers(err)

@@ -10,8 +10,8 @@ import (
 	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/helper/internal/backend"
 	"github.com/agent-runner/agent-runner/helper/internal/disk"
-	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
+	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 	"github.com/agent-runner/agent-runner/jail"
 	"github.com/agent-runner/agent-runner/jail/layout"
 )
@@ -106,7 +106,7 @@ func (j *jailBackend) addScratch(c *jail.Config, spec *backend.Spec) (err error)
 	switch {
 	case spec.Drive != "":
 		return j.addDrive(c, spec)
-	case spec.Purpose == guestproto.ToWriteLayer:
+	case spec.Purpose == imageproto.ToWriteLayer:
 		return j.addNewLayer(c)
 	case j.builder.disks == nil:
 		c.Scratch = j.Scratch.Path

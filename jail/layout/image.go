@@ -5,13 +5,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 )
 
 // An Image is the part of a Plan that is about its image.
 type Image struct {
-	guestproto.ImageUse
+	imageproto.ImageUse
 	// FD is a detached mount of the image, or zero. BeforeFD is another, of what that is compared with, or zero.
 	FD, BeforeFD int
 	// Fresh says that the root has yet to get the files which a jail needs.

@@ -46,9 +46,9 @@ func BringUpLoopback(s *spawn.Script, socket uintptr) {
 var AgentCapabilities = []uintptr{unix.CAP_DAC_READ_SEARCH, unix.CAP_NET_ADMIN, unix.CAP_NET_RAW, unix.CAP_SYS_ADMIN}
 
 // RootCapabilities are all that root has in a jail with users, and are good in its user namespace only. They are Docker's
-// default, less CAP_NET_RAW, CAP_MKNOD and CAP_AUDIT_WRITE.
+// default, less CAP_MKNOD and CAP_AUDIT_WRITE.
 var RootCapabilities = []uintptr{
-	unix.CAP_CHOWN, unix.CAP_DAC_OVERRIDE, unix.CAP_FOWNER, unix.CAP_FSETID, unix.CAP_KILL, unix.CAP_NET_BIND_SERVICE,
+	unix.CAP_CHOWN, unix.CAP_DAC_OVERRIDE, unix.CAP_FOWNER, unix.CAP_FSETID, unix.CAP_KILL, unix.CAP_NET_BIND_SERVICE, unix.CAP_NET_RAW,
 	unix.CAP_SETFCAP, unix.CAP_SETGID, unix.CAP_SETPCAP, unix.CAP_SETUID, unix.CAP_SYS_CHROOT,
 }
 

@@ -67,10 +67,14 @@ func filter(variant Variant) verdict {
 	netlink := load(low(2), oneOf([]uint32{unix.NETLINK_ROUTE, unix.NETLINK_SOCK_DIAG}, allow, noFamily))
 	// With another type, protocol 0 would stand for SCTP or DCCP.
 	noProtocol := ret(unix.SECCOMP_RET_ERRNO | uint32(unix.EPROTONOSUPPORT))
-	// A raw socket is for the agent's network. The kernel refuses it to the job, which has no CAP_NET_RAW.
-	raw := oneOf([]uint32{unix.SOCK_RAW}, load(low(2), oneOf([]uint32{unix.IPPROTO_TCP}, allow, noProtocol)), noProtocol)
+	// A raw socket is for the agent's network. The kernel refuses it to a job without CAP_NET_RAW.
+	plainProtocols, rawProtocols := []uint32{0, unix.IPPROTO_TCP, unix.IPPROTO_UDP}, []uint32{unix.IPPROTO_TCP}
+	if variant&WithUsers != 0 { // ping tries either type.
+		plainProtocols, rawProtocols = append(plainProtocols, unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6), append(rawProtocols, unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6)
+	}
+	raw := oneOf([]uint32{unix.SOCK_RAW}, load(low(2), oneOf(rawProtocols, allow, noProtocol)), noProtocol)
 	inet := load(low(1), masked(0xf, oneOf([]uint32{unix.SOCK_STREAM, unix.SOCK_DGRAM},
-		load(low(2), oneOf([]uint32{0, unix.IPPROTO_TCP, unix.IPPROTO_UDP}, allow, noProtocol)), raw)))
+		load(low(2), oneOf(plainProtocols, allow, noProtocol)), raw)))
 	set(load(low(0), oneOf([]uint32{unix.AF_UNIX}, allow,
 		oneOf([]uint32{unix.AF_INET, unix.AF_INET6}, inet,
 			oneOf([]uint32{unix.AF_NETLINK}, netlink, noFamily)))), unix.SYS_SOCKET, unix.SYS_SOCKETPAIR)

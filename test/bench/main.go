@@ -49,6 +49,8 @@ var measurements = []measurement{
 	{"compile", (*bench).compile},
 	{"idle", (*bench).idle},
 	{"sandboxes", (*bench).idleSandboxes},
+	{"images", (*bench).imageSize},
+	{"layers", (*bench).sharedBase},
 }
 
 func main() {

@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // eachRelease runs a test on each directory of testdata/formats, which is what a release left. None may ever change.
@@ -44,6 +46,9 @@ func opensWithTheHelper(t *testing.T, fixture string) {
 	equal(t, "a workspace on a volume, and its checkpoint",
 		sh("agent-runner workspace exec demo 'cat lines; echo more >>lines'; agent-runner workspace restore demo clean >/dev/null; agent-runner workspace exec demo 'cat lines'"), "first second first")
 	contains(t, "an image", s.image(t, "list").stdout, "small")
+	b := site{Client: s.Client, backend: rpc.Backend{Image: "small"}}.box(t, rpc.SandboxSettings{})
+	equal(t, "a sandbox on it, with its digest", b.read("/etc/hostname")+b.write("/etc/new", "text")+string(b.info().Image)[:19], "sandbox\nfile 0644 4sha256:e060c3252274")
+	equal(t, "an image that is built on it", sh(`printf 'FROM small\nCOPY <<E /new\nE\n' | agent-runner image build -qt more -f - `+alice.dir(t)+` 2>&1 | cut -c-7`), "sha256:")
 }
 
 // opensAlone opens store.tar.gz, with config.toml and key: the store of a daemon that had no helper.

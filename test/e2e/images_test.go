@@ -75,8 +75,8 @@ const (
 	ownersSetup = `mkdir -p etc var/home/dev; ln -s /var/home home; echo 'dev:x:1000:1000::/home/dev:/bin/sh' >etc/passwd
 		for owner in 0 33 1000; do echo of $owner >f$owner; chown $owner:$owner f$owner; chmod 600 f$owner; done
 		ln f33 hard; ln -s /f1000 soft; chmod u+s usr/bin/id`
-	ownersScript = `stat -c '%u:%g %h' /f0 /f33 /f1000; cat /f0 /hard /soft; id -un; echo >/f1000 || echo >/new || echo read-only; echo x >~/f && cat ~/f`
-	ownersOutput = "0:0 1\n33:33 2\n1000:1000 1\nof 1000\njob\nread-only\nx\n"
+	ownersScript = `stat -c '%u:%g %h' /f0 /f33 /f1000; cat /f0 /hard /soft; id -un; echo >/new || echo written >/f1000; cat /soft; echo x >~/f && cat ~/f`
+	ownersOutput = "0:0 1\n33:33 2\n1000:1000 1\nof 1000\njob\nwritten\nx\n"
 )
 
 func TestAJobSeesItsImageAsItWasMade(t *testing.T) {
@@ -97,7 +97,7 @@ func TestAJobSeesItsImageAsItWasMade(t *testing.T) {
 	equal(t, "the image's PATH, but for the workspace", s.run(t, request).Stdout.Text, "sandbox\n")
 
 	request.Command.Argv = []string{"sleep"}
-	fails(t, s.run(t, request), rpc.StatusSetupFailed, `"sleep" is not on`, "backend.profile")
+	fails(t, s.run(t, request), rpc.StatusSetupFailed, `"sleep" is not on`, "backend.image")
 
 	request.Command.Argv = []string{"/root/absent"}
 	fails(t, s.run(t, request), rpc.StatusSetupFailed, "may not enter a directory")
@@ -139,14 +139,16 @@ func TestAReplayUsesTheImageOfItsOriginal(t *testing.T) {
 func TestTheImageCommands(t *testing.T) {
 	s := serveWithDisks(t)
 	root := smallRoot(t, "")
-	equal(t, "an empty list", s.image(t, "list", "--json").stdout, "{\n  \"entries\": []\n}\n")
+	contains(t, "an empty list", s.image(t, "list", "--json").stdout, `"entries": []`)
 	imported := s.image(t, "import", root)
-	contains(t, "progress", imported.stderr, "writing the file system")
+	contains(t, "progress", imported.stderr, "layer 1 of 1")
 	contains(t, "names", imported.stdout, "default "+filepath.Base(root))
 	equal(t, "the list", s.image(t, "list").stdout, imported.stdout)
 
 	for want, args := range map[string][]string{
 		"no such file":               {"import", root + "/absent.tar"},
+		"holds no files":             {"import", tree(t, "mkdir d; tar -C d -cf empty.tar .") + "/empty.tar"},
+		"its content has the digest": {"import", tree(t, "tar -xf "+withEnv(t, root, "A=b")+"; echo more >>layer.tar; tar -cf forged.tar *.json layer.tar") + "/forged.tar"},
 		"taken for a digest":         {"import", root, "--name", "0123456789ab"},
 		`there is no image "../.."`:  {"remove", "../.."},
 		`there is no kernel "other"`: {"remove", "--kernel", "other"},
@@ -209,7 +211,8 @@ func TestAProfileSetsTheImageTheUidsAndTheCeilings(t *testing.T) {
 func TestAnImageThatOthersCouldChangeIsRefused(t *testing.T) {
 	s := serveWithDisks(t)
 	dir := s.helperHome + "/state/assets/images/" + strings.TrimPrefix(string(s.importImage(t, smallRoot(t, ""))), "sha256:")
-	for _, path := range []string{dir + "/root.ext4", dir + "/asset.json", dir, filepath.Dir(dir) + "/names.json", s.helperHome + "/state/assets"} {
+	layers, _ := filepath.Glob(s.helperHome + "/state/assets/layers/*")
+	for _, path := range []string{layers[0] + "/root.ext4", layers[0], dir + "/config.json", dir + "/asset.json", dir, filepath.Dir(dir) + "/names.json", s.helperHome + "/state/assets"} {
 		info, err := os.Stat(path)
 		check(t, err)
 		for _, expose := range []func() error{
@@ -231,4 +234,14 @@ func TestAStringGoesToShOnAnImageWithoutBash(t *testing.T) {
 	r := on(rpc.Container, "", "")
 	r.Command = rpc.Command{Shell: "echo $0"}
 	equal(t, "the shell", s.run(t, r).Stdout.Text, "sh\n")
+}
+
+func TestAJobGetsItsOwnFilesWhateverAnImageHasThere(t *testing.T) {
+	s := serveWithDisks(t)
+	s.importImage(t, smallRoot(t, `mkdir -p conf etc/hostname; echo 'app:x:5:5::/:/bin/sh' >conf/users; ln -s /conf/users etc/passwd; mkfifo etc/group
+		echo theirs >shared; ln shared etc/resolv.conf; echo >etc/hostname/f; ln -s conf run`))
+	equal(t, "the files", s.run(t, on(rpc.Container, "", "cat /conf/users /shared /etc/hostname /etc/resolv.conf; id -un 5; id -gn")).Stdout.Text,
+		"app:x:5:5::/:/bin/sh\ntheirs\nsandbox\nnameserver 127.0.0.1\napp\njob\n")
+	s.importImage(t, smallRoot(t, "mkdir etc; truncate -s 9M etc/passwd"), "--name", "default")
+	fails(t, s.run(t, on(rpc.Container, "", "true")), rpc.StatusBackendUnavailable, "/etc/passwd: it is larger than 8 MiB")
 }

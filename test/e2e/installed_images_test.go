@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+
 	helperconfig "github.com/agent-runner/agent-runner/helper/config"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -68,6 +70,9 @@ func (h *installation) onImage(t *testing.T, kind rpc.BackendKind) {
 	h.step(t, "an image's owners and links", func(t *testing.T) {
 		equal(t, "stdout", h.run(t, on(kind, "small", ownersScript)).Stdout.Text, ownersOutput)
 	})
+	h.step(t, "root installs a package on a pulled image", func(t *testing.T) { h.wholeSystem(t, kind) })
+	h.step(t, "root stays in its sandbox", func(t *testing.T) { rootIsConfined(t, h.site(kind)) })
+	h.step(t, "a build of many layers", func(t *testing.T) { manyLayers(t, h.site(kind), "small") })
 	h.step(t, "a deterministic job has the result that it has on the host", func(t *testing.T) {
 		request := func(kind rpc.BackendKind) *rpc.RunJobRequest {
 			r := on(kind, "", "mkdir out; sort in | tee out/sorted; id; env | sort; uname -n; umask; ulimit -n; ls absent")
@@ -91,4 +96,22 @@ func (h *installation) onImage(t *testing.T, kind rpc.BackendKind) {
 		equal(t, "limits_hit", fmt.Sprint(result.LimitsHit, result.Stdout.Text), "[disk]fits\n")
 		contains(t, "stderr", result.Stderr.Text, "No space left on device")
 	})
+}
+
+func (h *installation) wholeSystem(t *testing.T, kind rpc.BackendKind) {
+	const dropIn = "/run/systemd/system/" + daemonUnit + ".d"
+	const restart = "systemctl daemon-reload; systemctl reset-failed 'agent-runner*'; systemctl restart " + daemonUnit
+	r := newRegistry(t)
+	asRoot(t, fmt.Sprintf(`mkdir %[1]s; install -m 644 %[2]s/* %[1]s; printf '[Service]\nEnvironment=SSL_CERT_FILE=%[1]s/ca.pem\n' >%[1]s/trust.conf`, dropIn, r.dir))
+	configure(t, strings.ReplaceAll(r.config(), r.dir, dropIn))
+	defer func() {
+		configure(t, "")
+		asRoot(t, "rm -r "+dropIn+"; "+restart)
+	}()
+	asRoot(t, restart)
+	s := h.site(kind)
+	s.backend.Image = r.push(t, "system:1", v1.Config{}, systemRoot(t))
+	wholeSystem(t, s)
+	_, err := s.RemoveImage(t.Context(), rpc.ImageRemoveParams{Image: s.backend.Image})
+	check(t, err)
 }

@@ -85,6 +85,13 @@ func (b box) info() *rpc.SandboxInfo {
 	return info
 }
 
+// hasUsers reports whether the sandbox has all of its image's users, and a root.
+func (b box) hasUsers() bool {
+	b.t.Helper()
+	user := b.info().User
+	return user != "" && user != rpc.JobUser
+}
+
 func (b box) stop() {
 	b.t.Helper()
 	_, err := b.StopSandbox(b.t.Context(), b.id)
@@ -138,6 +145,13 @@ func TestLiveSandboxes(t *testing.T) {
 		"container": func(t *testing.T) site {
 			needCgroup(t, user{})
 			s := serveWithDisks(t)
+			s.importSandboxImage(t)
+			return site{Client: s.Client, backend: rpc.Backend{Kind: rpc.Container}, cgroups: true, disks: true}
+		},
+		"container without root": func(t *testing.T) site {
+			needCgroup(t, user{})
+			s := serveWithHelper(t, "[profiles.default]\nroot = false")
+			needDisks(t)
 			s.importSandboxImage(t)
 			return site{Client: s.Client, backend: rpc.Backend{Kind: rpc.Container}, cgroups: true, disks: true}
 		},

@@ -79,7 +79,7 @@ type service struct {
 	*rpc.Client
 	bin, socket, store string
 	owner              user
-	flags              []string
+	flags, env         []string
 	daemon             *process
 
 	helper                   *process
@@ -105,7 +105,9 @@ func newService(t *testing.T, owner user, config string, flags ...string) *servi
 
 func (s *service) startDaemon(t *testing.T) *service {
 	t.Helper()
-	s.daemon = start(t, s.owner.command(t, filepath.Join(s.bin, "agent-runner"), s.flags...), "unix", s.socket)
+	cmd := s.owner.command(t, filepath.Join(s.bin, "agent-runner"), s.flags...)
+	cmd.Env = append(cmd.Env, s.env...)
+	s.daemon = start(t, cmd, "unix", s.socket)
 	return s
 }
 

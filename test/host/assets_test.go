@@ -40,7 +40,7 @@ func assetsDisk(t *testing.T, img image, runner string) string {
 	defer timed(t, "importing the jobs' image")()
 	dir := t.TempDir()
 	assets, config, disk := filepath.Join(dir, "assets"), filepath.Join(dir, "helper.toml"), filepath.Join(dir, "assets.ext4")
-	check(t, os.WriteFile(config, fmt.Appendf(nil, "assets_dir = %q\n", assets), 0o644))
+	check(t, os.WriteFile(config, fmt.Appendf(nil, "assets_dir = %q\nstate_dir = %q\n", assets, filepath.Join(dir, "state")), 0o644))
 	command(t, runner, "image", "import", "--helper-config", config, img.programs())
 	command(t, "mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", assets, disk, "4G")
 	check(t, os.RemoveAll(assets))

@@ -19,7 +19,7 @@ var imagePackages = []string{
 	// What the package depends on.
 	"e2fsprogs", "xz-utils",
 	// What jobs run.
-	"python3", "git", "gcc", "libc6-dev", "nodejs", "curl",
+	"python3", "git", "gcc", "libc6-dev", "nodejs", "curl", "sudo", "libcap2-bin",
 }
 
 // clientPackages are added for a run with Firecracker. They would take any other too long.

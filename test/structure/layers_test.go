@@ -9,7 +9,8 @@ import (
 // layers lists the directories from the top down, as docs/architecture.md does.
 var layers = strings.Fields(`
 	cmd daemon
-	daemon/internal/api daemon/internal/schedule daemon/internal/job daemon/internal/live daemon/internal/view daemon/internal/workspace
+	daemon/internal/api daemon/internal/schedule daemon/internal/build daemon/internal/job daemon/internal/live daemon/internal/image
+	daemon/internal/view daemon/internal/workspace
 	daemon/internal/publish daemon/internal/sandbox daemon/internal/audit daemon/internal/auth daemon/internal/store daemon/internal/policy daemon/internal/config
 	daemon/internal/policy/request daemon/internal/egress daemon/internal/metrics daemon/internal/codec daemon/internal/fault
 	helper guest-agent jail cgroup internal rpc`)

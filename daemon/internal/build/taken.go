@@ -65,7 +65,7 @@ func (c *buildContext) take(ctx context.Context, patterns []string) (_ *taken, e
 	if len(files.Withheld) > 0 {
 		t.close()
 		return nil, fault.With(fault.New(rpc.CodePathDenied, "add it to .dockerignore, or to allow_secret_paths (--allow-secret) if the image should have it",
-			"%.200q has a credential, and an image would keep it", files.Withheld[0]), "path", rpc.EscapePath(files.Withheld[0]))
+			"%.200q looks like a credential or holds one, and an image would keep it", files.Withheld[0]), "path", rpc.EscapePath(files.Withheld[0]))
 	}
 	return t, nil
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/oci"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
+	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -43,7 +44,7 @@ func (m *layerMaker) reuse(ctx context.Context, top assets.Digest) (found bool, 
 // write has the layer server carry out a call on top of parent, and returns the topmost layer after that.
 // Unless the call has changed nothing, that is a new layer. name gives its id, once feed has written all.
 func (m *layerMaker) write(ctx context.Context, parent assets.Digest, call []string, feed func(io.Writer) error, name func() (assets.Digest, error)) (assets.Digest, error) {
-	s, err := m.sandboxes.OpenForLayer(ctx, guestproto.ToWriteLayer, parent)
+	s, err := m.sandboxes.OpenForLayer(ctx, imageproto.ToWriteLayer, parent)
 	if err != nil {
 		return "", err
 	}
@@ -148,7 +149,7 @@ func (m *layerMaker) unpackBare(ctx context.Context, image *oci.Description, sou
 
 // Read has the layer server carry out a call that only reads the image with a topmost layer.
 func (s *Service) Read(ctx context.Context, top assets.Digest, call []string, output io.Writer) error {
-	jail, err := s.Sandboxes.OpenForLayer(ctx, guestproto.ToReadLayer, top)
+	jail, err := s.Sandboxes.OpenForLayer(ctx, imageproto.ToReadLayer, top)
 	if err != nil {
 		return err
 	}

@@ -55,6 +55,9 @@ func spellings(text string) []string {
 		paths = append(paths, name.DefaultRegistry+"/"+r.repository, dockerHub+"/"+short, r.repository, short)
 	}
 	for _, path := range paths {
+		if same, _ := parseReference(path + r.version); same != r { // The start of a repository could pass for a host.
+			continue
+		}
 		all = append(all, path+r.version)
 		if r.version == latest {
 			all = append(all, path)
@@ -67,7 +70,7 @@ func spellings(text string) []string {
 }
 
 // matches reports whether one of the operator's patterns covers the reference. A pattern is
-// written as a reference is, and its * stands for any text. The host is matched by itself.
+// written as a reference is, and its * stands for any text. The host, the repository and the version are matched apart.
 func (r reference) matches(pattern string) bool {
 	host, path, hasHost := strings.Cut(pattern, "/")
 	switch {
@@ -81,7 +84,11 @@ func (r reference) matches(pattern string) bool {
 	if host == dockerHub && path != "*" && !strings.Contains(path, "/") {
 		path = official + path
 	}
-	return covers(strings.ToLower(host), r.host) && (covers(path, r.repository) || covers(path, r.repository+r.version))
+	version := "*"
+	if i := strings.IndexAny(path, ":@"); i >= 0 {
+		path, version = path[:i], path[i:]
+	}
+	return covers(strings.ToLower(host), r.host) && covers(path, r.repository) && covers(version, r.version)
 }
 
 func covers(pattern, text string) bool {

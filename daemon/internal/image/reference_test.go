@@ -52,6 +52,8 @@ func TestSpellings(t *testing.T) {
 		{"ghcr.io/team/app", "ghcr.io/team/app:latest"},
 		{"ghcr.io/library/python"},
 		{"ghcr.io/python"},
+		{"docker.io/ghcr.io/team/app"},
+		{"library/team/app"},
 		{"No Reference"},
 	}
 	for _, same := range rows {
@@ -88,6 +90,7 @@ func TestPatterns(t *testing.T) {
 		},
 		"ghcr.io/team/app":      {"ghcr.io/team/app:1", "ghcr.io/team/app2 ghcr.io/team/app/sub"},
 		"ghcr.io/team/*:stable": {"ghcr.io/team/app:stable", "ghcr.io/team/app ghcr.io/team/app:unstable"},
+		"ghcr.io/team/*-public": {"ghcr.io/team/a-public:1", "ghcr.io/team/secret:x-public"},
 		"*.corp.example/*":      {"a.corp.example/app a.b.corp.example/team/app", "corp.example/app xcorp.example/app a.corp.example.other/app other.example/a.corp.example/app"},
 		"*/team/app":            {"team/app ghcr.io/team/app", "ghcr.io/other/team/app"},
 		"localhost/*":           {"localhost/app", "localhost:5000/app docker.io/localhost/app"},

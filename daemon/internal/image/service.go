@@ -132,7 +132,7 @@ func (s *Service) Find(ctx context.Context, caller store.Caller, backend rpc.Bac
 // denial returns the error for a reference that may not be pulled. lead is the start of its sentence.
 func denial(name, lead string) error {
 	r, _ := parseReference(name)
-	hint := fmt.Sprintf("the operator can add %q there, or import it; `agent-runner image list` shows those that you may use", r.host+"/"+r.repository)
+	hint := fmt.Sprintf("the operator can add %q there, or import it; `agent-runner image list` shows those that you may use, and `image build` makes one", r.host+"/"+r.repository)
 	return fault.With(fault.With(fault.New(rpc.CodeImageDenied, hint, "%s nothing in the operator's [images] pull", lead), "image", name), "setting", "images.pull")
 }
 
@@ -198,6 +198,9 @@ func (s *Service) Remove(ctx context.Context, caller auth.Caller, p *rpc.ImageRe
 	}
 	removal, names := &rpc.ImageRemoval{}, spellings(p.Image)
 	for _, c := range []*catalog{s.builtBy(caller.Name), s.pulled} {
+		if untagged, err := c.untag(caller, names); untagged != "" || err != nil {
+			return &rpc.ImageRemoval{Untagged: untagged}, err
+		}
 		gone, err := s.drop(ctx, c, func(r record) bool {
 			isLeftOver := len(r.Names) == 0 && (p.Unused || slices.Contains(names, r.For))
 			return mayRemove(caller, r) && (isLeftOver || r.answersTo(names))
@@ -218,6 +221,24 @@ func (s *Service) Remove(ctx context.Context, caller auth.Caller, p *rpc.ImageRe
 		return nil, fault.New(rpc.CodeUnauthorized, "the operator can, as root: agent-runner image remove "+p.Image, "the image %q is not yours to remove", p.Image)
 	}
 	return nil, notFound(p.Image)
+}
+
+// untag takes one of some spellings from an image that has another name too, and returns it. Two builds can make the same image.
+func (c *catalog) untag(caller auth.Caller, names []string) (untagged string, _ error) {
+	isIt := func(name string) bool { return slices.Contains(names, name) }
+	hasMore := func(r record) bool {
+		return mayRemove(caller, r) && len(r.Names) > 1 && slices.ContainsFunc(r.Names, isIt)
+	}
+	if records, err := c.read(); !slices.ContainsFunc(records, hasMore) {
+		return "", err
+	}
+	err := c.change(func(records []record) ([]record, error) {
+		if i := slices.IndexFunc(records, hasMore); i >= 0 {
+			untagged, records[i].Names = names[0], slices.DeleteFunc(slices.Clone(records[i].Names), isIt)
+		}
+		return records, nil
+	})
+	return untagged, err
 }
 
 // drop removes the records that match and are no open Draft's, and returns them as they were.

@@ -6,6 +6,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -41,7 +42,7 @@ func (p *inBuild) enqueue() func() error {
 func (p *inBuild) open() (s *sandbox.Sandbox, _ *failure) {
 	spec, err := p.spec()
 	if err == nil {
-		spec.ImageUse = guestproto.ImageUse{Purpose: guestproto.ForBuildStep}
+		spec.ImageUse = imageproto.ImageUse{Purpose: imageproto.ForBuildStep}
 		s, err = p.job.service.Sandboxes.Open(p.job.ctx, spec)
 	}
 	if err != nil {

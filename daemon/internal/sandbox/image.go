@@ -14,6 +14,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/oci"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
+	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 	"github.com/agent-runner/agent-runner/internal/proto/mux"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -89,8 +90,8 @@ func (s *Sandbox) UseImage(ctx context.Context, image *Image, user string) error
 }
 
 // OpenForLayer returns a jail that is Running, and only there for ServeLayer.
-func (m *Manager) OpenForLayer(ctx context.Context, purpose guestproto.ImagePurpose, top assets.Digest) (*Sandbox, error) {
-	s, err := m.Open(ctx, helperproto.Spec{Kind: helperproto.ImageJail, Top: top, ImageUse: guestproto.ImageUse{Purpose: purpose}})
+func (m *Manager) OpenForLayer(ctx context.Context, purpose imageproto.Purpose, top assets.Digest) (*Sandbox, error) {
+	s, err := m.Open(ctx, helperproto.Spec{Kind: helperproto.ImageJail, Top: top, ImageUse: imageproto.ImageUse{Purpose: purpose}})
 	if err != nil {
 		return nil, m.Unavailable(rpc.Container, err)
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
+	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -35,7 +36,7 @@ func (m *Manager) SpecFor(r *rpc.RunJobRequest, image *Image, limits *rpc.Limits
 	switch {
 	case image == nil:
 	case request.HasUsers(r):
-		spec.Top, spec.Purpose, spec.OwnWorkspace = image.Top, guestproto.ForUsers, true
+		spec.Top, spec.Purpose, spec.OwnWorkspace = image.Top, imageproto.ForUsers, true
 	default:
 		spec.Top, spec.ReadOnly = image.Top, policy.ListsPrograms(m.config())
 	}

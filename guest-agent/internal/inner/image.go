@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 	"github.com/agent-runner/agent-runner/internal/rootfs"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/spawn"
@@ -40,7 +41,7 @@ func (j *Jail) holdImage() (err error) {
 	switch {
 	case !image.Fresh:
 	case image.HasUsers():
-		err = addForUsers(root, image.Purpose == guestproto.ForUsers)
+		err = addForUsers(root, image.Purpose == imageproto.ForUsers)
 	default:
 		err = AddForJob(root)
 	}
@@ -104,7 +105,7 @@ func addForUsers(root *rootfs.Tree, withDirs bool) (err error) {
 			err = errors.Join(err, put(root, step))
 		}
 	}
-	for dir, mode := range map[string]int64{layout.TmpPath: 0o1777, layout.WorkspacePath: 0o755} {
+	for dir, mode := range map[string]int64{layout.TmpPath: 0o1777, layout.WorkspacePath: 0o755, "/root": 0o700} {
 		if withDirs && !root.Has(dir) {
 			err = errors.Join(err, root.PutDir(dir, mode))
 		}
@@ -136,7 +137,7 @@ func (j *Jail) UseImage(image *guestproto.Image) (*rootfs.User, error) {
 	if err != nil {
 		return nil, err
 	}
-	if entries, err := os.ReadDir(layout.WorkspacePath); err == nil && len(entries) == 0 && j.Plan.Image.Purpose == guestproto.ForUsers {
+	if entries, err := os.ReadDir(layout.WorkspacePath); err == nil && len(entries) == 0 && j.Plan.Image.Purpose == imageproto.ForUsers {
 		return owner, os.Lchown(layout.WorkspacePath, owner.UID, owner.GID)
 	}
 	return owner, nil

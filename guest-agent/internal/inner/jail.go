@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
-	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/mount"
@@ -84,9 +84,9 @@ func Enter(conn *wire.Conn) (*Jail, error) {
 		"HOME": layout.HomePath, "TMPDIR": layout.TmpPath, "USER": layout.UserName, "LOGNAME": layout.UserName, "LANG": "C.UTF-8",
 	}}
 	if p.Image.HasUsers() {
-		j.Env = map[string]string{"LANG": j.Env["LANG"], "HOSTNAME": layout.HostName}
+		j.Env = map[string]string{"LANG": j.Env["LANG"], "TMPDIR": layout.TmpPath, "HOSTNAME": layout.HostName}
 	}
-	if p.Image.HasUsers() && p.Image.Purpose != guestproto.ForUsers {
+	if p.Image.HasUsers() && p.Image.Purpose != imageproto.ForUsers {
 		j.Workspace = "/"
 	}
 	if p.Reduced {

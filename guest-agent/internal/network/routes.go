@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// ourMark is on the packets of the agent's own sockets. The job lacks the capability to set one.
+	// ourMark is on the packets of the agent's own sockets. Only a sandbox's root can set one too, and that leads nowhere but to the loopback.
 	ourMark = 1
 	// outsideTable has one route, which delivers any address to the loopback.
 	outsideTable = 100

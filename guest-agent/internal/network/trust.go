@@ -32,7 +32,8 @@ func Trust(proxy, caller, keptDir string, env map[string]string, hasRoot bool) m
 	}
 	env["SYSTEM_WGETRC"] = wgetPath
 	files := map[string][]byte{bundlePath: bundle, wgetPath: []byte("ca_certificate = " + bundlePath + "\n")}
-	if aptPath := dir + "/apt.conf"; hasRoot && env["APT_CONFIG"] == "" {
+	if hasRoot && env["APT_CONFIG"] == "" {
+		aptPath := dir + "/apt.conf"
 		env["APT_CONFIG"], files[aptPath] = aptPath, []byte(`Acquire::https::CaInfo "`+bundlePath+"\";\n")
 	}
 	if proxy != "" {

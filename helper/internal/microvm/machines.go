@@ -20,8 +20,8 @@ import (
 	"github.com/agent-runner/agent-runner/helper/config"
 	"github.com/agent-runner/agent-runner/helper/internal/backend"
 	"github.com/agent-runner/agent-runner/internal/assets"
-	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
+	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 	"github.com/agent-runner/agent-runner/internal/proto/vmproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/rootonly"
@@ -105,7 +105,7 @@ type vmConfig struct {
 // configure checks all that a microVM relies on, each time: any of it may have been changed.
 func (m *Machines) configure(ctx context.Context, r *backend.Resources, spec *backend.Spec) (c vmConfig, err error) {
 	problem := func(err error, hint string) error { return &helperproto.Problem{Message: err.Error(), Hint: hint} }
-	warm := *spec.Profile.WarmStart && spec.Purpose != guestproto.ForBuildStep // No second guest would have that step's layers.
+	warm := *spec.Profile.WarmStart && spec.Purpose != imageproto.ForBuildStep // No second guest would have that step's layers.
 	c = vmConfig{warm: warm, diskMB: spec.Limits.DiskMB, hardware: vmproto.Machine{
 		// The guest also holds its kernel with the page tables, init, and the guest agent with its listing.
 		MemoryMB: spec.Limits.MemoryMB + 144 + spec.Limits.MemoryMB/32,

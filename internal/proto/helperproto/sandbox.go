@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/agent-runner/agent-runner/internal/assets"
-	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
@@ -38,7 +38,7 @@ type Spec struct {
 	Profile string `json:",omitzero"`
 	// Top is the topmost layer of the image, or empty for an image without any.
 	Top assets.Digest `json:",omitzero"`
-	guestproto.ImageUse
+	imageproto.ImageUse
 	Limits Limits `json:",omitzero"`
 	// Unfinished has the guest agent wait for a guestproto.View, with the power to carry that out.
 	Unfinished bool `json:",omitzero"`

@@ -23,7 +23,7 @@ import (
 	"io"
 	"strconv"
 
-	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
@@ -72,7 +72,7 @@ const ConsolePrefix = InitName + ": "
 type Plan struct {
 	Modules    []string // names in ModulesPath, in the order of loading
 	Layers     []Layer  // the topmost first
-	Image      guestproto.ImageUse
+	Image      imageproto.ImageUse
 	MemoryMB   int64
 	ShmBytes   int64
 	CPUCount   int64

@@ -119,9 +119,9 @@ func removeImageCommand(t *target) *cobra.Command {
 	var kernel, unused bool
 	cmd := &cobra.Command{
 		Use: "remove [NAME_OR_DIGEST...]", Short: "Remove images or kernels", Args: argumentsOf("remove [NAME...]"),
-		Long: "Remove images that you have built or pulled, each with all its names. Root can also remove those that were\n" +
-			"imported, and with --kernel kernels. Sandboxes and running jobs keep their image. A job that ran on a removed\n" +
-			"image can be replayed again once the same image is imported or pulled.",
+		Long: "Remove images that you have built or pulled. One that has other names too loses only this one. Root can also remove\n" +
+			"imported images, and with --kernel kernels, each with all its names. Sandboxes and running jobs keep their image.\n" +
+			"A job that ran on a removed image can be replayed again once the same image is imported or pulled.",
 		RunE: func(cmd *cobra.Command, references []string) error {
 			if unused == (len(references) > 0) || unused && kernel {
 				return hinted("usage: "+cmd.UseLine(), "name what to remove, or give --unused")
@@ -149,12 +149,16 @@ func removeImageCommand(t *target) *cobra.Command {
 func (t *target) removeImage(ctx context.Context, p rpc.ImageRemoveParams) error {
 	asked, err := t.askForImages(func(c *connection) error {
 		removal, err := c.RemoveImage(ctx, p)
-		if err == nil {
-			for _, digest := range removal.Removed {
-				fmt.Println("removed", digest)
-			}
+		if err != nil {
+			return err
 		}
-		return err
+		for _, digest := range removal.Removed {
+			fmt.Println("removed", digest)
+		}
+		if removal.Untagged != "" {
+			return printLine("untagged " + removal.Untagged)
+		}
+		return nil
 	})
 	if code := rpc.CodeOf(err); !p.Unused && t.editsAssets() && (!asked || code == rpc.CodeNotFound || code == rpc.CodeUnauthorized) {
 		return t.removeAsset(assets.Image, p.Image)

@@ -190,7 +190,7 @@ func TestModuleChoice(t *testing.T) {
 	base := files{kernelPath: vmlinux(release), k + "fs/ext4.ko": ko("softdep=post: late pre: crypto-sum"), k + "late.ko": ko()}
 	sum := ko("alias=crypto-sum")
 	builtin := func(more string) []byte {
-		return []byte("virtio_mmio.ko virtio_blk.ko vmw_vsock_virtio_transport.ko " + more)
+		return []byte("virtio_mmio.ko virtio_blk.ko vmw_vsock_virtio_transport.ko overlay.ko " + more)
 	}
 	for name, c := range map[string]struct {
 		files
@@ -204,6 +204,7 @@ func TestModuleChoice(t *testing.T) {
 		"never for hardware": {base.with(k+"arch/x86/crypto/sum-avx.ko", sum).with(k+"drivers/crypto/sum-card.ko", sum), "ext4.ko"},
 		"generic built in":   {base.with(k+"crypto/a_sum.ko", sum).with(modulesDir+builtinList, builtin("sum_generic.ko")), "ext4.ko"},
 		"soft cycle":         {base.with(k+"crypto-sum.ko", ko("depends=ext4")), "ext4.ko"},
+		"overlay":            {base.with(k+"fs/overlay.ko", ko()), "ext4.ko overlay.ko"},
 		"unix":               {base.with(k+"net/unix.ko", ko()), "ext4.ko unix.ko"},
 		"all in the list":    {base.without(".ko").with(modulesDir+builtinList, builtin("ext4.ko")), ""},
 		"all in the config":  {base.without(".ko").with(configPath, config("VIRTIO_MMIO=y", "VIRTIO_BLK=y", "VIRTIO_VSOCKETS=y", "EXT4_FS=y")), ""},

@@ -136,7 +136,7 @@ func ko(info ...string) []byte {
 func config(changes ...string) []byte {
 	settings := map[string]string{}
 	for _, s := range append(strings.Fields(`USER_NS=y PID_NS=y NET_NS=y IPC_NS=y UTS_NS=y MEMCG=y CGROUP_PIDS=y
-		CFS_BANDWIDTH=y SECCOMP_FILTER=y BLK_DEV_INITRD=y DEVTMPFS=y TMPFS=y UNIX=y
+		CFS_BANDWIDTH=y SECCOMP_FILTER=y BLK_DEV_INITRD=y DEVTMPFS=y TMPFS=y UNIX=y OVERLAY_FS=y
 		VIRTIO_MMIO=m VIRTIO_BLK=m VIRTIO_VSOCKETS=m EXT4_FS=m`), changes...) {
 		option, value, _ := strings.Cut(s, "=")
 		settings[option] = value
@@ -161,7 +161,7 @@ func distribution() files {
 	return files{
 		kernelPath:                     bzImage(vmlinux(release), gzipped),
 		configPath:                     config(),
-		modulesDir + "modules.builtin": []byte("kernel/lib/crc16.ko\nkernel/net/unix/unix.ko\n"),
+		modulesDir + "modules.builtin": []byte("kernel/lib/crc16.ko\nkernel/net/unix/unix.ko\nkernel/fs/overlayfs/overlay.ko\n"),
 
 		k + "drivers/virtio.ko":                 ko("depends="),
 		k + "drivers/virtio-ring.ko.gz":         gzipped(ko("depends=virtio")),
