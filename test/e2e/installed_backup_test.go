@@ -18,7 +18,7 @@ func (h *installation) backUp(t *testing.T) {
 
 	equal(t, "what has a volume after the stop", asRoot(t, stop+"; losetup --list --noheadings --output BACK-FILE | grep /volumes/ || true"), "")
 	asRoot(t, "tar -C / --exclude='var/lib/agent-runner/index.db*' --sparse --ignore-failed-read -czf "+archive+
-		" etc/agent-runner var/lib/agent-runner var/lib/agent-runner-helper/volumes && "+start)
+		" etc/agent-runner var/lib/agent-runner $(printf 'var/lib/agent-runner-helper/%s ' volumes assets layers holds) && "+start)
 	run("workspace", "exec", "saved", "echo after >note")
 
 	asRoot(t, stop+" && find "+installedStore+" "+helperState+"/volumes -mindepth 1 -delete && tar -C / -xzf "+archive+" && "+start)
