@@ -10,7 +10,7 @@ import (
 // JobUser is the one user of a sandbox without root: uid 1000, with a home and a /tmp of its own.
 const JobUser = "job"
 
-// NotifyProgress, with a [Progress], tells how far a pull or a build has come.
+// NotifyProgress has a [Progress], which tells how far a pull or a build has come.
 const NotifyProgress = "image.progress"
 
 // Progress is a notification of long work on an image. One may be left out when the next follows soon.

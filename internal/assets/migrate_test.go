@@ -79,7 +79,8 @@ func TestMigrateGoesOnAfterACrash(t *testing.T) {
 			}[:undone+1] {
 				check(t, undo())
 			}
-			if err := s.Collect(); undone > 0 {
+			err := s.Collect()
+			if undone > 0 {
 				wantError(t, err, "has yet to be migrated")
 			}
 			check(t, errors.Join(s.Migrate(), s.Collect()))

@@ -17,7 +17,7 @@ func (h *installation) network(t *testing.T, kind rpc.BackendKind) {
 		dropIn  = "/etc/systemd/system/" + daemonUnit + ".d"
 		restart = "systemctl daemon-reload; systemctl reset-failed 'agent-runner*'; systemctl restart " + daemonUnit
 	)
-	o := online{h.Client, startRemotes(t), kind}
+	o := online{Client: h.Client, remotes: startRemotes(t), kind: kind}
 	before := readText(t, installedConfig)
 	configure(t, o.config())
 	asRoot(t, "printf '"+hostsLine+"' >>/etc/hosts; cp "+o.certificate+" /etc/remotes.pem; mkdir "+dropIn+
@@ -29,7 +29,12 @@ func (h *installation) network(t *testing.T, kind rpc.BackendKind) {
 	h.step(t, "an allowed host is reached, and another is listed", o.reachAndRefuse)
 	h.step(t, "a large download arrives whole", o.download)
 	h.step(t, "only a secret's own host gets it", o.keepTheSecret)
-	if hasFirecracker() {
+	if kind != rpc.LocalProcess {
+		asRoot := o
+		asRoot.user = "root"
+		h.step(t, "from root too", asRoot.keepTheSecret)
+	}
+	if hasFirecracker() && kind != rpc.Container {
 		for _, client := range []string{"curl", "git", "pip", "npm"} {
 			h.step(t, client, func(t *testing.T) { o.fetchWith(t, client) })
 		}

@@ -41,6 +41,7 @@ func TestInstalled(t *testing.T) {
 	t.Run("container", func(t *testing.T) {
 		h.addImages(t)
 		h.onImage(t, rpc.Container)
+		h.network(t, rpc.Container)
 		h.removeImages(t)
 	})
 	h.step(t, "a reload applies a policy, unless it is wrong", h.reload)

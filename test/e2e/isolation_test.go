@@ -38,7 +38,12 @@ var isolationCases = []jobCase{
 				t.Errorf("stdout is %q", r.Stdout.Text)
 			}
 		}},
-	{name: "only the scratch directories are writable", stdout: "/dev/pts\n/dev/shm\n/home/job\n/proc\n/tmp\n/workspace\n",
+	{name: "only the scratch directories are writable",
+		check: func(t *testing.T, r *rpc.RunJobResult, _ string) {
+			t.Helper()
+			ownRoot := map[bool]string{true: "/\n"}[r.Image != ""]
+			equal(t, "stdout", r.Stdout.Text, ownRoot+"/dev/pts\n/dev/shm\n/home/job\n/proc\n/tmp\n/workspace\n")
+		},
 		script: `awk '$6 ~ /^rw/ { print $5 }' /proc/self/mountinfo | while read -r at; do [ $at != /workspace -a $at -ef /workspace ] || echo $at; done | sort; awk '$6 !~ /nosuid/' /proc/self/mountinfo`},
 	{name: "read_only holds for the workspace alone", setup: "touch f", script: "rm f || touch g || touch /tmp/t ~/h && ls", stdout: "f\n",
 		edit: func(r *rpc.RunJobRequest) { r.Policy.WritePolicy = rpc.WriteReadOnly }},

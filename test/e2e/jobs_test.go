@@ -180,7 +180,7 @@ var contractCases = []jobCase{
 		}},
 	{name: "a missing program has a hint", edit: argv("no-such-tool"), status: rpc.StatusSetupFailed, code: rpc.CodeCommandNotFound,
 		check: func(t *testing.T, r *rpc.RunJobResult, _ string) {
-			hints(map[bool]string{true: "environment.path", false: "backend.profile"}[r.Image == ""])(t, r, "")
+			hints(map[bool]string{true: "environment.path", false: "backend.image"}[r.Image == ""])(t, r, "")
 		}},
 	{name: "a program in the workspace needs its path", setup: "cp /bin/true mine", edit: argv("mine"),
 		status: rpc.StatusSetupFailed, code: rpc.CodeCommandNotFound, check: hints(`"./mine"`)},

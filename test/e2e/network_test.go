@@ -26,6 +26,7 @@ type online struct {
 	*rpc.Client
 	*remotes
 	kind rpc.BackendKind
+	user string
 }
 
 // serveOnline gives the daemon an /etc/hosts of its own, so that no name is asked of any server.
@@ -41,14 +42,14 @@ func serveOnline(t *testing.T, flags ...string) (*service, online) {
 	}, s.flags)...)
 	cmd.Env = append(cmd.Env, "SSL_CERT_FILE="+r.certificate)
 	s.daemon = start(t, cmd, "unix", s.socket)
-	return s, online{s.Client, r, rpc.LocalProcess}
+	return s, online{Client: s.Client, remotes: r, kind: rpc.LocalProcess}
 }
 
 // request has the token for the secure remote as $TOKEN, and that remote as $REMOTE.
 func (o online) request(text string) *rpc.RunJobRequest {
 	r := script("set -e; REMOTE=" + o.secure + "; " + text)
 	r.Backend.Kind, r.Limits.TimeoutMS, r.Policy.AllowedHosts = o.kind, new(int64(280_000)), []string{o.secure}
-	r.Secrets = []rpc.Secret{{Env: "TOKEN", Value: token, Hosts: []string{remoteName}}}
+	r.Command.User, r.Secrets = o.user, []rpc.Secret{{Env: "TOKEN", Value: token, Hosts: []string{remoteName}}}
 	return r
 }
 

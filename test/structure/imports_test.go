@@ -42,7 +42,7 @@ func TestImports(t *testing.T) {
 			[]string{"net", "os/exec", "log/slog"},
 		},
 		{"cmd/agent-runner-init", "it takes every microVM's memory", []string{module + "guest-agent/vminit", module + "jail", module + "cgroup", module + "internal/"}, []string{"net/http"}},
-		{"cmd/agent-runner-vmctl", "it only calls a VMM's API", []string{module + "internal/proto/vmproto", module + "internal/sys"}, nil},
+		{"cmd/agent-runner-vmctl", "it only calls a VMM's API", []string{module + "internal/proto/vmproto", module + "internal/proto/imageproto", module + "internal/sys"}, nil},
 		{"cgroup", "imports point one way", []string{module + "internal/sys"}, nil},
 		{"jail", "imports point one way", []string{module + "jail/", module + "internal/"}, nil},
 		{"internal/oci", "imports point one way", []string{module + "internal/"}, nil},

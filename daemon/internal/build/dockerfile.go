@@ -45,8 +45,8 @@ func plainText(saved []byte) []byte {
 
 func parse(saved []byte) (*dockerfile, error) {
 	text := plainText(saved)
-	if i := bytes.IndexByte(text, 0); i >= 0 {
-		return nil, atLine(1+bytes.Count(text[:i], []byte("\n")), refuse("save it as UTF-8", "it has a NUL byte"))
+	if before, _, found := bytes.Cut(text, []byte{0}); found {
+		return nil, atLine(1+bytes.Count(before, []byte("\n")), refuse("save it as UTF-8", "it has a NUL byte"))
 	}
 	parsed, err := parser.Parse(bytes.NewReader(text))
 	if err != nil {

@@ -148,7 +148,7 @@ func failureOf(result *rpc.RunJobResult, r *rpc.RunJobRequest) error {
 	case len(denied) > 0:
 		hint = fmt.Sprintf("it was refused a connection to %s: %s; %s", denied[0].Host, cmp.Or(denied[0].Hint, "see policy.allowed_hosts"), hint)
 	case r.Policy.Network == rpc.NetworkDisabled:
-		hint = hint + "; if it needs the network, name its hosts in policy.allowed_hosts (--allow-host)"
+		hint += "; if it needs the network, name its hosts in policy.allowed_hosts (--allow-host)"
 	}
 	return fault.With(fault.New(rpc.CodeBuildFailed, hint, "RUN %s", how), "stderr", fault.Tail(result.Stderr.Text))
 }
