@@ -55,6 +55,7 @@ func (r *Runner) assemble(o *Options, c *config.Config, st *store.Store, provide
 		Config: current, Store: st, Sandboxes: sandboxes, Workspaces: workspaces, Keys: keys, Budget: s.budget, Metrics: counts, Log: o.Log,
 		Allowance: allowances.Ports, Audit: auditing, Images: images,
 	})
+	images.InUse = lasting.ImagesInUse
 	jobs, err := job.NewService(job.Options{
 		Config: current, Store: st, Janitor: s.janitor, Sandboxes: sandboxes, Workspaces: workspaces, Live: lasting, Keys: keys, Allowance: allowances.Jobs,
 		Budget: s.budget, Audit: auditing, Metrics: counts, Log: o.Log, SelfContained: o.SelfContained, Images: images,

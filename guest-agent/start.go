@@ -14,6 +14,7 @@ import (
 	"github.com/agent-runner/agent-runner/guest-agent/internal/inner"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/proto/wire"
 	"github.com/agent-runner/agent-runner/internal/rootfs"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/spawn"
@@ -82,6 +83,9 @@ func (t *table) vet(start *guestproto.Start) (program string, err error) {
 		if err := jail.RefreshLayers(); err != nil {
 			return "", failure(guestproto.CauseSpawn, err)
 		}
+	}
+	if jail.Plan.Image.IsForLayers() && (start.Files || !start.Layers) {
+		return "", fmt.Errorf("%w: this jail runs only the layer server", wire.ErrProtocol)
 	}
 	if start.Files {
 		start.Argv = []string{layout.FileServerName}

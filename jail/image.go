@@ -26,6 +26,8 @@ const (
 	UpperDir = "upper"
 	// WorkDir is the overlay's own.
 	WorkDir = "upper-work"
+	// reserveDir takes some inodes and blocks while a jail runs. No overlay can be mounted on a disk that has none left.
+	reserveDir = "reserve"
 )
 
 // An Image takes the place of the host's programs as a jail's root. It needs Config.ID, and
@@ -81,6 +83,10 @@ func (l *launcher) mountImage(p *layout.Plan, mapping *os.File) (err error) {
 	if err := actAs(i.FirstID); err != nil {
 		return err
 	}
+	if i.Kept {
+		_ = os.RemoveAll(path.Join(stagedScratch, reserveDir)) // The mount says so if it lacks the room.
+		defer makeReserve(path.Join(stagedScratch, reserveDir))
+	}
 	root, err := stack("root", lowers, upper)
 	if errors.Is(err, ErrNoOverlay) && i.Purpose == imageproto.ForJob && len(i.Layers) == 1 && i.Layers[0].Dir == "" {
 		p.Image.ReadOnly, p.Image.Fresh = true, false
@@ -101,6 +107,15 @@ func (l *launcher) mountImage(p *layout.Plan, mapping *os.File) (err error) {
 		p.Image.BeforeFD = l.handOver(before)
 	}
 	return err
+}
+
+// makeReserve takes what it can get.
+func makeReserve(dir string) {
+	const files, bytesEach = 8, 8 << 10
+	_ = sys.Mkdir(dir, 0o700)
+	for i := range files {
+		_ = os.WriteFile(path.Join(dir, strconv.Itoa(i)), make([]byte, bytesEach), 0o600)
+	}
 }
 
 // attachLayers returns the lower directories. The last is empty, as an overlay without an upper directory needs two.

@@ -9,6 +9,7 @@
 package assets
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
@@ -144,8 +145,10 @@ func (s Store) Find(reference string) (*Asset, error) {
 }
 
 func (s Store) resolve(reference string) (Digest, error) {
-	if digest := Digest(reference); digest.Valid() {
-		return s.behindAlias(digest), nil
+	if digest := Digest(reference); digest.Valid() && s.lacks(digest) {
+		return cmp.Or(s.behindAlias(reference), digest), nil
+	} else if digest.Valid() {
+		return digest, nil
 	}
 	names, err := s.names()
 	if digest, named := names[reference]; named || err != nil {
@@ -159,10 +162,13 @@ func (s Store) resolve(reference string) (Digest, error) {
 		return "", err
 	}
 	digests = slices.DeleteFunc(digests, func(d Digest) bool { return !d.StartsWith(reference) })
-	if len(digests) != 1 {
-		return "", fs.ErrNotExist
+	if len(digests) == 1 {
+		return digests[0], nil
 	}
-	return digests[0], nil
+	if digest := s.behindAlias(reference); len(digests) == 0 && digest != "" {
+		return digest, nil
+	}
+	return "", fs.ErrNotExist
 }
 
 // IsDigestStart reports whether a text is enough of a digest to stand for it, with or without "sha256:".
@@ -175,18 +181,15 @@ func (d Digest) StartsWith(start string) bool {
 	return IsDigestStart(start) && strings.HasPrefix(d.hex(), Digest(start).hex())
 }
 
-// behindAlias returns the digest of the asset that has an alias, or else the digest itself.
-func (s Store) behindAlias(digest Digest) Digest {
-	if !s.lacks(digest) {
-		return digest
-	}
+// behindAlias returns the digest of the asset that has an alias with that start, or "".
+func (s Store) behindAlias(start string) Digest {
 	entries, _ := s.List() // One that cannot be read has no alias.
 	for _, e := range entries {
-		if slices.Contains(e.Aliases, digest) {
+		if slices.ContainsFunc(e.Aliases, func(alias Digest) bool { return alias.StartsWith(start) }) {
 			return e.Digest
 		}
 	}
-	return digest
+	return ""
 }
 
 // lacks reports whether the store has no directory for a digest.

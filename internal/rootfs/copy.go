@@ -16,10 +16,12 @@ import (
 )
 
 // What a Dockerfile copies travels as a tar. A source that is a file is one entry beneath FileSource,
-// and a directory's content lies beneath DirSource.
+// and a directory's content lies beneath DirSource. An archive's lies beneath archiveSource, and keeps its modes.
 const (
 	FileSource = "file"
 	DirSource  = "dir"
+
+	archiveSource = "archive"
 )
 
 // A Destination says where Copy puts its files, and what they become.
@@ -53,6 +55,7 @@ func (t *Tree) Copy(sources io.Reader, to Destination) error {
 		unix.Close(dir.fd)
 	}
 	return eachEntry(sources, func(h *tar.Header, content io.Reader) error {
+		kind, _, _ := strings.Cut(h.Name, "/")
 		h.Name = t.placeOf(h.Name, to.Path)
 		if h.Typeflag == tar.TypeLink {
 			h.Linkname = t.placeOf(h.Linkname, to.Path)
@@ -60,14 +63,15 @@ func (t *Tree) Copy(sources io.Reader, to Destination) error {
 		if to.Owner != "" {
 			h.Uid, h.Gid = t.implied.uid, t.implied.gid
 		}
-		if to.Mode != nil {
+		if to.Mode != nil && kind != archiveSource {
 			h.Mode = int64(*to.Mode)
 		}
 		return t.copyEntry(h, content, to.Path)
 	})
 }
 
-func (t *Tree) leadsToDir(path string) bool {
+// LeadsToDir reports whether a path is that of a directory, or of a symlink to one.
+func (t *Tree) LeadsToDir(path string) bool {
 	dir, err := t.openDir(path)
 	if err == nil {
 		unix.Close(dir.fd)
@@ -78,7 +82,7 @@ func (t *Tree) leadsToDir(path string) bool {
 // placeOf returns the path in the tree for the name of a source's entry.
 func (t *Tree) placeOf(name, destination string) string {
 	kind, rest, _ := strings.Cut(name, "/")
-	if kind == FileSource && !t.leadsToDir(destination) {
+	if kind == FileSource && !t.LeadsToDir(destination) {
 		return rooted(destination)
 	}
 	return path.Join(destination, rooted(rest))
@@ -105,7 +109,7 @@ func (t *Tree) copyEntry(h *tar.Header, content io.Reader, destination string) e
 		err = errWhiteoutName
 	case isDir && h.Typeflag != tar.TypeDir:
 		err = errors.New("it would replace a directory")
-	case !isDir && h.Typeflag == tar.TypeDir && t.leadsToDir(h.Name): // A link such as /lib stays, and leads the content on.
+	case !isDir && h.Typeflag == tar.TypeDir && t.LeadsToDir(h.Name): // A link such as /lib stays, and leads the content on.
 	default:
 		err = t.put(parent, name, h, content)
 	}
@@ -196,10 +200,10 @@ func (t *Tree) send(p *packer, source string) error {
 func Repack(sources *tar.Writer, archive io.Reader) error {
 	return eachEntry(archive, func(theirs *tar.Header, content io.Reader) error {
 		h := *theirs // An error names the entry as the archive does.
-		h.Format, h.Name = tar.FormatPAX, path.Join(DirSource, rooted(h.Name))
+		h.Format, h.Name = tar.FormatPAX, path.Join(archiveSource, rooted(h.Name))
 		switch {
 		case h.Typeflag == tar.TypeLink:
-			h.Linkname = path.Join(DirSource, rooted(h.Linkname))
+			h.Linkname = path.Join(archiveSource, rooted(h.Linkname))
 		case slices.Contains([]byte{tar.TypeGNUSparse, tar.TypeCont}, h.Typeflag):
 			h.Typeflag = tar.TypeReg
 		}

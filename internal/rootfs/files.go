@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxTextBytes bounds a file that is read whole.
-const maxTextBytes = 8 << 20
+// maxTextBytes bounds a file that is read whole, by a guest agent that is outside its sandbox's limits.
+const maxTextBytes = 1 << 20
 
 // Text returns the content of a regular file, or "" if the path leads to none on the tree's own mount.
 func (t *Tree) Text(path string) (string, error) {

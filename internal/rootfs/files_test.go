@@ -48,5 +48,5 @@ func TestTextAndHas(t *testing.T) {
 		}
 	}
 	_, err := y.tree.Text("/huge")
-	wantError(t, err, "/huge: it is larger than 8 MiB")
+	wantError(t, err, "/huge: it is larger than 1 MiB")
 }

@@ -68,10 +68,11 @@ func (t *Tree) open(path string, flags int) (int, error) {
 		Flags:   uint64(flags | unix.O_CLOEXEC),
 		Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_MAGICLINKS | unix.RESOLVE_NO_XDEV,
 	}
-	for {
-		// EAGAIN: a rename or a mount anywhere on the host made the kernel unsure of a "..".
+	const mostTries = 1000
+	for tries := 1; ; tries++ {
+		// EAGAIN: a rename or a mount anywhere on the host made the kernel unsure of a "..". Or a process has a lease on the file.
 		fd, err := sys.Openat2(t.root, path, &how)
-		if !errors.Is(err, unix.EAGAIN) {
+		if !errors.Is(err, unix.EAGAIN) || tries == mostTries {
 			return fd, err
 		}
 	}

@@ -24,36 +24,40 @@ type User struct {
 	Groups []int
 }
 
-// A table has the lines of /etc/passwd or /etc/group, each split into its fields. The third is an id.
-type table [][]string
+// A table is the text of /etc/passwd or /etc/group.
+type table string
 
-func (t *Tree) readTable(path string) (rows table, _ error) {
-	text, err := t.Text(path)
-	for line := range strings.Lines(text) {
-		const most = 7
-		if fields := strings.Split(strings.TrimSpace(line), ":"); len(fields) >= 3 && isID(fields[2]) && !strings.HasPrefix(fields[0], "#") {
-			rows = append(rows, append(fields, make([]string, most)...))
+// rows yields each entry's fields. The third is an id, and those that it lacks are empty.
+func (text table) rows(yield func(row [7]string) bool) {
+	for line := range strings.Lines(string(text)) {
+		var row [7]string
+		line = strings.TrimSpace(line)
+		for i := range row {
+			row[i], line, _ = strings.Cut(line, ":")
+		}
+		if isID(row[2]) && !strings.HasPrefix(row[0], "#") && !yield(row) {
+			return
 		}
 	}
-	return rows, err
 }
 
 func isID(text string) bool {
-	_, err := strconv.ParseUint(text, 10, 32)
-	return err == nil
+	return text != "" && len(text) <= 10 && strings.Trim(text, "0123456789") == ""
 }
 
 // find returns the id for a name or a number, and the first row that has it, or nil.
 // A number is never taken for a name, or an image could make root of the user 1000.
-func (rows table) find(what, wanted string) (id int, row []string, _ error) {
-	i := slices.IndexFunc(rows, func(row []string) bool { return row[0] == wanted })
-	if isID(wanted) {
-		i = slices.IndexFunc(rows, func(row []string) bool { return strings.TrimLeft(row[2], "0") == strings.TrimLeft(wanted, "0") })
+func (text table) find(what, wanted string) (id int, row []string, _ error) {
+	number, byID := wanted, isID(wanted)
+	for each := range text.rows {
+		if byID && strings.TrimLeft(each[2], "0") == strings.TrimLeft(wanted, "0") || !byID && each[0] == wanted {
+			row = slices.Clone(each[:])
+			break
+		}
 	}
-	number := wanted
 	switch {
-	case i >= 0:
-		row, number = rows[i], rows[i][2]
+	case row != nil:
+		number = row[2]
 	case wanted == "root":
 		number = "0"
 	case !isID(wanted):
@@ -67,16 +71,14 @@ func (rows table) find(what, wanted string) (id int, row []string, _ error) {
 
 // LookUp returns the user for a name, a uid, or either with a colon and a group. As in Docker, a uid need not be listed,
 // and a user has supplementary groups only if no group is named.
-func (t *Tree) LookUp(spec string) (u User, _ error) {
-	users, err := t.readTable("/etc/passwd")
-	if err != nil {
-		return u, err
-	}
-	groups, err := t.readTable("/etc/group")
-	if err != nil {
-		return u, err
-	}
+func (t *Tree) LookUp(spec string) (u User, err error) {
 	name, group, _ := strings.Cut(spec, ":")
+	userText, errUsers := t.Text("/etc/passwd")
+	groupText, errGroups := t.Text("/etc/group")
+	if err := cmp.Or(errUsers, errGroups); err != nil && name != "root" && name != "0" { // Root must be able to mend them.
+		return u, err
+	}
+	users, groups := table(userText), table(groupText)
 	var row []string
 	if u.UID, row, err = users.find("user", cmp.Or(name, "0")); err != nil {
 		return u, err
@@ -93,10 +95,11 @@ func (t *Tree) LookUp(spec string) (u User, _ error) {
 		return u, err
 	}
 	u.Groups = []int{u.GID}
-	for _, row := range groups {
+	has := map[int]bool{u.GID: true}
+	for row := range groups.rows {
 		gid, _ := strconv.Atoi(row[2]) // It has only digits.
-		if u.Name != "" && gid < IDs && slices.Contains(strings.Split(row[3], ","), u.Name) && !slices.Contains(u.Groups, gid) {
-			u.Groups = append(u.Groups, gid)
+		if u.Name != "" && gid < IDs && !has[gid] && strings.Contains(","+row[3]+",", ","+u.Name+",") {
+			u.Groups, has[gid] = append(u.Groups, gid), true
 		}
 	}
 	return u, nil

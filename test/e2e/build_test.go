@@ -176,7 +176,9 @@ func TestABuildIsRefusedOrFailsAtItsLine(t *testing.T) {
 		"RUN echo $TOKEN >/kept":            string(rpc.CodeBuildFailed) + " 3 the value of a secret",
 		"USER nobody\nRUN true":             string(rpc.CodeUserNotFound) + ` 4 "nobody"`,
 		"ENV A=${B//?/${B//?/${B//?/$B}}}":  string(rpc.CodeBuildFailed) + " 3 too much text",
-		strings.Repeat("ENV B=$B$B\n", 40):  " too much text",
+		"ENV '$'=$B$B$B X=${$//?/${$}}\nENV X=${$//?/${$}}": string(rpc.CodeBuildFailed) + " 4 too much text",
+		"ENV B=$B$B$B\nENV X=${B##${B}b}":                   string(rpc.CodeBuildFailed) + " 4 too much text",
+		strings.Repeat("ENV B=$B$B\n", 40):                  " too much text",
 	} {
 		p := buildOf("FROM base\nENV B=" + strings.Repeat("b", 999) + "\n" + instruction)
 		p.Path, p.Secrets = dir, []rpc.Secret{{Env: "TOKEN", Value: "hunter2-hunter2"}}
@@ -210,6 +212,11 @@ func TestARunIsUnderTheNetworksPolicy(t *testing.T) {
 	p.Policy.AllowedHosts = append(p.Policy.AllowedHosts, "127.0.0.1:9")
 	_, steps := s.build(t, p)
 	equal(t, "with one more", steps, "cc")
+	p.Policy.AllowedHosts, p.NoCache = nil, true
+	fresh, _ := s.build(t, p)
+	p.NoCache = false
+	again, _ := s.build(t, p)
+	equal(t, "after a build without the cache", again.Digest, fresh.Digest)
 	p.Policy.AllowedHosts = []string{"example.org"}
 	_, err := s.BuildImage(t.Context(), p, rpc.Events{})
 	equal(t, "beyond the operator's hosts", rpc.CodeOf(err), rpc.CodeNetworkDenied)
@@ -242,7 +249,10 @@ func TestABuiltImageIsItsCallersAndCountsAgainstAQuota(t *testing.T) {
 	before := s.imageLayers(t)
 	contains(t, "a second that does not fit", build(alice, "second", large).stderr, "images.max_mb_per_caller")
 	equal(t, "what it has left", s.imageLayers(t), before)
+	equal(t, "a sandbox on the first", s.call(t, alice, "sandbox", "create", "on", "--image", "hers").status, 0)
 	equal(t, "her removal", s.call(t, alice, "image", "remove", "hers").stdout, "removed "+digest+"\n")
+	contains(t, "the second, while that keeps it", build(alice, "second", large).stderr, "images.max_mb_per_caller")
+	s.call(t, alice, "sandbox", "delete", "on")
 	equal(t, "the second, after that", fmt.Sprint(build(alice, "second", large).status, s.imageLayers(t)), fmt.Sprint(0, before))
 }
 
@@ -273,6 +283,32 @@ func TestABuildThatIsCutOffStartsAgainFromItsLastStep(t *testing.T) {
 		check(t, err)
 	}
 	equal(t, "the layers that are left", s.imageLayers(t), 0)
+}
+
+func TestABuildReadsItsContextAsDockerDoes(t *testing.T) {
+	t.Parallel()
+	s := serveForBuilds(t, "")
+	dir := tree(t, `mkdir -p app in; mkdir -m 700 data1 app/shut; echo >app/f; echo >README.md; echo >in/f; tar -cJf in.tar.xz in; printf 'data*\n!README.md\n' >.dockerignore`)
+	build := func(dockerfile string) outcome {
+		cmd := alice.runner(t, "--socket", s.socket, "image", "build", "-qt", "app", "-f", "-", dir)
+		cmd.Stdin = strings.NewReader(dockerfile)
+		return finish(t, cmd)
+	}
+	contains(t, "a source with a part that she cannot read", build("FROM base\nCOPY app /app").stderr, `"app/shut" of the context cannot be read`)
+	long := strings.Repeat("a.", 200)
+	equal(t, "others beside that", build(`FROM base AS one
+		RUN echo old >/f
+		FROM one AS one
+		RUN echo new >/f
+		FROM base
+		ARG A=`+long+`
+		ENV X="${A//./_}:${A//./-}"
+		COPY --from=one /f /
+		COPY *.md app/f /c/
+		ADD --chmod=600 in.tar.xz README.md /c/`).stderr, "")
+	equal(t, "the image", s.call(t, alice, "exec", "--no-workspace", "--image", "app", "-u", "root", "-c", "echo ${#X}; cat /f; stat -c %a /c/in /c/in/f /c/README.md").stdout, "801\nnew\n755\n644\n600\n")
+	user{}.sh(t, dir, "echo app/shut >>.dockerignore")
+	equal(t, "all of it, once that is ignored", build("FROM base\nCOPY . /all").stderr, "")
 }
 
 // manyLayers builds more layers than a microVM has drives, with a RUN on the site's backend on top of them.

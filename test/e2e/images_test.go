@@ -243,5 +243,5 @@ func TestAJobGetsItsOwnFilesWhateverAnImageHasThere(t *testing.T) {
 	equal(t, "the files", s.run(t, on(rpc.Container, "", "cat /conf/users /shared /etc/hostname /etc/resolv.conf; id -un 5; id -gn")).Stdout.Text,
 		"app:x:5:5::/:/bin/sh\ntheirs\nsandbox\nnameserver 127.0.0.1\napp\njob\n")
 	s.importImage(t, smallRoot(t, "mkdir etc; truncate -s 9M etc/passwd"), "--name", "default")
-	fails(t, s.run(t, on(rpc.Container, "", "true")), rpc.StatusBackendUnavailable, "/etc/passwd: it is larger than 8 MiB")
+	fails(t, s.run(t, on(rpc.Container, "", "true")), rpc.StatusBackendUnavailable, "/etc/passwd: it is larger than 1 MiB")
 }

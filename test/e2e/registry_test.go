@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -185,4 +186,33 @@ func TestAPullThatMayNotOrCannotBeSaysWhy(t *testing.T) {
 	check(t, os.WriteFile(r.dir+"/auth.json", []byte("{}"), 0o644))
 	contains(t, "a pull without the password", s.call(t, alice, "image", "pull", large).stderr, "images.auth_file")
 	equal(t, "the password is in the log", strings.Contains(s.daemon.logged(t), registryLogin.Password), false)
+}
+
+func TestNoCallerSpoilsAnothersPull(t *testing.T) {
+	s, r := serveWithRegistry(t, "max_mb_per_caller = 40")
+	own, shared := r.push(t, "own", v1.Config{}, tree(t, "head -c 30M /dev/zero | tr '\\0' a >f")), r.push(t, "shared", v1.Config{}, smallRoot(t, "head -c 15M /dev/zero | tr '\\0' b >f"))
+	equal(t, "her first image", s.call(t, alice, "image", "pull", own).status, 0)
+	asked, joined := make(chan struct{}), make(chan struct{})
+	first := sync.OnceFunc(func() { close(asked) })
+	r.intercept.Store(new(func(http.ResponseWriter, *http.Request) bool {
+		first()
+		<-joined
+		return false
+	}))
+	hers := make(chan outcome)
+	go func() { hers <- s.call(t, alice, "image", "pull", shared) }()
+	<-asked
+	join := sync.OnceFunc(func() { close(joined) })
+	result, err := s.Stream(t.Context(), onImage(shared, "true"), rpc.Events{Progress: func(rpc.Progress) { join() }})
+	check(t, err)
+	contains(t, "her pull", (<-hers).stderr, "images.max_mb_per_caller")
+	equal(t, "a job that has joined it", result.Status, rpc.StatusCompleted)
+
+	s.configure(t, "[queue]\nmax_concurrent = 1\ndrain_seconds = 0\n"+r.config())
+	check(t, s.Reload(t.Context()))
+	running, queued := s.submitRunning(t, "read"), s.submit(t, onImage(shared, "true"))
+	_, err = s.RemoveImage(t.Context(), rpc.ImageRemoveParams{Image: shared})
+	check(t, err)
+	check(t, s.Input(t.Context(), rpc.InputParams{JobID: running, EOF: true}))
+	equal(t, "a job whose image was removed while it waited", s.wait(t, queued).Status, rpc.StatusCompleted)
 }

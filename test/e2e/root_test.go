@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"strings"
 	"testing"
 
@@ -171,4 +172,64 @@ func TestAProfileCanForbidRoot(t *testing.T) {
 	equal(t, "a sandbox for root", rpc.CodeOf(err), rpc.CodeUserDenied)
 	_, err = s.BuildImage(t.Context(), rpc.ImageBuildParams{Name: "app", Dockerfile: &rpc.File{Content: []byte("FROM default")}}, rpc.Events{})
 	contains(t, "a build", fmt.Sprint(err), "root = false")
+	contains(t, "an export", s.call(t, alice, "image", "export", "default").stderr, "root = false")
+}
+
+func TestRootCannotKeepItsSandboxFromStarting(t *testing.T) {
+	t.Parallel()
+	needPrograms(t, strings.Fields(sandboxPrograms)...)
+	s := serveWithDisks(t)
+	s.importSandboxImage(t)
+	here := site{Client: s.Client, backend: rpc.Backend{Kind: rpc.Container}}
+	for what, c := range map[string]struct{ harm, mend string }{
+		"no inode is left":    {"mkdir /many; for ((i = 0; ; i++)); do : >/many/$i || break; done", "rm -r /many"},
+		"no block is left":    {"head -c 99M /dev/zero >/large; for i in {1..300}; do head -c 4K /dev/zero >/small$i; done", "rm /large"},
+		"/workspace is gone":  {"rm -r /workspace", "[[ -d /workspace ]]"},
+		"it is a file":        {"rm -r /workspace; echo >/workspace", "rm /workspace"},
+		"its users are large": {"yes ::1 | head -c 9M | tee /etc/passwd >/etc/group", "rm /etc/passwd /etc/group"},
+	} {
+		b := here.box(t, rpc.SandboxSettings{Limits: rpc.Limits{DiskMB: new(int64(24))}})
+		b.exec(shell("echo kept >/note; " + c.harm))
+		for range 3 {
+			b.stop()
+			b.sh("true")
+		}
+		equal(t, what, b.sh(c.mend+" && echo new >/new && cat /note /new"), "kept\nnew\n")
+	}
+
+	w := newBench(t, s.Client, rpc.WorkspaceSettings{})
+	b := here.box(t, rpc.SandboxSettings{Workspace: rpc.Workspace{ID: w.id}, Limits: rpc.Limits{DiskMB: new(int64(24))}})
+	b.exec(shell("head -c 99M /dev/zero >/large"))
+	b.stop()
+	_, err := s.WriteFile(t.Context(), rpc.WriteParams{ID: w.id, Path: "grown", Data: noise(4 << 20)})
+	check(t, err)
+	b.sh("rm /large")
+	equal(t, "a workspace that did not fit at the start", b.sh("wc -c <grown"), "4194304\n")
+
+	b.sh(`echo root:x:0:0::/: >/etc/passwd; perl -e '$SIG{IO} = "IGNORE"; open F, "+<", "/etc/passwd"; fcntl(F, 1024, 1) or die; open G, ">/leased"; sleep 999' &>/dev/null &
+		until [[ -e /leased ]]; do sleep 0.05; done`)
+	equal(t, "a lease on its users, which is still held", b.sh("while read -r _ kind state _; do echo $kind $state; done </proc/locks"), "LEASE BREAKING\n")
+
+	s.configure(t, "autonomy.allowed_commands = ['id']")
+	check(t, s.Reload(t.Context()))
+	_, err = b.WriteSandboxFile(t.Context(), rpc.SandboxWriteParams{ID: b.id, Path: "/usr/bin/id", Data: []byte{}})
+	equal(t, "a write, once the operator lists programs", rpc.CodeOf(err), rpc.CodeUserDenied)
+}
+
+func TestAWorkspaceMayCoverTheImagesWorkdir(t *testing.T) {
+	t.Parallel()
+	s, r := serveWithRegistry(t, "")
+	image := r.push(t, "app", v1.Config{WorkingDir: "/workspace/app"}, smallRoot(t, "mkdir -p workspace/app tmp"))
+	job := onImage(image, "echo >/tmp/f && echo $PWD")
+	job.Command.User = "7"
+	equal(t, "a job", s.run(t, job).Stdout.Text, "/workspace\n")
+	here := site{Client: s.Client, backend: rpc.Backend{Image: image}}
+	equal(t, "a sandbox", here.box(t, rpc.SandboxSettings{}).sh("pwd"), "/workspace/app\n")
+	equal(t, "one in a workspace", here.box(t, rpc.SandboxSettings{Workspace: rpc.Workspace{ID: newBench(t, s.Client, rpc.WorkspaceSettings{}).id}}).sh("pwd"), "/workspace\n")
+
+	program, err := os.ReadFile("/usr/bin/id")
+	check(t, err)
+	b := here.box(t, rpc.SandboxSettings{User: rpc.JobUser, Policy: rpc.Policy{Executables: map[string]rpc.Executable{"id": {SHA256: digest(string(program))}}}})
+	b.background("read")
+	equal(t, "a pinned program beside another, without root", b.exec(rpc.SandboxExecParams{Command: rpc.Command{Argv: []string{"id", "-u"}}}).Stdout.Text, "1000\n")
 }

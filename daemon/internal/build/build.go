@@ -20,8 +20,6 @@ import (
 	"runtime"
 	"slices"
 
-	"golang.org/x/sync/semaphore"
-
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/image"
@@ -35,20 +33,16 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-// maxCopies is how many steps may copy files at once. A RUN waits in the queue of jobs instead.
-const maxCopies = 4
-
 // A Service builds images.
 type Service struct {
 	images     *image.Service
 	jobs       *job.Service
 	workspaces *workspace.Service
-	copies     *semaphore.Weighted
 }
 
 // NewService returns a Service on those beneath it.
 func NewService(images *image.Service, jobs *job.Service, workspaces *workspace.Service) *Service {
-	return &Service{images, jobs, workspaces, semaphore.NewWeighted(maxCopies)}
+	return &Service{images, jobs, workspaces}
 }
 
 // A build is one call.
@@ -142,6 +136,9 @@ func (b *build) plan(ctx context.Context) (target int, _ error) {
 		maps.Copy(b.globals, variables{side + "PLATFORM": oci.Platform, side + "OS": "linux", side + "ARCH": runtime.GOARCH, side + "VARIANT": ""})
 	}
 	for _, c := range b.file.globalArgs {
+		if err := context.Cause(ctx); err != nil {
+			return 0, err
+		}
 		if err := b.declare(&c, b.globals, b.globals); err != nil {
 			return 0, at(&c, err)
 		}

@@ -32,6 +32,8 @@ type buildContext struct {
 	input    snapshot.Options
 	// listed are the entries of the directory, and visible those with the request's own files, less what is ignored.
 	listed, visible []fstree.Entry
+	// lacking are the paths that the listing has had to leave out, and that are not ignored.
+	lacking []string
 }
 
 func (b *build) newContext() (*buildContext, error) {
@@ -118,19 +120,30 @@ func (c *buildContext) list(ctx context.Context) error {
 	if c.input, err = c.workspaces.InputOf(ctx, c.caller, &c.workspace); err != nil {
 		return explainContext(err)
 	}
+	matcher, err := patternmatcher.New(patterns)
+	if err != nil {
+		return fault.Invalid("dockerignore", "%v", err)
+	}
 	if c.input.Source != nil {
-		c.input.Filter.Exclude = certainlyIgnored(patterns)
+		c.input.Filter.Exclude, c.input.Filter.SkipUnreadable = certainlyIgnored(patterns), true
 		listing, err := c.input.Source.List(c.input.Filter)
+		if err == nil && len(listing.Excluded) >= fstree.MaxExcluded { // The list ends there.
+			err = fmt.Errorf("%d or more paths in it cannot be read, such as %q", fstree.MaxExcluded, listing.Excluded[0])
+		}
 		if err != nil {
 			return explainContext(err)
 		}
 		c.listed = listing.Entries
+		c.lacking = slices.DeleteFunc(listing.Excluded, func(name string) bool {
+			ignored, _ := matcher.MatchesOrParentMatches(name) // withoutIgnored reports a bad pattern.
+			return ignored
+		})
 	}
 	all, err := snapshot.Overlay(c.listed, c.input.Overlay, time.Now())
 	if err != nil {
 		return explainContext(err)
 	}
-	if c.visible, err = withoutIgnored(ctx, all, patterns); err != nil {
+	if c.visible, err = withoutIgnored(ctx, all, matcher); err != nil {
 		return fault.Invalid("dockerignore", "%v", err)
 	}
 	c.isListed = true
@@ -149,11 +162,7 @@ func certainlyIgnored(patterns []string) (globs fstree.Globs) {
 	return globs
 }
 
-func withoutIgnored(ctx context.Context, entries []fstree.Entry, patterns []string) ([]fstree.Entry, error) {
-	matcher, err := patternmatcher.New(patterns)
-	if err != nil {
-		return nil, err
-	}
+func withoutIgnored(ctx context.Context, entries []fstree.Entry, matcher *patternmatcher.PatternMatcher) ([]fstree.Entry, error) {
 	wanted := map[string]bool{}
 	for _, e := range entries {
 		ignored, err := matcher.MatchesOrParentMatches(e.Path)
@@ -239,10 +248,20 @@ func (c *buildContext) sourcesOf(ctx context.Context, patterns []string) (source
 		for _, name := range names {
 			resolved, found := c.resolve(name)
 			if !found {
-				return nil, fault.New(rpc.CodeBuildFailed, "check its name and .dockerignore; a symlink must stay within the context", "the context has no %.200q", name[1:])
+				return nil, fault.New(rpc.CodeBuildFailed, "check its name, that you can read it, and .dockerignore; a symlink must stay within the context", "the context has no %.200q", name[1:])
 			}
 			sources = append(sources, source{name: path.Base(name), path: resolved})
 		}
 	}
 	return sources, nil
+}
+
+// checkReadable refuses sources that would arrive only in part.
+func (c *buildContext) checkReadable(sources []source) error {
+	for _, name := range c.lacking {
+		if slices.ContainsFunc(sources, func(s source) bool { return s.path == "" || fstree.Beneath(name, s.path) }) {
+			return fault.New(rpc.CodeSnapshotFailed, "add it to .dockerignore", "%.200q of the context cannot be read, or is a store of runs", name)
+		}
+	}
+	return nil
 }

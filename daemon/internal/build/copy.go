@@ -47,6 +47,11 @@ func (s *stage) enter(ctx context.Context, c *instructions.WorkdirCommand) error
 	if err := s.checkSettings(); err != nil {
 		return err
 	}
+	done, err := s.images.TakeTurn(ctx, s.caller)
+	if err != nil {
+		return err
+	}
+	defer done()
 	return s.write(ctx, c, []string{s.destination(".", 0), s.Config.User, ""}, nil, func(w io.Writer) error { return tar.NewWriter(w).Close() })
 }
 
@@ -57,10 +62,11 @@ func (s *stage) copy(ctx context.Context, c instructions.Command, what copying) 
 	if what.from != "" {
 		return s.copyFromImage(ctx, c, what)
 	}
-	if err := s.copies.Acquire(ctx, 1); err != nil {
+	done, err := s.images.TakeTurn(ctx, s.caller)
+	if err != nil {
 		return err
 	}
-	defer s.copies.Release(1)
+	defer done()
 	taken, err := s.context.take(ctx, what.SourcePaths)
 	if err != nil {
 		return err
@@ -95,10 +101,11 @@ func (s *stage) copyFromImage(ctx context.Context, c instructions.Command, what 
 	if err != nil {
 		return err
 	}
-	if err := s.copies.Acquire(ctx, 1); err != nil {
+	done, err := s.images.TakeTurn(ctx, s.caller)
+	if err != nil {
 		return err
 	}
-	defer s.copies.Release(1)
+	defer done()
 	to := s.destination(what.DestPath, len(what.SourcePaths))
 	return s.write(ctx, c, []string{to, what.owner, what.mode}, []any{source.Top, what.SourcePaths}, func(w io.Writer) error {
 		return s.images.Read(ctx, source.Top, append([]string{guestproto.LayerSend}, what.SourcePaths...), w)

@@ -26,6 +26,7 @@ const (
 	// maxTextBytes bounds a Dockerfile, and its .dockerignore.
 	maxTextBytes    = 1 << 20
 	maxInstructions = 2000
+	maxStages       = 100
 )
 
 // A dockerfile is one that has been parsed.
@@ -63,6 +64,9 @@ func parse(saved []byte) (*dockerfile, error) {
 	f := &dockerfile{escape: parsed.EscapeToken, checked: map[int]bool{}}
 	if f.stages, f.globalArgs, err = instructions.Parse(parsed.AST, nil); err != nil {
 		return nil, explainParse(err)
+	}
+	if len(f.stages) > maxStages {
+		return nil, fault.TooLarge("dockerfile", maxStages, "stages")
 	}
 	if len(f.stages) == 0 {
 		return nil, atLine(parsed.AST.EndLine, refuse("", "there is no FROM"))
@@ -110,7 +114,7 @@ func (f *dockerfile) target(name string) (int, error) {
 	if name == "" {
 		return len(f.stages) - 1, nil
 	}
-	if i, found := instructions.HasStage(f.stages, name); found {
+	if i := lastNamed(f.stages, name); i >= 0 {
 		return i, nil
 	}
 	return 0, fault.Invalid("target", "the Dockerfile has no stage %.80q", name)
@@ -118,13 +122,22 @@ func (f *dockerfile) target(name string) (int, error) {
 
 // baseOf returns the place of the stage that a stage begins with, or -1 if that is an image. It follows check.
 func (f *dockerfile) baseOf(i int) int {
-	base, _ := instructions.HasStage(f.stages[:i], f.stages[i].BaseName)
-	return base
+	return lastNamed(f.stages[:i], f.stages[i].BaseName)
+}
+
+func lastNamed(stages []instructions.Stage, name string) int {
+	for i, s := range slices.Backward(stages) {
+		if strings.EqualFold(s.Name, name) {
+			return i
+		}
+	}
+	return -1
 }
 
 // sourceOf is like baseOf, for a COPY --from in a stage.
 func (f *dockerfile) sourceOf(i int, from string) (int, error) {
-	source, isStage := instructions.HasStage(f.stages, from)
+	source := lastNamed(f.stages[:i], from)
+	isStage := lastNamed(f.stages, from) >= 0
 	if number, err := strconv.Atoi(from); err == nil {
 		source, isStage = number, true
 	}

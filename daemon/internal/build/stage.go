@@ -47,6 +47,9 @@ func (b *build) stage(ctx context.Context, place int) (*stage, error) {
 		return nil, atLine(lineOf(written.Location), err)
 	}
 	for _, c := range written.Commands {
+		if err := context.Cause(ctx); err != nil {
+			return nil, err
+		}
 		if err := s.carryOut(ctx, c); err != nil {
 			return nil, at(c, err)
 		}
@@ -179,8 +182,8 @@ func (s *stage) set(command instructions.Command) error {
 
 // checkSettings bounds the config, which each sandbox on the image reads.
 func (s *stage) checkSettings() error {
-	if len(oci.NewConfig(s.Config, nil)) > maxVariableBytes {
-		return refuse("", "the image's settings would take more than %d MiB", maxVariableBytes>>20)
+	if c := &s.Config; len(c.Labels)+len(c.Volumes)+len(c.ExposedPorts) > maxVariables || len(oci.NewConfig(*c, nil)) > maxVariableBytes {
+		return refuse("", "the image would have over %d labels, volumes and ports, or over %d MiB of settings", maxVariables, maxVariableBytes>>20)
 	}
 	return nil
 }
@@ -204,6 +207,9 @@ func (s *stage) argv(c instructions.ShellDependantCmdLine) []string {
 }
 
 func (s *stage) env(c *instructions.EnvCommand) error {
+	if len(c.Env) > maxVariables {
+		return errExpansion
+	}
 	for _, setting := range c.Env {
 		switch key := setting.Key; {
 		case key == "" || strings.Contains(key, "="):
@@ -239,20 +245,15 @@ func (s *stage) nextKey(input ...any) {
 
 // reuse takes the result of an earlier build's step with one of the keys, and reports whether there was one. It announces the step.
 func (s *stage) reuse(ctx context.Context, c instructions.Command, keys ...assets.Digest) (found bool, err error) {
-	for _, key := range keys {
-		var top assets.Digest
-		if s.params.NoCache || found {
-			break
-		}
-		if top, found, err = s.draft.Cached(ctx, key); err != nil {
+	var top assets.Digest
+	if !s.params.NoCache {
+		if top, found, err = s.draft.Cached(ctx, keys...); err != nil {
 			return false, err
-		} else if found {
-			s.Top = top
 		}
 	}
 	step, note := rpc.BuildStep{Line: lineOf(c.Location()), Cached: found}, ""
 	if found {
-		note = " (cached)"
+		s.Top, note = top, " (cached)"
 	}
 	s.steps = append(s.steps, step)
 	s.tell("line %d%s: %s", step.Line, note, describe(c))

@@ -2,10 +2,12 @@ package build
 
 import (
 	"archive/tar"
+	"bufio"
 	"context"
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"path"
 	"strings"
@@ -13,11 +15,11 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/egress/secret"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/image/fetch"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
 	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/fstree"
-	"github.com/agent-runner/agent-runner/internal/oci"
 	"github.com/agent-runner/agent-runner/internal/rootfs"
 	"github.com/agent-runner/agent-runner/internal/sys/atomicfs"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -47,6 +49,9 @@ func (p part) List(fstree.Filter) (fstree.Listing, error) {
 func (c *buildContext) take(ctx context.Context, patterns []string) (_ *taken, err error) {
 	t := &taken{files: &snapshot.Snapshot{}}
 	if t.sources, err = c.sourcesOf(ctx, patterns); err != nil {
+		return nil, err
+	}
+	if err := c.checkReadable(t.sources); err != nil {
 		return nil, err
 	}
 	own := c.images.Store.CallerDir(c.caller.Name)
@@ -143,11 +148,15 @@ func (t *taken) sendUnpacked(ctx context.Context, w *tar.Writer, s source, e *fs
 		return err
 	}
 	defer content.Close()
-	archive, isArchive := oci.Decompress(ctx, content)
-	if !isArchive {
+	plain, written := io.Pipe()
+	defer plain.Close()
+	go func() { written.CloseWithError(fetch.Decompress(ctx, content, written)) }()
+	archive := bufio.NewReader(plain)
+	if _, err := archive.Peek(1); errors.Is(err, io.EOF) {
 		return t.sendEntry(w, path.Join(rootfs.FileSource, s.name), e)
+	} else if err != nil {
+		return err
 	}
-	defer archive.Close()
 	return rootfs.Repack(w, archive)
 }
 

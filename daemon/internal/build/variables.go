@@ -14,6 +14,7 @@ const (
 	// maxExpandedBytes bounds what the words of one instruction can become, and maxVariableBytes all variables of a stage.
 	maxExpandedBytes = 4 << 20
 	maxVariableBytes = 1 << 20
+	maxVariables     = 1000
 )
 
 // variables are those that an instruction can use.
@@ -26,8 +27,8 @@ func (v variables) checkSize() error {
 	for key, value := range v {
 		size += len(key) + len(value)
 	}
-	if size > maxVariableBytes {
-		return errExpansion
+	if size > maxVariableBytes || len(v) > maxVariables {
+		return refuse("", "the stage has over %d variables, or too much text in them: over %d MiB", maxVariables, maxVariableBytes>>20)
 	}
 	return nil
 }
@@ -36,7 +37,7 @@ func (v variables) checkSize() error {
 type ration struct {
 	variables
 	room int
-	// growth is the most that the replacements in a word can multiply its length by.
+	// growth is the most that the patterns in a word can multiply its cost by.
 	growth int
 }
 
@@ -51,7 +52,25 @@ func (r *ration) Get(key string) (string, bool) {
 	return value, found
 }
 
-var replacesAll = regexp.MustCompile(`\$\{([^${}/]*)//`)
+var (
+	// withPattern finds each expansion that matches a variable against a pattern, and literalPattern one whose pattern is plain text.
+	withPattern    = regexp.MustCompile(`\$\{(.[^${}#%/:]*)[#%/]`)
+	literalPattern = regexp.MustCompile(`^(\\[^${}]|[^${}'"\\\x60])*\}`)
+)
+
+// cost returns what the patterns in a word take, in bytes of output or steps of matching: some outright, and a factor for all the rest.
+func (v variables) cost(word string) (outright, growth int) {
+	growth = 1
+	for _, at := range withPattern.FindAllStringSubmatchIndex(word, -1) {
+		places := len(v[word[at[2]:at[3]]]) + 1
+		if pattern := literalPattern.FindString(word[at[1]:]); pattern != "" {
+			outright += places * len(pattern)
+		} else {
+			growth = min(growth*places, maxExpandedBytes)
+		}
+	}
+	return outright, growth
+}
 
 // expander returns the expansion of one instruction's words.
 func (v variables) expander(escape rune) instructions.SingleWordExpander {
@@ -68,11 +87,9 @@ func (v variables) rawExpander() instructions.SingleWordExpander {
 func (v variables) expandWith(lexer *shell.Lex) instructions.SingleWordExpander {
 	r := &ration{variables: v, room: maxExpandedBytes}
 	return func(word string) (string, error) {
-		r.growth = 1
-		for _, match := range replacesAll.FindAllStringSubmatch(word, -1) {
-			r.growth = min(r.growth*(len(v[match[1]])+1), maxExpandedBytes)
-		}
-		r.room -= len(word) * r.growth
+		var outright int
+		outright, r.growth = v.cost(word)
+		r.room -= (len(word) + outright) * r.growth
 		expanded, _, err := lexer.ProcessWord(word, r)
 		switch {
 		case r.room < 0:

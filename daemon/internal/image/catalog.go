@@ -25,11 +25,13 @@ type record struct {
 	// For is the name that it was made for, which it may have lost since.
 	For       string    `json:"for"`
 	CreatedAt time.Time `json:"created_at"`
+	// UnnamedAt is when it last lost its only name.
+	UnnamedAt time.Time `json:"unnamed_at,omitzero"`
 	// Layers are all that its hold has. Steps has, by its key, the topmost layer after each step of a build.
 	Layers []helperproto.ImageLayer        `json:"layers,omitzero"`
 	Steps  map[assets.Digest]assets.Digest `json:"steps,omitzero"`
 
-	// The other fields are set while the record is a whole image.
+	// The other fields are set while the record is a whole image. Top stays set after its removal, while a sandbox of the payer's may be on it.
 	Digest    assets.Digest   `json:"digest,omitzero"`
 	Top       assets.Digest   `json:"top_layer,omitzero"`
 	SizeBytes int64           `json:"size_bytes,omitzero"`
@@ -40,7 +42,7 @@ type record struct {
 // answersTo reports whether the image has one of some spellings as a name, a digest or an alias.
 func (r record) answersTo(names []string) bool {
 	return r.Digest != "" && slices.ContainsFunc(names, func(name string) bool {
-		return slices.Contains(r.Names, name) || r.Digest.StartsWith(name) || slices.Contains(r.Aliases, assets.Digest(name))
+		return slices.Contains(r.Names, name) || r.Digest.StartsWith(name) || slices.ContainsFunc(r.Aliases, func(alias assets.Digest) bool { return alias.StartsWith(name) })
 	})
 }
 

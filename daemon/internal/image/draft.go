@@ -1,6 +1,7 @@
 package image
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -8,6 +9,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -84,14 +86,23 @@ func usedBy(caller store.Caller, records []record) (bytes int64) {
 
 func (s *Service) isLeftOver(r record) bool {
 	_, open := s.drafts.Load(r.Hold)
-	return !open && len(r.Names) == 0
+	return !open && len(r.Names) == 0 && !r.isRemoved()
+}
+
+// isRemoved reports whether the record only counts the layers that a sandbox keeps.
+func (r record) isRemoved() bool { return r.Digest == "" && r.Top != "" }
+
+// withoutUnused returns one caller's records, less the removed images that none of its sandboxes is on any more.
+func (s *Service) withoutUnused(payer store.Caller, records []record) []record {
+	inUse := sync.OnceValue(func() map[assets.Digest]bool { return s.InUse(payer) })
+	return slices.DeleteFunc(records, func(r record) bool { return r.Payer != payer || r.isRemoved() && !inUse()[r.Top] })
 }
 
 // records returns all that count against the quota of the draft's caller. What cannot be read has failed in begin already.
 func (d *Draft) records() []record {
 	built, _ := d.service.builtBy(d.record.Payer).read()
 	pulled, _ := d.service.pulled.read()
-	all := slices.DeleteFunc(slices.Concat(built, pulled), func(r record) bool { return r.Payer != d.record.Payer })
+	all := d.service.withoutUnused(d.record.Payer, slices.Concat(built, pulled))
 	slices.SortStableFunc(all, func(a, b record) int { return a.CreatedAt.Compare(b.CreatedAt) })
 	return all
 }
@@ -102,7 +113,7 @@ func (d *Draft) room() int64 {
 }
 
 func (d *Draft) overQuota() error {
-	return fault.With(fault.New(rpc.CodeImageQuotaExceeded, "remove one with `agent-runner image remove`, or have the operator raise images.max_mb_per_caller",
+	return fault.With(fault.New(rpc.CodeImageQuotaExceeded, "remove one with `agent-runner image remove`, and delete the sandboxes on it, or have the operator raise images.max_mb_per_caller",
 		"your images would take more than %d MiB (images.max_mb_per_caller)", d.service.quota()>>20), "limit", "images.max_mb_per_caller")
 }
 
@@ -149,17 +160,19 @@ func (d *Draft) Use(ctx context.Context, top assets.Digest) error {
 	return fault.New(rpc.CodeConflict, "call again", "an image that is needed has just been removed")
 }
 
-// Cached returns the topmost layer after a step with that key, if one of the caller's builds has taken it. The draft then has the step too.
-func (d *Draft) Cached(ctx context.Context, key assets.Digest) (top assets.Digest, found bool, _ error) {
+// Cached returns the topmost layer after the latest step with one of the keys that a build of the caller's has taken. The draft then has the step too.
+func (d *Draft) Cached(ctx context.Context, keys ...assets.Digest) (top assets.Digest, found bool, _ error) {
 	records, err := d.catalog.read()
 	for _, r := range slices.Backward(records) {
-		if top, found = r.Steps[key]; !found {
-			continue
+		for _, key := range keys {
+			if top, found = r.Steps[key]; !found {
+				continue
+			}
+			if found, err = d.layers.reuse(ctx, top); found {
+				d.remember(key, top)
+			}
+			return top, found, err
 		}
-		if found, err = d.layers.reuse(ctx, top); found {
-			d.remember(key, top)
-		}
-		return top, found, err
 	}
 	return "", false, err
 }
@@ -206,6 +219,9 @@ func (d *Draft) finish(ctx context.Context, top assets.Digest, image oci.Descrip
 		}
 		for i, r := range records {
 			records[i].Names = slices.DeleteFunc(slices.Clone(r.Names), func(name string) bool { return slices.Contains(names, name) })
+			if len(r.Names) > 0 && len(records[i].Names) == 0 {
+				records[i].UnnamedAt = store.Now()
+			}
 			if r.Digest == made.Digest && r.Top == top {
 				place, made = i, records[i]
 			}
@@ -231,7 +247,7 @@ func (d *Draft) Close(ctx context.Context) {
 	for _, r := range slices.Backward(kept) {
 		if s.isLeftOver(r) {
 			leftovers++
-			unwanted[r.Hold] = unwanted[r.Hold] || leftovers > maxLeftovers || time.Since(r.CreatedAt) > leftoverLife
+			unwanted[r.Hold] = unwanted[r.Hold] || leftovers > maxLeftovers || time.Since(cmp.Or(r.UnnamedAt, r.CreatedAt)) > leftoverLife
 		}
 	}
 	isUnwanted := func(r record) bool { return unwanted[r.Hold] && s.isLeftOver(r) }

@@ -10,7 +10,9 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
+	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/oci"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
@@ -22,6 +24,10 @@ func (s *Service) Export(ctx context.Context, caller auth.Caller, p *rpc.ImagePa
 	if err := request.CheckImage("image", p.Image); err != nil {
 		return nil, err
 	}
+	backend := &rpc.RunJobRequest{Backend: rpc.Backend{Kind: rpc.Container}}
+	if why := policy.ForbidsRoot(sandbox.UnderProfile(ctx, s.Sandboxes, s.Config(), backend)); why != "" && !caller.Operator() {
+		return nil, fault.New(rpc.CodeUserDenied, "the operator can export it", "an export has the files that only root may read, and %s", why)
+	}
 	image, err := s.find(ctx, caller.Name, p.Image, true)
 	if err != nil {
 		return nil, err
@@ -29,6 +35,14 @@ func (s *Service) Export(ctx context.Context, caller auth.Caller, p *rpc.ImagePa
 	if image == nil {
 		return nil, notFound(p.Image)
 	}
+	if err := s.Budget.Spend(caller.Payer(), "export"); err != nil {
+		return nil, err
+	}
+	done, err := s.TakeTurn(ctx, caller)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
 	layers, err := s.Sandboxes.Hold(ctx, "", image.Top)
 	if err != nil {
 		return nil, s.Sandboxes.Unavailable(rpc.Container, err)

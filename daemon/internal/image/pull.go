@@ -54,6 +54,8 @@ type pull struct {
 	done chan struct{}
 	made record
 	err  error
+	// payer is the caller who has begun it.
+	payer store.Caller
 }
 
 // join returns the pull of a reference, which do carries out if there is none yet. The caller must call leave.
@@ -119,6 +121,7 @@ func (s *Service) pull(ctx context.Context, payer store.Caller, text string, ane
 	parsed, _ := parseReference(text)
 	reference := parsed.String()
 	p, leave := s.pulls.join(reference, func(ctx context.Context, p *pull) (record, error) {
+		p.payer = payer
 		records, _ := s.pulled.read() // The download meets the error again.
 		if i := slices.IndexFunc(records, func(r record) bool { return slices.Contains(r.Names, reference) }); i >= 0 && !anew {
 			return records[i], nil
@@ -143,6 +146,9 @@ func (s *Service) pull(ctx context.Context, payer store.Caller, text string, ane
 			told = latest
 			progress(*latest)
 		}
+	}
+	if rpc.CodeOf(p.err) == rpc.CodeImageQuotaExceeded && p.payer != payer { // This caller may have the room.
+		return s.pull(ctx, payer, text, anew, progress)
 	}
 	if p.err != nil { // Each who waits gets an error of its own to add to.
 		cause := fault.From(p.err, rpc.CodeBackendUnavailable, "check the name and the tag; a private registry needs the operator's images.auth_file")

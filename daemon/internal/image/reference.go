@@ -86,7 +86,7 @@ func (r reference) matches(pattern string) bool {
 	}
 	version := "*"
 	if i := strings.IndexAny(path, ":@"); i >= 0 {
-		path, version = path[:i], path[i:]
+		path, version = path[:i], path[max(i, strings.Index(path, "@")):] // Beside a digest, a tag means nothing.
 	}
 	return covers(strings.ToLower(host), r.host) && covers(path, r.repository) && covers(version, r.version)
 }

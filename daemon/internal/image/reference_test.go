@@ -76,14 +76,15 @@ func TestSpellings(t *testing.T) {
 
 func TestPatterns(t *testing.T) {
 	for pattern, test := range map[string]struct{ covered, others string }{
-		"*":                    {"python ghcr.io/team/app:1 localhost:5000/app", ""},
-		"python":               {"python python:3 docker.io/library/python python@" + someDigest, "python3 team/python library/python/x ghcr.io/python ghcr.io/library/python"},
-		"python:3.*":           {"python:3.13 python:3.13-slim", "python python:313 python:2.7 pypy:3.10 python:3.13@" + someDigest},
-		"python@" + someDigest: {"python:3@" + someDigest, "python pypy@" + someDigest},
-		"py*":                  {"python pypy:3", "pyteam/app python.example/app"},
-		"team/*":               {"team/app team/app/sub:1 docker.io/team/app", "team teams/app ghcr.io/team/app"},
-		"docker.io/*":          {"python team/app index.docker.io/team/app", "docker.io.example/app ghcr.io/docker.io/app"},
-		"index.docker.io/node": {"node:22", "team/node"},
+		"*":                      {"python ghcr.io/team/app:1 localhost:5000/app", ""},
+		"python":                 {"python python:3 docker.io/library/python python@" + someDigest, "python3 team/python library/python/x ghcr.io/python ghcr.io/library/python"},
+		"python:3.*":             {"python:3.13 python:3.13-slim", "python python:313 python:2.7 pypy:3.10 python:3.13@" + someDigest},
+		"python@" + someDigest:   {"python:3@" + someDigest, "python pypy@" + someDigest},
+		"python:3@" + someDigest: {"python:3@" + someDigest, "python:3"},
+		"py*":                    {"python pypy:3", "pyteam/app python.example/app"},
+		"team/*":                 {"team/app team/app/sub:1 docker.io/team/app", "team teams/app ghcr.io/team/app"},
+		"docker.io/*":            {"python team/app index.docker.io/team/app", "docker.io.example/app ghcr.io/docker.io/app"},
+		"index.docker.io/node":   {"node:22", "team/node"},
 		"GHCR.io/team/*": {
 			"ghcr.io/team/app:1 Ghcr.IO/team/app",
 			"ghcr.io/teams/app ghcr.io/other/team/app ghcr.io:444/team/app ghcr-io/team/app ghcrxio:1/team/app docker.io/ghcr.io/team/app other.example/ghcr.io/team/app",

@@ -19,6 +19,8 @@ import (
 	"slices"
 	"sync"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/auth/budget"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
@@ -38,7 +40,9 @@ type Options struct {
 	Store     *store.Store
 	Sandboxes *sandbox.Manager
 	Budget    *budget.Ledger
-	Log       *slog.Logger
+	// InUse returns the topmost layers of the images that a caller's sandboxes are on.
+	InUse func(store.Caller) map[assets.Digest]bool
+	Log   *slog.Logger
 }
 
 // A Service answers for the images that each caller may use.
@@ -48,6 +52,8 @@ type Service struct {
 	pulls  pulls
 	// built has a *catalog for each store.Caller.
 	built sync.Map
+	// turns has a *semaphore.Weighted for each store.Caller.
+	turns sync.Map
 	// drafts has the assets.HoldID of each Draft that is open.
 	drafts sync.Map
 }
@@ -63,6 +69,14 @@ func (s *Service) builtBy(caller store.Caller) *catalog {
 	stored, _ := s.built.LoadOrStore(caller, &catalog{dir: s.Store.CallerDir(caller).Images(), origin: rpc.ImageBuilt})
 	c, _ := stored.(*catalog)
 	return c
+}
+
+// TakeTurn waits until a caller may have one more jail that copies or exports layers. Those take no slot of the queue.
+func (s *Service) TakeTurn(ctx context.Context, caller auth.Caller) (done func(), _ error) {
+	const most = 4
+	stored, _ := s.turns.LoadOrStore(caller.Name, semaphore.NewWeighted(most))
+	turns, _ := stored.(*semaphore.Weighted)
+	return func() { turns.Release(1) }, turns.Acquire(ctx, 1)
 }
 
 func (s *Service) mayPull(text string) bool {
@@ -164,7 +178,7 @@ func (s *Service) List(ctx context.Context, caller auth.Caller, _ *struct{}) (*r
 	if err := cmp.Or(errBuilt, errPulled); err != nil {
 		return nil, err
 	}
-	list := &rpc.ImageList{QuotaBytes: s.quota(), UsedBytes: usedBy(caller.Name, slices.Concat(built, pulled))}
+	list := &rpc.ImageList{QuotaBytes: s.quota(), UsedBytes: usedBy(caller.Name, s.withoutUnused(caller.Name, slices.Concat(built, pulled)))}
 	for _, r := range slices.Backward(built) {
 		if r.Digest != "" {
 			list.Images = append(list.Images, r.describe(rpc.ImageBuilt))
@@ -202,7 +216,7 @@ func (s *Service) Remove(ctx context.Context, caller auth.Caller, p *rpc.ImageRe
 			return &rpc.ImageRemoval{Untagged: untagged}, err
 		}
 		gone, err := s.drop(ctx, c, func(r record) bool {
-			isLeftOver := len(r.Names) == 0 && (p.Unused || slices.Contains(names, r.For))
+			isLeftOver := len(r.Names) == 0 && !r.isRemoved() && (p.Unused || slices.Contains(names, r.For))
 			return mayRemove(caller, r) && (isLeftOver || r.answersTo(names))
 		})
 		for _, r := range gone {
@@ -269,6 +283,18 @@ func (s *Service) drop(ctx context.Context, c *catalog, unwanted func(record) bo
 		ended[r.Hold] = true
 	}
 	return gone, c.change(func(records []record) ([]record, error) {
-		return slices.DeleteFunc(records, func(r record) bool { return ended[r.Hold] }), nil
+		records = slices.DeleteFunc(records, func(r record) bool { return ended[r.Hold] })
+		for _, r := range gone {
+			if r.Top != "" {
+				records = append(records, record{Hold: r.Hold, Payer: r.Payer, Layers: r.Layers, Top: r.Top})
+			}
+		}
+		inUse := map[store.Caller]map[assets.Digest]bool{}
+		return slices.DeleteFunc(records, func(r record) bool {
+			if r.isRemoved() && inUse[r.Payer] == nil {
+				inUse[r.Payer] = s.InUse(r.Payer)
+			}
+			return r.isRemoved() && !inUse[r.Payer][r.Top]
+		}), nil
 	})
 }

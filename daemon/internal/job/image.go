@@ -2,8 +2,10 @@ package job
 
 import (
 	"context"
+	"errors"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -44,16 +46,36 @@ func (j *job) imageFailure(err error) *failure {
 
 // enqueue is its placement's. A job whose image must be pulled waits for that first, so that it holds no slot meanwhile.
 func (j *job) enqueue() (wait func() error) {
-	if !j.lacksImage() {
-		return j.place.enqueue()
-	}
-	return func() (err error) {
-		if j.image, err = j.service.Images.Obtain(j.queued, j.run.Caller, j.request.Backend, j.state.Image, j.progress); err == nil {
-			return j.place.enqueue()()
+	if j.lacksImage() {
+		return func() error {
+			if err := j.obtainImage(); err != nil {
+				return err
+			}
+			return j.enqueue()()
 		}
-		if j.queued.Err() != nil {
-			return context.Cause(j.queued)
-		}
-		return imageError{err}
 	}
+	inLine := j.place.enqueue()
+	if j.image == nil || j.step != nil || j.host != nil || j.live != nil {
+		return inLine
+	}
+	return func() error {
+		if err := inLine(); err != nil {
+			return err
+		}
+		_, err := j.service.Sandboxes.Hold(j.ctx, "", j.image.Top)
+		if problem, ok := errors.AsType[*helperproto.Problem](err); ok && problem.NoLayer { // It has been removed while the job waited.
+			return j.obtainImage()
+		}
+		return nil // The sandbox meets any other error too.
+	}
+}
+
+func (j *job) obtainImage() (err error) {
+	switch j.image, err = j.service.Images.Obtain(j.queued, j.run.Caller, j.request.Backend, j.state.Image, j.progress); {
+	case err == nil:
+		return nil
+	case j.queued.Err() != nil:
+		return context.Cause(j.queued)
+	}
+	return imageError{err}
 }

@@ -193,6 +193,9 @@ func (b *boot) fill(ctx context.Context) error {
 		if b.readOnly {
 			b.copy.OnlyHome()
 		}
+		if _, isFull := errors.AsType[*fstree.LeftOut](err); isFull && b.live.record.Complete { // A command can make room, and the next call brings the rest.
+			return nil
+		}
 		return err
 	case b.workspace == nil && b.input != nil:
 		return b.CopyIn(ctx, fstree.NewPlan(nil, b.input.Entries, nil), b.input.ReadEach)

@@ -10,7 +10,10 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
+	"github.com/agent-runner/agent-runner/jail/layout"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -28,8 +31,10 @@ func (s *Service) addImage(ctx context.Context, caller auth.Caller, r *record, c
 		settings.User = rpc.JobUser
 	}
 	settings.User = cmp.Or(settings.User, r.Image.Config.User, "root")
-	if workdir := r.Image.Config.WorkingDir; r.hasUsers() && workdir != "" && settings.Cwd == "" {
-		settings.Cwd = path.Join("/", workdir)
+	workdir := path.Join("/", r.Image.Config.WorkingDir)
+	isCovered := settings.Workspace.ID != "" && layout.Within(workdir, layout.WorkspacePath)
+	if r.hasUsers() && r.Image.Config.WorkingDir != "" && settings.Cwd == "" && !isCovered {
+		settings.Cwd = workdir
 	}
 	return nil
 }
@@ -58,4 +63,16 @@ func (b *Sandbox) withEntrypoint(command rpc.Command) (rpc.Command, error) {
 		return command, fault.Invalid("entrypoint", "the image has neither ENTRYPOINT nor CMD")
 	}
 	return command, nil
+}
+
+// ImagesInUse returns the topmost layers of the images that a caller's sandboxes are on.
+func (s *Service) ImagesInUse(caller store.Caller) map[assets.Digest]bool {
+	tops := map[assets.Digest]bool{}
+	dirs, _ := s.dirs(caller) // What cannot be read cannot be used.
+	for _, dir := range dirs {
+		if r, err := readRecord(dir); err == nil && r.Image != nil {
+			tops[r.Image.Top] = true
+		}
+	}
+	return tops
 }

@@ -7,9 +7,12 @@ import (
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/jail/layout"
+	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // A Use is a running sandbox in the hands of one call, command or connection. The sandbox is not idle until Release.
@@ -29,6 +32,9 @@ type Use struct {
 // A start opens the sandbox's mounts with the caller's rights.
 func (b *Sandbox) Use(ctx context.Context, caller auth.Caller) (u *Use, _ error) {
 	if err := b.change(ctx, func() error {
+		if b.record.hasUsers() && policy.ListsPrograms(b.service.Config()) {
+			return fault.New(rpc.CodeUserDenied, "make a new sandbox", "the sandbox %s has root, and the operator now lists programs in autonomy.allowed_commands", b.ID)
+		}
 		m, err := b.start(ctx, caller)
 		if err == nil {
 			u = b.use(m)

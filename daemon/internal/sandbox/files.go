@@ -42,10 +42,18 @@ func (s *Sandbox) CopyInPart(ctx context.Context, part guestproto.Part, from *fs
 	}
 	err = s.exchange(ctx, stream, func() error { return from.Send(wire.NewConn(stream)) })
 	if err != nil && ctx.Err() == nil && s.State() == Ready {
-		return &guestproto.Failure{Cause: guestproto.CauseFiles, Message: err.Error()}
+		return fillError{&guestproto.Failure{Cause: guestproto.CauseFiles, Message: err.Error()}, err}
 	}
 	return err
 }
+
+// A fillError is the failure of a first copy, which still tells its cause.
+type fillError struct {
+	*guestproto.Failure
+	cause error
+}
+
+func (e fillError) Unwrap() []error { return []error{e.Failure, e.cause} }
 
 // prepare makes a request that has no answer, and leaves its last frames queued for the next
 // write. A sandbox that is half prepared is of no use, so any error leaves it Lost.

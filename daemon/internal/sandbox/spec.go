@@ -38,7 +38,8 @@ func (m *Manager) SpecFor(r *rpc.RunJobRequest, image *Image, limits *rpc.Limits
 	case request.HasUsers(r):
 		spec.Top, spec.Purpose, spec.OwnWorkspace = image.Top, imageproto.ForUsers, true
 	default:
-		spec.Top, spec.ReadOnly = image.Top, policy.ListsPrograms(m.config())
+		pins := slices.ContainsFunc(slices.Collect(maps.Values(r.Policy.Executables)), func(e rpc.Executable) bool { return e.SHA256 != "" })
+		spec.Top, spec.ReadOnly = image.Top, pins || policy.ListsPrograms(m.config())
 	}
 	return spec, nil
 }

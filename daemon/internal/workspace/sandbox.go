@@ -56,16 +56,14 @@ func (w *Workspace) NewCopy(s *sandbox.Sandbox, spec helperproto.Spec) *Copy {
 func (c *Copy) OnlyHome() { c.top = nil }
 
 // In sends the sandbox what has changed in the workspace, which at first is all of it.
-func (c *Copy) In(ctx context.Context) error {
+func (c *Copy) In(ctx context.Context) (err error) {
 	if c.top != nil {
-		if err := c.sandbox.CopyInPart(ctx, guestproto.PartWorkspace, c.top); err != nil {
-			return err
-		}
+		err = c.sandbox.CopyInPart(ctx, guestproto.PartWorkspace, c.top)
 	}
-	if c.home == nil {
-		return nil
+	if _, isFull := errors.AsType[*fstree.LeftOut](err); c.home == nil || err != nil && !isFull {
+		return err
 	}
-	return c.sandbox.CopyInPart(ctx, guestproto.PartHome, c.home)
+	return cmp.Or(c.sandbox.CopyInPart(ctx, guestproto.PartHome, c.home), err)
 }
 
 // Out brings what has changed in the sandbox into the workspace, as far as the quota has room.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"slices"
 	"strconv"
@@ -39,6 +40,8 @@ func (j *Jail) holdImage() (err error) {
 	}
 	root := rootfs.At(j.image)
 	switch {
+	case !image.Fresh && image.HasUsers() && !root.Has(layout.WorkspacePath): // Root has removed it.
+		_ = root.PutDir(layout.WorkspacePath, 0o755) // The disk may be full.
 	case !image.Fresh:
 	case image.HasUsers():
 		err = addForUsers(root, image.Purpose == imageproto.ForUsers)
@@ -48,9 +51,19 @@ func (j *Jail) holdImage() (err error) {
 	if err != nil {
 		return fmt.Errorf("add the sandbox's own files to the image: %w", err)
 	}
-	var st unix.Stat_t
-	image.HasSys = sys.Fstatat(j.image, "sys", &st, unix.AT_SYMLINK_NOFOLLOW) == nil && st.Mode&unix.S_IFMT == unix.S_IFDIR
+	if !j.imageHasDir("dev") || !j.imageHasDir("proc") { // A mount would follow a symlink.
+		return errors.New("the image's /dev or /proc is no directory")
+	}
+	if image.HasUsers() && !image.OwnWorkspace && !image.Fresh && !root.LeadsToDir(layout.WorkspacePath) {
+		j.Workspace = "/" // The sandbox must still start, for root to mend that.
+	}
+	image.HasSys = j.imageHasDir("sys")
 	return nil
+}
+
+func (j *Jail) imageHasDir(name string) bool {
+	var st unix.Stat_t
+	return sys.Fstatat(j.image, name, &st, unix.AT_SYMLINK_NOFOLLOW) == nil && st.Mode&unix.S_IFMT == unix.S_IFDIR
 }
 
 func put(root *rootfs.Tree, step layout.Step) error {
@@ -130,14 +143,19 @@ func (j *Jail) UseImage(image *guestproto.Image) (*rootfs.User, error) {
 	if !j.Plan.Image.Fresh { // A sandbox that has lost its user, or filled its disk, must still start for root to mend that.
 		return owner, nil
 	}
-	root := rootfs.At(j.image)
-	if err == nil && image.Cwd != "" && !root.Has(image.Cwd) {
-		err = root.PutDir(image.Cwd, 0o755)
-	}
 	if err != nil {
 		return nil, err
 	}
-	if entries, err := os.ReadDir(layout.WorkspacePath); err == nil && len(entries) == 0 && j.Plan.Image.Purpose == imageproto.ForUsers {
+	if root := rootfs.At(j.image); image.Cwd != "" && !root.Has(image.Cwd) {
+		_ = root.PutDir(image.Cwd, 0o755) // It may lie in a mount. A command that needs it is told so.
+	}
+	if j.Plan.Image.Purpose != imageproto.ForUsers {
+		return owner, nil
+	}
+	if info, err := os.Lstat(layout.TmpPath); err == nil && info.Mode() == fs.ModeDir|0o755 { // An image may have it as a bare mount point.
+		_ = os.Chmod(layout.TmpPath, fs.ModeSticky|0o777) // Most commands do without.
+	}
+	if entries, err := os.ReadDir(layout.WorkspacePath); err == nil && len(entries) == 0 {
 		return owner, os.Lchown(layout.WorkspacePath, owner.UID, owner.GID)
 	}
 	return owner, nil

@@ -166,6 +166,7 @@ func bind(source, target string) error {
 func (f *finisher) showWorkspace() error {
 	// A path beneath /workspace is made anew, whatever the workspace has there.
 	f.hasOwnPath = fstree.Beneath(f.OwnPath, layout.WorkspacePath) || f.OwnPath != layout.WorkspacePath && f.checkTarget(f.OwnPath) == nil
+	f.hasOwnPath = f.hasOwnPath && f.Workspace == layout.WorkspacePath
 	if !f.hasOwnPath {
 		return nil
 	}

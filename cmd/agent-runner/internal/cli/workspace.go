@@ -268,8 +268,12 @@ func (f *settingsFlags) params(id rpc.WorkspaceID, old rpc.WorkspaceSettings) (r
 	}
 	if f.backend != (rpc.Backend{}) {
 		s.Backend = new(f.backend)
-		if was := cmp.Or(old.Backend, &f.backend).Kind; was != rpc.LocalProcess || f.backend.Image == "" {
-			s.Backend.Kind = cmp.Or(f.backend.Kind, was)
+		was := cmp.Or(old.Backend, &f.backend)
+		if was.Kind != rpc.LocalProcess || f.backend.Image == "" {
+			s.Backend.Kind = cmp.Or(f.backend.Kind, was.Kind)
+		}
+		if s.Backend.Kind != rpc.LocalProcess {
+			s.Backend.Image = cmp.Or(f.backend.Image, was.Image)
 		}
 	}
 	env, err := parseEnv(f.env)

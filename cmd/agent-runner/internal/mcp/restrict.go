@@ -21,11 +21,12 @@ func (s *session) policy() *rpc.Policy { return cmp.Or(s.Workspace.Policy, &rpc.
 
 // restrict confines a request of sandbox_run to what the user has chosen. The request may narrow that, never widen it.
 func (s *session) restrict(ctx context.Context, r *rpc.RunJobRequest) error {
+	errImage := restrictImage(r, cmp.Or(s.Workspace.Backend, &rpc.Backend{}))
 	r.Backend = *cmp.Or(s.Workspace.Backend, &r.Backend)
 	own := s.policy()
 	errNetwork, errCommands := restrictNetwork(&r.Policy, own, s.Runner.StoreDir != ""), restrictCommands(r, own)
 	errSource := s.restrictSource(&r.Workspace) // Even a refusal is logged with the resolved path.
-	err := cmp.Or(errNetwork, errCommands, errSource, refuseHostsOwn(r))
+	err := cmp.Or(errNetwork, errCommands, errSource, errImage, refuseHostsOwn(r))
 	if err != nil {
 		command := r.Command.Argv
 		if r.Command.Shell != "" {
@@ -40,6 +41,14 @@ func (s *session) restrict(ctx context.Context, r *rpc.RunJobRequest) error {
 		r.Command.Cwd = path.Join(r.Workspace.Path, r.Command.Cwd)
 	}
 	return err
+}
+
+// restrictImage leaves a model only the image that the user has named, and root only there.
+func restrictImage(r *rpc.RunJobRequest, own *rpc.Backend) error {
+	if r.Backend.Image != "" && r.Backend.Image != own.Image || r.Command.User != "" && own.Image == "" {
+		return refusal(rpc.CodeImageDenied, "leave them out, or ask the user to start the server with --image", "backend.image and command.user are only for the image that the user has named")
+	}
+	return nil
 }
 
 // refuseHostsOwn refuses the parts of a request that reach the host with the user's rights.

@@ -32,6 +32,7 @@ const name = "agent-runner-fetch"
 const (
 	typeRequest wire.Type = wire.FirstFree + iota
 	typeLayer
+	typeDecompress // in place of a request
 	typeProgress
 	typeData
 	typeEnd // empty, or why the answer has failed
@@ -53,23 +54,14 @@ type Fetcher struct {
 
 // Start returns a Fetcher that has read the description of a source's image, and is ended with ctx. It may need room in spoolDir.
 func Start(ctx context.Context, source oci.Source, spoolDir string, progress func(oci.Progress)) (*Fetcher, error) {
-	ours, theirs, err := wire.Pair()
+	var stdin io.Reader
+	if source.Path != "" { // The path may be /dev/stdin.
+		stdin = os.Stdin
+	}
+	f, err := launch(ctx, stdin, progress)
 	if err != nil {
 		return nil, err
 	}
-	cmd := exec.CommandContext(ctx, "/proc/self/exe")
-	cmd.Args, cmd.ExtraFiles, cmd.SysProcAttr = []string{name}, []*os.File{theirs}, &syscall.SysProcAttr{Setsid: true}
-	if source.Path != "" { // The path may be /dev/stdin.
-		cmd.Stdin = os.Stdin
-	}
-	if err := errors.Join(cmd.Start(), theirs.Close()); err != nil {
-		ours.Close()
-		return nil, fmt.Errorf("start a fetcher: %w", err)
-	}
-	f := &Fetcher{conn: wire.NewConn(ours), progress: progress, Close: func() {
-		ours.Close()
-		_ = errors.Join(cmd.Process.Kill(), cmd.Wait()) // It has said all that matters.
-	}}
 	const most = 8 << 20
 	var text bytes.Buffer
 	if err = ask(f, typeRequest, request{source, spoolDir}, &text, most); err == nil {
@@ -80,6 +72,33 @@ func Start(ctx context.Context, source oci.Source, spoolDir string, progress fun
 		return nil, cmp.Or(context.Cause(ctx), err)
 	}
 	return f, nil
+}
+
+func launch(ctx context.Context, stdin io.Reader, progress func(oci.Progress)) (*Fetcher, error) {
+	ours, theirs, err := wire.Pair()
+	if err != nil {
+		return nil, err
+	}
+	cmd := exec.CommandContext(ctx, "/proc/self/exe")
+	cmd.Args, cmd.Stdin, cmd.ExtraFiles, cmd.SysProcAttr = []string{name}, stdin, []*os.File{theirs}, &syscall.SysProcAttr{Setsid: true}
+	if err := errors.Join(cmd.Start(), theirs.Close()); err != nil {
+		ours.Close()
+		return nil, fmt.Errorf("start a fetcher: %w", err)
+	}
+	return &Fetcher{conn: wire.NewConn(ours), progress: progress, Close: func() {
+		ours.Close()
+		_ = errors.Join(cmd.Process.Kill(), cmd.Wait()) // It has said all that matters.
+	}}, nil
+}
+
+// Decompress has a fetcher write a tar, which may be compressed, as a plain one. For any other content it writes nothing.
+func Decompress(ctx context.Context, content io.Reader, w io.Writer) error {
+	f, err := launch(ctx, content, func(oci.Progress) {})
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	return ask(f, typeDecompress, struct{}{}, w, 1<<62)
 }
 
 // WriteLayer writes one of the layers as a plain tar. After an error the Fetcher can only be closed.

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"slices"
@@ -66,6 +67,9 @@ func (s *server) progress(p oci.Progress) { _ = wire.SendJSON(s.conn, typeProgre
 
 func (s *server) answer(frame wire.Frame) error {
 	ctx := context.Background()
+	if frame.Type == typeDecompress {
+		return s.decompress(ctx)
+	}
 	if s.image != nil {
 		i, err := wire.Decode[int](frame)
 		if err != nil {
@@ -93,6 +97,19 @@ func (s *server) answer(frame wire.Frame) error {
 	return json.NewEncoder(s).Encode(s.image.Description)
 }
 
+func (s *server) decompress(ctx context.Context) error {
+	if err := confine(); err != nil {
+		return fmt.Errorf("confine the fetcher: %w", err)
+	}
+	archive, isArchive := oci.Decompress(ctx, os.Stdin)
+	if !isArchive {
+		return nil
+	}
+	defer archive.Close()
+	_, err := io.Copy(s, archive)
+	return err
+}
+
 // loadNetworkSettings has Go read the files with the authorities, the name servers and the hosts. It keeps each until that changes.
 func loadNetworkSettings(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
@@ -104,6 +121,7 @@ func loadNetworkSettings(ctx context.Context) {
 
 func confine() error {
 	const nobody = 65_534
+	_ = os.WriteFile("/proc/self/oom_score_adj", []byte("1000"), 0) // A stream says how much memory it takes, so this process should go first.
 	if os.Geteuid() == 0 {
 		if err := errors.Join(syscall.Setgroups(nil), syscall.Setgid(nobody), syscall.Setuid(nobody)); err != nil {
 			return err

@@ -56,8 +56,14 @@ func (c *call) grace() time.Duration {
 	if c.Op == fileproto.Move || c.gaveInput.Load() {
 		return time.Minute
 	}
+	if c.input != nil {
+		return tidyTimeout
+	}
 	return 0
 }
+
+// tidyTimeout is how long a server whose input is cut off has to remove its draft. On an overlay before Linux 6.10, that has a name.
+const tidyTimeout = 5 * time.Second
 
 func (c *call) changesFiles() bool {
 	return c.input != nil || c.Op == fileproto.Mkdir || c.Op == fileproto.Move || c.Op == fileproto.Remove
@@ -198,6 +204,11 @@ func (c *call) sendInput(conn *wire.Conn) error {
 	for unchecked := 0; len(concluded) == 0 && !whole; {
 		n, err := c.input.Read(buffer)
 		if err != nil && !errors.Is(err, io.EOF) {
+			go conn.Send(fileproto.TypeFailure) //nolint:errcheck // A server that has gone has nothing to tidy.
+			select {
+			case <-concluded:
+			case <-time.After(tidyTimeout):
+			}
 			return fault.From(cutOffError{err}, rpc.CodeInvalid, "no file has a part of its content: send all of it again")
 		}
 		if conn.Send(fileproto.TypeData, buffer[:n]) != nil {
