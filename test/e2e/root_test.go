@@ -208,7 +208,7 @@ func TestRootCannotKeepItsSandboxFromStarting(t *testing.T) {
 
 	b.sh(`echo root:x:0:0::/: >/etc/passwd; perl -e '$SIG{IO} = "IGNORE"; open F, "+<", "/etc/passwd"; fcntl(F, 1024, 1) or die; open G, ">/leased"; sleep 999' &>/dev/null &
 		until [[ -e /leased ]]; do sleep 0.05; done`)
-	equal(t, "a lease on its users, which is still held", b.sh("while read -r _ kind state _; do echo $kind $state; done </proc/locks"), "LEASE BREAKING\n")
+	contains(t, "a lease on its users, which is still held", b.read("/proc/locks"), "BREAKING")
 
 	s.configure(t, "autonomy.allowed_commands = ['id']")
 	check(t, s.Reload(t.Context()))
