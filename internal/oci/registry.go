@@ -22,7 +22,7 @@ import (
 
 const (
 	// attempts is how often a request is made, or a download begun, without any gain.
-	attempts = 4
+	attempts = 6
 	// stallTimeout is how long a registry may stay silent.
 	stallTimeout = time.Minute
 )
@@ -64,6 +64,12 @@ func isPassing(err error) bool {
 	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
 	lookup, _ := errors.AsType[*net.DNSError](err)
 	return !untrusted && (lookup == nil || !lookup.IsNotFound)
+}
+
+// IsRefusal reports whether a registry has said that it lacks an image, or will not give it. It may say either for the other.
+func IsRefusal(err error) bool {
+	_, answered := errors.AsType[*transport.Error](err)
+	return answered && !isPassing(err)
 }
 
 // errBroken stands for a connection's early end, which a reader would take for the end of a layer, or for a truncated archive.

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -134,6 +135,10 @@ func TestABuildCarriesOutADockerfile(t *testing.T) {
 		_, steps = s.build(t, p)
 		equal(t, "after "+c[0], steps, c[1])
 	}
+	for i, want := range []string{"r", "r", "c"} { // Each makes the same image.
+		_, steps = s.build(t, buildOf(fmt.Sprint("FROM base\nRUN : ", min(i, 1))))
+		equal(t, "a step that changes nothing", steps, want)
+	}
 	p.Name, p.Target, p.NoCache = "tools:1", "tools", true
 	_, steps = s.build(t, p)
 	equal(t, "a stage, without the cache", steps+s.inImage(t, "tools:1", "cat /out/word"), "rglobal .\n")
@@ -244,8 +249,8 @@ func TestABuiltImageIsItsCallersAndCountsAgainstAQuota(t *testing.T) {
 	equal(t, "his own under an imported name", build(bob, "base", "echo >/his").status, 0)
 	equal(t, "what that name is to her", s.call(t, alice, "exec", "--no-workspace", "--image", "base", "cat", "/his").status, 1)
 
-	equal(t, "the same image under a second name", s.call(t, alice, "image", "build", "-qt", "twin", tree(t, "echo FROM hers >Dockerfile")).stdout, hers.stdout)
-	equal(t, "the removal of that", s.call(t, alice, "image", "remove", "twin").stdout, "untagged twin\n")
+	equal(t, "the same image under a second name", s.call(t, alice, "image", "build", "-qt", "twin", "-t", "third", tree(t, "echo FROM hers >Dockerfile")).stdout, hers.stdout)
+	equal(t, "the removal of that", s.call(t, alice, "image", "remove", "twin", "absent", "third").stdout, "untagged twin\nuntagged third\n")
 	before := s.imageLayers(t)
 	contains(t, "a second that does not fit", build(alice, "second", large).stderr, "images.max_mb_per_caller")
 	equal(t, "what it has left", s.imageLayers(t), before)
@@ -309,6 +314,26 @@ func TestABuildReadsItsContextAsDockerDoes(t *testing.T) {
 	equal(t, "the image", s.call(t, alice, "exec", "--no-workspace", "--image", "app", "-u", "root", "-c", "echo ${#X}; cat /f; stat -c %a /c/in /c/in/f /c/README.md").stdout, "801\nnew\n755\n644\n600\n")
 	user{}.sh(t, dir, "echo app/shut >>.dockerignore")
 	equal(t, "all of it, once that is ignored", build("FROM base\nCOPY . /all").stderr, "")
+}
+
+func TestImagesOverHTTP(t *testing.T) {
+	t.Parallel()
+	s := serveForBuilds(t, "")
+	s.daemon.stop(t)
+	s.flags = append(s.flags, "--addr", "127.0.0.1:0")
+	s.startDaemon(t)
+	key, err := s.CreateKey(t.Context(), rpc.KeyParams{Name: "harness"})
+	check(t, err)
+	web := bearer{t, s.url(t), key.Secret}
+	events := web.expect(200, "/images/build", `{"name": "app", "stream": true, "files": {"Dockerfile": "FROM base\nRUN echo one\nRUN echo two >/f; cat /f"}}`)
+	equal(t, "the events", strings.Join(regexp.MustCompile(`(?m)^event: .*`).FindAllString(events, -1), ""),
+		"event: "+strings.Join(strings.Fields("progress progress started output progress started output result"), "event: "))
+	contains(t, "the list", web.expect(200, "/images", ""), `"names":["app"]`)
+	contains(t, "the export", web.expect(200, "/images/export?image=app", ""), "oci-layout")
+	contains(t, "a build that fails", web.expect(422, "/images/build", `{"name": "app", "dockerfile": "FROM base\nRUN exit 1"}`), `"line":"2"`)
+	web.expect(403, "/images/build", `{"name": "app", "path": "/tmp"}`)
+	web.expect(200, "/images/remove", `{"image": "app"}`)
+	web.expect(404, "/images/export?image=app", "")
 }
 
 // manyLayers builds more layers than a microVM has drives, with a RUN on the site's backend on top of them.

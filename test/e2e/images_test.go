@@ -146,7 +146,7 @@ func TestTheImageCommands(t *testing.T) {
 	equal(t, "the list", s.image(t, "list").stdout, imported.stdout)
 
 	for want, args := range map[string][]string{
-		"no such file":               {"import", root + "/absent.tar"},
+		"absent.tar: no such file":   {"import", root + "/absent.tar"},
 		"holds no files":             {"import", tree(t, "mkdir d; tar -C d -cf empty.tar .") + "/empty.tar"},
 		"its content has the digest": {"import", tree(t, "tar -xf "+withEnv(t, root, "A=b")+"; echo more >>layer.tar; tar -cf forged.tar *.json layer.tar") + "/forged.tar"},
 		"taken for a digest":         {"import", root, "--name", "0123456789ab"},

@@ -170,7 +170,9 @@ func TestAPullThatMayNotOrCannotBeSaysWhy(t *testing.T) {
 		fails(t, s.run(t, onImage(image, "true")), rpc.StatusPolicyDenied, "[images] pull")
 	}
 	fails(t, s.run(t, onImage(r.host()+"/team/../other/app", "true")), rpc.StatusBackendUnavailable, "there is no image")
-	fails(t, s.run(t, onImage(r.host()+"/team/absent", "true")), rpc.StatusBackendUnavailable, "cannot pull", "check the name")
+	absent := s.run(t, onImage(r.host()+"/team/absent", "true"))
+	fails(t, absent, rpc.StatusBackendUnavailable, "cannot pull", "check the name")
+	equal(t, "its code", codeOf(absent), rpc.CodeNotFound)
 
 	large := r.push(t, "large", v1.Config{}, smallRoot(t, "head -c 40M /dev/zero >zeros"))
 	_, err := s.PullImage(t.Context(), rpc.ImagePullParams{Image: large}, rpc.Events{})

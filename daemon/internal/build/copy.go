@@ -56,8 +56,8 @@ func (s *stage) enter(ctx context.Context, c *instructions.WorkdirCommand) error
 }
 
 func (s *stage) copy(ctx context.Context, c instructions.Command, what copying) error {
-	if _, err := strconv.ParseUint(what.mode, 8, 12); err != nil && what.mode != "" {
-		return refuse("give one such as 755", "--chmod=%.80s is no mode in octal", what.mode)
+	if err := checkMode(what.mode); err != nil {
+		return err
 	}
 	if what.from != "" {
 		return s.copyFromImage(ctx, c, what)
@@ -90,6 +90,13 @@ func (s *stage) copy(ctx context.Context, c instructions.Command, what copying) 
 		}
 		return cmp.Or(archive.Close(), buffered.Flush())
 	})
+}
+
+func checkMode(mode string) error {
+	if _, err := strconv.ParseUint(mode, 8, 12); err != nil && mode != "" {
+		return refuse("give one such as 755", "--chmod=%.80s is no mode in octal", mode)
+	}
+	return nil
 }
 
 func (s *stage) copyFromImage(ctx context.Context, c instructions.Command, what copying) error {

@@ -211,6 +211,9 @@ func lacked(command instructions.Command) error {
 		if c.Parents || len(c.ExcludePatterns) > 0 {
 			return lacks("COPY with --parents or --exclude", "name each source, or use .dockerignore")
 		}
+		if !strings.ContainsAny(c.Chmod, `$"'`) { // Any other is checked once it is expanded.
+			return checkMode(c.Chmod)
+		}
 	case *instructions.AddCommand:
 		if len(c.ExcludePatterns) > 0 {
 			return lacks("ADD --exclude", "use .dockerignore")

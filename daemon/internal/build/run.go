@@ -132,6 +132,10 @@ func (s *stage) keep(ctx context.Context, in *sandbox.Sandbox) (assets.Digest, e
 func failureOf(result *rpc.RunJobResult, r *rpc.RunJobRequest) error {
 	var how string
 	switch {
+	case result.Status == rpc.StatusInterrupted:
+		return fault.New(result.Error.Code, "build again, which starts after the last whole step", "%s", result.Error.Message)
+	case result.Status == rpc.StatusTimedOut:
+		return fault.New(result.Error.Code, "raise limits.timeout_ms (--timeout) if it needs longer", "%s", result.Error.Message)
 	case result.Error != nil:
 		return result.Error
 	case result.ExitCode == nil:

@@ -113,7 +113,7 @@ func (d *Draft) room() int64 {
 }
 
 func (d *Draft) overQuota() error {
-	return fault.With(fault.New(rpc.CodeImageQuotaExceeded, "remove one with `agent-runner image remove`, and delete the sandboxes on it, or have the operator raise images.max_mb_per_caller",
+	return fault.With(fault.New(rpc.CodeImageQuotaExceeded, "a base counts too: remove an image with `agent-runner image remove`, and delete the sandboxes on it, or have the operator raise images.max_mb_per_caller",
 		"your images would take more than %d MiB (images.max_mb_per_caller)", d.service.quota()>>20), "limit", "images.max_mb_per_caller")
 }
 
@@ -178,9 +178,18 @@ func (d *Draft) Cached(ctx context.Context, keys ...assets.Digest) (top assets.D
 }
 
 func (d *Draft) remember(key, top assets.Digest) {
+	d.record.Steps = merged(d.record.Steps, map[assets.Digest]assets.Digest{key: top})
+}
+
+// merged returns a new map of steps. The older ones go if they are too many.
+func merged(older, newer map[assets.Digest]assets.Digest) map[assets.Digest]assets.Digest {
+	const most = 4000
 	steps := map[assets.Digest]assets.Digest{}
-	maps.Copy(steps, d.record.Steps)
-	steps[key], d.record.Steps = top, steps
+	if len(older) < most {
+		maps.Copy(steps, older)
+	}
+	maps.Copy(steps, newer)
+	return steps
 }
 
 // Remember has later builds find the topmost layer after a step by a key.
@@ -226,7 +235,7 @@ func (d *Draft) finish(ctx context.Context, top assets.Digest, image oci.Descrip
 				place, made = i, records[i]
 			}
 		}
-		made.Names = append(made.Names, d.record.For)
+		made.Names, made.Steps = append(made.Names, d.record.For), merged(made.Steps, d.record.Steps)
 		made.Aliases = slices.Compact(slices.Sorted(slices.Values(slices.Concat(made.Aliases, image.Aliases))))
 		records[place] = made
 		return records, atomicfs.Replace(d.catalog.dir.Config(string(made.Digest)), image.Config, atomicfs.Synced)

@@ -3,6 +3,7 @@ package image
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -151,7 +152,10 @@ func (s *Service) pull(ctx context.Context, payer store.Caller, text string, ane
 		return s.pull(ctx, payer, text, anew, progress)
 	}
 	if p.err != nil { // Each who waits gets an error of its own to add to.
-		cause := fault.From(p.err, rpc.CodeBackendUnavailable, "check the name and the tag; a private registry needs the operator's images.auth_file")
+		cause := fault.From(p.err, rpc.CodeBackendUnavailable, "call again, which keeps the layers that are whole; the operator can check that the daemon reaches the registry")
+		if _, refused := errors.AsType[fetch.RefusedError](p.err); refused {
+			cause.Code, cause.Hint = rpc.CodeNotFound, "check the name and the tag; a private registry needs the operator's images.auth_file"
+		}
 		return record{}, fault.With(fault.New(cause.Code, cause.Hint, "cannot pull %s: %v", text, p.err), "image", text)
 	}
 	return p.made, nil

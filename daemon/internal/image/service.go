@@ -232,7 +232,7 @@ func (s *Service) Remove(ctx context.Context, caller auth.Caller, p *rpc.ImageRe
 		return removal, nil
 	}
 	if found, _ := s.find(ctx, caller.Name, p.Image, false); found != nil {
-		return nil, fault.New(rpc.CodeUnauthorized, "the operator can, as root: agent-runner image remove "+p.Image, "the image %q is not yours to remove", p.Image)
+		return nil, fault.New(rpc.CodeUnauthorized, "the operator can, as root and with any --helper-config of theirs: agent-runner image remove "+p.Image, "the image %q is not yours to remove", p.Image)
 	}
 	return nil, notFound(p.Image)
 }

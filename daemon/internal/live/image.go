@@ -13,7 +13,6 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
-	"github.com/agent-runner/agent-runner/jail/layout"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -31,10 +30,8 @@ func (s *Service) addImage(ctx context.Context, caller auth.Caller, r *record, c
 		settings.User = rpc.JobUser
 	}
 	settings.User = cmp.Or(settings.User, r.Image.Config.User, "root")
-	workdir := path.Join("/", r.Image.Config.WorkingDir)
-	isCovered := settings.Workspace.ID != "" && layout.Within(workdir, layout.WorkspacePath)
-	if r.hasUsers() && r.Image.Config.WorkingDir != "" && settings.Cwd == "" && !isCovered {
-		settings.Cwd = workdir
+	if workdir := r.Image.Config.WorkingDir; r.hasUsers() && workdir != "" && settings.Cwd == "" && settings.Workspace.ID == "" {
+		settings.Cwd = path.Join("/", workdir)
 	}
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
@@ -46,24 +47,27 @@ func entryOf(i rpc.ImageInfo) assets.Entry {
 	return e
 }
 
-// editsAssets reports whether a command works on the operator's own images and kernels too.
-func (t *target) editsAssets() bool {
-	return os.Geteuid() == 0 && t.socket == "" && (t.HelperConfig != "" || os.Getenv(socketVariable) == "")
-}
+// isOperator reports whether a command works on the imported images and the kernels too.
+func isOperator() bool { return os.Geteuid() == 0 }
 
 // askForImages calls the runner that has the caller's images. The operator, who may have built and pulled none, needs no runner.
 func (t *target) askForImages(ask func(*connection) error) (asked bool, _ error) {
+	runner := *t
 	store, _ := userStore()
-	hasDaemon := t.StoreDir == "" && t.ConfigFile == "" && !t.shapesSandboxes() && exists(rpc.DefaultSocket)
-	if t.editsAssets() && !hasDaemon && !isStore(cmp.Or(t.StoreDir, store)) {
+	isNamed := t.socket != "" || t.StoreDir == "" && os.Getenv(socketVariable) != ""
+	hasDaemon := isNamed || t.StoreDir == "" && t.ConfigFile == "" && !t.shapesSandboxes() && exists(rpc.DefaultSocket)
+	if isOperator() && !hasDaemon && !isStore(cmp.Or(t.StoreDir, store)) {
 		return false, nil
 	}
-	c, err := t.open()
+	if isNamed { // That flag then only says where the imported images are.
+		runner.HelperConfig = ""
+	}
+	c, err := runner.open()
 	if err == nil {
 		defer c.close()
 		err = ask(c)
 	}
-	if code := rpc.CodeOf(err); t.editsAssets() && err != nil && (code == "" || code == rpc.CodeBackendUnavailable) {
+	if code := rpc.CodeOf(err); isOperator() && err != nil && (code == "" || code == rpc.CodeBackendUnavailable) {
 		note("the images that you have built or pulled are out of reach: %v", err)
 		return false, nil
 	}
@@ -81,7 +85,7 @@ func listImagesCommand(t *target) *cobra.Command {
 		Use: "list", Short: "List the images that you may use, and for root the kernels", Args: noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) (errDamaged error) {
 			listing := imageListing{ImageList: rpc.ImageList{Images: []rpc.ImageInfo{}}}
-			if t.editsAssets() {
+			if isOperator() {
 				c, err := t.operatorAssets()
 				if err != nil {
 					return err
@@ -105,7 +109,7 @@ func listImagesCommand(t *target) *cobra.Command {
 func describeImages(l imageListing) [][]string {
 	var entries []assets.Entry
 	for _, i := range l.Images {
-		if i.Origin != rpc.ImageImported || l.Entries == nil {
+		if i.Origin != rpc.ImageImported || !slices.ContainsFunc(l.Entries, func(e assets.Entry) bool { return string(e.Digest) == string(i.Digest) }) {
 			entries = append(entries, entryOf(i))
 		}
 	}
@@ -122,7 +126,7 @@ func removeImageCommand(t *target) *cobra.Command {
 		Long: "Remove images that you have built or pulled. One that has other names too loses only this one. Root can also remove\n" +
 			"imported images, and with --kernel kernels, each with all its names. Sandboxes and running jobs keep their image.\n" +
 			"A job that ran on a removed image can be replayed again once the same image is imported or pulled.",
-		RunE: func(cmd *cobra.Command, references []string) error {
+		RunE: func(cmd *cobra.Command, references []string) (status error) {
 			if unused == (len(references) > 0) || unused && kernel {
 				return hinted("usage: "+cmd.UseLine(), "name what to remove, or give --unused")
 			}
@@ -135,10 +139,11 @@ func removeImageCommand(t *target) *cobra.Command {
 					remove = func() error { return t.removeAsset(assets.Kernel, reference) }
 				}
 				if err := remove(); err != nil {
-					return err
+					report(err)
+					status = exitStatus(1)
 				}
 			}
-			return nil
+			return status
 		},
 	}
 	cmd.Flags().BoolVar(&kernel, "kernel", false, "remove kernels, and not images")
@@ -160,7 +165,7 @@ func (t *target) removeImage(ctx context.Context, p rpc.ImageRemoveParams) error
 		}
 		return nil
 	})
-	if code := rpc.CodeOf(err); !p.Unused && t.editsAssets() && (!asked || code == rpc.CodeNotFound || code == rpc.CodeUnauthorized) {
+	if code := rpc.CodeOf(err); !p.Unused && isOperator() && (!asked || code == rpc.CodeNotFound || code == rpc.CodeUnauthorized) {
 		return t.removeAsset(assets.Image, p.Image)
 	}
 	return err

@@ -33,6 +33,15 @@ func buildCommand(t *target) *cobra.Command {
 		if err != nil {
 			return err
 		}
+		for _, name := range flags.names[1:] { // An image that adds nothing to its base is that base.
+			same := flags.params
+			same.Name, same.Dockerfile, same.Target = name, &rpc.File{Content: []byte("FROM " + built.Digest)}, ""
+			named, err := c.BuildImage(ctx, same, rpc.Events{})
+			if err != nil {
+				return err
+			}
+			built.Names = named.Names
+		}
 		for _, warning := range built.Warnings {
 			note("%s", warning)
 		}
@@ -50,17 +59,17 @@ func buildCommand(t *target) *cobra.Command {
 
 // buildFlags make the parameters of image.build from the command line.
 type buildFlags struct {
-	params  rpc.ImageBuildParams
-	file    string
-	args    []string
-	policy  rpc.Policy
-	secrets secretFlags
-	quiet   bool
+	params      rpc.ImageBuildParams
+	file        string
+	args, names []string
+	policy      rpc.Policy
+	secrets     secretFlags
+	quiet       bool
 }
 
 func (f *buildFlags) add(cmd *cobra.Command) {
 	p, flags := &f.params, cmd.Flags()
-	flags.StringVarP(&p.Name, "tag", "t", "", "the image's `name`, such as app or app:1")
+	flags.StringArrayVarP(&f.names, "tag", "t", nil, "the image's `name`, such as app or app:1 (repeatable)")
 	flags.StringVarP(&f.file, "file", "f", "", "the Dockerfile, a `file`; - is stdin (default: DIRECTORY/Dockerfile)")
 	flags.StringArrayVar(&f.args, "build-arg", nil, "set an ARG as `KEY=VALUE`, or pass on KEY from here (repeatable)")
 	flags.StringVar(&p.Target, "target", "", "build the stage of this `name`, and not the last")
@@ -82,6 +91,7 @@ func (f *buildFlags) add(cmd *cobra.Command) {
 
 func (f *buildFlags) complete(dir string) (err error) {
 	p := &f.params
+	p.Name = f.names[0]
 	if info, err := os.Stat(dir); err != nil || !info.IsDir() {
 		return hinted("name the directory that COPY takes from, such as .", "%s: there is no such directory", dir)
 	}

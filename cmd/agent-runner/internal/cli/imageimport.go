@@ -73,11 +73,14 @@ func importCommand(t *target) *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "import SOURCE", Short: "Import an image", Args: argumentsOf("import SOURCE"),
 		Long: "Import an image from a registry reference, an OCI layout, a `docker save` archive, a tar of a root\n" +
-			"file system, or a directory. PATH:TAG picks one of several in a layout or archive. Unless --name says\n" +
+			"file system, or a directory. - is stdin. PATH:TAG picks one of several in a layout or archive. Unless --name says\n" +
 			"otherwise, it is named after SOURCE.",
 		Example: "  agent-runner image import python:3.13\n  agent-runner image import ./rootfs.tar.gz --name build",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			source, name := args[0], args[0]
+			if source == "-" {
+				source = "/dev/stdin"
+			}
 			if exists(source) {
 				source, _ = filepath.Abs(source) // On failure source is "", which the import refuses.
 				name = filepath.Base(source)
@@ -90,7 +93,7 @@ func importCommand(t *target) *cobra.Command {
 				defer meter.finish()
 				info, err := daemon.ImportImage(ctx, t.HelperConfig, source, names, meter.show)
 				if err != nil {
-					return nil, err
+					return nil, fmt.Errorf("import %s: %w", args[0], err)
 				}
 				added, err := store.Find(string(info.Digest))
 				if err != nil {

@@ -12,7 +12,7 @@ import (
 type sandboxCall = call[rpc.SandboxID]
 
 func sandboxCommand(t *target) *cobra.Command {
-	return group("sandbox", "Work in sandboxes whose files and processes last from one command to the next",
+	cmd := group("sandbox", "Work in sandboxes whose files and processes last from one command to the next",
 		"  id=$(agent-runner sandbox create --from .)\n  agent-runner sandbox exec \"$id\" -- make test\n  agent-runner sandbox exec \"$id\" -t",
 		createSandboxCommand(t),
 		listSandboxesCommand(t),
@@ -25,6 +25,8 @@ func sandboxCommand(t *target) *cobra.Command {
 		onSandboxes(t, "stop ID...", "End the processes of sandboxes, and keep their files", stopSandbox),
 		onSandboxes(t, "delete ID...", "Remove sandboxes, with their own files", func(c sandboxCall) error { return c.DeleteSandbox(c.ctx, c.id) }),
 	)
+	addHelperConfigFlag(cmd.PersistentFlags(), &t.HelperConfig)
+	return cmd
 }
 
 // onSandbox returns a command whose first argument is a sandbox's id.

@@ -33,7 +33,7 @@ func createSandboxCommand(t *target) *cobra.Command {
 		}
 		noteWithheld(info.Withheld, allowByFlag)
 		if c.runner != nil {
-			note("with no daemon, the sandbox's files last, but its processes and /tmp end with each command")
+			note("with no daemon, the sandbox's files last, but its processes, and /tmp unless it has root, end with each command")
 		}
 		return printLine(info.ID)
 	}))

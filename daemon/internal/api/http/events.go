@@ -55,6 +55,47 @@ func (x exchange) output() error {
 	return nil
 }
 
+// withProgress is like posted, for a method that answers with events if its parameters ask for them.
+func withProgress[P any](method string, status int, streams func(*P) bool) func(exchange) error {
+	return func(x exchange) error {
+		params, err := fromBody[P](x)
+		switch {
+		case err != nil:
+			return err
+		case streams(params):
+			return streamEvents(x, method, params)
+		}
+		return relay(x, method, params, status)
+	}
+}
+
+// streamEvents answers with a method's events. A refusal that comes before the first still has its own status.
+func streamEvents[P any](x exchange, method string, params P) error {
+	s := newEventStream(x, 0, 0)
+	defer s.close()
+	x.Events = rpc.Events{
+		Output: s.output,
+		Started: func(id rpc.JobID) {
+			clear(s.offsets) // A build has many jobs.
+			clear(s.partial)
+			announce(s, "started", rpc.JobParams{JobID: id})
+		},
+		Progress: func(p rpc.Progress) { announce(s, "progress", p) },
+	}
+	result, err := invoke(x, method, params)
+	if err != nil && !s.isOpen() {
+		return err
+	}
+	s.end(result, err)
+	return nil
+}
+
+func announce[T rpc.JobParams | rpc.Progress](s *eventStream, event string, value T) {
+	s.open()
+	data, _ := codec.Marshal(value)                    // Plain data always encodes.
+	_ = s.send("event: %s\ndata: %s\n\n", event, data) // A client that has gone has cancelled the call.
+}
+
 func (s *eventStream) isOpen() bool { return s.stopBeating != nil }
 
 // open sends the status and the headers, unless it has done so already.

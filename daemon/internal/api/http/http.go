@@ -60,11 +60,11 @@ var routes = map[string]func(exchange) error{
 
 	"GET /images":         queried("image.list", func(*struct{}, rpc.SandboxID) {}),
 	"GET /images/export":  exchange.exportImage,
-	"POST /images/pull":   posted("image.pull", http.StatusOK, func(*rpc.ImagePullParams, rpc.SandboxID) {}),
-	"POST /images/build":  posted("image.build", http.StatusCreated, func(*rpc.ImageBuildParams, rpc.SandboxID) {}),
+	"POST /images/pull":   withProgress("image.pull", http.StatusOK, func(p *rpc.ImagePullParams) bool { return p.Stream }),
+	"POST /images/build":  withProgress("image.build", http.StatusCreated, func(p *rpc.ImageBuildParams) bool { return p.Stream }),
 	"POST /images/remove": posted("image.remove", http.StatusOK, func(*rpc.ImageRemoveParams, rpc.SandboxID) {}),
 
-	"POST /sandboxes":             posted("sandbox.create", http.StatusCreated, func(*rpc.SandboxParams, rpc.SandboxID) {}),
+	"POST /sandboxes":             withProgress("sandbox.create", http.StatusCreated, func(p *rpc.SandboxParams) bool { return p.Stream }),
 	"GET /sandboxes":              queried("sandbox.list", func(*rpc.SandboxListParams, rpc.SandboxID) {}),
 	"GET /sandboxes/{id}":         onSandbox("sandbox.info"),
 	"DELETE /sandboxes/{id}":      onSandbox("sandbox.delete"),

@@ -3,7 +3,6 @@ package http
 import (
 	"net/http"
 
-	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -22,26 +21,9 @@ func (x exchange) execInSandbox() error {
 	p.ID = x.sandbox()
 	switch {
 	case p.Stream:
-		return x.streamExec(p)
+		return streamEvents(x, "sandbox.exec", p)
 	case p.Background:
 		return relay(x, "sandbox.exec", p, http.StatusAccepted)
 	}
 	return relay(x, "sandbox.exec", p, http.StatusOK)
-}
-
-// streamExec answers with events. A refusal that comes before there is a job still has its own status.
-func (x exchange) streamExec(p *rpc.SandboxExecParams) error {
-	s := newEventStream(x, 0, 0)
-	defer s.close()
-	x.Events = rpc.Events{Output: s.output, Started: func(id rpc.JobID) {
-		s.open()
-		data, _ := codec.Marshal(rpc.JobParams{JobID: id}) // An id always encodes.
-		_ = s.send("event: started\ndata: %s\n\n", data)   // A client that has gone has cancelled the job.
-	}}
-	result, err := invoke(x, "sandbox.exec", p)
-	if err != nil && !s.isOpen() {
-		return err
-	}
-	s.end(result, err)
-	return nil
 }

@@ -35,8 +35,14 @@ const (
 	typeDecompress // in place of a request
 	typeProgress
 	typeData
-	typeEnd // empty, or why the answer has failed
+	typeEnd     // empty, or why the answer has failed
+	typeRefused // in place of the end, with what the registry has said
 )
+
+// A RefusedError is a registry's own word that it will not give an image.
+type RefusedError string
+
+func (e RefusedError) Error() string { return string(e) }
 
 type request struct {
 	oci.Source
@@ -120,6 +126,8 @@ func ask[T any](f *Fetcher, t wire.Type, question T, answer io.Writer, room int6
 				p.Step = oci.OneLine(p.Step)
 				f.progress(p)
 			}
+		case frame.Type == typeRefused:
+			return RefusedError(oci.OneLine(string(frame.Payload)))
 		case frame.Type != typeEnd:
 			return frame.Unexpected()
 		case len(frame.Payload) > 0:

@@ -41,11 +41,13 @@ func Main() int {
 		if err != nil {
 			return 0
 		}
-		var why []byte
-		if err := s.answer(frame); err != nil {
-			why = []byte(err.Error())
+		end, why := typeEnd, ""
+		if err := s.answer(frame); oci.IsRefusal(err) {
+			end, why = typeRefused, err.Error()
+		} else if err != nil {
+			why = err.Error()
 		}
-		_ = s.conn.Send(typeEnd, why) // If the parent is gone, the next read says so.
+		_ = s.conn.Send(end, []byte(why)) // If the parent is gone, the next read says so.
 	}
 }
 
