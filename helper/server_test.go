@@ -99,7 +99,7 @@ func TestAWrongRequestCostsOnlyItsConnection(t *testing.T) {
 		{[]string{strings.Replace(create, ":8", ":99999999", 1)}, 0, "max_processes"},
 		{[]string{strings.Replace(create, `"Op"`, `"Kind":"chroot","Op"`, 1)}, 0, "no such sandbox"},
 		{[]string{strings.Replace(create, `"Op"`, `"Profile":"default","Op"`, 1)}, 0, "no such sandbox"},
-		{[]string{strings.Replace(create, `"Op"`, `"Kind":"microvm","Top":"../../etc","Op"`, 1)}, 0, "is no digest"},
+		{[]string{strings.Replace(create, `"Op"`, `"Kind":"microvm","Top":"../../etc","Op"`, 1)}, 0, "is no layer's id"},
 		{[]string{strings.Replace(create, `"Op"`, `"Kind":"microvm","Profile":"absent","Op"`, 1)}, 0, "no profile"},
 		{[]string{strings.Replace(create, `"Op"`, `"Kind":"microvm","Profile":"small","Op"`, 1)}, 0, "memory_mb"},
 		{[]string{strings.Replace(create, `"Op"`, `"Kind":"microvm","BootArgs":"quiet","Op"`, 1)}, 0, "unknown field"},

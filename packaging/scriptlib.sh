@@ -59,7 +59,8 @@ clean_up() {
 	remove_profile
 	rm -rf --one-file-system "$helper_state/scratch" "$helper_state/embedded" "$helper_state/snapshots" \
 		"$helper_state/jail-etc" /run/agent-runner /run/agent-runner-helper || warn "could not remove all of the services' directories"
-	rmdir "$helper_state/volumes" 2>/dev/null || true
+	rm -f "$helper_state/sandbox-ids"
+	rmdir "$helper_state/volumes" "$helper_state/layers" "$helper_state/holds" 2>/dev/null || true
 	rmdir "$helper_state" 2>/dev/null || true
 	if systemd_runs; then
 		systemctl daemon-reload || true
