@@ -40,17 +40,17 @@ func (w *workspace) copyIn(s *mux.Stream) error {
 	return nil
 }
 
-// copyInFirst is copyInPart before the set-up. It drops the copy that a drive has from an earlier start.
+// copyInFirst is copyInPart before the set-up. It replaces the copy that a drive has from an earlier start.
 func (w *workspace) copyInFirst(s *mux.Stream, part guestproto.Part) error {
 	if w.parts[part] == nil {
 		root, err := w.rootOf(part)
-		if err == nil {
+		if err == nil && w.jail.Plan.Image.Fresh { // What the image has there passes nothing on.
 			err = root.Empty()
 		}
 		if err != nil {
 			return failure(guestproto.CauseFiles, err)
 		}
-		w.parts[part] = fstree.NewReplica(root)
+		w.parts[part] = fstree.NewReplicaOver(root)
 	}
 	return w.copyInPart(s, part)
 }

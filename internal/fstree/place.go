@@ -79,7 +79,10 @@ func (p *placer) mkdir(dir int, name string, mode Mode) error {
 		return err
 	}
 	p.room -= BlockSize
-	return p.root.give(dir, name)
+	if owner := p.root.recipient; owner != nil {
+		return (&heritage{Attributes: *owner}).passTo(dir, name)
+	}
+	return nil
 }
 
 // remove deletes an entry. In a shared tree it keeps what others have put into the directory or in its place.
@@ -127,7 +130,7 @@ func symlinkSpace(length int64) int64 {
 
 // replace creates an entry at path, in place of any other. create makes the entry under a name that must be free, and
 // fill completes it. In a shared tree that name is a temporary one, which replace then renames.
-func (p *placer) replace(path string, create, fill func(dir int, name string) error) error {
+func (p *placer) replace(path string, h *heritage, create, fill func(dir int, name string) error) error {
 	var old *unix.Stat_t
 	temp := path
 	if p.shared {
@@ -144,9 +147,8 @@ func (p *placer) replace(path string, create, fill func(dir int, name string) er
 		return err
 	}
 	_, tempName := Split(temp)
-	errOwner := p.root.give(p.fd, tempName)
 	if err = fill(p.fd, tempName); err == nil {
-		err = errOwner
+		err = h.passTo(p.fd, tempName)
 	}
 	if err == nil && p.shared {
 		err = p.at(path, false, func(dir int, name string) error { return renameOver(dir, tempName, name) })
@@ -185,7 +187,7 @@ func (p *placer) make(e *Entry) error {
 		return p.makeSymlink(e)
 	case e.Kind == FIFO:
 		mkfifo := func(dir int, name string) error { return sys.Mknodat(dir, name, unix.S_IFIFO|0o600, 0) }
-		if err := p.replace(e.Path, mkfifo, noFill); err != nil {
+		if err := p.replace(e.Path, p.heritageOf(e.Path, FIFO), mkfifo, noFill); err != nil {
 			return err
 		}
 		return p.adjust(e, Make)
@@ -217,7 +219,7 @@ func (p *placer) makeSymlink(e *Entry) error {
 	if space > 0 && space > p.room+freed(p.find(e.Path)) {
 		return ErrTooLarge
 	}
-	err := p.replace(e.Path,
+	err := p.replace(e.Path, p.heritageOf(e.Path, Symlink),
 		func(dir int, name string) error { return sys.Symlinkat(e.Target, dir, name) },
 		func(dir int, name string) error { return setTime(dir, name, e.MTime) })
 	if err == nil {
@@ -241,7 +243,7 @@ func (p *placer) makeLink(e *Entry) error {
 	}
 	defer unix.Close(firstDir)
 	_, firstName := Split(e.Link)
-	return p.replace(e.Path, func(dir int, name string) error { return sys.Linkat(firstDir, firstName, dir, name, 0) }, noFill)
+	return p.replace(e.Path, nil, func(dir int, name string) error { return sys.Linkat(firstDir, firstName, dir, name, 0) }, noFill)
 }
 
 // adjust gives an existing file the entry's time and mode. A directory gets its mode only when AsOwner returns.
@@ -264,11 +266,12 @@ func (p *placer) adjust(e *Entry, action Action) error {
 	if err != nil || action&(Make|SetMode) == 0 || e.Kind == Symlink {
 		return err
 	}
+	mode := p.root.keptMode(&st, e.Mode)
 	if e.Kind != Dir {
-		return chmod(fd, e.Mode&Copied)
+		return chmod(fd, mode)
 	}
-	if _, unlocked := p.root.owner.pending[e.Path]; unlocked || modeOf(&st) != e.Mode&Copied {
-		p.root.owner.pending[e.Path] = modeChange{inode: st.Ino, seen: modeOf(&st), final: e.Mode & Copied}
+	if _, unlocked := p.root.owner.pending[e.Path]; unlocked || modeOf(&st) != mode {
+		p.root.owner.pending[e.Path] = modeChange{inode: st.Ino, seen: modeOf(&st), final: mode}
 	}
 	return nil
 }

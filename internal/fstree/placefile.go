@@ -30,17 +30,24 @@ func (p *placer) write(e *Entry, content io.Reader, otherNames []string) (stamp 
 		fd, err = sys.Openat(dir, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, uint32(e.Mode&Copied))
 		return err
 	}
-	err := p.replace(e.Path, create, func(int, string) (err error) {
+	h := p.heritageOf(e.Path, File)
+	err := p.replace(e.Path, h, create, func(int, string) (err error) {
 		if space, err = fillFile(fd, content, p.room+credit); err == nil {
 			stamp, err = finishFile(fd, e)
 		}
 		closeErr := unix.Close(fd)
 		return cmp.Or(err, closeErr)
 	})
-	if err == nil {
-		p.room -= space
+	if err != nil {
+		return stamp, err
 	}
-	return stamp, err
+	p.room -= space
+	if h != nil { // Its owner has changed the stamp.
+		if st := p.find(e.Path); st != nil {
+			stamp = stampOf(st)
+		}
+	}
+	return stamp, nil
 }
 
 // spaceOf returns the space of the files all of whose names are in paths.

@@ -38,6 +38,8 @@ type Replica struct {
 	report    report
 	// unconfirmed is the plan of the last Send, until the peer has said how much of it was applied.
 	unconfirmed *Plan
+	// outdated says that the tree is an earlier copy, which the first Receive replaces.
+	outdated bool
 }
 
 // A report says how many plans an end has sent, and what became of the last plan that it received.
@@ -59,6 +61,10 @@ func (r *report) Fields(c *wire.Codec) {
 // NewReplica returns a Replica with an empty baseline, so that its first Send has the whole tree. If root is empty and
 // the first call is Receive, nobody else may use the tree until that call returns.
 func NewReplica(root *Root) *Replica { return &Replica{root: root} }
+
+// NewReplicaOver is like NewReplica, for a root that may have an earlier copy. The first call must be Receive, which makes
+// the tree equal to the peer's. In a tree with users, the entries that both have keep their owners.
+func NewReplicaOver(root *Root) *Replica { return &Replica{root: root, outdated: true} }
 
 // Send sends what has changed here since the last exchange, and waits until the peer has applied it. The error is a
 // *LeftOut if the peer lacked room. A change that a concurrent one has overtaken, at either end, is no error. The next
@@ -217,7 +223,12 @@ func (r *Replica) Receive(conn *wire.Conn, room int64) error {
 // apply executes the peer's plan, and gives its entries this end's checksums and stamps.
 func (r *Replica) apply(plan *Plan, contents Contents, room int64) (*progress, error) {
 	w := Writer{Root: r.root, Room: room, Shared: true, progress: &progress{placed: map[string]bool{}}}
-	if r.report.sent == 0 && r.report.received == 0 {
+	if r.outdated {
+		if err := r.root.AsOwner(func(root *Root) error { return removeAllBut(root, plan.Entries) }); err != nil {
+			return w.progress, err
+		}
+		r.outdated, w.inPlace = false, true
+	} else if r.report.sent == 0 && r.report.received == 0 {
 		present, err := r.root.List(Filter{Verbatim: true})
 		w.inPlace = err == nil && len(present.Entries) == 0
 	}
@@ -241,6 +252,20 @@ func (r *Replica) apply(plan *Plan, contents Contents, room int64) (*progress, e
 		plan.Entries[i].Stamp = stamps[plan.Entries[i].Path].vouching(at)
 	}
 	return w.progress, err
+}
+
+// removeAllBut removes the entries of a tree that a list lacks, or has as another kind.
+func removeAllBut(root *Root, wanted []Entry) error {
+	present, err := root.List(Filter{Verbatim: true})
+	if err != nil { // It may have more entries than a listing can.
+		return root.Empty()
+	}
+	kinds := make(map[string]Kind, len(wanted))
+	for i := range wanted {
+		kinds[wanted[i].Path] = wanted[i].Kind
+	}
+	unwanted := slices.DeleteFunc(present.Entries, func(e Entry) bool { return kinds[e.Path] == e.Kind })
+	return Writer{Root: root}.Apply(&Plan{Removals: unwanted}, nil)
 }
 
 // withParents returns a plan that first mends the directories which the peer's plan needs, and which have been removed

@@ -146,6 +146,18 @@ func TestReplicasMergeTheirChanges(t *testing.T) {
 	}
 }
 
+func TestAnEarlierCopyIsReplaced(t *testing.T) {
+	for seed := range uint64(20) {
+		r := rand.New(rand.NewPCG(seed, 0))
+		host, guest := replicas(t, "mkdir d; echo one >d/f; ln d/f g")
+		host.Edit(r, 30)
+		guest.Edit(r, 30)
+		want := host.Describe()
+		converge(t, newEnd(host.Tree), end{guest.Tree, fstree.NewReplicaOver(guest.Root)})
+		host.Expect(t, want)
+	}
+}
+
 func TestAReplicaSendsNothingBack(t *testing.T) {
 	host, guest := newEnd(fstreetest.New(t)), newEnd(fstreetest.New(t))
 	host.Project()

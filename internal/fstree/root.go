@@ -20,18 +20,8 @@ type Root struct {
 	path  string // as it was opened
 	owner *owner // nil except within AsOwner
 	git   gitView
-	// recipient, unless nil, has the uid and the gid of what a Writer creates.
-	recipient *[2]int
-}
-
-// GiveNewEntriesTo has each later Writer give what it creates to a user. That takes CAP_CHOWN.
-func (r *Root) GiveNewEntriesTo(uid, gid int) { r.recipient = &[2]int{uid, gid} }
-
-func (r *Root) give(dir int, name string) error {
-	if r.recipient == nil {
-		return nil
-	}
-	return sys.Fchownat(dir, name, r.recipient[0], r.recipient[1], unix.AT_SYMLINK_NOFOLLOW)
+	// recipient, unless nil, is the owner of what a Writer adds.
+	recipient *Attributes
 }
 
 // OpenRoot opens the directory at path, following symlinks to it.

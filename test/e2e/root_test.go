@@ -18,7 +18,7 @@ import (
 // systemRoot returns a small Debian, made of the host's own programs.
 func systemRoot(t *testing.T) string {
 	needPrograms(t, "apt-get", "dpkg-deb", "useradd", "sudo", "setcap", "perl")
-	return smallRoot(t, `programs=$(which sh apt-get dpkg dpkg-deb dpkg-split start-stop-daemon ldconfig tar diff rm mv cp mkdir chown useradd su sudo setcap perl)
+	return smallRoot(t, `programs=$(which sh apt-get dpkg dpkg-deb dpkg-split start-stop-daemon ldconfig tar diff rm mv cp mkdir chown useradd su sudo setcap getcap chmod ln tee perl)
 		programs="$programs $(echo /usr/lib/apt/methods/http /usr/lib/apt/methods/store /usr/libexec/sudo/*.so*)"
 		programs="$programs $(echo /usr/lib/*/security/pam_permit.so /usr/lib/*/security/pam_rootok.so)"
 		cp --parents --dereference --preserve=mode $programs $(ldd $programs 2>/dev/null | grep -o '/[^ :]*\.so[^ :]*' | sort -u) /usr/share/dpkg/*table .
@@ -77,6 +77,19 @@ func wholeSystem(t *testing.T, s site) {
 	equal(t, "a second sandbox", s.box(t, rpc.SandboxSettings{}).sh(traces), "end\n")
 	b.stop()
 	equal(t, "after a stop", asDev("sudo greeter; peek /root/secret; "+greet), "kept\ngreeter greets\n")
+
+	w := newBench(t, s.Client, rpc.WorkspaceSettings{})
+	b = s.box(t, rpc.SandboxSettings{Workspace: rpc.Workspace{ID: w.id}})
+	b.sh(`set -e; mkdir data; echo old | tee data/f data/edited gone; cp /bin/cat peek; ln -s peek link; chown -hR 7:8 data peek link
+		chmod 2770 data; chmod 4755 peek; setcap cap_dac_override+ep peek`)
+	w.write("data/edited", "new\n")
+	const owners = "stat -c '%n %u:%g' data data/* link; stat -c %a data peek; cat data/*; getcap peek"
+	const kept = "data 7:8\ndata/edited 7:8\ndata/f 7:8\nlink 7:8\n2770\n4755\nnew\n%s\npeek cap_dac_override=ep\n"
+	equal(t, "the owners in a workspace", b.sh(owners), fmt.Sprintf(kept, "old"))
+	b.stop()
+	w.write("data/f", "new\n")
+	w.sh("rm gone")
+	equal(t, "after a stop", b.sh(owners+"; [[ ! -e gone ]]"), fmt.Sprintf(kept, "new"))
 }
 
 // rootIsConfined needs a site whose image has perl.
