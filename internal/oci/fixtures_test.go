@@ -1,7 +1,6 @@
 package oci
 
 import (
-	"archive/tar"
 	"bytes"
 	"compress/gzip"
 	"context"
@@ -21,6 +20,8 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 	"github.com/klauspost/compress/zstd"
 	"github.com/ulikunitz/xz"
+
+	"github.com/agent-runner/agent-runner/internal/rootfs/tartest"
 )
 
 func check(tb testing.TB, err error) {
@@ -39,34 +40,9 @@ func wantError(t *testing.T, err error, parts ...string) {
 	}
 }
 
-// An entry is a member of a tar.
-type entry struct {
-	tar.Header
-	content string
-}
+type entry = tartest.Entry
 
-func symlink(name, target string) entry {
-	return entry{Header: tar.Header{Typeflag: tar.TypeSymlink, Name: name, Linkname: target}}
-}
-
-func file(name, content string) entry {
-	return entry{tar.Header{Name: name, Mode: 0o644, Size: int64(len(content))}, content}
-}
-
-func tarOf(entries ...entry) []byte {
-	var b bytes.Buffer
-	w := tar.NewWriter(&b)
-	for _, e := range entries {
-		if err := w.WriteHeader(&e.Header); err != nil {
-			panic(err)
-		}
-		_, _ = io.WriteString(w, e.content) // Close reports it
-	}
-	if err := w.Close(); err != nil {
-		panic(err)
-	}
-	return b.Bytes()
-}
+var file, symlink, tarOf = tartest.File, tartest.Symlink, tartest.Of
 
 func compressed(data []byte, with func(io.Writer) io.WriteCloser) []byte {
 	var b bytes.Buffer

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/rootfs/tartest"
 )
 
 func TestLayers(t *testing.T) {
@@ -23,8 +25,8 @@ func TestLayers(t *testing.T) {
 	}{
 		"owners and modes": {
 			[][]entry{{
-				file("su", "x").mode(0o6755).owner(7, 8), dir("tmp").mode(0o1777), symlink("l", "su").owner(3, 4),
-				special(tar.TypeFifo, "p", "").owner(4_000_000_000, 5), dir("shut").mode(0), file("shut/f", "x").mode(0),
+				file("su", "x").WithMode(0o6755).WithOwner(7, 8), dir("tmp").WithMode(0o1777), symlink("l", "su").WithOwner(3, 4),
+				special(tar.TypeFifo, "p", "").WithOwner(4_000_000_000, 5), dir("shut").WithMode(0), file("shut/f", "x").WithMode(0),
 			}},
 			view{
 				"su": "file 6755 7:8 x", "tmp": "dir 1777 0:0", "l": "symlink 777 3:4 su",
@@ -32,14 +34,14 @@ func TestLayers(t *testing.T) {
 			},
 		},
 		"owners that a sandbox lacks": {
-			[][]entry{{file("last", "").owner(IDs-1, IDs-1), file("beyond", "").owner(IDs, IDs)}},
+			[][]entry{{file("last", "").WithOwner(IDs-1, IDs-1), file("beyond", "").WithOwner(IDs, IDs)}},
 			view{"last": "file 644 65535:65535", "beyond": "file 644 65534:65534"},
 		},
 		"extended attributes": {
 			[][]entry{{
-				file("ping", "x").owner(7, 8).extended(capabilities, netRaw).extended("user.note", "x"), dir("d").mode(0o775).extended(accessACL, sharedACL),
-				file("host's", "x").extended("trusted.overlay.opaque", "y").extended("user.overlay.redirect", "/x").extended("security.ima", "x"),
-				file("large", "x").extended("user.note", strings.Repeat("x", maxExtended+1)), symlink("l", "large").extended("user.note", "x"),
+				file("ping", "x").WithOwner(7, 8).WithExtended(capabilities, netRaw).WithExtended("user.note", "x"), dir("d").WithMode(0o775).WithExtended(accessACL, sharedACL),
+				file("host's", "x").WithExtended("trusted.overlay.opaque", "y").WithExtended("user.overlay.redirect", "/x").WithExtended("security.ima", "x"),
+				file("large", "x").WithExtended("user.note", strings.Repeat("x", maxExtended+1)), symlink("l", "large").WithExtended("user.note", "x"),
 			}},
 			view{
 				"ping": "file 644 7:8 x +security.capability +user.note", "d": "dir 775 0:0 +" + accessACL,
@@ -51,17 +53,17 @@ func TestLayers(t *testing.T) {
 			view{},
 		},
 		"implied parents inherit nothing": {
-			[][]entry{{dir("g").mode(0o2770).owner(1, 2), file("g/a/b/f", "x")}},
+			[][]entry{{dir("g").WithMode(0o2770).WithOwner(1, 2), file("g/a/b/f", "x")}},
 			view{"g": "dir 2770 1:2", "g/a": ordinaryDir, "g/a/b": ordinaryDir, "g/a/b/f": plainFile + "x"},
 		},
 		"directories merge": {
-			[][]entry{{file("d/old", "1")}, {dir("d").mode(0o700).owner(1, 1), file("d/new", "2")}},
+			[][]entry{{file("d/old", "1")}, {dir("d").WithMode(0o700).WithOwner(1, 1), file("d/new", "2")}},
 			view{"d": "dir 700 1:1", "d/old": plainFile + "1", "d/new": plainFile + "2"},
 		},
 		"kinds replace each other": {
 			[][]entry{
 				{file("a/deep/f", "x"), file("b", "x"), file("c", "x"), dir("real"), symlink("d", "real")},
-				{file("a", "1"), dir("b"), file("c/f", "2"), dir("d").mode(0o700)},
+				{file("a", "1"), dir("b"), file("c/f", "2"), dir("d").WithMode(0o700)},
 			},
 			view{"a": plainFile + "1", "b": ordinaryDir, "c": ordinaryDir, "c/f": plainFile + "2", "d": "dir 700 0:0", "real": ordinaryDir},
 		},
@@ -78,15 +80,15 @@ func TestLayers(t *testing.T) {
 		},
 		"a whiteout spares its own layer": {
 			[][]entry{
-				{file("f", "old"), dir("d").owner(1, 1), file("d/old", "x")},
+				{file("f", "old"), dir("d").WithOwner(1, 1), file("d/old", "x")},
 				{file("f", "new"), marker(".wh.f"), file("d/new", "x"), marker(".wh.d")},
 			},
 			view{"f": plainFile + "new", "d": ordinaryDir, "d/new": plainFile + "x"},
 		},
 		"an opaque marker amid its siblings": {
 			[][]entry{
-				{dir("d").owner(1, 1), file("d/old", "x"), file("d/sub/old", "x"), file("d/gone/old", "x"), file("f", "x")},
-				{file("d/before", "1"), dir("d/sub").mode(0o700), hardlink("d/link", "f"), marker("d/.wh..wh..opq"), file("d/after", "2")},
+				{dir("d").WithOwner(1, 1), file("d/old", "x"), file("d/sub/old", "x"), file("d/gone/old", "x"), file("f", "x")},
+				{file("d/before", "1"), dir("d/sub").WithMode(0o700), hardlink("d/link", "f"), marker("d/.wh..wh..opq"), file("d/after", "2")},
 			},
 			view{
 				"d": "dir 755 1:1", "d/before": plainFile + "1", "d/after": plainFile + "2",
@@ -112,7 +114,7 @@ func TestLayers(t *testing.T) {
 				"run": ordinaryDir, "run/pid": plainFile + "1", "lock": ordinaryDir, "lock/f": plainFile + "2",
 			},
 		},
-		"the root stays root's": {[][]entry{{dir("./").mode(0o700).owner(1, 1)}}, view{}},
+		"the root stays root's": {[][]entry{{dir("./").WithMode(0o700).WithOwner(1, 1)}}, view{}},
 	}
 	for name, test := range tests {
 		t.Run(name, func(t *testing.T) {
@@ -133,7 +135,7 @@ func TestTimesOutlastLaterChanges(t *testing.T) {
 		[]entry{file("a/implied/f", "x"), marker("b/.wh.f"), marker("c/.wh..wh..opq")},
 	))
 	for name, want := range map[string]time.Time{
-		"a": entryTime, "a/f": entryTime, "a/l": entryTime, "b": entryTime, "c": entryTime, "a/implied": fixedTime,
+		"a": tartest.Time, "a/f": tartest.Time, "a/l": tartest.Time, "b": tartest.Time, "c": tartest.Time, "a/implied": fixedTime,
 	} {
 		if got := statOf(t, filepath.Join(y.root, name)).Mtim.Sec; got != want.Unix() {
 			t.Errorf("%s has the time %d, want %d", name, got, want.Unix())
@@ -147,10 +149,10 @@ func TestBadEntries(t *testing.T) {
 		`"l": hard link to "d": is a directory`:     {dir("d"), hardlink("l", "d")},
 		`".": the root is not a directory`:          {symlink(".", "elsewhere")},
 		`"a/f": too many levels of symbolic links`:  {symlink("a", "b"), symlink("b", "a"), file("a/f", "")},
-		`the owner 4294967295:0 is out of range`:    {file("f", "").owner(1<<32-1, 0)},
+		`the owner 4294967295:0 is out of range`:    {file("f", "").WithOwner(1<<32-1, 0)},
 		`the unknown type 'Q'`:                      {special('Q', "f", "")},
 		`file name too long`:                        {file(strings.Repeat("n", 256), "")},
-		`"f": set security.capability: invalid`:     {file("f", "").extended(capabilities, "x")},
+		`"f": set security.capability: invalid`:     {file("f", "").WithExtended(capabilities, "x")},
 		`"d/.wh.": the whiteout names no file`:      {dir("d"), marker("d/.wh.")},
 	} {
 		y := newYard(t)
@@ -238,15 +240,15 @@ func TestFullDisk(t *testing.T) {
 func escapes(canary string) map[string][]entry {
 	out := symlink("out", canary)
 	return map[string][]entry{
-		"name":                   {file(canary+"/passwd", "x"), file(canary+"/new", "x"), dir(canary).mode(0o777).owner(1, 1)},
+		"name":                   {file(canary+"/passwd", "x"), file(canary+"/new", "x"), dir(canary).WithMode(0o777).WithOwner(1, 1)},
 		"symlinked parent":       {out, file("out/passwd", "x"), file("out/a/b", "x"), symlink("out/l", "x")},
 		"chain of symlinks":      {symlink("a", "."), symlink("b", "a/a"), symlink("b/c", canary), file("a/c/passwd", "x")},
 		"file over symlink":      {symlink("f", canary+"/passwd"), file("f", "x")},
-		"directory over symlink": {out, dir("out").mode(0o777).owner(1, 1), file("out/passwd", "x")},
-		"symlink's attributes":   {out.mode(0o777).owner(1, 1)},
+		"directory over symlink": {out, dir("out").WithMode(0o777).WithOwner(1, 1), file("out/passwd", "x")},
+		"symlink's attributes":   {out.WithMode(0o777).WithOwner(1, 1)},
 		"hard link":              {hardlink("l", canary+"/passwd")},
 		"hard link via symlink":  {out, hardlink("l", "out/passwd")},
-		"hard link to symlink":   {symlink("s", canary+"/passwd"), hardlink("l", "s").mode(0o777).owner(1, 1)},
+		"hard link to symlink":   {symlink("s", canary+"/passwd"), hardlink("l", "s").WithMode(0o777).WithOwner(1, 1)},
 		"whiteout":               {marker(canary + "/.wh.passwd"), marker(filepath.Dir(canary) + "/.wh.canary")},
 		"whiteout via symlink":   {out, marker("out/.wh.passwd")},
 		"opaque via symlink":     {out, marker("out/.wh..wh..opq"), marker(canary + "/.wh..wh..opq")},

@@ -34,7 +34,7 @@ type Destination struct {
 	Mode *uint32
 }
 
-// Copy unpacks sources at a destination. It makes one that ends in a slash, even without any.
+// Copy unpacks sources at a destination, which it follows if that is a symlink. It makes one that ends in a slash, even without any.
 func (t *Tree) Copy(sources io.Reader, to Destination) error {
 	t.displaces = false
 	if strings.Contains(to.Path, "/"+whiteoutPrefix) {
@@ -54,6 +54,10 @@ func (t *Tree) Copy(sources io.Reader, to Destination) error {
 		}
 		unix.Close(dir.fd)
 	}
+	var err error
+	if to.Path, err = t.follow(to.Path); err != nil {
+		return about(to.Path, err)
+	}
 	return eachEntry(sources, func(h *tar.Header, content io.Reader) error {
 		kind, _, _ := strings.Cut(h.Name, "/")
 		h.Name = t.placeOf(h.Name, to.Path)
@@ -68,6 +72,44 @@ func (t *Tree) Copy(sources io.Reader, to Destination) error {
 		}
 		return t.copyEntry(h, content, to.Path)
 	})
+}
+
+// follow returns the path that a destination leads to, where there may be nothing yet. The directories in it are no symlinks.
+func (t *Tree) follow(destination string) (string, error) {
+	resolved, ok := Resolve(destination, func(name string) (target string, found bool) {
+		if parent, err := t.openDir(path.Dir(name)); err == nil {
+			defer unix.Close(parent.fd)
+			target, _ = readlink(parent.fd, path.Base(name)) // Anything else has no target.
+		}
+		return target, true
+	})
+	if !ok {
+		return destination, unix.ELOOP
+	}
+	return resolved, nil
+}
+
+// Resolve returns the absolute path that a name leads to, in a tree that is the root for its symlinks. lookUp returns
+// the target at an absolute path, which is empty for anything but a symlink. Resolve fails where that does, and in a loop.
+func Resolve(name string, lookUp func(name string) (target string, found bool)) (resolved string, ok bool) {
+	resolved = "/"
+	rest := strings.Split(name, "/")
+	for links := 0; len(rest) > 0; {
+		next := path.Join(resolved, rest[0])
+		rest = rest[1:]
+		switch target, found := lookUp(next); {
+		case !found, links > maxSymlinks:
+			return "", false
+		case target == "":
+			resolved = next
+		default:
+			links, rest = links+1, append(strings.Split(target, "/"), rest...)
+			if path.IsAbs(target) {
+				resolved = "/"
+			}
+		}
+	}
+	return resolved, true
 }
 
 // LeadsToDir reports whether a path is that of a directory, or of a symlink to one.

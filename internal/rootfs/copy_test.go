@@ -34,7 +34,7 @@ func repacked(t *testing.T, archive []byte) []byte {
 
 func TestCopy(t *testing.T) {
 	one := []entry{file("file/f", "new")}
-	tree := []entry{dir("dir").mode(0o700).owner(1, 1), dir("dir/sub").mode(0o750), file("dir/sub/f", "new").owner(2, 3), symlink("dir/l", "sub")}
+	tree := []entry{dir("dir").WithMode(0o700).WithOwner(1, 1), dir("dir/sub").WithMode(0o750), file("dir/sub/f", "new").WithOwner(2, 3), symlink("dir/l", "sub")}
 	for name, test := range map[string]struct {
 		before, sources []entry
 		to              Destination
@@ -42,21 +42,32 @@ func TestCopy(t *testing.T) {
 	}{
 		"a file under a new name": {nil, one, Destination{Path: "/a/b"}, view{"a": ordinaryDir, "a/b": plainFile + "new"}},
 		"a file over a file": {
-			[]entry{file("a", "old").owner(1, 1), hardlink("b", "a")}, one, Destination{Path: "/a"},
+			[]entry{file("a", "old").WithOwner(1, 1), hardlink("b", "a")}, one, Destination{Path: "/a"},
 			view{"a": plainFile + "new", "b": "file 644 1:1 old"},
 		},
 		"a file into a new directory": {nil, one, Destination{Path: "/a/"}, view{"a": ordinaryDir, "a/f": plainFile + "new"}},
 		"a file into the root":        {nil, one, Destination{Path: "/"}, view{"f": plainFile + "new"}},
 		"a file into a directory, by a link": {
-			[]entry{dir("d").owner(1, 1), symlink("l", "/d")}, one, Destination{Path: "/l"},
+			[]entry{dir("d").WithOwner(1, 1), symlink("l", "/d")}, one, Destination{Path: "/l"},
 			view{"d": "dir 755 1:1", "d/f": plainFile + "new", "l": plainLink + "/d"},
+		},
+		"a file through links, to one that is there": {
+			[]entry{file("etc/real", "old"), symlink("etc/near", "real"), symlink("l", "/etc/near")}, one, Destination{Path: "/l"},
+			view{"etc": ordinaryDir, "etc/real": plainFile + "new", "etc/near": plainLink + "real", "l": plainLink + "/etc/near"},
+		},
+		"a file through a link that leads nowhere, and outside": {
+			[]entry{symlink("l", "../canary/new")}, one, Destination{Path: "/l"},
+			view{"canary": ordinaryDir, "canary/new": plainFile + "new", "l": plainLink + "../canary/new"},
+		},
+		"a file over a link in the directory that is named": {
+			[]entry{file("real", "old"), symlink("f", "real")}, one, Destination{Path: "/"}, view{"real": plainFile + "old", "f": plainFile + "new"},
 		},
 		"a directory is only its content": {
 			nil, tree, Destination{Path: "/a"},
 			view{"a": ordinaryDir, "a/sub": "dir 750 0:0", "a/sub/f": "file 644 2:3 new", "a/l": plainLink + "sub"},
 		},
 		"directories merge": {
-			[]entry{dir("a").mode(0o711).owner(5, 5), file("a/sub/old", "x"), file("a/l", "x")}, tree, Destination{Path: "/a"},
+			[]entry{dir("a").WithMode(0o711).WithOwner(5, 5), file("a/sub/old", "x"), file("a/l", "x")}, tree, Destination{Path: "/a"},
 			view{"a": "dir 711 5:5", "a/sub": "dir 750 0:0", "a/sub/old": plainFile + "x", "a/sub/f": "file 644 2:3 new", "a/l": plainLink + "sub"},
 		},
 		"a link to a directory leads the content on": {
@@ -92,25 +103,26 @@ func TestCopy(t *testing.T) {
 func TestCopyLooksUpItsOwner(t *testing.T) {
 	y := newYard(t, accounts...)
 	for owner, want := range map[string]string{"app": "1000:100", "app:wheel": "1000:10", "1000": "1000:1000", "77": "77:77", "77:users": "77:100", "root": "0:0"} {
-		check(t, y.copy(t, tarOf(file("file/f", "").owner(1, 1)), Destination{Path: "/", Owner: owner}))
+		check(t, y.copy(t, tarOf(file("file/f", "").WithOwner(1, 1)), Destination{Path: "/", Owner: owner}))
 		viewOf(t, y.root).mustHave(t, view{"f": "file 644 " + want})
 	}
 }
 
 func TestRefusedCopies(t *testing.T) {
-	y := newYard(t, file("f", "x"), file("d/sub/kept", "x"))
+	y := newYard(t, file("f", "x"), file("d/sub/kept", "x"), symlink("loop", "loop"))
 	before := viewOf(t, y.root)
 	for want, test := range map[string]struct {
 		source entry
 		to     Destination
 	}{
-		`"/f/": not a directory`:                    {file("file/a", ""), Destination{Path: "/f/"}},
-		`"/f/a": not a directory`:                   {file("file/a", ""), Destination{Path: "/f/a"}},
-		`"/f": not a directory`:                     {dir("dir"), Destination{Path: "/f"}},
-		`"/d/sub": it would replace a directory`:    {file("file/sub", ""), Destination{Path: "/d"}},
-		`"/.wh.f": a layer cannot hold a file with`: {file("dir/.wh.f", ""), Destination{Path: "/"}},
-		`"/.wh.d/": a layer cannot hold a file`:     {file("file/a", ""), Destination{Path: "/.wh.d/"}},
-		`no user "app"`:                             {file("file/a", ""), Destination{Path: "/new/", Owner: "app"}},
+		`"/loop": too many levels of symbolic links`: {file("file/a", ""), Destination{Path: "/loop"}},
+		`"/f/": not a directory`:                     {file("file/a", ""), Destination{Path: "/f/"}},
+		`"/f/a": not a directory`:                    {file("file/a", ""), Destination{Path: "/f/a"}},
+		`"/f": not a directory`:                      {dir("dir"), Destination{Path: "/f"}},
+		`"/d/sub": it would replace a directory`:     {file("file/sub", ""), Destination{Path: "/d"}},
+		`"/.wh.f": a layer cannot hold a file with`:  {file("dir/.wh.f", ""), Destination{Path: "/"}},
+		`"/.wh.d/": a layer cannot hold a file`:      {file("file/a", ""), Destination{Path: "/.wh.d/"}},
+		`no user "app"`:                              {file("file/a", ""), Destination{Path: "/new/", Owner: "app"}},
 	} {
 		wantError(t, y.copy(t, tarOf(test.source), test.to), want)
 		viewOf(t, y.root).mustBe(t, before)
@@ -127,7 +139,7 @@ func TestCopyWritesNothingForADirectoryThatIsThere(t *testing.T) {
 
 func TestSend(t *testing.T) {
 	from := newYard(t,
-		file("app/a.go", "a").mode(0o4750).owner(7, 8).extended(capabilities, netRaw), hardlink("app/b.go", "app/a.go"), symlink("app/sub/l", "/secret"),
+		file("app/a.go", "a").WithMode(0o4750).WithOwner(7, 8).WithExtended(capabilities, netRaw), hardlink("app/b.go", "app/a.go"), symlink("app/sub/l", "/secret"),
 		special(tar.TypeFifo, "pipe", ""), symlink("current", "/app"), symlink("tool", "current/a.go"), symlink("out", "../canary/passwd"),
 	)
 	const a = "file 4750 7:8 a +security.capability"
@@ -169,9 +181,9 @@ func TestGlob(t *testing.T) {
 
 func TestRepack(t *testing.T) {
 	long := strings.Repeat("n", 200) + "\xff"
-	y := newYard(t, dir("to").owner(5, 5))
+	y := newYard(t, dir("to").WithOwner(5, 5))
 	archive := tarOf(
-		dir("./").mode(0o700), file("./"+long, "x").owner(7, 8).extended("user.note", "x"), hardlink("/d/link", long),
+		dir("./").WithMode(0o700), file("./"+long, "x").WithOwner(7, 8).WithExtended("user.note", "x"), hardlink("/d/link", long),
 		file("../../up", "x"), special(tar.TypeChar, "null", ""),
 	)
 	check(t, y.copy(t, repacked(t, archive), Destination{Path: "/to"}))

@@ -75,8 +75,8 @@ func detailsOf(t *testing.T, root string) view {
 func baseLayer(t *testing.T) string {
 	t.Helper()
 	return newYard(t,
-		dir("a"), file("a/f", "1"), dir("a/sub").extended("user.note", "x"), file("a/sub/g", "2"), dir("b"), file("b/f", "3"),
-		file("f", "4"), symlink("l", "a"), file("ping", "5").extended(capabilities, netRaw),
+		dir("a"), file("a/f", "1"), dir("a/sub").WithExtended("user.note", "x"), file("a/sub/g", "2"), dir("b"), file("b/f", "3"),
+		file("f", "4"), symlink("l", "a"), file("ping", "5").WithExtended(capabilities, netRaw),
 	).root
 }
 
@@ -188,7 +188,7 @@ func changeAtRandom(t *testing.T, random *rand.Rand, root string) error {
 }
 
 func TestApplyReproducesRandomChanges(t *testing.T) {
-	base := newYard(t, file("a/a/a", "1"), file("a/b", "2"), hardlink("b/a", "a/b"), dir("c").extended("user.note", "x")).root
+	base := newYard(t, file("a/a/a", "1"), file("a/b", "2"), hardlink("b/a", "a/b"), dir("c").WithExtended("user.note", "x")).root
 	for seed := range uint64(20) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			random, lowers := rand.New(rand.NewPCG(seed, 0)), []string{base}

@@ -11,7 +11,7 @@ import (
 func TestOwnFilesReplaceAllButDirectories(t *testing.T) {
 	y := newYard(t,
 		file("shared", "theirs"), hardlink("etc/hosts", "shared"), file("etc/hostname/f", "x"), file("var/tmp/f", "x"),
-		dir("tmp").mode(0o1777), symlink("run", "tmp"), symlink("home", "/var/home"),
+		dir("tmp").WithMode(0o1777), symlink("run", "tmp"), symlink("home", "/var/home"),
 	)
 	check(t, y.confine(t, func() error {
 		return errors.Join(

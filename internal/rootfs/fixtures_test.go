@@ -15,9 +15,10 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/rootfs/tartest"
 )
 
 const (
@@ -33,8 +34,6 @@ const (
 		"\x04\x00\x05\x00\xff\xff\xff\xff" + "\x10\x00\x07\x00\xff\xff\xff\xff" + "\x20\x00\x05\x00\xff\xff\xff\xff"
 	accessACL = "system.posix_acl_access"
 )
-
-var entryTime = time.Unix(1_600_000_000, 0)
 
 func needRoot(tb testing.TB) {
 	tb.Helper()
@@ -59,52 +58,13 @@ func wantError(t *testing.T, err error, parts ...string) {
 	}
 }
 
-// An entry is a member of a tar.
-type entry struct {
-	tar.Header
-	content string
-}
+type entry = tartest.Entry
 
-func special(kind byte, name, target string) entry {
-	return entry{Header: tar.Header{Typeflag: kind, Name: name, Linkname: target, Mode: 0o644, ModTime: entryTime}}
-}
+var special, file, symlink, tarOf = tartest.Special, tartest.File, tartest.Symlink, tartest.Of
 
-func dir(name string) entry              { return special(tar.TypeDir, name, "").mode(0o755) }
-func symlink(name, target string) entry  { return special(tar.TypeSymlink, name, target) }
+func dir(name string) entry              { return special(tar.TypeDir, name, "").WithMode(0o755) }
 func hardlink(name, target string) entry { return special(tar.TypeLink, name, target) }
 func marker(name string) entry           { return file(name, "") }
-
-func file(name, content string) entry {
-	e := special(tar.TypeReg, name, "")
-	e.Size, e.content = int64(len(content)), content
-	return e
-}
-
-func (e entry) mode(mode int64) entry { e.Mode = mode; return e }
-
-func (e entry) owner(uid, gid int) entry { e.Uid, e.Gid = uid, gid; return e }
-
-func (e entry) extended(name, value string) entry {
-	records := map[string]string{recordPrefix + name: value}
-	maps.Copy(records, e.PAXRecords)
-	e.PAXRecords = records
-	return e
-}
-
-func tarOf(entries ...entry) []byte {
-	var b bytes.Buffer
-	w := tar.NewWriter(&b)
-	for _, e := range entries {
-		if err := w.WriteHeader(&e.Header); err != nil {
-			panic(err)
-		}
-		_, _ = io.WriteString(w, e.content) // Close reports it
-	}
-	if err := w.Close(); err != nil {
-		panic(err)
-	}
-	return b.Bytes()
-}
 
 // namesOf lists a tar's entries in their order, each hard link as NAME=TARGET.
 func namesOf(t *testing.T, archive []byte) (names []string) {

@@ -22,7 +22,7 @@ func packed(t *testing.T, path string, without ...string) []byte {
 func TestPackDirIsTheSameForTheSameTree(t *testing.T) {
 	longTarget := strings.Repeat("t", unix.PathMax-1)
 	entries := []entry{
-		dir("d").owner(1, 2), file("d/f", "x").mode(0o750).owner(3, 4), file("\xff", "y").extended(capabilities, netRaw).extended("user.note", "x"),
+		dir("d").WithOwner(1, 2), file("d/f", "x").WithMode(0o750).WithOwner(3, 4), file("\xff", "y").WithExtended(capabilities, netRaw).WithExtended("user.note", "x"),
 		symlink("link", longTarget), special(tar.TypeFifo, "pipe", ""), dir("empty"),
 	}
 	pack := func(entries ...entry) []byte {

@@ -202,25 +202,13 @@ func beneath(entries []fstree.Entry, dir string) []fstree.Entry {
 
 // resolve returns the path that a name leads to, with the context as the root for its symlinks. The top is "".
 func (c *buildContext) resolve(name string) (resolved string, found bool) {
-	const maxLinks = 40
-	rest := strings.Split(name, "/")
-	for links := 0; len(rest) > 0; {
-		next := path.Join("/", resolved, rest[0])[1:]
-		rest = rest[1:]
-		i, found := fstree.Find(c.visible, next)
-		switch {
-		case !found && next != "", links > maxLinks:
-			return "", false
-		case !found || c.visible[i].Kind != fstree.Symlink:
-			resolved = next
-		default:
-			links, rest = links+1, append(strings.Split(c.visible[i].Target, "/"), rest...)
-			if path.IsAbs(c.visible[i].Target) {
-				resolved = ""
-			}
+	resolved, found = rootfs.Resolve(name, func(name string) (target string, found bool) {
+		if i, found := fstree.Find(c.visible, name[1:]); found {
+			return c.visible[i].Target, true
 		}
-	}
-	return resolved, true
+		return "", name == "/"
+	})
+	return strings.TrimPrefix(resolved, "/"), found
 }
 
 func (c *buildContext) namesIn(dir string) (names []string) {

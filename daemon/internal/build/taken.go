@@ -72,6 +72,12 @@ func (c *buildContext) take(ctx context.Context, patterns []string) (_ *taken, e
 		return nil, fault.With(fault.New(rpc.CodePathDenied, "add it to .dockerignore, or to allow_secret_paths (--allow-secret) if the image should have it",
 			"%.200q looks like a credential or holds one, and an image would keep it", files.Withheld[0]), "path", rpc.EscapePath(files.Withheld[0]))
 	}
+	for i := range files.Entries { // A snapshot drops setuid and setgid, which an image keeps.
+		e := &files.Entries[i]
+		if at, found := fstree.Find(c.visible, e.Path); found {
+			e.Mode |= c.visible[at].Mode &^ fstree.Copied
+		}
+	}
 	return t, nil
 }
 
