@@ -95,4 +95,8 @@ func (p *process) blame() {
 		hit.HostMemory = !hit.Memory
 	}
 	exit.Hit = hit
+	if !p.start.Files {
+		exit.StrayKill = now.OOMKills > max(t.live.blamedKills, t.live.toldKills)
+		t.live.toldKills = now.OOMKills
+	}
 }

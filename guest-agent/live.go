@@ -16,9 +16,10 @@ import (
 type live struct {
 	guestproto.Live
 	tags tags
-	// blamedKills is the count of OOM kills up to which each has been laid to a command. The table's mutex guards it.
-	blamedKills int64
-	shrink      *time.Timer
+	// blamedKills is the count of OOM kills up to which each has been laid to a command, and toldKills that up to which
+	// a command has heard of them at all. The table's mutex guards both.
+	blamedKills, toldKills int64
+	shrink                 *time.Timer
 }
 
 // collectionPeriod is how often Go collects garbage though nothing is allocated. Its monitor thread wakes twice in that time. See deepsleep.go.

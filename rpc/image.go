@@ -85,6 +85,8 @@ type ImageRemoval struct {
 type ImageBuildParams struct {
 	// Name is the new image's, such as "app:1". An earlier image of the caller's loses it.
 	Name string `json:"name"`
+	// OtherNames are given to the image in the same way.
+	OtherNames []string `json:"other_names,omitzero"`
 	// Path and Files are the context that COPY and ADD take from. They and AllowSecretPaths are as in a [Workspace].
 	Path             string          `json:"path,omitzero"`
 	Files            map[string]File `json:"files,omitzero"`
@@ -111,7 +113,7 @@ type ImageBuildParams struct {
 type ImageBuild struct {
 	ImageInfo
 	Steps []BuildStep `json:"steps"`
-	// Warnings name the Args that no ARG has taken.
+	// Warnings name each RUN that has succeeded though it was refused a host, and the Args that no ARG has taken.
 	Warnings []string `json:"warnings,omitzero"`
 }
 

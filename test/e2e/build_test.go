@@ -217,6 +217,8 @@ func TestARunIsUnderTheNetworksPolicy(t *testing.T) {
 	p.Policy.AllowedHosts = append(p.Policy.AllowedHosts, "127.0.0.1:9")
 	_, steps := s.build(t, p)
 	equal(t, "with one more", steps, "cc")
+	contains(t, "a RUN that goes on without a host", s.call(t, user{}, "image", "build", "-qt", "other", "--no-cache", "--allow-host", "127.0.0.1:9",
+		tree(t, "echo 'FROM base\nRUN "+reach+"' >Dockerfile")).stderr, "line 2: RUN has succeeded, but it was refused a connection to 127.0.0.1")
 	p.Policy.AllowedHosts, p.NoCache = nil, true
 	fresh, _ := s.build(t, p)
 	p.NoCache = false
@@ -293,7 +295,7 @@ func TestABuildThatIsCutOffStartsAgainFromItsLastStep(t *testing.T) {
 func TestABuildReadsItsContextAsDockerDoes(t *testing.T) {
 	t.Parallel()
 	s := serveForBuilds(t, "")
-	dir := tree(t, `mkdir -p app in; mkdir -m 700 data1 app/shut; echo >app/f; echo >README.md; echo >in/f; tar -cJf in.tar.xz in; printf 'data*\n!README.md\n' >.dockerignore`)
+	dir := tree(t, `mkdir -p app in; mkdir -m 700 data1 app/shut; echo >app/f; chmod 4755 app/f; echo >README.md; echo >in/f; tar -cJf in.tar.xz in; printf 'data*\n!README.md\n' >.dockerignore`)
 	build := func(dockerfile string) outcome {
 		cmd := alice.runner(t, "--socket", s.socket, "image", "build", "-qt", "app", "-f", "-", dir)
 		cmd.Stdin = strings.NewReader(dockerfile)
@@ -311,7 +313,7 @@ func TestABuildReadsItsContextAsDockerDoes(t *testing.T) {
 		COPY --from=one /f /
 		COPY *.md app/f /c/
 		ADD --chmod=600 in.tar.xz README.md /c/`).stderr, "")
-	equal(t, "the image", s.call(t, alice, "exec", "--no-workspace", "--image", "app", "-u", "root", "-c", "echo ${#X}; cat /f; stat -c %a /c/in /c/in/f /c/README.md").stdout, "801\nnew\n755\n644\n600\n")
+	equal(t, "the image", s.call(t, alice, "exec", "--no-workspace", "--image", "app", "-u", "root", "-c", "echo ${#X}; cat /f; stat -c %a /c/in /c/in/f /c/README.md /c/f").stdout, "801\nnew\n755\n644\n600\n4755\n")
 	user{}.sh(t, dir, "echo app/shut >>.dockerignore")
 	equal(t, "all of it, once that is ignored", build("FROM base\nCOPY . /all").stderr, "")
 }

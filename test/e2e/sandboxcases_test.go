@@ -247,6 +247,10 @@ func limitsNameTheCommand(t *testing.T, s site) {
 	} {
 		equal(t, c.script, fmt.Sprint(b.exec(shell(c.script)).LimitsHit), c.hit)
 	}
+	stray := b.exec(shell("(until [[ -e go ]]; do sleep 0.05; done; dd if=/dev/zero of=/dev/null bs=500M count=1; echo >done) &>/dev/null &"))
+	equal(t, "the notice, after kills that commands were given", stray.Notice, "")
+	contains(t, "after a leftover's", b.exec(shell("echo >go; until [[ -e done ]]; do sleep 0.05; done")).Notice, "killed for lack of memory")
+	equal(t, "once more", b.exec(shell("true")).Notice, "")
 	bomb := b.background("exec 2>&1; for i in {1..40}; do sleep 9400 & done")
 	eventually(t, "a fork has been refused", func() bool {
 		r, err := b.Get(t.Context(), bomb)

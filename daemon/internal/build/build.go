@@ -61,8 +61,9 @@ type build struct {
 	globals variables
 	unused  map[string]string
 	// built has the stages that are finished, by their place in the file.
-	built map[int]*stage
-	steps []rpc.BuildStep
+	built    map[int]*stage
+	steps    []rpc.BuildStep
+	warnings []string
 }
 
 // Build runs a Dockerfile, and gives the caller the image.
@@ -96,7 +97,7 @@ func (s *Service) Build(ctx context.Context, caller auth.Caller, p *rpc.ImageBui
 // checkParams refuses a build in which no RUN could start, and makes the template.
 func (b *build) checkParams(ctx context.Context) error {
 	p, r := b.params, &b.template
-	if err := cmp.Or(image.CheckName(p.Name), policy.MayWrite(b.images.Config())); err != nil {
+	if err := cmp.Or(image.CheckNames("name", p.Name), image.CheckNames("other_names", p.OtherNames...), policy.MayWrite(b.images.Config())); err != nil {
 		return err
 	}
 	if p.Backend.Image != "" || p.Backend.Kind == rpc.LocalProcess {
@@ -154,11 +155,11 @@ func (b *build) finish(ctx context.Context, last *stage) (*rpc.ImageBuild, error
 	if last.Top != "" { // Its id stands for all files, as no two builds of a step have the same.
 		layers = append(layers, last.Top)
 	}
-	info, err := b.draft.Finish(ctx, last.Top, oci.NewConfig(last.Config, layers))
+	info, err := b.draft.Finish(ctx, last.Top, oci.NewConfig(last.Config, layers), b.params.OtherNames)
 	if err != nil {
 		return nil, err
 	}
-	result := &rpc.ImageBuild{ImageInfo: info, Steps: b.steps}
+	result := &rpc.ImageBuild{ImageInfo: info, Steps: b.steps, Warnings: b.warnings}
 	for _, name := range slices.Sorted(maps.Keys(b.unused)) {
 		result.Warnings = append(result.Warnings, fmt.Sprintf("no ARG has taken the argument %.80q", name))
 	}

@@ -52,6 +52,9 @@ func (s *stage) run(ctx context.Context, c *instructions.RunCommand) error {
 		return fault.With(fault.From(err, rpc.CodeBuildFailed, ""), "job_id", string(result.JobID))
 	}
 	s.Top = top
+	if denied := result.Network.Denied; len(denied) > 0 {
+		s.warnings = append(s.warnings, fmt.Sprintf("line %d: RUN has succeeded, but %s", lineOf(c.Location()), refusalOf(denied[0])))
+	}
 	if r.Policy.Network == rpc.NetworkDisabled || len(result.Network.Denied) > 0 {
 		return s.draft.Remember(underRules, top)
 	}
@@ -150,9 +153,13 @@ func failureOf(result *rpc.RunJobResult, r *rpc.RunJobRequest) error {
 	case len(result.LimitsHit) > 0:
 		hint = fmt.Sprintf("it has met the limit %s; %s", result.LimitsHit[0], hint)
 	case len(denied) > 0:
-		hint = fmt.Sprintf("it was refused a connection to %s: %s; %s", denied[0].Host, cmp.Or(denied[0].Hint, "see policy.allowed_hosts"), hint)
+		hint = refusalOf(denied[0]) + "; " + hint
 	case r.Policy.Network == rpc.NetworkDisabled:
-		hint += "; if it needs the network, name its hosts in policy.allowed_hosts (--allow-host)"
+		hint += "; if it needs the network, name its hosts in policy.allowed_hosts"
 	}
 	return fault.With(fault.New(rpc.CodeBuildFailed, hint, "RUN %s", how), "stderr", fault.Tail(result.Stderr.Text))
+}
+
+func refusalOf(c rpc.Connections) string {
+	return fmt.Sprintf("it was refused a connection to %s: %s", c.Host, cmp.Or(c.Hint, "see policy.allowed_hosts"))
 }

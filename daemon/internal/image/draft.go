@@ -26,6 +26,7 @@ const (
 	leftoverLife = 7 * 24 * time.Hour
 	// maxLeftovers bounds how many of those a caller has in a catalog, and maxImages how many with a name.
 	maxLeftovers, maxImages = 100, 10_000
+	maxOtherNames           = 32
 )
 
 // A Draft is an image while it is being built or pulled. One goroutine at a time may use it.
@@ -36,10 +37,15 @@ type Draft struct {
 	layers  layerMaker
 }
 
-// CheckName says why a built image cannot have a name, if it cannot.
-func CheckName(name string) error {
-	if r, ok := parseReference(name); !ok || r.version[0] == '@' || assets.CheckName(name) != nil {
-		return fault.Invalid("name", "%.80q is no name for an image, such as \"app\" or \"team/app:1\", in lower case", name)
+// CheckNames says why a built image cannot have the names in a field, if it cannot.
+func CheckNames(field string, names ...string) error {
+	if len(names) > maxOtherNames {
+		return fault.TooLarge(field, maxOtherNames, "names")
+	}
+	for _, name := range names {
+		if r, ok := parseReference(name); !ok || r.version[0] == '@' || assets.CheckName(name) != nil {
+			return fault.Invalid(field, "%.80q is no name for an image, such as \"app\" or \"team/app:1\", in lower case", name)
+		}
 	}
 	return nil
 }
@@ -203,14 +209,14 @@ func (d *Draft) AddLayer(ctx context.Context, parent assets.Digest, call []strin
 	return d.layers.write(ctx, parent, call, feed, func() (assets.Digest, error) { return assets.Derive("built", rand.Text()), nil })
 }
 
-// Finish makes the draft an image, under its name.
-func (d *Draft) Finish(ctx context.Context, top assets.Digest, config []byte) (rpc.ImageInfo, error) {
-	r, err := d.finish(ctx, top, oci.Description{Config: config})
+// Finish makes the draft an image, under its name and any others.
+func (d *Draft) Finish(ctx context.Context, top assets.Digest, config []byte, otherNames []string) (rpc.ImageInfo, error) {
+	r, err := d.finish(ctx, top, oci.Description{Config: config}, otherNames...)
 	return r.describe(d.catalog.origin), err
 }
 
 // finish returns the image's record. That is an earlier one, if the catalog has the same image already.
-func (d *Draft) finish(ctx context.Context, top assets.Digest, image oci.Description) (made record, _ error) {
+func (d *Draft) finish(ctx context.Context, top assets.Digest, image oci.Description, otherNames ...string) (made record, _ error) {
 	chain, err := d.service.Sandboxes.Hold(ctx, d.record.Hold, top)
 	if err != nil {
 		return made, d.service.Sandboxes.Unavailable(rpc.Container, err)
@@ -220,7 +226,12 @@ func (d *Draft) finish(ctx context.Context, top assets.Digest, image oci.Descrip
 	for _, l := range chain {
 		made.SizeBytes += l.Bytes
 	}
-	names := spellings(made.For)
+	var given, names []string
+	for _, name := range append([]string{made.For}, otherNames...) {
+		if !slices.Contains(names, name) {
+			given, names = append(given, name), append(names, spellings(name)...)
+		}
+	}
 	err = d.catalog.change(func(records []record) ([]record, error) {
 		place, err := d.placeIn(records)
 		if err != nil {
@@ -235,7 +246,7 @@ func (d *Draft) finish(ctx context.Context, top assets.Digest, image oci.Descrip
 				place, made = i, records[i]
 			}
 		}
-		made.Names, made.Steps = append(made.Names, d.record.For), merged(made.Steps, d.record.Steps)
+		made.Names, made.Steps = append(made.Names, given...), merged(made.Steps, d.record.Steps)
 		made.Aliases = slices.Compact(slices.Sorted(slices.Values(slices.Concat(made.Aliases, image.Aliases))))
 		records[place] = made
 		return records, atomicfs.Replace(d.catalog.dir.Config(string(made.Digest)), image.Config, atomicfs.Synced)

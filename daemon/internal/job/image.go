@@ -55,7 +55,7 @@ func (j *job) enqueue() (wait func() error) {
 		}
 	}
 	inLine := j.place.enqueue()
-	if j.image == nil || j.step != nil || j.host != nil || j.live != nil {
+	if j.image == nil || j.hasSlotAtOnce || j.step != nil || j.host != nil || j.live != nil {
 		return inLine
 	}
 	return func() error {

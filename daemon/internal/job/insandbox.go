@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"strings"
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
@@ -149,6 +151,10 @@ func (p *inSandbox) collect(exit guestproto.Exit, err error) {
 	j.setExit(exit)
 	r.Usage.CPUMS, r.Usage.MaxMemoryBytes = exit.CPU.Milliseconds(), exit.MaxRSS
 	j.noteHits(exit.Hit, exit.MainCPU)
+	if exit.StrayKill {
+		killed := fmt.Sprintf("another process of the sandbox was killed for lack of memory; its limits.memory_mb is %d", *j.limits.MemoryMB)
+		r.Notice = strings.TrimPrefix(r.Notice+"; "+killed, "; ")
+	}
 	switch {
 	case exit.Killed && rpc.CodeOf(cause) == rpc.CodeQuotaExceeded:
 		j.hit(rpc.LimitDisk)

@@ -74,11 +74,13 @@ type job struct {
 
 	place placement
 	// image is nil on local_process, and until it has been found or pulled.
-	image   *sandbox.Image
-	sandbox *sandbox.Sandbox
-	process *sandbox.Process
-	input   input
-	output  outputs
+	image *sandbox.Image
+	// hasSlotAtOnce says that the job does not wait in line, during which its image might be removed.
+	hasSlotAtOnce bool
+	sandbox       *sandbox.Sandbox
+	process       *sandbox.Process
+	input         input
+	output        outputs
 
 	state store.State
 	// result is nil if the job was not accepted, or has been parked.

@@ -111,6 +111,7 @@ func (o *ownSandbox) ensureTicket() {
 func (o *ownSandbox) getInLine() (wait func() error, granted bool) {
 	o.ensureTicket()
 	granted = o.ticket.Ready()
+	o.job.hasSlotAtOnce = granted
 	ctx := o.job.queued
 	if granted && !o.job.state.Detached { // The job's caller is there, and so is a slot, so a drain lets it run.
 		ctx = o.job.ctx

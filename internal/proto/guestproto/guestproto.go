@@ -33,7 +33,7 @@ import (
 )
 
 // Version changes whenever a frame or a request does.
-const Version = 12
+const Version = 13
 
 // The frames. One that has a struct of the same name holds it as a wire.Message.
 const (

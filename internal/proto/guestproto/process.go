@@ -147,6 +147,8 @@ type Exit struct {
 	MaxRSS int64
 	// Hit is set with KeepRunning. With EndSandbox it tells only of WatchedMemory.
 	Hit Hit
+	// StrayKill is set if a process was killed for lack of memory, and no command has been told so.
+	StrayKill bool
 }
 
 // Hit says which of its sandbox's limits a process has met.
@@ -159,7 +161,7 @@ type Hit struct {
 // Fields implements wire.Message.
 func (e *Exit) Fields(c *wire.Codec) {
 	wire.Numbers(c, &e.Code, &e.Signal, &e.KilledProcesses)
-	c.Bools(&e.Killed, &e.WithJob, &e.Hit.Memory, &e.Hit.Processes, &e.Hit.Disk, &e.Hit.HostMemory)
+	c.Bools(&e.Killed, &e.WithJob, &e.Hit.Memory, &e.Hit.Processes, &e.Hit.Disk, &e.Hit.HostMemory, &e.StrayKill)
 	wire.Numbers(c, &e.MainCPU, &e.CPU)
 	wire.Numbers(c, &e.MaxRSS)
 }

@@ -250,12 +250,17 @@ func noteNotice(r *rpc.RunJobResult) {
 	}
 }
 
+// withHostFlag rewords a hint about a request's hosts for the command line.
+func withHostFlag(hint string) string {
+	return strings.Replace(hint, "policy.allowed_hosts", "--allow-host", 1)
+}
+
 // noteNetwork explains denied and failed connections, for which the job's program sees no reason.
 func noteNetwork(n *rpc.NetworkReport) {
 	const most = 5
 	var notes []string
 	for _, c := range n.Denied {
-		notes = append(notes, endpointOf(&c)+" was denied: "+strings.Replace(c.Hint, "policy.allowed_hosts", "--allow-host", 1))
+		notes = append(notes, endpointOf(&c)+" was denied: "+withHostFlag(c.Hint))
 	}
 	for _, c := range n.Allowed {
 		if c.Error != "" {

@@ -27,23 +27,17 @@ func buildCommand(t *target) *cobra.Command {
 		meter := newMeter()
 		defer meter.finish()
 		built, err := c.BuildImage(ctx, flags.params, flags.events(meter))
-		if e, ok := errors.AsType[*rpc.Error](err); ok && flags.quiet && e.Details["stderr"] != "" {
-			fmt.Fprint(os.Stderr, e.Details["stderr"])
+		if e, ok := errors.AsType[*rpc.Error](err); ok {
+			e.Hint = withHostFlag(e.Hint)
+			if flags.quiet {
+				fmt.Fprint(os.Stderr, e.Details["stderr"])
+			}
 		}
 		if err != nil {
 			return err
 		}
-		for _, name := range flags.names[1:] { // An image that adds nothing to its base is that base.
-			same := flags.params
-			same.Name, same.Dockerfile, same.Target = name, &rpc.File{Content: []byte("FROM " + built.Digest)}, ""
-			named, err := c.BuildImage(ctx, same, rpc.Events{})
-			if err != nil {
-				return err
-			}
-			built.Names = named.Names
-		}
 		for _, warning := range built.Warnings {
-			note("%s", warning)
+			note("%s", withHostFlag(warning))
 		}
 		if wantsJSON(c.cmd) {
 			return writeJSON(os.Stdout, built)
@@ -91,7 +85,7 @@ func (f *buildFlags) add(cmd *cobra.Command) {
 
 func (f *buildFlags) complete(dir string) (err error) {
 	p := &f.params
-	p.Name = f.names[0]
+	p.Name, p.OtherNames = f.names[0], f.names[1:]
 	if info, err := os.Stat(dir); err != nil || !info.IsDir() {
 		return hinted("name the directory that COPY takes from, such as .", "%s: there is no such directory", dir)
 	}

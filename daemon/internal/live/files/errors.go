@@ -91,7 +91,7 @@ type explanation struct {
 
 var byErrno = map[unix.Errno]explanation{
 	unix.ENOENT:       {rpc.CodeNotFound, "list the directory to see what is there"},
-	unix.EACCES:       {rpc.CodePathDenied, "a command would be refused too: look at its mode and ACL, and at those of the directories above it"},
+	unix.EACCES:       {rpc.CodePathDenied, "a command would be refused too: look at its mode and ACL, and at those of the directories above it; with root, `user` (--user) names another user"},
 	unix.EPERM:        {rpc.CodePathDenied, "a command would be refused too"},
 	unix.EROFS:        {rpc.CodePathDenied, "a sandbox can write to its workspace, $HOME and $TMPDIR, unless its policy makes the workspace read-only"},
 	unix.EISDIR:       {rpc.CodeInvalid, "name a file in it"},
