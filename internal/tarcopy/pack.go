@@ -9,6 +9,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -28,7 +29,8 @@ var (
 )
 
 // Pack writes an archive whose first entry is what lies at path, under the name top. It follows no symlink at or
-// beneath path, and leaves out sockets and devices. An error about a file is a *fs.PathError with a path that starts with path.
+// beneath path, and leaves out sockets, devices and the drafts of uploads.
+// An error about a file is a *fs.PathError with a path that starts with path.
 func Pack(w io.Writer, path, top string) error {
 	buffered := bufio.NewWriterSize(w, bufferSize)
 	p := packer{archive: tar.NewWriter(buffered), buffer: make([]byte, bufferSize), firsts: map[inode]string{}}
@@ -82,6 +84,10 @@ func (p *packer) addBeneath(dir, top string) error {
 	defer root.Close()
 	_, err = root.Walk(fstree.Visitor{
 		Visit: func(n *fstree.Node) (fstree.Verdict, error) {
+			_, name := fstree.Split(n.Path)
+			if n.Kind == fstree.File && strings.HasPrefix(name, DraftPrefix) {
+				return fstree.Pass, nil
+			}
 			err := p.add(top+"/"+n.Path, &n.Entry, func() (int, error) { return root.OpenAt(n.Path, readFlags, 0) })
 			if errors.Is(err, unix.ENOENT) { // The file has gone since its directory was read.
 				err = nil

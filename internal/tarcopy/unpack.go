@@ -18,7 +18,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/sys/atomicfs"
 )
 
-// DraftPrefix starts the name that a file may have for a moment, before it replaces another.
+// DraftPrefix starts the name that a file may have before it is whole: for a moment, or on an overlay before Linux 6.10 throughout.
 const DraftPrefix = ".agent-runner-draft-"
 
 // ErrArchive marks an archive that is malformed, cut off or unsafe.

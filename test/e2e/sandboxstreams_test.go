@@ -35,7 +35,9 @@ func transfersAreWhole(t *testing.T, c *rpc.Client, backend rpc.Backend) {
 	broken := errors.New("the source broke")
 	_, err = b.Upload(t.Context(), file, io.MultiReader(bytes.NewReader(data[:1<<20]), iotest.ErrReader(broken)))
 	equal(t, "an upload that is cut off", errors.Is(err, broken), true)
+	eventually(t, "its draft has gone", func() bool { return b.list(rpc.SandboxFilesParams{Path: "d"}) == "d/big" })
 
+	b.sh("echo half >d/.agent-runner-draft-of-another-upload")
 	var archive, back bytes.Buffer
 	_, err = b.Download(t.Context(), rpc.SandboxDownloadParams{ID: b.id, Path: "d", Tar: true}, &archive)
 	check(t, err)
