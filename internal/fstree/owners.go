@@ -8,10 +8,18 @@ import (
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
-// GiveNewEntriesTo makes the tree one with users, which takes root's capabilities. Each later Writer gives what it adds to
-// one of them. What it replaces keeps its owner, setuid, setgid and extended attributes, as if root had edited it in place.
+// GiveNewEntriesTo makes the tree one with users, which takes root's capabilities. Each later Writer gives what it adds at the
+// top to this user, and anything else to the owner of its directory. What it replaces keeps its owner, setuid, setgid and
+// extended attributes, as if root had edited it in place.
 func (r *Root) GiveNewEntriesTo(uid, gid int) {
-	r.recipient = &Attributes{UID: uint32(uid), GID: uint32(gid)}
+	r.users = &users{top: Attributes{UID: uint32(uid), GID: uint32(gid)}, unwritten: map[string]*heritage{}}
+}
+
+// users is the state of a tree with users. Its Writers must not overlap.
+type users struct {
+	top Attributes
+	// unwritten has the heritage of each file whose write has failed, which may have removed it.
+	unwritten map[string]*heritage
 }
 
 // A heritage is all that an entry of a tree with users has beyond what a copy carries.
@@ -20,21 +28,50 @@ type heritage struct {
 	mode Mode
 }
 
-// heritageOf returns what a new entry of some kind gets at a path. That is nil in a tree without users.
-func (p *placer) heritageOf(path string, kind Kind) *heritage {
-	if p.root.recipient == nil {
+// heritageOf returns what a new entry gets under its names. That is nil in a tree without users.
+func (p *placer) heritageOf(kind Kind, names ...string) *heritage {
+	users := p.root.users
+	if users == nil {
 		return nil
 	}
-	old := p.find(path)
-	if old == nil || KindOf(old) != kind {
-		return &heritage{Attributes: *p.root.recipient}
+	for _, path := range names {
+		if old := p.find(path); old != nil && KindOf(old) == kind {
+			h := &heritage{Attributes{UID: old.Uid, GID: old.Gid}, modeOf(old) &^ Copied}
+			if kind == File {
+				_, name := Split(path)
+				h.Extended = extendedOf(sys.PathOf(p.fd) + "/" + name)
+			}
+			return h
+		}
 	}
-	h := &heritage{Attributes{UID: old.Uid, GID: old.Gid}, modeOf(old) &^ Copied}
-	if kind == File {
-		_, name := Split(path)
-		h.Extended = extendedOf(sys.PathOf(p.fd) + "/" + name)
+	if h := users.unwritten[names[0]]; h != nil && kind == File {
+		return h
 	}
-	return h
+	dir, _ := Split(names[0])
+	_ = p.enter(dir, true) // The entry meets the same error.
+	return p.heritageHere()
+}
+
+// heritageHere returns what an entry gets that is added to the open directory.
+func (p *placer) heritageHere() *heritage {
+	if p.root.users == nil {
+		return nil
+	}
+	if st, err := fstat(p.fd); err == nil && p.dir != "" {
+		return &heritage{Attributes: Attributes{UID: st.Uid, GID: st.Gid}}
+	}
+	return &heritage{Attributes: p.root.users.top}
+}
+
+// noteWrite keeps a file's heritage until the file has been written. u is nil in a tree without users.
+func (u *users) noteWrite(path string, h *heritage, err error) {
+	switch {
+	case u == nil:
+	case err == nil:
+		delete(u.unwritten, path)
+	default:
+		u.unwritten[path] = h
+	}
 }
 
 // extendedOf returns those extended attributes of a file that can be read.
@@ -78,7 +115,7 @@ func (h *heritage) passTo(dir int, name string) error {
 
 // keptMode returns the mode for an entry that stays.
 func (r *Root) keptMode(st *unix.Stat_t, copied Mode) Mode {
-	if r.recipient == nil {
+	if r.users == nil {
 		return copied & Copied
 	}
 	return copied&Copied | modeOf(st)&^Copied

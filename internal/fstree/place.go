@@ -79,10 +79,7 @@ func (p *placer) mkdir(dir int, name string, mode Mode) error {
 		return err
 	}
 	p.room -= BlockSize
-	if owner := p.root.recipient; owner != nil {
-		return (&heritage{Attributes: *owner}).passTo(dir, name)
-	}
-	return nil
+	return p.heritageHere().passTo(dir, name)
 }
 
 // remove deletes an entry. In a shared tree it keeps what others have put into the directory or in its place.
@@ -187,7 +184,7 @@ func (p *placer) make(e *Entry) error {
 		return p.makeSymlink(e)
 	case e.Kind == FIFO:
 		mkfifo := func(dir int, name string) error { return sys.Mknodat(dir, name, unix.S_IFIFO|0o600, 0) }
-		if err := p.replace(e.Path, p.heritageOf(e.Path, FIFO), mkfifo, noFill); err != nil {
+		if err := p.replace(e.Path, p.heritageOf(FIFO, e.Path), mkfifo, noFill); err != nil {
 			return err
 		}
 		return p.adjust(e, Make)
@@ -219,7 +216,7 @@ func (p *placer) makeSymlink(e *Entry) error {
 	if space > 0 && space > p.room+freed(p.find(e.Path)) {
 		return ErrTooLarge
 	}
-	err := p.replace(e.Path, p.heritageOf(e.Path, Symlink),
+	err := p.replace(e.Path, p.heritageOf(Symlink, e.Path),
 		func(dir int, name string) error { return sys.Symlinkat(e.Target, dir, name) },
 		func(dir int, name string) error { return setTime(dir, name, e.MTime) })
 	if err == nil {

@@ -22,15 +22,20 @@ func (p *placer) write(e *Entry, content io.Reader, otherNames []string) (stamp 
 		return stamp, errors.ErrUnsupported
 	}
 	var credit, space int64
+	names := append([]string{e.Path}, otherNames...)
+	h := p.heritageOf(File, names...)
 	if p.shared {
-		credit = p.spaceOf(append([]string{e.Path}, otherNames...))
+		credit = p.spaceOf(names)
+	} else {
+		for _, name := range otherNames { // They would keep the old content on the disk.
+			_ = p.remove(&Entry{Path: name}) // The new link meets the same error.
+		}
 	}
 	fd := -1
 	create := func(dir int, name string) (err error) {
 		fd, err = sys.Openat(dir, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, uint32(e.Mode&Copied))
 		return err
 	}
-	h := p.heritageOf(e.Path, File)
 	err := p.replace(e.Path, h, create, func(int, string) (err error) {
 		if space, err = fillFile(fd, content, p.room+credit); err == nil {
 			stamp, err = finishFile(fd, e)
@@ -38,6 +43,7 @@ func (p *placer) write(e *Entry, content io.Reader, otherNames []string) (stamp 
 		closeErr := unix.Close(fd)
 		return cmp.Or(err, closeErr)
 	})
+	p.root.users.noteWrite(e.Path, h, err)
 	if err != nil {
 		return stamp, err
 	}

@@ -223,11 +223,19 @@ func (r *Replica) Receive(conn *wire.Conn, room int64) error {
 // apply executes the peer's plan, and gives its entries this end's checksums and stamps.
 func (r *Replica) apply(plan *Plan, contents Contents, room int64) (*progress, error) {
 	w := Writer{Root: r.root, Room: room, Shared: true, progress: &progress{placed: map[string]bool{}}}
+	kinds := map[string]Kind{}
 	if r.outdated {
-		if err := r.root.AsOwner(func(root *Root) error { return removeAllBut(root, plan.Entries) }); err != nil {
+		for i := range plan.Entries {
+			kinds[plan.Entries[i].Path] = plan.Entries[i].Kind
+		}
+		err := r.keepOnly(func(e *Entry) bool { return kinds[e.Path] == e.Kind })
+		if errors.Is(err, ErrTooMany) {
+			err = r.root.Empty()
+		}
+		if err != nil {
 			return w.progress, err
 		}
-		r.outdated, w.inPlace = false, true
+		w.inPlace = true
 	} else if r.report.sent == 0 && r.report.received == 0 {
 		present, err := r.root.List(Filter{Verbatim: true})
 		w.inPlace = err == nil && len(present.Entries) == 0
@@ -238,6 +246,16 @@ func (r *Replica) apply(plan *Plan, contents Contents, room int64) (*progress, e
 		plan.Entries[i].Hash = Hash{}
 	}
 	err := w.Apply(r.withParents(plan), plan.checksummed(contents))
+	switch {
+	case !r.outdated:
+	case err != nil && !Gone(err) && !errors.Is(err, ErrTooLarge): // The next Receive starts again, and finds the owners still there.
+		return &progress{}, err
+	case len(w.progress.placed) < len(kinds): // What the earlier copy has in those places would be sent as new.
+		if err := r.keepOnly(func(e *Entry) bool { return w.progress.placed[e.Path] }); err != nil {
+			return w.progress, err
+		}
+	}
+	r.outdated = false
 	at := time.Unix(0, 0) // No stamp is settled then. Others may have edited a file as soon as it had its name.
 	if w.inPlace && r.root.stampsEveryEdit() {
 		at = Now()
@@ -254,18 +272,16 @@ func (r *Replica) apply(plan *Plan, contents Contents, room int64) (*progress, e
 	return w.progress, err
 }
 
-// removeAllBut removes the entries of a tree that a list lacks, or has as another kind.
-func removeAllBut(root *Root, wanted []Entry) error {
-	present, err := root.List(Filter{Verbatim: true})
-	if err != nil { // It may have more entries than a listing can.
-		return root.Empty()
-	}
-	kinds := make(map[string]Kind, len(wanted))
-	for i := range wanted {
-		kinds[wanted[i].Path] = wanted[i].Kind
-	}
-	unwanted := slices.DeleteFunc(present.Entries, func(e Entry) bool { return kinds[e.Path] == e.Kind })
-	return Writer{Root: root}.Apply(&Plan{Removals: unwanted}, nil)
+// keepOnly removes the entries of the tree that are not wanted.
+func (r *Replica) keepOnly(wanted func(*Entry) bool) error {
+	return r.root.AsOwner(func(root *Root) error {
+		present, err := root.List(Filter{Verbatim: true})
+		if err != nil {
+			return err
+		}
+		unwanted := slices.DeleteFunc(present.Entries, func(e Entry) bool { return wanted(&e) })
+		return Writer{Root: root}.Apply(&Plan{Removals: unwanted}, nil)
+	})
 }
 
 // withParents returns a plan that first mends the directories which the peer's plan needs, and which have been removed

@@ -158,6 +158,20 @@ func TestAnEarlierCopyIsReplaced(t *testing.T) {
 	}
 }
 
+func TestNothingOfAnEarlierCopyIsSentBack(t *testing.T) {
+	host, guest := replicas(t, "echo old >a; ln a b; echo old >gone")
+	host.Shell("yes new | head -c 100K >a")
+	want := slices.DeleteFunc(host.Describe(), func(line string) bool { return strings.Contains(line, "gone") })
+	host, guest = newEnd(host.Tree), end{guest.Tree, fstree.NewReplicaOver(guest.Root)}
+	x := exchange{room: 8 << 10}.run(host, guest)
+	if !errors.Is(x.sendErr, fstree.ErrTooLarge) {
+		t.Fatalf("a file that does not fit gives %v", x.sendErr)
+	}
+	host.Shell("rm gone")
+	converge(t, guest, host)
+	host.Expect(t, want)
+}
+
 func TestAReplicaSendsNothingBack(t *testing.T) {
 	host, guest := newEnd(fstreetest.New(t)), newEnd(fstreetest.New(t))
 	host.Project()

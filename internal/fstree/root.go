@@ -20,8 +20,7 @@ type Root struct {
 	path  string // as it was opened
 	owner *owner // nil except within AsOwner
 	git   gitView
-	// recipient, unless nil, is the owner of what a Writer adds.
-	recipient *Attributes
+	users *users // nil unless the entries have owners of their own
 }
 
 // OpenRoot opens the directory at path, following symlinks to it.
@@ -173,7 +172,7 @@ type modeChange struct {
 // AsOwner calls use with a view of the root that ignores permissions, provided that this process owns the tree. The
 // view changes modes temporarily, which a running job can observe.
 func (r *Root) AsOwner(use func(*Root) error) error {
-	view := &Root{fd: r.fd, recipient: r.recipient, owner: &owner{pending: map[string]modeChange{}}}
+	view := &Root{fd: r.fd, users: r.users, owner: &owner{pending: map[string]modeChange{}}}
 	err := use(view)
 	modeErr := view.setFinalModes()
 	return cmp.Or(err, modeErr)

@@ -88,7 +88,8 @@ func wholeSystem(t *testing.T, s site) {
 	equal(t, "the owners in a workspace", b.sh(owners), fmt.Sprintf(kept, "old"))
 	b.stop()
 	w.write("data/f", "new\n")
-	w.sh("rm gone")
+	w.sh("rm gone; ln peek alias; mkdir data/new; echo >data/new/f")
+	equal(t, "what is added in a directory", b.sh("stat -c %u:%g data/new data/new/f; rm -r data/new"), "7:8\n7:8\n")
 	equal(t, "after a stop", b.sh(owners+"; [[ ! -e gone ]]"), fmt.Sprintf(kept, "new"))
 }
 
@@ -212,12 +213,12 @@ func TestRootCannotKeepItsSandboxFromStarting(t *testing.T) {
 
 	w := newBench(t, s.Client, rpc.WorkspaceSettings{})
 	b := here.box(t, rpc.SandboxSettings{Workspace: rpc.Workspace{ID: w.id}, Limits: rpc.Limits{DiskMB: new(int64(24))}})
-	b.exec(shell("head -c 99M /dev/zero >/large"))
+	b.exec(shell(`echo old >grown; perl -e 'chown 7, 8, "grown"; link "grown", "linked"'; head -c 99M /dev/zero >/large`))
 	b.stop()
 	_, err := s.WriteFile(t.Context(), rpc.WriteParams{ID: w.id, Path: "grown", Data: noise(4 << 20)})
 	check(t, err)
 	b.sh("rm /large")
-	equal(t, "a workspace that did not fit at the start", b.sh("wc -c <grown"), "4194304\n")
+	equal(t, "a workspace that did not fit at the start", b.sh("wc -c <grown; stat -c %u grown"), "4194304\n7\n")
 
 	b.sh(`echo root:x:0:0::/: >/etc/passwd; perl -e '$SIG{IO} = "IGNORE"; open F, "+<", "/etc/passwd"; fcntl(F, 1024, 1) or die; open G, ">/leased"; sleep 999' &>/dev/null &
 		until [[ -e /leased ]]; do sleep 0.05; done`)

@@ -141,7 +141,7 @@ func (j *Jail) UseImage(image *guestproto.Image) (*rootfs.User, error) {
 	j.user = image.User
 	owner, err := j.LookUpUser("")
 	if !j.Plan.Image.Fresh { // A sandbox that has lost its user, or filled its disk, must still start for root to mend that.
-		return owner, nil
+		return cmp.Or(owner, &rootfs.User{}), nil
 	}
 	if err != nil {
 		return nil, err
