@@ -89,14 +89,14 @@ func (p *process) blame() {
 	const byShell, large = 128 + int(unix.SIGKILL), 8
 	wasKilled := exit.Signal == int(unix.SIGKILL) && !exit.Killed || exit.Code == byShell
 	mayHaveBeen := now.OOMKills > t.live.blamedKills && (failed || !r.besideAny || exit.MaxRSS*large > t.live.MemoryBytes)
+	known, unblamed := max(t.live.blamedKills, t.live.toldKills), now.OOMKills
 	if now.OOMKills > r.before.OOMKills && (wasKilled || mayHaveBeen) {
-		t.live.blamedKills = now.OOMKills
+		t.live.blamedKills, unblamed = now.OOMKills, r.before.OOMKills
 		hit.Memory = now.MemoryAtLimit > r.before.MemoryAtLimit
 		hit.HostMemory = !hit.Memory
 	}
 	exit.Hit = hit
 	if !p.start.Files {
-		exit.StrayKill = now.OOMKills > max(t.live.blamedKills, t.live.toldKills)
-		t.live.toldKills = now.OOMKills
+		exit.StrayKill, t.live.toldKills = unblamed > known, now.OOMKills
 	}
 }

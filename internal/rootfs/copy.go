@@ -37,8 +37,9 @@ type Destination struct {
 // Copy unpacks sources at a destination, which it follows if that is a symlink. It makes one that ends in a slash, even without any.
 func (t *Tree) Copy(sources io.Reader, to Destination) error {
 	t.displaces = false
-	if strings.Contains(to.Path, "/"+whiteoutPrefix) {
-		return about(to.Path, errWhiteoutName)
+	followed, err := t.follow(to.Path)
+	if err != nil {
+		return about(to.Path, err)
 	}
 	if to.Owner != "" {
 		uid, gid, err := t.lookUpOwner(to.Owner)
@@ -54,10 +55,7 @@ func (t *Tree) Copy(sources io.Reader, to Destination) error {
 		}
 		unix.Close(dir.fd)
 	}
-	var err error
-	if to.Path, err = t.follow(to.Path); err != nil {
-		return about(to.Path, err)
-	}
+	to.Path = followed
 	return eachEntry(sources, func(h *tar.Header, content io.Reader) error {
 		kind, _, _ := strings.Cut(h.Name, "/")
 		h.Name = t.placeOf(h.Name, to.Path)
@@ -83,8 +81,11 @@ func (t *Tree) follow(destination string) (string, error) {
 		}
 		return target, true
 	})
-	if !ok {
-		return destination, unix.ELOOP
+	switch {
+	case !ok:
+		return "", unix.ELOOP
+	case strings.Contains(destination+resolved, "/"+whiteoutPrefix):
+		return "", errWhiteoutName
 	}
 	return resolved, nil
 }

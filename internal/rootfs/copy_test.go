@@ -109,13 +109,14 @@ func TestCopyLooksUpItsOwner(t *testing.T) {
 }
 
 func TestRefusedCopies(t *testing.T) {
-	y := newYard(t, file("f", "x"), file("d/sub/kept", "x"), symlink("loop", "loop"))
+	y := newYard(t, file("f", "x"), file("d/sub/kept", "x"), symlink("loop", "loop"), symlink("hide", ".wh.d/f"))
 	before := viewOf(t, y.root)
 	for want, test := range map[string]struct {
 		source entry
 		to     Destination
 	}{
 		`"/loop": too many levels of symbolic links`: {file("file/a", ""), Destination{Path: "/loop"}},
+		`"/hide": ` + errWhiteoutName.Error():        {file("file/a", ""), Destination{Path: "/hide"}},
 		`"/f/": not a directory`:                     {file("file/a", ""), Destination{Path: "/f/"}},
 		`"/f/a": not a directory`:                    {file("file/a", ""), Destination{Path: "/f/a"}},
 		`"/f": not a directory`:                      {dir("dir"), Destination{Path: "/f"}},

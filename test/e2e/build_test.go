@@ -219,13 +219,18 @@ func TestARunIsUnderTheNetworksPolicy(t *testing.T) {
 	equal(t, "with one more", steps, "cc")
 	contains(t, "a RUN that goes on without a host", s.call(t, user{}, "image", "build", "-qt", "other", "--no-cache", "--allow-host", "127.0.0.1:9",
 		tree(t, "echo 'FROM base\nRUN "+reach+"' >Dockerfile")).stderr, "line 2: RUN has succeeded, but it was refused a connection to 127.0.0.1")
+	contains(t, "when that is cached", s.call(t, user{}, "image", "build", "-qt", "other", "--allow-host", "127.0.0.1:9",
+		tree(t, "echo 'FROM base\nRUN "+reach+"' >Dockerfile")).stderr, "line 2: RUN is cached from a build in which it was refused")
 	p.Policy.AllowedHosts, p.NoCache = nil, true
 	fresh, _ := s.build(t, p)
 	p.NoCache = false
 	again, _ := s.build(t, p)
 	equal(t, "after a build without the cache", again.Digest, fresh.Digest)
+	removal, err := s.RemoveImage(t.Context(), rpc.ImageRemoveParams{Image: "app"})
+	check(t, err)
+	equal(t, "what goes with a name that others had before", fmt.Sprint(removal.Removed), fmt.Sprint([]rpc.Digest{again.Digest}))
 	p.Policy.AllowedHosts = []string{"example.org"}
-	_, err := s.BuildImage(t.Context(), p, rpc.Events{})
+	_, err = s.BuildImage(t.Context(), p, rpc.Events{})
 	equal(t, "beyond the operator's hosts", rpc.CodeOf(err), rpc.CodeNetworkDenied)
 }
 

@@ -236,7 +236,7 @@ func (c *buildContext) sourcesOf(ctx context.Context, patterns []string) (source
 		for _, name := range names {
 			resolved, found := c.resolve(name)
 			if !found {
-				return nil, fault.New(rpc.CodeBuildFailed, "check its name, that you can read it, and .dockerignore; a symlink must stay within the context", "the context has no %.200q", name[1:])
+				return nil, fault.New(rpc.CodeBuildFailed, "check its name, that you can read it, and .dockerignore; a path or a symlink must stay within the context", "the context has no %.200q", name[1:])
 			}
 			sources = append(sources, source{name: path.Base(name), path: resolved})
 		}

@@ -49,6 +49,9 @@ func parse(saved []byte) (*dockerfile, error) {
 	if before, _, found := bytes.Cut(text, []byte{0}); found {
 		return nil, atLine(1+bytes.Count(before, []byte("\n")), refuse("save it as UTF-8", "it has a NUL byte"))
 	}
+	if trimmed := bytes.TrimSpace(text); bytes.Contains(trimmed, []byte("\r")) && !bytes.Contains(trimmed, []byte("\n")) {
+		return nil, atLine(1, refuse("save it with LF or CRLF", "its lines end in CR alone"))
+	}
 	parsed, err := parser.Parse(bytes.NewReader(text))
 	if err != nil {
 		return nil, explainParse(err)
@@ -76,7 +79,11 @@ func parse(saved []byte) (*dockerfile, error) {
 
 func explainParse(err error) error {
 	if located, ok := errors.AsType[*parser.LocationError](err); ok && len(located.Locations) > 0 {
-		return atLine(lineOf(located.Locations[0]), refuse("", "%v", located))
+		var hint string
+		if strings.Contains(located.Error(), "unterminated heredoc") {
+			hint = "the line that ends it must have only its word, with no space before or after"
+		}
+		return atLine(lineOf(located.Locations[0]), refuse(hint, "%v", located))
 	}
 	return fault.Invalid("dockerfile", "%v", err)
 }

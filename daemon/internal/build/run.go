@@ -37,6 +37,9 @@ func (s *stage) run(ctx context.Context, c *instructions.RunCommand) error {
 	// A command that was refused a host may have gone on without it. Its result holds only under the same rules.
 	underRules := assets.Derive(append([]string{string(s.key), string(r.Policy.Network)}, r.Policy.AllowedHosts...)...)
 	if found, err := s.reuse(ctx, c, s.key, underRules); found || err != nil {
+		if r.Policy.Network != rpc.NetworkDisabled && s.draft.Has(underRules) {
+			s.warnings = append(s.warnings, fmt.Sprintf("line %d: RUN is cached from a build in which it was refused a host", lineOf(c.Location())))
+		}
 		return err
 	}
 	var top assets.Digest
@@ -139,6 +142,8 @@ func failureOf(result *rpc.RunJobResult, r *rpc.RunJobRequest) error {
 		return fault.New(result.Error.Code, "build again, which starts after the last whole step", "%s", result.Error.Message)
 	case result.Status == rpc.StatusTimedOut:
 		return fault.New(result.Error.Code, "raise limits.timeout_ms (--timeout) if it needs longer", "%s", result.Error.Message)
+	case result.Error != nil && result.Error.Code == rpc.CodeCommandNotFound:
+		return fault.New(rpc.CodeCommandNotFound, "check the name, install it in an earlier step, or choose another FROM", "%s", result.Error.Message)
 	case result.Error != nil:
 		return result.Error
 	case result.ExitCode == nil:
@@ -151,7 +156,7 @@ func failureOf(result *rpc.RunJobResult, r *rpc.RunJobRequest) error {
 	hint := "`agent-runner logs " + string(result.JobID) + "` shows its output"
 	switch denied := result.Network.Denied; {
 	case len(result.LimitsHit) > 0:
-		hint = fmt.Sprintf("it has met the limit %s; %s", result.LimitsHit[0], hint)
+		hint = fmt.Sprintf("it has met its %s limit, which the build's limits can raise; %s", result.LimitsHit[0], hint)
 	case len(denied) > 0:
 		hint = refusalOf(denied[0]) + "; " + hint
 	case r.Policy.Network == rpc.NetworkDisabled:

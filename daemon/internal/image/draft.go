@@ -63,8 +63,14 @@ func (s *Service) begin(ctx context.Context, c *catalog, payer store.Caller, nam
 	d.layers = layerMaker{sandboxes: s.Sandboxes, hold: d.record.Hold, room: d.room, overQuota: d.overQuota, held: d.note}
 	s.drafts.Store(d.record.Hold, nil)
 	err := c.change(func(records []record) ([]record, error) {
-		if own := slices.DeleteFunc(slices.Clone(records), func(r record) bool { return r.Payer != payer }); len(own) >= maxImages {
-			return nil, fault.New(rpc.CodeImageQuotaExceeded, "remove some", "you have %d images", len(own))
+		own := 0
+		for _, r := range records {
+			if r.Payer == payer {
+				own += max(1, len(r.Names))
+			}
+		}
+		if own >= maxImages {
+			return nil, fault.New(rpc.CodeImageQuotaExceeded, "remove some", "you have %d images, counting each name", own)
 		}
 		return append(records, d.record), nil
 	})
@@ -186,6 +192,9 @@ func (d *Draft) Cached(ctx context.Context, keys ...assets.Digest) (top assets.D
 func (d *Draft) remember(key, top assets.Digest) {
 	d.record.Steps = merged(d.record.Steps, map[assets.Digest]assets.Digest{key: top})
 }
+
+// Has reports whether the draft has a step under a key.
+func (d *Draft) Has(key assets.Digest) bool { return d.record.Steps[key] != "" }
 
 // merged returns a new map of steps. The older ones go if they are too many.
 func merged(older, newer map[assets.Digest]assets.Digest) map[assets.Digest]assets.Digest {

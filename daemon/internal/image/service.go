@@ -216,7 +216,7 @@ func (s *Service) Remove(ctx context.Context, caller auth.Caller, p *rpc.ImageRe
 			return &rpc.ImageRemoval{Untagged: untagged}, err
 		}
 		gone, err := s.drop(ctx, c, func(r record) bool {
-			isLeftOver := len(r.Names) == 0 && !r.isRemoved() && (p.Unused || slices.Contains(names, r.For))
+			isLeftOver := len(r.Names) == 0 && !r.isRemoved() && (p.Unused || r.Digest == "" && slices.Contains(names, r.For))
 			return mayRemove(caller, r) && (isLeftOver || r.answersTo(names))
 		})
 		for _, r := range gone {

@@ -152,7 +152,7 @@ func (p *inSandbox) collect(exit guestproto.Exit, err error) {
 	r.Usage.CPUMS, r.Usage.MaxMemoryBytes = exit.CPU.Milliseconds(), exit.MaxRSS
 	j.noteHits(exit.Hit, exit.MainCPU)
 	if exit.StrayKill {
-		killed := fmt.Sprintf("another process of the sandbox was killed for lack of memory; its limits.memory_mb is %d", *j.limits.MemoryMB)
+		killed := fmt.Sprintf("another process of the sandbox was killed for lack of memory, at its limits.memory_mb of %d or the host's", *j.limits.MemoryMB)
 		r.Notice = strings.TrimPrefix(r.Notice+"; "+killed, "; ")
 	}
 	switch {

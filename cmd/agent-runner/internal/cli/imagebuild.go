@@ -63,7 +63,7 @@ type buildFlags struct {
 
 func (f *buildFlags) add(cmd *cobra.Command) {
 	p, flags := &f.params, cmd.Flags()
-	flags.StringArrayVarP(&f.names, "tag", "t", nil, "the image's `name`, such as app or app:1 (repeatable)")
+	flags.StringArrayVarP(&f.names, "tag", "t", nil, "the image's `name`, such as app or app:1 (required, repeatable)")
 	flags.StringVarP(&f.file, "file", "f", "", "the Dockerfile, a `file`; - is stdin (default: DIRECTORY/Dockerfile)")
 	flags.StringArrayVar(&f.args, "build-arg", nil, "set an ARG as `KEY=VALUE`, or pass on KEY from here (repeatable)")
 	flags.StringVar(&p.Target, "target", "", "build the stage of this `name`, and not the last")
@@ -87,7 +87,7 @@ func (f *buildFlags) complete(dir string) (err error) {
 	p := &f.params
 	p.Name, p.OtherNames = f.names[0], f.names[1:]
 	if info, err := os.Stat(dir); err != nil || !info.IsDir() {
-		return hinted("name the directory that COPY takes from, such as .", "%s: there is no such directory", dir)
+		return hinted("name the directory that COPY takes from, such as .", "%s is no directory", dir)
 	}
 	if p.Path, err = filepath.Abs(dir); err == nil {
 		p.Path, err = filepath.EvalSymlinks(p.Path)

@@ -33,6 +33,8 @@ func (m *meter) show(p rpc.Progress) {
 	m.step, m.shown = p.Step, time.Now()
 	line := escape.Text(p.Step)
 	switch {
+	case p.Total > 0 && p.Done == 0:
+		line += ": " + mebibytes(p.Total)
 	case p.Total > 0:
 		line += fmt.Sprintf(": %s of %s", mebibytes(p.Done), mebibytes(p.Total))
 	case p.Done > 0:
