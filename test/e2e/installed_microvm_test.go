@@ -117,7 +117,7 @@ func (h *installation) vmmIsConfined(t *testing.T) {
 		equal(t, "distinct "+namespace+" namespaces of two VMMs and the helper", links, "3")
 	}
 	equal(t, "its network", asRoot(t, "awk '/:/ { print $1 }' /proc/"+pid+"/net/dev"), "lo:")
-	equal(t, "its files", asRoot(t, "cd /proc/"+pid+"/root; echo *"), "api.sock dev firecracker firecracker.pid image memory run scratch state vsock.sock")
+	equal(t, "its files", asRoot(t, "cd /proc/"+pid+"/root; echo *"), "api.sock dev firecracker firecracker.pid image0 memory run scratch state vsock.sock")
 	equal(t, "what it can write", asRoot(t, "awk '$6 ~ /^rw/ { print $5 }' /proc/"+pid+"/mountinfo | sort"), "/\n/scratch")
 	if arguments := readText(t, "/proc/"+pid+"/cmdline"); strings.Contains(arguments, "seccomp") {
 		t.Errorf("its arguments are %q", arguments)
