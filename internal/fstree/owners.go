@@ -8,9 +8,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
-// GiveNewEntriesTo makes the tree one with users, which takes root's capabilities. Each later Writer gives what it adds at the
-// top to this user, and anything else to the owner of its directory. What it replaces keeps its owner, setuid, setgid and
-// extended attributes, as if root had edited it in place.
+// GiveNewEntriesTo makes the tree one with users, which takes root's capabilities. Each later Writer gives what it creates to one of them.
 func (r *Root) GiveNewEntriesTo(uid, gid int) {
 	r.users = &users{top: Attributes{UID: uint32(uid), GID: uint32(gid)}, unwritten: map[string]*heritage{}}
 }
@@ -18,6 +16,9 @@ func (r *Root) GiveNewEntriesTo(uid, gid int) {
 // users is the state of a tree with users. Its Writers must not overlap.
 type users struct {
 	top Attributes
+	// inherits says that only what is added at the top gets that owner, and anything else the owner of its directory. What is
+	// replaced then keeps its owner, setuid, setgid and extended attributes, as if root had edited it in place.
+	inherits bool
 	// unwritten has the heritage of each file whose write has failed, which may have removed it.
 	unwritten map[string]*heritage
 }
@@ -31,8 +32,8 @@ type heritage struct {
 // heritageOf returns what a new entry gets under its names. That is nil in a tree without users.
 func (p *placer) heritageOf(kind Kind, names ...string) *heritage {
 	users := p.root.users
-	if users == nil {
-		return nil
+	if users == nil || !users.inherits {
+		return p.heritageHere()
 	}
 	for _, path := range names {
 		if old := p.find(path); old != nil && KindOf(old) == kind {
@@ -57,8 +58,10 @@ func (p *placer) heritageHere() *heritage {
 	if p.root.users == nil {
 		return nil
 	}
-	if st, err := fstat(p.fd); err == nil && p.dir != "" {
-		return &heritage{Attributes: Attributes{UID: st.Uid, GID: st.Gid}}
+	if p.root.users.inherits && p.dir != "" {
+		if st, err := fstat(p.fd); err == nil {
+			return &heritage{Attributes: Attributes{UID: st.Uid, GID: st.Gid}}
+		}
 	}
 	return &heritage{Attributes: p.root.users.top}
 }

@@ -63,8 +63,13 @@ func (r *report) Fields(c *wire.Codec) {
 func NewReplica(root *Root) *Replica { return &Replica{root: root} }
 
 // NewReplicaOver is like NewReplica, for a root that may have an earlier copy. The first call must be Receive, which makes
-// the tree equal to the peer's. In a tree with users, the entries that both have keep their owners.
-func NewReplicaOver(root *Root) *Replica { return &Replica{root: root, outdated: true} }
+// the tree equal to the peer's. In a tree with users, entries keep their owners through that and every later change.
+func NewReplicaOver(root *Root) *Replica {
+	if root.users != nil {
+		root.users.inherits = true
+	}
+	return &Replica{root: root, outdated: true}
+}
 
 // Send sends what has changed here since the last exchange, and waits until the peer has applied it. The error is a
 // *LeftOut if the peer lacked room. A change that a concurrent one has overtaken, at either end, is no error. The next

@@ -148,11 +148,11 @@ func TestRootStaysInItsSandbox(t *testing.T) {
 func TestASandboxTakesItsImagesSettings(t *testing.T) {
 	t.Parallel()
 	s, r := serveWithRegistry(t, "")
-	root := smallRoot(t, `mkdir -p etc home/dev tmp; echo 'dev:x:1500:1500::/home/dev:/bin/bash' >etc/passwd; printf 'dev:x:1500:\nstaff:x:50:dev\n' >etc/group
+	root := smallRoot(t, `mkdir -p etc home/dev tmp workspace/d; echo >workspace/d/given; echo 'dev:x:1500:1500::/home/dev:/bin/bash' >etc/passwd; printf 'dev:x:1500:\nstaff:x:50:dev\n' >etc/group
 		echo in home >home/dev/f; echo in tmp >tmp/f; chown -R 1500 home/dev; chmod 1777 tmp`)
 	image := r.push(t, "app", v1.Config{User: "dev", WorkingDir: "/srv/app", Env: []string{"MODE=image"}, Entrypoint: []string{"bash", "-c"}, Cmd: []string{"echo default"}}, root)
-	b := site{Client: s.Client, backend: rpc.Backend{Image: image}}.box(t, rpc.SandboxSettings{Workspace: rpc.Workspace{Files: map[string]rpc.File{"given": {}}}})
-	equal(t, "the defaults", b.sh("id -G; echo $PWD $MODE $USER; cat ~/f /tmp/f; stat -c %U /workspace/given"), "1500 50\n/srv/app image dev\nin home\nin tmp\ndev\n")
+	b := site{Client: s.Client, backend: rpc.Backend{Image: image}}.box(t, rpc.SandboxSettings{Workspace: rpc.Workspace{Files: map[string]rpc.File{"d/given": {}}}})
+	equal(t, "the defaults", b.sh("id -G; echo $PWD $MODE $USER; cat ~/f /tmp/f; stat -c %U /workspace/d/given"), "1500 50\n/srv/app image dev\nin home\nin tmp\ndev\n")
 	equal(t, "the entrypoint", b.exec(rpc.SandboxExecParams{Entrypoint: true}).Stdout.Text, "default\n")
 	equal(t, "with arguments", s.call(t, user{}, "sandbox", "exec", string(b.id), "--entrypoint", "-u", "7:staff", "id -u; id -G").stdout, "7\n50\n")
 	equal(t, "a user who is not there", codeOf(b.exec(rpc.SandboxExecParams{Command: rpc.Command{Shell: "true", User: "nobody"}})), rpc.CodeUserNotFound)
