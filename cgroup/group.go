@@ -40,6 +40,9 @@ type driver interface {
 	memoryEvents() (kills, atLimit counter)
 	// heldMemoryKeys returns the keys of memory.stat that count anonymous and shared memory.
 	heldMemoryKeys() []string
+	// freeze starts to freeze the node, and reports whether that is done.
+	freeze() (frozen bool, _ error)
+	thaw() error
 	// kill makes one attempt to kill every process in the node and beneath it.
 	kill()
 	// delete removes the node and those beneath it, if they hold no process.
@@ -59,6 +62,8 @@ type Group struct {
 	// distinct lists each node once, although several controllers may share it.
 	distinct []node
 	cpuset   string // as in its Parent
+	// freezer has no directory if the group cannot be frozen.
+	freezer node
 }
 
 // Group names a child of the parent, which need not exist.
@@ -71,7 +76,13 @@ func (p *Parent) Group(name string) *Group {
 			if !slices.Contains(g.distinct, n) {
 				g.distinct = append(g.distinct, n)
 			}
+			if n.version == V2 {
+				g.freezer = n
+			}
 		}
+	}
+	if g.freezer.dir == "" && p.freezer != "" {
+		g.freezer = node{filepath.Join(p.freezer, name), V1}
 	}
 	return g
 }
@@ -100,8 +111,20 @@ func At(location, name string) *Group {
 // Create makes the group, and returns files by which a single-threaded process
 // joins it: it writes "0" to each. The kernel checks the rights of whoever
 // opened them, so that process needs none. The library can move a process only by its pid.
-func (g *Group) Create() (join []*os.File, err error) {
-	for _, n := range g.distinct {
+func (g *Group) Create() (join []*os.File, err error) { return create(g.distinct) }
+
+// CreateFreezable is like Create, for a group that may be frozen. On v1 that takes one more hierarchy, which a short job is spared.
+func (g *Group) CreateFreezable() (join []*os.File, err error) { return create(g.withFreezer()) }
+
+func (g *Group) withFreezer() []node {
+	if !g.CanFreeze() || slices.Contains(g.distinct, g.freezer) {
+		return g.distinct
+	}
+	return append([]node{g.freezer}, g.distinct...)
+}
+
+func create(nodes []node) (join []*os.File, err error) {
+	for _, n := range nodes {
 		d := n.driver()
 		path, fd := filepath.Join(n.dir, d.joinFile()), -1
 		if err = d.create(); err == nil {
@@ -150,12 +173,13 @@ func (g *Group) Limit(l Limits) error {
 func (g *Group) Remove() error {
 	var errs []error
 	deadline := time.Now().Add(removeTimeout)
-	for _, n := range g.distinct {
+	for _, n := range g.withFreezer() {
 		// The library first visits every file of a group, at four times the cost of
 		// the removal. So it gets only a group that still has processes or children.
 		err := sys.Rmdir(n.dir)
 		for ; errors.Is(err, unix.EBUSY) && time.Now().Before(deadline); err = sys.Rmdir(n.dir) {
 			n.driver().kill()
+			_ = g.Thaw() // On v1 a frozen process does not die. Most groups have no freezer.
 			time.Sleep(time.Millisecond)
 			_ = n.driver().delete() // the next rmdir tells the outcome as an errno
 		}

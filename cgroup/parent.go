@@ -52,6 +52,8 @@ type Parent struct {
 	nodes map[Controller]node
 	// cpuset is this process's own directory in that hierarchy of v1, or "". No group is made there.
 	cpuset string
+	// freezer is its directory in that hierarchy of v1, or "". Only a group that asks for it is made there.
+	freezer string
 	// Problem says why a controller is missing, and is nil if none is.
 	Problem error
 }
@@ -68,7 +70,7 @@ func (p *Parent) Nest(name string) (*Parent, *Group, error) {
 	}
 	inner := node{filepath.Join(outer.dir, name), outer.version}
 	group := &Group{nodes: map[Controller]node{Memory: inner}, distinct: []node{inner}}
-	nested := &Parent{nodes: maps.Clone(p.nodes), cpuset: p.cpuset, Problem: p.Problem}
+	nested := &Parent{nodes: maps.Clone(p.nodes), cpuset: p.cpuset, freezer: p.freezer, Problem: p.Problem}
 	var enable []string
 	for c, n := range p.nodes {
 		if n != outer {
@@ -98,6 +100,9 @@ func Discover() *Parent {
 	p := &Parent{nodes: map[Controller]node{}}
 	if dir := own["cpuset"]; dir != "" && hasFile(dir, "cpuset.cpus") {
 		p.cpuset = dir
+	}
+	if dir := own["freezer"]; dir != "" && writable(dir) == nil {
+		p.freezer = dir
 	}
 	var unified []Controller
 	for _, c := range controllers {

@@ -2,6 +2,7 @@ package cgroup
 
 import (
 	"errors"
+	"os"
 	"path/filepath"
 	"time"
 
@@ -95,6 +96,18 @@ func (d v1Dir) memoryEvents() (kills, atLimit counter) {
 }
 
 func (v1Dir) heldMemoryKeys() []string { return []string{"total_rss", "total_shmem"} }
+
+// freeze asks again each time, as v1 can miss a process that was being forked.
+func (d v1Dir) freeze() (frozen bool, _ error) {
+	path := filepath.Join(string(d), "freezer.state")
+	if err := os.WriteFile(path, []byte("FROZEN"), 0); err != nil {
+		return false, err
+	}
+	state, err := os.ReadFile(path)
+	return string(state) == "FROZEN\n", err
+}
+
+func (d v1Dir) thaw() error { return cgroup1.NewFreezer(string(d)).Thaw(ownDir) }
 
 func (d v1Dir) kill() {
 	group, err := cgroup1.Load(cgroup1.RootPath, d.hierarchy())

@@ -74,6 +74,16 @@ func (d v2Dir) memoryEvents() (kills, atLimit counter) {
 
 func (v2Dir) heldMemoryKeys() []string { return []string{"anon", "shmem"} }
 
+func (d v2Dir) freeze() (frozen bool, _ error) {
+	if err := d.manager().Freeze(); err != nil { // The library does not wait for the processes.
+		return false, err
+	}
+	state, err := counter{filepath.Join(string(d), "cgroup.events"), "frozen"}.read()
+	return state == 1, err
+}
+
+func (d v2Dir) thaw() error { return d.manager().Thaw() }
+
 func (d v2Dir) kill() {
 	// The file came with Linux 5.14. Without it the library logs to stderr, and reaps children that we wait for.
 	if hasFile(string(d), "cgroup.kill") {

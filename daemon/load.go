@@ -38,12 +38,12 @@ func (l *localSandboxes) Load(context.Context) (total helperproto.Load, _ error)
 	return total, nil
 }
 
-// storedBytes counts what it can read of the jobs' directories, the workspaces, the sandboxes and the build caches.
+// storedBytes counts what it can read of the jobs' directories, the workspaces, the sandboxes, their checkpoints and the build caches.
 func (l *localSandboxes) storedBytes() (bytes int64) {
 	dirs := []string{l.hostScratch()}
 	for _, caller := range l.store.Callers() {
 		own := l.store.CallerDir(caller)
-		dirs = append(dirs, own.Workspaces(), own.Sandboxes(), own.Caches())
+		dirs = append(dirs, own.Workspaces(), own.Sandboxes(), own.SandboxCheckpoints(), own.Caches())
 	}
 	for _, dir := range dirs {
 		if root, err := fstree.OpenRoot(dir); err == nil {

@@ -125,7 +125,31 @@ func (l *localSandboxes) RemoveVolume(_ context.Context, drive helperproto.Volum
 	if err != nil {
 		return err
 	}
-	return builder.RemoveDrive(drive)
+	return builder.Volumes().Remove(drive)
+}
+
+func (l *localSandboxes) CopyVolume(_ context.Context, from, to helperproto.VolumeID, memory bool) error {
+	b, err := l.images()
+	if err != nil {
+		return err
+	}
+	return b.Volumes().Copy(from, to, memory)
+}
+
+func (l *localSandboxes) ForgetMemory(_ context.Context, drive helperproto.VolumeID) error {
+	b, err := l.images()
+	if err != nil {
+		return err
+	}
+	return b.Volumes().ForgetMemory(drive)
+}
+
+func (l *localSandboxes) Borrowed(_ context.Context, copies []helperproto.VolumeID) (int64, error) {
+	b, err := l.images()
+	if err != nil {
+		return 0, err
+	}
+	return b.Volumes().Borrowed(copies)
 }
 
 // sweep clears away the host jails of a daemon that died, which would otherwise stay until the next job.

@@ -53,10 +53,10 @@ func (r *Runner) Serve(ctx context.Context, d Doors) error {
 	var serving sync.WaitGroup
 	defer serving.Wait()
 	defer r.hangUp()
+	serving.Go(func() { r.services.Live.AdoptAll(ctx) })
 	if err := r.listen(ctx, d, &serving); err != nil {
 		return err
 	}
-	serving.Go(func() { r.services.Live.AdoptAll(ctx) })
 	serving.Go(func() { r.services.janitor.Run(r.open) })
 	serving.Go(r.services.Schedules.Serve)
 	defer systemd.Ready(r.services.Jobs.Alive)()

@@ -7,7 +7,8 @@ package guestagent
 
 import (
 	"errors"
-	"os"
+	"maps"
+	"sync/atomic"
 
 	"github.com/agent-runner/agent-runner/guest-agent/internal/inner"
 	"github.com/agent-runner/agent-runner/guest-agent/internal/network"
@@ -19,8 +20,9 @@ import (
 
 // An agent is a sandbox's state, and its connection to the daemon.
 type agent struct {
-	conn *wire.Conn
-	mux  *mux.Mux
+	conn atomic.Pointer[wire.Conn]
+	// unguarded is set once the jail can no longer keep something hidden. No daemon may take it over then.
+	unguarded atomic.Bool
 
 	jail      *inner.Jail
 	workspace *workspace
@@ -28,6 +30,10 @@ type agent struct {
 	isSetUp   bool
 	network   *network.Network // nil while the sandbox has none
 	kept      keptFiles
+	// adopted is what the variables and the kept files were made from.
+	adopted adoption
+	// stopped are the processes that a RequestStop has stopped, each parent before its children.
+	stopped []int
 }
 
 func failure(cause guestproto.Cause, err error) error {
@@ -38,8 +44,8 @@ func failure(cause guestproto.Cause, err error) error {
 }
 
 // enter builds the sandbox, and greets the daemon.
-func (a *agent) enter(socket *os.File) (err error) {
-	if a.jail, err = inner.Enter(a.conn); err != nil {
+func (a *agent) enter() (err error) {
+	if a.jail, err = inner.Enter(a.conn.Load()); err != nil {
 		return failure(guestproto.CauseSandbox, err)
 	}
 	if a.workspace, err = openWorkspace(a.jail); err != nil {
@@ -51,15 +57,6 @@ func (a *agent) enter(socket *os.File) (err error) {
 			return err
 		}
 	}
-	if err := a.greet(); err != nil || !a.jail.Plan.Relayed {
-		return err
-	}
-	defer socket.Close()
-	relayed, err := wire.ReceiveSocket(socket)
-	if err != nil {
-		return err
-	}
-	a.conn = wire.NewConn(relayed)
 	return a.greet()
 }
 
@@ -72,7 +69,7 @@ func (a *agent) dropPrivileges() (err error) {
 }
 
 func (a *agent) greet() error {
-	return a.conn.SendMessage(guestproto.TypeHello, &guestproto.Hello{Version: guestproto.Version})
+	return a.conn.Load().SendMessage(guestproto.TypeHello, &guestproto.Hello{Version: guestproto.Version})
 }
 
 // A request is a stream that the daemon has opened, with what it asks for.
@@ -82,23 +79,23 @@ type request struct {
 }
 
 // serve takes the daemon's requests in order, until it hangs up or one cannot be carried out.
-func (a *agent) serve() error {
+func (a *agent) serve() (hungUp bool, _ error) {
 	var lost error
-	a.mux = mux.New(a.conn, mux.Guest)
+	daemon := mux.New(a.conn.Load(), mux.Guest)
 	requests := make(chan *request, mux.MaxServed) // The buffer keeps the receiver from ever waiting.
 	go func() {
 		defer close(requests)
-		lost = a.mux.Run(func(s *mux.Stream, payload []byte) error {
+		lost = daemon.Run(func(s *mux.Stream, payload []byte) error {
 			requests <- &request{guestproto.ParseRequest(payload), s}
 			return nil
 		}, a.processes.control)
 	}()
 	for r := range requests {
 		if err := a.handle(r); err != nil {
-			return err
+			return false, err
 		}
 	}
-	return lost
+	return true, lost
 }
 
 // handle does the part of a request that later ones depend on, and leaves the rest to a goroutine.
@@ -134,8 +131,29 @@ func (a *agent) handle(r *request) error {
 		return withMessage(r, a.dial)
 	case guestproto.RequestRoute:
 		return withMessage(r, a.route)
+	case guestproto.RequestAttach:
+		return withMessage(r, a.processes.attach)
+	case guestproto.RequestTakeOver:
+		return withMessage(r, a.takeOver)
+	case guestproto.RequestBaseline:
+		return withMessage(r, a.workspace.sendBaseline)
+	case guestproto.RequestPing:
+		return confirm(r.stream)
+	case guestproto.RequestStop:
+		a.stopped = append(a.stopped, stopAll()...)
+		return confirm(r.stream)
+	case guestproto.RequestContinue:
+		a.continueStopped()
+		return confirm(r.stream)
 	}
 	return r.Unexpected()
+}
+
+// confirm gives a request its empty answer.
+func confirm(s *mux.Stream) error {
+	_ = s.Answer(nil) // If the daemon is gone, serve notices.
+	s.Close()
+	return nil
 }
 
 // withMessage parses the message that a request holds, and passes it to the request's handler.
@@ -175,7 +193,11 @@ func (a *agent) setUp(s *mux.Stream, setup guestproto.Setup) (err error) {
 			return err
 		}
 	}
+	a.adopted = adoption{maps.Clone(a.jail.Env), setup}
 	a.kept = adopt(a.jail, &setup)
+	if setup.Live != nil { // An earlier start may have left others.
+		a.kept.remove()
+	}
 	if err := a.kept.write(); err != nil && setup.Live == nil { // A live sandbox may start with a full disk, and each command tries again.
 		return failure(guestproto.CauseFiles, err)
 	}
@@ -186,7 +208,7 @@ func (a *agent) setUp(s *mux.Stream, setup guestproto.Setup) (err error) {
 		}
 	}
 	if setup.Network.On {
-		if a.network, err = network.Open(a.mux, &setup.Network); err != nil {
+		if a.network, err = network.Open(s.Mux(), &setup.Network); err != nil {
 			return failure(guestproto.CauseNetwork, err)
 		}
 	}
@@ -196,7 +218,8 @@ func (a *agent) setUp(s *mux.Stream, setup guestproto.Setup) (err error) {
 	if setup.Live.Sync { // The files that were copied in are about to be acknowledged.
 		a.processes.sync()
 	}
-	return s.Answer(nil)
+	_ = s.Answer(nil) // If the daemon is gone, serve notices.
+	return nil
 }
 
 func (a *agent) finishJail(view *guestproto.View) error {
@@ -210,8 +233,9 @@ func (a *agent) finishJail(view *guestproto.View) error {
 		return err
 	}
 	return failure(guestproto.CauseSandbox, a.jail.Guard(func(cause error) {
+		a.unguarded.Store(true)
 		killAll()
-		_ = a.conn.SendMessage(guestproto.TypeFailure, &guestproto.Failure{Cause: guestproto.CauseView, Message: cause.Error()}) // The daemon then hangs up.
+		_ = a.conn.Load().SendMessage(guestproto.TypeFailure, &guestproto.Failure{Cause: guestproto.CauseView, Message: cause.Error()}) // The daemon then hangs up.
 	}))
 }
 
@@ -219,7 +243,7 @@ func (a *agent) finishJail(view *guestproto.View) error {
 func (a *agent) route(s *mux.Stream, wanted guestproto.Network) (err error) {
 	defer s.Close()
 	if a.network == nil {
-		a.network, err = network.Open(a.mux, &wanted)
+		a.network, err = network.Open(s.Mux(), &wanted)
 	} else {
 		err = a.network.SetHostPorts(wanted.HostPorts)
 	}
@@ -238,20 +262,24 @@ func (a *agent) start(s *mux.Stream, start guestproto.Start) error {
 	p, err := a.processes.start(&start)
 	if refusal, ok := errors.AsType[*guestproto.Failure](err); ok {
 		_ = conn.Queue(guestproto.TypeFailure, wire.Encode(refusal)) // If the daemon is gone, serve notices.
-		go a.finish(s, conn)
+		go finish(s, conn)
 		return nil
 	}
 	if err != nil {
 		return err
 	}
-	go p.obey(conn)
+	if start.Resumable {
+		a.processes.transcribe(p, s, conn)
+		return nil
+	}
+	go p.obey(s, conn)
 	net := a.network
 	go func() {
 		p.supervise(conn, net)
 		if start.Scan != nil {
 			a.workspace.scan(conn, start.Scan)
 		}
-		a.finish(s, conn)
+		finish(s, conn)
 		a.processes.remove(p)
 	}()
 	return nil
@@ -261,17 +289,17 @@ func (a *agent) scan(s *mux.Stream, wanted guestproto.ScanRequest) error {
 	go func() {
 		conn := wire.NewConn(s)
 		a.workspace.scan(conn, &wanted)
-		a.finish(s, conn)
+		finish(s, conn)
 	}()
 	return nil
 }
 
 // finish sends the frames that are queued for a stream and closes it, in one write.
-func (a *agent) finish(s *mux.Stream, conn *wire.Conn) {
+func finish(s *mux.Stream, conn *wire.Conn) {
 	s.Cork()
 	_ = conn.Flush() // The daemon may have given the stream up.
 	s.Close()
-	_ = a.mux.Flush() // If the daemon is gone, serve notices.
+	_ = s.Mux().Flush() // If the daemon is gone, serve notices.
 }
 
 // dial bridges a stream to a port of the loopback. Under reduced isolation that would be the host's, so it refuses.

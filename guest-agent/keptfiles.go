@@ -23,6 +23,13 @@ func (k keptFiles) write() (err error) {
 	return err
 }
 
+// remove removes the files, for write to make anew.
+func (k keptFiles) remove() {
+	for path := range k {
+		_ = sys.Unlink(path) // Most starts find none.
+	}
+}
+
 // create follows no link to a descriptor of the agent's, and opens nothing that a process has put at the path.
 func create(path string, content []byte) error {
 	_ = os.Mkdir(filepath.Dir(path), 0o755) // It may exist. Otherwise the open says what is wrong.

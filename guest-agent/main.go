@@ -36,13 +36,14 @@ func Main() int {
 		fmt.Fprintln(os.Stderr, layout.AgentName+": this program is started by agent-runner, inside a sandbox")
 		return 2
 	}
-	a := agent{conn: wire.NewConn(socket)}
-	if err = a.enter(socket); err == nil {
-		err = a.serve()
+	var a agent
+	a.conn.Store(wire.NewConn(socket))
+	if err = a.enter(); err == nil {
+		err = a.serveEach(socket)
 		a.processes.endAll() // Outside a pid namespace, our exit would not end them.
 	}
 	if failure, ok := errors.AsType[*guestproto.Failure](err); ok {
-		_ = a.conn.SendMessage(guestproto.TypeFailure, failure) // Nobody else could be told.
+		_ = a.conn.Load().SendMessage(guestproto.TypeFailure, failure) // Nobody else could be told.
 	}
 	if errors.Is(err, io.EOF) {
 		return 0

@@ -1,6 +1,7 @@
 package guestagent
 
 import (
+	"errors"
 	"maps"
 	"os"
 	"slices"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/guest-agent/internal/network"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/proto/mux"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/spawn"
@@ -18,17 +20,23 @@ import (
 
 // A process is a child that the daemon has asked for, with its standard streams.
 type process struct {
-	table    *table
-	script   spawn.Script
-	start    *guestproto.Start
-	pid      int
-	reaped   chan struct{} // closed when ended is set
-	reported chan struct{} // closed once the Exit has been sent
+	table  *table
+	script spawn.Script
+	start  *guestproto.Start
+	pid    int
+	tag    tag // in a live sandbox
+	// transcript is nil unless the process is Resumable.
+	transcript *transcript
+	reaped     chan struct{} // closed when ended is set
+	reported   chan struct{} // closed once the Exit has been sent
 
 	// These are the agent's ends. stdin is nil for /dev/null, and stderr on a terminal.
 	stdin, stdout, stderr *os.File
 	terminal              *terminal
 	progress              progress
+	// fed is closed once the latest stream for stdin has ended, and is nil before the first. Until then that stream's goroutine has input.
+	fed   chan struct{}
+	input inputState
 
 	// The table's mutex guards these.
 	ended, killed bool
@@ -46,11 +54,23 @@ func (p *process) account(usage *unix.Rusage) {
 	p.exit.MaxRSS = max(p.exit.MaxRSS, usage.Maxrss<<10)
 }
 
-// obey kills the process at any frame on its stream, as a Kill is the only one that belongs there.
-func (p *process) obey(conn *wire.Conn) {
-	for _, err := conn.Recv(); err == nil; _, err = conn.Recv() {
-		p.kill()
+// obey acts on the frames of the process's stream, until that ends. Any but a Taken counts as a Kill.
+func (p *process) obey(s *mux.Stream, conn *wire.Conn) {
+	f, err := conn.Recv()
+	for ; err == nil; f, err = conn.Recv() {
+		if offsets, malformed := wire.Parse[guestproto.Offsets](f); f.Type == guestproto.TypeTaken && malformed == nil && p.transcript != nil {
+			p.transcript.take(offsets)
+		} else {
+			p.kill()
+		}
 	}
+	if p.transcript == nil {
+		return
+	}
+	if errors.Is(err, mux.ErrReset) { // The daemon has closed the stream, and has not just lost it.
+		p.transcript.release()
+	}
+	s.Close()
 }
 
 // control applies a Control frame.
@@ -71,6 +91,15 @@ func (t *table) control(f wire.Frame) error {
 	return nil
 }
 
+// killIfRunning spares what a process that has ended has left running.
+func (p *process) killIfRunning() {
+	select {
+	case <-p.reaped:
+	default:
+		p.kill()
+	}
+}
+
 // kill ends the process or, if that has ended already, the grace of its leftovers.
 func (p *process) kill() {
 	p.table.mu.Lock()
@@ -89,7 +118,7 @@ func (p *process) kill() {
 
 // supervise sends the process's output until it has ended and its leftovers have been dealt with, and queues its Exit.
 // net is nil in a sandbox without a network. Errors are ignored: the daemon may have given the stream up.
-func (p *process) supervise(conn *wire.Conn, net *network.Network) {
+func (p *process) supervise(conn outlet, net *network.Network) {
 	_ = conn.Queue(guestproto.TypeStarted)
 	if p.start.Stdin {
 		_ = conn.Flush()

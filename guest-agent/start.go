@@ -61,7 +61,8 @@ func (p *process) exec(program string, start *guestproto.Start, user *rootfs.Use
 	}
 	limit(s, limits)
 	if t.live != nil {
-		t.live.tags.of(start.ID).apply(s)
+		p.tag = t.live.tags.next()
+		p.tag.apply(s)
 		p.watched = t.watchLimits(start)
 	}
 	if user != nil {

@@ -76,16 +76,37 @@ func pipe(ourEnd int) (ours *os.File, theirs int, err error) {
 	return os.NewFile(uintptr(fds[ourEnd]), "pipe"), fds[1-ourEnd], nil
 }
 
-// attachStdin starts to copy a stream to the stdin of a process.
-func (t *table) attachStdin(s *mux.Stream, id guestproto.ProcessID) error {
+// An inputState is how far a process's stdin has come.
+type inputState struct {
+	bytes          int64
+	midLine, ended bool
+}
+
+// attachStdin starts to copy a stream to the stdin of a process, after what an earlier one has brought.
+func (t *table) attachStdin(s *mux.Stream, wanted guestproto.Stdin) error {
 	t.mu.Lock()
-	p := t.byID[id]
+	p := t.byID[wanted.ID]
 	t.mu.Unlock()
-	go func() {
-		defer s.Close()
-		if p != nil && p.stdin != nil {
+	count := func(bytes int64) {
+		if wanted.Count {
+			_ = s.Answer(wire.Encode(&guestproto.Skipped{Bytes: bytes})) // If the daemon is gone, feed notices.
+		}
+	}
+	feed := func() { count(0) }
+	if p != nil && p.stdin != nil {
+		earlier, fed := p.fed, make(chan struct{})
+		p.fed, feed = fed, func() {
+			defer close(fed)
+			if earlier != nil {
+				<-earlier
+			}
+			count(p.input.bytes)
 			p.feed(s)
 		}
+	}
+	go func() {
+		defer s.Close()
+		feed()
 		<-s.Gone() // The daemon closes the stream at the Exit. Until then, input for an ended process is no error.
 	}()
 	return nil
@@ -93,19 +114,23 @@ func (t *table) attachStdin(s *mux.Stream, id guestproto.ProcessID) error {
 
 // feed copies input to stdin, no faster than the process reads, until either ends.
 func (p *process) feed(input io.Reader) {
-	buffer := make([]byte, wire.Chunk)
-	for midLine := false; ; {
+	if p.input.ended { // A daemon that has taken over does not know that.
+		_, _ = io.Copy(io.Discard, input)
+		return
+	}
+	for buffer, state := make([]byte, wire.Chunk), &p.input; ; {
 		n, err := input.Read(buffer)
+		state.ended = errors.Is(err, io.EOF)
 		switch {
-		case errors.Is(err, io.EOF) && p.terminal != nil:
-			p.terminal.endInput(midLine)
-		case errors.Is(err, io.EOF):
+		case state.ended && p.terminal != nil:
+			p.terminal.endInput(state.midLine)
+		case state.ended:
 			p.stdin.Close()
 		}
 		if err != nil {
 			return
 		}
-		midLine = buffer[n-1] != '\n' && buffer[n-1] != '\r'
+		state.bytes, state.midLine = state.bytes+int64(n), buffer[n-1] != '\n' && buffer[n-1] != '\r'
 		// Any other error is of a process that has closed its stdin, whose input is dropped.
 		if _, err := p.stdin.Write(buffer[:n]); errors.Is(err, os.ErrClosed) {
 			return
@@ -217,7 +242,7 @@ const (
 
 // An output sends a process's stdout or stderr to the daemon.
 type output struct {
-	conn          *wire.Conn
+	conn          outlet
 	pipe          *os.File
 	data, skipped wire.Type
 	guestproto.Keep

@@ -60,7 +60,7 @@ func (t *table) forkAhead() error {
 func (t *table) start(start *guestproto.Start) (*process, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.byID[start.ID] != nil || !t.takes(start.Leftovers) {
+	if t.byID[start.ID] != nil || !t.takes(start.Leftovers) || start.Resumable && (t.live == nil || start.Stdout.Tail+start.Stderr.Tail != 0) {
 		return nil, fmt.Errorf("%w: process %d is running already, or has the wrong leftovers", wire.ErrProtocol, start.ID)
 	}
 	if other := t.byID[start.Beside]; start.Beside != 0 && (other == nil || other.isEnding()) {
@@ -95,6 +95,9 @@ func (t *table) start(start *guestproto.Start) (*process, error) {
 		return nil, err
 	}
 	t.byID[start.ID], t.running[p.pid] = p, p
+	if t.live != nil {
+		t.live.tags.commands[p.tag] = p
+	}
 	t.watchMemory(start.WatchedMemory)
 	if !t.reaping {
 		t.reaping = true
@@ -142,6 +145,9 @@ func (t *table) remove(p *process) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	delete(t.byID, p.start.ID)
+	if t.live != nil {
+		delete(t.live.tags.commands, p.tag)
+	}
 	close(p.reported)
 }
 
@@ -194,7 +200,7 @@ func (t *table) collect(pid int) {
 	case p != nil:
 		p.exit.MainCPU = profilingTime(pid)
 	case t.live != nil:
-		payer = t.byID[t.live.tags.commandOf(pid)]
+		payer = t.live.tags.commands[tagOf(pid)]
 	}
 	// A child that has stopped asked us to trace it (PTRACE_TRACEME), and waits as under any parent that is no debugger.
 	if reaped, _ := unix.Wait4(pid, &status, unix.WALL|unix.WNOHANG, &usage); payer == nil || reaped != pid || status.Stopped() {

@@ -7,7 +7,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/sys/spawn"
 )
 
@@ -18,8 +17,12 @@ import (
 // A process that lowers it only escapes its command's timeout, as it could by waiting for the command to end.
 type tag uint64
 
-// tags gives each process's id a tag of its own. Under reduced isolation /proc shows other sandboxes too, so the first is random.
-type tags struct{ first tag }
+// tags gives each command a tag of its own. Under reduced isolation /proc shows other sandboxes too, so the first is random.
+type tags struct {
+	last tag
+	// commands has those that are in the table.
+	commands map[tag]*process
+}
 
 func newTags() (tags, error) {
 	const least, most = 1 << 40, 1 << 62
@@ -28,18 +31,19 @@ func newTags() (tags, error) {
 		return tags{}, errors.Join(err, errors.New("a live sandbox needs the runner's hard RLIMIT_LOCKS to be unlimited"))
 	}
 	half := min(ours.Max, most) / 2
-	return tags{tag(half + rand.N(half))}, nil
+	return tags{tag(half + rand.N(half)), map[tag]*process{}}, nil
 }
 
-func (all tags) of(id guestproto.ProcessID) tag { return all.first - tag(id) }
+func (all *tags) next() tag {
+	all.last--
+	return all.last
+}
 
-// commandOf returns the id of the command that has started a process. For any other process, that is the id of none.
-func (all tags) commandOf(pid int) guestproto.ProcessID {
+// tagOf returns the tag of the command that has started a process. For any other process, that is the tag of none.
+func tagOf(pid int) tag {
 	var limit unix.Rlimit
-	if unix.Prlimit(pid, unix.RLIMIT_LOCKS, nil, &limit) != nil {
-		return 0
-	}
-	return guestproto.ProcessID(all.first - tag(limit.Max))
+	_ = unix.Prlimit(pid, unix.RLIMIT_LOCKS, nil, &limit) // A process that has gone has zero.
+	return tag(limit.Max)
 }
 
 // apply adds the call that tags a child.
@@ -50,7 +54,7 @@ func (t tag) apply(s *spawn.Script) {
 // tagged returns the pids of all that the process has started, zombies included.
 func (p *process) tagged() (pids []int) {
 	for _, pid := range allPIDs() {
-		if p.table.live.tags.commandOf(pid) == p.start.ID {
+		if tagOf(pid) == p.tag {
 			pids = append(pids, pid)
 		}
 	}

@@ -72,6 +72,10 @@ func (w *workspace) copyOut(s *mux.Stream, part guestproto.Part) error {
 	return w.exchange(s, part, (*fstree.Replica).Send)
 }
 
+func (w *workspace) sendBaseline(s *mux.Stream, part guestproto.Part) error {
+	return w.exchange(s, part, (*fstree.Replica).SendBaseline)
+}
+
 func (w *workspace) exchange(s *mux.Stream, part guestproto.Part, direction func(*fstree.Replica, *wire.Conn) error) error {
 	replica := w.parts[part]
 	if replica == nil {

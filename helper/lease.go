@@ -23,7 +23,7 @@ const (
 	holdsVolume
 )
 
-// A lease is one connection of the daemon's. It holds one thing at a time, which ends with it.
+// A lease is one connection of the daemon's. It holds one thing at a time, which ends with it unless the keeper has that.
 type lease struct {
 	*Server
 	conn  *net.UnixConn
@@ -34,6 +34,8 @@ type lease struct {
 	// sandbox and spec are set in the state holdsSandbox.
 	sandbox *helperproto.Instance
 	spec    helperproto.Spec
+	// kept is the place of a sandbox that outlasts the lease, or nil.
+	kept *kept
 }
 
 // serve returns why the connection is over: its end, or the first request that is wrong or fails.
@@ -47,8 +49,14 @@ func (l *lease) serve(accepting, ctx context.Context) (err error) {
 	}
 	for served := false; ; served = true {
 		unwatch := func() bool { return true }
-		if served && l.state != holdsSandbox && l.state != holdsReader { // a drain waits only for those two
-			unwatch = context.AfterFunc(accepting, func() { l.conn.Close() })
+		if served && (l.state != holdsSandbox || l.kept != nil) && l.state != holdsReader { // A drain waits only for jobs and readers.
+			farewell := l.farewell()
+			unwatch = context.AfterFunc(accepting, func() {
+				if farewell != "" {
+					_ = helperproto.Send(l.conn, helperproto.Reply{Farewell: farewell}, nil) // The daemon may have gone.
+				}
+				l.conn.Close()
+			})
 		}
 		r, in, err := helperproto.Receive[helperproto.Request](l.conn)
 		if !unwatch() {
@@ -60,7 +68,7 @@ func (l *lease) serve(accepting, ctx context.Context) (err error) {
 		}
 		c := call{Request: r, in: in}
 		err = l.dispatch(ctx, &c)
-		in.Close()
+		c.in.Close()
 		if err != nil {
 			return err
 		}
@@ -72,6 +80,16 @@ func (l *lease) serve(accepting, ctx context.Context) (err error) {
 			return err
 		}
 	}
+}
+
+func (l *lease) farewell() helperproto.Farewell {
+	switch {
+	case l.kept == nil:
+		return ""
+	case l.spec.MaySave:
+		return helperproto.WillSave
+	}
+	return helperproto.WillStop
 }
 
 func (l *lease) dispatch(ctx context.Context, c *call) error {
@@ -93,7 +111,7 @@ func (l *lease) dispatch(ctx context.Context, c *call) error {
 // end releases what the lease holds.
 func (l *lease) end() error {
 	free := l.free
-	l.free, l.sandbox = nil, nil
+	l.free, l.sandbox, l.kept = nil, nil, nil
 	if free == nil {
 		return nil
 	}

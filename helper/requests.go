@@ -1,7 +1,6 @@
 package helper
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -12,7 +11,6 @@ import (
 
 	"github.com/agent-runner/agent-runner/helper/reader"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
-	"github.com/agent-runner/agent-runner/internal/sys/unixsock"
 )
 
 // requests is all that the daemon can ask of root.
@@ -22,6 +20,12 @@ var requests = map[helperproto.Op]struct {
 	handle     func(*lease, context.Context, *call) error
 }{
 	helperproto.OpCreate:       {from: idle, to: holdsSandbox, handle: (*lease).create},
+	helperproto.OpClaim:        {from: idle, to: holdsSandbox, handle: (*lease).claim},
+	helperproto.OpFreeze:       {from: holdsSandbox, to: holdsSandbox, handle: (*lease).freeze},
+	helperproto.OpThaw:         {from: holdsSandbox, to: holdsSandbox, handle: (*lease).thaw},
+	helperproto.OpSave:         {from: holdsSandbox, to: holdsSandbox, handle: (*lease).save},
+	helperproto.OpConnect:      {from: holdsSandbox, to: holdsSandbox, handle: (*lease).connect},
+	helperproto.OpDeposit:      {from: holdsSandbox, to: holdsSandbox, descriptor: true, handle: (*lease).deposit},
 	helperproto.OpUsage:        {from: holdsSandbox, to: holdsSandbox, handle: (*lease).usage},
 	helperproto.OpCommit:       {from: holdsSandbox, to: holdsSandbox, handle: (*lease).commit},
 	helperproto.OpDestroy:      {from: holdsSandbox, to: idle, handle: (*lease).destroy},
@@ -32,6 +36,9 @@ var requests = map[helperproto.Op]struct {
 	helperproto.OpRelease:      {from: holdsVolume, to: idle, handle: (*lease).release},
 	helperproto.OpMakeVolume:   {from: idle, to: idle, handle: (*lease).makeVolume},
 	helperproto.OpRemoveVolume: {from: idle, to: idle, handle: (*lease).removeVolume},
+	helperproto.OpCopyVolume:   {from: idle, to: idle, handle: (*lease).copyVolume},
+	helperproto.OpForgetMemory: {from: idle, to: idle, handle: (*lease).forgetMemory},
+	helperproto.OpBorrowed:     {from: idle, to: idle, handle: (*lease).borrowed},
 	helperproto.OpProfiles:     {from: idle, to: idle, handle: (*lease).profiles},
 	helperproto.OpImages:       {from: idle, to: idle, handle: (*lease).images},
 	helperproto.OpHold:         {from: idle, to: idle, handle: (*lease).hold},
@@ -45,44 +52,6 @@ type call struct {
 	in    *os.File
 	reply helperproto.Reply
 	out   helperproto.Socket
-}
-
-func (l *lease) create(ctx context.Context, c *call) (err error) {
-	if err := c.Limits.Check(l.config.Limits); err != nil && !c.IsForLayers() { // The builder chooses those limits.
-		return err
-	}
-	if c.Kind == helperproto.MicroVM { // A boot takes long enough for its job to be cancelled.
-		var stop func()
-		ctx, stop = unixsock.UntilHangUp(ctx, l.conn)
-		defer stop()
-	}
-	if l.sandbox, err = l.pool.Create(ctx, c.Spec); err != nil {
-		return cmp.Or(context.Cause(ctx), err)
-	}
-	l.spec, l.free = c.Spec, l.sandbox.Destroy
-	c.reply.Features, c.out = l.sandbox.Features, l.sandbox.Guest
-	return nil
-}
-
-func (l *lease) usage(_ context.Context, c *call) (err error) {
-	if c.reply.Usage, err = l.sandbox.Usage(); err != nil { // no fault of the request's, so the lease goes on
-		l.warn("cannot account for a job", err)
-		c.reply = helperproto.Refusal(err)
-	}
-	return nil
-}
-
-func (l *lease) commit(_ context.Context, c *call) (err error) {
-	c.reply.Layers, err = l.sandbox.Commit(c.Top, c.Hold)
-	return err
-}
-
-func (l *lease) destroy(context.Context, *call) error {
-	if err := l.end(); err != nil {
-		return err
-	}
-	l.pool.Refill(l.spec) // only now, so that building the next jail takes no CPU from this job
-	return nil
 }
 
 func (l *lease) read(_ context.Context, c *call) error {
@@ -151,6 +120,19 @@ func (l *lease) makeVolume(_ context.Context, c *call) error {
 }
 
 func (l *lease) removeVolume(_ context.Context, c *call) error { return l.volumes.Remove(c.Volume) }
+
+func (l *lease) copyVolume(_ context.Context, c *call) error {
+	return l.volumes.Copy(c.Volume, c.Into, c.Memory)
+}
+
+func (l *lease) forgetMemory(_ context.Context, c *call) error {
+	return l.volumes.ForgetMemory(c.Volume)
+}
+
+func (l *lease) borrowed(_ context.Context, c *call) (err error) {
+	c.reply.Bytes, err = l.volumes.Borrowed(c.Copies)
+	return err
+}
 
 func (l *lease) profiles(_ context.Context, c *call) error {
 	c.reply.Profiles = l.config.Profiles.Describe()

@@ -2,7 +2,7 @@
 //
 // A Server accepts connections from the daemon's user. Each connection is a lease
 // (lease.go), on which the daemon may make the requests of one closed table
-// (requests.go). The handlers check what is asked, and leave the work to the packages
+// (requests.go). A live sandbox outlasts its lease for a while (keeper.go). The handlers check what is asked, and leave the work to the packages
 // beneath this one. Package client is the daemon's end of the socket.
 //
 // It is a part of agent-runner's implementation: programs use packages rpc and daemon.
@@ -17,6 +17,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -39,7 +40,10 @@ type Server struct {
 	volumes *disk.Volumes
 	sources *sources.Table
 	pool    *builder.Pool
+	keeper  *keeper
 	log     *slog.Logger
+	// jobs counts the sandboxes that leases hold, and the keeper has not.
+	jobs atomic.Int64
 }
 
 // NewServer prepares the helper's state, cgroups and guest agent.
@@ -85,7 +89,8 @@ func newServer(c *config.Config, log *slog.Logger, options builder.Options) (*Se
 		log.Warn("limits.disk_mb cannot be enforced", "cause", err)
 	}
 	pool := builder.NewPool(b, c.Pool.Size, time.Duration(c.Pool.KeepSeconds)*time.Second, log)
-	return &Server{config: c, builder: b, volumes: options.Volumes, sources: options.Sources, pool: pool, log: log}, nil
+	keeper := &keeper{timeout: time.Duration(c.ClaimSeconds) * time.Second, log: log, byID: map[helperproto.KeepID]*kept{}}
+	return &Server{config: c, builder: b, volumes: options.Volumes, sources: options.Sources, pool: pool, keeper: keeper, log: log}, nil
 }
 
 // Listen opens the configured socket, for the daemon's user alone.
@@ -103,12 +108,16 @@ func (s *Server) Listen() (*net.UnixListener, error) {
 // Alive returns unless the server is stuck.
 func (s *Server) Alive() { s.builder.Alive() }
 
-// Serve answers the daemon until ctx ends. It then gives the running
-// sandboxes the time to drain, and destroys those that are left.
+// IsIdle reports whether no sandbox would end if the helper stopped now.
+func (s *Server) IsIdle() bool { return s.jobs.Load() == 0 && len(s.keeper.ids()) == 0 }
+
+// Serve answers the daemon until ctx ends. It then gives the running jobs the time to drain, and
+// destroys those that are left. Of the live sandboxes it saves the microVMs, and destroys the jails.
 func (s *Server) Serve(ctx context.Context, listener *net.UnixListener, drain time.Duration) {
 	defer s.volumes.Close()
 	defer s.builder.Close()
 	defer s.pool.Close()
+	defer s.keeper.close()
 	drained, cut := context.WithCancel(context.WithoutCancel(ctx))
 	defer cut()
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(drain, cut) })()

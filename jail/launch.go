@@ -55,9 +55,9 @@ type Config struct {
 	Readable []string
 	// Online, unless nil, is a file for the list of the job's CPUs, open for writing.
 	Online *os.File
-	// Relayed is set in a microVM, where the daemon connects after the jail is built.
-	// The agent then waits for wire.SendSocket, and goes on over that socket.
-	Relayed bool
+	// Relay, unless nil, is one end of a wire.Pair. Each socket that wire.SendSocket passes to it takes the
+	// place of the agent's connection. The agent then outlasts a connection, and ends with the other end.
+	Relay *os.File
 	// Cgroups are the files by which the job, and not the agent, joins its cgroup.
 	Cgroups []*os.File
 	// CgroupBinds show the job that cgroup. They have only their paths.
@@ -66,7 +66,7 @@ type Config struct {
 	Events sys.EventFiles
 }
 
-// Close closes the mounts and the cgroup files, which a jail does not need after Launch.
+// Close closes the mounts, the relay and the cgroup files, which a jail does not need after Launch.
 func (c *Config) Close() {
 	c.ScratchMount.Close()
 	if c.Image != nil {
@@ -80,6 +80,7 @@ func (c *Config) Close() {
 		}
 	}
 	c.Online.Close()
+	c.Relay.Close()
 	for _, f := range c.Cgroups {
 		f.Close()
 	}
@@ -180,7 +181,10 @@ func (l *launcher) startUnbuilt(program string) (agent *os.Process, err error) {
 }
 
 func (l *launcher) plan() (p layout.Plan, _ error) {
-	p = layout.Plan{Reduced: l.Reduced, Relayed: l.Relayed, Unfinished: l.Unfinished, Built: l.fitsBase(), ShmBytes: l.ShmBytes, Readable: l.Readable}
+	p = layout.Plan{Reduced: l.Reduced, Unfinished: l.Unfinished, Built: l.fitsBase(), ShmBytes: l.ShmBytes, Readable: l.Readable}
+	if l.Relay != nil {
+		p.RelayFD = l.pass(l.Relay)
+	}
 	for _, add := range []func(*layout.Plan) error{l.planRoot, l.planLimits, l.planSources, l.planScratch, l.planPersistent} {
 		if err := add(&p); err != nil {
 			return p, err

@@ -37,10 +37,10 @@ func (l *launcher) planScratch(p *layout.Plan) (err error) {
 	return err
 }
 
-// fillScratch makes the job's directories. Of those that an earlier jail has left, the workspace and the home keep their files.
+// fillScratch makes the job's directories. Of those that an earlier jail has left, only the private one loses its files.
 func (l *launcher) fillScratch(p *layout.Plan) error {
 	if l.Image != nil && l.Image.Kept {
-		if err := errors.Join(fstree.Remove(l.Scratch+layout.ScratchTmp), fstree.Remove(l.Scratch+layout.ScratchPrivate)); err != nil {
+		if err := fstree.Remove(l.Scratch + layout.ScratchPrivate); err != nil {
 			return err
 		}
 	}

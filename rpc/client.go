@@ -67,8 +67,14 @@ func (c *Client) Attach(ctx context.Context, params AttachParams, output func(Ou
 }
 
 // Input writes to an interactive job's stdin. It returns once the data is in the pipe.
+// With an Offset, it waits for the next daemon if this one restarts, and calls again.
 func (c *Client) Input(ctx context.Context, params InputParams) error {
-	return callNoResult(ctx, c, "job.input", params)
+	send := func() error { return callNoResult(ctx, c, "job.input", params) }
+	err := send()
+	if params.Offset == nil || !isCutOff(err) && !isAway(err) {
+		return err
+	}
+	return afterRestart(send)
 }
 
 // Signal sends a signal such as "SIGINT" to a running command's process group.

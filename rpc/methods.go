@@ -190,6 +190,8 @@ type InputParams struct {
 	JobID JobID  `json:"job_id"`
 	Data  []byte `json:"base64,omitzero"`
 	EOF   bool   `json:"eof,omitzero"`
+	// Offset, unless nil, is how many bytes the earlier calls have had. The call can then be repeated: the command gets no byte twice.
+	Offset *int64 `json:"offset,omitzero"`
 }
 
 // SignalParams are the parameters of job.signal.

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"time"
@@ -28,11 +29,11 @@ type SandboxSettings struct {
 	Policy Policy `json:"policy,omitzero"`
 	// Limits on memory, CPUs, processes and disk hold for the sandbox as a whole. The others hold for each command.
 	Limits Limits `json:"limits,omitzero"`
-	// Secrets are given to each command. A runner that has restarted needs their values again, from [Client.UpdateSandbox].
+	// Secrets are given to each command. A runner that has restarted with its helper needs their values again, from [Client.UpdateSandbox].
 	Secrets []Secret `json:"secrets,omitzero"`
 	// Metadata is the caller's own, and selects sandboxes in [Client.ListSandboxes].
 	Metadata map[string]string `json:"metadata,omitzero"`
-	// IdleMS is how long the sandbox runs with no call, command or connection before it is stopped. The default is an hour, and 0 is for ever.
+	// IdleMS is how long the sandbox runs with no call, command or connection before it is paused. The default is an hour, and 0 is for ever.
 	IdleMS *int64 `json:"idle_ms,omitzero"`
 	// LifetimeMS, unless nil or 0, is how long after the call that sets it the sandbox is deleted.
 	LifetimeMS *int64 `json:"lifetime_ms,omitzero"`
@@ -43,6 +44,9 @@ type SandboxParams struct {
 	// ID is assigned if empty.
 	ID SandboxID `json:"id,omitzero"`
 	SandboxSettings
+	// Checkpoint, unless empty, is the id or the name of one that the sandbox starts from. The settings that are
+	// not given are then the checkpoint's, but for its secrets. Backend, Workspace, Environment, User and the size of the disk cannot be given.
+	Checkpoint string `json:"checkpoint,omitzero"`
 	// Stream asks for notifications of progress, while the image is pulled.
 	Stream bool `json:"stream,omitzero"`
 }
@@ -60,7 +64,7 @@ type SandboxUpdateParams struct {
 	LifetimeMS *int64            `json:"lifetime_ms,omitzero"`
 	// Policy takes effect at once. Connections that it does not allow are cut.
 	Policy *NetworkPolicy `json:"policy,omitzero"`
-	// Secrets can be replaced only while the sandbox is stopped.
+	// Secrets can be replaced only while the sandbox is stopped, or is paused and has lost their values.
 	Secrets []Secret `json:"secrets,omitzero"`
 }
 
@@ -70,6 +74,8 @@ type SandboxState string
 // The states of a live sandbox.
 const (
 	SandboxRunning SandboxState = "running"
+	// SandboxPaused has processes that do not run. The next call that needs them, or a connection to a port, resumes it.
+	SandboxPaused SandboxState = "paused"
 	// SandboxStopped has only its files. The next call that needs it starts it again.
 	SandboxStopped SandboxState = "stopped"
 )
@@ -80,12 +86,12 @@ type StopCause string
 // The causes of a stop.
 const (
 	StopRequested StopCause = "requested" // by sandbox.stop
-	StopIdle      StopCause = "idle"
-	StopShutdown  StopCause = "shutdown" // the runner stopped in good order
-	StopCrash     StopCause = "crash"    // the runner died, or its host did
-	StopLost      StopCause = "lost"     // the guest agent, the microVM, the helper or the disk failed
-	StopPolicy    StopCause = "policy"   // its workspace's write policy changed
-	StopRevoked   StopCause = "revoked"  // its owner's key was revoked
+	StopRestored  StopCause = "restored"  // by sandbox.restore, which could not start it again
+	StopShutdown  StopCause = "shutdown"  // the helper, or a runner without one, stopped in good order
+	StopCrash     StopCause = "crash"     // the host died, or a runner that had no helper or did not come back
+	StopLost      StopCause = "lost"      // the guest agent, the microVM, the helper or the disk failed
+	StopPolicy    StopCause = "policy"    // its workspace's write policy changed
+	StopRevoked   StopCause = "revoked"   // its owner's key was revoked
 )
 
 // SandboxInfo describes a live sandbox. Its settings have no secret's value and no inline file, and credentials in Env are masked.
@@ -111,6 +117,8 @@ type SandboxInfo struct {
 	// Usage and Network count from the sandbox's latest start. They are zero while it is stopped, and in a list.
 	Usage   SandboxUsage  `json:"usage"`
 	Network NetworkReport `json:"network"`
+	// Notice is set by a call that has started the sandbox, if that has only its files where it should have had its processes too.
+	Notice string `json:"notice,omitzero"`
 }
 
 // SandboxUsage is what all processes of a sandbox have used together. It is zero where there are no cgroups.
@@ -195,8 +203,16 @@ func (c *Client) DeleteSandbox(ctx context.Context, id SandboxID) error {
 }
 
 // SandboxExec runs a command in a sandbox, as a job. If ctx ends first, the command is cancelled, unless it is in the
-// background. SandboxExec sets params.Stream if events has a callback.
+// background. If the daemon restarts meanwhile, SandboxExec waits for the next one, and follows the command there.
+// It sets params.Stream if events has a callback.
 func (c *Client) SandboxExec(ctx context.Context, params SandboxExecParams, events Events) (*RunJobResult, error) {
 	params.Stream = events.Started != nil || events.Output != nil
-	return callWithEvents[RunJobResult](ctx, c, "sandbox.exec", params, events)
+	params.JobID = cmp.Or(params.JobID, NewJobID())
+	rest := AttachParams{JobID: params.JobID}
+	counted := rest.counting(events)
+	result, err := callWithEvents[RunJobResult](ctx, c, "sandbox.exec", params, counted)
+	if !isCutOff(err) || params.Background {
+		return result, err
+	}
+	return c.attachAgain(ctx, &rest, counted, err)
 }

@@ -14,6 +14,8 @@ import (
 	"github.com/agent-runner/agent-runner/helper"
 	"github.com/agent-runner/agent-runner/helper/config"
 	"github.com/agent-runner/agent-runner/helper/reader"
+	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/sys/systemd"
 	"github.com/agent-runner/agent-runner/internal/version"
 )
@@ -25,8 +27,11 @@ func main() {
 	configPath := flag.String("config", config.InstalledPath, "the configuration `file`, which only root may write")
 	drain := flag.Duration("drain", 0, "how long running jobs may go on after SIGTERM")
 	showVersion := flag.Bool("version", false, "print the version")
+	showProtocols := flag.Bool("protocols", false, "print the versions of what it and its sandboxes speak; a daemon works with any helper that prints the same")
 	flag.Parse()
 	switch {
+	case *showProtocols:
+		fmt.Println(helperproto.Version, guestproto.Version)
 	case *showVersion:
 		fmt.Println("agent-runner-helper", version.Number)
 	case flag.NArg() > 0:
@@ -43,6 +48,8 @@ func main() {
 func serve(configPath string, drain time.Duration) error {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	defer stop()
+	retiring := make(chan os.Signal, 1)
+	signal.Notify(retiring, syscall.SIGHUP)
 	c, err := config.Load(configPath)
 	if err != nil {
 		return err
@@ -62,6 +69,14 @@ func serve(configPath string, drain time.Duration) error {
 	log.Info("listening", "socket", listener.Addr().String())
 	defer systemd.Ready(server.Alive)()
 	context.AfterFunc(ctx, func() { systemd.Stopping(drain) })
+	go func() { // After an upgrade, the helper makes way for the new one as soon as that ends no sandbox.
+		<-retiring
+		log.Info("will stop once it has no sandbox")
+		for !server.IsIdle() {
+			time.Sleep(time.Second)
+		}
+		stop()
+	}()
 	server.Serve(ctx, listener, drain)
 	return nil
 }

@@ -56,19 +56,33 @@ func run(socket string, args []string) error {
 	return nil
 }
 
-func parse(api *operations.Client, args []string) ([]call, error) {
-	switch {
-	case len(args) == 2 && args[0] == string(vmproto.Boot):
+func parse(api *operations.Client, args []string) (calls []call, _ error) {
+	if len(args) == 2 && args[0] == string(vmproto.Boot) {
 		var machine vmproto.Machine
 		err := json.Unmarshal([]byte(args[1]), &machine)
 		return boot(api, machine), err
-	case len(args) == 1 && args[0] == string(vmproto.Snapshot):
-		return snapshot(api), nil
-	case len(args) == 1 && args[0] == string(vmproto.Restore):
-		return restore(api), nil
 	}
-	return nil, errors.New(vmproto.VMCtlName + ": this program is started by agent-runner, beside a VMM")
+	for _, command := range args {
+		switch vmproto.VMCommand(command) {
+		case vmproto.Snapshot:
+			calls = append(calls, setState(api, "pause the guest", models.VMStatePaused), snapshot(api))
+		case vmproto.Restore:
+			calls = append(calls, load(api, models.SnapshotLoadParams{ResumeVM: true}))
+		case vmproto.Load:
+			calls = append(calls, load(api, models.SnapshotLoadParams{EnableDiffSnapshots: true}))
+		case vmproto.Resume:
+			calls = append(calls, setState(api, "resume the guest", models.VMStateResumed))
+		default:
+			return nil, errUsage
+		}
+	}
+	if len(calls) == 0 {
+		return nil, errUsage
+	}
+	return calls, nil
 }
+
+var errUsage = errors.New(vmproto.VMCtlName + ": this program is started by agent-runner, beside a VMM")
 
 const (
 	// guestCID is the lowest that a guest may have. No two VMMs share a vsock.
@@ -121,19 +135,20 @@ func addDrive(api *operations.Client, file vmproto.File, readOnly, sync bool) ca
 		&models.Drive{DriveID: &id, PathOnHost: new(file.Path()), IsReadOnly: &readOnly, IsRootDevice: new(false), CacheType: &cache}))
 }
 
-func snapshot(api *operations.Client) []call {
-	return []call{
-		newCall("pause the guest", api.PatchVM, operations.NewPatchVMParamsWithContext(noTimeout).WithBody(&models.VM{State: new(models.VMStatePaused)})),
-		// The first diff of a booted guest is a whole snapshot, in a sparse file that has only the pages in use.
-		newCall("take the snapshot", api.CreateSnapshot, operations.NewCreateSnapshotParamsWithContext(noTimeout).WithBody(&models.SnapshotCreateParams{
-			SnapshotType: models.SnapshotCreateParamsSnapshotTypeDiff, SnapshotPath: new(vmproto.State.Path()), MemFilePath: new(vmproto.Memory.Path()),
-		})),
-	}
+func setState(api *operations.Client, what, state string) call {
+	return newCall(what, api.PatchVM, operations.NewPatchVMParamsWithContext(noTimeout).WithBody(&models.VM{State: &state}))
 }
 
-func restore(api *operations.Client) []call {
-	return []call{newCall("load the snapshot", api.LoadSnapshot, operations.NewLoadSnapshotParamsWithContext(noTimeout).WithBody(
-		&models.SnapshotLoadParams{SnapshotPath: new(vmproto.State.Path()), MemFilePath: new(vmproto.Memory.Path()), ResumeVM: true}))}
+// snapshot takes a diff. The first of a booted guest is a whole snapshot, in a sparse file that has only the pages in use.
+func snapshot(api *operations.Client) call {
+	return newCall("take the snapshot", api.CreateSnapshot, operations.NewCreateSnapshotParamsWithContext(noTimeout).WithBody(&models.SnapshotCreateParams{
+		SnapshotType: models.SnapshotCreateParamsSnapshotTypeDiff, SnapshotPath: new(vmproto.NextState.Path()), MemFilePath: new(vmproto.NextMemory.Path()),
+	}))
+}
+
+func load(api *operations.Client, how models.SnapshotLoadParams) call {
+	how.SnapshotPath, how.MemFilePath = new(vmproto.State.Path()), new(vmproto.Memory.Path())
+	return newCall("load the snapshot", api.LoadSnapshot, operations.NewLoadSnapshotParamsWithContext(noTimeout).WithBody(&how))
 }
 
 // newClient returns the SDK's generated client. The SDK's Machine would start the

@@ -15,53 +15,62 @@ import (
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
-// serve answers the helper. A connection may break at any time until the one
-// that wakes the machine: a snapshot ends it, and so does a helper that tries again.
+// serve answers the helper, until that hangs up on a machine which is awake. Any other
+// connection may break: a snapshot ends it, and so does a helper that tries again.
 func (m *machine) serve() error {
 	control, errControl := vsock.ListenContextID(unix.VMADDR_CID_ANY, vmproto.ControlPort, nil)
 	agent, errAgent := vsock.ListenContextID(unix.VMADDR_CID_ANY, vmproto.AgentPort, nil)
 	if err := errors.Join(errControl, errAgent); err != nil {
 		return err
 	}
+	go m.relayEach(agent)
 	for {
 		conn, err := control.Accept()
 		if err != nil {
 			return err
 		}
-		woken, err := m.answer(conn, agent)
+		awake, err := m.answer(conn)
 		conn.Close()
-		if woken || err != nil {
+		if awake || err != nil {
 			return err
 		}
 	}
 }
 
 // answer serves one control connection until it ends.
-func (m *machine) answer(conn net.Conn, agent *vsock.Listener) (woken bool, err error) {
+func (m *machine) answer(conn net.Conn) (awake bool, err error) {
 	for {
 		request, lost := vmproto.Receive[vmproto.Request](conn)
 		if lost != nil {
-			return woken, nil //nolint:nilerr // a hang-up is how every connection ends
+			return awake, nil //nolint:nilerr // a hang-up is how every connection ends
 		}
 		var usage vmproto.Usage
 		switch request.Op {
 		case vmproto.Wake:
-			woken, err = true, m.wake(&request)
+			awake, err = true, m.wake(&request)
 		case vmproto.Halt:
 			m.halt()
+		case vmproto.Freeze:
+			awake = true
+			usage, err = m.freeze()
+		case vmproto.Rest:
+			awake = false
 		default:
 			usage, err = m.usage()
 		}
 		if err != nil {
-			return woken, err
+			return awake, err
 		}
 		_ = vmproto.Send(conn, usage) // the next read sees any hang-up
-		if request.Op == vmproto.Wake {
-			if err := m.relay(agent); err != nil {
-				return woken, err
-			}
-		}
 	}
+}
+
+func (m *machine) freeze() (vmproto.Usage, error) {
+	if m.group.Freeze() != nil {
+		return vmproto.Usage{Running: true}, nil //nolint:nilerr // The helper is told, and the machine goes on.
+	}
+	unix.Sync()
+	return m.usage()
 }
 
 // wake makes this machine unlike every other that was restored from its snapshot.
@@ -73,12 +82,12 @@ func (m *machine) wake(request *vmproto.Request) error {
 	if err := reseed(request.Seed); err != nil {
 		return fmt.Errorf("reseed the kernel's randomness: %w", err)
 	}
-	if m.plan.KeepsFiles {
+	if m.group == nil {
 		if err := m.buildJail(); err != nil {
 			return err
 		}
 	}
-	return m.group.Limit(cgroup.Limits{Pids: request.MaxProcesses})
+	return errors.Join(m.group.Limit(cgroup.Limits{Pids: request.MaxProcesses}), m.group.Thaw())
 }
 
 // reseed needs two steps: the pool alone would reach readers up to a minute later.
@@ -98,12 +107,14 @@ func reseed(seed [64]byte) error {
 	return unix.IoctlSetInt(random, unix.RNDRESEEDCRNG, 0)
 }
 
-// relay hands the daemon's connection to the guest agent.
-func (m *machine) relay(l *vsock.Listener) error {
-	conn, err := l.Accept()
-	if err != nil {
-		return err
+// relayEach hands each of the daemon's connections to the guest agent. No process of the jail can open a vsock.
+func (m *machine) relayEach(l *vsock.Listener) {
+	for {
+		conn, err := l.Accept()
+		if err != nil {
+			return
+		}
+		_ = wire.SendSocket(m.relay, conn.(*vsock.Conn)) // If the agent has gone, the daemon finds its connection closed.
+		conn.Close()
 	}
-	defer conn.Close()
-	return wire.SendSocket(m.agent, conn.(*vsock.Conn))
 }

@@ -54,8 +54,9 @@ type machine struct {
 	plan    vmproto.Plan
 	program *os.File // the guest agent's
 	group   *cgroup.Group
-	agent   *os.File // connected to the guest agent, which waits for the daemon's socket
-	scratch *writeback.Watch
+	// relay passes the daemon's connections to the guest agent, which gets agentsRelay.
+	relay, agentsRelay *os.File
+	scratch            *writeback.Watch
 }
 
 func (m *machine) boot() error {
@@ -67,6 +68,9 @@ func (m *machine) boot() error {
 		return err
 	}
 	if m.program, err = os.Open(vmproto.AgentPath); err != nil { // before the initramfs is out of reach
+		return err
+	}
+	if m.relay, m.agentsRelay, err = wire.Pair(); err != nil {
 		return err
 	}
 	if err := prepareSystem(m.plan.Modules); err != nil {
@@ -125,7 +129,7 @@ func (m *machine) buildJail() error {
 		return err
 	}
 	c := jail.Config{
-		Agent: m.program, ID: jobID, Scratch: scratchPath, ShmBytes: m.plan.ShmBytes, Cgroups: join, Events: events, Unfinished: m.plan.Unfinished, Relayed: true,
+		Agent: m.program, ID: jobID, Scratch: scratchPath, ShmBytes: m.plan.ShmBytes, Cgroups: join, Events: events, Unfinished: m.plan.Unfinished, Relay: m.agentsRelay,
 		CgroupBinds: []layout.CgroupBind{{Bind: layout.Bind{Path: m.group.Parts()[0].Path}}},
 	}
 	defer c.Close()
@@ -135,10 +139,12 @@ func (m *machine) buildJail() error {
 	if c.ScratchMount, err = mount.ClonePrivate(scratchPath, 0); err != nil {
 		return err
 	}
-	if _, m.agent, err = jail.Launch(c); err != nil {
+	_, agent, err := jail.Launch(c)
+	if err != nil {
 		return err
 	}
-	f, err := wire.NewConn(m.agent).Recv()
+	defer agent.Close()
+	f, err := wire.NewConn(agent).Recv()
 	if err != nil || f.Type == guestproto.TypeHello {
 		return err
 	}

@@ -103,7 +103,7 @@ func New(o Options) (*Builder, error) {
 			open = os.Open
 		}
 		program := func(path string) (*os.File, error) { return openProgram(open, path, false) }
-		if b.machines, err = microvm.NewMachines(o.Images, agent, o.Cgroups, program); err != nil {
+		if b.machines, err = microvm.NewMachines(o.Images, o.Volumes, agent, o.Cgroups, program); err != nil {
 			return nil, errors.Join(err, b.Close())
 		}
 		b.store = o.Images.Layers()
@@ -166,6 +166,8 @@ func (b *Builder) Close() error {
 func (b *Builder) resolve(spec helperproto.Spec) (o backend.Spec, err error) {
 	o = backend.Spec{Spec: spec}
 	switch {
+	case spec.Keep != "" && !spec.Live, (spec.Resume || spec.MaySave) && (spec.Kind != helperproto.MicroVM || spec.Drive == ""):
+		return o, errors.New("only a live sandbox is kept, and only a microVM with a drive is saved")
 	case spec.Layer != "" && spec.Kind == helperproto.MicroVM:
 		return o, errors.New("a microVM takes no layer")
 	case spec.Persistent() && (spec.Kind == helperproto.MicroVM || spec.Layer != ""):
@@ -209,7 +211,10 @@ func (b *Builder) Create(ctx context.Context, request helperproto.Spec) (*helper
 		}
 		return b.free(host)
 	}
-	instance := &helperproto.Instance{Usage: inside.Usage, Commit: jailed.commit, Teardown: teardown}
+	instance := &helperproto.Instance{
+		Usage: inside.Usage, Freeze: inside.Freeze, Thaw: inside.Thaw, Save: inside.Save, Commit: jailed.commit, Teardown: teardown,
+		Connect: func() (helperproto.Socket, error) { return inside.Connect() },
+	}
 	if err = b.allocate(host, &spec); err == nil {
 		instance.Guest, instance.Features, err = inside.Start(ctx, &spec)
 	}

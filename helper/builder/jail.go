@@ -3,6 +3,7 @@ package builder
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"time"
@@ -12,6 +13,7 @@ import (
 	"github.com/agent-runner/agent-runner/helper/internal/disk"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
+	"github.com/agent-runner/agent-runner/internal/proto/wire"
 	"github.com/agent-runner/agent-runner/jail"
 	"github.com/agent-runner/agent-runner/jail/layout"
 )
@@ -33,12 +35,21 @@ type jailBackend struct {
 	// cache is the volume of the build cache, or nil.
 	cache *disk.Volume
 	agent *os.Process
+	// relay passes the agent a new connection, and is never read. It is nil unless the jail is kept.
+	relay *os.File
+	// freezable is set if the cgroup has been made to be frozen.
+	freezable bool
 }
 
 func (j *jailBackend) Start(_ context.Context, spec *backend.Spec) (guest *os.File, _ helperproto.Features, err error) {
 	b := j.builder
 	c := jail.Config{Agent: b.agent, Reduced: b.options.Reduced, Base: b.options.Base, Unfinished: spec.Unfinished, ID: j.ID, ShmBytes: spec.ShmBytes()}
 	defer c.Close()
+	if spec.Keep != "" {
+		if j.relay, c.Relay, err = wire.Pair(); err != nil {
+			return nil, helperproto.Features{}, err
+		}
+	}
 	if spec.Mounts != "" {
 		var done func()
 		if c.Sources, done, err = b.options.Sources.Use(spec.Mounts); err != nil {
@@ -60,7 +71,12 @@ func (j *jailBackend) Start(_ context.Context, spec *backend.Spec) (guest *os.Fi
 }
 
 func (j *jailBackend) addCgroup(c *jail.Config, spec *backend.Spec) (err error) {
-	if c.Cgroups, err = j.Group.Create(); err != nil {
+	create := j.Group.Create
+	j.freezable = spec.Live && j.Group.CanFreeze()
+	if j.freezable {
+		create = j.Group.CreateFreezable
+	}
+	if c.Cgroups, err = create(); err != nil {
 		return err
 	}
 	for _, part := range j.Group.Parts() {
@@ -168,7 +184,7 @@ func (j *jailBackend) use(volume *disk.Volume) (*os.File, error) {
 func (j *jailBackend) features() helperproto.Features {
 	b, parent := j.builder, j.builder.options.Cgroups
 	f := helperproto.Features{
-		Reduced: b.options.Reduced, Disk: j.disk != nil || len(j.volumes) > 0,
+		Reduced: b.options.Reduced, Disk: j.disk != nil || len(j.volumes) > 0, Freezer: j.freezable,
 		Memory: parent.Version(cgroup.Memory), CPU: parent.Version(cgroup.CPU),
 		Pids: parent.Version(cgroup.Pids), CPUAcct: parent.Version(cgroup.CPUAcct),
 	}
@@ -196,17 +212,45 @@ func (j *jailBackend) Usage() (usage helperproto.Usage, err error) {
 	return usage, err
 }
 
+func (j *jailBackend) Freeze() error { return j.Group.Freeze() }
+func (j *jailBackend) Thaw() error   { return j.Group.Thaw() }
+
+func (*jailBackend) Save(helperproto.VolumeID) error {
+	return errors.New("only a microVM's memory can be saved")
+}
+
+func (j *jailBackend) Connect() (*os.File, error) {
+	if j.relay == nil {
+		return nil, errors.New("the jail takes no second connection")
+	}
+	ours, theirs, err := wire.Pair()
+	if err != nil {
+		return nil, err
+	}
+	defer theirs.Close()
+	if err := wire.SendSocket(j.relay, theirs); err != nil {
+		ours.Close()
+		return nil, fmt.Errorf("the guest agent has gone: %w", err)
+	}
+	return ours, nil
+}
+
 // endAgent returns once nothing runs in the jail.
 func (j *jailBackend) endAgent() error {
+	j.relay.Close()
 	agent := j.agent
 	if agent == nil {
 		return nil
 	}
-	var grace time.Duration
+	kill := func() { _ = agent.Kill() } // It may have exited.
 	if j.builder.options.Reduced {
-		grace = agentGrace
+		defer time.AfterFunc(agentGrace, kill).Stop()
+	} else {
+		kill()
 	}
-	defer time.AfterFunc(grace, func() { _ = agent.Kill() }).Stop()
+	if j.freezable {
+		_ = j.Group.Thaw() // On cgroup v1 a frozen process does not die. The group may not have been made.
+	}
 	if _, err := agent.Wait(); err != nil { // PID 1 is the last of its namespace to go
 		return err
 	}

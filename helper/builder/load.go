@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/cgroup"
+	"github.com/agent-runner/agent-runner/helper/internal/disk"
 	"github.com/agent-runner/agent-runner/helper/internal/scratch"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/proto/vmproto"
@@ -83,8 +84,8 @@ func (b *Builder) Load() (load helperproto.Load, err error) {
 	if b.disks != nil {
 		load.DiskBytes = b.disks.OnHost()
 	}
-	if c := b.options.Images; c != nil {
-		load.DiskBytes += bytesOf(filepath.Join(c.VolumesDir(), "*")) + bytesOf(filepath.Join(b.options.Scratch, "*", string(vmproto.Scratch)))
+	if b.options.Images != nil {
+		load.DiskBytes += b.options.Volumes.OnHost() + bytesOf(filepath.Join(b.options.Scratch, "*", string(vmproto.Scratch)))
 	}
 	var host unix.Statfs_t
 	err = sys.Statfs(b.options.Scratch, &host)
@@ -104,5 +105,5 @@ func bytesOf(pattern string) (bytes int64) {
 	return bytes
 }
 
-// RemoveDrive deletes a sandbox's drive, if it is there.
-func (b *Builder) RemoveDrive(id helperproto.VolumeID) error { return b.options.Volumes.Remove(id) }
+// Volumes returns the volumes and the drives, or nil if the Builder has none.
+func (b *Builder) Volumes() *disk.Volumes { return b.options.Volumes }

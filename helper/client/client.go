@@ -16,7 +16,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/sys/unixsock"
 )
@@ -37,26 +36,6 @@ type Client struct {
 
 	mu   sync.Mutex
 	idle []*lease
-}
-
-// Create has the helper start a guest agent in a new sandbox.
-func (c *Client) Create(ctx context.Context, spec helperproto.Spec) (*helperproto.Instance, error) {
-	l, answer, guest, err := c.open(ctx, helperproto.Request{Op: helperproto.OpCreate, Spec: spec}, nil)
-	if err != nil {
-		return nil, err
-	}
-	return &helperproto.Instance{
-		Guest: guest, Features: answer.Features, OnLost: l.watch,
-		Usage: func() (helperproto.Usage, error) {
-			answer, _, err := l.call(helperproto.Request{Op: helperproto.OpUsage}, nil, callTimeout)
-			return answer.Usage, err
-		},
-		Commit: func(id assets.Digest, in assets.HoldID) ([]helperproto.ImageLayer, error) {
-			answer, _, err := l.call(helperproto.Request{Op: helperproto.OpCommit, Spec: helperproto.Spec{Top: id}, Hold: in}, nil, longTimeout)
-			return answer.Layers, err
-		},
-		Teardown: func() error { return c.finish(l, helperproto.OpDestroy, longTimeout) },
-	}, nil
 }
 
 // Profiles describes the operator's profiles.
@@ -217,10 +196,12 @@ type lease struct {
 	conn *net.UnixConn
 	// watched is a second descriptor of conn, on which a goroutine waits for the helper to hang up.
 	watched atomic.Pointer[os.File]
+	// farewell is set once a call has got the helper's last message in place of its reply.
+	farewell helperproto.Farewell
 }
 
 // watch calls lost if the helper hangs up before unwatch.
-func (l *lease) watch(lost func()) error {
+func (l *lease) watch(lost func(helperproto.Farewell)) error {
 	watched, err := l.conn.File()
 	if err != nil {
 		return err
@@ -229,10 +210,19 @@ func (l *lease) watch(lost func()) error {
 	go func() {
 		raw, err := watched.SyscallConn()
 		if err == nil && raw.Read(func(fd uintptr) bool { return unixsock.HungUp(int(fd)) }) == nil {
-			lost()
+			lost(l.lastWord())
 		}
 	}()
 	return nil
+}
+
+// lastWord returns the farewell of a helper that has hung up.
+func (l *lease) lastWord() helperproto.Farewell {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	_ = l.conn.SetDeadline(time.Time{}) // If the connection is closed, the read says so.
+	last, _, _ := helperproto.Receive[helperproto.Reply](l.conn)
+	return cmp.Or(l.farewell, last.Farewell)
 }
 
 func (l *lease) unwatch() { l.watched.Swap(nil).Close() }
@@ -248,6 +238,10 @@ func (l *lease) call(r helperproto.Request, attached syscall.Conn, timeout time.
 	answer, socket, err := helperproto.Receive[helperproto.Reply](l.conn)
 	if err != nil {
 		return helperproto.Reply{}, nil, fmt.Errorf("%w: %w", ErrLost, err)
+	}
+	if answer.Farewell != "" {
+		l.farewell = answer.Farewell
+		return helperproto.Reply{}, nil, fmt.Errorf("%w: it is stopping", ErrLost)
 	}
 	if answer.Error != "" {
 		socket.Close()

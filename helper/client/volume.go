@@ -23,6 +23,25 @@ func (c *Client) RemoveVolume(ctx context.Context, id helperproto.VolumeID) erro
 	return err
 }
 
+// CopyVolume makes a volume or a drive that has what another has now, and shares its blocks. With memory, the copy of
+// a microVM that is saved is saved too. After an error, RemoveVolume clears up.
+func (c *Client) CopyVolume(ctx context.Context, from, to helperproto.VolumeID, memory bool) error {
+	_, err := c.do(ctx, helperproto.Request{Op: helperproto.OpCopyVolume, Spec: helperproto.Spec{Volume: from}, Into: to, Memory: memory})
+	return err
+}
+
+// ForgetMemory leaves the drive of a saved microVM with only its files.
+func (c *Client) ForgetMemory(ctx context.Context, id helperproto.VolumeID) error {
+	_, err := c.do(ctx, helperproto.Request{Op: helperproto.OpForgetMemory, Spec: helperproto.Spec{Volume: id}})
+	return err
+}
+
+// Borrowed returns the bytes of the host that some copies keep together.
+func (c *Client) Borrowed(ctx context.Context, copies []helperproto.VolumeID) (int64, error) {
+	answer, err := c.do(ctx, helperproto.Request{Op: helperproto.OpBorrowed, Copies: copies})
+	return answer.Bytes, err
+}
+
 // A Volume is a persistent workspace's file system, mounted until Close.
 type Volume struct {
 	helperproto.VolumeState

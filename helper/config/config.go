@@ -73,7 +73,9 @@ type Config struct {
 		Size        int `toml:"size"`
 		KeepSeconds int `toml:"keep_seconds"`
 	} `toml:"pool"`
-	Firecracker struct {
+	// ClaimSeconds is how long a live sandbox runs without a daemon.
+	ClaimSeconds int `toml:"claim_seconds"`
+	Firecracker  struct {
 		// Binary and Jailer are paths, or names on the helper's PATH.
 		Binary       string `toml:"binary"`
 		Jailer       string `toml:"jailer"`
@@ -101,7 +103,7 @@ func Default() Config {
 		Limits:         helperproto.Limits{MemoryMB: 1 << 20, CPUCount: 1024, MaxProcesses: 65_536, DiskMB: 1 << 20},
 		Profiles:       Profiles{},
 	}
-	c.Pool.Size, c.Pool.KeepSeconds = 4, 60
+	c.Pool.Size, c.Pool.KeepSeconds, c.ClaimSeconds = 4, 60, 300
 	c.ImageIDs.First = 0x7080_0000
 	c.Firecracker.Binary, c.Firecracker.Jailer, c.Firecracker.MaxSnapshots = "firecracker", "jailer", 16
 	return c
@@ -156,6 +158,8 @@ func (c *Config) Validate() error {
 		return fmt.Errorf("sandbox_ids must have a first and a count of at least %d, and lie between 1000 and 2147483647", jail.ImageIDs)
 	case c.Pool.Size < 0 || c.Pool.Size > 256 || c.Pool.KeepSeconds < 1 || c.Pool.KeepSeconds > 86_400:
 		return errors.New("pool.size must be from 0 to 256, and pool.keep_seconds from 1 to 86400")
+	case c.ClaimSeconds < 0 || c.ClaimSeconds > 86_400:
+		return errors.New("claim_seconds must be from 0 to 86400")
 	case c.Firecracker.MaxSnapshots < 1:
 		return errors.New("firecracker.max_snapshots must be at least 1; a profile can do without, by warm_start = false")
 	}

@@ -1,6 +1,7 @@
 package fstree
 
 import (
+	"errors"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -40,7 +41,7 @@ func (p *placer) heritageOf(kind Kind, names ...string) *heritage {
 			h := &heritage{Attributes{UID: old.Uid, GID: old.Gid}, modeOf(old) &^ Copied}
 			if kind == File {
 				_, name := Split(path)
-				h.Extended = extendedOf(sys.PathOf(p.fd) + "/" + name)
+				h.Extended = extendedAt(sys.PathOf(p.fd)+"/"+name, unix.Llistxattr, unix.Lgetxattr)
 			}
 			return h
 		}
@@ -77,15 +78,15 @@ func (u *users) noteWrite(path string, h *heritage, err error) {
 	}
 }
 
-// extendedOf returns those extended attributes of a file that can be read.
-func extendedOf(path string) (extended []Xattr) {
-	if size, err := unix.Llistxattr(path, nil); err != nil || size == 0 {
+// extendedAt returns those extended attributes of a file that can be read.
+func extendedAt(path string, list func(string, []byte) (int, error), get func(string, string, []byte) (int, error)) (extended []Xattr) {
+	if size, err := list(path, nil); err != nil || size == 0 {
 		return nil
 	}
 	buffer := make([]byte, 64<<10) // The kernel has this bound on a value, and on a list of names.
-	size, _ := unix.Llistxattr(path, buffer)
+	size, _ := list(path, buffer)
 	for name := range strings.SplitSeq(string(buffer[:max(size, 0)]), "\x00") {
-		if size, err := unix.Lgetxattr(path, name, buffer); err == nil {
+		if size, err := get(path, name, buffer); err == nil {
 			extended = append(extended, Xattr{name, string(buffer[:size])})
 		}
 	}
@@ -122,4 +123,45 @@ func (r *Root) keptMode(st *unix.Stat_t, copied Mode) Mode {
 		return copied & Copied
 	}
 	return copied&Copied | modeOf(st)&^Copied
+}
+
+// CopyAttributes gives the entries of another tree what a copy does not carry: their extended attributes, and setuid and setgid.
+// The Root must be from AsOwner. An attribute that the other tree refuses is the host's, and is left out.
+func (r *Root) CopyAttributes(to *Root, entries []Entry) error {
+	extended := map[string][]Xattr{}
+	for i := range entries {
+		if e := &entries[i]; e.Kind == Dir || e.Kind == File && e.Link == "" {
+			if fd, err := r.OpenAt(e.Path, unix.O_RDONLY|unix.O_NONBLOCK, 0); err == nil {
+				extended[e.Path] = extendedAt(sys.PathOf(fd), unix.Listxattr, unix.Getxattr)
+				unix.Close(fd)
+			}
+		}
+	}
+	return to.AsOwner(func(to *Root) error {
+		for i := range entries {
+			if e := &entries[i]; len(extended[e.Path]) > 0 || e.Mode&^Copied != 0 {
+				if err := to.setAttributes(e, extended[e.Path]); err != nil && !Gone(err) {
+					return failed("set the attributes of", e.Path, err)
+				}
+			}
+		}
+		return nil
+	})
+}
+
+func (r *Root) setAttributes(e *Entry, extended []Xattr) error {
+	fd, err := r.OpenAt(e.Path, unix.O_PATH, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	for _, x := range extended {
+		if err := chmod(fd, e.Mode|0o200); err != nil { // An ACL may have taken the right away again.
+			return err
+		}
+		if err := sys.Setxattr(sys.PathOf(fd), x.Name, []byte(x.Value), 0); errors.Is(err, unix.ENOSPC) {
+			return err
+		}
+	}
+	return chmod(fd, e.Mode)
 }

@@ -71,6 +71,24 @@ func NewReplicaOver(root *Root) *Replica {
 	return &Replica{root: root, outdated: true}
 }
 
+// SendBaseline lets a peer that has lost its Replica go on with a new one, which must call ReceiveBaseline.
+func (r *Replica) SendBaseline(conn *wire.Conn) error {
+	r.report, r.unconfirmed = report{}, nil
+	if err := SendEntries(conn, r.baseline); err != nil {
+		return err
+	}
+	return conn.Flush()
+}
+
+// ReceiveBaseline takes the peer's word for what both trees last had. A hostile peer gains nothing that a Send of its own would not give it.
+func (r *Replica) ReceiveBaseline(conn *wire.Conn) error {
+	entries, err := ReceiveEntries(conn, MaxEntries, 2*maxPathBytes)
+	if err == nil {
+		r.setBaseline(nil, entries)
+	}
+	return err
+}
+
 // Send sends what has changed here since the last exchange, and waits until the peer has applied it. The error is a
 // *LeftOut if the peer lacked room. A change that a concurrent one has overtaken, at either end, is no error. The next
 // Send repeats whatever was not applied.

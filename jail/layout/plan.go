@@ -23,7 +23,9 @@ const (
 
 // A Plan is what the launcher tells the guest agent about its jail. See jail.Config for the fields that both have.
 type Plan struct {
-	Reduced, Relayed, Unfinished bool
+	Reduced, Unfinished bool
+	// RelayFD is the Relay, or zero.
+	RelayFD int
 	// Built is set if the launcher has completed the jail, and put the agent under its filter.
 	Built bool
 	Image Image
@@ -55,9 +57,9 @@ type Plan struct {
 
 // Fields encodes or decodes the plan.
 func (p *Plan) Fields(c *wire.Codec) {
-	c.Bools(&p.Reduced, &p.Relayed, &p.Unfinished, &p.Built)
+	c.Bools(&p.Reduced, &p.Unfinished, &p.Built)
 	p.Image.fields(c)
-	wire.Numbers(c, &p.Overlay.Upper, &p.Overlay.Lower, &p.OnlineFD)
+	wire.Numbers(c, &p.Overlay.Upper, &p.Overlay.Lower, &p.OnlineFD, &p.RelayFD)
 	wire.Numbers(c, &p.ShmBytes)
 	wire.Texts(c, &p.Readable)
 	p.Etc.fields(c)

@@ -41,17 +41,25 @@ func (b box) outlives(what string, cause rpc.StopCause, event func()) {
 func TestASandboxOutlivesEachOfOurProcesses(t *testing.T) {
 	s := serveWithDisks(t)
 	b := s.lasting(t, rpc.SandboxParams{})
-	b.outlives("a restart", rpc.StopShutdown, func() {
+	b.outlives("a restart of both", rpc.StopShutdown, func() {
 		running := b.background("read")
 		s.daemon.stop(t)
+		s.helper.stop(t)
+		s.startHelper(t)
 		s.startDaemon(t)
 		equal(t, "a command in the background", b.wait(running).Status, rpc.StatusInterrupted)
 	})
-	b.outlives("a killed daemon", rpc.StopCrash, func() {
+	b.outlives("a crash of both", rpc.StopCrash, func() {
 		running := b.background("read")
 		s.daemon.kill(t)
+		s.helper.kill(t)
+		s.startHelper(t)
 		r := s.startDaemon(t).wait(t, running)
 		equal(t, "a command in the background", fmt.Sprint(r.Status, r.SandboxID), "interrupted"+string(b.id))
+	})
+	b.outlives("a restart of the helper", rpc.StopShutdown, func() {
+		s.helper.stop(t)
+		s.startHelper(t)
 	})
 	b.outlives("a killed helper", rpc.StopLost, func() {
 		s.helper.kill(t)
@@ -71,7 +79,7 @@ func TestASandboxRestsWhenIdleAndEndsWithItsLifetime(t *testing.T) {
 	_, err := s.UpdateSandbox(t.Context(), rpc.SandboxUpdateParams{ID: b.id, IdleMS: new(int64(1))})
 	check(t, err)
 	other := s.lasting(t, rpc.SandboxParams{SandboxSettings: rpc.SandboxSettings{IdleMS: new(int64(50)), Metadata: map[string]string{"task": "b"}}})
-	eventually(t, "an unused sandbox rests", func() bool { return other.info().StopCause == rpc.StopIdle })
+	eventually(t, "an unused sandbox rests", func() bool { return other.info().State == rpc.SandboxPaused })
 
 	listed := func(p rpc.SandboxListParams) (ids []rpc.SandboxID) {
 		for p.Limit = 1; ; {
@@ -90,7 +98,7 @@ func TestASandboxRestsWhenIdleAndEndsWithItsLifetime(t *testing.T) {
 		listed(rpc.SandboxListParams{Metadata: map[string]string{"task": "b"}})), fmt.Sprintf("[mine %s] [mine] [%[1]s]", other.id))
 	m, err := s.Metrics(t.Context())
 	check(t, err)
-	for _, want := range []string{"sandboxes_running 1\n", "sandboxes_stopped 1\n", `sandbox_stops_total{cause="idle"} 1`, `sandbox_starts_total{backend="local_process"} 2`} {
+	for _, want := range []string{"sandboxes_running 1\n", "sandboxes_paused 1\n", "sandboxes_stopped 0\n", `sandbox_starts_total{backend="local_process"} 2`} {
 		contains(t, "the metrics", m.Text, want)
 	}
 	check(t, s.Input(t.Context(), rpc.InputParams{JobID: running, EOF: true}))
@@ -119,7 +127,7 @@ func TestASandboxsSecretsAreNeverStored(t *testing.T) {
 	b.sh("echo $TOKEN; : hunter2-hunter2")
 	equal(t, "what info shows", fmt.Sprint(b.info().Secrets), "[{TOKEN  []}]")
 	_, err := s.UpdateSandbox(t.Context(), rpc.SandboxUpdateParams{ID: b.id, Secrets: []rpc.Secret{}})
-	explains(t, "a change while it runs", err, "cannot change while it runs", "stop it first")
+	explains(t, "a change while it runs", err, "cannot change while it has processes", "stop it first")
 
 	s.daemon.stop(t)
 	equal(t, "the files with the value", user{}.sh(t, s.store, "grep -rl hunter2 sandboxes audit runs/*/stdout.txt || :"), "")

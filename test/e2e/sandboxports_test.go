@@ -221,11 +221,13 @@ func TestAConnectionKeepsASandboxFromBeingIdle(t *testing.T) {
 		_, err := s.UpdateSandbox(t.Context(), rpc.SandboxUpdateParams{ID: one.id, IdleMS: new(int64(1))})
 		check(t, err)
 	}
-	eventually(t, "the sandbox without a connection has stopped", func() bool { return witness.info().State == rpc.SandboxStopped })
+	eventually(t, "the sandbox without a connection is paused", func() bool { return witness.info().State == rpc.SandboxPaused })
 	check(t, conn.CloseWrite())
 	last, err := io.ReadAll(conn)
 	equal(t, "the end of the connection", fmt.Sprint(string(last), err), "bye<nil>")
-	eventually(t, "the other has stopped too", func() bool { return b.info().StopCause == rpc.StopIdle })
+	eventually(t, "the other is paused too", func() bool { return b.info().State == rpc.SandboxPaused })
+	mustEcho(t, b.info().Ports[0].Address)
+	equal(t, "its state with a new connection", b.info().State, rpc.SandboxRunning)
 }
 
 func TestConnectionsToPortsLeaveRoomForCommands(t *testing.T) {

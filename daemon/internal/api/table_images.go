@@ -25,6 +25,8 @@ func (s *Server) imageMethods() []Method {
 			owners, logCalls, streams(pull, func(p *rpc.ImagePullParams) target { return target{subject: p.Image} })},
 		{"image.build", "Build an image of the caller's own from a Dockerfile. Hanging up cancels it.",
 			owners, logCalls, streams(build, func(p *rpc.ImageBuildParams) target { return target{subject: strings.TrimSpace(p.Name + " " + p.Path)} })},
+		{"image.commit", "Make an image of the caller's own from the files of a sandbox's checkpoint.",
+			owners, logCalls, returns(s.Live.Commit, func(p *rpc.ImageCommitParams) target { return target{subject: p.Name + " " + p.Checkpoint} })},
 		{"image.remove", "Remove images that the caller has built or pulled.",
 			owners, logCalls, returns(s.Images.Remove, func(p *rpc.ImageRemoveParams) target { return target{subject: p.Image} })},
 		{"image.export", "Send an image as a tar of an OCI layout, in raw bytes before the result.",

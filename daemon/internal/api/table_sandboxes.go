@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
@@ -11,8 +12,9 @@ import (
 func (s *Server) sandboxMethods() []Method {
 	sandboxes := s.Live
 	anID := func(p *rpc.SandboxIDParams) target { return target{sandbox: p.ID} }
+	aCheckpoint := func(p *rpc.SandboxCheckpointRef) target { return target{sandbox: p.ID, subject: p.Checkpoint} }
 	aSource := func(p *rpc.SandboxParams) target {
-		return target{sandbox: p.ID, workspace: p.Workspace.ID, subject: p.Workspace.Path}
+		return target{sandbox: p.ID, workspace: p.Workspace.ID, subject: cmp.Or(p.Checkpoint, p.Workspace.Path)}
 	}
 	create := func(ctx context.Context, caller auth.Caller, p *rpc.SandboxParams, events rpc.Events) (*rpc.SandboxInfo, error) {
 		return sandboxes.Create(ctx, caller, p, eventsIf(p.Stream, events).Progress)
@@ -28,6 +30,20 @@ func (s *Server) sandboxMethods() []Method {
 			owners, logCalls, returns(sandboxes.Update, func(p *rpc.SandboxUpdateParams) target { return target{sandbox: p.ID} })},
 		{"sandbox.stop", "End a sandbox's processes, and keep its files.",
 			owners, logCalls, returns(sandboxes.Stop, anID)},
+		{"sandbox.pause", "Stop a sandbox's processes where they are, until a call or a connection needs them.",
+			owners, logCalls, returns(sandboxes.Pause, anID)},
+		{"sandbox.resume", "Let a paused sandbox's processes go on, or start one that is stopped.",
+			owners, logCalls, returns(sandboxes.Resume, anID)},
+		{"sandbox.checkpoint", "Save a sandbox's files, and a microVM's memory, as they are at one instant.",
+			owners, logCalls, returns(sandboxes.Checkpoint, func(p *rpc.SandboxCheckpointParams) target { return target{sandbox: p.ID, subject: p.Name} })},
+		{"sandbox.restore", "End a sandbox's processes, and put it back as a checkpoint has it.",
+			owners, logCalls, returns(sandboxes.Restore, aCheckpoint)},
+		{"sandbox.checkpoints", "List checkpoints of sandboxes, the oldest first.",
+			owners, logRefusals, returns(sandboxes.Checkpoints, func(p *rpc.SandboxCheckpointsParams) target { return target{sandbox: p.ID} })},
+		{"sandbox.delete_checkpoint", "Remove a checkpoint of a sandbox.",
+			owners, logCalls, does(sandboxes.DeleteCheckpoint, aCheckpoint)},
+		{"sandbox.fork", "Make sandboxes that start from what one has now.",
+			owners, logCalls, returns(sandboxes.Fork, func(p *rpc.SandboxForkParams) target { return target{sandbox: p.ID} })},
 		{"sandbox.delete", "End a sandbox's processes, and remove it with its own files.",
 			owners, logCalls, does(sandboxes.Delete, anID)},
 		{"sandbox.exec", "Run a command in a sandbox, and return the job's result. Hanging up cancels it, unless it is in the background.",

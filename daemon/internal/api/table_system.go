@@ -62,7 +62,7 @@ func (s *Server) info(ctx context.Context, caller auth.Caller, _ *none) (*rpc.Sy
 func (s *Server) metrics(context.Context, auth.Caller, *none) (*rpc.Metrics, error) {
 	var load metrics.Load
 	load.JobsQueued, load.JobsRunning = s.Jobs.Load()
-	load.SandboxesRunning, load.SandboxesStopped = s.Live.Count()
+	load.SandboxesRunning, load.SandboxesPaused, load.SandboxesStopped = s.Live.Count()
 	text, err := s.Metrics.Text(load)
 	return &rpc.Metrics{Text: text}, err
 }

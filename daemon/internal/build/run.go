@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"slices"
 	"strings"
@@ -19,8 +18,6 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/internal/assets"
-	"github.com/agent-runner/agent-runner/internal/fstree"
-	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -121,13 +118,7 @@ func (s *stage) screen(r *rpc.RunJobRequest, script string) error {
 
 // keep makes a layer of what a step has changed in its sandbox.
 func (s *stage) keep(ctx context.Context, in *sandbox.Sandbox) (assets.Digest, error) {
-	top, err := s.draft.AddLayer(ctx, s.Top, []string{guestproto.LayerApply}, func(w io.Writer) error {
-		changes, sent := io.Pipe()
-		defer changes.Close()
-		go func() { sent.CloseWithError(in.ServeLayer(ctx, []string{guestproto.LayerDiff, "step"}, nil, sent)) }()
-		_, err := fstree.Copy(w, secret.Set(s.template.Secrets).Finder().Guard(changes))
-		return err
-	})
+	top, err := s.draft.AddChanges(ctx, s.Top, in, secret.Set(s.template.Secrets).Finder())
 	if errors.Is(err, secret.ErrFound) {
 		return "", fault.New(rpc.CodeBuildFailed, "remove that file in the same RUN", "RUN has left the value of a secret in a file, and an image would keep it")
 	}

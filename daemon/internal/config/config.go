@@ -174,6 +174,7 @@ func Default() *Config {
 	c.Audit.FileMB, c.Audit.Files = 64, 16
 	c.Layers.Max, c.Layers.KeepSeconds = 16, 1800
 	c.Images.MaxMBPerCaller = 102_400
+	c.Sandboxes.MaxCheckpoints, c.Sandboxes.MaxCheckpointMB = 1000, 102_400
 	c.Store.Sync, c.Jail.Isolation = SyncSoon, IsolationFull
 	return c
 }
@@ -233,25 +234,27 @@ func (c *Config) Check() error {
 		return errors.New("audit.file_mb must be at least 1, and audit.files at least 2")
 	}
 	for key, n := range map[string]struct{ value, most int64 }{
-		"autonomy.max_actions_per_hour":   {int64(c.Autonomy.MaxActionsPerHour), 1_000_000},
-		"autonomy.max_shell_bytes":        {int64(c.Autonomy.MaxShellBytes), request.MaxWordBytes},
-		"queue.drain_seconds":             {int64(c.Queue.DrainSeconds), 86_400},
-		"workspaces.max_per_caller":       {int64(c.Workspaces.MaxPerCaller), 1_000_000},
-		"workspaces.max_quota_mb":         {c.Workspaces.MaxQuotaMB, 1 << 24},
-		"workspaces.max_checkpoints":      {int64(c.Workspaces.MaxCheckpoints), 100_000},
-		"sandboxes.max_per_caller":        {c.Sandboxes.MaxPerCaller, 1_000_000},
-		"sandboxes.max_memory_mb":         {c.Sandboxes.MaxMemoryMB, 1 << 30},
-		"sandboxes.max_disk_mb":           {c.Sandboxes.MaxDiskMB, request.MaxLimit},
-		"images.max_mb_per_caller":        {c.Images.MaxMBPerCaller, 1 << 30},
-		"scheduler.max_per_caller":        {int64(c.Scheduler.MaxPerCaller), 100_000},
-		"reliability.scheduler_retries":   {int64(c.Reliability.SchedulerRetries), 100},
-		"reliability.provider_backoff_ms": {c.Reliability.ProviderBackoffMS, 3_600_000},
-		"callers.max_held_mb":             {c.Callers.MaxHeldMB, 1 << 20},
-		"audit.file_mb":                   {c.Audit.FileMB, 1 << 20},
-		"layers.max":                      {int64(c.Layers.Max), 1024},
-		"layers.keep_seconds":             {int64(c.Layers.KeepSeconds), 7 * 86_400},
-		"retention.max_age_days":          {c.Retention.MaxAgeDays, 36_500},
-		"retention.max_total_mb":          {c.Retention.MaxTotalMB, request.MaxLimit},
+		"autonomy.max_actions_per_hour":          {int64(c.Autonomy.MaxActionsPerHour), 1_000_000},
+		"autonomy.max_shell_bytes":               {int64(c.Autonomy.MaxShellBytes), request.MaxWordBytes},
+		"queue.drain_seconds":                    {int64(c.Queue.DrainSeconds), 86_400},
+		"workspaces.max_per_caller":              {int64(c.Workspaces.MaxPerCaller), 1_000_000},
+		"workspaces.max_quota_mb":                {c.Workspaces.MaxQuotaMB, 1 << 24},
+		"workspaces.max_checkpoints":             {int64(c.Workspaces.MaxCheckpoints), 100_000},
+		"sandboxes.max_per_caller":               {c.Sandboxes.MaxPerCaller, 1_000_000},
+		"sandboxes.max_memory_mb":                {c.Sandboxes.MaxMemoryMB, 1 << 30},
+		"sandboxes.max_disk_mb":                  {c.Sandboxes.MaxDiskMB, request.MaxLimit},
+		"sandboxes.max_checkpoints_per_caller":   {c.Sandboxes.MaxCheckpoints, 1000}, // The helper is asked about all of them in one message.
+		"sandboxes.max_checkpoint_mb_per_caller": {c.Sandboxes.MaxCheckpointMB, 1 << 30},
+		"images.max_mb_per_caller":               {c.Images.MaxMBPerCaller, 1 << 30},
+		"scheduler.max_per_caller":               {int64(c.Scheduler.MaxPerCaller), 100_000},
+		"reliability.scheduler_retries":          {int64(c.Reliability.SchedulerRetries), 100},
+		"reliability.provider_backoff_ms":        {c.Reliability.ProviderBackoffMS, 3_600_000},
+		"callers.max_held_mb":                    {c.Callers.MaxHeldMB, 1 << 20},
+		"audit.file_mb":                          {c.Audit.FileMB, 1 << 20},
+		"layers.max":                             {int64(c.Layers.Max), 1024},
+		"layers.keep_seconds":                    {int64(c.Layers.KeepSeconds), 7 * 86_400},
+		"retention.max_age_days":                 {c.Retention.MaxAgeDays, 36_500},
+		"retention.max_total_mb":                 {c.Retention.MaxTotalMB, request.MaxLimit},
 	} {
 		if n.value < 0 || n.value > n.most {
 			return fmt.Errorf("%s: must be from 0 to %d, not %d", key, n.most, n.value)

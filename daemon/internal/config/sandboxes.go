@@ -12,6 +12,9 @@ type Sandboxes struct {
 	MaxPerCaller int64 `toml:"max_per_caller"`
 	MaxMemoryMB  int64 `toml:"max_memory_mb"`
 	MaxDiskMB    int64 `toml:"max_disk_mb"`
+	// MaxCheckpoints and MaxCheckpointMB are for each caller, and have no default from the host.
+	MaxCheckpoints  int64 `toml:"max_checkpoints_per_caller"`
+	MaxCheckpointMB int64 `toml:"max_checkpoint_mb_per_caller"`
 }
 
 var hostMemoryMB = sync.OnceValue(func() int64 {

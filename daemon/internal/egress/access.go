@@ -66,6 +66,7 @@ func (p *Proxy) SetAccess(a Access) {
 	if old := p.access.Swap(&a); slices.Equal(old.Allowed, a.Allowed) && slices.Equal(old.Ceiling, a.Ceiling) {
 		return
 	}
+	p.names.enterAllowed(a.Allowed)
 	for r, cut := range p.inUse.cuts {
 		if !a.stillAllows(r) {
 			cut(errWithdrawn)

@@ -93,6 +93,8 @@ func (c *ownCache) get(read func() ([]netip.Addr, error)) ([]netip.Addr, error) 
 type Rules struct {
 	Access
 	Secrets secret.Set
+	// AuthorityKey, unless nil, is from NewAuthorityKey. Proxies with the same are trusted alike.
+	AuthorityKey []byte
 	// SSHKey, if not nil, is the key that the job's SSH agent signs with.
 	SSHKey ssh.Signer
 	// Runner, if not nil, serves the API to the job on a connection, and closes the connection.
@@ -126,11 +128,13 @@ type Proxy struct {
 func New(rules Rules, outside Outside) (_ *Proxy, err error) {
 	p := &Proxy{secrets: rules.Secrets, sshKey: rules.SSHKey, runner: rules.Runner, outside: outside, slots: semaphore.NewWeighted(2 * guestproto.MaxConnections)}
 	p.access.Store(&rules.Access)
-	p.names.byHost, p.inUse.cuts = map[hosts.Host]*name{}, map[*route]context.CancelCauseFunc{}
+	p.names.byHost, p.names.byAddr = map[hosts.Host]*name{}, map[netip.Addr]*name{}
+	p.names.enterAllowed(rules.Allowed)
+	p.inUse.cuts = map[*route]context.CancelCauseFunc{}
 	p.stats.tallies, p.stats.open = map[*Tally]bool{}, map[*counters]bool{}
 	p.total = p.Tally()
 	if slices.ContainsFunc(rules.Secrets, func(s rpc.Secret) bool { return len(s.Hosts) > 0 }) {
-		if p.authority, err = newAuthority(); err != nil {
+		if p.authority, err = newAuthority(rules.AuthorityKey); err != nil {
 			return nil, err
 		}
 	}

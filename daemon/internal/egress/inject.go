@@ -213,7 +213,7 @@ func (l *oneConn) Close() error { return nil }
 
 func (l *oneConn) Addr() net.Addr { return l.conn.LocalAddr() }
 
-// An authority is one job's certificate authority. Its key stays in memory, and only the job's sandbox trusts it.
+// An authority is one job's or one live sandbox's certificate authority. Only that sandbox and its forks trust it.
 type authority struct {
 	certificate  *x509.Certificate
 	key, leafKey *ecdsa.PrivateKey
@@ -229,8 +229,22 @@ func template(name string, years int) *x509.Certificate {
 	return &x509.Certificate{Subject: pkix.Name{CommonName: name}, NotBefore: now.AddDate(0, 0, -1), NotAfter: now.AddDate(years, 0, 0), BasicConstraintsValid: true}
 }
 
-func newAuthority() (*authority, error) {
-	key, errKey := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+// NewAuthorityKey returns the private key of an authority that is to outlast its Proxy.
+func NewAuthorityKey() ([]byte, error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, err
+	}
+	return key.Bytes()
+}
+
+func newAuthority(rawKey []byte) (_ *authority, err error) {
+	if rawKey == nil {
+		if rawKey, err = NewAuthorityKey(); err != nil {
+			return nil, err
+		}
+	}
+	key, errKey := ecdsa.ParseRawPrivateKey(elliptic.P256(), rawKey)
 	leafKey, errLeaf := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err := errors.Join(errKey, errLeaf); err != nil {
 		return nil, err

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"hash/crc32"
 	"net"
 	"net/netip"
 	"slices"
@@ -28,13 +29,13 @@ const (
 // fakeAddrs is the range of the fake addresses. It is reserved for benchmarks, and routed nowhere.
 var fakeAddrs = netip.MustParsePrefix("198.18.0.0/16")
 
-// names is the table of the names that a sandbox has looked up. Once it is full, a new name takes
-// the address of the one that has gone unused for longest.
+// names is the table of the names that a sandbox has looked up. Once it is full, it forgets the one that has gone unused for longest.
+// An address follows from its name, so one that a process remembers from before a fork or a restart does not lead to another host.
 type names struct {
 	mu     sync.Mutex
 	byHost map[hosts.Host]*name
-	all    []*name   // all[i] has the address i+1 of fakeAddrs
-	byUse  list.List // the indexes of all, from the least recently used
+	byAddr map[netip.Addr]*name
+	byUse  list.List // each *name, from the least recently used
 }
 
 type name struct {
@@ -56,33 +57,39 @@ func (t *names) enter(host hosts.Host) *name {
 		t.byUse.MoveToBack(n.use)
 		return n
 	}
-	i := len(t.all)
-	if i < maxNames {
-		t.all = append(t.all, nil)
-	} else {
-		i, _ = t.byUse.Remove(t.byUse.Front()).(int)
-		delete(t.byHost, t.all[i].host)
+	if len(t.byHost) == maxNames {
+		oldest, _ := t.byUse.Remove(t.byUse.Front()).(*name)
+		delete(t.byHost, oldest.host)
+		delete(t.byAddr, oldest.fakeAddr)
 	}
-	fakeAddr := fakeAddrs.Addr().As4()
-	binary.BigEndian.PutUint16(fakeAddr[2:], uint16(i+1))
-	n := &name{host: host, fakeAddr: netip.AddrFrom4(fakeAddr), use: t.byUse.PushBack(i)}
-	t.byHost[host], t.all[i] = n, n
+	n := &name{host: host}
+	for i := crc32.ChecksumIEEE([]byte(host)); !n.fakeAddr.IsValid() || t.byAddr[n.fakeAddr] != nil; i++ {
+		fakeAddr := fakeAddrs.Addr().As4()
+		binary.BigEndian.PutUint16(fakeAddr[2:], uint16(1+i%0xfffe))
+		n.fakeAddr = netip.AddrFrom4(fakeAddr)
+	}
+	n.use, t.byHost[host], t.byAddr[n.fakeAddr] = t.byUse.PushBack(n), n, n
 	return n
+}
+
+// enterAllowed adds the hosts that a list names in full, so that their addresses work before any lookup.
+func (t *names) enterAllowed(allowed hosts.List) {
+	for _, pattern := range allowed {
+		if _, isAddr := pattern.Host.Addr(); !isAddr && !strings.ContainsAny(string(pattern.Host), "*/") {
+			t.enter(pattern.Host)
+		}
+	}
 }
 
 // behind returns the name whose fake address is addr, or nil.
 func (t *names) behind(addr netip.Addr) *name {
-	if !fakeAddrs.Contains(addr) {
-		return nil
-	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	i := int(binary.BigEndian.Uint16(addr.AsSlice()[2:])) - 1
-	if i < 0 || i >= len(t.all) {
-		return nil
+	n := t.byAddr[addr]
+	if n != nil {
+		t.byUse.MoveToBack(n.use)
 	}
-	t.byUse.MoveToBack(t.all[i].use)
-	return t.all[i]
+	return n
 }
 
 // resolve returns the real addresses of an allowed name, IPv4 first.

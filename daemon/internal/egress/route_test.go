@@ -73,7 +73,7 @@ func TestANameThatChangesItsAddressIsCheckedAgain(t *testing.T) {
 	equal(t, "at first", w.hear("a.test:80"), "hello")
 	w.zone["a.test"] = "127.0.0.1"
 	equal(t, "while it is remembered", w.hear("a.test:80"), "hello")
-	w.proxy.names.all[0].resolvedAt = time.Time{}
+	w.proxy.names.byHost["a.test"].resolvedAt = time.Time{}
 	equal(t, "then", w.hear("a.test:80"), "connection refused")
 	equal(t, "traffic", w.traffic(), "[a.test. a.test.] [1.0.0.1:80 1.0.0.1:80]")
 }

@@ -12,10 +12,14 @@ import (
 	"sync"
 	"time"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/egress/secret"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/internal/assets"
+	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/oci"
+	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/sys/atomicfs"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -216,6 +220,17 @@ func (d *Draft) Remember(key, top assets.Digest) error {
 // AddLayer has the layer server carry out a call on top of a layer, and returns the topmost layer after that. feed writes the call's input.
 func (d *Draft) AddLayer(ctx context.Context, parent assets.Digest, call []string, feed func(io.Writer) error) (assets.Digest, error) {
 	return d.layers.write(ctx, parent, call, feed, func() (assets.Digest, error) { return assets.Derive("built", rand.Text()), nil })
+}
+
+// AddChanges is AddLayer, for what has changed in a sandbox that is there ForBuildStep. The error is secret.ErrFound if that holds a secret.
+func (d *Draft) AddChanges(ctx context.Context, parent assets.Digest, in *sandbox.Sandbox, secrets *secret.Finder) (assets.Digest, error) {
+	return d.AddLayer(ctx, parent, []string{guestproto.LayerApply}, func(w io.Writer) error {
+		changes, sent := io.Pipe()
+		defer changes.Close()
+		go func() { sent.CloseWithError(in.ServeLayer(ctx, []string{guestproto.LayerDiff, "step"}, nil, sent)) }()
+		_, err := fstree.Copy(w, secrets.Guard(changes))
+		return err
+	})
 }
 
 // Finish makes the draft an image, under its name and any others.

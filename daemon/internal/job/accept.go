@@ -97,7 +97,7 @@ func (s *Service) accept(ctx context.Context, caller auth.Caller, r *rpc.RunJobR
 		return nil, err
 	}
 	if r.JobID == "" {
-		r.JobID = request.NewID()
+		r.JobID = rpc.NewJobID()
 	}
 	state := store.State{JobID: r.JobID, Status: rpc.StatusQueued, CreatedAt: store.Now(), Detached: o.detached, PolicyDecision: v.PolicyDecision, Via: caller.Via}
 	if o.replay != nil {

@@ -57,7 +57,7 @@ func (j *job) launch() {
 		default:
 			j.abort(j.execute())
 		}
-		_ = j.finish() // The result says if it could not be stored.
+		j.conclude()
 	})
 }
 
@@ -88,7 +88,7 @@ func (j *job) execute() *failure {
 	}
 	j.endPhase(metrics.Setup)
 
-	exit, err := j.wait()
+	exit, err := j.wait(j.timeout(), j.feedGivenInput)
 	release()
 	j.endPhase(metrics.Run)
 	j.place.collect(exit, err)
@@ -138,7 +138,7 @@ func (j *job) start(cpus guestproto.CPUs) *failure {
 
 	// This work overlaps the guest's, and the command's output can wait for it.
 	j.service.Log.Info("job started", "job_id", j.run.ID, "caller", j.run.Caller, "program", fault.Clip(command.Argv[0]))
-	if err := errors.Join(j.output.open(j.run, &j.limits), j.run.MakeArtifactsDir()); err != nil {
+	if err := errors.Join(j.output.open(j.run, &j.limits, j.state.Outlasting != nil), j.run.MakeArtifactsDir()); err != nil {
 		return interrupted(fault.Store(err))
 	}
 	if err := j.process.Started(ctx); err != nil {
@@ -182,20 +182,25 @@ func (j *job) command() *guestproto.Start {
 }
 
 // wait feeds the command, takes its output, and stops it when it must. With an error, the guest has not seen the command's end.
-func (j *job) wait() (guestproto.Exit, error) {
-	if timeout := j.timeout(); timeout > 0 {
+func (j *job) wait(timeout time.Duration, feed func(running context.Context)) (guestproto.Exit, error) {
+	if timeout > 0 {
 		defer time.AfterFunc(timeout, func() { j.stop(errTimedOut) }).Stop()
 	}
 	running, ended := context.WithCancel(context.Background())
 	var beside monitors
 	beside.whenDone(j.ctx, func() { j.enforceStop(running) })
 	if j.request.Command.HasStdin() {
-		beside.Go(func() { j.feedGivenInput(running) })
+		beside.Go(func() { feed(running) })
 	}
 	j.place.monitor(running, &beside)
 
+	if len(j.request.Secrets) > 0 {
+		j.process.HeldBack = func(stream rpc.Stream) int64 { return j.masker(stream).Held() }
+	}
 	exit, err := j.process.Wait(j.takeOutput)
-	j.endOutput()
+	if j.isLeft = errors.Is(err, sandbox.ErrLeft); !j.isLeft {
+		j.endOutput()
+	}
 	ended()
 	if err != nil {
 		j.place.abandon()
@@ -204,8 +209,13 @@ func (j *job) wait() (guestproto.Exit, error) {
 	return exit, err
 }
 
-// enforceStop ends a job that has been stopped, by ever harder means.
+// enforceStop ends a job that has been stopped, by ever harder means. A runner that stops leaves it to the next, if it can.
 func (j *job) enforceStop(running context.Context) {
+	if errors.Is(context.Cause(j.ctx), errInterrupted) && j.process.Outlasts() {
+		j.process.Leave()
+		j.output.unwatch()
+		return
+	}
 	defer time.AfterFunc(watcherGrace, j.output.unwatch).Stop()
 	defer time.AfterFunc(watcherGrace+killGrace, j.place.abandon).Stop()
 	j.process.Kill()

@@ -13,6 +13,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
@@ -61,28 +62,34 @@ func (in *input) closeRecord() (lost bool) {
 	return in.record != nil && in.record.Close() != nil || in.lost
 }
 
+func (j *job) givenInput() []byte {
+	if text := j.request.Command.Stdin; text != nil {
+		return []byte(*text)
+	}
+	return j.request.Command.StdinData
+}
+
 // feedGivenInput sends what the request came with, then lets job.input have its turn.
 func (j *job) feedGivenInput(running context.Context) {
-	c := &j.request.Command
-	given := c.StdinData
-	if c.Stdin != nil {
-		given = []byte(*c.Stdin)
-	}
+	c, given := &j.request.Command, j.givenInput()
 	// An error means that the command has ended without reading all of its input, as it may.
 	if len(given) > 0 || !c.Interactive {
 		_ = j.process.Input(running, given, !c.Interactive, func([]byte) {})
 	}
 	switch {
 	case c.Interactive && j.replay != nil:
-		_ = j.sendInput(running, j.replay.stdin, true)
+		_ = j.sendInput(running, nil, j.replay.stdin, true)
 		close(j.input.turn)
 	case c.Interactive:
 		j.input.turn <- struct{}{}
 	}
 }
 
-func (j *job) sendInput(ctx context.Context, data []byte, eof bool) error {
-	return j.process.Input(ctx, data, eof, func(piece []byte) { j.input.keep(j.run.InputPath(), piece) })
+func (j *job) sendInput(ctx context.Context, offset *int64, data []byte, eof bool) error {
+	if offset != nil {
+		offset = new(*offset + int64(len(j.givenInput())))
+	}
+	return j.process.InputAt(ctx, offset, data, eof, func(piece []byte) { j.input.keep(j.run.InputPath(), piece) })
 }
 
 // Input writes to an interactive job's stdin, waiting for the job to start.
@@ -94,23 +101,41 @@ func (s *Service) Input(ctx context.Context, caller auth.Caller, p *rpc.InputPar
 	if !j.request.Command.Interactive {
 		return fault.New(rpc.CodeConflict, "set command.interactive", "job %s takes no input", p.JobID)
 	}
+	if p.Offset != nil && (*p.Offset < 0 || *p.Offset > request.MaxLimit) {
+		return fault.Invalid("offset", "must be from 0 to %d, not %d", int64(request.MaxLimit), *p.Offset)
+	}
+	if err := j.wakeSandbox(ctx); err != nil {
+		return err
+	}
 	select {
 	case _, open := <-j.input.turn:
 		if !open {
 			return fault.New(rpc.CodeConflict, "", "the stdin of job %s is closed", p.JobID)
 		}
 	case <-j.passed[retired]:
-		return notRunning(p.JobID)
+		return j.explainControl(sandbox.ErrEnded)
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
-	if err = j.sendInput(ctx, p.Data, p.EOF); err == nil && p.EOF {
+	if err = j.sendInput(ctx, p.Offset, p.Data, p.EOF); err == nil && p.EOF {
 		close(j.input.turn)
 	} else {
 		j.input.turn <- struct{}{}
 	}
-	if errors.Is(err, sandbox.ErrEnded) {
-		return notRunning(p.JobID)
+	return j.explainControl(err)
+}
+
+// explainControl returns the error for a caller whose input, signal or size has not reached the command.
+func (j *job) explainControl(err error) error {
+	_, stopped := errors.AsType[live.StoppedError](err)
+	switch {
+	case err == nil:
+	case errors.Is(err, sandbox.ErrInputGap):
+		return fault.With(fault.New(rpc.CodeConflict, "", "job %s: %v", j.run.ID, err), "field", "offset")
+	case errors.Is(context.Cause(j.ctx), errInterrupted) && j.reached(running) && j.process.Outlasts():
+		return goesOn(j.run.ID)
+	case stopped, errors.Is(err, sandbox.ErrEnded):
+		return notRunning(j.run.ID)
 	}
 	return err
 }
@@ -126,10 +151,10 @@ func (s *Service) Signal(ctx context.Context, caller auth.Caller, p *rpc.SignalP
 		return fault.Invalid("signal", "%.40q is not a signal such as SIGINT", p.Signal)
 	}
 	j, err := s.started(ctx, caller, p.JobID)
-	if err == nil && j.process.Signal(sig) != nil {
-		return notRunning(p.JobID)
+	if err != nil {
+		return err
 	}
-	return err
+	return j.explainControl(j.process.Signal(sig))
 }
 
 // Resize changes the size of a job's terminal, waiting for the job to start.
@@ -143,10 +168,8 @@ func (s *Service) Resize(ctx context.Context, caller auth.Caller, p *rpc.ResizeP
 		return err
 	case !j.request.Command.TTY:
 		return fault.New(rpc.CodeConflict, "set command.tty", "job %s has no terminal", p.JobID)
-	case j.process.Resize(guestproto.Size{Rows: p.Rows, Cols: p.Cols}) != nil:
-		return notRunning(p.JobID)
 	}
-	return nil
+	return j.explainControl(j.process.Resize(guestproto.Size{Rows: p.Rows, Cols: p.Cols}))
 }
 
 // started is like controlled, but waits until the job's command has started.
@@ -163,11 +186,14 @@ func (s *Service) started(ctx context.Context, caller auth.Caller, id rpc.JobID)
 
 // controlled returns a job that this process is running.
 func (s *Service) controlled(ctx context.Context, caller auth.Caller, id rpc.JobID) (*job, error) {
-	_, j, err := s.find(ctx, caller, id)
-	if err == nil && j == nil {
-		err = notRunning(id)
+	run, j, err := s.find(ctx, caller, id)
+	if err != nil || j != nil {
+		return j, err
 	}
-	return j, err
+	if state, err := run.State(); err == nil && state.Outlasting != nil && !state.Status.Terminal() && s.jobs.currentStage() != serving {
+		return nil, goesOn(id)
+	}
+	return nil, notRunning(id)
 }
 
 func notRunning(id rpc.JobID) error {

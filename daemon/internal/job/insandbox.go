@@ -65,7 +65,12 @@ func (p *inSandbox) reserve(_ context.Context, caller auth.Caller) error {
 }
 
 func (*inSandbox) enqueue() func() error { return func() error { return nil } }
-func (*inSandbox) close()                {}
+
+func (p *inSandbox) close() {
+	if process := p.job.process; process != nil {
+		process.Forget()
+	}
+}
 
 func (p *inSandbox) open() (_ *sandbox.Sandbox, _ *failure) {
 	j := p.job
@@ -79,16 +84,25 @@ func (p *inSandbox) open() (_ *sandbox.Sandbox, _ *failure) {
 	use.MarkRoom()
 	p.use, p.traffic, j.state.Notice = use, use.TallyNetwork(), use.TakeNotice()
 	j.result.Notice = j.state.Notice
+	if j.live.Background {
+		use.InBackground()
+	}
+	if use.IsKept() {
+		j.state.Outlasting = &store.Outlasting{Background: j.live.Background, Untimed: j.live.Untimed}
+	}
 	return use.Sandbox, nil
 }
 
 func (p *inSandbox) copyIn(_ context.Context, command *guestproto.Start) error {
 	j := p.job
 	command.Leftovers = guestproto.KeepRunning
+	if j.state.Outlasting != nil {
+		command.ID = j.processID()
+	}
 	if c := &j.request.Command; c.Shell == "" && policy.AllowsAnyProgram(j.service.Config(), j.request) {
 		command.SearchFirst = c.Env["PATH"]
 	}
-	addWorkspaceEnv(command, j.request.Workspace.ID)
+	addWorkspaceEnv(command, j.live.Sandbox.Workspace())
 	return nil
 }
 
@@ -97,7 +111,7 @@ func stoppedWithSandbox(err error) *failure {
 	switch stop, ok := errors.AsType[live.StoppedError](err); {
 	case !ok:
 		return nil
-	case stop.Cause == rpc.StopShutdown:
+	case stop.Cause == rpc.StopShutdown, stop.Cause == rpc.StopCrash, stop.Cause == rpc.StopLost:
 		return interrupted(fault.New(rpc.CodeInterrupted, restartHint, "%v", stop))
 	default:
 		return &failure{rpc.StatusCancelled, fault.New(rpc.CodeCancelled, "", "%v", stop)}
@@ -145,7 +159,7 @@ func (p *inSandbox) collect(exit guestproto.Exit, err error) {
 	r.Network = p.traffic.Report()
 	cause := context.Cause(j.ctx)
 	if err != nil {
-		j.abort(p.startFailure(err, true))
+		j.abort(j.startFailure(err, true)) // A pause may have come between the start and its answer.
 		return
 	}
 	j.setExit(exit)

@@ -129,7 +129,7 @@ func (p *inWorkspace) openSandbox() (*sandbox.Sandbox, error) {
 	}
 	s, err := sandboxes.Open(j.ctx, spec)
 	if err == nil {
-		p.copy = w.NewCopy(s, spec)
+		p.copy = w.NewCopy(s, spec.HasUsers())
 	}
 	return s, err
 }

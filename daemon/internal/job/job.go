@@ -87,8 +87,10 @@ type job struct {
 	result *rpc.RunJobResult
 	// stillQueued is set if the result could not be stored, and the next daemon will run the job after all.
 	stillQueued error
-	cancelFIFO  *os.File
-	phaseBegan  time.Time
+	// isLeft is set if the command goes on, for the next daemon to record.
+	isLeft     bool
+	cancelFIFO *os.File
+	phaseBegan time.Time
 }
 
 func (s *Service) newJob(run *store.Run, r *rpc.RunJobRequest, limits rpc.Limits, state store.State, o origin) *job {
@@ -144,7 +146,7 @@ func (j *job) action() budget.Action {
 // refund gives back what the job has paid, if it was then denied, or went back to its caller.
 func (j *job) refund() {
 	denied := j.result != nil && j.result.Status == rpc.StatusPolicyDenied
-	withdrawn := j.result == nil && (!j.state.Detached || !j.reached(accepted))
+	withdrawn := j.result == nil && !j.isLeft && (!j.state.Detached || !j.reached(accepted))
 	if !j.charged || !denied && !withdrawn {
 		return
 	}

@@ -38,6 +38,11 @@ func (s *Service) Attach(ctx context.Context, caller auth.Caller, p *rpc.AttachP
 		if err != nil {
 			return nil, err
 		}
+		if j != nil && !p.NoWait {
+			if err := j.wakeSandbox(ctx); err != nil {
+				return nil, err
+			}
+		}
 		if j != nil {
 			if err := f.follow(ctx, j, p.NoWait); err != nil {
 				return nil, err
@@ -139,6 +144,8 @@ type outputs struct {
 	backlog      []rpc.OutputChunk
 	backlogBytes int
 	maskers      map[rpc.Stream]*secret.Masker
+	// resumed is how far an earlier daemon had come with each stream.
+	resumed [len(streams)]output.Mark
 
 	mu       sync.Mutex
 	captures map[rpc.Stream]*output.Capture
@@ -146,12 +153,17 @@ type outputs struct {
 	grew chan struct{}
 }
 
-func (o *outputs) open(run *store.Run, limits *rpc.Limits) error {
+// open starts the captures. With resumable, another daemon can go on with them.
+func (o *outputs) open(run *store.Run, limits *rpc.Limits, resumable bool) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.captures = map[rpc.Stream]*output.Capture{}
 	for i, limit := range [...]int64{*limits.MaxStdoutBytes, *limits.MaxStderrBytes} {
-		capture, err := output.Create(run.OutputPath(streams[i]), limit)
+		var progress string
+		if resumable {
+			progress = run.ProgressPath(streams[i])
+		}
+		capture, err := output.Create(run.OutputPath(streams[i]), progress, limit)
 		if err != nil {
 			return err
 		}
@@ -197,16 +209,35 @@ func (j *job) keep(capBytes int64) guestproto.Keep {
 
 // takeOutput masks the job's secrets in a piece of the command's output, and passes it on.
 func (j *job) takeOutput(stream rpc.Stream, skipped int64, data []byte) {
-	o := &j.output
-	if len(j.secrets) > 0 {
-		if o.maskers == nil {
-			o.maskers = map[rpc.Stream]*secret.Masker{rpc.Stdout: j.secrets.Masker(), rpc.Stderr: j.secrets.Masker()}
+	var err error
+	if capture := j.output.capture(stream); len(j.request.Secrets) == 0 {
+		j.passOutput(stream, skipped, data)
+		err = capture.MarkPlain()
+	} else {
+		masker := j.masker(stream)
+		if data = masker.Next(data); len(data) > 0 {
+			j.passOutput(stream, skipped, data)
 		}
-		if data = o.maskers[stream].Next(data); len(data) == 0 {
-			return
+		err = capture.MarkMasked(masker.Position())
+	}
+	if err != nil {
+		j.stop(fault.Store(err))
+	}
+}
+
+func (j *job) masker(stream rpc.Stream) *secret.Masker {
+	o := &j.output
+	if o.maskers == nil {
+		if j.secrets == nil { // The job has been rejoined, and its sandbox has not been woken without the values.
+			j.secrets = j.live.Sandbox.Secrets()
+		}
+		o.maskers = map[rpc.Stream]*secret.Masker{}
+		for i, stream := range streams {
+			o.maskers[stream] = j.secrets.Masker()
+			o.maskers[stream].GoOnFrom(o.resumed[i].Start, o.resumed[i].Done)
 		}
 	}
-	j.passOutput(stream, skipped, data)
+	return o.maskers[stream]
 }
 
 // endOutput passes on what was held back because it looked like the start of a secret.

@@ -6,6 +6,7 @@ import (
 	"os"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/job/record"
+	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -14,17 +15,26 @@ import (
 // recoverRuns recovers every unfinished run. One that is damaged harms no other.
 func (s *Service) recoverRuns() error {
 	runs, err := s.Store.Unfinished()
+	allExpected := make(chan struct{})
+	defer close(allExpected)
 	for _, run := range runs {
-		if err := s.recoverRun(run, errInterrupted); err != nil {
+		if err := s.recoverOne(run, errInterrupted, allExpected); err != nil {
 			s.Log.Error("cannot recover a job", "job_id", run.ID, "caller", run.Caller, "cause", err)
 		}
 	}
 	return err
 }
 
-// recoverRun deals with a run if no process holds it. A submitted job that is still queued
-// waits for a daemon, unless the cause is a cancel. Any other job ends with the cause.
+// recoverRun deals with a run if no process holds it. A submitted job that is still queued waits for a daemon, and so
+// does a command that may still be running, unless the cause is a cancel. Any other job ends with the cause.
 func (s *Service) recoverRun(run *store.Run, cause error) error {
+	alone := make(chan struct{})
+	close(alone)
+	return s.recoverOne(run, cause, alone)
+}
+
+// recoverOne is recoverRun. No command is rejoined before allExpected is closed.
+func (s *Service) recoverOne(run *store.Run, cause error, allExpected <-chan struct{}) error {
 	err := run.Lock()
 	if errors.Is(err, store.ErrBusy) {
 		return nil
@@ -54,9 +64,14 @@ func (s *Service) recoverRun(run *store.Run, cause error) error {
 	if resumable && j.request.Workspace.SnapshotStrategy == rpc.SnapshotLive { // Its snapshot no longer shows what the job would start from.
 		resumable = false
 	}
-	if resumable && (!s.daemon.Load() || s.jobs.currentStage() != serving) {
+	outlasts := state.Status == rpc.StatusRunning && state.Outlasting != nil && !errors.Is(cause, errCancelled)
+	if (resumable || outlasts) && (!s.daemon.Load() || s.jobs.currentStage() != serving) {
 		run.Unlock()
 		return nil
+	}
+	if outlasts {
+		j.live = &live.Command{Request: j.request, Background: state.Outlasting.Background, Untimed: state.Outlasting.Untimed}
+		j.place = placementOf(j)
 	}
 	if other, err := j.register(); other != nil || err != nil { // A repeated request is looking at the run, or the service is closing.
 		run.Unlock()
@@ -70,6 +85,10 @@ func (s *Service) recoverRun(run *store.Run, cause error) error {
 		return nil
 	}
 	j.input.lost = j.request.Command.Interactive && state.Status == rpc.StatusRunning
+	if outlasts {
+		j.launchRejoined(allExpected)
+		return nil
+	}
 	j.result.ChangesTruncated = state.Status == rpc.StatusRunning
 	j.fail(j.stopped(cause))
 	return j.finish()
@@ -80,6 +99,7 @@ func (s *Service) adopt(run *store.Run, state *store.State) (*job, error) {
 	_ = os.Remove(run.CancelFIFO()) // Most runs have none.
 	result, err := run.Result()
 	if err == nil {
+		removeProgress(run)
 		return nil, run.Conclude(state, result)
 	}
 	if !errors.Is(err, fs.ErrNotExist) {

@@ -78,7 +78,11 @@ func (j *job) store() error {
 	if !j.reached(running) { // Every run has the directory, with artifacts or without.
 		errDir = j.run.MakeArtifactsDir()
 	}
-	return errors.Join(errOut, errErr, errComplete, errDir, j.run.Finish(&j.state, j.result))
+	errFinish := j.run.Finish(&j.state, j.result)
+	if j.state.Outlasting != nil && errFinish == nil {
+		removeProgress(j.run)
+	}
+	return errors.Join(errOut, errErr, errComplete, errDir, errFinish)
 }
 
 // storeFailed keeps what callers hear now in step with what they will find in the store. A run without

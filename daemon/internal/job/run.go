@@ -78,7 +78,7 @@ func (s *Service) run(ctx context.Context, caller auth.Caller, r *rpc.RunJobRequ
 	if events.Started == nil && events.Output == nil {
 		wakeAt = retired
 	}
-	if live, _ := j.await(context.WithoutCancel(ctx), wakeAt); !live && j.result == nil {
+	if live, _ := j.await(context.WithoutCancel(ctx), wakeAt); !live && j.result == nil && !j.isLeft {
 		return nil, s.jobs.stopping()
 	}
 	if events.Started != nil {
@@ -99,6 +99,9 @@ func (s *Service) run(ctx context.Context, caller auth.Caller, r *rpc.RunJobRequ
 				if err := events.Output(chunk); err != nil {
 					return nil, err
 				}
+			}
+			if j.isLeft {
+				return nil, goesOn(j.run.ID)
 			}
 			return j.result, nil
 		}

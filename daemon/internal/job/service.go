@@ -4,6 +4,7 @@
 //	execute.go    wait for a slot; open a sandbox, copy in, start, collect, and close
 //	result.go     hash and store the result
 //	recover.go    finish or resume what a dead process left
+//	rejoin.go     leave a command of a live sandbox to the next daemon, and go on with it there
 //
 // The kinds of job differ only in their placement, which placement.go defines.
 package job
@@ -101,6 +102,7 @@ func (s *Service) BecomeDaemon() error {
 	s.shrink.Stop()
 	s.daemon.Store(true)
 	s.Sandboxes.BoundTogether()
+	s.Live.BecomeDaemon()
 	return s.recoverRuns()
 }
 
@@ -130,7 +132,7 @@ func (s *Service) Reserve(ctx context.Context, caller auth.Caller, timeout time.
 func (s *Service) Drain(successor bool) { s.jobs.stopAdmitting(draining, successor) }
 
 // Shutdown refuses new jobs, and lets the others go on until ctx ends. It then
-// interrupts them. It returns when every job has its result, and every sandbox is gone.
+// interrupts them, or leaves them to the next daemon. It returns when this process has no job any more.
 func (s *Service) Shutdown(ctx context.Context) {
 	s.jobs.stopAdmitting(closing, false)
 	s.jobs.interrupt(func(j *job) bool { return j.live != nil && (j.live.Background || j.request.Command.TTY) }) // Those would not end by waiting.

@@ -5,8 +5,6 @@ import (
 	"errors"
 	"time"
 
-	"golang.org/x/sync/semaphore"
-
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/egress"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -39,10 +37,7 @@ func (b *Sandbox) boot(ctx context.Context, caller auth.Caller, input *snapshot.
 	ctx, cancel := context.WithTimeout(ctx, bootTimeout)
 	defer cancel()
 	defer context.AfterFunc(b.owned, cancel)()
-	r, c, err := b.request(ctx, trial())
-	if err == nil {
-		err = request.Normalize(r, c.Ceilings())
-	}
+	r, err := b.machineRequest(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -52,9 +47,9 @@ func (b *Sandbox) boot(ctx context.Context, caller auth.Caller, input *snapshot.
 	}
 	defer shown.Close()
 	for {
-		m := &machine{manager: b.service.Sandboxes, readOnly: r.Policy.WritePolicy == rpc.WriteReadOnly, withheld: withheld, ownPath: request.OwnPath(&r.Workspace), connections: semaphore.NewWeighted(maxConnections)}
+		m := b.service.newMachine(machineLayout{ReadOnly: r.Policy.WritePolicy == rpc.WriteReadOnly, OwnPath: request.OwnPath(&r.Workspace)})
 		err := (&boot{m, b, r, shown, input}).run(ctx)
-		m.notes = shown.Notes
+		m.notes, m.withheld = shown.Notes, withheld
 		if err == nil {
 			return m, nil
 		}
@@ -66,6 +61,15 @@ func (b *Sandbox) boot(ctx context.Context, caller auth.Caller, input *snapshot.
 			return nil, b.explainBoot(err)
 		}
 	}
+}
+
+// machineRequest returns the normalised request by which a machine is built.
+func (b *Sandbox) machineRequest(ctx context.Context) (*rpc.RunJobRequest, error) {
+	r, c, err := b.request(ctx, trial())
+	if err != nil {
+		return nil, err
+	}
+	return r, request.Normalize(r, c.Ceilings())
 }
 
 // openView opens what the sandbox sees of the host. A live directory is examined anew, and withheld has the first of its credentials.
@@ -118,26 +122,35 @@ func (b *boot) run(ctx context.Context) error {
 	return nil
 }
 
+// openWorkspace returns nil for a sandbox that has all of its files on a drive.
+func (b *Sandbox) openWorkspace(ctx context.Context) (w *workspace.Workspace, err error) {
+	workspaces := b.service.Workspaces.Manager
+	switch id := b.record.Settings.Workspace.ID; {
+	case id != "":
+		w, err = workspaces.Open(ctx, b.owner, id)
+	case b.record.hasPrivateWorkspace():
+		w, err = workspaces.OpenPrivate(ctx, b.dir)
+	}
+	if w == nil {
+		return nil, err
+	}
+	if err = w.Whole(); err == nil {
+		err = w.BeginJob(ctx)
+	}
+	if err != nil {
+		w.Close()
+		return nil, err
+	}
+	return w, nil
+}
+
 func (b *boot) openWorkspace(ctx context.Context) (err error) {
-	workspaces, r := b.live.service.Workspaces.Manager, &b.live.record
-	switch id := r.Settings.Workspace.ID; {
-	case r.Drive != "" && id == "":
-		return nil
-	case id == "":
-		b.workspace, err = workspaces.OpenPrivate(ctx, b.live.dir)
-	default:
-		if b.workspace, err = workspaces.Open(ctx, b.live.owner, id); err == nil {
-			err = b.workspace.NoteSecrets(ctx, b.request.Secrets)
-		}
+	b.workspace, err = b.live.openWorkspace(ctx)
+	if err == nil && b.live.record.Settings.Workspace.ID != "" {
+		err = b.workspace.NoteSecrets(ctx, b.request.Secrets)
 	}
-	if err == nil {
-		err = b.workspace.Whole()
-	}
-	if err == nil && b.input != nil {
+	if err == nil && b.workspace != nil && b.input != nil {
 		err = b.workspace.Fill(ctx, b.input)
-	}
-	if err == nil {
-		err = b.workspace.BeginJob(ctx)
 	}
 	if err != nil {
 		return fault.From(err, rpc.CodeInternal, "")
@@ -145,24 +158,37 @@ func (b *boot) openWorkspace(ctx context.Context) (err error) {
 	return nil
 }
 
-func (b *boot) openSandbox(ctx context.Context) error {
-	r := &b.live.record
-	spec, err := b.manager.SpecFor(b.request, r.Image, &b.request.Limits)
+// specFor returns what the provider is asked for, at a boot and at a resume alike.
+func (b *Sandbox) specFor(ctx context.Context, request *rpc.RunJobRequest, shown *view.View) (helperproto.Spec, error) {
+	r := &b.record
+	spec, err := b.service.Sandboxes.SpecFor(request, r.Image, &request.Limits)
 	if err != nil {
-		return err
+		return spec, err
 	}
 	spec.Live = true
-	spec.OwnWorkspace = spec.OwnWorkspace && b.workspace != nil // Otherwise /workspace is a directory of the root, like any other.
+	// Without a workspace, /workspace is a directory of the root, like any other.
+	spec.OwnWorkspace = spec.OwnWorkspace && (r.Settings.Workspace.ID != "" || r.hasPrivateWorkspace())
 	if r.Drive != "" {
-		spec.Drive, spec.NewDrive, spec.Limits.DiskMB = r.Drive, !r.Complete, *r.Settings.Limits.DiskMB
+		spec.Drive, spec.NewDrive, spec.Limits.DiskMB = r.Drive, b.isBlank, *r.Settings.Limits.DiskMB
 	}
-	if err := b.view.Complete(ctx, &spec); err != nil {
+	if b.service.keepsSandboxes() {
+		spec.Keep, spec.MaySave = b.keepID(), spec.Kind == helperproto.MicroVM && r.plainSecret() == ""
+	}
+	err = shown.Complete(ctx, &spec)
+	return spec, err
+}
+
+func (b *boot) openSandbox(ctx context.Context) error {
+	r := &b.live.record
+	spec, err := b.live.specFor(ctx, b.request, b.view)
+	if err != nil {
 		return err
 	}
 	if err := b.open(ctx, spec); err != nil {
 		return err
 	}
-	if err := b.WatchHelper(); err != nil {
+	b.live.ownProcesses(b.machine)
+	if err := b.live.entrust(b.machine); err != nil {
 		return err
 	}
 	if err := b.AwaitBoot(ctx); err != nil {
@@ -181,7 +207,7 @@ func (b *boot) open(ctx context.Context, spec helperproto.Spec) (err error) {
 		}
 	}
 	if b.Sandbox, err = b.manager.Open(ctx, spec); err == nil && b.workspace != nil {
-		b.copy = b.workspace.NewCopy(b.Sandbox, spec)
+		b.copy, b.Copied = b.workspace.NewCopy(b.Sandbox, spec.HasUsers()), true
 	}
 	return err
 }
@@ -190,10 +216,10 @@ func (b *boot) fill(ctx context.Context) error {
 	switch {
 	case b.copy != nil:
 		err := b.copy.In(ctx)
-		if b.readOnly {
+		if b.ReadOnly {
 			b.copy.OnlyHome()
 		}
-		if _, isFull := errors.AsType[*fstree.LeftOut](err); isFull && b.live.record.Complete { // A command can make room, and the next call brings the rest.
+		if _, isFull := errors.AsType[*fstree.LeftOut](err); isFull && !b.live.isBlank { // A command can make room, and the next call brings the rest.
 			return nil
 		}
 		return err
@@ -209,7 +235,9 @@ func (b *boot) setUp(ctx context.Context) error {
 		inherited = &b.workspace.Settings
 	}
 	settings := b.view.Settings(inherited)
-	settings.Network = &sandbox.Network{Rules: egress.Rules{Access: accessUnder(b.live.service.Config(), &b.request.Policy), Secrets: b.request.Secrets}}
+	settings.Network = &sandbox.Network{Rules: egress.Rules{
+		Access: accessUnder(b.live.service.Config(), &b.request.Policy), Secrets: b.request.Secrets, AuthorityKey: b.live.record.AuthorityKey,
+	}}
 	settings.Live = &guestproto.Live{MemoryBytes: *b.request.Limits.MemoryMB << 20, Disk: b.Features().Disk, Sync: b.live.record.Drive != ""}
 	if err := b.Configure(ctx, settings); err != nil {
 		return err

@@ -5,10 +5,14 @@ import (
 	"context"
 	"crypto/rand"
 	"os"
+	"runtime"
 	"slices"
 	"strings"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
+	"github.com/agent-runner/agent-runner/daemon/internal/egress/secret"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
@@ -24,11 +28,16 @@ import (
 
 func randomName() string { return strings.ToLower(rand.Text()) }
 
+func newID() rpc.SandboxID { return rpc.SandboxID("sbx_" + randomName()[:16]) }
+
 // Create makes a sandbox, whole or not at all, and starts it. progress, unless nil, is told of the pull of its image.
 func (s *Service) Create(ctx context.Context, caller auth.Caller, p *rpc.SandboxParams, progress func(rpc.Progress)) (*rpc.SandboxInfo, error) {
-	id := cmp.Or(p.ID, rpc.SandboxID("sbx_"+randomName()[:16]))
+	id := cmp.Or(p.ID, newID())
 	if err := request.CheckName("id", string(id)); err != nil {
 		return nil, err
+	}
+	if p.Checkpoint != "" {
+		return s.createFromCheckpoint(ctx, caller, id, p)
 	}
 	source := p.Workspace
 	if err := request.NormalizeWorkspace(&source); err != nil {
@@ -42,7 +51,7 @@ func (s *Service) Create(ctx context.Context, caller auth.Caller, p *rpc.Sandbox
 	if err != nil {
 		return nil, err
 	}
-	secrets, err := takeSecrets(checked, &r.Settings)
+	secrets, err := r.takeSecrets(checked)
 	if err == nil {
 		err = s.admit(caller, &r)
 	}
@@ -52,24 +61,78 @@ func (s *Service) Create(ctx context.Context, caller auth.Caller, p *rpc.Sandbox
 	if err != nil {
 		return nil, err
 	}
-	b, err := s.claim(ctx, caller.Name, id)
-	if err != nil {
-		return nil, err
-	}
-	b.record, b.secrets = r, secrets
-	b.inTurn(func() {
-		if err = s.add(b); err == nil {
-			err = b.build(ctx, caller, &source)
-		}
-		if err != nil {
-			b.abandon()
-		}
+	made, err := s.makeAll(ctx, caller, []rpc.SandboxID{id}, func(all []*Sandbox) error {
+		all[0].begin(r, secrets)
+		return all[0].build(ctx, caller, &source)
 	})
 	if err != nil {
 		return nil, err
 	}
-	b.resetTimers()
-	return b.info(), nil
+	return made[0].info(), nil
+}
+
+// makeAll makes all of the sandboxes, or none. build has their turns. It must give each its record and its files, and start it.
+func (s *Service) makeAll(ctx context.Context, caller auth.Caller, ids []rpc.SandboxID, build func([]*Sandbox) error) (all []*Sandbox, err error) {
+	all, err = s.claim(ctx, caller.Name, ids)
+	for _, b := range all {
+		b.turn <- struct{}{}
+		defer func() { <-b.turn }()
+		close(b.adopted)
+		err = cmp.Or(err, s.add(b))
+	}
+	if err == nil {
+		err = build(all)
+	}
+	const action = "sandbox"
+	paid := 0
+	for err == nil && paid < len(all) {
+		if err = s.Budget.Spend(caller.Payer(), action); err == nil {
+			paid++
+		}
+	}
+	if err == nil {
+		err = inParallel(all, (*Sandbox).finish)
+	}
+	if err == nil {
+		return all, nil
+	}
+	for range paid {
+		_ = s.Budget.Refund(caller.Payer(), action) // The first error is what the caller needs to hear.
+	}
+	for _, b := range all {
+		b.abandon()
+	}
+	return nil, err
+}
+
+// inParallel calls do for each sandbox until one has failed, and returns the first error.
+func inParallel(all []*Sandbox, do func(*Sandbox) error) error {
+	calls, failed := errgroup.WithContext(context.Background())
+	calls.SetLimit(max(4, runtime.NumCPU()))
+	for _, b := range all {
+		calls.Go(func() error {
+			if err := failed.Err(); err != nil {
+				return err
+			}
+			return do(b)
+		})
+	}
+	return calls.Wait()
+}
+
+// begin gives a new sandbox its record, which is not on the disk yet.
+func (b *Sandbox) begin(r record, secrets secret.Set) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.record, b.secrets = r, secrets
+}
+
+// finish records a new sandbox as complete.
+func (b *Sandbox) finish() error {
+	r := b.record
+	r.Complete = true
+	r.setLifetime(*cmp.Or(r.Settings.LifetimeMS, new(int64)))
+	return b.save(r)
 }
 
 // complete checks a new sandbox's settings, and fills in those that must never change. It returns what check does.
@@ -108,11 +171,11 @@ func (s *Service) admit(caller auth.Caller, r *record) error {
 	return s.admitMachine(*r.Settings.Limits.MemoryMB)
 }
 
-// claim makes the empty directory of a new sandbox, unless the id is taken or the caller has all that it may.
-func (s *Service) claim(ctx context.Context, caller store.Caller, id rpc.SandboxID) (*Sandbox, error) {
+// claim makes the empty directories of new sandboxes, unless an id is taken or the caller may not have so many more.
+// After an error it returns those that it has made.
+func (s *Service) claim(ctx context.Context, caller store.Caller, ids []rpc.SandboxID) (all []*Sandbox, _ error) {
 	s.sweep(ctx, caller)
 	parent := s.Store.CallerDir(caller)
-	dir := parent.Sandbox(id)
 	if err := os.MkdirAll(parent.Sandboxes(), 0o700); err != nil {
 		return nil, err
 	}
@@ -121,31 +184,38 @@ func (s *Service) claim(ctx context.Context, caller store.Caller, id rpc.Sandbox
 		return nil, err
 	}
 	defer counting.Unlock()
-	switch dirs, err := s.dirs(caller); {
-	case err != nil:
-		return nil, err
-	case slices.Contains(dirs, dir):
-		return nil, fault.With(fault.New(rpc.CodeConflict, "choose another id, or leave it out", "there is a sandbox %s already", id), "field", "id")
-	case int64(len(dirs)) >= s.Config().Sandboxes.PerCaller():
-		return nil, sandbox.OverBound("sandboxes.max_per_caller", "delete one", "you have %d sandboxes", len(dirs))
-	}
-	// The directory gets its name only once it is locked, or another call would take it for what a crash has left.
-	draft := parent.NewSandbox()
-	if err := os.MkdirAll(draft, 0o700); err != nil {
-		return nil, err
-	}
-	lock, err := atomicfs.TryLock(draft, atomicfs.Exclusive)
-	if err == nil {
-		err = os.Rename(draft, string(dir))
-	}
+	dirs, err := s.dirs(caller)
 	if err != nil {
-		lock.Unlock()
 		return nil, err
 	}
-	return s.newSandbox(caller, dir, lock), nil
+	for _, id := range ids {
+		if slices.Contains(dirs, parent.Sandbox(id)) {
+			return nil, fault.With(fault.New(rpc.CodeConflict, "choose another id, or leave it out", "there is a sandbox %s already", id), "field", "id")
+		}
+	}
+	if most := s.Config().Sandboxes.PerCaller(); int64(len(dirs)+len(ids)) > most {
+		return nil, sandbox.OverBound("sandboxes.max_per_caller", "delete one", "you have %d sandboxes, and may have %d", len(dirs), most)
+	}
+	for _, id := range ids {
+		// A directory gets its name only once it is locked, or another call would take it for what a crash has left.
+		draft := parent.NewSandbox()
+		if err := os.MkdirAll(draft, 0o700); err != nil {
+			return all, err
+		}
+		lock, err := atomicfs.TryLock(draft, atomicfs.Exclusive)
+		if err == nil {
+			err = os.Rename(draft, string(parent.Sandbox(id)))
+		}
+		if err != nil {
+			lock.Unlock()
+			return all, err
+		}
+		all = append(all, s.newSandbox(caller, parent.Sandbox(id), lock))
+	}
+	return all, nil
 }
 
-// build gives a sandbox that has only its directory its files, starts it, and records it as complete.
+// build gives a sandbox that has only its directory its files, and starts it.
 func (b *Sandbox) build(ctx context.Context, caller auth.Caller, source *rpc.Workspace) error {
 	s, r := b.service, b.record
 	var files *snapshot.Snapshot
@@ -163,33 +233,42 @@ func (b *Sandbox) build(ctx context.Context, caller auth.Caller, source *rpc.Wor
 		defer files.Close()
 		r.Withheld = files.Withheld[:min(len(files.Withheld), fstree.MaxExcluded)]
 	}
-	switch {
-	case r.Drive != "": // The drive and the hold are recorded before they are made, so that no crash leaves one which nothing names.
-		if err := b.save(r); err != nil {
-			return err
-		}
-		if _, err := s.Sandboxes.Hold(ctx, assets.HoldID(r.Drive), r.Image.Top); err != nil {
-			return b.explainBoot(err)
-		}
-	case r.Settings.Workspace.ID == "":
-		if err := s.Workspaces.Manager.MakePrivate(ctx, b.dir, *r.Settings.Limits.DiskMB); err != nil {
-			return err
-		}
+	err := s.nameDrive(ctx, b.dir, &r)
+	if err == nil && r.hasPrivateWorkspace() {
+		err = s.Workspaces.Manager.MakePrivate(ctx, b.dir, *r.Settings.Limits.DiskMB)
 	}
-	m, err := b.boot(ctx, caller, files)
 	if err != nil {
 		return err
 	}
-	b.attach(m)
-	if err := s.Budget.Spend(caller.Payer(), "sandbox"); err != nil {
+	b.isBlank = true
+	m, err := b.boot(ctx, caller, files)
+	if err != nil {
 		return err
 	}
 	if m.withheld != nil {
 		r.Withheld = m.withheld
 	}
-	r.Complete, r.Isolation = true, m.Isolation()
-	r.setLifetime(*cmp.Or(r.Settings.LifetimeMS, new(int64)))
-	return b.save(r)
+	b.noteState(func(own *record) { own.Withheld = r.Withheld })
+	b.noteBoot(m)
+	return nil
+}
+
+// nameDrive records a drive that is about to be made, so that no crash leaves one which nothing names, and holds the image beneath it.
+// It does nothing for a record without a drive.
+func (s *Service) nameDrive(ctx context.Context, dir store.SandboxDir, r *record) error {
+	if r.Drive == "" {
+		return nil
+	}
+	if err := r.write(dir); err != nil {
+		return err
+	}
+	if err := s.Store.Sync(string(dir)); err != nil {
+		return err
+	}
+	if _, err := s.Sandboxes.Hold(ctx, assets.HoldID(r.Drive), r.Image.Top); err != nil {
+		return s.Sandboxes.Unavailable(r.Settings.Backend.Kind, err)
+	}
+	return nil
 }
 
 // readInput stores the files that a sandbox starts with. It reads a directory with the caller's rights.

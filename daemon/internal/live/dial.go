@@ -12,6 +12,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/publish"
+	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/internal/proto/mux"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -37,13 +38,13 @@ func (b *Sandbox) CheckPort(port int) error {
 // A Conn is a connection to a port of a sandbox. It has no deadlines. The sandbox is not idle until Close.
 type Conn struct {
 	*mux.Stream
-	// running ends when the sandbox stops.
-	running context.Context //nolint:containedctx // It is the machine's life.
+	// Awake ends when the sandbox is paused or stopped. The Conn must then be closed.
+	Awake   context.Context //nolint:containedctx // It is the connection's life.
 	port    int
 	release func()
 }
 
-// Dial connects to a port of the sandbox's loopback. It does not start a sandbox that is stopped, which would have no server.
+// Dial connects to a port of the sandbox's loopback. It wakes a sandbox that is paused, and does not start one that is stopped, which would have no server.
 // The error is a conflict if no server answers.
 func (b *Sandbox) Dial(ctx context.Context, port int) (*Conn, error) {
 	if err := b.CheckPort(port); err != nil {
@@ -61,11 +62,19 @@ func (b *Sandbox) Dial(ctx context.Context, port int) (*Conn, error) {
 		use.Release()
 		m.connections.Release(1)
 	})
-	stream, err := m.Dial(ctx, port)
+	conn, err := &Conn{port: port, release: release}, sandbox.ErrDetached
+	for errors.Is(err, sandbox.ErrDetached) {
+		if conn.Awake, err = b.awaken(ctx, m); err == nil {
+			conn.Stream, err = m.Dial(ctx, port)
+		}
+	}
 	if err == nil {
-		return &Conn{stream, m.Context(), port, release}, nil
+		return conn, nil
 	}
 	release()
+	if rpc.CodeOf(err) != "" {
+		return nil, err
+	}
 	if errors.Is(err, unix.ECONNREFUSED) {
 		return nil, fault.New(rpc.CodeConflict, "start the server, on 127.0.0.1, ::1 or all addresses", "nothing in the sandbox %s listens on port %d", b.ID, port)
 	}

@@ -62,7 +62,7 @@ func (b *Sandbox) withEntrypoint(command rpc.Command) (rpc.Command, error) {
 	return command, nil
 }
 
-// ImagesInUse returns the topmost layers of the images that a caller's sandboxes are on.
+// ImagesInUse returns the topmost layers of the images that a caller's sandboxes and checkpoints are on.
 func (s *Service) ImagesInUse(caller store.Caller) map[assets.Digest]bool {
 	tops := map[assets.Digest]bool{}
 	dirs, _ := s.dirs(caller) // What cannot be read cannot be used.
@@ -70,6 +70,10 @@ func (s *Service) ImagesInUse(caller store.Caller) map[assets.Digest]bool {
 		if r, err := readRecord(dir); err == nil && r.Image != nil {
 			tops[r.Image.Top] = true
 		}
+	}
+	checkpoints, _ := s.catalog(caller)
+	for _, c := range checkpoints {
+		tops[c.top] = true
 	}
 	return tops
 }

@@ -32,10 +32,13 @@ const (
 //	a copy    any other sandbox gets a workspace's changes before each call, and gives its own back after
 type machine struct {
 	*sandbox.Sandbox
-	// ownPath, unless empty, is the second path of its workspace.
-	ownPath  string
-	manager  *sandbox.Manager
-	readOnly bool
+	machineLayout
+	manager *sandbox.Manager
+	// kept says that the helper keeps the machine for the next daemon, and isRejoined that this process has not booted it.
+	kept, isRejoined bool
+	// awake ends with the next pause, and with it the connections to the ports. The sandbox's mutex guards both.
+	awake      context.Context //nolint:containedctx // It is the life of those connections.
+	fallAsleep context.CancelFunc
 	// notes say what the machine goes without, and withheld what is hidden from it in a live directory.
 	notes, withheld []string
 	// connections has a slot for each connection to a port.
@@ -43,11 +46,12 @@ type machine struct {
 	// settingAccess keeps an older policy for the network from overtaking a newer.
 	settingAccess sync.Mutex
 
-	// inUse is held for reading while the workspace is used, and for writing to close it.
+	// copying is held during an exchange, and to keep any from starting. It comes before inUse.
+	copying sync.Mutex
+	copy    *workspace.Copy // nil unless the files are a copy
+	// inUse is held for reading while the workspace is used, and for writing to open or close it.
 	inUse     sync.RWMutex
-	workspace *workspace.Workspace // nil on a drive, and once the machine is closed
-	copying   sync.Mutex
-	copy      *workspace.Copy // nil unless the files are a copy
+	workspace *workspace.Workspace // nil on a drive, and while the machine is saved or closed
 
 	room struct {
 		sync.Mutex
@@ -57,14 +61,19 @@ type machine struct {
 	}
 }
 
+func (s *Service) newMachine(layout machineLayout) *machine {
+	return &machine{machineLayout: layout, manager: s.Sandboxes, kept: s.keepsSandboxes(), connections: semaphore.NewWeighted(maxConnections)}
+}
+
 // admitMachine refuses to start another sandbox that the host, or this process, has no room for.
 func (s *Service) admitMachine(memoryMB int64) error {
 	const descriptorsEach, forOthers = 14, 512
 	var limit unix.Rlimit
 	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // It fails only on a bad argument.
-	if running, stopped := s.Count(); uint64((running+1)*descriptorsEach+stopped+forOthers) > limit.Cur {
+	running, paused, stopped := s.Count()
+	if uint64((running+paused+1)*descriptorsEach+stopped+forOthers) > limit.Cur {
 		return fault.With(fault.New(rpc.CodeQueueFull, "stop a sandbox, or have the operator raise the runner's limit on open files",
-			"%d sandboxes are running, and the runner may open only %d files (RLIMIT_NOFILE)", running, limit.Cur), "limit", "RLIMIT_NOFILE")
+			"%d sandboxes are running or paused, and the runner may open only %d files (RLIMIT_NOFILE)", running+paused, limit.Cur), "limit", "RLIMIT_NOFILE")
 	}
 	return s.Sandboxes.AdmitMemory(memoryMB)
 }
@@ -89,17 +98,17 @@ func (m *machine) setQuota(mb int64) {
 	m.workspace.Settings.QuotaMB = &mb
 }
 
-// exchange runs one direction of a copy, if the machine has one.
+// exchange runs one direction of a copy, if the machine has one. One that is saved makes up for that when it is woken.
 func (m *machine) exchange(ctx context.Context, direction func(*workspace.Copy, context.Context) error) error {
-	if m.copy == nil {
+	if !m.Copied {
 		return nil
 	}
+	m.copying.Lock()
+	defer m.copying.Unlock()
 	return m.withWorkspace(func(w *workspace.Workspace) error {
-		m.copying.Lock()
-		defer m.copying.Unlock()
 		ctx, cancel := context.WithTimeout(ctx, copyTimeout)
 		defer cancel()
-		if err := direction(m.copy, ctx); !fstree.Gone(err) { // The next exchange repeats a change that another has overtaken.
+		if err := direction(m.copy, ctx); !fstree.Gone(err) && !errors.Is(err, sandbox.ErrDetached) { // The next exchange repeats a change that another has overtaken.
 			return w.Explain(err, "not all of the work was kept")
 		}
 		return nil
@@ -193,7 +202,7 @@ func (m *machine) measureRoom() (refusal error) {
 // withWatchedQuota measures the workspace for use, if nothing else holds the machine to its quota. What cannot be measured is not refused.
 func (m *machine) withWatchedQuota(use func(*workspace.Workspace, workspace.Usage)) {
 	_ = m.withWorkspace(func(w *workspace.Workspace) error {
-		if w.Volume != "" || m.copy != nil {
+		if w.Volume != "" || m.Copied {
 			return nil
 		}
 		usage, err := w.Usage()
@@ -225,6 +234,10 @@ func (m *machine) close(cause error) {
 		m.manager.Destroy(m.Sandbox)
 		m.CloseNetwork()
 	}
+	m.closeWorkspace()
+}
+
+func (m *machine) closeWorkspace() {
 	m.inUse.Lock()
 	defer m.inUse.Unlock()
 	if m.workspace != nil {

@@ -60,6 +60,14 @@ func (b *Sandbox) setAccess(m *machine) error {
 	return nil
 }
 
+// useNetwork gives a machine that is Detached a new proxy, with the secrets as they are now.
+func (b *Sandbox) useNetwork(m *machine) error {
+	if err := m.UseNetwork(&sandbox.Network{Rules: egress.Rules{Secrets: b.secrets, AuthorityKey: b.record.AuthorityKey}}); err != nil {
+		return err
+	}
+	return b.setAccess(m)
+}
+
 // updateNetwork brings a machine's network up to date.
 func (b *Sandbox) updateNetwork(ctx context.Context, m *machine) error {
 	if err := b.setAccess(m); err != nil {

@@ -81,8 +81,10 @@ func (s *Service) own(ctx context.Context, caller store.Caller, id rpc.SandboxID
 			b, err = s.adopt(ctx, caller, dir)
 		}
 		switch {
+		case err == nil:
+			return b, b.awaitAdoption(ctx)
 		case !errors.Is(err, atomicfs.ErrLocked):
-			return b, err
+			return nil, err
 		case time.Now().After(deadline):
 			return nil, fault.New(rpc.CodeConflict, "name the daemon's socket with --socket, or wait for that process to end", "another process has the sandbox %s", id)
 		}
@@ -109,6 +111,7 @@ func (s *Service) adopt(ctx context.Context, caller store.Caller, dir store.Sand
 	switch {
 	case errors.Is(err, fs.ErrNotExist), err == nil && r.isOver():
 		defer lock.Unlock()
+		b.destroyKept(ctx)
 		if err := s.remove(ctx, dir); err != nil {
 			return nil, err
 		}
@@ -120,15 +123,35 @@ func (s *Service) adopt(ctx context.Context, caller store.Caller, dir store.Sand
 		b.damage = err
 	default:
 		b.record = *r
+	}
+	b.inTurn(func() {
+		if err = s.add(b); err != nil {
+			lock.Unlock()
+			return
+		}
+		defer close(b.adopted)
+		if b.damage != nil {
+			b.destroyKept(ctx)
+			return
+		}
+		if err := b.takeOver(context.WithoutCancel(ctx)); err != nil {
+			s.Log.Error("cannot ask the helper for a sandbox", "sandbox", b.ID, "caller", caller, "cause", err)
+		}
 		b.restorePorts()
+		b.resetTimers()
+	})
+	return b, err
+}
+
+func (b *Sandbox) awaitAdoption(ctx context.Context) error { return await(ctx, b.adopted) }
+
+func await(ctx context.Context, done <-chan struct{}) error {
+	select {
+	case <-done:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
 	}
-	if err := s.add(b); err != nil {
-		b.closePorts()
-		lock.Unlock()
-		return nil, err
-	}
-	b.resetTimers()
-	return b, nil
 }
 
 func (s *Service) add(b *Sandbox) error {
@@ -152,6 +175,7 @@ func (s *Service) forget(b *Sandbox) {
 // peek describes a sandbox without becoming its owner. It returns nil if there is none to be shown.
 func (s *Service) peek(dir store.SandboxDir) *rpc.SandboxInfo {
 	if b := s.lookUp(dir); b != nil {
+		<-b.adopted
 		return b.summary()
 	}
 	r, err := readRecord(dir)
@@ -204,37 +228,69 @@ func (s *Service) sweep(ctx context.Context, caller store.Caller) {
 			_, _ = s.adopt(ctx, caller, dir)
 		}
 	}
-	atomicfs.Sweep(s.Store.CallerDir(caller).Sandboxes(), store.DeletedPrefix, func(dir string) error { return s.discard(ctx, store.SandboxDir(dir)) })
+	s.sweepHidden(ctx, s.Store.CallerDir(caller).Sandboxes())
+	s.sweepHidden(ctx, s.Store.CallerDir(caller).SandboxCheckpoints())
+}
+
+func (s *Service) sweepHidden(ctx context.Context, parent string) {
+	atomicfs.Sweep(parent, store.DeletedPrefix, func(dir string) error { return s.discard(ctx, store.SandboxDir(dir)) })
+}
+
+// BecomeDaemon has the sandboxes outlast this process from now on, if there is a helper. AdoptAll must follow.
+func (s *Service) BecomeDaemon() { s.allAdopted.Store(new(make(chan struct{}))) }
+
+func (s *Service) keepsSandboxes() bool { return s.allAdopted.Load() != nil && s.Sandboxes.HasHelper() }
+
+// awaitAdoptAll returns once the states of all sandboxes are known.
+func (s *Service) awaitAdoptAll(ctx context.Context) error {
+	if done := s.allAdopted.Load(); done != nil {
+		return await(ctx, *done)
+	}
+	return nil
 }
 
 // AdoptAll makes a daemon the owner of every sandbox that no other process has, and clears away what a crash has left.
 func (s *Service) AdoptAll(ctx context.Context) {
+	var adoptions errgroup.Group
+	adoptions.SetLimit(32) // A guest may be slow to answer.
 	for _, caller := range s.Store.Callers() {
 		dirs, err := s.dirs(caller)
-		for _, dir := range dirs {
-			if _, failure := s.adopt(ctx, caller, dir); rpc.CodeOf(failure) == "" && !errors.Is(failure, atomicfs.ErrLocked) {
-				err = errors.Join(err, failure)
-			}
-		}
 		if err != nil {
 			s.Log.Error("cannot take over every sandbox", "caller", caller, "cause", err)
 		}
+		for _, dir := range dirs {
+			adoptions.Go(func() error {
+				if _, err := s.adopt(ctx, caller, dir); err != nil && rpc.CodeOf(err) == "" && !errors.Is(err, atomicfs.ErrLocked) {
+					s.Log.Error("cannot take over a sandbox", "sandbox", dir.ID(), "caller", caller, "cause", err)
+				}
+				return nil
+			})
+		}
+	}
+	_ = adoptions.Wait() // None returns an error.
+	close(*s.allAdopted.Load())
+	for _, caller := range s.Store.Callers() {
 		s.sweep(ctx, caller)
 	}
 }
 
-// Close stops every sandbox, and lets go of them. It returns once their files are safe.
+// Close lets go of every sandbox. It stops those that cannot outlast this process, and returns once the files of all are safe.
 func (s *Service) Close() {
 	s.mu.Lock()
 	s.closed = true
 	s.mu.Unlock()
 	var stops errgroup.Group
 	stops.SetLimit(32) // Each mostly waits for a disk.
-	for _, b := range s.all() {
+	all := s.all()
+	for _, b := range all { // A fork has the turns of all its children, and must give up first.
+		b.end(stopping())
+	}
+	for _, b := range all {
 		stops.Go(func() error {
-			b.end(stopping())
 			b.inTurn(func() {
-				b.stopAndLog(rpc.StopShutdown)
+				if !b.handOver() {
+					b.stopAndLog(rpc.StopShutdown)
+				}
 				b.letGo()
 			})
 			return nil

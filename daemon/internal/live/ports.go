@@ -129,7 +129,7 @@ func (b *Sandbox) listen(port int, at netip.AddrPort) (*publish.Listener, error)
 		if err != nil {
 			return publish.Server{}, err
 		}
-		return publish.Server{Stream: conn.Stream, Running: conn.running, Release: func() { conn.Close() }}, nil
+		return publish.Server{Stream: conn.Stream, Running: conn.Awake, Release: func() { conn.Close() }}, nil
 	}
 	return publish.Target{Owner: b.owner, Sandbox: b.ID, Dial: dial, Allowance: s.Allowance, Audit: s.Audit, Log: s.Log}.Listen(b.owned, port, at)
 }

@@ -1,14 +1,19 @@
 // Package live keeps the sandboxes that outlast their commands.
 //
-//	service.go    the methods that describe, change, stop and delete a sandbox
-//	create.go     sandbox.create
-//	image.go      what a sandbox takes from its image
-//	settings.go   what a sandbox's settings mean for it and for its commands
-//	owner.go      the sandboxes on disk, and which process has each
-//	sandbox.go    the life of one sandbox: start, use, stop and delete
-//	machine.go    a sandbox while it runs, and how its files stay safe
-//	ports.go      sandbox.publish, with listener.go for each port and dial.go for each connection
-//	network.go    what a sandbox may reach, as that changes while it runs
+//	service.go      the methods that describe, change, stop and delete a sandbox
+//	create.go       sandbox.create
+//	image.go        what a sandbox takes from its image
+//	settings.go     what a sandbox's settings mean for it and for its commands
+//	owner.go        the sandboxes on disk, and which process has each
+//	sandbox.go      one sandbox, with its record, its timers and its turn
+//	start.go        its start, stop and deletion
+//	machine.go      a sandbox while it has processes, and how its files stay safe
+//	pause.go        sandbox.pause and sandbox.resume
+//	takeover.go     how a machine passes from one daemon to the next
+//	copy.go         how a sandbox or a checkpoint is copied, for checkpoints.go, restore.go, fork.go and commit.go
+//	catalog.go      the checkpoints on disk, and their quota
+//	ports.go        sandbox.publish, with dial.go for each connection
+//	network.go      what a sandbox may reach, as that changes while it runs
 //
 // A sandbox is a directory in the store. The process that has that locked is its owner: it alone runs
 // the sandbox, and keeps its timers. A daemon owns all, and another runner those that it has used.
@@ -19,6 +24,7 @@ import (
 	"context"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/audit"
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
@@ -32,6 +38,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
+	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -56,17 +63,24 @@ type Options struct {
 type Service struct {
 	Options
 
+	// allAdopted is nil unless this process is a daemon. AdoptAll closes the channel.
+	allAdopted atomic.Pointer[chan struct{}]
+
 	mu     sync.Mutex
 	owned  map[store.SandboxDir]*Sandbox
 	closed bool
+	// expected has the processes that the jobs of an earlier daemon have left in each sandbox, until that is adopted.
+	expected map[store.SandboxDir][]guestproto.ProcessID
+	// catalogs have each caller's checkpoints, as they were last read.
+	catalogs map[store.Caller][]*checkpoint
 }
 
 // NewService returns a Service that owns no sandbox yet. It must be closed.
 func NewService(o Options) *Service {
-	return &Service{Options: o, owned: map[store.SandboxDir]*Sandbox{}}
+	return &Service{Options: o, owned: map[store.SandboxDir]*Sandbox{}, expected: map[store.SandboxDir][]guestproto.ProcessID{}, catalogs: map[store.Caller][]*checkpoint{}}
 }
 
-// Info describes a sandbox. It does not start one that is stopped.
+// Info describes a sandbox. It neither wakes nor starts one.
 func (s *Service) Info(ctx context.Context, caller auth.Caller, p *rpc.SandboxIDParams) (*rpc.SandboxInfo, error) {
 	b, err := s.Find(ctx, caller, p.ID)
 	if err != nil {
@@ -81,10 +95,13 @@ func (s *Service) Info(ctx context.Context, caller auth.Caller, p *rpc.SandboxID
 }
 
 // List returns a page of the caller's sandboxes. One whose record is damaged shows with its id alone, so that it can be deleted.
-func (s *Service) List(_ context.Context, caller auth.Caller, p *rpc.SandboxListParams) (*rpc.SandboxList, error) {
+func (s *Service) List(ctx context.Context, caller auth.Caller, p *rpc.SandboxListParams) (*rpc.SandboxList, error) {
 	size, err := request.PageSize(p.Limit)
 	if err == nil && p.State != "" {
-		err = request.Enum("state", &p.State, rpc.SandboxRunning, rpc.SandboxStopped)
+		err = request.Enum("state", &p.State, rpc.SandboxRunning, rpc.SandboxPaused, rpc.SandboxStopped)
+	}
+	if err == nil {
+		err = s.awaitAdoptAll(ctx)
 	}
 	if err != nil {
 		return nil, err
@@ -153,20 +170,23 @@ func (s *Service) Delete(ctx context.Context, caller auth.Caller, p *rpc.Sandbox
 	return b.change(ctx, b.delete)
 }
 
-// DeleteAllIn deletes a caller's sandboxes in a workspace that is about to be deleted. While one of them runs, it deletes none.
+// DeleteAllIn deletes a caller's sandboxes in a workspace that is about to be deleted. While one of them has processes, it deletes none.
 // A stopped one has no files but the workspace's.
 func (s *Service) DeleteAllIn(ctx context.Context, caller auth.Caller, id rpc.WorkspaceID) error {
 	dirs, err := s.dirs(caller.Name)
 	if err != nil || id == "" {
 		return err
 	}
+	if err := s.awaitAdoptAll(ctx); err != nil {
+		return err
+	}
 	var stopped []rpc.SandboxID
 	for _, dir := range dirs {
 		switch info := s.peek(dir); {
 		case info == nil || info.Workspace.ID != id:
-		case info.State == rpc.SandboxRunning:
+		case info.State != rpc.SandboxStopped:
 			return fault.New(rpc.CodeConflict, "delete that first, with `agent-runner sandbox delete "+string(info.ID)+"`",
-				"the workspace %s has the sandbox %s, which is running", id, info.ID)
+				"the workspace %s has the sandbox %s, which is %s", id, info.ID, info.State)
 		default:
 			stopped = append(stopped, info.ID)
 		}
@@ -179,14 +199,19 @@ func (s *Service) DeleteAllIn(ctx context.Context, caller auth.Caller, id rpc.Wo
 	return nil
 }
 
-// Count returns how many of the sandboxes that this process owns are running, and how many are stopped.
-func (s *Service) Count() (running, stopped int) {
+// Count returns how many of the sandboxes that this process owns are in each state.
+func (s *Service) Count() (running, paused, stopped int) {
 	for _, b := range s.all() {
-		if b.running() != nil {
-			running++
-		} else {
+		b.mu.Lock()
+		switch {
+		case b.machine == nil:
 			stopped++
+		case b.record.Machine.Paused:
+			paused++
+		default:
+			running++
 		}
+		b.mu.Unlock()
 	}
-	return running, stopped
+	return running, paused, stopped
 }

@@ -126,23 +126,43 @@ func checkOwn(settings *rpc.SandboxSettings) error {
 }
 
 // takeSecrets moves the values out of a request that check has returned, and leaves the settings only their names and hosts.
-func takeSecrets(r *rpc.RunJobRequest, settings *rpc.SandboxSettings) (secret.Set, error) {
-	values := secret.Take(r)
-	settings.Secrets = r.Secrets
-	return values, request.CheckValues(values)
+func (r *record) takeSecrets(checked *rpc.RunJobRequest) (secret.Set, error) {
+	values := secret.Take(checked)
+	r.Settings.Secrets = checked.Secrets
+	if err := request.CheckValues(values); err != nil {
+		return nil, err
+	}
+	return values, r.noteSecrets(values)
+}
+
+// Secrets returns the sandbox's secrets, as far as this process has their values.
+func (b *Sandbox) Secrets() secret.Set {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.secrets
+}
+
+// needSecrets fails if the values of the secrets have been lost.
+func (b *Sandbox) needSecrets() error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if len(b.secrets) >= len(b.record.Settings.Secrets) {
+		return nil
+	}
+	return fault.With(fault.New(rpc.CodeConflict, `give sandbox.update the secrets again, or "secrets": [] to do without them`,
+		"the runner has restarted, and the values of the secrets of the sandbox %s are never stored", b.ID), "field", "secrets")
 }
 
 // request is requestFor under the sandbox's present settings, with its secrets' values. Its limits
 // and its hosts give way to ceilings that have been lowered since, so that such a change locks nobody out of their files.
 func (b *Sandbox) request(ctx context.Context, command rpc.Command) (*rpc.RunJobRequest, *config.Config, error) {
 	s := b.service
+	if err := b.needSecrets(); err != nil {
+		return nil, nil, err
+	}
 	b.mu.Lock()
 	settings, values := b.record.Settings, b.secrets
 	b.mu.Unlock()
-	if len(values) < len(settings.Secrets) {
-		return nil, nil, fault.With(fault.New(rpc.CodeConflict, `give sandbox.update the secrets again, or "secrets": [] to do without them`,
-			"the runner has restarted, and the values of the secrets of the sandbox %s are never stored", b.ID), "field", "secrets")
-	}
 	settings.Secrets = slices.Clone(values)
 	r, err := s.requestFor(ctx, auth.Caller{Name: b.owner}, &settings, command)
 	if err != nil {
@@ -166,6 +186,13 @@ type Command struct {
 	Untimed bool
 	// Background says that the command outlives its call.
 	Background bool
+}
+
+// Workspace returns the workspace that the sandbox names, or that its own was cloned from, or "".
+func (b *Sandbox) Workspace() rpc.WorkspaceID {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return cmp.Or(b.record.Settings.Workspace.ID, b.record.ClonedFrom)
 }
 
 // Command returns the job for sandbox.exec.

@@ -7,12 +7,9 @@ import (
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
-	"github.com/agent-runner/agent-runner/daemon/internal/fault"
-	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/jail/layout"
-	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // A Use is a running sandbox in the hands of one call, command or connection. The sandbox is not idle until Release.
@@ -26,18 +23,18 @@ type Use struct {
 	machine *machine
 	began   time.Time
 	release sync.Once
+	// awaited says that a caller waits for the Use to end. The sandbox's mutex guards it.
+	awaited bool
 }
 
-// Use starts the sandbox if it is stopped, and brings its network, and any copy of its workspace, up to date.
+// Use wakes or starts the sandbox if it does not run, and brings its network, and any copy of its workspace, up to date.
 // A start opens the sandbox's mounts with the caller's rights.
 func (b *Sandbox) Use(ctx context.Context, caller auth.Caller) (u *Use, _ error) {
 	if err := b.change(ctx, func() error {
-		if b.record.hasUsers() && policy.ListsPrograms(b.service.Config()) {
-			return fault.New(rpc.CodeUserDenied, "make a new sandbox", "the sandbox %s has root, and the operator now lists programs in autonomy.allowed_commands", b.ID)
-		}
 		m, err := b.start(ctx, caller)
 		if err == nil {
 			u = b.use(m)
+			u.setAwaited(true)
 		}
 		return err
 	}); err != nil {
@@ -60,14 +57,34 @@ func (b *Sandbox) use(m *machine) *Use {
 	b.users++
 	b.idle.Stop()
 	cwd := b.record.Settings.Cwd
-	if m.ownPath != "" && layout.Within(cwd, m.ownPath) { // Under reduced isolation that path is the host's.
-		cwd, _ = filepath.Rel(m.ownPath, cwd) // Both are absolute.
+	if m.OwnPath != "" && layout.Within(cwd, m.OwnPath) { // Under reduced isolation that path is the host's.
+		cwd, _ = filepath.Rel(m.OwnPath, cwd) // Both are absolute.
 	}
 	if b.record.hasUsers() && !filepath.IsAbs(cwd) { // Root can remove the workspace's directory.
 		cwd = filepath.Join(layout.WorkspacePath, cwd)
 	}
 	return &Use{Sandbox: m.Sandbox, Cwd: cwd, live: b, machine: m, began: time.Now()}
 }
+
+func (u *Use) setAwaited(awaited bool) {
+	b := u.live
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	switch {
+	case awaited == u.awaited:
+	case awaited:
+		b.waiters++
+	default:
+		b.waiters--
+	}
+	u.awaited = awaited
+}
+
+// IsKept reports whether the next daemon can take the sandbox's processes over.
+func (u *Use) IsKept() bool { return u.machine.kept }
+
+// InBackground says that nobody waits for the Use to end.
+func (u *Use) InBackground() { u.setAwaited(false) }
 
 // Commit follows whatever may have changed files. It returns once those are safe against a crash and a full host.
 func (u *Use) Commit(ctx context.Context) error { return u.machine.commit(ctx) }
@@ -89,8 +106,9 @@ func (u *Use) WatchedUsage() (measured *workspace.Usage) {
 }
 
 // TakeNotice returns what the caller must be told of processes that were lost, or "". Only one call gets each notice.
-func (u *Use) TakeNotice() string {
-	b := u.live
+func (u *Use) TakeNotice() string { return u.live.takeNotice() }
+
+func (b *Sandbox) takeNotice() string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	notice := b.notice
@@ -101,6 +119,7 @@ func (u *Use) TakeNotice() string {
 // Release ends the Use. It may be called more than once.
 func (u *Use) Release() {
 	u.release.Do(func() {
+		u.setAwaited(false)
 		b := u.live
 		b.mu.Lock()
 		defer b.mu.Unlock()

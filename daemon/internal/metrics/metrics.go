@@ -89,7 +89,7 @@ func (m *Metrics) Took(phase Phase, began time.Time) time.Time {
 }
 
 // A Load is how many jobs and live sandboxes a runner has at one moment.
-type Load struct{ JobsQueued, JobsRunning, SandboxesRunning, SandboxesStopped int }
+type Load struct{ JobsQueued, JobsRunning, SandboxesRunning, SandboxesPaused, SandboxesStopped int }
 
 // Text returns all metrics in Prometheus's format, with the load and the process's own figures.
 func (m *Metrics) Text(load Load) (string, error) {
@@ -99,7 +99,8 @@ func (m *Metrics) Text(load Load) (string, error) {
 	all := prometheus.NewRegistry()
 	all.MustRegister(m.jobs, m.denials, m.pool, m.starts, m.stops, m.phases,
 		gauge("queue_depth", "Jobs that wait for a slot.", load.JobsQueued), gauge("jobs_running", "Jobs that have a slot.", load.JobsRunning),
-		gauge("sandboxes_running", "Live sandboxes that are running.", load.SandboxesRunning), gauge("sandboxes_stopped", "Live sandboxes that are stopped.", load.SandboxesStopped),
+		gauge("sandboxes_running", "Live sandboxes that are running.", load.SandboxesRunning), gauge("sandboxes_paused", "Live sandboxes that are paused.", load.SandboxesPaused),
+		gauge("sandboxes_stopped", "Live sandboxes that are stopped.", load.SandboxesStopped),
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	families, err := all.Gather()
 	var text strings.Builder

@@ -43,7 +43,7 @@ type Target struct {
 // A Server is a connection to a port of a sandbox.
 type Server struct {
 	*mux.Stream
-	// Running ends when the sandbox stops.
+	// Running ends when the sandbox is paused or stopped.
 	Running context.Context //nolint:containedctx // It is the sandbox's life.
 	// Release closes the stream, and may be called more than once.
 	Release func()

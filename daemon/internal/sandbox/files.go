@@ -16,10 +16,11 @@ type SnapshotError struct{ error }
 
 // CopyIn sends the plan that makes the workspace equal to a snapshot, which has the contents.
 func (s *Sandbox) CopyIn(ctx context.Context, plan *fstree.Plan, contents fstree.Contents) error {
-	if err := s.expectState(Ready, "copy files in"); err != nil {
+	l, err := s.linkIn("copy files in", Ready)
+	if err != nil {
 		return err
 	}
-	return s.prepare(ctx, guestproto.EncodeRequest(guestproto.RequestCopyIn, nil), func(stream *mux.Stream) error {
+	return s.prepare(ctx, l, guestproto.EncodeRequest(guestproto.RequestCopyIn, nil), func(stream *mux.Stream) error {
 		conn := wire.NewConn(stream)
 		sendErr := fstree.Send(conn, plan, contents)
 		if err := conn.Flush(); err != nil || sendErr == nil { // Flush repeats the error of any write.
@@ -31,12 +32,11 @@ func (s *Sandbox) CopyIn(ctx context.Context, plan *fstree.Plan, contents fstree
 
 // CopyInPart sends what has changed in a part of a persistent workspace that the sandbox cannot mount.
 func (s *Sandbox) CopyInPart(ctx context.Context, part guestproto.Part, from *fstree.Replica) error {
-	if s.State() != Ready {
-		if err := s.expectState(Running, "copy files in"); err != nil {
-			return err
-		}
+	l, err := s.linkIn("copy files in", Ready, Running, Frozen)
+	if err != nil {
+		return err
 	}
-	stream, err := s.mux.Open(guestproto.EncodeRequest(guestproto.RequestCopyInPart, &part))
+	stream, err := l.mux.Open(guestproto.EncodeRequest(guestproto.RequestCopyInPart, &part))
 	if err != nil {
 		return s.explain(ctx, err)
 	}
@@ -57,9 +57,9 @@ func (e fillError) Unwrap() []error { return []error{e.Failure, e.cause} }
 
 // prepare makes a request that has no answer, and leaves its last frames queued for the next
 // write. A sandbox that is half prepared is of no use, so any error leaves it Lost.
-func (s *Sandbox) prepare(ctx context.Context, request []byte, send func(*mux.Stream) error) error {
+func (s *Sandbox) prepare(ctx context.Context, l *link, request []byte, send func(*mux.Stream) error) error {
 	defer context.AfterFunc(ctx, s.Disconnect)()
-	stream, err := s.mux.Open(request)
+	stream, err := l.mux.Open(request)
 	if err == nil {
 		stream.Cork()
 		err = send(stream)
@@ -81,10 +81,24 @@ func (s *Sandbox) CopyOutPart(ctx context.Context, part guestproto.Part, into *f
 		return err
 	}
 	return s.exchange(ctx, stream, func() error {
-		if err := s.mux.Flush(); err != nil {
+		if err := stream.Mux().Flush(); err != nil {
 			return err
 		}
 		return into.Receive(wire.NewConn(stream), room)
+	})
+}
+
+// AdoptPart has a new Replica go on from where the guest's last exchange of a part has ended.
+func (s *Sandbox) AdoptPart(ctx context.Context, part guestproto.Part, r *fstree.Replica) error {
+	stream, err := s.open(ctx, "take the copy over", guestproto.RequestBaseline, &part)
+	if err != nil {
+		return err
+	}
+	return s.exchange(ctx, stream, func() error {
+		if err := stream.Mux().Flush(); err != nil {
+			return err
+		}
+		return r.ReceiveBaseline(wire.NewConn(stream))
 	})
 }
 
@@ -99,7 +113,7 @@ func (s *Sandbox) Scan(ctx context.Context, request guestproto.ScanRequest) (sca
 		conn = wire.NewConn(stream)
 	}
 	err = s.exchange(ctx, stream, func() error {
-		if err := s.mux.Flush(); err != nil {
+		if err := stream.Mux().Flush(); err != nil {
 			return err
 		}
 		f, err := conn.Recv()

@@ -82,25 +82,35 @@ func (s *Sandbox) UseImage(ctx context.Context, image *Image, user string) error
 	if image == nil {
 		return nil
 	}
-	if err := s.expectState(Ready, "use an image"); err != nil {
+	l, err := s.linkIn("use an image", Ready)
+	if err != nil {
 		return err
 	}
 	request := guestproto.EncodeRequest(guestproto.RequestImage, &guestproto.Image{Env: image.Config.Env, User: user, Cwd: image.Config.WorkingDir})
-	return s.prepare(ctx, request, func(*mux.Stream) error { return nil })
+	return s.prepare(ctx, l, request, func(*mux.Stream) error { return nil })
 }
 
 // OpenForLayer returns a jail that is Running, and only there for ServeLayer.
 func (m *Manager) OpenForLayer(ctx context.Context, purpose imageproto.Purpose, top assets.Digest) (*Sandbox, error) {
-	s, err := m.Open(ctx, helperproto.Spec{Kind: helperproto.ImageJail, Top: top, ImageUse: imageproto.ImageUse{Purpose: purpose}})
+	s, err := m.OpenRunning(ctx, helperproto.Spec{Kind: helperproto.ImageJail, Top: top, ImageUse: imageproto.ImageUse{Purpose: purpose}})
 	if err != nil {
 		return nil, m.Unavailable(rpc.Container, err)
+	}
+	return s, nil
+}
+
+// OpenRunning returns a sandbox that is Running, without files or a network.
+func (m *Manager) OpenRunning(ctx context.Context, spec helperproto.Spec) (*Sandbox, error) {
+	s, err := m.Open(ctx, spec)
+	if err != nil {
+		return nil, err
 	}
 	if err = s.AwaitBoot(ctx); err == nil {
 		err = s.SetUp(ctx, &guestproto.Setup{}, nil)
 	}
 	if err != nil {
 		m.Destroy(s)
-		return nil, m.Unavailable(rpc.Container, err)
+		return nil, err
 	}
 	return s, nil
 }
@@ -108,7 +118,11 @@ func (m *Manager) OpenForLayer(ctx context.Context, purpose imageproto.Purpose, 
 // Commit ends a jail that has written a layer, and keeps that under an id, in a hold.
 func (s *Sandbox) Commit(id assets.Digest, in assets.HoldID) ([]helperproto.ImageLayer, error) {
 	s.Disconnect()
-	return s.instance.Commit(id, in)
+	instance, err := s.instanceFor("commit a layer")
+	if err != nil {
+		return nil, err
+	}
+	return instance.Commit(id, in)
 }
 
 // A LayerError is the layer server's own account of what it could not do.

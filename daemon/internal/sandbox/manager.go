@@ -41,6 +41,12 @@ type Provider interface {
 	OpenMounts(ctx context.Context, caller syscall.Conn, sources []helperproto.Source) (*helperproto.Mounts, error)
 	// RemoveVolume deletes the Drive of a Spec, if it is there.
 	RemoveVolume(context.Context, helperproto.VolumeID) error
+	// CopyVolume makes a drive that has what another has now, and shares its blocks. With memory, the copy of a microVM that is saved is saved too.
+	CopyVolume(ctx context.Context, from, to helperproto.VolumeID, memory bool) error
+	// ForgetMemory leaves the drive of a saved microVM with only its files.
+	ForgetMemory(context.Context, helperproto.VolumeID) error
+	// Borrowed returns the bytes of the host that some copies keep together.
+	Borrowed(ctx context.Context, copies []helperproto.VolumeID) (int64, error)
 }
 
 // A Manager opens sandboxes, and knows what each backend can do on this host.
@@ -84,6 +90,17 @@ func (m *Manager) Open(ctx context.Context, spec helperproto.Spec) (*Sandbox, er
 		return nil, err
 	}
 	return m.adopt(spec, instance), nil
+}
+
+// Resume returns the instance of a microVM that goes on from where it was saved, for Sandbox.Reconnect.
+func (m *Manager) Resume(ctx context.Context, spec helperproto.Spec) (*helperproto.Instance, error) {
+	spec.Resume = true
+	return m.Create(ctx, m.withBound(spec))
+}
+
+// Claim takes over a sandbox that an earlier daemon has left with the helper, which the Manager must have.
+func (m *Manager) Claim(ctx context.Context, id helperproto.KeepID, drive helperproto.VolumeID) (*helperproto.Claim, error) {
+	return m.helper.Claim(ctx, id, drive)
 }
 
 // OpenOnLayer is like Open, but the sandbox may start with a layer of the caller's that is like the snapshot.

@@ -66,6 +66,21 @@ func (s *Sandbox) Configure(ctx context.Context, settings Settings) error {
 	return s.SetUp(ctx, setup, proxy.Serve)
 }
 
+// UseNetwork gives a sandbox that is Detached a new proxy, for its next connection.
+func (s *Sandbox) UseNetwork(n *Network) error {
+	proxy, err := egress.New(n.Rules, egress.Host())
+	if err != nil {
+		return fault.From(err, rpc.CodeInternal, "")
+	}
+	s.mu.Lock()
+	s.serve, s.serving = proxy.Serve, s.state == Detached
+	s.mu.Unlock()
+	if old := s.proxy.Swap(proxy); old != nil {
+		old.Close()
+	}
+	return nil
+}
+
 // SetAccess changes what a live sandbox may reach, and cuts the connections that are no longer allowed.
 // What is newly allowed may need RouteNetwork.
 func (s *Sandbox) SetAccess(access egress.Access) { s.proxy.Load().SetAccess(access) }
@@ -78,14 +93,14 @@ type guestRoutes struct {
 }
 
 // RouteNetwork gives a live sandbox's guest the routes to what it may reach, unless it has them already.
-// The guest has none until something is allowed.
+// The guest has none until something is allowed, and gets none while the sandbox is Detached.
 func (s *Sandbox) RouteNetwork(ctx context.Context) error {
 	routes := &s.routes
 	routes.mu.Lock()
 	defer routes.mu.Unlock()
 	access := s.proxy.Load().Access()
 	hostPorts := access.HostPorts()
-	if !routes.open && len(access.Allowed) == 0 || routes.open && slices.Equal(hostPorts, routes.hostPorts) {
+	if s.State() == Detached || !routes.open && len(access.Allowed) == 0 || routes.open && slices.Equal(hostPorts, routes.hostPorts) {
 		return nil
 	}
 	if err := RequireLoopback(s.Isolation()); err != nil {

@@ -1,9 +1,12 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -27,61 +30,101 @@ var (
 	ErrTooMany = errors.New("commands run in it already")
 	// ErrEnded reports that a process is no longer running, or that the job beside which it was to run is not.
 	ErrEnded = errors.New("the command has ended")
-
-	errNoStdin = errors.New("the command takes no input")
 )
 
 // A Process is a command in a sandbox. One goroutine calls Started and then Wait.
 // Others may call the other methods meanwhile.
 type Process struct {
-	sandbox        *Sandbox
-	id             guestproto.ProcessID
-	leftovers      guestproto.Leftovers
-	besideJob      bool
-	scan           *guestproto.ScanRequest
-	stream         *mux.Stream
-	conn           *wire.Conn
-	stdout, stderr outputCheck
+	sandbox   *Sandbox
+	id        guestproto.ProcessID
+	leftovers guestproto.Leftovers
+	besideJob bool
+	scan      *guestproto.ScanRequest
+	// resumable is as in its Start. recorded says that the guest keeps its Exit until Forget.
+	resumable, recorded bool
+	// HeldBack, unless nil, returns how many of the bytes that Wait has passed on would be needed again after a crash.
+	HeldBack func(rpc.Stream) int64
 
-	stdin     *mux.Stream   // nil if the process takes no input
-	inputTurn chan struct{} // holds a token while an Input is under way
-	released  atomic.Bool
+	// Only Wait uses these. taken is what the guest has been told that it may forget.
+	stdout, stderr outputCheck
+	taken          guestproto.Offsets
+
+	// interrupted ends with Close or Leave.
+	interrupted context.Context //nolint:containedctx // It is the process's life.
+	interrupt   context.CancelCauseFunc
+	inputTurn   chan struct{} // holds a token while an Input is under way
+	released    atomic.Bool
+	// fed counts the bytes of its input, unless an earlier daemon has sent some. Only the holder of the turn uses the two.
+	fed       int64
+	uncounted bool
+
+	// The mutex guards the streams, each of which is replaced on a new connection. They are nil until they have been opened.
+	mu        sync.Mutex
+	link      *link
+	stream    *mux.Stream
+	conn      *wire.Conn
+	stdinLink *link
+	stdin     *mux.Stream
+	hasStdin  bool
+	killed    bool
+}
+
+func (s *Sandbox) newProcess(start *guestproto.Start, recorded bool) *Process {
+	p := &Process{
+		sandbox: s, id: start.ID, leftovers: start.Leftovers, besideJob: start.Beside != 0, scan: start.Scan, resumable: start.Resumable, recorded: recorded && start.Resumable,
+		stdout: outputCheck{Keep: start.Stdout, name: rpc.Stdout}, stderr: outputCheck{Keep: start.Stderr, name: rpc.Stderr},
+		inputTurn: make(chan struct{}, 1), hasStdin: start.Stdin || start.Terminal != (guestproto.Size{}),
+	}
+	p.interrupted, p.interrupt = context.WithCancelCause(context.Background())
+	return p
 }
 
 // Start sends a process to the guest. Process.Started says what came of it. The Process must be closed,
-// unless Started has failed or Wait has returned.
+// unless Started has failed or Wait has returned. One that has its ID already is a job's, and needs Forget too.
 //
 // A process with EndSession belongs to the job of the latest process with EndSandbox, if there has been one.
 // Once that has ended, Started gives ErrEnded, so nothing runs while the job's files are collected.
-func (s *Sandbox) Start(start *guestproto.Start) (_ *Process, err error) {
+func (s *Sandbox) Start(start *guestproto.Start) (p *Process, _ error) {
 	request := *start
-	if err := s.admit(&request); err != nil {
-		return nil, err
-	}
-	p := &Process{
-		sandbox: s, id: request.ID, leftovers: start.Leftovers, besideJob: request.Beside != 0, scan: start.Scan, inputTurn: make(chan struct{}, 1),
-		stdout: outputCheck{Keep: start.Stdout, name: rpc.Stdout}, stderr: outputCheck{Keep: start.Stderr, name: rpc.Stderr},
-	}
-	if p.stream, err = s.mux.Open(guestproto.EncodeRequest(guestproto.RequestStart, &request)); err != nil {
-		p.release()
+	request.Resumable = start.Leftovers == guestproto.KeepRunning && (s.Features().MicroVM || s.kept && start.ID != 0)
+	err := s.whenRunning(func() (err error) {
+		if p, err = s.admit(&request); err == nil {
+			err = p.send(&request)
+		}
+		return err
+	})
+	if err != nil && p != nil {
+		p.Close()
 		return nil, p.explain(context.Background(), err)
 	}
-	p.conn = wire.NewConn(p.stream)
-	if start.Leftovers == guestproto.KeepRunning { // There may be hundreds. A Failure can quote a whole argument.
+	return p, err
+}
+
+func (p *Process) send(start *guestproto.Start) (err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err = p.open(p.link, guestproto.RequestStart, start); err == nil && p.hasStdin {
+		err = p.openStdin(p.link)
+	}
+	_ = p.link.mux.Flush() // If the guest is gone, Started says why.
+	return err
+}
+
+// open gives the process a stream on a connection. Its mutex must be held.
+func (p *Process) open(l *link, t wire.Type, message wire.Message) error {
+	stream, err := l.mux.Open(guestproto.EncodeRequest(t, message))
+	if err != nil {
+		return err
+	}
+	p.link, p.stream, p.conn = l, stream, wire.NewConn(stream)
+	if p.leftovers == guestproto.KeepRunning { // There may be hundreds. A Failure can quote a whole argument.
 		p.conn.MaxReceived = 1 << 20
 	}
-	if start.Stdin || start.Terminal != (guestproto.Size{}) {
-		if p.stdin, err = s.mux.Open(guestproto.EncodeRequest(guestproto.RequestStdin, &request.ID)); err != nil {
-			p.Close()
-			return nil, p.explain(context.Background(), err)
-		}
-	}
-	_ = s.mux.Flush() // If the guest is gone, Started says why.
-	return p, nil
+	return nil
 }
 
 // admit counts a process, and gives its Start the ids.
-func (s *Sandbox) admit(start *guestproto.Start) error {
+func (s *Sandbox) admit(start *guestproto.Start) (*Process, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	isExec, most := start.Leftovers == guestproto.EndSession, MaxLiveProcesses
@@ -90,14 +133,14 @@ func (s *Sandbox) admit(start *guestproto.Start) error {
 	}
 	switch {
 	case isExec && s.jobID != 0 && !s.serving:
-		return ErrEnded
+		return nil, ErrEnded
 	case s.state != Running:
-		return s.refusal("start a process")
+		return nil, s.refusal("start a process")
 	case start.Leftovers != guestproto.EndSandbox && s.others == most:
-		return fmt.Errorf("%d %w", most, ErrTooMany)
+		return nil, fmt.Errorf("%d %w", most, ErrTooMany)
 	}
-	s.lastID++
-	start.ID, start.Beside, s.serving = s.lastID, 0, true
+	recorded := start.ID != 0
+	start.ID, start.Beside, s.serving = cmp.Or(start.ID, guestproto.ProcessID(rand.Uint64()|1)), 0, true // The guest may have another daemon's.
 	if isExec {
 		start.Beside = s.jobID
 	}
@@ -106,7 +149,12 @@ func (s *Sandbox) admit(start *guestproto.Start) error {
 	} else {
 		s.others++
 	}
-	return nil
+	p := s.newProcess(start, recorded)
+	p.link = s.link
+	if p.resumable {
+		s.resumable[p.id] = p
+	}
+	return p, nil
 }
 
 // release ends the process's part in the sandbox, and reports whether this call was the first to do so.
@@ -114,17 +162,22 @@ func (p *Process) release() (first bool) {
 	if p.released.Swap(true) {
 		return false
 	}
+	p.interrupt(ErrEnded)
 	s := p.sandbox
 	s.mu.Lock()
+	delete(s.resumable, p.id)
 	if p.leftovers != guestproto.EndSandbox {
 		s.others--
 	} else {
 		s.serving = false
-		s.mux.CutServed()
+		s.link.mux.CutServed()
 	}
 	s.mu.Unlock()
-	if p.stdin != nil {
-		s.abandon(p.stdin)
+	p.mu.Lock()
+	stdin := p.stdin
+	p.mu.Unlock()
+	if stdin != nil {
+		s.abandon(stdin)
 	}
 	return true
 }
@@ -145,7 +198,10 @@ func (p *Process) explain(ctx context.Context, err error) error {
 func (p *Process) Started(ctx context.Context) error {
 	stop := context.AfterFunc(ctx, p.Close)
 	f, err := p.conn.Recv()
-	if err == nil && f.Type != guestproto.TypeStarted {
+	switch {
+	case errors.Is(err, ErrDetached): // The guest has carried the start out, and Wait hears what came of it.
+		err = nil
+	case err == nil && f.Type != guestproto.TypeStarted:
 		err = failureIn(f)
 	}
 	if inTime := stop(); err == nil && !inTime {
@@ -160,12 +216,20 @@ func (p *Process) Started(ctx context.Context) error {
 // Wait passes on the process's output until it has ended, and closes the Process. Each piece comes with how
 // many bytes were left out before it, as the Start allowed. While output is busy, this process alone is held up.
 func (p *Process) Wait(output func(_ rpc.Stream, skipped int64, data []byte)) (guestproto.Exit, error) {
-	exit, err := p.readUntilExit(output)
+	exit, err := guestproto.Exit{}, ErrDetached
+	if p.conn != nil {
+		exit, err = p.readUntilExit(output)
+	}
+	for errors.Is(err, ErrDetached) && p.resumable {
+		if err = p.attachAgain(); err == nil {
+			exit, err = p.readUntilExit(output)
+		}
+	}
 	if err != nil {
 		p.Close()
 		return guestproto.Exit{}, p.explain(context.Background(), err)
 	}
-	if !p.release() {
+	if !p.release() || p.recorded {
 		return exit, nil
 	}
 	s, done := p.sandbox, p
@@ -198,11 +262,12 @@ func (p *Process) readUntilExit(output func(rpc.Stream, int64, []byte)) (guestpr
 		case guestproto.TypeExit:
 			return parseExit(f)
 		default:
-			err = f.Unexpected()
+			err = failureIn(f)
 		}
 		if err != nil {
 			return guestproto.Exit{}, err
 		}
+		p.confirmOutput()
 	}
 }
 
@@ -212,39 +277,6 @@ func parseExit(f wire.Frame) (guestproto.Exit, error) {
 		err = fmt.Errorf("%w: an impossible exit", wire.ErrProtocol)
 	}
 	return exit, err
-}
-
-// Input writes to the process's stdin, no faster than it reads, and with eof then closes that.
-// sending sees each piece just before it goes. If ctx ends first, stdin stays open for another call.
-func (p *Process) Input(ctx context.Context, data []byte, eof bool, sending func([]byte)) error {
-	if p.stdin == nil {
-		return errNoStdin
-	}
-	select {
-	case p.inputTurn <- struct{}{}:
-		defer func() { <-p.inputTurn }()
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-	for len(data) > 0 {
-		room, err := p.stdin.AwaitRoom(ctx)
-		if err == nil {
-			piece := data[:min(len(data), room, wire.Chunk)]
-			sending(piece)
-			_, err = p.stdin.Write(piece)
-			data = data[len(piece):]
-		}
-		if errors.Is(err, mux.ErrReset) || errors.Is(err, mux.ErrClosed) {
-			return ErrEnded
-		}
-		if err != nil {
-			return err
-		}
-	}
-	if eof && p.stdin.CloseWrite() != nil {
-		return ErrEnded
-	}
-	return nil
 }
 
 // Signal sends a signal to the process's group, or to the one in its terminal's foreground.
@@ -258,26 +290,54 @@ func (p *Process) Resize(size guestproto.Size) error {
 }
 
 func (p *Process) control(c guestproto.Control) error {
-	if p.sandbox.conn.SendMessage(guestproto.TypeControl, &c) != nil {
-		return ErrEnded
-	}
-	return nil
+	return p.sandbox.whenRunning(func() error {
+		if l, err := p.sandbox.linkIn("", Running); err != nil || l.conn.SendMessage(guestproto.TypeControl, &c) != nil {
+			return ErrEnded
+		}
+		return nil
+	})
 }
 
 // Kill asks the guest to end the process and its leftovers at once. Wait then returns. Unread input does not hold it up.
 func (p *Process) Kill() {
-	_ = p.conn.Send(guestproto.TypeKill) // If the guest is gone, Wait says so.
+	p.sendKill()
+	if s := p.sandbox; s.isPaused() {
+		_ = s.wake() // If the sandbox cannot be woken, a Close has the process killed when it is.
+	}
+}
+
+func (p *Process) sendKill() {
+	p.mu.Lock()
+	p.killed = true
+	conn := p.conn
+	p.mu.Unlock()
+	if conn != nil {
+		_ = conn.Send(guestproto.TypeKill) // If the guest is gone, Wait says so.
+	}
 }
 
 // Close gives up on a process: it asks the guest to kill it, and interrupts Started, Wait and Input.
 // It does nothing once Wait has returned.
 func (p *Process) Close() {
-	if !p.release() {
+	if errors.Is(context.Cause(p.interrupted), ErrLeft) || !p.release() {
 		return
 	}
-	defer time.AfterFunc(stallTimeout, p.sandbox.Disconnect).Stop()
-	p.Kill()
-	p.stream.Close()
+	s := p.sandbox
+	defer time.AfterFunc(stallTimeout, s.Disconnect).Stop()
+	s.mu.Lock()
+	l := s.link
+	s.mu.Unlock()
+	p.mu.Lock()
+	stream, conn := p.stream, p.conn
+	if p.resumable && l != p.link { // The guest has been told to keep the process, and Wait has yet to attach.
+		stream, _ = l.mux.Open(guestproto.EncodeRequest(guestproto.RequestAttach, &guestproto.Attach{ID: p.id})) // If that fails, the next connection kills it.
+		conn = wire.NewConn(stream)
+	}
+	p.mu.Unlock()
+	if stream != nil {
+		_ = conn.Send(guestproto.TypeKill) // The guest may be gone.
+		stream.Close()
+	}
 }
 
 // maxTotal keeps a count exact in any JSON reader.

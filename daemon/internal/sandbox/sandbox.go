@@ -6,6 +6,8 @@
 // A one-shot job calls AwaitBoot, CopyIn, Configure, Start, Process.Started, Process.Wait, Scan,
 // Contents and Close. The calls from CopyIn to Start share one write and wait for no answer, so
 // a guest that fails at one of them may say so only to a later call.
+//
+// A live sandbox can be frozen, and can outlast its connection and its instance: see pause.go.
 package sandbox
 
 import (
@@ -38,9 +40,7 @@ const stallTimeout = 10 * time.Second
 // A Sandbox is an instance, and the connection to its guest agent. Any goroutine may call its methods.
 // A call whose context ends returns that context's cause. Before the sandbox is Running, it is then Lost.
 type Sandbox struct {
-	instance  *helperproto.Instance
-	conn      *wire.Conn
-	mux       *mux.Mux
+	features  atomic.Pointer[helperproto.Features]
 	receiving sync.WaitGroup
 	// connected ends when the guest is gone, with why as its cause.
 	connected  context.Context //nolint:containedctx // It is the connection's life.
@@ -48,25 +48,81 @@ type Sandbox struct {
 	destroy    func() error
 	proxy      atomic.Pointer[egress.Proxy] // nil without a network
 	routes     guestRoutes
+	// wake, unless nil, has the sandbox's owner make it Running. kept is set if the sandbox can outlast this process.
+	wake func() error
+	kept bool
+	// gate is held for reading while a start or some input is sent, and for writing to see to it that none is.
+	gate sync.RWMutex
 
 	mu    sync.Mutex
 	state State
+	// changed is closed, and replaced, with each change of the state.
+	changed chan struct{}
+	// instance is nil while the sandbox is on the disk. link is its latest connection, and nil only before that of a Rejoin.
+	instance *helperproto.Instance
+	link     *link
+	// resumable has the processes that a new connection must keep.
+	resumable map[guestproto.ProcessID]*Process
 	// serve takes the streams that the guest opens. They are refused unless serving is set,
 	// which lasts from a Start to the end of a process with EndSandbox. In a live sandbox it lasts for good.
 	serve   func(*mux.Stream, []byte)
 	serving bool
-	// lastID is the latest process, and jobID the latest with EndSandbox.
-	lastID, jobID guestproto.ProcessID
-	others        int      // how many processes without EndSandbox have not ended
-	scanned       *Process // an ended process whose stream has a scan that nobody has read
+	// jobID is the latest process with EndSandbox.
+	jobID   guestproto.ProcessID
+	others  int      // how many processes without EndSandbox have not ended
+	scanned *Process // an ended process whose stream has a scan that nobody has read
+}
+
+// A link is one connection to the guest agent.
+type link struct {
+	guest helperproto.Socket
+	conn  *wire.Conn
+	mux   *mux.Mux
+	// given is set once the connection has been given up, so that its end is no loss.
+	given atomic.Bool
+}
+
+func newLink(guest helperproto.Socket) *link {
+	conn := wire.NewConn(guest)
+	return &link{guest: guest, conn: conn, mux: mux.New(conn, mux.Daemon)}
 }
 
 // New takes over an instance. The Sandbox is Booting, and must be closed.
 func New(instance *helperproto.Instance) *Sandbox {
-	conn := wire.NewConn(instance.Guest)
-	s := &Sandbox{instance: instance, conn: conn, mux: mux.New(conn, mux.Daemon), destroy: sync.OnceValue(instance.Destroy), state: Booting}
-	s.connected, s.disconnect = context.WithCancelCause(context.Background())
+	s := newSandbox(instance.Features, Booting)
+	s.instance, s.link = instance, newLink(instance.Guest)
 	return s
+}
+
+func newSandbox(features helperproto.Features, state State) *Sandbox {
+	s := &Sandbox{state: state, changed: make(chan struct{}), resumable: map[guestproto.ProcessID]*Process{}}
+	s.features.Store(&features)
+	s.connected, s.disconnect = context.WithCancelCause(context.Background())
+	s.destroy = sync.OnceValue(func() error {
+		if instance := s.takeInstance(); instance != nil {
+			return instance.Destroy()
+		}
+		return nil
+	})
+	return s
+}
+
+func (s *Sandbox) takeInstance() *helperproto.Instance {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	instance := s.instance
+	s.instance = nil
+	return instance
+}
+
+// instanceFor returns the instance, or the error for a call if there is none.
+func (s *Sandbox) instanceFor(call string) (*helperproto.Instance, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.instance == nil || s.state == Closed {
+		return nil, s.refusal(call)
+	}
+	return s.instance, nil
 }
 
 // Context returns a context that ends when the guest agent is gone.
@@ -75,35 +131,27 @@ func (s *Sandbox) Context() context.Context { return s.connected }
 // Cause says why the guest agent is gone. It is nil while the agent is there.
 func (s *Sandbox) Cause() error { return context.Cause(s.connected) }
 
-var errHelperLost = errors.New("the helper has gone")
-
-// WatchHelper has the sandbox lost with its helper. The guest agent may outlive that, but the next helper takes its cgroup and its disk.
-func (s *Sandbox) WatchHelper() error {
-	if s.instance.OnLost == nil {
-		return nil
-	}
-	return s.instance.OnLost(func() { s.DisconnectFor(errHelperLost) })
-}
-
 // Features returns what the instance has.
-func (s *Sandbox) Features() helperproto.Features { return s.instance.Features }
+func (s *Sandbox) Features() helperproto.Features { return *s.features.Load() }
 
 // Usage returns the kernel's account of the sandbox so far.
 func (s *Sandbox) Usage() (helperproto.Usage, error) {
-	if s.State() == Closed {
-		return helperproto.Usage{}, &StateError{Call: "read the usage", State: Closed}
+	instance, err := s.instanceFor("read the usage")
+	if err != nil {
+		return helperproto.Usage{}, err
 	}
-	return s.instance.Usage()
+	return instance.Usage()
 }
 
 // AwaitBoot waits until the guest agent has built its sandbox, which is then Ready.
 func (s *Sandbox) AwaitBoot(ctx context.Context) error {
 	const call = "await the boot"
-	if err := s.expectState(Booting, call); err != nil {
+	l, err := s.linkIn(call, Booting)
+	if err != nil {
 		return err
 	}
 	defer context.AfterFunc(ctx, s.Disconnect)()
-	if err := s.readHello(); err != nil {
+	if err := l.readHello(); err != nil {
 		s.DisconnectFor(err)
 		return s.explain(ctx, mux.ErrClosed)
 	}
@@ -112,12 +160,21 @@ func (s *Sandbox) AwaitBoot(ctx context.Context) error {
 	if !s.enter(Ready) {
 		return s.refusal(call)
 	}
-	s.receiving.Go(func() { s.DisconnectFor(s.mux.Run(s.accept, failureIn)) })
+	s.receive(l)
 	return nil
 }
 
-func (s *Sandbox) readHello() error {
-	f, err := s.conn.Recv()
+// receive starts to take a connection's frames. The mutex must be held, and the sandbox not be Lost.
+func (s *Sandbox) receive(l *link) {
+	s.receiving.Go(func() {
+		if err := l.mux.Run(s.accept, failureIn); !l.given.Load() {
+			s.DisconnectFor(err)
+		}
+	})
+}
+
+func (l *link) readHello() error {
+	f, err := l.conn.Recv()
 	if err != nil {
 		return err
 	}
@@ -154,17 +211,18 @@ func (s *Sandbox) SetUp(ctx context.Context, setup *guestproto.Setup, serve func
 		return s.refusal("set up")
 	}
 	s.serve, s.serving = serve, setup.Live != nil
+	l := s.link
 	s.mu.Unlock()
 	if setup.Live != nil { // No command follows at once that would hear of a failure.
-		return s.setUpAndWait(ctx, setup)
+		return s.confirm(ctx, l, guestproto.RequestSetup, setup)
 	}
-	return s.prepare(ctx, guestproto.EncodeRequest(guestproto.RequestSetup, setup), func(*mux.Stream) error { return nil })
+	return s.prepare(ctx, l, guestproto.EncodeRequest(guestproto.RequestSetup, setup), func(*mux.Stream) error { return nil })
 }
 
-// setUpAndWait returns once the guest has answered, which it does only if all has gone well.
-func (s *Sandbox) setUpAndWait(ctx context.Context, setup *guestproto.Setup) error {
+// confirm returns once the guest has answered a request, which it does only if all has gone well. Otherwise the sandbox is Lost.
+func (s *Sandbox) confirm(ctx context.Context, l *link, t wire.Type, message wire.Message) error {
 	defer context.AfterFunc(ctx, s.Disconnect)()
-	stream, _, err := s.mux.Call(guestproto.EncodeRequest(guestproto.RequestSetup, setup))
+	stream, _, err := l.mux.Call(guestproto.EncodeRequest(t, message))
 	if err != nil {
 		return s.explain(ctx, err)
 	}
@@ -213,12 +271,13 @@ func (s *Sandbox) Dial(ctx context.Context, port int) (*mux.Stream, error) {
 	return stream, nil
 }
 
-// open queues a request to a sandbox that must be Running.
+// open queues a request to a sandbox that must be Running or Frozen.
 func (s *Sandbox) open(ctx context.Context, call string, t wire.Type, message wire.Message) (*mux.Stream, error) {
-	if err := s.expectState(Running, call); err != nil {
+	l, err := s.linkIn(call, Running, Frozen)
+	if err != nil {
 		return nil, err
 	}
-	stream, err := s.mux.Open(guestproto.EncodeRequest(t, message))
+	stream, err := l.mux.Open(guestproto.EncodeRequest(t, message))
 	return stream, s.explain(ctx, err)
 }
 
@@ -227,7 +286,7 @@ func (s *Sandbox) open(ctx context.Context, call string, t wire.Type, message wi
 func (s *Sandbox) abandon(stream *mux.Stream) {
 	defer time.AfterFunc(stallTimeout, s.Disconnect).Stop()
 	stream.Close()
-	_ = s.mux.Flush() // If the guest is gone, the sandbox is about to be Lost.
+	_ = stream.Mux().Flush() // If the guest is gone, the sandbox is about to be Lost.
 }
 
 // explain replaces an error of package mux with its cause: the end of ctx, or why the guest is gone.
@@ -248,7 +307,7 @@ func (s *Sandbox) explain(ctx context.Context, err error) error {
 	return err
 }
 
-// Disconnect hangs up on the guest agent, which ends its processes. It interrupts every call, and leaves the sandbox Lost.
+// Disconnect hangs up on the guest agent, which ends its processes unless the sandbox is kept. It interrupts every call, and leaves the sandbox Lost.
 func (s *Sandbox) Disconnect() { s.DisconnectFor(ErrStopped) }
 
 // DisconnectFor is like Disconnect, and gives the interrupted calls the cause, unless the guest is gone for another already.
@@ -261,8 +320,11 @@ func (s *Sandbox) DisconnectFor(cause error) {
 		s.serving = false
 		s.disconnect(cause)
 	}
+	l := s.link
 	s.mu.Unlock()
-	s.instance.Guest.Close()
+	if l != nil {
+		l.guest.Close()
+	}
 }
 
 func isHangUp(err error) bool {

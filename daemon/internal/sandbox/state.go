@@ -11,7 +11,7 @@ import (
 // A State says which calls a Sandbox takes.
 type State string
 
-// The states, in the order in which a sandbox passes through them.
+// The states, in the order in which a sandbox passes through them. Only a live one is ever Frozen or Detached, and comes back.
 const (
 	// Booting is the state until the guest agent has said hello.
 	Booting State = "booting"
@@ -19,6 +19,10 @@ const (
 	Ready State = "ready"
 	// Running is the state in which processes may start, and files may be read.
 	Running State = "running"
+	// Frozen is the state in which only the guest agent runs. A start of a process wakes the sandbox.
+	Frozen State = "frozen"
+	// Detached is like Frozen, without a connection. The sandbox may be on the disk, and have no instance either.
+	Detached State = "detached"
 	// Lost is the state once the guest agent is gone. Only Usage and Close still work.
 	Lost State = "lost"
 	// Closed is the state once the instance has been destroyed.
@@ -27,10 +31,12 @@ const (
 
 // transitions lists the states that may follow each state. Close passes through Lost.
 var transitions = map[State][]State{
-	Booting: {Ready, Lost},
-	Ready:   {Running, Lost},
-	Running: {Lost},
-	Lost:    {Closed},
+	Booting:  {Ready, Lost},
+	Ready:    {Running, Lost},
+	Running:  {Frozen, Detached, Lost},
+	Frozen:   {Running, Detached, Lost},
+	Detached: {Frozen, Lost},
+	Lost:     {Closed},
 }
 
 // A StateError reports a call that the sandbox's state does not allow.
@@ -63,18 +69,20 @@ func (s *Sandbox) enter(next State) bool {
 	allowed := slices.Contains(transitions[s.state], next)
 	if allowed {
 		s.state = next
+		close(s.changed)
+		s.changed = make(chan struct{})
 	}
 	return allowed
 }
 
-// expectState returns the error for a call unless the sandbox is in the wanted state.
-func (s *Sandbox) expectState(wanted State, call string) error {
+// linkIn returns the connection, or the error for a call unless the sandbox is in one of the wanted states.
+func (s *Sandbox) linkIn(call string, wanted ...State) (*link, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.state != wanted {
-		return s.refusal(call)
+	if !slices.Contains(wanted, s.state) {
+		return nil, s.refusal(call)
 	}
-	return nil
+	return s.link, nil
 }
 
 // refusal returns the error for a call in the wrong state. The mutex must be held.
@@ -82,6 +90,9 @@ func (s *Sandbox) expectState(wanted State, call string) error {
 func (s *Sandbox) refusal(call string) error {
 	if failure, ok := errors.AsType[*guestproto.Failure](s.Cause()); ok && s.state == Lost {
 		return failure
+	}
+	if s.state == Detached {
+		return ErrDetached
 	}
 	return &StateError{Call: call, State: s.state, Cause: s.Cause()}
 }

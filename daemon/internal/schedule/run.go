@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
-	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -93,7 +92,7 @@ func backoff(first time.Duration, attempts int) time.Duration {
 
 // attempt launches one job, and reports whether another might do better.
 func (s *Scheduler) attempt(r *run) (again bool) {
-	l, id := r.line, request.NewID()
+	l, id := r.line, rpc.NewJobID()
 	l.Status, l.Attempts, l.JobIDs, l.ExitCode, l.Signal, l.Error = rpc.ScheduleRunRunning, l.Attempts+1, append(l.JobIDs, id), nil, nil, nil
 	var result *rpc.RunJobResult
 	err := s.transact(func(t tables) error { return t.write(l) })

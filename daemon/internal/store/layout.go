@@ -37,6 +37,7 @@ const (
 	contentName    = "content"
 	workspacesName = "workspaces"
 	sandboxesName  = "sandboxes"
+	savedName      = "sandbox-checkpoints"
 	cachesName     = "build-caches"
 	builtName      = "built-images"
 )
@@ -44,7 +45,7 @@ const (
 // reservedNames keep a directory from becoming a store. A store deletes what it finds
 // under its own names, and a project that was a store could no longer be copied.
 var reservedNames = []string{
-	runsName, callersName, contentName, workspacesName, sandboxesName, cachesName, builtName, pulledName, scratchName, jailEtcName, pendingName,
+	runsName, callersName, contentName, workspacesName, sandboxesName, savedName, cachesName, builtName, pulledName, scratchName, jailEtcName, pendingName,
 	indexName, budgetName, schedulesName + ".db", auditName, keysName, ".git",
 }
 
@@ -171,7 +172,15 @@ func (c CallerDir) Sandbox(id rpc.SandboxID) SandboxDir {
 // NewSandbox returns the name that a sandbox's directory has until it is locked. Only the holder of the lock on Sandboxes uses it.
 func (c CallerDir) NewSandbox() string { return join(c, sandboxesName, NewPrefix+"sandbox") }
 
-// A SandboxDir is the directory of a live sandbox.
+// SandboxCheckpoints returns the directory that has a SandboxDir for each checkpoint of a sandbox.
+func (c CallerDir) SandboxCheckpoints() string { return join(c, savedName) }
+
+// SandboxCheckpoint returns the directory of such a checkpoint. The id must be a valid one.
+func (c CallerDir) SandboxCheckpoint(id rpc.CheckpointID) SandboxDir {
+	return SandboxDir(join(c, savedName, string(id)))
+}
+
+// A SandboxDir is the directory of a live sandbox, or of a checkpoint, which is like one that never runs.
 type SandboxDir string
 
 // ID returns the sandbox's id.
@@ -211,6 +220,9 @@ var unpurgedNames = []string{requestName, stateName, resultName, "stdout.txt", "
 
 // OutputPath returns the file of an output stream.
 func (d Dir) OutputPath(stream rpc.Stream) string { return join(d, string(stream)+".txt") }
+
+// ProgressPath returns the file that lets another daemon go on with an output stream. Only a job that is running has one.
+func (d Dir) ProgressPath(stream rpc.Stream) string { return join(d, string(stream)+".progress") }
 
 // InputPath returns the file that holds what job.input sent.
 func (d Dir) InputPath() string { return join(d, inputName) }

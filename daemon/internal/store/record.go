@@ -33,11 +33,19 @@ type State struct {
 	// SandboxID is the live sandbox in which the job runs, if any, and Notice is as in its result.
 	SandboxID rpc.SandboxID `json:"sandbox_id,omitzero"`
 	Notice    string        `json:"notice,omitzero"`
+	// Outlasting is set once the job runs in a sandbox that the next daemon can take over.
+	Outlasting *Outlasting `json:"outlasting,omitzero"`
 	// BuildStep is set for a RUN of a Dockerfile, whose image has no digest.
 	BuildStep bool `json:"build_step,omitzero"`
 	// InputLost is set if stdin.txt lacks some of an interactive job's input.
 	InputLost bool `json:"input_lost,omitzero"`
 	Via       Via  `json:"via,omitzero"`
+}
+
+// Outlasting has what a command in a live sandbox has beside its request.
+type Outlasting struct {
+	Background bool `json:"background,omitzero"`
+	Untimed    bool `json:"untimed,omitzero"`
 }
 
 // Via says which transport a caller has used.

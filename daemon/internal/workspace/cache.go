@@ -46,7 +46,7 @@ func (m *Manager) OpenCache(ctx context.Context, caller store.Caller, name strin
 		if err := os.Mkdir(string(dir), 0o700); err != nil {
 			return nil, err
 		}
-		if err := m.makeFiles(ctx, &Workspace{Record: Record{CreatedAt: store.Now(), Settings: rpc.WorkspaceSettings{QuotaMB: &sizeMB}}, dir: dir}); err != nil {
+		if err := m.makeFiles(ctx, &Workspace{Record: Record{CreatedAt: store.Now(), Settings: rpc.WorkspaceSettings{QuotaMB: &sizeMB}}, dir: dir}, ""); err != nil {
 			return nil, err
 		}
 	}

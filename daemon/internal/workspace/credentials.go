@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"golang.org/x/crypto/ssh"
@@ -17,7 +16,6 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/internal/sys/atomicfs"
-	"github.com/agent-runner/agent-runner/rpc"
 )
 
 const maxKeyBytes, maxKnownHostsBytes = 32 << 10, 256 << 10
@@ -121,7 +119,7 @@ func (w *Workspace) Secrets() (*secret.Finder, error) {
 // NoteSecrets records the secrets of a job that is about to start. It passes over
 // a secret that has hosts, since a job never sees the value of that.
 func (w *Workspace) NoteSecrets(ctx context.Context, set secret.Set) error {
-	set = slices.DeleteFunc(slices.Clone(set), func(s rpc.Secret) bool { return len(s.Hosts) > 0 })
+	set = set.Plain()
 	if len(set) == 0 {
 		return nil
 	}

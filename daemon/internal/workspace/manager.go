@@ -158,8 +158,8 @@ func (m *Manager) changeRecord(ctx context.Context, caller store.Caller, dir sto
 }
 
 // Create makes a workspace, whole or not at all, and returns its id. It fails if the caller has limit
-// workspaces already. Create calls fill before the workspace gets its name.
-func (m *Manager) Create(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, settings rpc.WorkspaceSettings, limit int, fill func(*Workspace) error) (rpc.WorkspaceID, error) {
+// workspaces already. Create calls fill before the workspace gets its name. shared is as in makeFiles.
+func (m *Manager) Create(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, settings rpc.WorkspaceSettings, shared helperproto.VolumeID, limit int, fill func(*Workspace) error) (rpc.WorkspaceID, error) {
 	id = cmp.Or(id, rpc.WorkspaceID("ws_"+randomName()[:16]))
 	dir, err := m.dirOf(caller, id)
 	if err != nil {
@@ -168,7 +168,7 @@ func (m *Manager) Create(ctx context.Context, caller store.Caller, id rpc.Worksp
 	if err := m.checkRoom(caller, id, limit); err != nil { // before the work of filling it
 		return "", err
 	}
-	return id, m.withDraft(ctx, caller, id, Record{CreatedAt: store.Now(), Settings: settings}, func(draft *Workspace) error {
+	return id, m.withDraft(ctx, caller, id, Record{CreatedAt: store.Now(), Settings: settings}, shared, func(draft *Workspace) error {
 		if err := fill(draft); err != nil {
 			return err
 		}
@@ -200,8 +200,8 @@ func (m *Manager) checkRoom(caller store.Caller, id rpc.WorkspaceID, limit int) 
 	return nil
 }
 
-// withDraft makes an empty workspace under a hidden name, and calls use. It then discards whatever still has that name.
-func (m *Manager) withDraft(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, r Record, use func(draft *Workspace) error) (err error) {
+// withDraft makes a workspace under a hidden name, and calls use. It then discards whatever still has that name.
+func (m *Manager) withDraft(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, r Record, shared helperproto.VolumeID, use func(draft *Workspace) error) (err error) {
 	m.Sweep(ctx, caller)
 	lock, err := atomicfs.DraftDir(m.dir(caller), store.NewPrefix)
 	if err != nil {
@@ -213,7 +213,7 @@ func (m *Manager) withDraft(ctx context.Context, caller store.Caller, id rpc.Wor
 		_ = m.discard(context.WithoutCancel(ctx), w.dir) // what stays is for the next sweep
 		w.Close()
 	}()
-	if err := m.makeFiles(ctx, w); err != nil {
+	if err := m.makeFiles(ctx, w, shared); err != nil {
 		return err
 	}
 	if err := w.openFiles(ctx); err != nil {
@@ -225,9 +225,9 @@ func (m *Manager) withDraft(ctx context.Context, caller store.Caller, id rpc.Wor
 	return nil
 }
 
-// makeFiles makes a new workspace's volume, or else its directory of files.
-// It records a volume before that is made, so that no crash leaves a volume which nothing names.
-func (m *Manager) makeFiles(ctx context.Context, w *Workspace) error {
+// makeFiles makes a new workspace's volume, or else its directory of files. They are empty, unless it can share
+// the blocks of the given volume. It records a volume before that is made, so that no crash leaves a volume which nothing names.
+func (m *Manager) makeFiles(ctx context.Context, w *Workspace, shared helperproto.VolumeID) error {
 	if m.Helper != nil {
 		w.Volume = helperproto.VolumeID(randomName())
 		if err := writeRecord(w.dir, &w.Record); err != nil {
@@ -236,11 +236,18 @@ func (m *Manager) makeFiles(ctx context.Context, w *Workspace) error {
 		if err := m.Store.Sync(string(w.dir)); err != nil {
 			return err
 		}
-		err := m.Helper.MakeVolume(ctx, w.Volume, *w.Settings.QuotaMB)
+		var err error
+		if shared != "" {
+			err = m.Helper.CopyVolume(ctx, shared, w.Volume, false)
+			w.isShared = err == nil
+		}
+		if shared == "" || mustCopyInstead(err) {
+			err = m.Helper.MakeVolume(ctx, w.Volume, *w.Settings.QuotaMB)
+		}
 		if err == nil {
 			return nil
 		}
-		if problem, ok := errors.AsType[*helperproto.Problem](err); !ok || !problem.CopyInstead {
+		if !mustCopyInstead(err) {
 			return helperFault(err, "")
 		}
 	}
@@ -249,6 +256,11 @@ func (m *Manager) makeFiles(ctx context.Context, w *Workspace) error {
 		return err
 	}
 	return writeRecord(w.dir, &w.Record)
+}
+
+func mustCopyInstead(err error) bool {
+	problem, ok := errors.AsType[*helperproto.Problem](err)
+	return ok && problem.CopyInstead
 }
 
 // Delete removes a workspace that nobody uses. It calls detach once nothing else can stop the
@@ -304,11 +316,11 @@ func (m *Manager) resize(ctx context.Context, caller store.Caller, id rpc.Worksp
 	defer w.Close()
 	resized := w.Record
 	resized.Settings = overlaid(w.Settings, given)
-	return m.withDraft(ctx, caller, id, resized, func(draft *Workspace) error {
+	return m.withDraft(ctx, caller, id, resized, "", func(draft *Workspace) error {
 		if draft.Volume == "" {
 			return fault.New(rpc.CodeBackendUnavailable, "", "the helper can make no volumes now")
 		}
-		if err := w.copyTo(ctx, draft); err != nil {
+		if err := w.copyTo(ctx, draft, draft.quota()); err != nil {
 			return err
 		}
 		if err := atomicfs.Exchange(draft.dir.Record(), w.dir.Record()); err != nil {

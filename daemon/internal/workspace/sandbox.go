@@ -19,12 +19,12 @@ func (w *Workspace) Mount(ctx context.Context, sandboxes *sandbox.Manager, spec 
 	if spec.Kind == helperproto.MicroVM || spec.HasUsers() || w.Volume == "" && sandboxes.HasHelper() {
 		return nil, ErrCannotMount
 	}
-	spec.Volume, spec.Private = w.Volume, w.private
+	spec.Volume, spec.Private = w.Volume, w.private && spec.Drive == ""
 	if w.Volume == "" {
 		spec.Dir = w.Dir()
 	}
 	s, err := sandboxes.Open(ctx, spec)
-	if problem, ok := errors.AsType[*helperproto.Problem](err); ok && problem.CopyInstead {
+	if mustCopyInstead(err) {
 		return nil, ErrCannotMount
 	}
 	return s, err
@@ -44,12 +44,25 @@ type Copy struct {
 }
 
 // NewCopy returns the Copy for a sandbox that has no files yet. The users of an image have homes of their own.
-func (w *Workspace) NewCopy(s *sandbox.Sandbox, spec helperproto.Spec) *Copy {
+func (w *Workspace) NewCopy(s *sandbox.Sandbox, hasUsers bool) *Copy {
 	c := &Copy{workspace: w, sandbox: s, top: fstree.NewReplica(w.Top)}
-	if !spec.HasUsers() {
+	if !hasUsers {
 		c.home = fstree.NewReplica(w.Home)
 	}
 	return c
+}
+
+// Adopt has a new Copy go on from where another has left its sandbox.
+func (c *Copy) Adopt(ctx context.Context) error {
+	for part, replica := range map[guestproto.Part]*fstree.Replica{guestproto.PartWorkspace: c.top, guestproto.PartHome: c.home} {
+		if replica == nil {
+			continue
+		}
+		if err := c.sandbox.AdoptPart(ctx, part, replica); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // OnlyHome ends the exchange of all but $HOME, for a sandbox whose copy of the rest has become read-only.

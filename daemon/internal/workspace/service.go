@@ -20,6 +20,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/daemon/internal/store/retention"
 	"github.com/agent-runner/agent-runner/daemon/internal/store/snapshot"
+	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -113,7 +114,7 @@ func (s *Service) Create(ctx context.Context, caller auth.Caller, p *rpc.Workspa
 		}
 		defer release()
 	}
-	return s.create(ctx, caller, p.ID, p.WorkspaceSettings, func(w *Workspace) error {
+	return s.create(ctx, caller, p.ID, p.WorkspaceSettings, "", func(w *Workspace) error {
 		if err := w.setKey(p.SSHKey); err != nil || p.From == "" {
 			return err
 		}
@@ -121,8 +122,8 @@ func (s *Service) Create(ctx context.Context, caller auth.Caller, p *rpc.Workspa
 	})
 }
 
-func (s *Service) create(ctx context.Context, caller auth.Caller, id rpc.WorkspaceID, settings rpc.WorkspaceSettings, fill func(*Workspace) error) (*rpc.WorkspaceInfo, error) {
-	id, err := s.Manager.Create(ctx, caller.Name, id, settings, s.Config().Workspaces.MaxPerCaller, fill)
+func (s *Service) create(ctx context.Context, caller auth.Caller, id rpc.WorkspaceID, settings rpc.WorkspaceSettings, shared helperproto.VolumeID, fill func(*Workspace) error) (*rpc.WorkspaceInfo, error) {
+	id, err := s.Manager.Create(ctx, caller.Name, id, settings, shared, s.Config().Workspaces.MaxPerCaller, fill)
 	if err != nil {
 		return nil, err
 	}
@@ -266,14 +267,18 @@ func (s *Service) Fork(ctx context.Context, caller auth.Caller, p *rpc.ForkParam
 		settings := w.Settings
 		settings.QuotaMB = new(min(*settings.QuotaMB, s.Config().Workspaces.MaxQuotaMB))
 		settings.Follow = nil
-		return s.create(ctx, caller, p.NewID, settings, func(fork *Workspace) (err error) {
+		var shared helperproto.VolumeID
+		if *settings.QuotaMB == *w.Settings.QuotaMB {
+			shared = w.Volume
+		}
+		return s.create(ctx, caller, p.NewID, settings, shared, func(fork *Workspace) (err error) {
 			fork.OwnPath = cmp.Or(w.Source, w.OwnPath)
 			if err := errors.Join(writeRecord(fork.dir, &fork.Record), w.copyCredentialsTo(fork)); err != nil {
 				return err
 			}
 			if p.Checkpoint != "" {
 				_, err = w.restore(ctx, p.Checkpoint, fork)
-			} else if err = w.copyTo(ctx, fork); rpc.CodeOf(err) == rpc.CodeQuotaExceeded {
+			} else if err = w.copyTo(ctx, fork, fork.quota()); rpc.CodeOf(err) == rpc.CodeQuotaExceeded {
 				err = w.OverQuota("it is too full to be copied")
 			}
 			if rpc.CodeOf(err) == rpc.CodeQuotaExceeded && *settings.QuotaMB < *w.Settings.QuotaMB {

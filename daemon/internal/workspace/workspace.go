@@ -33,7 +33,9 @@ type Workspace struct {
 	volume  *client.Volume       // nil if the files are in a directory
 	job     *atomicfs.LockedFile // held from BeginJob to EndJob
 	private bool                 // see OpenPrivate
-	mixture error                // why a restore that was cut off could not be finished
+	// isShared is set in a new workspace that has started with another's blocks.
+	isShared bool
+	mixture  error // why a restore that was cut off could not be finished
 }
 
 // Open opens a workspace's files, and keeps the workspace from being deleted until Close.
@@ -151,9 +153,9 @@ func (w *Workspace) describe() (*rpc.WorkspaceInfo, error) {
 	return info, err
 }
 
-// copyTo fills an empty workspace with this one's files, and syncs it.
-func (w *Workspace) copyTo(ctx context.Context, other *Workspace) error {
-	if err := w.Whole(); err != nil {
+// copyTo gives a new workspace this one's files, unless it shares them already, and syncs it.
+func (w *Workspace) copyTo(ctx context.Context, other *Workspace, room int64) error {
+	if err := w.Whole(); err != nil || other.isShared {
 		return err
 	}
 	err := w.Root.AsOwner(func(from *fstree.Root) error {
@@ -161,7 +163,10 @@ func (w *Workspace) copyTo(ctx context.Context, other *Workspace) error {
 		if err != nil {
 			return err
 		}
-		return fill(ctx, fstree.Writer{Root: other.Root, Room: other.quota()}, listing.Entries, from.Contents)
+		if err := fill(ctx, fstree.Writer{Root: other.Root, Room: room}, listing.Entries, from.Contents); err != nil {
+			return err
+		}
+		return from.CopyAttributes(other.Root, listing.Entries)
 	})
 	if err != nil {
 		return other.Explain(err, "the files do not fit")

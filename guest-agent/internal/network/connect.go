@@ -71,13 +71,15 @@ func (n *Network) connect(t *tap, syn segment) {
 		ours.Close()
 		return
 	}
-	c, err := n.connections.open(n.mux, &guestproto.Call{Purpose: guestproto.PurposeConnect, Address: syn.to.address, Port: syn.to.port})
+	c, err := n.connections.open(n.mux.Load(), &guestproto.Call{Purpose: guestproto.PurposeConnect, Address: syn.to.address, Port: syn.to.port})
 	if err != nil {
 		if errors.Is(err, guestproto.ErrTooManyConnections) {
 			n.reportRefusal(syn.to)
 		}
 		ours.Close()
-		t.refuse(syn)
+		if !errors.Is(err, mux.ErrClosed) { // Otherwise the SYN comes again, for the next daemon.
+			t.refuse(syn)
+		}
 		return
 	}
 	n.handovers.RLock()

@@ -56,7 +56,9 @@ func TestAtTheLimitOnlyAConnectionThatHasFinishedWritingGivesWay(t *testing.T) {
 	if _, err := cs.open(guest, &guestproto.Call{Port: 1}); !errors.Is(err, guestproto.ErrTooManyConnections) {
 		t.Errorf("one more: %v", err)
 	}
-	if _, err := (&Network{mux: guest}).ask(&guestproto.Call{}); err != nil {
+	var n Network
+	n.mux.Store(guest)
+	if _, err := n.ask(&guestproto.Call{}); err != nil {
 		t.Errorf("a question beside them: %v", err)
 	}
 	_ = socket{program}.CloseWrite()

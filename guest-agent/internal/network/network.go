@@ -29,7 +29,7 @@ import (
 
 // A Network is a sandbox's way out. It lasts as long as the agent.
 type Network struct {
-	mux         *mux.Mux
+	mux         atomic.Pointer[mux.Mux]
 	connections connections
 	taps        []*tap
 	flushing    sync.Mutex // held while the taps' watchers are replaced
@@ -46,9 +46,10 @@ type Network struct {
 // Open sets the sandbox up, and starts to answer its processes.
 func Open(daemon *mux.Mux, wanted *guestproto.Network) (*Network, error) {
 	n := &Network{
-		mux: daemon, services: map[guestproto.Purpose]socket{},
-		pending: pending{syns: map[segment]bool{}}, reports: reports{ports: map[int]portState{}},
+		services: map[guestproto.Purpose]socket{},
+		pending:  pending{syns: map[segment]bool{}}, reports: reports{ports: map[int]portState{}},
 	}
+	n.Use(daemon)
 	n.hostPorts.Store(&hostPorts{})
 	if err := n.listenForNames(); err != nil { // This comes first, since a process may have taken the port.
 		return nil, err
@@ -68,6 +69,9 @@ func Open(daemon *mux.Mux, wanted *guestproto.Network) (*Network, error) {
 	}
 	return n, nil
 }
+
+// Use has later connections go by a new connection to the daemon.
+func (n *Network) Use(daemon *mux.Mux) { n.mux.Store(daemon) }
 
 // divert leads the job's SYNs to the taps. Where the kernel lacks what IPv6 needs, only IPv4 leaves.
 func (n *Network) divert() error {
@@ -142,7 +146,7 @@ func (n *Network) Flush() {
 
 // ask makes a call that needs only its reply. It does not count as a connection, so callers must make only a few at once.
 func (n *Network) ask(call *guestproto.Call) (guestproto.Reply, error) {
-	stream, answer, err := n.mux.Call(wire.Encode(call))
+	stream, answer, err := n.mux.Load().Call(wire.Encode(call))
 	if err != nil {
 		return guestproto.Reply{}, err
 	}
@@ -216,7 +220,7 @@ func (n *Network) relay(purpose guestproto.Purpose, listener socket) {
 		if err != nil {
 			return err
 		}
-		if c, err := n.connections.open(n.mux, &guestproto.Call{Purpose: purpose}); err == nil {
+		if c, err := n.connections.open(n.mux.Load(), &guestproto.Call{Purpose: purpose}); err == nil {
 			n.connections.bridge(c, client)
 		} else {
 			client.Close()

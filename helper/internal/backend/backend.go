@@ -20,6 +20,11 @@ type Backend interface {
 	Start(context.Context, *Spec) (guest *os.File, _ helperproto.Features, _ error)
 	// Usage returns the kernel's account of the sandbox so far.
 	Usage() (helperproto.Usage, error)
+	// These are as in a helperproto.Instance.
+	Freeze() error
+	Thaw() error
+	Save(into helperproto.VolumeID) error
+	Connect() (*os.File, error)
 	// Stop undoes Start, also one that failed halfway.
 	Stop() error
 }

@@ -7,6 +7,7 @@ import (
 	"math"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"sync"
 	"time"
 	"unsafe"
@@ -67,7 +68,7 @@ func (v *Volume) ReserveJournalIfUsed() {
 
 func (v *Volume) allocateJournal() {
 	s, image := &v.found, v.Image
-	if s.Depth != 0 {
+	if s.Depth != 0 || v.store.IsShared(volumeName(v.id)) { // A shared volume needs room for all else that it changes too.
 		return
 	}
 	for _, extent := range s.Journal[:min(int(s.Extents), len(s.Journal))] {
@@ -118,17 +119,19 @@ func (r *reserve) spend() (done func()) {
 	return r.mu.Unlock
 }
 
-// errorsSuffix names an empty file beside a volume. Its time is when the volume's latest I/O errors were found.
-const errorsSuffix = ".errors"
+// errorsPath returns an empty file beside a volume. Its time is when the volume's latest I/O errors were found.
+func (all *Volumes) errorsPath(id helperproto.VolumeID) string {
+	return filepath.Join(all.dir, volumeName(id)+".errors")
+}
 
 func (all *Volumes) recordErrors(id helperproto.VolumeID, cause any) {
 	all.log.Error("a volume has had I/O errors, and is being repaired", "volume", id, "cause", cause)
-	_ = os.WriteFile(all.path(id)+errorsSuffix, nil, 0o600) // the log has it anyway
+	_ = os.WriteFile(all.errorsPath(id), nil, 0o600) // the log has it anyway
 }
 
 // lastErrors returns when I/O errors were last found on a volume, or the zero time.
 func (all *Volumes) lastErrors(id helperproto.VolumeID) time.Time {
-	info, err := os.Stat(all.path(id) + errorsSuffix)
+	info, err := os.Stat(all.errorsPath(id))
 	if err != nil {
 		return time.Time{}
 	}
@@ -138,13 +141,12 @@ func (all *Volumes) lastErrors(id helperproto.VolumeID) time.Time {
 // repair takes a locked volume that was not unmounted cleanly, and returns it mounted.
 func (all *Volumes) repair(v *Volume) (_ *Volume, err error) {
 	defer all.reserve.spend()()
-	id, path := v.id, all.path(v.id)
 	// The kernel replays the journal, and keeps it if that fails. e2fsck would go on without it.
 	replayErr := v.attach()
 	if replayErr == nil {
 		v.close()
 	}
-	if v, err = lockVolume(id, path); err != nil {
+	if v, err = all.lockVolume(v.id); err != nil {
 		return nil, err
 	}
 	if err := all.check(v, replayErr); err != nil {

@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"maps"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -16,9 +15,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/helper/internal/blocks"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
-	"github.com/agent-runner/agent-runner/internal/sys/atomicfs"
 )
 
 const (
@@ -41,6 +40,7 @@ type Volume struct {
 	id helperproto.VolumeID
 	Disk
 	found     superblock // as read before the mount
+	store     *blocks.Store
 	UID, GID  int
 	holders   int
 	expiry    *time.Timer
@@ -50,6 +50,7 @@ type Volume struct {
 // Volumes manages the volume files in one directory, and their mounts.
 type Volumes struct {
 	dir     string
+	store   *blocks.Store
 	log     *slog.Logger
 	reserve reserve
 
@@ -57,11 +58,13 @@ type Volumes struct {
 	locks   [64]sync.Mutex
 	mu      sync.Mutex
 	mounted map[helperproto.VolumeID]*Volume
+	// making has a chan struct{} for each id that Making has been given.
+	making sync.Map
 }
 
 // NewVolumes returns the volumes whose files are in dir.
 func NewVolumes(dir string, log *slog.Logger) *Volumes {
-	return &Volumes{dir: dir, log: log, mounted: map[helperproto.VolumeID]*Volume{}}
+	return &Volumes{dir: dir, store: blocks.NewStore(dir, log), log: log, mounted: map[helperproto.VolumeID]*Volume{}}
 }
 
 // State returns what the daemon should know of a volume that it opens.
@@ -69,9 +72,8 @@ func (all *Volumes) State(v *Volume) helperproto.VolumeState {
 	return helperproto.VolumeState{HostRoom: hostRoom(v.Image), LastErrors: all.lastErrors(v.id)}
 }
 
-func (all *Volumes) path(id helperproto.VolumeID) string {
-	return filepath.Join(all.dir, string(id)+".ext4")
-}
+// volumeName returns the name of a volume's file.
+func volumeName(id helperproto.VolumeID) string { return string(id) + ".ext4" }
 
 func (all *Volumes) lock(id helperproto.VolumeID) (unlock func()) {
 	mu := &all.locks[(int(id[0])*37+int(id[1]))%len(all.locks)]
@@ -85,31 +87,20 @@ func (all *Volumes) Create(id helperproto.VolumeID, sizeMB int64, uid, gid int) 
 		return err
 	}
 	defer all.lock(id)()
-	return createLasting(all.path(id), sizeMB, uid, gid)
+	return all.createLasting(volumeName(id), sizeMB, uid, gid)
 }
 
 // createLasting makes the file of an empty drive that has a journal, whole or not at all.
-func createLasting(path string, sizeMB int64, uid, gid int) (err error) {
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-		return err
-	}
+func (all *Volumes) createLasting(name string, sizeMB int64, uid, gid int) error {
 	d := Drive{SizeMB: sizeMB, persistent: true}
-	draft := path + draftSuffix
-	if d.Image, err = os.OpenFile(draft, os.O_RDWR|os.O_CREATE|os.O_TRUNC, 0o600); err != nil {
-		return err
-	}
-	defer d.Image.Close()
-	defer os.Remove(draft)
-	if hostRoom(d.Image) < d.journalMB()*mib {
-		return hostFull("another workspace or sandbox")
-	}
-	if err := errors.Join(d.formatFor(uid, gid), d.Image.Sync()); err != nil {
-		return err
-	}
-	return errors.Join(os.Link(draft, path), atomicfs.Sync(filepath.Dir(path)))
+	return all.store.Create(name, d.Bytes(), func(image *os.File) error {
+		if hostRoom(image) < d.journalMB()*mib {
+			return hostFull("another workspace or sandbox")
+		}
+		d.Image = image
+		return d.formatFor(uid, gid)
+	})
 }
-
-const draftSuffix = ".new"
 
 // Join holds a volume that the daemon has open. It never mounts one: a daemon that got it from
 // an earlier helper would be waiting for itself to let go.
@@ -158,11 +149,12 @@ func (all *Volumes) Hold(id helperproto.VolumeID) (*Volume, error) {
 
 // mount mounts a volume, after repairing it if it was not unmounted cleanly.
 func (all *Volumes) mount(id helperproto.VolumeID) (*Volume, error) {
-	v, err := lockVolume(id, all.path(id))
+	v, err := all.lockVolume(id)
 	if err != nil {
 		return nil, fmt.Errorf("volume %s: %w", id, err)
 	}
-	if !v.found.needsReplay() && !v.found.hasErrors() {
+	// A new copy of a mounted volume has a journal to replay too, and has lost no write.
+	if (!v.found.needsReplay() || all.store.IsUnwritten(volumeName(id))) && !v.found.hasErrors() {
 		return v, v.attach()
 	}
 	if v, err = all.repair(v); err != nil {
@@ -176,12 +168,12 @@ func (all *Volumes) mount(id helperproto.VolumeID) (*Volume, error) {
 
 // lockVolume opens a volume's file, once nothing has it mounted: two mounts of one file would wreck it.
 // The loop device shares the lock, and so keeps it for as long as anything has the file system, a dead helper's jobs too.
-func lockVolume(id helperproto.VolumeID, path string) (*Volume, error) {
-	image, err := lockImage(path)
+func (all *Volumes) lockVolume(id helperproto.VolumeID) (*Volume, error) {
+	image, err := all.lockImage(volumeName(id))
 	if err != nil {
 		return nil, err
 	}
-	v := &Volume{id: id, Disk: Disk{Drive: Drive{Image: image, persistent: true}}, holders: 1}
+	v := &Volume{id: id, store: all.store, Disk: Disk{Drive: Drive{Image: image, persistent: true}}, holders: 1}
 	if v.found, err = readSuperblock(v.Image); err != nil {
 		v.Image.Close()
 		return nil, err
@@ -190,14 +182,25 @@ func lockVolume(id helperproto.VolumeID, path string) (*Volume, error) {
 }
 
 // lockImage opens a drive's file once its last user has gone. The lock ends with the last descriptor, and so outlasts a Close while a loop device has one.
-func lockImage(path string) (*os.File, error) {
-	ctx, cancel := context.WithTimeoutCause(context.Background(), unmountTimeout, errors.New("it is still mounted for an earlier job or call"))
+func (all *Volumes) lockImage(name string) (*os.File, error) {
+	ctx, cancel := awaitUnmount()
 	defer cancel()
-	lock, err := atomicfs.LockContext(ctx, path, atomicfs.Exclusive|atomicfs.Writable|atomicfs.NoFollow)
+	image, err := all.store.Open(ctx, name)
 	if err != nil {
 		return nil, err
 	}
-	return lock.File, nil
+	for sys.Flock(int(image.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
+		if ctx.Err() != nil {
+			image.Close()
+			return nil, context.Cause(ctx)
+		}
+		time.Sleep(time.Millisecond)
+	}
+	return image, nil
+}
+
+func awaitUnmount() (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(context.Background(), unmountTimeout, errors.New("it is still mounted for an earlier job or call"))
 }
 
 // attach mounts a locked volume, and after an error closes it.
@@ -267,11 +270,14 @@ func (all *Volumes) unmount(id helperproto.VolumeID, forget bool) {
 
 // Remove deletes a volume or a microVM's drive, if it is there.
 func (all *Volumes) Remove(id helperproto.VolumeID) error {
-	if err := RemoveVMDrive(all.dir, id); err != nil {
+	if made, isMaking := all.making.Load(id); isMaking {
+		<-made.(chan struct{})
+	}
+	if err := all.ForgetMemory(id); err != nil {
 		return err
 	}
 	defer all.lock(id)()
-	if err := removeFiles(all.path(id), all.path(id)+draftSuffix, all.path(id)+errorsSuffix); err != nil {
+	if err := errors.Join(all.store.Remove(volumeName(id), vmDriveName(id)), removeFile(all.errorsPath(id))); err != nil {
 		return err
 	}
 	all.unmount(id, true)
@@ -287,14 +293,16 @@ func (all *Volumes) Close() {
 		all.unmount(id, false)
 	}
 	all.reserve.spend()()
+	all.store.Close()
 }
 
-// removeFiles removes those of the files that are there.
-func removeFiles(paths ...string) error {
-	for _, path := range paths {
-		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
+// OnHost returns the bytes that all volumes and drives take of the host.
+func (all *Volumes) OnHost() int64 { return all.store.OnHost() }
+
+// removeFile removes a file if it is there.
+func removeFile(path string) error {
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
 	}
 	return nil
 }

@@ -15,7 +15,7 @@ func TestAVolumeIsNotOpenedThroughASymlink(t *testing.T) {
 	volumes := NewVolumes(t.TempDir(), slog.New(slog.DiscardHandler))
 	defer volumes.Close()
 	target := filepath.Join(t.TempDir(), "target")
-	if err := errors.Join(os.WriteFile(target, nil, 0o600), os.Symlink(target, volumes.path(id))); err != nil {
+	if err := errors.Join(os.WriteFile(target, nil, 0o600), os.Symlink(target, filepath.Join(volumes.dir, volumeName(id)))); err != nil {
 		t.Fatal(err)
 	}
 	if _, err := volumes.Hold(id); !errors.Is(err, unix.ELOOP) {

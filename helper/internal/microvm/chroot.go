@@ -21,6 +21,8 @@ const jailerID = "vm"
 type chrootFile struct {
 	*os.File
 	writable bool
+	// bind, unless nil, returns a detached mount of a file that lies on none of this process's mounts.
+	bind func(*os.File) (fd int, _ error)
 }
 
 // A jailer describes one run of Firecracker's jailer.
@@ -65,7 +67,12 @@ func (j *jailer) start(console *os.File) (process *os.Process, chroot *os.File, 
 }
 
 func cloneFile(f chrootFile) (fd int, err error) {
-	if fd, err = unix.OpenTree(int(f.Fd()), "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_EMPTY_PATH); err != nil {
+	if f.bind != nil {
+		fd, err = f.bind(f.File)
+	} else {
+		fd, err = mount.CloneAt(int(f.Fd()), "")
+	}
+	if err != nil {
 		return -1, err
 	}
 	attr := &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV | unix.MOUNT_ATTR_NOEXEC, Propagation: unix.MS_PRIVATE}

@@ -96,14 +96,15 @@ func (v *vmm) request(ctx context.Context, request vmproto.Request) (usage vmpro
 	return usage, err
 }
 
-// wake gives the guest the time, fresh randomness and its job's limit, and
-// returns a connection to its guest agent.
-func (v *vmm) wake(ctx context.Context, maxProcesses int64) (*os.File, error) {
+// wake gives the guest the time, fresh randomness and its job's limit, and lets its processes run.
+func (v *vmm) wake(ctx context.Context, maxProcesses int64) error {
 	request := vmproto.Request{Op: vmproto.Wake, UnixNano: time.Now().UnixNano(), MaxProcesses: maxProcesses}
 	rand.Read(request.Seed[:])
-	if _, err := v.request(ctx, request); err != nil {
-		return nil, v.explain(ctx, err)
-	}
+	_, err := v.request(ctx, request)
+	return v.explain(ctx, err)
+}
+
+func (v *vmm) connectAgent(ctx context.Context) (*os.File, error) {
 	conn, err := v.connect(ctx, vmproto.AgentPort)
 	if err != nil {
 		return nil, v.explain(ctx, err)

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/agent-runner/agent-runner/cgroup"
@@ -18,7 +19,6 @@ import (
 	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/proto/vmproto"
-	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/jail"
 )
 
@@ -27,8 +27,8 @@ const (
 	vmmMemoryMB = 128
 	// vmmThreads is how many threads a VMM may have beside those of its guest's CPUs.
 	vmmThreads = 16
-	// saveTimeout bounds the writing of a snapshot.
-	saveTimeout = 2 * time.Minute
+	// saveTimeout bounds the writing of a guest's files, and that of its memory.
+	saveTimeout = 4 * time.Minute
 )
 
 // A machine is a sandbox behind KVM.
@@ -36,17 +36,19 @@ type machine struct {
 	*backend.Resources
 	shared *Machines
 	vmConfig
-	profile *config.Profile
+	profile      *config.Profile
+	maxProcesses int64
 
+	// mu keeps the calls on a machine that has started apart.
+	mu    sync.Mutex
 	vmm   *vmm
 	drive disk.Drive
-	// kept is the drive that outlasts the sandbox. Its Image is nil if there is none.
-	kept  disk.Drive
+	kept  keptFiles
 	files map[vmproto.File]chrootFile // what vmm has, or is about to get
 }
 
 func (m *machine) Start(ctx context.Context, spec *backend.Spec) (guest *os.File, _ helperproto.Features, err error) {
-	m.profile = spec.Profile
+	m.profile, m.maxProcesses = spec.Profile, spec.Limits.MaxProcesses
 	if m.vmConfig, err = m.shared.configure(ctx, m.Resources, spec); err != nil {
 		return nil, helperproto.Features{}, err
 	}
@@ -54,22 +56,28 @@ func (m *machine) Start(ctx context.Context, spec *backend.Spec) (guest *os.File
 		return nil, helperproto.Features{}, err
 	}
 	if spec.Drive != "" {
-		if m.kept, err = disk.OpenVMDrive(m.shared.config.VolumesDir(), spec.Drive, m.diskMB, spec.NewDrive); err != nil {
+		if err := m.openKept(spec); err != nil {
 			return nil, helperproto.Features{}, err
 		}
 	}
 	wake := func(ctx context.Context) (err error) {
-		guest, err = m.vmm.wake(ctx, spec.Limits.MaxProcesses)
+		if err = m.vmm.wake(ctx, m.maxProcesses); err == nil {
+			guest, err = m.vmm.connectAgent(ctx)
+		}
 		return err
 	}
-	if m.warm {
+	switch {
+	case spec.Resume:
+		err = m.resume(ctx, wake)
+	case m.warm:
 		err = m.startWarm(ctx, wake)
-	} else if err = m.boot(ctx, m.Scratch.Path); err == nil {
-		err = m.withBootTimeout(ctx, wake)
+	default:
+		if err = m.boot(ctx, m.Scratch.Path); err == nil {
+			err = m.withBootTimeout(ctx, wake)
+		}
 	}
 	if err != nil {
-		return nil, helperproto.Features{}, annotate(err, "cannot start a microVM: ",
-			startHint(err))
+		return nil, helperproto.Features{}, annotate(err, "cannot start a microVM: ", startHint(err))
 	}
 	filtered, err := m.vmm.filtered()
 	if err != nil {
@@ -77,7 +85,7 @@ func (m *machine) Start(ctx context.Context, spec *backend.Spec) (guest *os.File
 		return nil, helperproto.Features{}, fmt.Errorf("read the VMM's seccomp status: %w", err)
 	}
 	const v2 = cgroup.V2 // the version in the guest
-	return guest, helperproto.Features{MicroVM: true, Unfiltered: !filtered, Memory: v2, CPU: v2, Pids: v2, CPUAcct: v2, Disk: true}, nil
+	return guest, helperproto.Features{MicroVM: true, Unfiltered: !filtered, Memory: v2, CPU: v2, Pids: v2, CPUAcct: v2, Disk: true, Freezer: true}, nil
 }
 
 func startHint(err error) string {
@@ -105,7 +113,7 @@ func (m *machine) confine() error {
 
 // annotate adds a preface and a hint to a Problem from vmm.explain, and returns any other error as it is.
 func annotate(err error, preface, hint string) error {
-	if p, ok := errors.AsType[*helperproto.Problem](err); ok {
+	if p, ok := errors.AsType[*helperproto.Problem](err); ok && p.Hint == "" && !p.NotResumed {
 		return &helperproto.Problem{Message: preface + p.Message, Hint: hint, Console: p.Console}
 	}
 	return err
@@ -152,7 +160,7 @@ func (m *machine) startWarm(ctx context.Context, wake func(context.Context) erro
 // save boots a guest that will never see a job, and leaves its snapshot in dir.
 func (m *machine) save(ctx context.Context, dir string) error {
 	defer m.close()
-	for _, name := range []vmproto.File{vmproto.State, vmproto.Memory} {
+	for _, name := range []vmproto.File{vmproto.NextState, vmproto.NextMemory} {
 		if _, err := m.create(dir, name); err != nil {
 			return err
 		}
@@ -166,7 +174,7 @@ func (m *machine) save(ctx context.Context, dir string) error {
 		return err
 	}
 	var errs []error
-	for _, name := range []vmproto.File{vmproto.State, vmproto.Memory, vmproto.Scratch} {
+	for _, name := range []vmproto.File{vmproto.NextState, vmproto.NextMemory, vmproto.Scratch} {
 		errs = append(errs, m.files[name].Chown(0, 0), m.files[name].Chmod(0o444))
 	}
 	return errors.Join(errs...)
@@ -199,8 +207,8 @@ func (m *machine) boot(ctx context.Context, dir string) error {
 }
 
 func (m *machine) restore(ctx context.Context, snapshot string) error {
-	for _, name := range []vmproto.File{vmproto.State, vmproto.Memory} {
-		if err := m.share(name, os.Open, filepath.Join(snapshot, string(name))); err != nil {
+	for name, written := range map[vmproto.File]vmproto.File{vmproto.State: vmproto.NextState, vmproto.Memory: vmproto.NextMemory} {
+		if err := m.share(name, os.Open, filepath.Join(snapshot, string(written))); err != nil {
 			return err
 		}
 	}
@@ -212,7 +220,13 @@ func (m *machine) restore(ctx context.Context, snapshot string) error {
 	if err := m.launch(snapshot, m.Scratch.Path, func(d *disk.Drive) error { return d.CopyFrom(empty) }); err != nil {
 		return err
 	}
-	return m.withBootTimeout(ctx, func(ctx context.Context) error { return m.vmm.startGuest(ctx, vmproto.Restore) })
+	m.kept.unsavedBase = m.files[vmproto.Memory].File
+	return m.withBootTimeout(ctx, func(ctx context.Context) error {
+		if m.plan.KeepsFiles {
+			return m.vmm.startGuest(ctx, vmproto.Load, string(vmproto.Resume))
+		}
+		return m.vmm.startGuest(ctx, vmproto.Restore)
+	})
 }
 
 // launch starts a VMM with the files so far, the image with its pack in packDir, and a scratch drive in dir that fill sets up.
@@ -225,7 +239,7 @@ func (m *machine) launch(packDir, dir string, fill func(*disk.Drive) error) (err
 	}
 	// The limit on files leaves room for Firecracker, in case a jailer copies that under the same limit.
 	j := &jailer{release: m.release, dir: m.Scratch.Path, id: m.ID, files: m.files, maxFileBytes: max(m.drive.Bytes(), m.release.firecracker.Stamp.Size)}
-	if m.files[vmproto.Memory].writable {
+	if m.files[vmproto.NextMemory].writable {
 		j.maxFileBytes = max(j.maxFileBytes, m.hardware.MemoryMB<<20)
 	}
 	m.vmm, err = startVMM(j, m.Group, m.shared.vmctl)
@@ -237,8 +251,8 @@ func (m *machine) provideDrive(dir string, fill func(*disk.Drive) error) (err er
 	m.drive = disk.Drive{SizeMB: m.diskMB}
 	switch {
 	case m.plan.KeepsFiles && dir == m.Scratch.Path:
-		m.drive = m.kept
-		return m.chownKeptDrive()
+		m.drive = m.kept.drive
+		return m.provideKept()
 	case m.plan.KeepsFiles:
 		m.drive = disk.BlankVMDrive(m.diskMB)
 	}
@@ -246,16 +260,6 @@ func (m *machine) provideDrive(dir string, fill func(*disk.Drive) error) (err er
 		return err
 	}
 	return fill(&m.drive)
-}
-
-// chownKeptDrive makes the kept drive the next VMM's own. It may stay so, since only root can reach its directory.
-func (m *machine) chownKeptDrive() error {
-	drive, err := os.Open(sys.PathOf(int(m.kept.Image.Fd())))
-	if err != nil {
-		return err
-	}
-	m.files[vmproto.Scratch] = chrootFile{File: drive, writable: true}
-	return drive.Chown(m.ID, m.ID)
 }
 
 // share opens a file that the next VMM may read.
@@ -278,6 +282,11 @@ func (m *machine) create(dir string, name vmproto.File) (*os.File, error) {
 }
 
 func (m *machine) Usage() (usage helperproto.Usage, err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.vmm == nil {
+		return usage, errSaved
+	}
 	claimed, err := m.vmm.usage()
 	if err != nil {
 		if host, _ := m.Group.Usage(); host.OOMKills > 0 {
@@ -301,17 +310,21 @@ func (m *machine) close() {
 		m.vmm.close()
 	}
 	for _, f := range m.files {
-		f.Close()
+		if f.bind == nil { // The others are kept.
+			f.Close()
+		}
 	}
 	m.vmm = nil
 	clear(m.files)
 }
 
 func (m *machine) Stop() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	if m.vmm != nil && m.plan.KeepsFiles {
 		m.vmm.halt()
 	}
 	m.close()
-	m.kept.Image.Close()
+	m.closeKept()
 	return nil
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/helper/config"
 	"github.com/agent-runner/agent-runner/helper/internal/backend"
+	"github.com/agent-runner/agent-runner/helper/internal/disk"
 	"github.com/agent-runner/agent-runner/internal/assets"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
@@ -33,6 +34,7 @@ const maxCPUs = 32
 // Machines holds what a Builder's microVMs share.
 type Machines struct {
 	config    *config.Config
+	volumes   *disk.Volumes
 	cgroups   *cgroup.Parent
 	finder    finder
 	snapshots snapshots
@@ -45,13 +47,13 @@ type Machines struct {
 }
 
 // NewMachines returns the maker of microVMs, after deleting the snapshots that are stale. open opens our own programs.
-func NewMachines(c *config.Config, agent *os.File, cgroups *cgroup.Parent, open func(string) (*os.File, error)) (*Machines, error) {
+func NewMachines(c *config.Config, volumes *disk.Volumes, agent *os.File, cgroups *cgroup.Parent, open func(string) (*os.File, error)) (*Machines, error) {
 	bootID, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil {
 		return nil, err
 	}
 	m := &Machines{
-		config: c, cgroups: cgroups, agent: agent,
+		config: c, volumes: volumes, cgroups: cgroups, agent: agent,
 		snapshots: snapshots{dir: filepath.Join(c.StateDir, "snapshots"), limit: c.Firecracker.MaxSnapshots, bootID: strings.TrimSpace(string(bootID)) + "."},
 		// The agent may be a copy in memory, which has no lasting stamp.
 		agentHash: sync.OnceValues(func() ([]byte, error) {
@@ -109,7 +111,7 @@ func (m *Machines) configure(ctx context.Context, r *backend.Resources, spec *ba
 	c = vmConfig{warm: warm, diskMB: spec.Limits.DiskMB, hardware: vmproto.Machine{
 		// The guest also holds its kernel with the page tables, init, and the guest agent with its listing.
 		MemoryMB: spec.Limits.MemoryMB + 144 + spec.Limits.MemoryMB/32,
-		CPUs:     min(spec.Limits.CPUCount, maxCPUs), CommandLine: commandLine(spec.Profile.BootArgs), TrackDirtyPages: warm,
+		CPUs:     min(spec.Limits.CPUCount, maxCPUs), CommandLine: commandLine(spec.Profile.BootArgs), TrackDirtyPages: warm || spec.Drive != "",
 		SyncScratch: spec.Drive != "",
 	}}
 	c.plan = vmproto.Plan{Image: spec.ImageUse, MemoryMB: spec.Limits.MemoryMB, ShmBytes: spec.ShmBytes(), CPUCount: c.hardware.CPUs, Unfinished: spec.Unfinished, KeepsFiles: spec.Drive != ""}

@@ -87,7 +87,7 @@ func (v *vmm) close() {
 	v.chroot.Close()
 }
 
-// startGuest boots or restores a guest, and returns once its init listens.
+// startGuest boots, restores or resumes a guest, and returns once its init listens.
 func (v *vmm) startGuest(ctx context.Context, command vmproto.VMCommand, args ...string) error {
 	if err := v.command(ctx, command, args...); err != nil {
 		return err
@@ -102,10 +102,9 @@ func (v *vmm) startGuest(ctx context.Context, command vmproto.VMCommand, args ..
 	}
 }
 
-// snapshot stops a booted guest for good, and writes its state and memory.
-// Those go with the scratch drive as it is then.
+// snapshot pauses a guest, and writes its state and memory. Those go with the scratch drive as it is then.
 func (v *vmm) snapshot(ctx context.Context) error {
-	if _, err := v.request(ctx, vmproto.Request{Op: vmproto.Measure}); err != nil { // init is idle once it has answered
+	if _, err := v.request(ctx, vmproto.Request{Op: vmproto.Rest}); err != nil { // init is idle once it has answered
 		return v.explain(ctx, err)
 	}
 	v.control.Close()

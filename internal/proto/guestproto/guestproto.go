@@ -9,13 +9,17 @@
 //	CopyIn           what fstree.Send sends
 //	CopyInPart       what Replica.Send sends      its outcome
 //	Setup                                         an empty answer, if it is Live
-//	Start            Kill                         Started or Failure, output, Exit
+//	Start            Kill, Taken                  Started or Failure, output, Exit
+//	Attach           Kill, Taken                  Failure; or output, Exit
 //	Stdin            bytes, and their end
 //	Scan                                          a Scan
 //	Fetch            fstree.TypeFetch ...         content ...
 //	CopyOut          its outcome                  what Replica.Send sends
 //	Dial             bytes                        a Reply as the answer, then bytes
 //	Route                                         an answer: empty, or why it has failed
+//	Ping, Stop,                                   an empty answer, once that and all
+//	Continue, TakeOver                            earlier requests have been carried out
+//	Baseline                                      what Replica.SendBaseline sends
 //
 // An Image comes first, in a sandbox that has one. A CopyIn comes before the one Setup, and processes after it. The agent carries out those and each
 // Start in the order in which they were opened, so the daemon need wait for none of them.
@@ -23,8 +27,8 @@
 // The streams that the agent opens each have a Call as their request.
 //
 // An agent that cannot build, fill or set up its sandbox sends a Failure frame outside
-// any stream, and exits. It also exits when the daemon hangs up. The daemon treats all
-// that an agent says as hostile.
+// any stream, and exits. It also exits when the daemon hangs up, unless it is Live and has a relay.
+// It then greets the next connection, whose first request is a TakeOver. The daemon treats all that an agent says as hostile.
 package guestproto
 
 import (
@@ -33,7 +37,7 @@ import (
 )
 
 // Version changes whenever a frame or a request does.
-const Version = 13
+const Version = 14
 
 // The frames. One that has a struct of the same name holds it as a wire.Message.
 const (
@@ -48,6 +52,7 @@ const (
 	TypeControl
 	TypeKill    // empty: end the process, and its Leftovers with no grace
 	TypeScanned // the start of a Scan
+	TypeTaken   // Offsets, before which the agent may forget a process's output
 )
 
 // The daemon's requests, each with the message that it holds.
@@ -56,13 +61,19 @@ const (
 	RequestCopyInPart                       // a Part
 	RequestSetup                            // a Setup
 	RequestStart                            // a Start
-	RequestStdin                            // a ProcessID
+	RequestStdin                            // a Stdin
 	RequestScan                             // a ScanRequest
 	RequestFetch                            // nothing
 	RequestCopyOut                          // a Part
 	RequestDial                             // a Port
 	RequestRoute                            // a Network, of which only HostPorts counts: open the way out, or change those
 	RequestImage                            // an Image
+	RequestAttach                           // an Attach
+	RequestTakeOver                         // a TakeOver
+	RequestBaseline                         // a Part
+	RequestPing                             // nothing
+	RequestStop                             // nothing: stop every process by a signal, where no cgroup can freeze them
+	RequestContinue                         // nothing: undo that
 )
 
 // A Purpose says what a stream that the agent opens is for.
@@ -119,7 +130,7 @@ const (
 	CauseNetwork  Cause = "network"   // the way out could not be set up
 	CauseSpawn    Cause = "spawn"     // the kernel refused a limit, or another step before the exec
 	CauseExec     Cause = "exec"      // the kernel refused the exec
-	CauseEnded    Cause = "ended"     // the process that Start.Beside names has ended
+	CauseEnded    Cause = "ended"     // the process that Start.Beside names has ended, or that of an Attach is unknown
 )
 
 // Failure says why the agent cannot go on, or why a process has not started.
@@ -169,6 +180,23 @@ func (s *Setup) Fields(c *wire.Codec) {
 	s.View.Fields(c)
 	s.Environment.Fields(c)
 	wire.Optional(c, &s.Live)
+}
+
+// A TakeOver begins each connection to a Live sandbox but the first.
+type TakeOver struct {
+	// Keep are the processes that an Attach will follow. Every other that is Resumable is killed.
+	Keep []ProcessID
+	// Copy says that the sandbox has been resumed from a checkpoint. The other commands then run on, for nobody.
+	Copy bool
+	// Authority is as in a Network. A sandbox that has one keeps its own.
+	Authority string
+}
+
+// Fields implements wire.Message.
+func (t *TakeOver) Fields(c *wire.Codec) {
+	wire.List(c, &t.Keep, func(id *ProcessID) { id.Fields(c) })
+	c.Bools(&t.Copy)
+	wire.Text(c, &t.Authority)
 }
 
 // A Part is a directory of a persistent workspace. Where the sandbox cannot mount

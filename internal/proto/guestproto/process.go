@@ -6,7 +6,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 )
 
-// A ProcessID names a process to the agent, whichever stream speaks of it. The daemon draws it, from 1 up.
+// A ProcessID names a process to the agent, whichever stream speaks of it. The daemon draws it, and zero is none.
 type ProcessID uint64
 
 // Fields implements wire.Message.
@@ -28,8 +28,11 @@ const (
 // Start runs a process.
 type Start struct {
 	// ID names the process. Beside, unless zero, names another that must still be running.
-	// The daemon's Sandbox sets both.
+	// The daemon's Sandbox sets both, unless the process has its ID already.
 	ID, Beside ProcessID
+	// Resumable has the agent hold the output until it is Taken, and the Exit until the daemon closes the
+	// stream, so that an Attach on a later connection misses nothing. It goes with KeepRunning, and no Tail.
+	Resumable bool
 
 	Argv   []string
 	Env    []string // KEY=VALUE, laid over the sandbox's own
@@ -69,7 +72,7 @@ func (s *Start) Fields(c *wire.Codec) {
 	wire.Texts(c, &s.InHome)
 	wire.Text(c, &s.Cwd, &s.SHA256, &s.Fallback, &s.SearchFirst, &s.User)
 	s.Terminal.Fields(c)
-	c.Bools(&s.Stdin, &s.Files, &s.Layers)
+	c.Bools(&s.Stdin, &s.Files, &s.Layers, &s.Resumable)
 	l := &s.Rlimits
 	wire.Numbers(c, &l.CPUSeconds, &l.AddressSpace, &l.OpenFiles, &l.Processes)
 	wire.Numbers(c, &s.WatchedMemory)
@@ -79,6 +82,38 @@ func (s *Start) Fields(c *wire.Codec) {
 	wire.Numbers(c, &s.Stdout.Head, &s.Stdout.Tail, &s.Stderr.Head, &s.Stderr.Tail)
 	wire.Numbers(c, &s.Leftovers)
 	wire.Optional(c, &s.Scan)
+}
+
+// Offsets count the bytes of a process's stdout, and of its stderr.
+type Offsets [2]int64
+
+// Fields implements wire.Message.
+func (o *Offsets) Fields(c *wire.Codec) { wire.Numbers(c, &o[0], &o[1]) }
+
+// An Attach gives a process that is Resumable a new stream.
+type Attach struct {
+	ID ProcessID
+	// From is where the output is to go on. It lies at or after the last that was Taken.
+	From Offsets
+}
+
+// Fields implements wire.Message.
+func (a *Attach) Fields(c *wire.Codec) {
+	a.ID.Fields(c)
+	a.From.Fields(c)
+}
+
+// Stdin names the process that a stream feeds, after any earlier stream.
+type Stdin struct {
+	ID ProcessID
+	// Count asks for an answer: the bytes that the earlier streams have brought, as a Skipped.
+	Count bool
+}
+
+// Fields implements wire.Message.
+func (s *Stdin) Fields(c *wire.Codec) {
+	s.ID.Fields(c)
+	c.Bools(&s.Count)
 }
 
 // CPUs say where a process starts. With a Count of zero, that is anywhere.

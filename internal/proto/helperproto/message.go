@@ -19,10 +19,10 @@ import (
 
 // The helper's socket is SOCK_SEQPACKET. A packet is one JSON message, with at
 // most one descriptor. A connection is a lease on one thing at a time, which
-// ends with it.
+// ends with it. Only a sandbox with a KeepID waits a while for the next daemon.
 const (
 	// Version changes whenever a message does.
-	Version = 5
+	Version = 6
 	// MaxMessage bounds a packet.
 	MaxMessage = 64 << 10
 )
@@ -34,6 +34,12 @@ type Op string
 const (
 	OpCreate       Op = "create"        // a Spec -> Features, and the guest's socket
 	OpUsage        Op = "usage"         // -> the sandbox's Usage
+	OpFreeze       Op = "freeze"        // stops every process of a live sandbox but its agent, where they are
+	OpThaw         Op = "thaw"          // lets them go on
+	OpSave         Op = "save"          // the drive to save a frozen microVM Into, or none: see Instance.Save
+	OpConnect      Op = "connect"       // -> a new socket to the guest agent, which gives up the last
+	OpDeposit      Op = "deposit"       // a file, which the helper holds for the sandbox's next daemon and does not read
+	OpClaim        Op = "claim"         // a KeepID and its Drive -> Features and any deposit; or that the sandbox is Absent, and whether it is Saved
 	OpDestroy      Op = "destroy"       // ends the lease on a sandbox
 	OpRead         Op = "read"          // a Path, and a caller's socket -> the reader's socket
 	OpMounts       Op = "mounts"        // Sources, and a caller's socket -> what has been Opened
@@ -42,6 +48,9 @@ const (
 	OpRelease      Op = "release"       // ends the lease on a volume
 	OpMakeVolume   Op = "make_volume"   // a VolumeID, and Limits.DiskMB
 	OpRemoveVolume Op = "remove_volume" // a VolumeID, of a volume or a drive
+	OpCopyVolume   Op = "copy_volume"   // a VolumeID, the one to copy it Into, and whether with its Memory
+	OpForgetMemory Op = "forget_memory" // a VolumeID, of a drive
+	OpBorrowed     Op = "borrowed"      // Copies -> the Bytes that they keep together
 	OpProfiles     Op = "profiles"      // -> the Profiles
 	OpImages       Op = "images"        // Names -> a file with a list in JSON: of the first Image that has one of those, or without Names of all
 	OpCommit       Op = "commit"        // the Top for a new layer, and a Hold -> the image's Layers
@@ -52,7 +61,7 @@ const (
 
 // ReturnsDescriptor reports whether a descriptor comes with the reply to the request.
 func (o Op) ReturnsDescriptor() bool {
-	return o == OpCreate || o == OpRead || o == OpLayer || o == OpVolume || o == OpImages
+	return o == OpCreate || o == OpConnect || o == OpRead || o == OpLayer || o == OpVolume || o == OpImages
 }
 
 // A Request is a message from the daemon.
@@ -64,6 +73,9 @@ type Request struct {
 	Sources []Source      `json:",omitzero"`
 	Names   []string      `json:",omitzero"`
 	Hold    assets.HoldID `json:",omitzero"`
+	Into    VolumeID      `json:",omitzero"`
+	Memory  bool          `json:",omitzero"`
+	Copies  []VolumeID    `json:",omitzero"`
 }
 
 // A Reply is the answer to a Request.
@@ -79,6 +91,11 @@ type Reply struct {
 	Volume   VolumeState        `json:",omitzero"`
 	Usage    Usage              `json:",omitzero"`
 	Load     Load               `json:",omitzero"`
+	Bytes    int64              `json:",omitzero"`
+	Absent   bool               `json:",omitzero"`
+	Saved    bool               `json:",omitzero"`
+	// Farewell comes unasked, as the last message on the lease of a kept sandbox.
+	Farewell Farewell `json:",omitzero"`
 }
 
 // Refusal returns the reply to a request that has failed.

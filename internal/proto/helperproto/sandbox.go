@@ -4,6 +4,7 @@ package helperproto
 import (
 	"fmt"
 	"io"
+	"os"
 	"syscall"
 	"time"
 
@@ -30,6 +31,9 @@ type LayerID string
 
 // A VolumeID names a volume or a drive. The daemon draws it, so that it can be recorded before that exists.
 type VolumeID string
+
+// A KeepID names a live sandbox from one daemon to the next. The daemon draws it.
+type KeepID string
 
 // A Spec is all that the daemon may say about a sandbox.
 type Spec struct {
@@ -59,6 +63,12 @@ type Spec struct {
 	NewDrive bool     `json:",omitzero"`
 	// Live is set for a sandbox that runs many commands.
 	Live bool `json:",omitzero"`
+	// Keep, unless empty, has a live sandbox outlast its lease, for a daemon to claim. It takes the place of any unclaimed one with that id.
+	Keep KeepID `json:",omitzero"`
+	// MaySave lets the helper write such a microVM's memory to the disk, where it would otherwise just destroy the microVM.
+	MaySave bool `json:",omitzero"`
+	// Resume has a microVM go on from where it was saved with its Drive. Without it, any saved memory is dropped.
+	Resume bool `json:",omitzero"`
 	// TotalMemoryMB, unless zero, bounds the memory of this sandbox and all others together.
 	TotalMemoryMB int64 `json:",omitzero"`
 }
@@ -89,9 +99,14 @@ type Problem struct {
 	Reopen bool `json:",omitzero"`
 	// NoLayer is set if a layer of the image is not there.
 	NoLayer bool `json:",omitzero"`
+	// NotResumed is set if a microVM cannot be resumed, now or later. Its drive has its files.
+	NotResumed bool `json:",omitzero"`
 	// HostDisk is set if the cause is the disk that holds the helper's state.
 	HostDisk DiskState `json:",omitzero"`
 }
+
+// NothingSaved is the Message of such a Problem if the drive has no memory at all.
+const NothingSaved = "its memory was not saved"
 
 // A DiskState says what is wrong with the host's disk.
 type DiskState string
@@ -152,6 +167,8 @@ type Features struct {
 	Disk bool
 	// DiskProblem says why Disk is not set, where disks were asked for.
 	DiskProblem string
+	// Freezer is set if the host can freeze a live sandbox.
+	Freezer bool
 	// Warm is set if the sandbox was built ahead of its job.
 	Warm bool
 }
@@ -180,23 +197,53 @@ type Socket interface {
 
 // An Instance is a jail or a microVM as the host holds it, with a guest agent running inside.
 type Instance struct {
-	// Guest is connected to the guest agent, and speaks package guestproto.
+	// Guest is connected to the guest agent, and speaks package guestproto. It is nil in an instance that has been claimed.
 	Guest    Socket
 	Features Features
 	// Usage returns the kernel's account of the instance so far.
 	Usage func() (Usage, error)
 	// OnLost, unless nil, has lost called if the helper that holds the instance goes before Destroy. Call it at most once.
-	OnLost func(lost func()) error
+	OnLost func(lost func(Farewell)) error
+	// Freeze and Thaw need Features.Freezer. Freeze returns once no process runs, and a microVM has written its files to its drive.
+	Freeze, Thaw func() error
+	// Save writes the memory of a frozen microVM to the disk, and so breaks the connection to its agent. With an id it then makes
+	// a drive that resumes from this instant, and the microVM goes on, still frozen. With none its own drive does, and it ends.
+	Save func(into VolumeID) error
+	// Connect returns a new socket to the agent of a microVM, or of a jail that has a KeepID.
+	Connect func() (Socket, error)
+	// Deposit and Leave are nil without a helper. Leave takes the place of Destroy, and leaves the instance to the next daemon.
+	Deposit func(*os.File) error
+	Leave   func()
 	// Commit ends a jail that is there ToWriteLayer, and keeps what it has written as a layer with that id, in a hold.
 	Commit func(id assets.Digest, in assets.HoldID) ([]ImageLayer, error)
 	// Teardown removes the instance. Callers use Destroy.
 	Teardown func() error
 }
 
+// A Farewell says what a helper that stops in good order does with a sandbox. It is empty if the helper has died.
+type Farewell string
+
+// The farewells.
+const (
+	WillStop Farewell = "stop"
+	WillSave Farewell = "save"
+)
+
 // Destroy kills all that runs in the instance and removes what it had. Call it once.
 func (i *Instance) Destroy() error {
-	i.Guest.Close()
+	if i.Guest != nil {
+		i.Guest.Close()
+	}
 	return i.Teardown()
+}
+
+// A Claim is what has become of a sandbox that an earlier daemon had.
+type Claim struct {
+	// Instance is nil if the sandbox does not run. Saved then says whether its drive can be resumed.
+	Instance *Instance
+	Saved    bool
+	// Deposit is nil if there is none. The caller must close it.
+	Deposit *os.File
 }
 
 // A VolumeState is what the helper knows of a volume when it opens it.

@@ -15,6 +15,7 @@
 package mux
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -89,7 +90,8 @@ type Mux struct {
 	lastID         uint32
 	opened, served int // how many of streams are this end's, and the peer's
 	grown          int // the sum of the streams' grown
-	closed         bool
+	// closed is why no stream works any more, or nil.
+	closed error
 }
 
 // New returns one end of a Conn. Its streams receive nothing until Run is called.
@@ -127,8 +129,8 @@ func (m *Mux) addOpened() (*Stream, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	switch {
-	case m.closed:
-		return nil, ErrClosed
+	case m.closed != nil:
+		return nil, m.closed
 	case m.opened == MaxOpened:
 		return nil, ErrTooMany
 	}
@@ -195,7 +197,7 @@ func (m *Mux) grow(s *Stream) int {
 // serve takes each stream that the peer opens. It must not wait, and must see to it that the stream
 // is closed. other takes each frame that is not this package's. An error from either ends Run.
 func (m *Mux) Run(serve func(s *Stream, request []byte) error, other func(wire.Frame) error) error {
-	defer m.close()
+	defer m.Close(ErrClosed)
 	for {
 		f, err := m.conn.Recv()
 		switch {
@@ -238,13 +240,21 @@ func (m *Mux) receive(f wire.Frame, serve func(*Stream, []byte) error) error {
 	return nil
 }
 
-func (m *Mux) close() {
+// Close cuts every stream, and has all calls fail with the first cause that it is given, in place of ErrClosed. It leaves the Conn alone.
+func (m *Mux) Close(cause error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.closed = true
+	m.closed = cmp.Or(m.closed, cause)
 	for _, s := range m.streams {
-		s.cutOff(ErrClosed)
+		s.cutOff(m.closed)
 	}
+}
+
+// broken returns the error for a write that has failed.
+func (m *Mux) broken() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return cmp.Or(m.closed, ErrClosed)
 }
 
 // CutServed interrupts the streams that the peer has opened. What they have received can still be read.
@@ -261,7 +271,7 @@ func (m *Mux) CutServed() {
 // Flush sends the frames that are queued.
 func (m *Mux) Flush() error {
 	if m.conn.Flush() != nil {
-		return ErrClosed
+		return m.broken()
 	}
 	return nil
 }

@@ -48,6 +48,9 @@ type Stream struct {
 	wasReadable bool // readable is closed
 }
 
+// Mux returns the end that the stream belongs to.
+func (s *Stream) Mux() *Mux { return s.mux }
+
 // receive takes a frame for the stream, and reports whether the frame was in order.
 func (s *Stream) receive(t wire.Type, data []byte) bool {
 	s.mu.Lock()
@@ -99,6 +102,14 @@ func (s *Stream) cutOff(err error) {
 	defer s.mu.Unlock()
 	s.cut = s.cut || s.err == nil && !s.ended
 	s.fail(err)
+}
+
+// Abandon interrupts the stream's calls with a cause. Unlike Close, it tells the peer nothing, now or later.
+func (s *Stream) Abandon(cause error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.peerClosed = true
+	s.fail(cause)
 }
 
 // WasCut reports whether CutServed, or the end of the Conn, came while the peer was still writing.
@@ -195,7 +206,7 @@ func (s *Stream) queue(t wire.Type, data []byte) error {
 	if err == nil || errors.Is(err, wire.ErrProtocol) { // The latter is for a frame that is too long.
 		return err
 	}
-	return ErrClosed
+	return s.mux.broken()
 }
 
 func (s *Stream) send(t wire.Type, data []byte) error {

@@ -15,6 +15,13 @@
 //	                                  <-  Usage ...
 //	hangs up                                             stops the machine
 //
+// A live guest is saved and resumed so:
+//
+//	Request{Freeze}                   ->                 freezes the jail's processes, and syncs
+//	Request{Rest}, and hangs up       ->                 a snapshot may be taken now
+//	connects again, to this guest or a restored one
+//	Request{Wake}                     ->                 sets the clock, reseeds, and only then thaws
+//
 // Root reads what a hostile guest answers, so that is a fixed number of integers.
 package vmproto
 
@@ -26,6 +33,9 @@ import (
 	"github.com/agent-runner/agent-runner/internal/proto/imageproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
+
+// Version changes whenever a Request or a Usage does. A saved guest goes on with the init that it had.
+const Version = 1
 
 // InitName is the program that is a microVM's init.
 const InitName = "agent-runner-init"
@@ -92,6 +102,10 @@ const (
 	Wake
 	// Halt kills the jail and writes its files to the drive. It is answered with an empty Usage.
 	Halt
+	// Freeze stops the jail's processes where they are, and writes their files to the drive.
+	Freeze
+	// Rest has init wait for another connection after this one.
+	Rest
 )
 
 // A Request is answered with a Usage.
@@ -109,6 +123,8 @@ type Usage struct {
 	DiskUsed, DiskFree, InodesFree int64
 	// WritesLost is set once the scratch drive has refused a write.
 	WritesLost bool
+	// Running is set in the answer to a Freeze that has failed.
+	Running bool
 }
 
 // Send writes a message.
@@ -123,7 +139,7 @@ func Receive[T Request | Usage](r io.Reader) (message T, err error) {
 }
 
 // VMCtlName is the program that calls Firecracker's API for the helper. Its
-// arguments are a VMCommand and, for Boot, a Machine in JSON.
+// arguments are VMCommands, or Boot and a Machine in JSON.
 const VMCtlName = "agent-runner-vmctl"
 
 // A VMCommand is what the helper asks of that program.
@@ -132,10 +148,14 @@ type VMCommand string
 const (
 	// Boot starts a guest from Kernel, Initramfs, Scratch and the image.
 	Boot VMCommand = "boot"
-	// Snapshot pauses a booted guest, and writes its State and Memory.
+	// Snapshot pauses a guest, and writes its state to NextState, and what has changed of its memory to NextMemory.
 	Snapshot VMCommand = "snapshot"
 	// Restore resumes a guest from State, Memory, Scratch and the image.
 	Restore VMCommand = "restore"
+	// Load is like Restore, but leaves the guest paused, and ready for a later Snapshot.
+	Load VMCommand = "load"
+	// Resume lets a paused guest go on.
+	Resume VMCommand = "resume"
 )
 
 // A Machine is the hardware of a guest.
@@ -159,6 +179,9 @@ const (
 	Scratch   File = "scratch"
 	State     File = "state"
 	Memory    File = "memory"
+
+	NextState  File = "next-state"
+	NextMemory File = "next-memory"
 
 	APISocket   File = "api.sock"
 	VsockSocket File = "vsock.sock"

@@ -88,6 +88,9 @@ func lock(path string, flags LockFlags, flock func(fd, how int) error) (*LockedF
 	return &LockedFile{os.NewFile(uintptr(fd), path)}, nil
 }
 
+// MakeExclusive turns a shared lock that nobody else has into an exclusive one.
+func (l *LockedFile) MakeExclusive() error { return sys.Flock(int(l.Fd()), unix.LOCK_EX|unix.LOCK_NB) }
+
 // Unlock releases the lock and closes the file. It does nothing to a nil LockedFile.
 //
 // Closing alone would not do: a child that is between fork and exec holds a copy of every descriptor, and so of the lock.

@@ -91,15 +91,21 @@ func steer(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest, run st
 func forwardStdin(ctx context.Context, client *rpc.Client, id rpc.JobID) {
 	signal.Ignore(syscall.SIGTTIN) // A read in the background then fails with EIO, instead of stopping the process.
 	buffer := make([]byte, 256<<10)
-	for {
+	for offset := int64(0); ; {
 		n, err := os.Stdin.Read(buffer)
 		if errors.Is(err, syscall.EIO) && term.IsTerminal(syscall.Stdin) && ctx.Err() == nil {
 			time.Sleep(200 * time.Millisecond) // Poll until this process is in the foreground again.
 			continue
 		}
-		if client.Input(ctx, rpc.InputParams{JobID: id, Data: buffer[:n], EOF: err != nil}) != nil || err != nil {
+		errSend := client.Input(ctx, rpc.InputParams{JobID: id, Data: buffer[:n], EOF: err != nil, Offset: &offset})
+		if e, ok := errors.AsType[*rpc.Error](errSend); ok && e.Details["field"] == "offset" {
+			note("a crash of the runner has lost some of the command's input")
+			_, _ = client.Cancel(ctx, id) // The result says what has come of it.
+		}
+		if errSend != nil || err != nil {
 			return // The job or stdin has ended.
 		}
+		offset += int64(n)
 	}
 }
 

@@ -22,7 +22,7 @@ import (
 func imageCommand(t *target) *cobra.Command {
 	cmd := group("image", "Build, pull and manage the images of the backends container and firecracker",
 		"  agent-runner image build -t app --allow-host deb.debian.org .\n  agent-runner sandbox create dev --image app",
-		buildCommand(t), pullCommand(t), listImagesCommand(t), exportCommand(t), removeImageCommand(t), importCommand(t), kernelCommand(t))
+		buildCommand(t), commitCommand(t), pullCommand(t), listImagesCommand(t), exportCommand(t), removeImageCommand(t), importCommand(t), kernelCommand(t))
 	cmd.Long = "Build, pull and manage the images of the backends container and firecracker. An image that you build is your own.\n" +
 		"The operator, as root, imports images and guest kernels for everyone. A request that names none gets those\n" +
 		"named \"default\". While none of a kind has that name, the next to be imported gets it."

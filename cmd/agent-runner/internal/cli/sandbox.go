@@ -23,6 +23,13 @@ func sandboxCommand(t *target) *cobra.Command {
 		publishCommand(t),
 		unpublishCommand(t),
 		onSandboxes(t, "stop ID...", "End the processes of sandboxes, and keep their files", stopSandbox),
+		onSandboxes(t, "pause ID...", "Stop the processes of sandboxes where they are, until they are needed", pauseSandbox),
+		onSandboxes(t, "resume ID...", "Let the processes of paused sandboxes go on", func(c sandboxCall) error { return noteNoticeOf(c.ResumeSandbox(c.ctx, c.id)) }),
+		checkpointSandboxCommand(t),
+		listCheckpointsCommand(t),
+		restoreSandboxCommand(t),
+		deleteCheckpointCommand(t),
+		forkSandboxCommand(t),
 		onSandboxes(t, "delete ID...", "Remove sandboxes, with their own files", func(c sandboxCall) error { return c.DeleteSandbox(c.ctx, c.id) }),
 	)
 	addHelperConfigFlag(cmd.PersistentFlags(), &t.HelperConfig)
@@ -67,6 +74,27 @@ func onSandboxes(t *target, use, short string, act func(sandboxCall) error) *cob
 func stopSandbox(c sandboxCall) error {
 	_, err := c.StopSandbox(c.ctx, c.id)
 	return err
+}
+
+func pauseSandbox(c sandboxCall) error {
+	if err := c.needDaemon("a pause"); err != nil {
+		return err
+	}
+	return noteNoticeOf(c.PauseSandbox(c.ctx, c.id))
+}
+
+// noteNoticeOf prints the notice in the result of a call, and returns its error.
+func noteNoticeOf(info *rpc.SandboxInfo, err error) error {
+	if err == nil {
+		noteSandboxNotice(info)
+	}
+	return err
+}
+
+func noteSandboxNotice(info *rpc.SandboxInfo) {
+	if info.Notice != "" {
+		note("%s: %s", info.ID, info.Notice)
+	}
 }
 
 // needDaemon returns an error if the runner is embedded, and so ends with this command. what names the flag that needs more.

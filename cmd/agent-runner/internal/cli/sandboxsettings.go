@@ -22,7 +22,7 @@ func createSandboxCommand(t *target) *cobra.Command {
 			return err
 		}
 		meter := newMeter()
-		info, err := c.CreateSandboxWithProgress(c.ctx, rpc.SandboxParams{ID: c.id, SandboxSettings: settings}, meter.show)
+		info, err := c.CreateSandboxWithProgress(c.ctx, rpc.SandboxParams{ID: c.id, SandboxSettings: settings, Checkpoint: flags.checkpoint}, meter.show)
 		meter.finish()
 		if err != nil {
 			return err
@@ -32,8 +32,9 @@ func createSandboxCommand(t *target) *cobra.Command {
 			return errors.Join(err, c.DeleteSandbox(context.WithoutCancel(c.ctx), c.id))
 		}
 		noteWithheld(info.Withheld, allowByFlag)
+		noteSandboxNotice(info)
 		if c.runner != nil {
-			note("with no daemon, the sandbox's files last, but its processes, and /tmp unless it has root, end with each command")
+			note("with no daemon, the sandbox's files last, but its processes end with each command")
 		}
 		return printLine(info.ID)
 	}))
@@ -47,17 +48,18 @@ func createSandboxCommand(t *target) *cobra.Command {
 // sandboxFlags build the settings of a new sandbox from the command line.
 type sandboxFlags struct {
 	requestFlags
-	from           string
-	allowedEnv     []string
-	metadata       map[string]string
-	idle, lifetime *int64
-	ports          portFlags
+	from, checkpoint string
+	allowedEnv       []string
+	metadata         map[string]string
+	idle, lifetime   *int64
+	ports            portFlags
 }
 
 func (f *sandboxFlags) add(cmd *cobra.Command) {
 	f.requestFlags.add(cmd)
 	r, flags := &f.request, cmd.Flags()
 	flags.StringVar(&f.from, "from", "", "start with a copy of this `directory`, without its credentials")
+	flags.StringVar(&f.checkpoint, "checkpoint", "", "start from the checkpoint of this id or `name`, under its settings")
 	flags.StringVarP((*string)(&r.Workspace.ID), "workspace", "w", "", "work in the persistent workspace of this `id`, under its settings")
 	flags.StringVar(&r.Command.Cwd, "cwd", "", "the working `directory` of its commands: absolute, or relative to its files")
 	flags.StringSliceVar(&f.allowedEnv, "allow-env", nil, "let its commands set only these `variables`, and those of --env (default: any, unless it is screened)")
@@ -65,10 +67,13 @@ func (f *sandboxFlags) add(cmd *cobra.Command) {
 	addLifeFlags(flags, &f.idle, &f.lifetime)
 	f.ports.add(flags)
 	must(cmd.MarkFlagDirname("from"))
+	for _, own := range []string{"from", "workspace", "image", "backend", "user", "disk-mb"} { // A checkpoint has these.
+		cmd.MarkFlagsMutuallyExclusive("checkpoint", own)
+	}
 }
 
 func addLifeFlags(flags *pflag.FlagSet, idle, lifetime **int64) {
-	flags.Var(milliseconds{idle}, "idle", "stop the sandbox once it has been unused for this long; 0 is never (default 1h)")
+	flags.Var(milliseconds{idle}, "idle", "pause the sandbox once it has been unused for this long; 0 is never (default 1h)")
 	flags.Var(milliseconds{lifetime}, "lifetime", "delete the sandbox this long from now; 0 is never (the default)")
 }
 
@@ -99,8 +104,13 @@ func (f *sandboxFlags) build(ctx context.Context, client *rpc.Client) (s rpc.San
 	if err := f.completePolicy(ctx, client); err != nil {
 		return s, err
 	}
-	if err := f.addSetup(ctx, client, false); err != nil {
-		return s, err
+	if f.checkpoint == "" || len(f.host.mounts) > 0 {
+		if err := f.addSetup(ctx, client, false); err != nil {
+			return s, err
+		}
+	}
+	if f.checkpoint != "" {
+		r.Environment = rpc.Environment{}
 	}
 	return rpc.SandboxSettings{
 		Mounts: r.Mounts, Environment: r.Environment,

@@ -23,9 +23,9 @@ func listSandboxesCommand(t *target) *cobra.Command {
 		}, func(l *rpc.SandboxList) ([]rpc.SandboxInfo, string) { return l.Sandboxes, l.NextCursor })
 		return show(c.cmd, &rpc.SandboxList{Sandboxes: all}, err, describeSandboxes)
 	}))
-	cmd.Flags().StringVar((*string)(&params.State), "state", "", "only those that are running, or stopped")
+	cmd.Flags().StringVar((*string)(&params.State), "state", "", "only those that are running, paused or stopped")
 	cmd.Flags().Var(metadata{&params.Metadata}, "metadata", "only those with this label (repeatable)")
-	choices(cmd, "state", string(rpc.SandboxRunning), string(rpc.SandboxStopped))
+	choices(cmd, "state", string(rpc.SandboxRunning), string(rpc.SandboxPaused), string(rpc.SandboxStopped))
 	return withJSON(cmd)
 }
 

@@ -41,6 +41,7 @@ func (p portProxy) serve(w http.ResponseWriter, r *http.Request) (failure error)
 		return err
 	}
 	defer conn.Close()
+	defer context.AfterFunc(conn.Awake, func() { conn.Close() })()
 	transport := &http.Transport{
 		DialContext:       func(context.Context, string, string) (net.Conn, error) { return conn, nil },
 		DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxResponseHeaderBytes,

@@ -44,6 +44,11 @@ func (set Set) Env() (env []string) {
 	return env
 }
 
+// Plain returns the secrets that have no hosts, whose values a sandbox gets.
+func (set Set) Plain() Set {
+	return slices.DeleteFunc(slices.Clone(set), func(s rpc.Secret) bool { return len(s.Hosts) > 0 })
+}
+
 // Mask replaces a secret's value, or several values that overlap.
 const Mask = "***"
 
@@ -147,6 +152,15 @@ func inBase64(value string) (texts []string) {
 	}
 	return texts
 }
+
+// Position returns how far the Masker has come in its stream. It needs the stream again from start on, and has dealt with it up to done.
+func (m *Masker) Position() (start, done int64) { return int64(m.start), int64(m.done) }
+
+// Held returns how many bytes the Masker has taken since the start of its Position.
+func (m *Masker) Held() int64 { return int64(len(m.held)) }
+
+// GoOnFrom has a new Masker go on from another's Position.
+func (m *Masker) GoOnFrom(start, done int64) { m.start, m.done = int(start), int(done) }
 
 // Next takes the next piece of the stream, and returns what can be passed on. The result is valid until the next call.
 func (m *Masker) Next(data []byte) []byte {

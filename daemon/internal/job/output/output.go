@@ -29,18 +29,20 @@ type Capture struct {
 	mu         sync.Mutex
 	file, ring *os.File // file is nil once finished
 	total      int64
+	// progress, unless empty, is the path of the ring, which then outlasts this process. See Resume.
+	progress string
 }
 
 // ErrFinished is the error of reading a Capture after Finish. The Stored then has the bytes.
 var ErrFinished = errors.New("the capture is finished")
 
-// Create starts a stream's file.
-func Create(path string, capBytes int64) (*Capture, error) {
+// Create starts a stream's file. progress is empty, or the path of another that lets Resume go on with it.
+func Create(path, progress string, capBytes int64) (*Capture, error) {
 	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return nil, err
 	}
-	return &Capture{path: path, cap: capBytes, file: file}, nil
+	return &Capture{path: path, cap: capBytes, file: file, progress: progress}, nil
 }
 
 // TailSize is the longest tail that is kept under a cap.
@@ -65,9 +67,9 @@ func (c *Capture) WriteAfter(skipped int64, p []byte) error {
 	return c.overflow(p[len(head):])
 }
 
-func (c *Capture) overflow(p []byte) (err error) {
-	if len(p) > 0 && c.ring == nil {
-		if c.ring, err = atomicfs.Unnamed(filepath.Dir(c.path)); err != nil {
+func (c *Capture) overflow(p []byte) error {
+	if len(p) > 0 {
+		if err := c.openRing(); err != nil {
 			return err
 		}
 	}
@@ -76,7 +78,7 @@ func (c *Capture) overflow(p []byte) (err error) {
 	c.total += overwritten
 	for p = p[overwritten:]; len(p) > 0; {
 		at := (c.total - c.cap) % size
-		n, err := c.ring.WriteAt(p[:min(int64(len(p)), size-at)], at)
+		n, err := c.ring.WriteAt(p[:min(int64(len(p)), size-at)], markSize+at)
 		c.total, p = c.total+int64(n), p[n:]
 		if err != nil {
 			return err
@@ -112,7 +114,7 @@ func (c *Capture) readSome(p []byte, offset int64) (int, error) {
 	from, at, left := c.file, offset, min(c.total, c.cap)-offset
 	if offset >= c.cap {
 		at = (offset - c.cap) % c.ringSize()
-		from, left = c.ring, min(c.total-offset, c.ringSize()-at)
+		from, at, left = c.ring, markSize+at, min(c.total-offset, c.ringSize()-at)
 	}
 	if left <= 0 {
 		return 0, nil
@@ -141,11 +143,7 @@ func (h held) ReadAt(p []byte, offset int64) (read int, err error) {
 func (c *Capture) Finish() (Stored, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	defer func() {
-		c.file.Close()
-		c.ring.Close()
-		c.file, c.ring = nil, nil
-	}()
+	defer c.close()
 	stored := Stored{Path: c.path, Total: c.total}
 	var err error
 	if c.total <= c.cap {
@@ -155,6 +153,9 @@ func (c *Capture) Finish() (Stored, error) {
 	cut, err := planCut(held{c}, c.total, c.total, c.cap, c.total, c.total)
 	if err != nil {
 		return stored, err
+	}
+	if c.progress != "" {
+		_ = os.Link(c.path, headOf(c.progress)) // It is needed only if this process dies before the result is stored.
 	}
 	stored.Gap = rpc.Gap{Offset: cut.head, Bytes: c.total - cut.head - cut.tail}
 	err = atomicfs.Stream(filepath.Dir(c.path), func(w io.Writer) (_ string, err error) {

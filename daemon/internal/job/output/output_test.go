@@ -44,7 +44,7 @@ func drain(t *testing.T, stream []byte, next func([]byte, int64) (int64, int, er
 func checkStream(t *testing.T, stream []byte, limit, piece, budget int64) {
 	t.Helper()
 	dir, total := t.TempDir(), int64(len(stream))
-	c := must(Create(filepath.Join(dir, "stdout.txt"), limit))
+	c := must(Create(filepath.Join(dir, "stdout.txt"), "", limit))
 	for at := int64(0); at < total; at += piece {
 		end := min(at+piece, total)
 		if err := c.WriteAfter(0, stream[at:end]); err != nil {
@@ -121,7 +121,7 @@ func TestBytesWithinTheCapSurviveACrash(t *testing.T) {
 	if s := must(Found(path)); s.Total != 0 || s.SHA256 != sha256.Sum256(nil) {
 		t.Errorf("a missing file is %+v", s)
 	}
-	c := must(Create(path, 5))
+	c := must(Create(path, "", 5))
 	if err := c.WriteAfter(0, []byte("hello, world")); err != nil {
 		t.Fatal(err)
 	}

@@ -23,7 +23,7 @@ func must[T any](v T, err error) T {
 
 func stored(t *testing.T, text string) output.Stored {
 	t.Helper()
-	c := must(output.Create(filepath.Join(t.TempDir(), "out"), 8000))
+	c := must(output.Create(filepath.Join(t.TempDir(), "out"), "", 8000))
 	if err := c.WriteAfter(0, []byte(text)); err != nil {
 		t.Fatal(err)
 	}

@@ -3,8 +3,6 @@ package request
 
 import (
 	"bytes"
-	"crypto/rand"
-	"encoding/hex"
 	"fmt"
 	"path"
 	"slices"
@@ -93,13 +91,6 @@ func CheckName(field, name string) error {
 func isName(s string) bool {
 	const alphabet = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_-"
 	return s != "" && len(s) <= 64 && strings.Trim(s, alphabet) == ""
-}
-
-// NewID returns a random job id.
-func NewID() rpc.JobID {
-	var random [16]byte
-	rand.Read(random[:])
-	return rpc.JobID("job_" + hex.EncodeToString(random[:]))
 }
 
 // Hash returns request_sha256 for a normalised request.

@@ -84,6 +84,17 @@ func (p *Provider) OpenMounts(context.Context, syscall.Conn, []helperproto.Sourc
 // RemoveVolume does nothing, as no fake instance has a drive.
 func (p *Provider) RemoveVolume(context.Context, helperproto.VolumeID) error { return nil }
 
+// CopyVolume fails, as no fake instance has a drive.
+func (p *Provider) CopyVolume(context.Context, helperproto.VolumeID, helperproto.VolumeID, bool) error {
+	return errors.ErrUnsupported
+}
+
+// ForgetMemory does nothing, as no fake instance is saved.
+func (p *Provider) ForgetMemory(context.Context, helperproto.VolumeID) error { return nil }
+
+// Borrowed returns zero, as there are no copies.
+func (p *Provider) Borrowed(context.Context, []helperproto.VolumeID) (int64, error) { return 0, nil }
+
 // Started yields each process that has started, in any instance. It runs until the test calls its Exit, or it is killed.
 func (p *Provider) Started() <-chan *Process { return p.started }
 
