@@ -217,7 +217,9 @@ func (c *command) control(control guestproto.Control) {
 	c.check(c.outer.SendMessage(guestproto.TypeControl, &control))
 }
 
-func (c *command) stdin() *mux.Stream { return c.request(guestproto.RequestStdin, &c.id) }
+func (c *command) stdin() *mux.Stream {
+	return c.request(guestproto.RequestStdin, &guestproto.Stdin{ID: c.id})
+}
 
 // tree returns a directory with these files.
 func (d *daemon) tree(files map[string]string) (root *fstree.Root, dir string) {

@@ -3,6 +3,7 @@ package helper
 import (
 	"context"
 	"fmt"
+	"io"
 	"net"
 
 	"golang.org/x/sys/unix"
@@ -48,19 +49,14 @@ func (l *lease) serve(accepting, ctx context.Context) (err error) {
 		return fmt.Errorf("uid %d is not the daemon's", l.peer.Uid)
 	}
 	for served := false; ; served = true {
-		unwatch := func() bool { return true }
+		unwatch, farewell := func() bool { return true }, l.farewell()
 		if served && (l.state != holdsSandbox || l.kept != nil) && l.state != holdsReader { // A drain waits only for jobs and readers.
-			farewell := l.farewell()
-			unwatch = context.AfterFunc(accepting, func() {
-				if farewell != "" {
-					_ = helperproto.Send(l.conn, helperproto.Reply{Farewell: farewell}, nil) // The daemon may have gone.
-				}
-				l.conn.Close()
-			})
+			unwatch = context.AfterFunc(accepting, func() { l.part(farewell) })
 		}
 		r, in, err := helperproto.Receive[helperproto.Request](l.conn)
 		if !unwatch() {
 			in.Close()
+			_, _ = io.Copy(io.Discard, l.conn) // It ends with the connection, however that does.
 			return net.ErrClosed
 		}
 		if err != nil {
@@ -79,6 +75,16 @@ func (l *lease) serve(accepting, ctx context.Context) (err error) {
 		if err != nil {
 			return err
 		}
+	}
+}
+
+// part ends the lease of a helper that is stopping. A sandbox that is about to end lasts until its daemon hangs up, or the drain is over.
+func (l *lease) part(farewell helperproto.Farewell) {
+	if farewell != "" {
+		_ = helperproto.Send(l.conn, helperproto.Reply{Farewell: farewell}, nil) // The daemon may have gone.
+	}
+	if farewell != helperproto.WillStop || l.conn.CloseWrite() != nil {
+		l.conn.Close()
 	}
 }
 

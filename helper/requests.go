@@ -44,6 +44,7 @@ var requests = map[helperproto.Op]struct {
 	helperproto.OpHold:         {from: idle, to: idle, handle: (*lease).hold},
 	helperproto.OpEndHold:      {from: idle, to: idle, handle: (*lease).endHold},
 	helperproto.OpLoad:         {from: idle, to: idle, handle: (*lease).load},
+	helperproto.OpRetire:       {from: idle, to: idle, handle: (*lease).retire},
 }
 
 // A call is one request with its descriptor, if any, and the answer that its handler fills in.
@@ -172,4 +173,9 @@ func (l *lease) endHold(_ context.Context, c *call) error { return l.builder.End
 func (l *lease) load(_ context.Context, c *call) (err error) {
 	c.reply.Load, err = l.builder.Load()
 	return err
+}
+
+func (l *lease) retire(context.Context, *call) error {
+	l.Retire()
+	return nil
 }

@@ -35,6 +35,9 @@ import (
 
 // A Server is the root helper.
 type Server struct {
+	// OnRetired must end the context of Serve. It is nil if nothing would start another helper.
+	OnRetired func()
+
 	config  *config.Config
 	builder *builder.Builder
 	volumes *disk.Volumes
@@ -43,7 +46,8 @@ type Server struct {
 	keeper  *keeper
 	log     *slog.Logger
 	// jobs counts the sandboxes that leases hold, and the keeper has not.
-	jobs atomic.Int64
+	jobs     atomic.Int64
+	retiring atomic.Bool
 }
 
 // NewServer prepares the helper's state, cgroups and guest agent.
@@ -108,8 +112,23 @@ func (s *Server) Listen() (*net.UnixListener, error) {
 // Alive returns unless the server is stuck.
 func (s *Server) Alive() { s.builder.Alive() }
 
-// IsIdle reports whether no sandbox would end if the helper stopped now.
-func (s *Server) IsIdle() bool { return s.jobs.Load() == 0 && len(s.keeper.ids()) == 0 }
+// Retire has OnRetired called as soon as no sandbox would end with the helper. Its successor has the programs and the configuration of that day.
+func (s *Server) Retire() {
+	isIdle := func() bool { return s.jobs.Load() == 0 && len(s.keeper.ids()) == 0 }
+	switch {
+	case s.OnRetired == nil || s.retiring.Swap(true) && !isIdle():
+	case isIdle():
+		s.OnRetired()
+	default:
+		s.log.Info("keeps running for its sandboxes, and stops once it has none")
+		go func() {
+			for !isIdle() {
+				time.Sleep(time.Second)
+			}
+			s.OnRetired()
+		}()
+	}
+}
 
 // Serve answers the daemon until ctx ends. It then gives the running jobs the time to drain, and
 // destroys those that are left. Of the live sandboxes it saves the microVMs, and destroys the jails.

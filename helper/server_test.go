@@ -77,7 +77,7 @@ func TestOnlyTheDaemonsUserIsServed(t *testing.T) {
 }
 
 func TestAWrongRequestCostsOnlyItsConnection(t *testing.T) {
-	const create = `{"Version":5,"Op":"create","Limits":{"MemoryMB":64,"CPUCount":1,"MaxProcesses":8,"DiskMB":1}}`
+	const create = `{"Version":6,"Op":"create","Limits":{"MemoryMB":64,"CPUCount":1,"MaxProcesses":8,"DiskMB":1}}`
 	dial, scratch := serveAs(t, os.Geteuid())
 	null, err := os.Open(os.DevNull)
 	check(t, err)
@@ -88,13 +88,13 @@ func TestAWrongRequestCostsOnlyItsConnection(t *testing.T) {
 		says        string
 	}{
 		{[]string{`nonsense`}, 0, "malformed"},
-		{[]string{`{"Version":5,"Op":"create","UID":0}`}, 0, "unknown field"},
+		{[]string{`{"Version":6,"Op":"create","UID":0}`}, 0, "unknown field"},
 		{[]string{strings.Repeat(" ", helperproto.MaxMessage+1)}, 0, "too large"},
 		{[]string{`{"Version":9,"Op":"create"}`}, 0, "version 9"},
-		{[]string{`{"Version":5,"Op":"mount"}`}, 0, "unknown request"},
-		{[]string{`{"Version":5,"Op":"usage"}`}, 0, "out of order"},
+		{[]string{`{"Version":6,"Op":"mount"}`}, 0, "unknown request"},
+		{[]string{`{"Version":6,"Op":"usage"}`}, 0, "out of order"},
 		{[]string{create, create}, 0, "out of order"},
-		{[]string{create, `{"Version":5,"Op":"destroy"}`, `{"Version":5,"Op":"usage"}`}, 0, "out of order"},
+		{[]string{create, `{"Version":6,"Op":"destroy"}`, `{"Version":6,"Op":"usage"}`}, 0, "out of order"},
 		{[]string{strings.Replace(create, "64", "-1", 1)}, 0, "memory_mb"},
 		{[]string{strings.Replace(create, ":8", ":99999999", 1)}, 0, "max_processes"},
 		{[]string{strings.Replace(create, `"Op"`, `"Kind":"chroot","Op"`, 1)}, 0, "no such sandbox"},
@@ -108,13 +108,13 @@ func TestAWrongRequestCostsOnlyItsConnection(t *testing.T) {
 		{[]string{strings.Replace(create, `"Op"`, `"Volume":"../../../../../../etc","Op"`, 1)}, 0, "no volume's id"},
 		{[]string{strings.Replace(create, `"Op"`, `"Dir":"/","Op"`, 1)}, 0, "unknown field"},
 		{[]string{strings.Replace(create, `"Op"`, `"Kind":"microvm","Volume":"x","Op"`, 1)}, 0, "no microVM"},
-		{[]string{`{"Version":5,"Op":"remove_volume","Volume":"../assets/0000000000"}`}, 0, "no volume's id"},
-		{[]string{`{"Version":5,"Op":"volume"}`}, 0, "no volume's id"},
-		{[]string{`{"Version":5,"Op":"release"}`}, 0, "out of order"},
+		{[]string{`{"Version":6,"Op":"remove_volume","Volume":"../assets/0000000000"}`}, 0, "no volume's id"},
+		{[]string{`{"Version":6,"Op":"volume"}`}, 0, "no volume's id"},
+		{[]string{`{"Version":6,"Op":"release"}`}, 0, "out of order"},
 		{[]string{create}, 1, "descriptors"},
-		{[]string{`{"Version":5,"Op":"read","Path":"/tmp"}`}, 0, "descriptors"},
-		{[]string{`{"Version":5,"Op":"read","Path":"/tmp"}`}, 2, "descriptors"},
-		{[]string{`{"Version":5,"Op":"read","Path":"/tmp"}`}, 1, "no Unix socket"},
+		{[]string{`{"Version":6,"Op":"read","Path":"/tmp"}`}, 0, "descriptors"},
+		{[]string{`{"Version":6,"Op":"read","Path":"/tmp"}`}, 2, "descriptors"},
+		{[]string{`{"Version":6,"Op":"read","Path":"/tmp"}`}, 1, "no Unix socket"},
 	} {
 		conn := dial()
 		var answer helperproto.Reply
@@ -198,13 +198,13 @@ func TestOnlyACallersConnectionConveysItsRights(t *testing.T) {
 func FuzzRequests(f *testing.F) {
 	const limits = `"Limits":{"MemoryMB":64,"CPUCount":1,"MaxProcesses":8,"DiskMB":1}`
 	for _, seed := range []string{
-		`{"Version":5,"Op":"create",` + limits + "}\n" + `{"Version":5,"Op":"usage"}` + "\n" + `{"Version":5,"Op":"destroy"}`,
-		`{"Version":5,"Op":"create","Kind":"microvm","Profile":"small","Top":"sha256:00",` + limits + `}`,
-		`{"Version":5,"Op":"create","Layer":"../public","Volume":"../public",` + limits + `}`,
-		`{"Version":5,"Op":"remove_volume","Volume":"../canary"}`, `{"Version":5,"Op":"make_volume","Volume":"../canary",` + limits + `}`,
-		`{"Version":5,"Op":"volume","Volume":"aaaaaaaaaaaaaaaaaaaaaaaaaa"}` + "\n" + `{"Version":5,"Op":"release"}`,
-		`{"Version":5,"Op":"layer"}`, `{"Version":5,"Op":"read","Path":"."}`, `{"Version":5,"Op":"profiles"}` + "\n[]",
-		`+{"Version":5,"Op":"read","Path":"."}`, `+++++{"Version":5,"Op":"create",` + limits + `}`, "++nonsense",
+		`{"Version":6,"Op":"create",` + limits + "}\n" + `{"Version":6,"Op":"usage"}` + "\n" + `{"Version":6,"Op":"destroy"}`,
+		`{"Version":6,"Op":"create","Kind":"microvm","Profile":"small","Top":"sha256:00",` + limits + `}`,
+		`{"Version":6,"Op":"create","Layer":"../public","Volume":"../public",` + limits + `}`,
+		`{"Version":6,"Op":"remove_volume","Volume":"../canary"}`, `{"Version":6,"Op":"make_volume","Volume":"../canary",` + limits + `}`,
+		`{"Version":6,"Op":"volume","Volume":"aaaaaaaaaaaaaaaaaaaaaaaaaa"}` + "\n" + `{"Version":6,"Op":"release"}`,
+		`{"Version":6,"Op":"layer"}`, `{"Version":6,"Op":"read","Path":"."}`, `{"Version":6,"Op":"profiles"}` + "\n[]",
+		`+{"Version":6,"Op":"read","Path":"."}`, `+++++{"Version":6,"Op":"create",` + limits + `}`, "++nonsense",
 	} {
 		f.Add(seed)
 	}

@@ -20,14 +20,18 @@ create_user_and_directories() {
 	fi
 }
 
-# The unit to restart so that nothing runs the old version. The helper is PartOf
-# the daemon, but may be running without it. The sockets are never restarted, so
-# callers wait in their backlog.
-unit_to_restart() {
-	case $(systemctl is-active agent-runner.service) in
-	inactive | failed) echo agent-runner-helper.service ;;
-	*) echo agent-runner.service ;;
-	esac
+# Has the new programs take over. The sockets are never restarted, so callers wait in their backlog. A helper that speaks
+# the new protocols runs on for as long as it has sandboxes. The argument is the command that manages units.
+restart_services() {
+	helper=$(systemctl show --property MainPID --value agent-runner-helper.service)
+	speaks=$("/proc/$helper/exe" --protocols 2>/dev/null) || speaks=
+	if [ "$speaks" != "$(/usr/libexec/agent-runner/agent-runner-helper --protocols)" ]; then
+		"$1" try-restart $services
+	elif [ "$(systemctl is-active agent-runner.service)" = active ]; then
+		"$1" try-restart agent-runner.service
+	else
+		"$1" reload agent-runner-helper.service
+	fi || warn "could not restart: see journalctl -u 'agent-runner*'"
 }
 
 # The helper does this too, but cannot write to an assets_dir outside its state directory.
@@ -60,7 +64,7 @@ clean_up() {
 	rm -rf --one-file-system "$helper_state/scratch" "$helper_state/embedded" "$helper_state/snapshots" \
 		"$helper_state/jail-etc" /run/agent-runner /run/agent-runner-helper || warn "could not remove all of the services' directories"
 	rm -f "$helper_state/sandbox-ids"
-	rmdir "$helper_state/volumes" "$helper_state/layers" "$helper_state/holds" 2>/dev/null || true
+	rmdir "$helper_state/volumes/shared" "$helper_state/volumes" "$helper_state/layers" "$helper_state/holds" 2>/dev/null || true
 	rmdir "$helper_state" 2>/dev/null || true
 	if systemd_runs; then
 		systemctl daemon-reload || true
@@ -73,7 +77,7 @@ mention_store() {
 		echo "agent-runner: keeping the store /var/lib/agent-runner, and the user and group agent-runner"
 	fi
 	if [ -d "$helper_state/volumes" ]; then
-		echo "agent-runner: keeping the files of workspaces and build caches in $helper_state/volumes"
+		echo "agent-runner: keeping the files of workspaces, sandboxes, checkpoints and build caches in $helper_state/volumes"
 	fi
 	if [ -d "$helper_state/assets" ] || [ -d "$helper_state/layers" ]; then
 		echo "agent-runner: keeping the images and kernels in $helper_state"

@@ -16,6 +16,7 @@ import (
 	"github.com/agent-runner/agent-runner/helper/reader"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
+	"github.com/agent-runner/agent-runner/internal/proto/vmproto"
 	"github.com/agent-runner/agent-runner/internal/sys/systemd"
 	"github.com/agent-runner/agent-runner/internal/version"
 )
@@ -31,7 +32,7 @@ func main() {
 	flag.Parse()
 	switch {
 	case *showProtocols:
-		fmt.Println(helperproto.Version, guestproto.Version)
+		fmt.Println(helperproto.Version, guestproto.Version, vmproto.Version)
 	case *showVersion:
 		fmt.Println("agent-runner-helper", version.Number)
 	case flag.NArg() > 0:
@@ -60,22 +61,21 @@ func serve(configPath string, drain time.Duration) error {
 	}
 	log := systemd.Logger()
 	server, err := helper.NewServer(c, log)
-	if err == nil && listener == nil {
-		listener, err = server.Listen()
-	}
 	if err != nil {
+		return err
+	}
+	if listener != nil {
+		server.OnRetired = stop
+	} else if listener, err = server.Listen(); err != nil {
 		return err
 	}
 	log.Info("listening", "socket", listener.Addr().String())
 	defer systemd.Ready(server.Alive)()
 	context.AfterFunc(ctx, func() { systemd.Stopping(drain) })
-	go func() { // After an upgrade, the helper makes way for the new one as soon as that ends no sandbox.
-		<-retiring
-		log.Info("will stop once it has no sandbox")
-		for !server.IsIdle() {
-			time.Sleep(time.Second)
+	go func() {
+		for range retiring {
+			server.Retire()
 		}
-		stop()
 	}()
 	server.Serve(ctx, listener, drain)
 	return nil

@@ -40,7 +40,7 @@ func TestEachCommandMakesItsCalls(t *testing.T) {
 		},
 		"snapshot": {
 			`PATCH /vm {"state":"Paused"}`,
-			`PUT /snapshot/create {"mem_file_path":"/memory","snapshot_path":"/state","snapshot_type":"Diff"}`,
+			`PUT /snapshot/create {"mem_file_path":"/next-memory","snapshot_path":"/next-state","snapshot_type":"Diff"}`,
 		},
 		"restore": {`PUT /snapshot/load {"mem_file_path":"/memory","resume_vm":true,"snapshot_path":"/state"}`},
 	} {

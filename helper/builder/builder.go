@@ -16,6 +16,7 @@ import (
 	"github.com/agent-runner/agent-runner/cgroup"
 	"github.com/agent-runner/agent-runner/helper/config"
 	"github.com/agent-runner/agent-runner/helper/internal/backend"
+	"github.com/agent-runner/agent-runner/helper/internal/blocks"
 	"github.com/agent-runner/agent-runner/helper/internal/disk"
 	"github.com/agent-runner/agent-runner/helper/internal/microvm"
 	"github.com/agent-runner/agent-runner/helper/internal/scratch"
@@ -68,11 +69,13 @@ type Builder struct {
 	// disks is nil if none were asked for, or diskProblem says why there are none.
 	disks       *disk.Pool
 	diskProblem error
-	layers      layerSet
-	imageLayers disk.Layers
-	store       assets.Layers
-	machines    *microvm.Machines // nil without Images
-	shared      sharedGroup
+	// sharingProblem says why the disks cannot share their blocks.
+	sharingProblem error
+	layers         layerSet
+	imageLayers    disk.Layers
+	store          assets.Layers
+	machines       *microvm.Machines // nil without Images
+	shared         sharedGroup
 }
 
 // New returns a Builder, after clearing away what dead builders left in Scratch.
@@ -96,6 +99,7 @@ func New(o Options) (*Builder, error) {
 	b := &Builder{options: o, agent: agent, probe: jail.Probe{Agent: agent}, etc: etc.Copy{Source: "/etc", Dir: o.Etc}, ids: idPool{known: map[int]bool{}}, layers: layerSet{byID: map[helperproto.LayerID]*Layer{}}}
 	if o.Disks {
 		b.disks, b.diskProblem = disk.NewPool(o.Scratch)
+		b.sharingProblem = blocks.Obstacle()
 	}
 	if o.Images != nil {
 		open := rootonly.Open

@@ -194,6 +194,9 @@ func (j *jailBackend) features() helperproto.Features {
 	if b.diskProblem != nil {
 		f.DiskProblem = b.diskProblem.Error()
 	}
+	if b.sharingProblem != nil {
+		f.SharingProblem = b.sharingProblem.Error()
+	}
 	return f
 }
 

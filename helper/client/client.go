@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/internal/sys/unixsock"
 )
 
@@ -209,11 +210,17 @@ func (l *lease) watch(lost func(helperproto.Farewell)) error {
 	l.watched.Store(watched)
 	go func() {
 		raw, err := watched.SyscallConn()
-		if err == nil && raw.Read(func(fd uintptr) bool { return unixsock.HungUp(int(fd)) }) == nil {
+		if err == nil && raw.Read(func(fd uintptr) bool { return hasFinished(int(fd)) }) == nil {
 			lost(l.lastWord())
 		}
 	}()
 	return nil
+}
+
+// hasFinished reports whether the helper has said all that it will.
+func hasFinished(fd int) bool {
+	events, err := sys.Ready(fd, unix.POLLRDHUP)
+	return err != nil || events != 0
 }
 
 // lastWord returns the farewell of a helper that has hung up.
@@ -276,3 +283,9 @@ func (l *Layer) Lost() bool { return unixsock.Gone(l.lease) }
 
 // Close gives the layer up.
 func (l *Layer) Close() error { return errors.Join(l.Dir.Close(), l.lease.Close()) }
+
+// Retire has the helper make way for a new one, as soon as that ends no sandbox.
+func (c *Client) Retire(ctx context.Context) error {
+	_, err := c.do(ctx, helperproto.Request{Op: helperproto.OpRetire})
+	return err
+}

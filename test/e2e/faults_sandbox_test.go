@@ -136,8 +136,6 @@ func TestFaultsKillingAnyProcessLosesNoWriteOfASandbox(t *testing.T) {
 	t.Logf("%d calls on %d sandboxes", calls, deleted)
 	s.daemon.stop(t)
 	s.startDaemon(t) // which finishes the deletions that a lost helper has cut off
-	eventually(t, "no sandbox or volume is left", func() bool {
-		return user{}.sh(t, "/", "find "+s.helperHome+"/state/volumes "+s.store+"/callers/0/sandboxes -mindepth 1 ! -name .new-sandbox 2>/dev/null || :") == ""
-	})
+	s.noSandboxIsStored(t)
 	s.nothingRemains(t, agents, scratch)
 }

@@ -170,6 +170,11 @@ func (h *installation) onlyTheServicesRun(t *testing.T) {
 		`^cgroup .*/agent-runner(-helper)?\.(socket|service)(/supervisor|/agent-runner-all-[a-z0-9]*)?$`,
 		`^loop device for root\.ext4$`,
 	}
+	for _, state := range []string{helperState, longState} {
+		for _, server := range hostProcesses("agent-runner-blocks", state+"/volumes") { // It lasts as long as its helper.
+			patterns = append(patterns, "^process "+server+" ")
+		}
+	}
 	for _, file := range openFiles(helper) {
 		patterns = append(patterns, "^loop device for "+regexp.QuoteMeta(filepath.Base(file))+"$")
 	}

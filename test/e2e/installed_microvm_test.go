@@ -51,6 +51,10 @@ func TestFirecracker(t *testing.T) {
 			check(t, b.DeleteWorkspace(t.Context(), b.id))
 		}},
 		{"a sandbox keeps its files whatever is killed", func(t *testing.T) { h.sandboxOutlives(t, rpc.Firecracker) }},
+		{"three forks count on from one value", h.forksOfAGuest},
+		{"a paused guest outlives the helper", h.pausedGuest},
+		{"a guest runs through a restart of the daemon", func(t *testing.T) { h.processesOutliveTheDaemon(t, rpc.Firecracker) }},
+		{"a guest's checkpoint becomes an image", func(t *testing.T) { checkpointBecomesAnImage(t, h.site(rpc.Firecracker)) }},
 		{"a microVM refuses the directory itself", func(t *testing.T) {
 			got := finish(t, h.member.runner(t, "exec", "--backend", "firecracker", "--live", "-C", h.member.dir(t), "--", "true"))
 			contains(t, "the reason", got.stderr, "a microVM shares no directory with the host")

@@ -15,8 +15,9 @@ func (h *installation) site(kind rpc.BackendKind) site {
 
 func (h *installation) sandboxOutlives(t *testing.T, kind rpc.BackendKind) {
 	b := h.site(kind).box(t, rpc.SandboxSettings{})
-	b.outlives("a restart", rpc.StopShutdown, func() { asRoot(t, "systemctl reset-failed 'agent-runner*'; systemctl restart "+daemonUnit) })
-	b.outlives("a killed daemon", rpc.StopCrash, func() { killAndAwait(t, daemonUnit) })
+	if kind != rpc.Firecracker { // A microVM is paused instead.
+		b.outlives("a restart of the helper", rpc.StopShutdown, func() { restart(t, helperUnit) })
+	}
 	b.outlives("a killed helper", rpc.StopLost, func() { killAndAwait(t, helperUnit) })
 	if kind == rpc.Firecracker {
 		b.outlives("a killed VMM", rpc.StopLost, func() { asRoot(t, "kill -KILL "+vmms()[0]) })
@@ -24,5 +25,11 @@ func (h *installation) sandboxOutlives(t *testing.T, kind rpc.BackendKind) {
 	}
 	check(t, b.DeleteSandbox(t.Context(), b.id))
 	equal(t, "the drives that are left", asRoot(t, "find "+helperState+" -name '*.drive'"), "")
+	h.onlyTheServicesRun(t)
+}
+
+func (h *installation) processesOutliveTheDaemon(t *testing.T, kind rpc.BackendKind) {
+	runsThrough(t, h.site(kind), func() { restart(t, daemonUnit) })
+	runsThrough(t, h.site(kind), func() { killAndAwait(t, daemonUnit) })
 	h.onlyTheServicesRun(t)
 }

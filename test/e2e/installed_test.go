@@ -50,6 +50,8 @@ func TestInstalled(t *testing.T) {
 	h.step(t, "killed services come back clean", h.crash)
 	h.step(t, "a sandbox keeps its files whatever is killed", func(t *testing.T) { h.sandboxOutlives(t, rpc.LocalProcess) })
 	h.step(t, "an upgrade under load keeps the configuration and the store", h.upgrade)
+	h.step(t, "an upgrade leaves a sandbox's server running", h.upgradeUnderAServer)
+	h.step(t, "a sandbox runs through a restart of the daemon", func(t *testing.T) { h.processesOutliveTheDaemon(t, rpc.LocalProcess) })
 	h.step(t, "a backup brings back records and workspaces", h.backUp)
 	h.step(t, "an embedded run gets a scope", h.embedded)
 	h.step(t, "a purge leaves only the store", h.purge)

@@ -165,7 +165,7 @@ func TestLiveSandboxes(t *testing.T) {
 
 func (s site) runCases(t *testing.T) {
 	t.Helper()
-	for _, c := range slices.Concat(sandboxCases, portCases) {
+	for _, c := range slices.Concat(sandboxCases, portCases, checkpointCases) {
 		if (s.cgroups || !c.cgroups) && (s.disks || !c.disks) && (!s.reduced || !c.namespaces) {
 			t.Run(c.name, func(t *testing.T) { c.run(t, s) })
 		}

@@ -123,11 +123,7 @@ func filesOutliveAStop(t *testing.T, s site) {
 	equal(t, "the sandbox", fmt.Sprint(info.State, " ", info.StopCause), "stopped requested")
 
 	r := b.exec(shell("cat f ~/g late; stat -c '%a %h' link; ls $TMPDIR"))
-	want := "a\nb\nd\n604 2\n"
-	if b.hasUsers() { // Its /tmp is a directory like any other.
-		want += "h\nwrote\n"
-	}
-	equal(t, "the files", r.Stdout.Text, want)
+	equal(t, "the files", r.Stdout.Text, "a\nb\nd\n604 2\nh\nwrote\n")
 	contains(t, "the notice", r.Notice, "processes were lost")
 	equal(t, "the next notice and state", b.exec(shell("true")).Notice+string(b.info().State), "running")
 

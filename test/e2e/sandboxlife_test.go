@@ -67,7 +67,7 @@ func TestASandboxOutlivesEachOfOurProcesses(t *testing.T) {
 	})
 	b.outlives("a killed agent", rpc.StopLost, func() { check(t, syscall.Kill(agentsOf(s.helper)[0], syscall.SIGKILL)) })
 	check(t, s.DeleteSandbox(t.Context(), b.id))
-	equal(t, "what is left", user{}.sh(t, "/", "ls -A "+s.helperHome+"/state/volumes "+s.store+"/callers/0/sandboxes | grep -v ':$\\|^$' || :"), "")
+	s.noSandboxIsStored(t)
 }
 
 func TestASandboxRestsWhenIdleAndEndsWithItsLifetime(t *testing.T) {

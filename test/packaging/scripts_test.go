@@ -103,8 +103,9 @@ const fakeSystemctl = `#!/bin/sh
 while case $1 in --*) true ;; *) false ;; esac do shift; done
 case $1 in
 is-enabled) echo enabled ;;
+show) echo 7 ;;
 is-active) read -r state </state; echo "$state" ;;
-daemon-reload | *start | stop) echo "$*" >>/calls ;;
+*reload | *start | stop) echo "$*" >>/calls ;;
 esac
 `
 
@@ -121,18 +122,22 @@ func (f format) testOnline(t *testing.T) {
 		return read(t, root+"/calls")
 	}
 	const (
-		sockets = "agent-runner.socket agent-runner-helper.socket agent-runner.path"
-		prepare = "tmpfiles --create agent-runner.conf\ndaemon-reload\n"
+		sockets         = "agent-runner.socket agent-runner-helper.socket agent-runner.path"
+		prepare         = "tmpfiles --create agent-runner.conf\ndaemon-reload\n"
+		installedHelper = "/usr/libexec/agent-runner/agent-runner-helper"
 	)
+	check(t, os.MkdirAll(root+"/proc/7", 0o755))
 
 	equal(t, calls("inactive", func() { f.installPackage(t, root, f.first) }), prepare+"start "+sockets+"\n")
-	for _, upgrade := range []struct{ file, daemonState, restarted string }{
-		{f.later, "active", "agent-runner.service"},
-		{f.first, "inactive", "agent-runner-helper.service"},
+	for _, upgrade := range []struct{ file, daemonState, runningHelper, call string }{
+		{f.later, "active", installedHelper, "try-restart agent-runner.service"},
+		{f.first, "inactive", installedHelper, "reload agent-runner-helper.service"},
+		{f.later, "active", "/usr/bin/systemd-detect-virt", "try-restart agent-runner.service agent-runner-helper.service"},
 	} {
+		run(t, "ln", "-sfn", upgrade.runningHelper, root+"/proc/7/exe")
 		got := calls(upgrade.daemonState, func() { f.installPackage(t, root, upgrade.file) })
 		// To start a socket that is listening does nothing.
-		equal(t, strings.Replace(got, "start "+sockets+"\n", "", 1), prepare+"try-restart "+upgrade.restarted+"\n")
+		equal(t, strings.Replace(got, "start "+sockets+"\n", "", 1), prepare+upgrade.call+"\n")
 	}
 	contains(t, calls("active", func() { f.purge(t, root) }),
 		"stop "+sockets+" agent-runner.service agent-runner-helper.service\ndaemon-reload\n")

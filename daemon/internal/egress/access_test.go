@@ -73,15 +73,16 @@ func TestATallyHasOnlyItsOwnTime(t *testing.T) {
 	equal(t, "the total", received(w.proxy.total), "a.test:1 1 14, a.test:2 1 0, a.test:3 1 0, before.test:0 1 0, during.test:0 1 0, ")
 }
 
-func TestAFullTableOfNamesReusesTheOldestAddress(t *testing.T) {
-	table := names{byHost: map[hosts.Host]*name{}}
+func TestAFullTableOfNamesForgetsTheOldest(t *testing.T) {
+	table := names{byHost: map[hosts.Host]*name{}, byAddr: map[netip.Addr]*name{}}
 	used, unused := table.enter("used.test"), table.enter("unused.test")
 	for i := range maxNames - 2 {
 		table.enter(hosts.Host(fmt.Sprint(i, ".test")))
 	}
 	table.behind(used.fakeAddr)
-	table.enter("new.test")
-	equal(t, "the two addresses", fmt.Sprint(table.behind(used.fakeAddr).host, " ", table.behind(unused.fakeAddr).host, " ", len(table.byHost)), "used.test new.test 16384")
+	added := table.enter("new.test")
+	equal(t, "the names", fmt.Sprint(table.behind(used.fakeAddr).host, " ", table.behind(added.fakeAddr).host, " ", len(table.byHost)), "used.test new.test 16384")
+	equal(t, "what is behind the oldest", fmt.Sprint(table.behind(unused.fakeAddr)), "<nil>")
 }
 
 func TestAnAddressThatTheHostGainsIsNoLongerPublic(t *testing.T) {

@@ -13,6 +13,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/auth/budget"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
+	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox/sandboxtest"
@@ -51,6 +52,7 @@ func openRunner(t *testing.T, dir string) *runner {
 		Config: current, Store: s, Log: log, Metrics: counts, Sandboxes: sandboxes, Janitor: janitor, Budget: ledger,
 		Workspaces: &workspace.Service{Manager: &workspace.Manager{Store: s}, Config: current, Sandboxes: sandboxes},
 		Keys:       &auth.Keys{Dir: s.KeysDir()}, Allowance: auth.NewAllowances(current).Jobs,
+		Live:  live.NewService(live.Options{Store: s, Sandboxes: sandboxes}),
 		Audit: audit.NewService(s.AuditDir(), current, counts, log),
 	})
 	check(t, err)

@@ -37,7 +37,7 @@ func (b *Sandbox) keepID() helperproto.KeepID {
 
 // entrust watches the helper of a machine's new instance, and leaves the secrets with it.
 func (b *Sandbox) entrust(m *machine) error {
-	if err := m.WatchHelper(func() { b.afterHelperSaved(m) }); err != nil || !m.kept || len(b.secrets) == 0 {
+	if err := m.WatchHelper(func() { b.copyOutAndLog(m) }, func() { b.afterHelperSaved(m) }); err != nil || !m.kept || len(b.secrets) == 0 {
 		return err
 	}
 	fd, err := unix.MemfdCreate("secrets", unix.MFD_CLOEXEC)
@@ -71,6 +71,12 @@ func (b *Sandbox) afterHelperSaved(m *machine) {
 	}
 }
 
+func (b *Sandbox) copyOutAndLog(m *machine) {
+	if err := m.copyOut(context.Background()); err != nil {
+		b.service.Log.Error("a sandbox's workspace lacks some of its latest files", "sandbox", b.ID, "caller", b.owner, "cause", err)
+	}
+}
+
 // handOver leaves the sandbox's machine to the next process, and reports whether it has.
 func (b *Sandbox) handOver() bool {
 	m := b.running()
@@ -78,9 +84,7 @@ func (b *Sandbox) handOver() bool {
 		return false
 	}
 	if m.HasInstance() {
-		if err := m.copyOut(context.Background()); err != nil {
-			b.service.Log.Error("a sandbox's workspace lacks some of its latest files until the next start", "sandbox", b.ID, "caller", b.owner, "cause", err)
-		}
+		b.copyOutAndLog(m)
 		b.noteState(func(r *record) { r.Machine.Left = true })
 	}
 	b.detach()

@@ -144,10 +144,15 @@ func (m *Manager) Reconfigure() {
 	}
 }
 
-// Close gives up the layers and the idle connections to the helper.
+// Close gives up the layers and the idle connections to the helper. A daemon has the helper retire.
 func (m *Manager) Close() {
 	if m.helper != nil {
 		m.layers.Close()
+		if m.boundsTogether.Load() { // A restart of the daemon then also brings a helper that has read its configuration anew.
+			ctx, cancel := context.WithTimeout(context.Background(), loadTimeout)
+			defer cancel()
+			_ = m.helper.Retire(ctx) // It may have stopped already.
+		}
 		m.helper.Close()
 	}
 }

@@ -51,8 +51,8 @@ func Rejoin(features helperproto.Features, ids []guestproto.ProcessID) *Sandbox 
 func (s *Sandbox) Own(wake func() error, kept bool) { s.wake, s.kept = wake, kept }
 
 // WatchHelper has the sandbox lost with the helper of its present instance, whose successor would take its cgroup and its disk.
-// If that helper saves it first, the sandbox is Detached instead, and saved is called.
-func (s *Sandbox) WatchHelper(saved func()) error {
+// A helper that stops in good order waits for lastCall. If it saves the sandbox, that is Detached instead, and saved is called.
+func (s *Sandbox) WatchHelper(lastCall, saved func()) error {
 	instance, err := s.instanceFor("watch the helper")
 	if err != nil || instance.OnLost == nil {
 		return err
@@ -65,7 +65,9 @@ func (s *Sandbox) WatchHelper(saved func()) error {
 			s.leaveInstance()
 			saved()
 		default:
+			lastCall()
 			s.DisconnectFor(ErrHelperStopped)
+			s.leaveInstance()
 		}
 	})
 }

@@ -177,6 +177,8 @@ func shortcomings(f helperproto.Features) (problems []rpc.Error) {
 		note("install e2fsprogs and load the loop module, then restart the helper", "limits.disk_mb does not bound what a job writes: %s", f.DiskProblem)
 	case !f.Disk:
 		note("use the installed daemon", "without the root helper, limits.disk_mb bounds the snapshot, but not what a job writes")
+	case f.SharingProblem != "":
+		note("load the fuse module, then restart the helper", "a sandbox on an image has no checkpoints or forks, and those of any other are whole copies: %s", f.SharingProblem)
 	}
 	return problems
 }

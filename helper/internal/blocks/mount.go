@@ -26,11 +26,25 @@ type serverMount struct {
 	exited      chan struct{}
 }
 
-func startServer(d dir) (*serverMount, error) {
+func openDevice() (int, error) {
 	device, err := sys.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENODEV) || errors.Is(err, os.ErrPermission) {
-		return nil, fmt.Errorf("%w: /dev/fuse: %s", ErrNoServer, err.Error())
+		return -1, fmt.Errorf("%w: /dev/fuse: %s", ErrNoServer, err.Error())
 	}
+	return device, err
+}
+
+// Obstacle says why no blocks can be shared on this host, or returns nil.
+func Obstacle() error {
+	device, err := openDevice()
+	if err == nil {
+		unix.Close(device)
+	}
+	return err
+}
+
+func startServer(d dir) (*serverMount, error) {
+	device, err := openDevice()
 	if err != nil {
 		return nil, err
 	}

@@ -57,6 +57,7 @@ const (
 	OpHold         Op = "hold"          // a Top, and a Hold to add that to unless it is empty -> the image's Layers
 	OpEndHold      Op = "end_hold"      // a Hold
 	OpLoad         Op = "load"          // -> a Load
+	OpRetire       Op = "retire"        // has a helper that systemd would start again stop, once that ends no sandbox
 )
 
 // ReturnsDescriptor reports whether a descriptor comes with the reply to the request.

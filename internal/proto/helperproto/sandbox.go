@@ -167,6 +167,8 @@ type Features struct {
 	Disk bool
 	// DiskProblem says why Disk is not set, where disks were asked for.
 	DiskProblem string
+	// SharingProblem says why volumes and drives cannot share their blocks, where there are disks.
+	SharingProblem string
 	// Freezer is set if the host can freeze a live sandbox.
 	Freezer bool
 	// Warm is set if the sandbox was built ahead of its job.

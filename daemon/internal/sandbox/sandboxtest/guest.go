@@ -142,10 +142,10 @@ func (g *Guest) accept(s *mux.Stream, payload []byte) (err error) {
 		p.Start, err = wire.Parse[guestproto.Start](request)
 		g.processes[p.Start.ID], answer = p, p.run
 	case guestproto.RequestStdin:
-		var id guestproto.ProcessID
-		id, err = wire.Parse[guestproto.ProcessID](request)
+		var wanted guestproto.Stdin
+		wanted, err = wire.Parse[guestproto.Stdin](request)
 		answer = func() { <-s.Gone() }
-		if p := g.processes[id]; p != nil {
+		if p := g.processes[wanted.ID]; p != nil {
 			p.stdin <- s
 		}
 	case guestproto.RequestScan:
