@@ -62,7 +62,7 @@ func (a *agent) enter() (err error) {
 
 // dropPrivileges also forks the first process's child, which inherits what the agent has left.
 func (a *agent) dropPrivileges() (err error) {
-	if err = a.jail.DropPrivileges(); err == nil && !a.jail.Plan.Image.IsForLayers() {
+	if err = a.jail.DropPrivileges(); err == nil && !a.jail.Plan.Image.IsForLayers() && a.jail.Plan.Image.BeforeFD == 0 { // The layer server, which may come first, needs other descriptors.
 		err = a.processes.forkAhead()
 	}
 	return failure(guestproto.CauseSandbox, err)

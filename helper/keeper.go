@@ -8,8 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 )
 
@@ -135,16 +133,16 @@ func (k *keeper) ids() (ids []helperproto.KeepID) {
 
 // close puts every sandbox away, once the leases have ended.
 func (k *keeper) close() {
-	var all errgroup.Group
-	all.SetLimit(8) // Each mostly waits for a disk.
+	var all sync.WaitGroup
+	slots := make(chan struct{}, 8) // Each mostly waits for a disk.
 	for _, id := range k.ids() {
-		all.Go(func() error {
-			place, err := k.take(context.Background(), id)
-			if err == nil {
+		slots <- struct{}{}
+		all.Go(func() {
+			if place, err := k.take(context.Background(), id); err == nil { // It fails only with its context.
 				place.putAway()
 			}
-			return err
+			<-slots
 		})
 	}
-	_ = all.Wait() // take fails only with its context.
+	all.Wait()
 }

@@ -123,7 +123,11 @@ func filesOutliveAStop(t *testing.T, s site) {
 	equal(t, "the sandbox", fmt.Sprint(info.State, " ", info.StopCause), "stopped requested")
 
 	r := b.exec(shell("cat f ~/g late; stat -c '%a %h' link; ls $TMPDIR"))
-	equal(t, "the files", r.Stdout.Text, "a\nb\nd\n604 2\nh\nwrote\n")
+	want := "a\nb\nd\n604 2\n"
+	if !s.reduced || !strings.Contains(r.Notice, "/tmp is empty") {
+		want += "h\nwrote\n"
+	}
+	equal(t, "the files", r.Stdout.Text, want)
 	contains(t, "the notice", r.Notice, "processes were lost")
 	equal(t, "the next notice and state", b.exec(shell("true")).Notice+string(b.info().State), "running")
 

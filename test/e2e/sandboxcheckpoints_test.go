@@ -89,8 +89,11 @@ func checkpointHasEveryFile(t *testing.T, s site) {
 		b.sh(`echo >/owned; perl -e 'chown 12, 34, "/owned"'; chmod 6755 /owned; rm /usr/bin/yes`)
 		look += "; stat -c '%a %u %g' /owned; ls /usr/bin"
 	}
+	contains(t, "the attribute", b.sh(look), "\nkept\n")
+	if s.reduced { // Root's jail works on a copy there, which has neither attributes nor /tmp.
+		look = "ls; stat -c '%n %a %h %y %N' d d/f soft; cat link ~/g; echo $KEPT"
+	}
 	before, isVM := b.sh(look), s.backend.Kind == rpc.Firecracker
-	contains(t, "the attribute", before, "\nkept\n")
 	c := b.checkpoint("first")
 	equal(t, "whether it has the memory, and a size", fmt.Sprint(c.Memory, c.SizeBytes > 0), fmt.Sprint(isVM, true))
 	equal(t, "the process after a checkpoint", b.alive("$TMPDIR/pid"), "y")

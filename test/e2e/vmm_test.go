@@ -121,7 +121,7 @@ func vmctlIsConfined(t *testing.T) {
 	}
 	equal(t, "its capabilities", procField(t, pid, "CapPrm"), "0000000000000000")
 	equal(t, "no_new_privs", procField(t, pid, "NoNewPrivs"), "1")
-	equal(t, "its root", succeed(t, user{}.command(t, "ls", "-m", proc+"/root/")), "image0, initramfs, memory, scratch, state, vmlinux\n")
+	equal(t, "its root", succeed(t, user{}.command(t, "ls", "-m", proc+"/root/")), "image0, initramfs, next-memory, next-state, scratch, vmlinux\n")
 	for _, namespace := range []string{"net", "pid", "ipc"} {
 		its, errIts := os.Readlink(proc + "/ns/" + namespace)
 		ours, errOurs := os.Readlink("/proc/self/ns/" + namespace)

@@ -210,7 +210,8 @@ func (j *job) keep(capBytes int64) guestproto.Keep {
 // takeOutput masks the job's secrets in a piece of the command's output, and passes it on.
 func (j *job) takeOutput(stream rpc.Stream, skipped int64, data []byte) {
 	var err error
-	if capture := j.output.capture(stream); len(j.request.Secrets) == 0 {
+	capture := j.output.capture(stream)
+	if len(j.request.Secrets) == 0 {
 		j.passOutput(stream, skipped, data)
 		err = capture.MarkPlain()
 	} else {

@@ -120,7 +120,8 @@ func (j *job) wakeSandbox(ctx context.Context) error {
 	if live, err := j.await(ctx, running); !live {
 		return err
 	}
-	if err := j.live.Sandbox.Wake(ctx); j.sandbox.Cause() == nil {
+	err := j.live.Sandbox.Wake(ctx)
+	if j.sandbox.Cause() == nil {
 		return err
 	}
 	return nil // The job's result says what has become of the sandbox.

@@ -175,6 +175,10 @@ func (s *Service) admit(caller auth.Caller, r *record) error {
 // After an error it returns those that it has made.
 func (s *Service) claim(ctx context.Context, caller store.Caller, ids []rpc.SandboxID) (all []*Sandbox, _ error) {
 	s.sweep(ctx, caller)
+	if err := s.awaitAdoptAll(ctx); err != nil {
+		return nil, err
+	}
+	_, _ = s.own(ctx, caller, ids[0]) // This waits for any other call that is removing what a crash has left under the id.
 	parent := s.Store.CallerDir(caller)
 	if err := os.MkdirAll(parent.Sandboxes(), 0o700); err != nil {
 		return nil, err

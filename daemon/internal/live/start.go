@@ -62,7 +62,7 @@ func (b *Sandbox) working() *machine {
 // noteBoot records a machine that has just booted, and makes it the sandbox's.
 func (b *Sandbox) noteBoot(m *machine) {
 	b.noteState(func(r *record) {
-		b.notice = strings.TrimPrefix(strings.Join(append([]string{b.lossNotice()}, m.notes...), "; "), "; ")
+		b.notice = strings.TrimPrefix(strings.Join(append([]string{b.lossNotice(m)}, m.notes...), "; "), "; ")
 		r.StopCause, r.Isolation, r.Machine = "", m.Isolation(), machineRecord{machineLayout: m.machineLayout, Features: m.Features()}
 	})
 	b.obstacle, b.isBlank = "", false
@@ -71,7 +71,7 @@ func (b *Sandbox) noteBoot(m *machine) {
 }
 
 // lossNotice returns what a caller must be told of the processes that a boot does without.
-func (b *Sandbox) lossNotice() string {
+func (b *Sandbox) lossNotice(m *machine) string {
 	r := &b.record
 	switch {
 	case b.obstacle != "":
@@ -80,7 +80,7 @@ func (b *Sandbox) lossNotice() string {
 		return ""
 	}
 	notice := fmt.Sprintf("the sandbox %s, and has been started again: its processes were lost", lostProcesses[r.stopCause()])
-	if r.Drive == "" && r.Settings.Workspace.ID != "" {
+	if r.Drive == "" && (r.Settings.Workspace.ID != "" || m.Copied) {
 		notice += ", and /tmp is empty"
 	}
 	return notice

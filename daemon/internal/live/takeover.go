@@ -187,10 +187,13 @@ func (m *machine) setWorkspace(w *workspace.Workspace, hasUsers bool) {
 	defer m.copying.Unlock()
 	m.inUse.Lock()
 	defer m.inUse.Unlock()
-	if m.workspace = w; w != nil && m.Copied {
-		if m.copy = w.NewCopy(m.Sandbox, hasUsers); m.ReadOnly {
-			m.copy.OnlyHome()
-		}
+	m.workspace = w
+	if w == nil || !m.Copied {
+		return
+	}
+	m.copy = w.NewCopy(m.Sandbox, hasUsers)
+	if m.ReadOnly {
+		m.copy.OnlyHome()
 	}
 }
 

@@ -91,6 +91,7 @@ func newLink(guest helperproto.Socket) *link {
 func New(instance *helperproto.Instance) *Sandbox {
 	s := newSandbox(instance.Features, Booting)
 	s.instance, s.link = instance, newLink(instance.Guest)
+	instance.Guest = nil // The link has it from now on.
 	return s
 }
 
@@ -167,7 +168,8 @@ func (s *Sandbox) AwaitBoot(ctx context.Context) error {
 // receive starts to take a connection's frames. The mutex must be held, and the sandbox not be Lost.
 func (s *Sandbox) receive(l *link) {
 	s.receiving.Go(func() {
-		if err := l.mux.Run(s.accept, failureIn); !l.given.Load() {
+		err := l.mux.Run(s.accept, failureIn)
+		if !l.given.Load() {
 			s.DisconnectFor(err)
 		}
 	})

@@ -306,8 +306,20 @@ func (f *file) seal() error {
 	f.mu.Lock()
 	f.borrowed, f.borrowedBytes, f.unrecorded, f.hasRest = after, after.bytes(), nil, false
 	f.mu.Unlock()
+	f.gaveBack(f.slack(own))
 	f.failure = f.useHead(next)
 	return f.failure
+}
+
+// slack returns the room that the head has beyond its data, as from a fallocate. A layer has no use for that.
+func (f *file) slack(own []extent) int64 {
+	var st unix.Stat_t
+	_ = sys.Fstat(int(f.head.Fd()), &st) // Without the size there is no slack.
+	bytes := st.Blocks * 512
+	for _, e := range own {
+		bytes -= e.End - e.Start
+	}
+	return max(bytes, 0)
 }
 
 // own returns the ranges in which the head has data that counts. A file system may report some holes as data, which does no harm.

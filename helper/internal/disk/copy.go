@@ -66,6 +66,9 @@ func (all *Volumes) copyVolume(from, to helperproto.VolumeID) error {
 		if err := v.flush(); err != nil {
 			return err
 		}
+		if v.isReserved.Load() { // The copy takes that room away.
+			defer v.allocateJournal()
+		}
 	}
 	ctx, cancel := awaitUnmount()
 	defer cancel()

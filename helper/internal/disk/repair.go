@@ -56,20 +56,27 @@ func (s *superblock) needsReplay() bool { return s.Incompatible&0x4 != 0 }
 
 // ReserveJournal lets files be read and removed on a full host: both write to the journal, and
 // otherwise only to blocks that the volume has already. A volume works without it.
-func (v *Volume) ReserveJournal() { v.reserving.Do(v.allocateJournal) }
+func (v *Volume) ReserveJournal() {
+	if !v.isReserved.Swap(true) {
+		v.allocateJournal()
+	}
+}
 
 // ReserveJournalIfUsed is ReserveJournal for a volume that holds more than the journal would take.
-// A thousand sandboxes with a few files each would otherwise take 16 GiB.
+// A thousand sandboxes with a few files each would otherwise take 16 GiB, and so would a thousand forks.
 func (v *Volume) ReserveJournalIfUsed() {
-	if f, err := v.fill(); err == nil && f.UsedBytes > maxJournalMB*mib {
+	if f, err := v.fill(); err == nil && f.UsedBytes > maxJournalMB*mib && !v.store.IsShared(volumeName(v.id)) {
 		v.ReserveJournal()
 	}
 }
 
 func (v *Volume) allocateJournal() {
 	s, image := &v.found, v.Image
-	if s.Depth != 0 || v.store.IsShared(volumeName(v.id)) { // A shared volume needs room for all else that it changes too.
+	if s.Depth != 0 {
 		return
+	}
+	if v.store.IsShared(volumeName(v.id)) { // It has no block of its own yet, and a mount writes to the superblock.
+		_ = sys.Fallocate(int(image.Fd()), unix.FALLOC_FL_KEEP_SIZE, 0, 16*blockSize)
 	}
 	for _, extent := range s.Journal[:min(int(s.Extents), len(s.Journal))] {
 		start, length := (int64(extent.High)<<32|int64(extent.Low))*blockSize, int64(extent.Blocks)*blockSize

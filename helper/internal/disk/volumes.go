@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -39,12 +40,12 @@ func checkVolumeID(id helperproto.VolumeID) error {
 type Volume struct {
 	id helperproto.VolumeID
 	Disk
-	found     superblock // as read before the mount
-	store     *blocks.Store
-	UID, GID  int
-	holders   int
-	expiry    *time.Timer
-	reserving sync.Once
+	found      superblock // as read before the mount
+	store      *blocks.Store
+	UID, GID   int
+	holders    int
+	expiry     *time.Timer
+	isReserved atomic.Bool
 }
 
 // Volumes manages the volume files in one directory, and their mounts.

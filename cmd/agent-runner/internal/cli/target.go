@@ -118,11 +118,19 @@ func remote(socket string) *connection {
 		var dialer net.Dialer
 		conn, err := dialer.DialContext(ctx, "unix", socket)
 		if errno, ok := errors.AsType[syscall.Errno](err); ok {
-			return nil, hinted(dialHint(socket, errno), "cannot reach the daemon at %s: %v", socket, errno)
+			return nil, unreachable{hinted(dialHint(socket, errno), "cannot reach the daemon at %s: %v", socket, errno), errno}
 		}
 		return conn, err
 	})}
 }
+
+// An unreachable error keeps its errno, by which a client tells a daemon that is restarting.
+type unreachable struct {
+	error
+	errno syscall.Errno
+}
+
+func (e unreachable) Unwrap() []error { return []error{e.error, e.errno} }
 
 func dialHint(socket string, err error) string {
 	if errors.Is(err, fs.ErrPermission) {
