@@ -49,6 +49,8 @@ var measurements = []measurement{
 	{"compile", (*bench).compile},
 	{"idle", (*bench).idle},
 	{"sandboxes", (*bench).idleSandboxes},
+	{"forks", (*bench).forks},
+	{"chain", (*bench).longChain},
 	{"images", (*bench).imageSize},
 	{"layers", (*bench).sharedBase},
 }

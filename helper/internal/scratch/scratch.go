@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"time"
 
@@ -59,7 +60,9 @@ func Prepare(dir string) error {
 func New(parent string) (*Dir, error) { return newDir(parent, Prefix) }
 
 // NewShared is like New, for the cgroup that holds the others. Its name tells it from a sandbox's.
-func NewShared(parent string) (*Dir, error) { return newDir(parent, Prefix+"all-") }
+func NewShared(parent string) (*Dir, error) { return newDir(parent, sharedPrefix) }
+
+const sharedPrefix = Prefix + "all-"
 
 func newDir(parent, prefix string) (*Dir, error) {
 	lock, err := atomicfs.DraftDir(parent, prefix)
@@ -103,11 +106,18 @@ func (d *Dir) Remove(g *cgroup.Group) error {
 // Sweep removes what dead builders left in parent. What cannot be removed stays for the next Sweep.
 func Sweep(parent string, cgroups *cgroup.Parent) {
 	atomicfs.Sweep(parent, atomicfs.TempPrefix, os.Remove)
-	atomicfs.Sweep(parent, Prefix, func(path string) error {
+	remove := func(path string) error {
 		d := Dir{Path: path}
 		if location, err := os.ReadFile(filepath.Join(path, groupFile)); err == nil {
 			return d.Remove(cgroup.At(string(location), d.Name()))
 		}
 		return d.Remove(cgroups.Group(d.Name()))
+	}
+	atomicfs.Sweep(parent, Prefix, func(path string) error {
+		if strings.HasPrefix(filepath.Base(path), sharedPrefix) { // It comes last, as only a sandbox's own cgroup can thaw that.
+			return nil
+		}
+		return remove(path)
 	})
+	atomicfs.Sweep(parent, sharedPrefix, remove)
 }
