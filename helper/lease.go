@@ -37,6 +37,25 @@ type lease struct {
 	spec    helperproto.Spec
 	// kept is the place of a sandbox that outlasts the lease, or nil.
 	kept *kept
+	// isBusy says that the server counts the lease as busy.
+	isBusy bool
+}
+
+func (l *lease) setBusy(isBusy bool) {
+	switch {
+	case isBusy == l.isBusy:
+	case isBusy:
+		l.busy.Add(1)
+		l.uses.Add(1)
+	default:
+		l.busy.Add(-1)
+	}
+	l.isBusy = isBusy
+}
+
+// delaysDrain reports whether a helper that stops waits for the lease. A volume ends with the helper, whoever has it mounted.
+func (l *lease) delaysDrain() bool {
+	return l.state == holdsSandbox && l.kept == nil || l.state == holdsReader || l.state == holdsVolume
 }
 
 // serve returns why the connection is over: its end, or the first request that is wrong or fails.
@@ -50,7 +69,7 @@ func (l *lease) serve(accepting, ctx context.Context) (err error) {
 	}
 	for served := false; ; served = true {
 		unwatch, farewell := func() bool { return true }, l.farewell()
-		if served && (l.state != holdsSandbox || l.kept != nil) && l.state != holdsReader { // A drain waits only for jobs and readers.
+		if served && !l.delaysDrain() {
 			unwatch = context.AfterFunc(accepting, func() { l.part(farewell) })
 		}
 		r, in, err := helperproto.Receive[helperproto.Request](l.conn)
@@ -63,7 +82,9 @@ func (l *lease) serve(accepting, ctx context.Context) (err error) {
 			return err
 		}
 		c := call{Request: r, in: in}
+		l.setBusy(c.Op != helperproto.OpRetire)
 		err = l.dispatch(ctx, &c)
+		l.setBusy(l.state != idle && l.state != holdsLayer)
 		c.in.Close()
 		if err != nil {
 			return err

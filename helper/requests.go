@@ -11,6 +11,7 @@ import (
 
 	"github.com/agent-runner/agent-runner/helper/reader"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
+	"github.com/agent-runner/agent-runner/internal/sys/unixsock"
 )
 
 // requests is all that the daemon can ask of root.
@@ -176,6 +177,8 @@ func (l *lease) load(_ context.Context, c *call) (err error) {
 }
 
 func (l *lease) retire(context.Context, *call) error {
-	l.Retire()
+	if !unixsock.Gone(l.conn) { // Otherwise the request was meant for the helper before this one.
+		l.Retire()
+	}
 	return nil
 }

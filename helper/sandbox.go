@@ -42,12 +42,7 @@ func (l *lease) create(ctx context.Context, c *call) (err error) {
 		l.kept.sandbox, l.kept.spec = l.sandbox, l.spec
 		return nil
 	}
-	sandbox := l.sandbox
-	l.jobs.Add(1)
-	l.free = func() error {
-		defer l.jobs.Add(-1)
-		return sandbox.Destroy()
-	}
+	l.free = l.sandbox.Destroy
 	return nil
 }
 

@@ -45,9 +45,9 @@ type Server struct {
 	pool    *builder.Pool
 	keeper  *keeper
 	log     *slog.Logger
-	// jobs counts the sandboxes that leases hold, and the keeper has not.
-	jobs     atomic.Int64
-	retiring atomic.Bool
+	// busy counts the leases that a stop would disturb, and uses how often one has become so.
+	busy, uses atomic.Int64
+	retiring   atomic.Bool
 }
 
 // NewServer prepares the helper's state, cgroups and guest agent.
@@ -112,9 +112,12 @@ func (s *Server) Listen() (*net.UnixListener, error) {
 // Alive returns unless the server is stuck.
 func (s *Server) Alive() { s.builder.Alive() }
 
+// quietTime is how long a helper that retires beside a running daemon must have had nothing to do.
+const quietTime = 3 * time.Second
+
 // Retire has OnRetired called as soon as no sandbox would end with the helper. Its successor has the programs and the configuration of that day.
 func (s *Server) Retire() {
-	isIdle := func() bool { return s.jobs.Load() == 0 && len(s.keeper.ids()) == 0 }
+	isIdle := func() bool { return s.busy.Load() == 0 && len(s.keeper.ids()) == 0 }
 	switch {
 	case s.OnRetired == nil || s.retiring.Swap(true) && !isIdle():
 	case isIdle():
@@ -122,8 +125,8 @@ func (s *Server) Retire() {
 	default:
 		s.log.Info("keeps running for its sandboxes, and stops once it has none")
 		go func() {
-			for !isIdle() {
-				time.Sleep(time.Second)
+			for seen := int64(-1); !isIdle() || s.uses.Load() != seen; time.Sleep(quietTime) {
+				seen = s.uses.Load()
 			}
 			s.OnRetired()
 		}()
@@ -144,6 +147,7 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener, drain ti
 		defer conn.Close()
 		defer context.AfterFunc(drained, func() { conn.Close() })()
 		l := lease{Server: s, conn: conn}
+		defer l.setBusy(false)
 		err := l.serve(ctx, drained)
 		if !hungUp(err) {
 			s.warn("refused a request", err)

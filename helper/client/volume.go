@@ -2,13 +2,11 @@ package client
 
 import (
 	"context"
-	"errors"
 	"os"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
+	"github.com/agent-runner/agent-runner/internal/sys/writeback"
 )
 
 // MakeVolume makes an empty file system of that size, which lasts until RemoveVolume.
@@ -78,15 +76,8 @@ func (v *Volume) Sync() error {
 	return v.Halted()
 }
 
-// Halted fails if an I/O error has stopped the volume. ext4 says so only to a
-// change, so Halted asks for a change that has no effect.
-func (v *Volume) Halted() error {
-	err := unix.Fremovexattr(int(v.Root.Fd()), "user.absent")
-	if errors.Is(err, unix.EROFS) || errors.Is(err, unix.EIO) {
-		return err
-	}
-	return nil
-}
+// Halted fails if an I/O error has stopped the volume.
+func (v *Volume) Halted() error { return writeback.Halted(v.Root) }
 
 // Close gives the volume up.
 func (v *Volume) Close() {

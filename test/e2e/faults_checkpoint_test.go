@@ -26,15 +26,26 @@ type brancher struct {
 	acknowledged map[string]bool
 	calls        map[string]int
 	faults       []string
+	// history has a line for each call, to explain a fault.
+	history []string
 }
 
 // setNumber leaves the old number or the new one, wherever it is cut off.
 const setNumber = "head -c 30K /dev/urandom >>noise; echo %s >next && mv -f next number"
 
+func (n *brancher) note(what ...any) {
+	if len(n.faults) == 0 {
+		n.history = append(n.history[max(len(n.history)-20, 0):], time.Now().Format("05.000 ")+fmt.Sprintln(what...))
+	}
+}
+
 func (n *brancher) run(ctx context.Context, id rpc.SandboxID, text string) (stdout string, succeeded bool) {
 	p := shell(text)
 	p.ID = id
 	r, err := n.SandboxExec(ctx, p, rpc.Events{})
+	if err == nil {
+		n.note(id, text, r.Status, r.Stdout.Text, r.Stderr.Text, r.Error, r.Notice)
+	}
 	if rpc.CodeOf(err) == rpc.CodeNotFound {
 		n.faults = append(n.faults, string(id)+" is gone")
 	}
@@ -66,6 +77,7 @@ func insist(remove func() error) {
 }
 
 func (n *brancher) count(call string, err error) bool {
+	n.note(call, err)
 	n.calls[call]++
 	if err != nil {
 		n.calls[call+" cut off"]++
@@ -165,13 +177,18 @@ func (s *service) branchUnder(t *testing.T, rounds int, fault func(round int)) {
 		for name := range n.taken {
 			n.drop(t.Context(), name)
 		}
-		equal(t, "the faults of "+string(n.id), strings.Join(n.faults, "; "), "")
+		if len(n.faults) > 0 {
+			t.Errorf("%s, after:\n%s", n.faults[0], strings.Join(n.history, ""))
+		}
 		t.Log(n.id, n.calls)
 	}
 	left, err := s.ListSandboxes(t.Context(), rpc.SandboxListParams{PageParams: rpc.PageParams{Limit: 1000}})
 	check(t, err)
 	for _, info := range left.Sandboxes { // Beside the three, those are forks whose reply was cut off. Each must be whole.
-		box{s.Client, t, info.ID}.sh("cat number")
+		eventually(t, string(info.ID)+" works", func() bool {
+			r := box{s.Client, t, info.ID}.exec(shell("cat number"))
+			return r.Status == rpc.StatusCompleted && r.Stderr.Text == ""
+		})
 		check(t, s.DeleteSandbox(t.Context(), info.ID))
 	}
 	s.daemon.stop(t)

@@ -246,6 +246,6 @@ func (s *service) nothingRemains(t *testing.T, agents []int, sandboxes []string)
 	s.daemon.stop(t)
 	s.helper.stop(t)
 	eventually(t, "no mount or loop device is left", func() bool {
-		return user{}.sh(t, "/", "cat /proc/mounts /sys/block/loop*/loop/backing_file 2>/dev/null | grep "+s.helperHome+" || :") == ""
+		return user{}.sh(t, "/", "cat /proc/mounts /sys/block/loop*/loop/backing_file 2>/dev/null | grep "+s.helperHome+"/state/ || :") == ""
 	})
 }

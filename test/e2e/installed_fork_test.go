@@ -84,7 +84,7 @@ func (h *installation) pausedGuest(t *testing.T) {
 	b.counts("after a pause and a restart of the helper", "2")
 
 	running := b.background("read word; echo $word")
-	restart(t, helperUnit+" "+daemonUnit)
+	restart(t, daemonUnit+" "+helperUnit)
 	equal(t, "a guest whose helper has stopped", fmt.Sprint(b.info().State, len(vmms())), "paused0")
 	check(t, b.Input(t.Context(), rpc.InputParams{JobID: running, Data: []byte("woken\n")}))
 	equal(t, "its command", b.wait(running).Stdout.Text, "begun\nwoken\n")
@@ -106,7 +106,7 @@ for path in glob.glob(sys.argv[1] + "/volumes/*.saved"):
     saved = json.load(open(path))
     saved["CPU"] = [word for word in saved["CPU"] if word != "absent_feature"]
     `+change+`
-    json.dump(saved, open(path, "w"))
+    json.dump(saved, open(path, "w"), separators=(",", ":"))
 ' `+longState)
 		contains(t, "the notice of a restore", b.restore("").Notice, what)
 		equal(t, "its files, without the process", b.sh("ls; cat /proc/[0-9]*/comm | grep -c python3 || :"), "answer\nask\n0\n")

@@ -30,6 +30,8 @@ type file struct {
 	head    *atomicfs.LockedFile
 	// written counts the bytes that no sync has covered. A discard counts as one.
 	written atomic.Int64
+	// isBehind is set while the table lacks what a sync should have recorded.
+	isBehind atomic.Bool
 
 	// syncing is held during a sync. It guards failure, after which the head may lack what was written to it.
 	syncing sync.Mutex
@@ -174,6 +176,11 @@ func (f *file) change(start, end int64, do func() error) error {
 	if start < 0 || end < start || end > f.size {
 		return unix.EFBIG
 	}
+	if f.isBehind.Load() { // ext4 ignores some failed syncs, and would empty its journal of changes that a close then undoes.
+		if err := f.sync(); err != nil {
+			return err
+		}
+	}
 	f.sealing.RLock()
 	defer f.sealing.RUnlock()
 	f.mu.Lock()
@@ -223,7 +230,9 @@ func (f *file) sync() error {
 	if err := f.syncHead(); err != nil || len(owned) == 0 { // The table may give a range up only once the head is sure to have it.
 		return err
 	}
-	if err := f.record(owned); err != nil {
+	err := f.record(owned)
+	f.isBehind.Store(err != nil)
+	if err != nil {
 		return err
 	}
 	f.mu.Lock()
@@ -306,6 +315,7 @@ func (f *file) seal() error {
 	f.mu.Lock()
 	f.borrowed, f.borrowedBytes, f.unrecorded, f.hasRest = after, after.bytes(), nil, false
 	f.mu.Unlock()
+	f.isBehind.Store(false)
 	f.gaveBack(f.slack(own))
 	f.failure = f.useHead(next)
 	return f.failure

@@ -58,7 +58,7 @@ func (d *Disk) fill() (Fill, error) {
 
 // Full reports whether the disk has reached its limit. It fails as Gauge does, and if the disk has lost writes.
 func (d *Disk) Full() (bool, error) {
-	if d.writes.Err() != nil {
+	if d.writes.Err() != nil || d.persistent && d.Image.Sync() != nil { // ext4 does not count a flush that has failed.
 		if d.persistent {
 			return false, WritesLost("the workspace")
 		}

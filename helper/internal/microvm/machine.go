@@ -295,8 +295,8 @@ func (m *machine) Usage() (usage helperproto.Usage, err error) {
 		return usage, annotate(err, "the microVM ended under the job: ", "")
 	}
 	usage.CgroupUsage = claimed.CgroupUsage
-	usage.MemoryAtLimit = usage.OOMKills // All of a guest's memory is its job's.
-	if claimed.WritesLost {
+	usage.MemoryAtLimit = usage.OOMKills                                           // All of a guest's memory is its job's.
+	if claimed.WritesLost || m.kept.id != "" && m.kept.drive.Image.Sync() != nil { // The guest does not count a flush that has failed.
 		return usage, disk.WritesLost("the job's disk")
 	}
 	taken, _, errHost := m.drive.OnHost() // a guest cannot understate this

@@ -41,7 +41,20 @@ func (w *Watch) Err() error {
 	if w.failure == nil && w.errors.moved() {
 		w.failure = unix.EIO
 	}
+	if w.failure == nil { // A journal that has failed is counted only at the next change.
+		w.failure = Halted(w.root)
+	}
 	return w.failure
+}
+
+// Halted fails if an I/O error has stopped the file system of a directory. ext4 says so only to a
+// change, so Halted asks for a change that has no effect.
+func Halted(dir *os.File) error {
+	err := unix.Fremovexattr(int(dir.Fd()), "user.absent")
+	if errors.Is(err, unix.EROFS) || errors.Is(err, unix.EIO) {
+		return err
+	}
+	return nil
 }
 
 // Close ends the watch, and closes the root directory.
