@@ -74,18 +74,29 @@ func (h *installation) forksOfAGuest(t *testing.T) {
 }
 
 func (h *installation) pausedGuest(t *testing.T) {
-	b := h.site(rpc.Firecracker).box(t, rpc.SandboxSettings{})
+	secrets := []rpc.Secret{{Env: "TOKEN", Value: "hunter2-hunter2", Hosts: []string{"api.example.test"}}}
+	b := h.site(rpc.Firecracker).box(t, rpc.SandboxSettings{Secrets: secrets, Policy: rpc.Policy{AllowedHosts: secrets[0].Hosts}})
+	giveSecretsAgain := func() {
+		_, err := b.ResumeSandbox(t.Context(), b.id)
+		explains(t, "a resume by a daemon that lacks the values", err, "never stored", "sandbox.update")
+		_, err = b.UpdateSandbox(t.Context(), rpc.SandboxUpdateParams{ID: b.id, Secrets: secrets})
+		check(t, err)
+	}
 	b.sh(pythonCounter)
 	b.counts("at first", "1")
 	c := b.checkpoint("")
 	b.pause()
 	equal(t, "the VMMs of a paused guest", len(vmms()), 0)
+	const holding = "grep -rlaF -e %s " + installedStore + "/callers/0/sandbox* %s/volumes/shared | wc -l"
+	equal(t, "how many files have the secret's value", asRoot(t, fmt.Sprintf(holding, "hunter2", longState)), "0")
+	equal(t, "whether any has its placeholder", asRoot(t, fmt.Sprintf(holding, "agent_runner_placeholder_", longState)) != "0", true)
 	restart(t, helperUnit)
 	b.counts("after a pause and a restart of the helper", "2")
 
 	running := b.background("read word; echo $word")
 	restart(t, daemonUnit+" "+helperUnit)
 	equal(t, "a guest whose helper has stopped", fmt.Sprint(b.info().State, len(vmms())), "paused0")
+	giveSecretsAgain()
 	check(t, b.Input(t.Context(), rpc.InputParams{JobID: running, Data: []byte("woken\n")}))
 	equal(t, "its command", b.wait(running).Stdout.Text, "begun\nwoken\n")
 	b.counts("after that", "3")
@@ -93,6 +104,7 @@ func (h *installation) pausedGuest(t *testing.T) {
 	restart(t, helperUnit)
 	await(t, "the guest is paused", func() bool { return b.info().State == rpc.SandboxPaused })
 	killAndAwait(t, daemonUnit)
+	giveSecretsAgain()
 	b.counts("after a restart of the helper alone", "4")
 	b.restore("")
 	b.counts("after a restore", "2")
