@@ -101,7 +101,8 @@ func Discover() *Parent {
 	if dir := own["cpuset"]; dir != "" && hasFile(dir, "cpuset.cpus") {
 		p.cpuset = dir
 	}
-	if dir := own["freezer"]; dir != "" && writable(dir) == nil {
+	// SIGKILL does not end what v1 has frozen. After a crash, systemd would wait for those processes before it started their thawer.
+	if dir := own["freezer"]; dir != "" && writable(dir) == nil && os.Getenv("INVOCATION_ID") == "" {
 		p.freezer = dir
 	}
 	var unified []Controller

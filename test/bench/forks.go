@@ -157,15 +157,15 @@ func (b *bench) fiftyForks(ctx context.Context, s *service) error {
 	var all errgroup.Group
 	for _, fork := range forks.Sandboxes {
 		all.Go(func() error {
-			want := "parent\n"
+			want := []string{"parent"}
 			for i := range commands {
 				line := fmt.Sprint(fork.ID, "-", i)
-				want += line + "\n"
+				want = append(want, line)
 				got, err := s.sh(ctx, fork.ID, "echo "+line+" >>log; cat log; cat d7/* | cksum")
 				if err != nil {
 					return err
 				}
-				if got == want+sum {
+				if got == strings.Join(want, "\n")+"\n"+sum {
 					right.Add(1)
 				}
 			}

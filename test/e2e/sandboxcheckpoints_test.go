@@ -283,6 +283,10 @@ func TestCheckpointsAreNamedCountedAndPrivate(t *testing.T) {
 	s.startHelper(t)
 	s.startDaemon(t)
 	equal(t, "those of a deleted sandbox, after a crash", fmt.Sprint(list(b.id)), "[one two three four] 20")
+	namesake := s.lasting(t, rpc.SandboxParams{ID: b.id})
+	_, err = s.RestoreSandbox(t.Context(), rpc.SandboxCheckpointRef{ID: namesake.id})
+	explains(t, "the latest of a new sandbox with that id", err, "there is no checkpoint of the sandbox", "lists yours")
+	check(t, s.DeleteSandbox(t.Context(), namesake.id))
 	equal(t, "their deletion", s.call(t, user{}, "sandbox", "delete-checkpoint", "one", "two", "three", "four").stderr, "")
 	s.noSandboxIsStored(t)
 }
@@ -301,23 +305,22 @@ func (s *service) noSandboxIsStored(t *testing.T) {
 // checkpointBecomesAnImage needs a site with root.
 func checkpointBecomesAnImage(t *testing.T, s site) {
 	b := s.box(t, rpc.SandboxSettings{Secrets: []rpc.Secret{{Env: "TOKEN", Value: "hunter2-hunter2"}}})
-	commit := func() (*rpc.ImageInfo, error) {
+	commit := func() error {
 		c, err := b.CheckpointSandbox(t.Context(), rpc.SandboxCheckpointParams{ID: b.id, Memory: new(false)})
 		check(t, err)
 		defer b.deleteCheckpoint(c.Checkpoint)
-		return b.CommitImage(t.Context(), rpc.ImageCommitParams{Checkpoint: string(c.Checkpoint), Name: "ready"})
+		_, err = b.CommitImage(t.Context(), rpc.ImageCommitParams{Checkpoint: string(c.Checkpoint), Name: "ready"})
+		return err
 	}
 	b.sh(`echo work >f; echo new >/owned; perl -e 'chown 12, 34, "/owned"'; chmod 4750 /owned; ln /owned /link; rm /usr/bin/yes; echo "$TOKEN" >/token`)
-	_, err := commit()
-	explains(t, "an image with a secret", err, "holds the value of a secret", "remove that file")
+	explains(t, "an image with a secret", commit(), "holds the value of a secret", "remove that file")
 	b.sh("rm /token")
-	_, err = commit()
-	check(t, err)
+	check(t, commit())
 	s.backend.Image = "ready"
 	next := s.box(t, rpc.SandboxSettings{})
 	equal(t, "a sandbox on the image", next.sh("cat f /link; stat -c '%a %u %g %h' /owned; [[ ! -e /usr/bin/yes && ! -e /token ]]"), "work\nnew\n4750 12 34 2\n")
 	check(t, next.DeleteSandbox(t.Context(), next.id))
-	_, err = b.RemoveImage(t.Context(), rpc.ImageRemoveParams{Image: "ready"})
+	_, err := b.RemoveImage(t.Context(), rpc.ImageRemoveParams{Image: "ready"})
 	check(t, err)
 }
 

@@ -104,9 +104,9 @@ func TestACommandEndsWithItsTrueResultWhileThereIsNoDaemon(t *testing.T) {
 		s.awaitOutput(t, "the command has begun", id)
 		return id
 	}
-	const print = "seq 200000; "
+	const numbers = "seq 200000; "
 	capped := rpc.SandboxExecParams{Limits: rpc.OutputCaps{MaxStdoutBytes: new(int64(1000))}}
-	long, late := start(print+"sleep 9301; "+print+"exit 4", capped), start("sleep 9302", rpc.SandboxExecParams{TimeoutMS: new(int64(3000))})
+	long, late := start(numbers+"sleep 9301; "+numbers+"exit 4", capped), start("sleep 9302", rpc.SandboxExecParams{TimeoutMS: new(int64(3000))})
 	short := start("sleep 9301; echo end", rpc.SandboxExecParams{})
 	eventually(t, "two wait", func() bool { return len(hostProcesses("sleep", "9301")) == 2 })
 	s.daemon.kill(t)
@@ -114,7 +114,7 @@ func TestACommandEndsWithItsTrueResultWhileThereIsNoDaemon(t *testing.T) {
 	eventually(t, "the timeout has come", func() bool { return len(hostProcesses("sleep", "9302")) == 0 })
 	s.startDaemon(t)
 
-	got, want := b.wait(long), b.wait(start(print+print+"exit 4", capped))
+	got, want := b.wait(long), b.wait(start(numbers+numbers+"exit 4", capped))
 	equal(t, "the one with much output", fmt.Sprint(*got.ExitCode, got.Stdout), fmt.Sprint(4, want.Stdout))
 	equal(t, "the others", fmt.Sprint(b.wait(short).Stdout.Text, b.wait(late).Status), "begun\nend\ntimed_out")
 	equal(t, "what is left of their progress", user{}.sh(t, s.store, "find . -name '*.progress*'"), "")

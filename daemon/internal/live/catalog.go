@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
@@ -65,6 +66,9 @@ func (s *Service) catalog(caller store.Caller) (all []*checkpoint, _ error) {
 			if err == nil {
 				c, err = s.describeCheckpoint(parent.SandboxCheckpoint(id), r)
 			}
+			if _, isErrno := errors.AsType[syscall.Errno](err); isErrno && !errors.Is(err, fs.ErrNotExist) { // That says nothing of the record.
+				return nil, err
+			}
 			if err != nil {
 				c = &checkpoint{SandboxCheckpoint: rpc.SandboxCheckpoint{Checkpoint: id}}
 			}
@@ -87,13 +91,21 @@ func readCheckpoint(dir store.SandboxDir) (*record, error) {
 	return r, err
 }
 
-// findCheckpoint returns the directory of the checkpoint with an id, or else with a name. The sandbox's own come first,
-// if one is given, and an empty name stands for its latest.
-func (s *Service) findCheckpoint(caller store.Caller, of rpc.SandboxID, name string, othersToo bool) (store.SandboxDir, error) {
-	if name != "" || of == "" {
-		if err := request.CheckName("checkpoint", name); err != nil {
-			return "", err
+// latestCheckpoint returns the id of the sandbox's latest. That is never one of an earlier sandbox with its id.
+func (b *Sandbox) latestCheckpoint() (string, error) {
+	all, err := b.service.catalog(b.owner)
+	for _, c := range slices.Backward(all) {
+		if c.SandboxID == b.ID && !c.CreatedAt.Before(b.record.CreatedAt) {
+			return string(c.Checkpoint), nil
 		}
+	}
+	return "", cmp.Or(err, noCheckpoint("of the sandbox "+string(b.ID)))
+}
+
+// findCheckpoint returns the directory of the checkpoint with an id, or else with a name. The sandbox's own come first, if one is given.
+func (s *Service) findCheckpoint(caller store.Caller, of rpc.SandboxID, name string, othersToo bool) (store.SandboxDir, error) {
+	if err := request.CheckName("checkpoint", name); err != nil {
+		return "", err
 	}
 	all, err := s.catalog(caller)
 	if err != nil {
@@ -101,16 +113,16 @@ func (s *Service) findCheckpoint(caller store.Caller, of rpc.SandboxID, name str
 	}
 	var others []string
 	for _, c := range slices.Backward(all) {
-		switch isNamed := name == "" || c.Name == name; {
-		case string(c.Checkpoint) == name, isNamed && of != "" && c.SandboxID == of:
+		switch {
+		case string(c.Checkpoint) == name, c.Name == name && c.SandboxID == of:
 			return s.Store.CallerDir(caller).SandboxCheckpoint(c.Checkpoint), nil
-		case isNamed && name != "" && othersToo:
+		case c.Name == name && othersToo:
 			others = append(others, string(c.Checkpoint))
 		}
 	}
 	switch len(others) {
 	case 0:
-		return "", noCheckpoint(cmp.Or(name, "of the sandbox "+string(of)))
+		return "", noCheckpoint(name)
 	case 1:
 		return s.Store.CallerDir(caller).SandboxCheckpoint(rpc.CheckpointID(others[0])), nil
 	}

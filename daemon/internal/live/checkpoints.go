@@ -1,7 +1,6 @@
 package live
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -147,7 +146,7 @@ func (s *Service) Checkpoints(ctx context.Context, caller auth.Caller, p *rpc.Sa
 
 // DeleteCheckpoint removes a checkpoint, once the copies that are being made of it are whole.
 func (s *Service) DeleteCheckpoint(ctx context.Context, caller auth.Caller, p *rpc.SandboxCheckpointRef) error {
-	if err := cmp.Or(policy.MayWrite(s.Config()), request.CheckName("checkpoint", p.Checkpoint)); err != nil {
+	if err := policy.MayWrite(s.Config()); err != nil {
 		return err
 	}
 	dir, err := s.findCheckpoint(caller.Name, p.ID, p.Checkpoint, p.ID == "")

@@ -9,6 +9,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/egress/secret"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/image"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
@@ -28,6 +29,9 @@ func (s *Service) Commit(ctx context.Context, caller auth.Caller, p *rpc.ImageCo
 		if !source.hasUsers() {
 			return fault.With(fault.New(rpc.CodeConflict, "make new sandboxes from the checkpoint itself",
 				`the checkpoint %s is not of a sandbox that could change an image: that needs backend.image, and a user other than "job"`, from.ID()), "field", "checkpoint")
+		}
+		if why := policy.ForbidsRoot(sandbox.UnderProfile(ctx, s.Sandboxes, s.Config(), &rpc.RunJobRequest{Backend: source.Settings.Backend})); why != "" {
+			return fault.New(rpc.CodeUserDenied, "have the operator import the image that you need", "a commit needs root, and %s", why)
 		}
 		if err := s.Budget.Spend(caller.Payer(), "build"); err != nil {
 			return err

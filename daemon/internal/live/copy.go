@@ -3,6 +3,7 @@ package live
 import (
 	"cmp"
 	"context"
+	"errors"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -53,6 +54,9 @@ func (s *Service) clone(ctx context.Context, from store.SandboxDir, source *reco
 	if err == nil && r.Drive != "" {
 		err = s.Sandboxes.CopyVolume(ctx, source.Drive, r.Drive, r.Machine.Saved)
 	}
+	if problem, ok := errors.AsType[*helperproto.Problem](err); ok && problem.NotResumed { // The copy starts from its files, and says so.
+		err = nil
+	}
 	if err == nil && r.hasPrivateWorkspace() {
 		err = s.Workspaces.Manager.CopyPrivate(ctx, from, into)
 	}
@@ -83,7 +87,10 @@ func (b *Sandbox) capture(ctx context.Context, into store.SandboxDir, memory *bo
 	if w := &b.record.Settings.Workspace; w.SnapshotStrategy == rpc.SnapshotLive {
 		return r, fault.New(rpc.CodeConflict, "make a sandbox on a copy of the directory", "the sandbox %s works in %s itself, which no checkpoint or fork can have", b.ID, w.Path)
 	}
-	m := b.working()
+	if err := b.takeOverUnlessRunning(ctx); err != nil {
+		return r, err
+	}
+	m := b.running()
 	withMemory, err := b.withMemory(m, memory)
 	if err != nil {
 		return r, err
@@ -120,7 +127,7 @@ func (b *Sandbox) whileStill(ctx context.Context, m *machine, do func(context.Co
 			return err
 		}
 	}
-	if err = m.commit(ctx); err == nil {
+	if err = unlessDetached(m.commit(ctx)); err == nil {
 		err = do(ctx)
 	}
 	switch {

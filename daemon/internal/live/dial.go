@@ -51,6 +51,12 @@ func (b *Sandbox) Dial(ctx context.Context, port int) (*Conn, error) {
 		return nil, err
 	}
 	m := b.running()
+	if m == nil && b.info().State == rpc.SandboxPaused { // The helper was away at the adoption.
+		if err := b.change(ctx, func() error { return b.takeOverUnlessRunning(ctx) }); err != nil {
+			return nil, err
+		}
+		m = b.running()
+	}
 	if m == nil {
 		return nil, fault.New(rpc.CodeConflict, "run its server again, which starts it", "the sandbox %s is stopped", b.ID)
 	}

@@ -98,17 +98,20 @@ func (m *machine) setQuota(mb int64) {
 	m.workspace.Settings.QuotaMB = &mb
 }
 
-// exchange runs one direction of a copy, if the machine has one. One that is saved makes up for that when it is woken.
+// exchange runs one direction of a copy, if the machine has one. For one that is saved, the error is sandbox.ErrDetached.
 func (m *machine) exchange(ctx context.Context, direction func(*workspace.Copy, context.Context) error) error {
 	if !m.Copied {
 		return nil
 	}
 	m.copying.Lock()
 	defer m.copying.Unlock()
+	if m.State() == sandbox.Detached {
+		return sandbox.ErrDetached
+	}
 	return m.withWorkspace(func(w *workspace.Workspace) error {
 		ctx, cancel := context.WithTimeout(ctx, copyTimeout)
 		defer cancel()
-		if err := direction(m.copy, ctx); !fstree.Gone(err) && !errors.Is(err, sandbox.ErrDetached) { // The next exchange repeats a change that another has overtaken.
+		if err := direction(m.copy, ctx); !fstree.Gone(err) { // The next exchange repeats a change that another has overtaken.
 			return w.Explain(err, "not all of the work was kept")
 		}
 		return nil
@@ -118,9 +121,17 @@ func (m *machine) exchange(ctx context.Context, direction func(*workspace.Copy, 
 // refresh gives a copy the workspace's changes. One that has no room for them must still be able to make some.
 func (m *machine) refresh(ctx context.Context) error {
 	if err := m.exchange(ctx, (*workspace.Copy).In); rpc.CodeOf(err) != rpc.CodeQuotaExceeded {
-		return err
+		return unlessDetached(err)
 	}
 	return nil
+}
+
+// unlessDetached is for an exchange that a saved machine needs no more, or makes up for when it is woken.
+func unlessDetached(err error) error {
+	if errors.Is(err, sandbox.ErrDetached) {
+		return nil
+	}
+	return err
 }
 
 // copyOut gives the workspace a copy's changes. The workspace's own go in first, so that they win where both have changed a file.
@@ -216,7 +227,7 @@ func (m *machine) withWatchedQuota(use func(*workspace.Workspace, workspace.Usag
 // stop keeps what background processes have written since the last call, and then closes the machine.
 func (m *machine) stop(cause error) (err error) {
 	if m.Cause() == nil {
-		err = m.copyOut(context.Background())
+		err = unlessDetached(m.copyOut(context.Background()))
 	}
 	m.DisconnectFor(cause)
 	m.manager.Destroy(m.Sandbox)

@@ -25,7 +25,13 @@ func (s *Service) Restore(ctx context.Context, caller auth.Caller, p *rpc.Sandbo
 		if err := cmp.Or(b.mayBeRestored(), b.needSecrets(), s.Budget.Check(caller.Payer())); err != nil {
 			return err
 		}
-		if err := s.withCheckpoint(ctx, caller.Name, b.ID, p.Checkpoint, func(from store.SandboxDir, source *record) error {
+		name := p.Checkpoint
+		if name == "" {
+			if name, err = b.latestCheckpoint(); err != nil {
+				return err
+			}
+		}
+		if err := s.withCheckpoint(ctx, caller.Name, b.ID, name, func(from store.SandboxDir, source *record) error {
 			return b.restore(ctx, caller, from, source)
 		}); err != nil {
 			return err

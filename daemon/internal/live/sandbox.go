@@ -38,6 +38,8 @@ type Sandbox struct {
 	listeners map[int]*publish.Listener
 	// isBlank is set until the first boot of a sandbox that is no copy, which makes any drive.
 	isBlank bool
+	// isUnsaved is set while the disk lacks the latest record.
+	isUnsaved bool
 	// obstacle says why the last machine could not be resumed.
 	obstacle string
 
@@ -174,7 +176,7 @@ func (b *Sandbox) save(r record) error {
 	return b.service.Store.Sync(string(b.dir))
 }
 
-// noteState changes what the record says of the machine. A full disk must prevent no start, pause or stop, so a failure is only logged.
+// noteState changes what the record says of the machine. A full disk must prevent no start, pause or stop, so a failure is only logged, and tried again later.
 func (b *Sandbox) noteState(change func(*record)) {
 	b.mu.Lock()
 	change(&b.record)
@@ -184,8 +186,24 @@ func (b *Sandbox) noteState(change func(*record)) {
 	if !r.Complete { // Its creation saves it.
 		return
 	}
-	if err := r.write(b.dir); err != nil {
+	err := r.write(b.dir)
+	if err != nil && !b.isUnsaved {
 		b.service.Log.Error("cannot record the state of a sandbox", "sandbox", b.ID, "cause", err)
+		go b.saveLater()
+	}
+	b.isUnsaved = b.isUnsaved || err != nil
+}
+
+func (b *Sandbox) saveLater() {
+	for {
+		time.Sleep(2 * time.Second)
+		if err := b.change(b.owned, func() error {
+			err := b.record.write(b.dir)
+			b.isUnsaved = err != nil
+			return err
+		}); err == nil || b.owned.Err() != nil {
+			return
+		}
 	}
 }
 
@@ -230,8 +248,8 @@ func (b *Sandbox) update(ctx context.Context, p *rpc.SandboxUpdateParams) error 
 
 // replaceSecrets puts secrets into a record, and returns their values.
 func (b *Sandbox) replaceSecrets(ctx context.Context, r *record, given []rpc.Secret) (secret.Set, error) {
-	// Processes have the old values, which would no longer be masked. Those of a microVM that was saved have had only placeholders.
-	if m := b.running(); m != nil && m.HasInstance() {
+	// The commands under way would not mask new values. Those of a microVM that has lost the old ones start to mask when it is resumed.
+	if m := b.running(); m != nil && (m.HasInstance() || b.needSecrets() == nil || len(secret.Set(given).Plain()) > 0) {
 		return nil, fault.With(fault.New(rpc.CodeConflict, "stop it first", "the secrets of the sandbox %s cannot change while it has processes", b.ID), "field", "secrets")
 	}
 	// The limits and the policy are left out: a ceiling that has since been lowered must not keep anyone from their files.

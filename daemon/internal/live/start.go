@@ -28,10 +28,8 @@ func (b *Sandbox) start(ctx context.Context, caller auth.Caller) (*machine, erro
 	if b.record.hasUsers() && policy.ListsPrograms(b.service.Config()) {
 		return nil, fault.New(rpc.CodeUserDenied, "make a new sandbox", "the sandbox %s has root, and the operator now lists programs in autonomy.allowed_commands", b.ID)
 	}
-	if b.working() == nil && b.record.Machine.Features.MicroVM { // It is a copy, or its helper may have saved it.
-		if err := b.takeOver(ctx); err != nil {
-			return nil, b.explainBoot(err)
-		}
+	if err := b.takeOverUnlessRunning(ctx); err != nil {
+		return nil, err
 	}
 	b.followWorkspace()
 	if m := b.running(); m != nil {
@@ -124,14 +122,12 @@ func (b *Sandbox) attach(m *machine) {
 	s.Keys.OnRevokedWhileIdle(m.Context(), auth.Caller{Name: b.owner}, func() { go stopFor(rpc.StopRevoked) })
 }
 
-// detach takes the sandbox's machine from it, and returns that. It returns nil if the sandbox is stopped.
-func (b *Sandbox) detach() *machine {
+// detach takes the sandbox's machine from it.
+func (b *Sandbox) detach() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	m := b.machine
 	b.machine = nil
 	b.armTimers()
-	return m
 }
 
 // A StoppedError ends the commands and calls of a sandbox that is stopped or deleted under them.
@@ -145,7 +141,7 @@ func (e StoppedError) Error() string {
 	return fmt.Sprintf("the sandbox %s %s", e.ID, cmp.Or(lostProcesses[e.Cause], "was deleted"))
 }
 
-// stop ends the sandbox's processes. It is stopped even after an error, which says that some of its latest files were not kept.
+// stop ends the sandbox's processes. After an error it is still paused, or is stopped without some of its latest files.
 func (b *Sandbox) stop(cause rpc.StopCause) (err error) {
 	m := b.running()
 	if m == nil {
@@ -159,6 +155,9 @@ func (b *Sandbox) stop(cause rpc.StopCause) (err error) {
 	switch lost := m.Cause(); {
 	case lost == nil:
 		err = b.recallForFiles(context.Background(), m)
+		if err != nil && cause == rpc.StopRequested && m.Cause() == nil { // A later stop can still have those files.
+			return err
+		}
 	case errors.Is(lost, sandbox.ErrHelperStopped):
 		cause = rpc.StopShutdown
 	default:

@@ -72,7 +72,7 @@ func (b *Sandbox) afterHelperSaved(m *machine) {
 }
 
 func (b *Sandbox) copyOutAndLog(m *machine) {
-	if err := m.copyOut(context.Background()); err != nil {
+	if err := unlessDetached(m.copyOut(context.Background())); err != nil {
 		b.service.Log.Error("a sandbox's workspace lacks some of its latest files", "sandbox", b.ID, "caller", b.owner, "cause", err)
 	}
 }
@@ -135,6 +135,17 @@ func (b *Sandbox) takeOver(ctx context.Context) (err error) {
 	return nil
 }
 
+// takeOverUnlessRunning looks for the machine of a sandbox that is a copy, or that the helper may have saved or kept after all.
+func (b *Sandbox) takeOverUnlessRunning(ctx context.Context) error {
+	if b.working() != nil || b.record.Machine == (machineRecord{}) {
+		return nil
+	}
+	if err := b.takeOver(context.WithoutCancel(ctx)); err != nil {
+		return b.explainBoot(err)
+	}
+	return nil
+}
+
 // rejoin returns a machine that is Detached, as the record describes it.
 func (b *Sandbox) rejoin(features helperproto.Features) *machine {
 	s := b.service
@@ -165,7 +176,11 @@ func (b *Sandbox) rejoinRunning(ctx context.Context, claim *helperproto.Claim) {
 	m.setWorkspace(w, b.record.hasUsers())
 	// Without the values, what the processes print could not be masked.
 	err := errors.Join(errSecrets, errWorkspace, b.reconnect(ctx, m, claim.Instance), b.needSecrets())
-	if err == nil && !b.record.Machine.Paused {
+	switch {
+	case err != nil:
+	case b.record.Machine.Paused:
+		err = m.Freeze() // A full disk may have kept a resume out of the record.
+	default:
 		err = m.Thaw()
 	}
 	if err != nil {

@@ -1,7 +1,9 @@
 package live
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"path/filepath"
 	"sync"
 	"time"
@@ -87,7 +89,18 @@ func (u *Use) IsKept() bool { return u.machine.kept }
 func (u *Use) InBackground() { u.setAwaited(false) }
 
 // Commit follows whatever may have changed files. It returns once those are safe against a crash and a full host.
-func (u *Use) Commit(ctx context.Context) error { return u.machine.commit(ctx) }
+func (u *Use) Commit(ctx context.Context) error {
+	b, m := u.live, u.machine
+	if err := m.commit(ctx); !errors.Is(err, sandbox.ErrDetached) {
+		return err
+	}
+	return b.change(ctx, func() error { // A pause has brought the changes out, unless it was the helper's.
+		if err := cmp.Or(m.Cause(), b.recallForFiles(ctx, m)); err != nil {
+			return err
+		}
+		return unlessDetached(m.commit(ctx))
+	})
+}
 
 // MarkRoom comes before a command, so that one which tidies a full sandbox is not stopped for what others have written.
 func (u *Use) MarkRoom() {

@@ -95,12 +95,12 @@ func (s *Sandbox) closeGate() (open func()) {
 	return s.gate.Unlock
 }
 
-// Freeze stops the processes of a sandbox that is Running. After an error it is Running or Lost.
+// Freeze stops the processes of a sandbox that is Running, or makes sure of those of one that is Frozen. After an error it is Running or Lost.
 func (s *Sandbox) Freeze() error {
 	open := s.closeGate()
 	s.mu.Lock()
 	l, instance, err := s.link, s.instance, error(nil)
-	if s.state != Running {
+	if s.state != Running && s.state != Frozen {
 		err = s.refusal("freeze it")
 	} else {
 		s.enter(Frozen)

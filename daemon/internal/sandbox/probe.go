@@ -178,7 +178,7 @@ func shortcomings(f helperproto.Features) (problems []rpc.Error) {
 	case !f.Disk:
 		note("use the installed daemon", "without the root helper, limits.disk_mb bounds the snapshot, but not what a job writes")
 	case f.SharingProblem != "":
-		note("load the fuse module, then restart the helper", "a sandbox on an image has no checkpoints or forks, and those of any other are whole copies: %s", f.SharingProblem)
+		note("load the fuse module, then restart the helper", "no microVM can be live, a sandbox on an image has no checkpoints or forks, and those of any other are whole copies: %s", f.SharingProblem)
 	}
 	return problems
 }

@@ -45,6 +45,7 @@ func usageOf(paths []string) (usage, error) {
 
 // collect gives the host back the room of all that no file borrows. It frees nothing unless it can read every table.
 func (d dir) collect() error {
+	d.removeTemporaries()
 	lock, err := atomicfs.Lock(d.layers(), atomicfs.Exclusive)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -84,12 +85,22 @@ func (d dir) survey() (layers []layerID, _ usage, _ error) {
 	return layers, used, err
 }
 
+// removeTemporaries removes what a crash has left of a table's replacement. Another process may be making a recent one.
+func (d dir) removeTemporaries() {
+	atomicfs.Sweep(string(d), atomicfs.TempPrefix, func(path string) error {
+		if info, err := os.Lstat(path); err != nil || time.Since(info.ModTime()) < time.Minute {
+			return err
+		}
+		return os.Remove(path)
+	})
+}
+
 // trim keeps of a layer only what is borrowed. It passes over a layer that is locked, as a view's is.
 func (d dir) trim(id layerID, borrowed extents) error {
 	var st unix.Stat_t
 	kept := borrowed.bytes()
 	if sys.Lstat(d.layer(id), &st) != nil || kept > 0 && st.Blocks*512 <= kept+kept/64+16*blockSize { // The file system's own maps take some.
-		return nil //nolint:nilerr // Another process has collected the layer.
+		return nil // Another process has collected the layer.
 	}
 	layer, err := atomicfs.TryLock(d.layer(id), atomicfs.Exclusive|atomicfs.Writable)
 	if errors.Is(err, atomicfs.ErrLocked) || errors.Is(err, fs.ErrNotExist) {

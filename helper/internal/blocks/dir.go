@@ -38,11 +38,14 @@ func (d dir) layer(id layerID) string  { return fmt.Sprintf("%s/%016x", d.layers
 
 // draftHead returns an empty head, locked, under a temporary name.
 func (d dir) draftHead(name string, size int64) (*atomicfs.LockedFile, error) {
+	if err := removeFiles(d.head(name) + draftSuffix); err != nil { // After a crash it can be a second name of the head.
+		return nil, err
+	}
 	draft, err := atomicfs.Lock(d.head(name)+draftSuffix, atomicfs.Exclusive|atomicfs.Writable|atomicfs.OrCreate)
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(draft.Truncate(0), draft.Truncate(size), draft.Sync()); err != nil {
+	if err := errors.Join(draft.Truncate(size), draft.Sync()); err != nil {
 		draft.Unlock()
 		return nil, errors.Join(err, os.Remove(draft.Name()))
 	}

@@ -166,6 +166,9 @@ func (f *file) allocate(mode uint32, offset, length int64) error {
 	if mode&^unix.FALLOC_FL_KEEP_SIZE != 0 { // The range will read as zeros.
 		return f.change(offset, offset+length, do)
 	}
+	if offset < 0 || length < 0 || length > f.size-offset {
+		return unix.EFBIG
+	}
 	f.sealing.RLock()
 	defer f.sealing.RUnlock()
 	return do()

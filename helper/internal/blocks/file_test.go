@@ -2,6 +2,7 @@ package blocks
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
@@ -158,6 +159,14 @@ func TestCopiesCountWhatTheyShareOnce(t *testing.T) {
 	}
 }
 
+func TestAFileTakesNoRoomBeyondItsSize(t *testing.T) {
+	newFamily(t).with("first", func(file *os.File) {
+		if err := unix.Fallocate(int(file.Fd()), unix.FALLOC_FL_KEEP_SIZE, 0, fileSize+1); !errors.Is(err, unix.EFBIG) {
+			t.Errorf("got %v", err)
+		}
+	})
+}
+
 func TestAFileIsWholeAfterACrashInAWriteOrASeal(t *testing.T) {
 	for name, crash := range map[string]func(*family){
 		"half a record": func(f *family) {
@@ -167,7 +176,8 @@ func TestAFileIsWholeAfterACrashInAWriteOrASeal(t *testing.T) {
 			_, err = table.Write(appendRecords(nil, extent{0, fileSize, 0})[:recordSize-1])
 			check(f.t, err)
 		},
-		"a layer that no table names": func(f *family) { check(f.t, os.Link(f.dir.head("first"), f.dir.layer(newLayerID()))) },
+		"a draft that is the head too": func(f *family) { check(f.t, os.Link(f.dir.head("first"), f.dir.head("first")+draftSuffix)) },
+		"a layer that no table names":  func(f *family) { check(f.t, os.Link(f.dir.head("first"), f.dir.layer(newLayerID()))) },
 		"a head that is still the newest layer": func(f *family) {
 			f.copy("first", "second")
 			f.restart()
@@ -186,6 +196,7 @@ func TestAFileIsWholeAfterACrashInAWriteOrASeal(t *testing.T) {
 			crash(f)
 			f.write("first", []byte("after the crash"), 200)
 			f.write("first", []byte("in another block"), 3*blockSize)
+			f.copy("first", "last")
 			check(t, f.dir.collect())
 			f.restart()
 			for _, name := range f.names {

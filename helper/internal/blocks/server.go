@@ -24,8 +24,8 @@ const ServerName = "agent-runner-blocks"
 const (
 	// deviceFD is the server's stdin, on which it has /dev/fuse.
 	deviceFD = 0
-	// sealRequest is the ioctl that seals a file. It has no argument.
-	sealRequest = 0xb1<<8 | 1
+	// These ioctls, which have no argument, call a file's seal and forgive.
+	sealRequest, forgiveRequest = 0xb1<<8 | 1, 0xb1<<8 | 2
 	// collectAfter is how many bytes files must have given back for that to be worth a collection.
 	collectAfter = 16 << 20
 )
@@ -111,7 +111,12 @@ func (s *server) handle(r *request) ([]byte, error) {
 		}
 		scale := func(blocks uint64) uint64 { return blocks * uint64(host.Bsize) / blockSize }
 		return encode(statfsReply{Blocks: scale(host.Blocks), Free: scale(host.Bfree), Available: scale(host.Bavail), BlockSize: blockSize, FragmentSize: blockSize, MaxName: 255})
+	default:
+		return s.handleOnNode(r)
 	}
+}
+
+func (s *server) handleOnNode(r *request) ([]byte, error) {
 	s.mu.Lock()
 	n := s.byID[r.node]
 	s.mu.Unlock()
@@ -150,6 +155,9 @@ func transfer(c content, r *request) ([]byte, error) {
 		return nil, f.sync()
 	case r.op == opIoctl && isFile && r.word(12) == sealRequest && r.uid == 0:
 		return make([]byte, 16), f.seal()
+	case r.op == opIoctl && isFile && r.word(12) == forgiveRequest && r.uid == 0:
+		f.forgive()
+		return make([]byte, 16), nil
 	case r.op == opIoctl:
 		return nil, unix.ENOTTY
 	case r.op == opRead, r.op == opWrite, r.op == opFallocate, r.op == opFsync: // ENOSYS would hold for every file from then on.
@@ -259,12 +267,8 @@ func (n *node) addOpen(r *request) ([]byte, error) {
 		n.content = opened
 	}
 	n.opens++
-	f, isFile := n.content.(*file)
-	if !isFile {
+	if _, isFile := n.content.(*file); !isFile {
 		return encode(openReply{Flags: openKeepCache})
-	}
-	if r.uid == 0 {
-		f.forgive()
 	}
 	return encode(openReply{Flags: openDirect | openParallel})
 }

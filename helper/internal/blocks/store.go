@@ -114,6 +114,11 @@ func (s *Store) Open(ctx context.Context, name string) (*os.File, error) {
 	}
 }
 
+// Forgive lets the only user of an open file, who will check its content, sync it again after writes have been lost.
+func Forgive(f *os.File) {
+	_ = unix.IoctlSetInt(int(f.Fd()), forgiveRequest, 0) // A file without a server holds nothing against its users.
+}
+
 // OpenSealed opens a file as it is now, for reading. No later write shows there. It shares its pages with every equal copy that is open so.
 func (s *Store) OpenSealed(ctx context.Context, name string) (sealed *os.File, _ error) {
 	err := s.withSealed(ctx, name, func(int64) (err error) {
@@ -192,11 +197,15 @@ func (s *Store) Copy(ctx context.Context, from, to string) error {
 	})
 }
 
-// Borrowed returns the bytes that some files borrow. What several of them share counts once.
+// Borrowed returns the bytes that some files borrow. What several of them share counts once, and a whole copy as all that it has.
 func (s *Store) Borrowed(names []string) (bytes int64, _ error) {
 	var tables []string
 	for _, name := range names {
 		tables = append(tables, s.dir.table(name))
+		var head unix.Stat_t
+		if !s.IsShared(name) && sys.Lstat(s.dir.head(name), &head) == nil {
+			bytes += head.Blocks * 512
+		}
 	}
 	used, err := usageOf(tables)
 	for _, ranges := range used {

@@ -1,6 +1,7 @@
 package disk
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -13,7 +14,7 @@ import (
 )
 
 // Copy makes a volume or a drive that has what another has now, and shares its blocks. Whatever writes to the other should be frozen,
-// or the copy is as after a power cut. With memory, the copy of a microVM that is saved is saved too. After an error, Remove clears up.
+// or the copy is as after a power cut. With memory, the copy of a microVM is saved too, or else has the files and is NotResumed. After an error, Remove clears up.
 func (all *Volumes) Copy(from, to helperproto.VolumeID, memory bool) error {
 	if err := errors.Join(checkVolumeID(from), checkVolumeID(to)); err != nil {
 		return err
@@ -22,14 +23,16 @@ func (all *Volumes) Copy(from, to helperproto.VolumeID, memory bool) error {
 	if !all.store.Exists(vmDriveName(from)) {
 		return Explain(all.copyVolume(from, to), "the copy")
 	}
-	state, err := all.Saved(from)
-	if !memory || errors.Is(err, fs.ErrNotExist) {
-		state, err = nil, nil
-	}
-	if err != nil {
+	switch state, err := all.Saved(from); {
+	case !memory:
+		return all.CopyMachine(from, to, nil)
+	case errors.Is(err, fs.ErrNotExist):
+		return cmp.Or[error](all.CopyMachine(from, to, nil), &helperproto.Problem{Message: helperproto.NothingSaved, Hint: "leave the memory out", NotResumed: true})
+	case err != nil:
 		return err
+	default:
+		return all.CopyMachine(from, to, state)
 	}
-	return all.CopyMachine(from, to, state)
 }
 
 // Making has any Remove of an id wait until done. The daemon that asked for a copy may have died, and the next be clearing up.
@@ -99,11 +102,13 @@ func (all *Volumes) Borrowed(ids []helperproto.VolumeID) (int64, error) {
 	return all.store.Borrowed(names)
 }
 
+const fuseHint = "the operator can load the module fuse, and restart the helper"
+
 // Explain gives a hint to the errors that the operator can mend. what is the thing that may have lacked room.
 func Explain(err error, what string) error {
 	switch {
 	case errors.Is(err, blocks.ErrNoServer):
-		return &helperproto.Problem{Message: err.Error(), Hint: "the operator can load the module fuse, and restart the helper", CopyInstead: true}
+		return &helperproto.Problem{Message: err.Error(), Hint: fuseHint, CopyInstead: true}
 	case errors.Is(err, unix.ENOSPC), errors.Is(err, unix.EDQUOT):
 		return hostFull(what)
 	case errors.Is(err, unix.EIO):

@@ -187,6 +187,9 @@ func (all *Volumes) lockImage(name string) (*os.File, error) {
 	ctx, cancel := awaitUnmount()
 	defer cancel()
 	image, err := all.store.Open(ctx, name)
+	if errors.Is(err, blocks.ErrNoServer) {
+		return nil, &helperproto.Problem{Message: err.Error(), Hint: fuseHint}
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -197,6 +200,7 @@ func (all *Volumes) lockImage(name string) (*os.File, error) {
 		}
 		time.Sleep(time.Millisecond)
 	}
+	blocks.Forgive(image)
 	return image, nil
 }
 

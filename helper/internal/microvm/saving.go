@@ -143,7 +143,15 @@ func (m *machine) resume(ctx context.Context, wake func(context.Context) error) 
 	} else if err != nil {
 		return err
 	}
-	err = m.withBootTimeout(ctx, func(ctx context.Context) error { return m.vmm.command(ctx, vmproto.Load) })
+	var timedOut bool
+	err = m.withBootTimeout(ctx, func(ctx context.Context) error {
+		err := m.vmm.command(ctx, vmproto.Load)
+		timedOut = ctx.Err() != nil
+		return err
+	})
+	if err != nil && (timedOut || strings.Contains(err.Error(), "SIGKILL")) { // The guest has not run, and the host may do better next time.
+		return err
+	}
 	if err == nil {
 		err = m.shared.volumes.Unmark(m.kept.id)
 	}
