@@ -142,6 +142,9 @@ func (p *process) supervise(conn outlet, net *network.Network) {
 		p.leaveRunning()
 	}
 	exit := p.table.noteSwept(p)
+	if p.start.Resumable {
+		exit.EndedMS = time.Now().UnixMilli()
+	}
 	// A pipe's other end can outlive every process, in a message that was never
 	// received. So do not wait for the end of the output.
 	for _, pipe := range []*os.File{p.stdout, p.stderr} {

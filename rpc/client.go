@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"io"
 )
@@ -62,8 +63,17 @@ func (c *Client) Delete(ctx context.Context, id JobID) error {
 }
 
 // Attach passes a job's stored output to the callback, follows new output until the job ends, and returns the result.
-func (c *Client) Attach(ctx context.Context, params AttachParams, output func(OutputChunk) error) (*RunJobResult, error) {
-	return callWithEvents[RunJobResult](ctx, c, "job.attach", params, Events{Output: output})
+// If the daemon restarts meanwhile, Attach waits for the next one, and goes on there.
+func (c *Client) Attach(ctx context.Context, params AttachParams, output func(OutputChunk) error) (result *RunJobResult, err error) {
+	events := params.counting(Events{Output: output})
+	attach := func() error {
+		result, err = callWithEvents[RunJobResult](ctx, c, "job.attach", params, events)
+		return cmp.Or(context.Cause(ctx), err)
+	}
+	if cutOff := attach(); isCutOff(cutOff) && isAway(afterRestart(attach)) {
+		return nil, cutOff
+	}
+	return result, err
 }
 
 // Input writes to an interactive job's stdin. It returns once the data is in the pipe.

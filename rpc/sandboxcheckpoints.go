@@ -36,7 +36,7 @@ type SandboxCheckpoint struct {
 type SandboxCheckpointRef struct {
 	// ID is the sandbox to restore. For a deletion it is optional, and says whose checkpoint a name means.
 	ID SandboxID `json:"id,omitzero"`
-	// Checkpoint is a CheckpointID or a name. A restore's default is the sandbox's latest.
+	// Checkpoint is a CheckpointID or a name. For a restore a name is one of the sandbox's own, and the default is its latest.
 	Checkpoint string `json:"checkpoint,omitzero"`
 }
 

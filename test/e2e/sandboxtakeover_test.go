@@ -117,6 +117,7 @@ func TestACommandEndsWithItsTrueResultWhileThereIsNoDaemon(t *testing.T) {
 	got, want := b.wait(long), b.wait(start(numbers+numbers+"exit 4", capped))
 	equal(t, "the one with much output", fmt.Sprint(*got.ExitCode, got.Stdout), fmt.Sprint(4, want.Stdout))
 	equal(t, "the others", fmt.Sprint(b.wait(short).Stdout.Text, b.wait(late).Status), "begun\nend\ntimed_out")
+	equal(t, "the end of the short one is before the timeout of the other", b.wait(short).EndedAt.Before(*b.wait(late).EndedAt), true)
 	equal(t, "what is left of their progress", user{}.sh(t, s.store, "find . -name '*.progress*'"), "")
 }
 

@@ -281,6 +281,9 @@ func (d *Draft) finish(ctx context.Context, top assets.Digest, image oci.Descrip
 	return made, err
 }
 
+// Abandon has Close keep none of the draft's layers.
+func (d *Draft) Abandon() { d.record.Layers = nil }
+
 // Close ends the draft. The layers of one that has not been finished stay for a while, for the next attempt to start from.
 func (d *Draft) Close(ctx context.Context) {
 	s, own := d.service, d.record

@@ -25,7 +25,7 @@ func (j *job) processID() guestproto.ProcessID {
 
 // goesOn is what a caller hears of a command that has been left to the next daemon.
 func goesOn(id rpc.JobID) error {
-	err := fault.New(rpc.CodeBackendUnavailable, "connect again, and follow it with job.attach or job.wait", "the runner is restarting, and job %s goes on meanwhile", id)
+	err := fault.New(rpc.CodeBackendUnavailable, "connect again, and follow it with job.attach or `agent-runner logs --follow`", "the runner is restarting, and job %s goes on meanwhile", id)
 	return fault.With(fault.With(err, "job_id", string(id)), "attach", "true")
 }
 
@@ -77,7 +77,11 @@ func (j *job) rejoin() *failure {
 	if timeout > 0 { // The guest has a timer too, which knows better when the command began.
 		timeout = max(timeout-time.Since(*j.state.StartedAt), 0) + killGrace
 	}
-	place.collect(j.wait(timeout, j.feedAgain))
+	exit, err := j.wait(timeout, j.feedAgain)
+	if ended := time.UnixMilli(exit.EndedMS).UTC(); !ended.Before(*j.state.StartedAt) && ended.Before(time.Now()) { // There may have been no daemon then.
+		j.result.EndedAt = &ended
+	}
+	place.collect(exit, err)
 	return nil
 }
 

@@ -91,19 +91,23 @@ func readCheckpoint(dir store.SandboxDir) (*record, error) {
 	return r, err
 }
 
-// latestCheckpoint returns the id of the sandbox's latest. That is never one of an earlier sandbox with its id.
-func (b *Sandbox) latestCheckpoint() (string, error) {
+// checkpointToRestore returns the id of the one that a restore means: one of the sandbox's own by its name, its latest for "", or any by its id.
+// Those of an earlier sandbox with its id are not its own.
+func (b *Sandbox) checkpointToRestore(name string) (string, error) {
 	all, err := b.service.catalog(b.owner)
 	for _, c := range slices.Backward(all) {
-		if c.SandboxID == b.ID && !c.CreatedAt.Before(b.record.CreatedAt) {
+		isOwn := c.SandboxID == b.ID && !c.CreatedAt.Before(b.record.CreatedAt)
+		if string(c.Checkpoint) == name || isOwn && (name == "" || c.Name == name) {
 			return string(c.Checkpoint), nil
 		}
 	}
-	return "", cmp.Or(err, noCheckpoint("of the sandbox "+string(b.ID)))
+	missing := fault.New(rpc.CodeNotFound, "`agent-runner sandbox checkpoints` lists yours; for that of another sandbox, or of a deleted one, give its id",
+		"%s", strings.TrimSpace("the sandbox "+string(b.ID)+" has no checkpoint "+fault.Clip(name)))
+	return "", cmp.Or[error](err, fault.With(missing, "field", "checkpoint"))
 }
 
-// findCheckpoint returns the directory of the checkpoint with an id, or else with a name. The sandbox's own come first, if one is given.
-func (s *Service) findCheckpoint(caller store.Caller, of rpc.SandboxID, name string, othersToo bool) (store.SandboxDir, error) {
+// findCheckpoint returns the directory of the checkpoint with an id, or else with a name. A sandbox, if one is given, says whose name that is.
+func (s *Service) findCheckpoint(caller store.Caller, of rpc.SandboxID, name string) (store.SandboxDir, error) {
 	if err := request.CheckName("checkpoint", name); err != nil {
 		return "", err
 	}
@@ -116,7 +120,7 @@ func (s *Service) findCheckpoint(caller store.Caller, of rpc.SandboxID, name str
 		switch {
 		case string(c.Checkpoint) == name, c.Name == name && c.SandboxID == of:
 			return s.Store.CallerDir(caller).SandboxCheckpoint(c.Checkpoint), nil
-		case c.Name == name && othersToo:
+		case c.Name == name && of == "":
 			others = append(others, string(c.Checkpoint))
 		}
 	}
@@ -144,8 +148,8 @@ func lockCheckpoint(ctx context.Context, dir store.SandboxDir, kind atomicfs.Loc
 }
 
 // withCheckpoint calls use with a checkpoint, which cannot be deleted meanwhile.
-func (s *Service) withCheckpoint(ctx context.Context, caller store.Caller, of rpc.SandboxID, name string, use func(store.SandboxDir, *record) error) error {
-	dir, err := s.findCheckpoint(caller, of, name, true)
+func (s *Service) withCheckpoint(ctx context.Context, caller store.Caller, name string, use func(store.SandboxDir, *record) error) error {
+	dir, err := s.findCheckpoint(caller, "", name)
 	if err != nil {
 		return err
 	}

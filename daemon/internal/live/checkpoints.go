@@ -149,7 +149,7 @@ func (s *Service) DeleteCheckpoint(ctx context.Context, caller auth.Caller, p *r
 	if err := policy.MayWrite(s.Config()); err != nil {
 		return err
 	}
-	dir, err := s.findCheckpoint(caller.Name, p.ID, p.Checkpoint, p.ID == "")
+	dir, err := s.findCheckpoint(caller.Name, p.ID, p.Checkpoint)
 	if err != nil {
 		return err
 	}

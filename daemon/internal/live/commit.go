@@ -25,7 +25,7 @@ func (s *Service) Commit(ctx context.Context, caller auth.Caller, p *rpc.ImageCo
 	if err := cmp.Or(image.CheckNames("name", p.Name), image.CheckNames("other_names", p.OtherNames...), s.admitCopy(caller)); err != nil {
 		return nil, err
 	}
-	err := s.withCheckpoint(ctx, caller.Name, "", p.Checkpoint, func(from store.SandboxDir, source *record) error {
+	err := s.withCheckpoint(ctx, caller.Name, p.Checkpoint, func(from store.SandboxDir, source *record) error {
 		if !source.hasUsers() {
 			return fault.With(fault.New(rpc.CodeConflict, "make new sandboxes from the checkpoint itself",
 				`the checkpoint %s is not of a sandbox that could change an image: that needs backend.image, and a user other than "job"`, from.ID()), "field", "checkpoint")
@@ -46,6 +46,7 @@ func (s *Service) Commit(ctx context.Context, caller auth.Caller, p *rpc.ImageCo
 		}
 		top, err := s.addLayer(ctx, caller, draft, from, source)
 		if err != nil {
+			draft.Abandon()
 			return err
 		}
 		made, err := draft.Finish(ctx, top, oci.NewConfig(source.Image.Config, []assets.Digest{top}), p.OtherNames)

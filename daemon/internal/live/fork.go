@@ -88,7 +88,7 @@ func (s *Service) createFromCheckpoint(ctx context.Context, caller auth.Caller, 
 			return nil, fault.Invalid(field, "does not go with checkpoint, which has its own")
 		}
 	}
-	err := s.withCheckpoint(ctx, caller.Name, "", p.Checkpoint, func(from store.SandboxDir, source *record) error {
+	err := s.withCheckpoint(ctx, caller.Name, p.Checkpoint, func(from store.SandboxDir, source *record) error {
 		r := source.forCopy()
 		overlay(&r.Settings, &p.SandboxSettings)
 		checked, err := s.complete(ctx, caller, &r)

@@ -25,13 +25,11 @@ func (s *Service) Restore(ctx context.Context, caller auth.Caller, p *rpc.Sandbo
 		if err := cmp.Or(b.mayBeRestored(), b.needSecrets(), s.Budget.Check(caller.Payer())); err != nil {
 			return err
 		}
-		name := p.Checkpoint
-		if name == "" {
-			if name, err = b.latestCheckpoint(); err != nil {
-				return err
-			}
+		id, err := b.checkpointToRestore(p.Checkpoint)
+		if err != nil {
+			return err
 		}
-		if err := s.withCheckpoint(ctx, caller.Name, b.ID, name, func(from store.SandboxDir, source *record) error {
+		if err := s.withCheckpoint(ctx, caller.Name, id, func(from store.SandboxDir, source *record) error {
 			return b.restore(ctx, caller, from, source)
 		}); err != nil {
 			return err

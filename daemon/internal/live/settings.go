@@ -149,7 +149,7 @@ func (b *Sandbox) needSecrets() error {
 	if len(b.secrets) >= len(b.record.Settings.Secrets) {
 		return nil
 	}
-	return fault.With(fault.New(rpc.CodeConflict, `give sandbox.update the secrets again, or "secrets": [] to do without them`,
+	return fault.With(fault.New(rpc.CodeConflict, `give sandbox.update the secrets again (--secret), or "secrets": [] (--no-secrets) to do without them`,
 		"the runner has restarted, and the values of the secrets of the sandbox %s are never stored", b.ID), "field", "secrets")
 }
 

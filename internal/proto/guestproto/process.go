@@ -184,6 +184,8 @@ type Exit struct {
 	Hit Hit
 	// StrayKill is set if a process was killed for lack of memory, and no command has been told so.
 	StrayKill bool
+	// EndedMS is when a Resumable process ended, by the guest's clock, in milliseconds since 1970.
+	EndedMS int64
 }
 
 // Hit says which of its sandbox's limits a process has met.
@@ -198,5 +200,5 @@ func (e *Exit) Fields(c *wire.Codec) {
 	wire.Numbers(c, &e.Code, &e.Signal, &e.KilledProcesses)
 	c.Bools(&e.Killed, &e.WithJob, &e.Hit.Memory, &e.Hit.Processes, &e.Hit.Disk, &e.Hit.HostMemory, &e.StrayKill)
 	wire.Numbers(c, &e.MainCPU, &e.CPU)
-	wire.Numbers(c, &e.MaxRSS)
+	wire.Numbers(c, &e.MaxRSS, &e.EndedMS)
 }

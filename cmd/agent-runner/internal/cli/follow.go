@@ -80,7 +80,9 @@ func steer(ctx context.Context, client *rpc.Client, r *rpc.RunJobRequest, run st
 		// Closing the connection has cancelled the job. Wait for it to end, unless the daemon does not answer.
 		waitCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
 		defer cancel()
-		_, _ = client.Cancel(waitCtx, r.JobID)
+		if _, err := client.Cancel(waitCtx, r.JobID); errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ENOENT) {
+			note("there is no daemon, and a command in a live sandbox may go on: end it later with `agent-runner cancel %s`", r.JobID)
+		}
 	}
 	if errors.Is(err, syscall.EPIPE) {
 		return nil, exitStatus(statusSignal + int(syscall.SIGPIPE))

@@ -21,14 +21,14 @@ func addMemoryFlag(cmd *cobra.Command) (memory func() *bool) {
 	}
 }
 
-const filesOnly = "only the backend firecracker saves memory, and only while the sandbox has processes"
+var errEmptyCheckpoint = hinted("give its id or its name", "the checkpoint is an empty string")
 
 func checkpointSandboxCommand(t *target) *cobra.Command {
 	var memory func() *bool
 	cmd := withJSON(onSandbox(t, "checkpoint ID [NAME]", "Save a sandbox as it is now, and print the checkpoint's id", func(c sandboxCall) error {
 		taken, err := c.CheckpointSandbox(c.ctx, rpc.SandboxCheckpointParams{ID: c.id, Name: c.arg(0), Memory: memory()})
 		if err == nil && !taken.Memory && memory() == nil && !wantsJSON(c.cmd) {
-			note("the checkpoint has the files, and no processes: %s", filesOnly)
+			note("the checkpoint has the files, and no processes")
 		}
 		return show(c.cmd, taken, err, func(taken *rpc.SandboxCheckpoint) [][]string { return [][]string{{string(taken.Checkpoint)}} })
 	}))
@@ -72,7 +72,10 @@ func describeCheckpoints(list *rpc.SandboxCheckpointList) [][]string {
 }
 
 func restoreSandboxCommand(t *target) *cobra.Command {
-	cmd := onSandbox(t, "restore ID [CHECKPOINT]", "Put a sandbox back to a checkpoint, by default its latest", func(c sandboxCall) error {
+	cmd := onSandbox(t, "restore ID [CHECKPOINT]", "End a sandbox's processes, and put it back to a checkpoint, by default its latest", func(c sandboxCall) error {
+		if len(c.rest) > 0 && c.arg(0) == "" {
+			return errEmptyCheckpoint
+		}
 		return noteNoticeOf(c.RestoreSandbox(c.ctx, rpc.SandboxCheckpointRef{ID: c.id, Checkpoint: c.arg(0)}))
 	})
 	t.addJailFlags(cmd)
@@ -94,6 +97,9 @@ func forkSandboxCommand(t *target) *cobra.Command {
 	cmd := withJSON(onSandbox(t, "fork ID", "Make sandboxes that start from what one has now, and print their ids", func(c sandboxCall) error {
 		forks, err := c.ForkSandbox(c.ctx, rpc.SandboxForkParams{ID: c.id, Count: &count, Memory: memory()})
 		return show(c.cmd, forks, err, func(forks *rpc.SandboxForks) (rows [][]string) {
+			if !forks.Memory && memory() == nil {
+				note("each fork has the files, and no processes")
+			}
 			for _, b := range forks.Sandboxes {
 				noteSandboxNotice(&b)
 				rows = append(rows, []string{string(b.ID)})

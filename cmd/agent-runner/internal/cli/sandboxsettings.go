@@ -67,9 +67,6 @@ func (f *sandboxFlags) add(cmd *cobra.Command) {
 	addLifeFlags(flags, &f.idle, &f.lifetime)
 	f.ports.add(flags)
 	must(cmd.MarkFlagDirname("from"))
-	for _, own := range []string{"from", "workspace", "image", "backend", "user", "disk-mb"} { // A checkpoint has these.
-		cmd.MarkFlagsMutuallyExclusive("checkpoint", own)
-	}
 }
 
 func addLifeFlags(flags *pflag.FlagSet, idle, lifetime **int64) {
@@ -81,6 +78,14 @@ func addLifeFlags(flags *pflag.FlagSet, idle, lifetime **int64) {
 func (f *sandboxFlags) checkCombination(cmd *cobra.Command) error {
 	if f.from != "" && f.request.Workspace.ID != "" {
 		return hinted("a persistent workspace has its own files", "--from does not go with --workspace")
+	}
+	if cmd.Flags().Changed("checkpoint") && f.checkpoint == "" {
+		return errEmptyCheckpoint
+	}
+	for _, name := range []string{"from", "workspace", "image", "backend", "user", "disk-mb"} {
+		if f.checkpoint != "" && cmd.Flags().Changed(name) {
+			return hinted("a checkpoint has its own files, backend, user and disk", "--%s does not go with --checkpoint", name)
+		}
 	}
 	for _, name := range []string{"include", "exclude", "allow-secret", "repo"} {
 		if f.from == "" && cmd.Flags().Changed(name) {

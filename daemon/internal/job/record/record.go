@@ -62,7 +62,7 @@ func Room(r *rpc.RunJobRequest, maxBytes int64) (int64, error) {
 
 // Complete adds the times, the output and the hashes to a terminal result. original is nil unless the job is a replay.
 func Complete(r, original *rpc.RunJobResult, stdout, stderr output.Stored, maxBytes int64) error {
-	r.EndedAt = new(store.Now())
+	r.EndedAt = cmp.Or(r.EndedAt, new(store.Now()))
 	if r.StartedAt == nil {
 		r.StartedAt = r.EndedAt
 	}
