@@ -45,7 +45,6 @@ func usageOf(paths []string) (usage, error) {
 
 // collect gives the host back the room of all that no file borrows. It frees nothing unless it can read every table.
 func (d dir) collect() error {
-	d.removeTemporaries()
 	lock, err := atomicfs.Lock(d.layers(), atomicfs.Exclusive)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -83,16 +82,6 @@ func (d dir) survey() (layers []layerID, _ usage, _ error) {
 	}
 	used, err := usageOf(tables)
 	return layers, used, err
-}
-
-// removeTemporaries removes what a crash has left of a table's replacement. Another process may be making a recent one.
-func (d dir) removeTemporaries() {
-	atomicfs.Sweep(string(d), atomicfs.TempPrefix, func(path string) error {
-		if info, err := os.Lstat(path); err != nil || time.Since(info.ModTime()) < time.Minute {
-			return err
-		}
-		return os.Remove(path)
-	})
 }
 
 // trim keeps of a layer only what is borrowed. It passes over a layer that is locked, as a view's is.

@@ -62,7 +62,7 @@ func (d dir) create(name string, size int64, t *table, fill func(*os.File) error
 	}
 	err := removeFiles(d.table(name))
 	if err == nil && len(t.base) > 0 {
-		err = atomicfs.Replace(d.table(name), t.encodeBase(), atomicfs.Durable)
+		err = Replace(d.table(name), t.encodeBase(), atomicfs.Durable)
 	}
 	if err == nil {
 		err = d.createHead(name, size, fill)
@@ -96,7 +96,18 @@ func (d dir) createHead(name string, size int64, fill func(*os.File) error) erro
 
 // remove deletes the head first, since one without its table would pass for a whole file.
 func (d dir) remove(name string) error {
-	return removeFiles(d.head(name), d.head(name)+draftSuffix, d.table(name))
+	return removeFiles(d.head(name), d.head(name)+draftSuffix, d.table(name), DraftOf(d.table(name)))
+}
+
+// DraftOf returns what a Replace that was cut off may have left. Whoever removes the file must remove that too.
+func DraftOf(path string) string { return path + draftSuffix }
+
+// Replace is like that of atomicfs, for a file that has one writer at a time.
+func Replace(path string, data []byte, mode atomicfs.SyncMode) error {
+	if err := removeFiles(DraftOf(path)); err != nil {
+		return err
+	}
+	return atomicfs.ReplaceVia(DraftOf(path), path, data, mode)
 }
 
 // removeFiles removes those of the files that are there.

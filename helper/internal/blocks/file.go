@@ -309,7 +309,7 @@ func (f *file) seal() error {
 		err = atomicfs.Sync(f.dir.layers())
 	}
 	if err == nil {
-		err = atomicfs.Replace(f.dir.table(f.name), t.encodeBase(), atomicfs.Synced)
+		err = Replace(f.dir.table(f.name), t.encodeBase(), atomicfs.Synced)
 	}
 	if err != nil {
 		next.Unlock()

@@ -69,7 +69,7 @@ func (all *Volumes) copyVolume(from, to helperproto.VolumeID) error {
 		if err := v.flush(); err != nil {
 			return err
 		}
-		if v.isReserved.Load() { // The copy takes that room away.
+		if v.staysReserved.Load() { // The copy takes that room away.
 			defer v.allocateJournal()
 		}
 	}

@@ -57,6 +57,11 @@ func (s *superblock) needsReplay() bool { return s.Incompatible&0x4 != 0 }
 // ReserveJournal lets files be read and removed on a full host: both write to the journal, and
 // otherwise only to blocks that the volume has already. A volume works without it.
 func (v *Volume) ReserveJournal() {
+	v.staysReserved.Store(true)
+	v.reserveOnce()
+}
+
+func (v *Volume) reserveOnce() {
 	if !v.isReserved.Swap(true) {
 		v.allocateJournal()
 	}
@@ -66,7 +71,7 @@ func (v *Volume) ReserveJournal() {
 // A thousand sandboxes with a few files each would otherwise take 16 GiB, and so would a thousand forks.
 func (v *Volume) ReserveJournalIfUsed() {
 	if f, err := v.fill(); err == nil && f.UsedBytes > maxJournalMB*mib && !v.store.IsShared(volumeName(v.id)) {
-		v.ReserveJournal()
+		v.reserveOnce()
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/agent-runner/agent-runner/helper/internal/blocks"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/sys/atomicfs"
 )
@@ -89,7 +90,7 @@ func (all *Volumes) OpenMemory(id helperproto.VolumeID) (sealed, next *os.File, 
 
 // MarkSaved says that a drive and its memory, which have been synced, belong to one instant. state is the rest of that.
 func (all *Volumes) MarkSaved(id helperproto.VolumeID, state []byte) error {
-	return Explain(atomicfs.Replace(all.savedPath(id), state, atomicfs.Durable), "the guest's memory")
+	return Explain(blocks.Replace(all.savedPath(id), state, atomicfs.Durable), "the guest's memory")
 }
 
 // Saved returns what MarkSaved was given. The error is fs.ErrNotExist if the drive has no memory that goes with it.
@@ -116,5 +117,6 @@ func (all *Volumes) ForgetMemory(id helperproto.VolumeID) error {
 	if err := all.Unmark(id); err != nil {
 		return err
 	}
+	_ = os.Remove(blocks.DraftOf(all.savedPath(id))) // Only a crash leaves one.
 	return all.store.Remove(memoryName(id))
 }

@@ -40,12 +40,13 @@ func checkVolumeID(id helperproto.VolumeID) error {
 type Volume struct {
 	id helperproto.VolumeID
 	Disk
-	found      superblock // as read before the mount
-	store      *blocks.Store
-	UID, GID   int
-	holders    int
-	expiry     *time.Timer
-	isReserved atomic.Bool
+	found    superblock // as read before the mount
+	store    *blocks.Store
+	UID, GID int
+	holders  int
+	expiry   *time.Timer
+	// isReserved says that the journal has been given its room, and staysReserved that it gets that again after each copy.
+	isReserved, staysReserved atomic.Bool
 }
 
 // Volumes manages the volume files in one directory, and their mounts.

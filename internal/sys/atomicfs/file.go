@@ -42,8 +42,11 @@ const (
 
 // Replace puts data at path, in a directory that exists.
 func Replace(path string, data []byte, mode SyncMode) error {
-	dir := filepath.Dir(path)
-	temp := dir + "/" + TempPrefix + rand.Text()
+	return ReplaceVia(filepath.Dir(path)+"/"+TempPrefix+rand.Text(), path, data, mode)
+}
+
+// ReplaceVia is Replace by way of a name in the same directory, which must be free. A crash can leave that.
+func ReplaceVia(temp, path string, data []byte, mode SyncMode) error {
 	if err := create(temp, data, mode >= Synced); err != nil {
 		return err
 	}
@@ -56,7 +59,7 @@ func Replace(path string, data []byte, mode SyncMode) error {
 		return &fs.PathError{Op: "write", Path: path, Err: err}
 	}
 	if mode == Durable {
-		return Sync(dir)
+		return Sync(filepath.Dir(path))
 	}
 	return nil
 }
