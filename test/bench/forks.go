@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -37,22 +39,23 @@ func (s *service) filledSandbox(ctx context.Context, id rpc.SandboxID) error {
 	return err
 }
 
-// hostKiB returns the room that the store and the helper take, less the records of jobs.
-func (s *service) hostKiB() (float64, error) {
-	volumes, errVolumes := diskUsage(filepath.Join(s.dir, "state/volumes"))
-	records, _ := filepath.Glob(filepath.Join(s.store, "callers/*/sandbox*")) // The pattern is valid.
-	for _, dir := range records {
-		bytes, err := diskUsage(dir)
-		volumes, errVolumes = volumes+bytes, errors.Join(errVolumes, err)
+// roomKiB returns the room that some paths take together.
+func roomKiB(ctx context.Context, paths ...string) (float64, error) {
+	text, err := exec.CommandContext(ctx, "du", append([]string{"--total", "-sk"}, paths...)...).Output()
+	if err != nil {
+		return 0, err
 	}
-	return float64(volumes) / 1024, errVolumes
+	fields := strings.Fields(string(text))
+	return strconv.ParseFloat(fields[len(fields)-2], 64)
 }
 
-// growth returns the KiB of the host that do has taken.
-func (s *service) growth(do func() error) (float64, error) {
-	before, errBefore := s.hostKiB()
+// growth returns the KiB that do has added to the volumes, and to the records of sandboxes and checkpoints.
+func (s *service) growth(ctx context.Context, do func() error) (float64, error) {
+	dirs, _ := filepath.Glob(s.store + "/callers/*/sandbox*") // The pattern is valid.
+	dirs = append(dirs, s.dir+"/state/volumes")
+	before, errBefore := roomKiB(ctx, dirs...)
 	errDo := do()
-	after, errAfter := s.hostKiB()
+	after, errAfter := roomKiB(ctx, dirs...)
 	return after - before, errors.Join(errDo, errBefore, errAfter)
 }
 
@@ -129,7 +132,7 @@ func (b *bench) secondCheckpoint(ctx context.Context, s *service) error {
 		return err
 	}
 	b.report.row("A checkpoint after an edit of 100 KiB among them, median", "ms", t[0].median(), t[1].median(), "with no other file", atMost(1.5))
-	kib, err := s.growth(func() error {
+	kib, err := s.growth(ctx, func() error {
 		_, err := inTurns(rounds-1, 0, after("parent"))
 		return err
 	})
@@ -145,7 +148,7 @@ func (b *bench) fiftyForks(ctx context.Context, s *service) error {
 		return err
 	}
 	var forks *rpc.SandboxForks
-	kib, err := s.growth(func() (err error) {
+	kib, err := s.growth(ctx, func() (err error) {
 		forks, err = s.ForkSandbox(ctx, rpc.SandboxForkParams{ID: "parent", Count: new(count)})
 		return err
 	})

@@ -4,10 +4,8 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"os/exec"
 	"path/filepath"
 	"strconv"
-	"strings"
 	"syscall"
 
 	"github.com/agent-runner/agent-runner/internal/fstree"
@@ -67,12 +65,10 @@ func (b *bench) sharedBase(ctx context.Context, s *service) error {
 		if _, err := s.BuildImage(ctx, rpc.ImageBuildParams{Name: "task" + strconv.Itoa(i), Files: files}, rpc.Events{}); err != nil {
 			return err
 		}
-		text, err := exec.CommandContext(ctx, "du", "--total", "-sk", s.dir+"/state/assets", s.dir+"/state/layers", s.dir+"/state/holds").Output()
+		kib, err := roomKiB(ctx, s.dir+"/state/assets", s.dir+"/state/layers", s.dir+"/state/holds")
 		if err != nil {
 			return err
 		}
-		fields := strings.Fields(string(text))
-		kib, _ := strconv.ParseFloat(fields[len(fields)-2], 64)
 		room = append(room, kib/1024)
 	}
 	b.report.row("Ten images on one base, on the disk", "MiB", room[9], room[0], "one", atMost(1.1))
