@@ -56,10 +56,7 @@ func (s *Service) Attach(ctx context.Context, caller auth.Caller, p *rpc.AttachP
 			return result, err
 		}
 		if s.jobs.currentStage() == closing {
-			if result.Status == rpc.StatusRunning && result.SandboxID != "" {
-				return nil, goesOn(p.JobID)
-			}
-			return nil, s.jobs.stopping()
+			return nil, s.cutOff(result)
 		}
 		if err := pause(ctx); err != nil { // Another process has the job.
 			return nil, err

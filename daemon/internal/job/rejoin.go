@@ -29,6 +29,14 @@ func goesOn(id rpc.JobID) error {
 	return fault.With(fault.With(err, "job_id", string(id)), "attach", "true")
 }
 
+// cutOff returns the error for a caller who waits for a job that this process, which is stopping, does not have.
+func (s *Service) cutOff(soFar *rpc.RunJobResult) error {
+	if soFar.Status == rpc.StatusRunning && soFar.SandboxID != "" {
+		return goesOn(soFar.JobID)
+	}
+	return s.jobs.stopping()
+}
+
 // conclude is finish, unless the job has been left to the next daemon. Its run then stays as it is.
 func (j *job) conclude() {
 	if !j.isLeft {

@@ -190,7 +190,7 @@ func (b *Sandbox) wake(ctx context.Context, m *machine) error {
 
 // recallForFiles brings back a microVM whose workspace still lacks some of its changes.
 func (b *Sandbox) recallForFiles(ctx context.Context, m *machine) error {
-	if !m.Copied || m.Cause() != nil || b.record.Machine.Saved && !b.record.Machine.Unexchanged {
+	if !m.Copied || m.State() == sandbox.Lost || b.record.Machine.Saved && !b.record.Machine.Unexchanged {
 		return nil
 	}
 	return b.recall(ctx, m)

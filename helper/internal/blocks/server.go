@@ -126,7 +126,7 @@ func (s *server) handleOnNode(r *request) ([]byte, error) {
 	case n == nil:
 		return nil, unix.ENOSYS
 	case r.op == opOpen:
-		return n.addOpen(r)
+		return n.addOpen()
 	case r.op == opRelease:
 		n.release()
 		return nil, nil
@@ -253,7 +253,7 @@ func (s *server) attributes(n *node, r *request) (_ []byte, err error) {
 	return encode(attributesReply{Attr: n.describe(size, taken)})
 }
 
-func (n *node) addOpen(r *request) ([]byte, error) {
+func (n *node) addOpen() ([]byte, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.content == nil {
