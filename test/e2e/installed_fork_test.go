@@ -4,11 +4,16 @@
 package e2e
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
+	"os"
 	"strconv"
 	"strings"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -87,9 +92,8 @@ func (h *installation) pausedGuest(t *testing.T) {
 	c := b.checkpoint("")
 	b.pause()
 	equal(t, "the VMMs of a paused guest", len(vmms()), 0)
-	const holding = "grep -rlaF -e %s " + installedStore + "/callers/0/sandbox* %s/volumes/shared | wc -l"
-	equal(t, "how many files have the secret's value", asRoot(t, fmt.Sprintf(holding, "hunter2", longState)), "0")
-	equal(t, "whether any has its placeholder", asRoot(t, fmt.Sprintf(holding, "agent_runner_placeholder_", longState)) != "0", true)
+	stored := []string{installedStore + "/callers/0/sandboxes", installedStore + "/callers/0/sandbox-checkpoints", longState + "/volumes"}
+	equal(t, "whether the secret's value is stored, and its placeholder", fmt.Sprint(holds(t, "hunter2", stored), holds(t, "agent_runner_placeholder_", stored)), "false true")
 	restart(t, helperUnit)
 	b.counts("after a pause and a restart of the helper", "2")
 
@@ -129,6 +133,30 @@ for path in glob.glob(sys.argv[1] + "/volumes/*.saved"):
 		return asRoot(t, "find "+longState+"/volumes -name '*.drive*' -o -name '*.memory*' -o -name '*.saved'") == ""
 	})
 	h.onlyTheServicesRun(t)
+}
+
+// holds reports whether a file beneath the directories has a text. It passes over holes, of which they have gigabytes.
+func holds(t *testing.T, text string, dirs []string) bool {
+	for path := range strings.Lines(asRoot(t, "find "+strings.Join(dirs, " ")+" -type f")) {
+		f, err := os.Open(strings.TrimSpace(path))
+		check(t, err)
+		defer f.Close()
+		for end := int64(0); ; {
+			start, err := f.Seek(end, unix.SEEK_DATA)
+			if errors.Is(err, unix.ENXIO) {
+				break
+			}
+			end, err = f.Seek(start, unix.SEEK_HOLE)
+			check(t, err)
+			data := make([]byte, end-start)
+			_, err = f.ReadAt(data, start)
+			check(t, err)
+			if bytes.Contains(data, []byte(text)) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 func restart(t *testing.T, units string) {
