@@ -173,7 +173,10 @@ func (m *machine) save(ctx context.Context, dir string) error {
 	if err := m.vmm.snapshot(ctx); err != nil {
 		return err
 	}
-	var errs []error
+	errs := []error{
+		os.Rename(filepath.Join(dir, string(vmproto.NextState)), filepath.Join(dir, string(vmproto.State))),
+		os.Rename(filepath.Join(dir, string(vmproto.NextMemory)), filepath.Join(dir, string(vmproto.Memory))),
+	}
 	for _, name := range []vmproto.File{vmproto.NextState, vmproto.NextMemory, vmproto.Scratch} {
 		errs = append(errs, m.files[name].Chown(0, 0), m.files[name].Chmod(0o444))
 	}
@@ -207,8 +210,8 @@ func (m *machine) boot(ctx context.Context, dir string) error {
 }
 
 func (m *machine) restore(ctx context.Context, snapshot string) error {
-	for name, written := range map[vmproto.File]vmproto.File{vmproto.State: vmproto.NextState, vmproto.Memory: vmproto.NextMemory} {
-		if err := m.share(name, os.Open, filepath.Join(snapshot, string(written))); err != nil {
+	for _, name := range []vmproto.File{vmproto.State, vmproto.Memory} {
+		if err := m.share(name, os.Open, filepath.Join(snapshot, string(name))); err != nil {
 			return err
 		}
 	}
