@@ -129,9 +129,7 @@ for path in glob.glob(sys.argv[1] + "/volumes/*.saved"):
 	}
 	b.deleteCheckpoint(c.Checkpoint)
 	check(t, b.DeleteSandbox(t.Context(), b.id))
-	await(t, "no drive, memory or layer is left", func() bool {
-		return asRoot(t, "find "+longState+"/volumes -name '*.drive*' -o -name '*.memory*' -o -name '*.saved'") == ""
-	})
+	await(t, "no drive, memory or layer is left", func() bool { return guestFiles(t) == "" })
 	h.onlyTheServicesRun(t)
 }
 

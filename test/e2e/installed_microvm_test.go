@@ -53,6 +53,7 @@ func TestFirecracker(t *testing.T) {
 		{"a sandbox keeps its files whatever is killed", func(t *testing.T) { h.sandboxOutlives(t, rpc.Firecracker) }},
 		{"three forks count on from one value", h.forksOfAGuest},
 		{"a paused guest outlives the helper", h.pausedGuest},
+		{"faults strike checkpoints, forks and pauses", h.guestsUnderFaults},
 		{"a guest runs through a restart of the daemon", func(t *testing.T) { h.processesOutliveTheDaemon(t, rpc.Firecracker) }},
 		{"a guest's checkpoint becomes an image", func(t *testing.T) { checkpointBecomesAnImage(t, h.site(rpc.Firecracker)) }},
 		{"a microVM refuses the directory itself", func(t *testing.T) {
