@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"io"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -40,6 +41,9 @@ func (l *lease) create(ctx context.Context, c *call) (err error) {
 	l.spec, c.reply.Features, c.out = c.Spec, l.sandbox.Features, l.sandbox.Guest
 	if l.kept != nil {
 		l.kept.sandbox, l.kept.spec = l.sandbox, l.spec
+		if !c.Resume && unixsock.Gone(l.conn) { // Nothing has run in it, so no daemon will want it.
+			return cmp.Or(l.kept.empty(), io.EOF)
+		}
 		return nil
 	}
 	l.free = l.sandbox.Destroy
@@ -112,6 +116,9 @@ func (l *lease) thaw(_ context.Context, c *call) error {
 
 // save ends the lease on a microVM that it has saved to its own drive, so that no daemon can claim what has ended.
 func (l *lease) save(ctx context.Context, c *call) error {
+	if l.kept != nil && !l.spec.MaySave { // The daemon that gave it a secret may not be the one that asks.
+		return l.answer(c, "cannot save a microVM", errors.New("its memory may hold a secret"))
+	}
 	if err := l.sandbox.Save(c.Into); err != nil || c.Into != "" {
 		return l.answer(c, "cannot save a microVM", err)
 	}

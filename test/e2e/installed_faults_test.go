@@ -42,7 +42,7 @@ func (b box) advance() (stored int, anew bool) {
 	return stored, len(fields) > 2
 }
 
-// guestsUnderFaults has each fault strike each call on a guest once. A call takes seconds here, so there is no time for more.
+// guestsUnderFaults has each fault strike each call on a guest. It has few rounds, as each takes seconds here.
 func (h *installation) guestsUnderFaults(t *testing.T) {
 	b := h.site(rpc.Firecracker).box(t, rpc.SandboxSettings{Limits: rpc.Limits{MemoryMB: new(int64(128)), DiskMB: new(int64(64))}})
 	b.sh("echo 0 >number")
@@ -62,7 +62,7 @@ func (h *installation) guestsUnderFaults(t *testing.T) {
 		}},
 	}
 	// The first run of each call has no fault, and tells how long it takes.
-	faults := []string{"none", daemonUnit, helperUnit, "a full disk"}
+	faults := []string{"none", daemonUnit, helperUnit, "a full disk", daemonUnit, helperUnit, "little room"}
 	random := seeded(0)
 	for _, c := range calls {
 		var took time.Duration
@@ -104,14 +104,17 @@ func (h *installation) guestsUnderFaults(t *testing.T) {
 
 func second[T any](_ T, err error) error { return err }
 
-// underFault makes a call on a full disk, or kills a unit at some time after its start.
+// underFault makes a call on a disk without room, or kills a unit at some time after its start.
 func underFault(t *testing.T, fault string, after time.Duration, call func() error) error {
 	switch fault {
 	case "none":
 		return call()
-	case "a full disk":
+	case "a full disk", "little room":
 		asRoot(t, "cd /var/lib; sync; fallocate --length 1T filler || :; cat /dev/zero >>filler || :")
 		defer asRoot(t, "rm /var/lib/filler; sync")
+		if fault == "little room" { // It is enough for a record, and not for the memory.
+			asRoot(t, "truncate --size -1M /var/lib/filler; sync")
+		}
 		return call()
 	}
 	ended := make(chan error, 1)

@@ -354,22 +354,3 @@ func TestAWorkspacesForkSharesItsBlocks(t *testing.T) {
 	}
 	equal(t, "the original", w.sh("cksum big"), sum)
 }
-
-func TestAHostWithoutFUSECopiesWhatItCan(t *testing.T) {
-	needPrograms(t, "unshare", "mount")
-	s := serveWithDisks(t)
-	s.helper.stop(t)
-	s.helper = start(t, user{}.command(t, "unshare", "--mount", "sh", "-ec", `mount -o bind,nodev /dev/fuse /dev/fuse; exec "$@"`, "sh",
-		s.bin+"/agent-runner-helper", "--config", s.helperConfig), "unixpacket", s.helperHome+"/sock")
-	t.Run("local_process", func(t *testing.T) { checkpointHasEveryFile(t, site{Client: s.Client}) })
-	t.Run("container", func(t *testing.T) {
-		s.importSandboxImage(t)
-		b := site{Client: s.Client, backend: rpc.Backend{Kind: rpc.Container}}.box(t, rpc.SandboxSettings{})
-		b.sh("echo kept >/f")
-		_, err := b.ForkSandbox(t.Context(), rpc.SandboxForkParams{ID: b.id})
-		explains(t, "a fork", err, "has no FUSE", "load the module fuse")
-		b.stop()
-		equal(t, "the file", b.sh("cat /f"), "kept\n")
-	})
-	s.noSandboxIsStored(t)
-}

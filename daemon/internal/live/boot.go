@@ -54,6 +54,9 @@ func (b *Sandbox) boot(ctx context.Context, caller auth.Caller, input *snapshot.
 			return m, nil
 		}
 		m.close(err)
+		if ctx.Err() != nil { // The helper may have finished a machine that nobody was waiting for.
+			b.destroyKept(ctx)
+		}
 		switch {
 		case b.owned.Err() != nil:
 			return nil, context.Cause(b.owned)

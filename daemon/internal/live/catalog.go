@@ -8,7 +8,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"syscall"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
@@ -66,7 +65,7 @@ func (s *Service) catalog(caller store.Caller) (all []*checkpoint, _ error) {
 			if err == nil {
 				c, err = s.describeCheckpoint(parent.SandboxCheckpoint(id), r)
 			}
-			if _, isErrno := errors.AsType[syscall.Errno](err); isErrno && !errors.Is(err, fs.ErrNotExist) { // That says nothing of the record.
+			if isShortage(err) {
 				return nil, err
 			}
 			if err != nil {
@@ -96,6 +95,10 @@ func readCheckpoint(dir store.SandboxDir) (*record, error) {
 func (b *Sandbox) checkpointToRestore(name string) (string, error) {
 	all, err := b.service.catalog(b.owner)
 	for _, c := range slices.Backward(all) {
+		if name == "" && c.isDamaged() {
+			return "", fault.With(fault.New(rpc.CodeConflict, "name a checkpoint, or delete that one",
+				"the checkpoint %s is damaged, and may be the latest of the sandbox %s", c.Checkpoint, b.ID), "field", "checkpoint")
+		}
 		isOwn := c.SandboxID == b.ID && !c.CreatedAt.Before(b.record.CreatedAt)
 		if string(c.Checkpoint) == name || isOwn && (name == "" || c.Name == name) {
 			return string(c.Checkpoint), nil

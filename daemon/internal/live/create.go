@@ -270,7 +270,7 @@ func (s *Service) nameDrive(ctx context.Context, dir store.SandboxDir, r *record
 		return err
 	}
 	if _, err := s.Sandboxes.Hold(ctx, assets.HoldID(r.Drive), r.Image.Top); err != nil {
-		return s.Sandboxes.Unavailable(r.Settings.Backend.Kind, err)
+		return cmp.Or(sandbox.Explained(err, rpc.CodeBackendUnavailable, ""), fault.From(err, rpc.CodeBackendUnavailable, fault.HelperHint))
 	}
 	return nil
 }

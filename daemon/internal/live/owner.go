@@ -116,7 +116,7 @@ func (s *Service) adopt(ctx context.Context, caller store.Caller, dir store.Sand
 			return nil, err
 		}
 		return nil, notFound(dir.ID())
-	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE), errors.Is(err, unix.ENOMEM): // Those say nothing of the record.
+	case isShortage(err):
 		lock.Unlock()
 		return nil, err
 	case err != nil:
@@ -141,6 +141,11 @@ func (s *Service) adopt(ctx context.Context, caller store.Caller, dir store.Sand
 		b.resetTimers()
 	})
 	return b, err
+}
+
+// isShortage reports whether an error says nothing of the record that could not be read.
+func isShortage(err error) bool {
+	return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) || errors.Is(err, unix.ENOMEM)
 }
 
 func (b *Sandbox) awaitAdoption(ctx context.Context) error { return await(ctx, b.adopted) }
@@ -260,7 +265,7 @@ func (s *Service) AdoptAll(ctx context.Context) {
 		}
 		for _, dir := range dirs {
 			adoptions.Go(func() error {
-				if _, err := s.adopt(ctx, caller, dir); err != nil && rpc.CodeOf(err) == "" && !errors.Is(err, atomicfs.ErrLocked) {
+				if _, err := s.own(ctx, caller, dir.ID()); err != nil && rpc.CodeOf(err) == "" { // It waits for whoever is only looking.
 					s.Log.Error("cannot take over a sandbox", "sandbox", dir.ID(), "caller", caller, "cause", err)
 				}
 				return nil

@@ -71,7 +71,11 @@ func (b *Sandbox) failedTo(what string, err error) error {
 	if fault.From(err, rpc.CodeInternal, "").Code != rpc.CodeInternal || errors.Is(err, context.Canceled) {
 		return err
 	}
-	return fault.New(rpc.CodeBackendUnavailable, "call again", "cannot %s the sandbox %s: %v", what, b.ID, err)
+	hint := "call again"
+	if b.service.Sandboxes.HasHelper() {
+		hint += "; " + fault.HelperHint
+	}
+	return fault.New(rpc.CodeBackendUnavailable, hint, "cannot %s the sandbox %s: %v", what, b.ID, err)
 }
 
 func (b *Sandbox) pauseIfIdle() {
@@ -190,7 +194,8 @@ func (b *Sandbox) wake(ctx context.Context, m *machine) error {
 
 // recallForFiles brings back a microVM whose workspace still lacks some of its changes.
 func (b *Sandbox) recallForFiles(ctx context.Context, m *machine) error {
-	if !m.Copied || m.State() == sandbox.Lost || b.record.Machine.Saved && !b.record.Machine.Unexchanged {
+	isAlive := m.Cause() == nil
+	if !m.Copied || !isAlive || b.record.Machine.Saved && !b.record.Machine.Unexchanged {
 		return nil
 	}
 	return b.recall(ctx, m)

@@ -94,7 +94,7 @@ func (b *Sandbox) handOver() bool {
 	return true
 }
 
-// destroyKept ends any machine of a sandbox that is only fit to be removed.
+// destroyKept ends any machine of the sandbox that the helper has, and this process has not.
 func (b *Sandbox) destroyKept(ctx context.Context) {
 	if !b.service.Sandboxes.HasHelper() {
 		return
@@ -141,7 +141,7 @@ func (b *Sandbox) takeOverUnlessRunning(ctx context.Context) error {
 		return nil
 	}
 	if err := b.takeOver(context.WithoutCancel(ctx)); err != nil {
-		return b.explainBoot(err)
+		return b.failedTo("use", err)
 	}
 	return nil
 }

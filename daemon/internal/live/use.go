@@ -1,7 +1,6 @@
 package live
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"path/filepath"
@@ -95,7 +94,10 @@ func (u *Use) Commit(ctx context.Context) error {
 		return err
 	}
 	return b.change(ctx, func() error { // A pause has brought the changes out, unless it was the helper's.
-		if err := cmp.Or(m.Cause(), b.recallForFiles(ctx, m)); err != nil {
+		if err := m.Cause(); err != nil {
+			return err
+		}
+		if err := b.recallForFiles(ctx, m); err != nil {
 			return err
 		}
 		return unlessDetached(m.commit(ctx))

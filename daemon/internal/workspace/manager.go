@@ -248,7 +248,7 @@ func (m *Manager) makeFiles(ctx context.Context, w *Workspace, shared helperprot
 			return nil
 		}
 		if !mustCopyInstead(err) {
-			return helperFault(err, "")
+			return helperFault(err)
 		}
 	}
 	w.Volume = ""

@@ -170,9 +170,9 @@ func (w *Workspace) adoptFound() {
 }
 
 // helperFault turns an error of the helper into an error for the caller.
-func helperFault(err error, hint string) *rpc.Error {
+func helperFault(err error) *rpc.Error {
 	if problem, ok := errors.AsType[*helperproto.Problem](err); ok && problem.HostDisk != "" {
 		return fault.New(rpc.CodeStoreFailed, problem.Hint, "%s", problem.Message)
 	}
-	return fault.From(err, rpc.CodeBackendUnavailable, hint)
+	return fault.From(err, rpc.CodeBackendUnavailable, fault.HelperHint)
 }

@@ -71,7 +71,7 @@ func (w *Workspace) openFiles(ctx context.Context) (err error) {
 			return errNoHelper
 		}
 		if w.volume, err = w.helper.OpenVolume(ctx, w.Volume, w.private); err != nil {
-			return helperFault(err, "the operator can check that agent-runner-helper is running, and its log")
+			return helperFault(err)
 		}
 		path = sys.PathOf(int(w.volume.Root.Fd()))
 	}
