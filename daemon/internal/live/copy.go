@@ -127,7 +127,8 @@ func (b *Sandbox) whileStill(ctx context.Context, m *machine, do func(context.Co
 			return err
 		}
 	}
-	if err = m.commit(ctx); b.record.Machine.Saved { // Its changes came out before. Any other machine has been saved by its helper just now.
+	err = m.commit(ctx)
+	if b.record.Machine.Saved { // Its changes came out before. Any other machine has been saved by its helper just now.
 		err = unlessDetached(err)
 	}
 	if err == nil {
