@@ -69,7 +69,20 @@ func (w *workspace) copyInPart(s *mux.Stream, part guestproto.Part) error {
 
 // copyOut starts to send how a part has changed since its last exchange.
 func (w *workspace) copyOut(s *mux.Stream, part guestproto.Part) error {
+	if part == guestproto.PartTmp {
+		go w.sendTmp(s)
+		return nil
+	}
 	return w.exchange(s, part, (*fstree.Replica).Send)
+}
+
+// sendTmp leaves the daemon to notice a stream that ends early.
+func (w *workspace) sendTmp(s *mux.Stream) {
+	defer s.Close()
+	if root, err := fstree.OpenRoot(w.jail.Env["TMPDIR"]); err == nil {
+		defer root.Close()
+		_ = fstree.NewReplica(root).Send(wire.NewConn(s))
+	}
 }
 
 func (w *workspace) sendBaseline(s *mux.Stream, part guestproto.Part) error {

@@ -67,3 +67,14 @@ func TestAHostWithoutFUSECopiesWhatItCan(t *testing.T) {
 	})
 	s.noSandboxIsStored(t)
 }
+
+func TestAForkIsRefusedIfTmpDoesNotFitBesideTheWorkspace(t *testing.T) {
+	s := serveWithDisks(t)
+	w := newBench(t, s.Client, rpc.WorkspaceSettings{QuotaMB: new(int64(16))})
+	b := s.box(t, rpc.SandboxSettings{Workspace: rpc.Workspace{ID: w.id}, Limits: rpc.Limits{DiskMB: new(int64(64))}})
+	b.sh("head -c 32M /dev/urandom >/tmp/big")
+	_, err := s.ForkSandbox(t.Context(), rpc.SandboxForkParams{ID: b.id})
+	explains(t, "a fork", err, "/tmp does not fit", "quota_mb")
+	b.sh("truncate -s 1M /tmp/big")
+	equal(t, "a fork with less", b.fork(1)[0].sh("cksum /tmp/big"), b.sh("cksum /tmp/big"))
+}

@@ -154,7 +154,11 @@ func (b *Sandbox) copyFiles(ctx context.Context, m *machine, into store.SandboxD
 	switch id := b.record.Settings.Workspace.ID; {
 	case err != nil:
 	case id != "":
-		err = s.Workspaces.Manager.CopyAsPrivate(ctx, b.owner, id, into)
+		var tmpOf *sandbox.Sandbox
+		if m != nil && r.Drive == "" { // A drive has /tmp, and a jail that is stopped has none.
+			tmpOf = m.Sandbox
+		}
+		err = s.Workspaces.Manager.CopyAsPrivate(ctx, b.owner, id, tmpOf, into)
 	case r.hasPrivateWorkspace():
 		err = s.Workspaces.Manager.CopyPrivate(ctx, b.dir, into)
 	}

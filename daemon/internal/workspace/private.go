@@ -1,11 +1,15 @@
 package workspace
 
 import (
+	"cmp"
 	"context"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/internal/fstree"
+	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
+	"github.com/agent-runner/agent-runner/internal/sys"
 	"github.com/agent-runner/agent-runner/jail"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -46,8 +50,8 @@ func (m *Manager) CopyPrivate(ctx context.Context, from, into store.SandboxDir) 
 	return m.copyAsPrivate(ctx, &Workspace{ID: rpc.WorkspaceID(from.ID()), Record: *r, dir: from.Workspace(), helper: m.Helper, private: true}, into)
 }
 
-// CopyAsPrivate is like CopyPrivate, from a persistent workspace.
-func (m *Manager) CopyAsPrivate(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, into store.SandboxDir) error {
+// CopyAsPrivate is like CopyPrivate, from a persistent workspace. That has no /tmp, so the copy gets the one of tmpOf, unless that is nil.
+func (m *Manager) CopyAsPrivate(ctx context.Context, caller store.Caller, id rpc.WorkspaceID, tmpOf *sandbox.Sandbox, into store.SandboxDir) error {
 	w, err := m.Open(ctx, caller, id)
 	if err != nil {
 		return err
@@ -56,7 +60,30 @@ func (m *Manager) CopyAsPrivate(ctx context.Context, caller store.Caller, id rpc
 	if err := w.Whole(); err != nil {
 		return err
 	}
-	return m.copyAsPrivate(ctx, w, into)
+	if err := m.copyAsPrivate(ctx, w, into); err != nil || tmpOf == nil {
+		return err
+	}
+	return w.Explain(m.copyTmp(ctx, tmpOf, into), "the sandbox's /tmp does not fit beside the workspace's files")
+}
+
+// copyTmp fills the empty /tmp of a private workspace, and syncs it.
+func (m *Manager) copyTmp(ctx context.Context, from *sandbox.Sandbox, into store.SandboxDir) error {
+	w, err := m.OpenPrivate(ctx, into)
+	if err != nil {
+		return err
+	}
+	defer w.Close()
+	tmp, err := openPart(w.Root, jail.TmpDir)
+	if err != nil {
+		return err
+	}
+	defer tmp.Close()
+	usage, err := w.Usage()
+	if err != nil {
+		return err
+	}
+	err = from.CopyOutPart(ctx, guestproto.PartTmp, fstree.NewReplica(tmp), max(usage.Room, 0))
+	return w.Confirm(ctx, cmp.Or(err, sys.Syncfs(tmp.FD())))
 }
 
 // copyAsPrivate opens the files of neither workspace if the two can share their blocks.

@@ -37,7 +37,7 @@ import (
 )
 
 // Version changes whenever a frame or a request does.
-const Version = 14
+const Version = 15
 
 // The frames. One that has a struct of the same name holds it as a wire.Message.
 const (
@@ -207,6 +207,8 @@ type Part int
 const (
 	PartWorkspace Part = iota
 	PartHome
+	// PartTmp is the sandbox's own, and is never copied in. Each copy out has all of it.
+	PartTmp
 )
 
 // Fields implements wire.Message.
