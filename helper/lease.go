@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -37,6 +39,8 @@ type lease struct {
 	spec    helperproto.Spec
 	// kept is the place of a sandbox that outlasts the lease, or nil.
 	kept *kept
+	// hasKept says whether kept was set after the last request. It is for other goroutines.
+	hasKept atomic.Bool
 	// isBusy says that the server counts the lease as busy.
 	isBusy bool
 }
@@ -85,6 +89,7 @@ func (l *lease) serve(accepting, ctx context.Context) (err error) {
 		l.setBusy(c.Op != helperproto.OpRetire)
 		err = l.dispatch(ctx, &c)
 		l.setBusy(l.state != idle && l.state != holdsLayer)
+		l.hasKept.Store(l.kept != nil)
 		c.in.Close()
 		if err != nil {
 			return err
@@ -99,7 +104,17 @@ func (l *lease) serve(accepting, ctx context.Context) (err error) {
 	}
 }
 
-// part ends the lease of a helper that is stopping. A sandbox that is about to end lasts until its daemon hangs up, or the drain is over.
+// partingTime is how long after the drain a daemon may go on copying the last changes out of a live sandbox.
+const partingTime = 5 * time.Minute
+
+// cut ends the lease when the drain is over. The drain is the time of jobs, and may be too short even for a farewell.
+func (l *lease) cut() {
+	if !l.hasKept.Load() || l.conn.SetDeadline(time.Now().Add(partingTime)) != nil {
+		l.conn.Close()
+	}
+}
+
+// part ends the lease of a helper that is stopping. A sandbox that is about to end lasts until its daemon hangs up, or the lease is cut.
 func (l *lease) part(farewell helperproto.Farewell) {
 	if farewell != "" {
 		_ = helperproto.Send(l.conn, helperproto.Reply{Farewell: farewell}, nil) // The daemon may have gone.

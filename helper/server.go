@@ -145,8 +145,8 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener, drain ti
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(drain, cut) })()
 	unixsock.Accept(ctx, listener, s.log, func(conn *net.UnixConn) {
 		defer conn.Close()
-		defer context.AfterFunc(drained, func() { conn.Close() })()
 		l := lease{Server: s, conn: conn}
+		defer context.AfterFunc(drained, l.cut)()
 		defer l.setBusy(false)
 		err := l.serve(ctx, drained)
 		if !hungUp(err) {

@@ -135,8 +135,6 @@ func TestTheHelperEndsWhatNoDaemonClaims(t *testing.T) {
 func TestAHelperThatStopsWaitsForACopysLastChanges(t *testing.T) {
 	s := serveWithDisks(t)
 	s.importSandboxImage(t)
-	s.helper.stop(t)
-	s.startHelper(t, "--drain", "1m")
 	w := newBench(t, s.Client, rpc.WorkspaceSettings{})
 	b := site{Client: s.Client, backend: rpc.Backend{Kind: rpc.Container}}.box(t, rpc.SandboxSettings{Workspace: rpc.Workspace{ID: w.id}})
 	b.sh("(sleep 9303; echo late >f; sleep 9304) &>/dev/null &")

@@ -111,9 +111,9 @@ func (s *service) startDaemon(t *testing.T) *service {
 	return s
 }
 
-func (s *service) startHelper(t *testing.T, flags ...string) {
+func (s *service) startHelper(t *testing.T) {
 	t.Helper()
-	cmd := user{}.command(t, filepath.Join(s.bin, "agent-runner-helper"), append([]string{"--config", s.helperConfig}, flags...)...)
+	cmd := user{}.command(t, filepath.Join(s.bin, "agent-runner-helper"), "--config", s.helperConfig)
 	s.helper = start(t, cmd, "unixpacket", filepath.Join(s.helperHome, "sock"))
 }
 
