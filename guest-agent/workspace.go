@@ -4,11 +4,14 @@ import (
 	"fmt"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/agent-runner/agent-runner/guest-agent/internal/inner"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/mux"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
 
 // A workspace is the sandbox's directory, and what was copied into it.
@@ -79,10 +82,15 @@ func (w *workspace) copyOut(s *mux.Stream, part guestproto.Part) error {
 // sendTmp leaves the daemon to notice a stream that ends early.
 func (w *workspace) sendTmp(s *mux.Stream) {
 	defer s.Close()
-	if root, err := fstree.OpenRoot(w.jail.Env["TMPDIR"]); err == nil {
-		defer root.Close()
-		_ = fstree.NewReplica(root).Send(wire.NewConn(s))
+	fd, err := sys.Open(w.jail.Tmp, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0) // This works whatever mode a command has given it.
+	if err != nil {
+		return
 	}
+	root := fstree.RootAt(fd)
+	defer root.Close()
+	tmp := fstree.NewReplica(root)
+	tmp.SkipMounts = true // They have the host's files, or the workspace's again.
+	_ = tmp.Send(wire.NewConn(s))
 }
 
 func (w *workspace) sendBaseline(s *mux.Stream, part guestproto.Part) error {

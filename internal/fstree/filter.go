@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/internal/sys"
+	"github.com/agent-runner/agent-runner/internal/sys/mount"
 )
 
 // A Filter selects what a snapshot takes. The zero value takes everything except version control data, caches, secrets
@@ -25,6 +26,8 @@ type Filter struct {
 	Project bool
 	// Verbatim switches every rule off, for a tree that must be copied exactly.
 	Verbatim bool
+	// SkipMounts leaves out what is mounted beneath the root, even from a Verbatim copy.
+	SkipMounts bool
 	// SkipUnreadable leaves out what cannot be read, and names it among the excluded paths.
 	SkipUnreadable bool
 }
@@ -73,6 +76,9 @@ func (r *Root) fileSystem() int64 {
 }
 
 func (f *Filter) visit(r *Root, n *Node) Verdict {
+	if f.SkipMounts && r.isMountPoint(n.Path) {
+		return Skip
+	}
 	if f.Verbatim && n.Kind != Special {
 		return Take
 	}
@@ -90,6 +96,16 @@ func (f *Filter) visit(r *Root, n *Node) Verdict {
 	default:
 	}
 	return f.judge(r, n)
+}
+
+// isMountPoint reports whether something is mounted at path. It is false for a path that cannot be opened, and so cannot be copied.
+func (r *Root) isMountPoint(path string) bool {
+	fd, err := r.OpenAt(path, unix.O_PATH|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	return mount.IsPoint(fd, "")
 }
 
 // ignoresAllOf reports whether git ignores a file, or all that is in a directory.

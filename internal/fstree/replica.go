@@ -31,6 +31,9 @@ import (
 // The connection stays usable after a *LeftOut, and after an error that satisfies Gone. After any other error the
 // caller must close it, which also ends the peer's call. The Replica stays usable after every error.
 type Replica struct {
+	// SkipMounts keeps Send out of what is mounted beneath the root.
+	SkipMounts bool
+
 	root *Root
 	// baseline has each file's checksum as its Hash. A stamp has a CTime only if it vouches for that checksum.
 	baseline  []Entry
@@ -111,7 +114,7 @@ func (r *Replica) Send(conn *wire.Conn) error {
 
 func (r *Replica) sendChanges(conn *wire.Conn, root *Root) error {
 	at := Now()
-	now, listErr := root.List(Filter{Verbatim: true}) // The peer's report is on its way meanwhile.
+	now, listErr := root.List(Filter{Verbatim: true, SkipMounts: r.SkipMounts}) // The peer's report is on its way meanwhile.
 	if _, err := r.awaitReport(conn); err != nil {
 		return err
 	}

@@ -151,10 +151,14 @@ func forkLeavesTheWorkspace(t *testing.T, s site) {
 	b.sh("echo out >out; cd $TMPDIR; mkdir -m 750 d; echo scratch >d/f; ln d/f link; ln -s d/f soft")
 	w.write("late", "unseen\n")
 	child := b.fork(1)[0]
-	if look := "cd $TMPDIR; stat -c '%n %a %h %N' d d/f soft; cat link"; !s.reduced {
+	if !s.reduced {
+		look := "cd $TMPDIR; stat -c '%n %a %h %N' d d/f soft; cat link"
 		equal(t, "the child's /tmp", child.sh(look), b.sh(look))
 		b.sh("rm $TMPDIR/soft; echo later >>$TMPDIR/link")
 		equal(t, "a later child's /tmp", b.fork(1)[0].sh("cd $TMPDIR; ls; cat d/f"), b.sh("cd $TMPDIR; ls; cat d/f"))
+	} else {
+		b.sh("head -c 40M /dev/zero | tr '\\0' x >$TMPDIR/big")
+		equal(t, "a child, which neither has nor pays for $TMPDIR", b.fork(1)[0].sh("ls $TMPDIR; cat out"), "out\n")
 	}
 	equal(t, "the child", child.sh("cat in out late; echo $FROM $EDITOR; echo child >in; rm out"), "first\nout\nunseen\nworkspace true\n")
 	equal(t, "the workspace and the parent", w.read("in")+b.sh("cat in out"), "first\nfirst\nout\n")

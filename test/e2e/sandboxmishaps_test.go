@@ -78,3 +78,24 @@ func TestAForkIsRefusedIfTmpDoesNotFitBesideTheWorkspace(t *testing.T) {
 	b.sh("truncate -s 1M /tmp/big")
 	equal(t, "a fork with less", b.fork(1)[0].sh("cksum /tmp/big"), b.sh("cksum /tmp/big"))
 }
+
+func TestAForkGetsOfTmpOnlyWhatIsTheSandboxsOwn(t *testing.T) {
+	s := serveWithDisks(t)
+	host := user{}.dir(t)
+	user{}.sh(t, host, "mkdir dir; echo host | tee dir/f >file")
+	w := newBench(t, s.Client, rpc.WorkspaceSettings{QuotaMB: new(int64(32))})
+	b := s.box(t, rpc.SandboxSettings{
+		Workspace:   rpc.Workspace{ID: w.id, OwnPath: "/tmp/project"},
+		Mounts:      []rpc.Mount{{Source: host + "/dir", Target: "/tmp/in/dir"}, {Source: host + "/file", Target: "/tmp/file"}},
+		Environment: rpc.Environment{Variables: map[string]string{"TMPDIR": "/nowhere"}},
+	})
+	equal(t, "the parent", b.sh("head -c 20M /dev/urandom >big; echo own >/tmp/in/own; ls /tmp/project; cat /tmp/in/dir/f /tmp/file"), "big\nhost\nhost\n")
+	equal(t, "a fork, in which the workspace fits only once", b.fork(1)[0].sh("ls /tmp/project; cat /tmp/in/own /tmp/in/dir/f /tmp/file"), "big\nown\nhost\nhost\n")
+
+	b.sh("chmod 0 /tmp/in /tmp")
+	bare, _ := b.from(rpc.SandboxParams{
+		Checkpoint:      string(b.checkpoint("").Checkpoint),
+		SandboxSettings: rpc.SandboxSettings{Mounts: []rpc.Mount{{Source: host + "/file", Target: "/mnt/file"}}},
+	})
+	equal(t, "a sandbox with other mounts", bare.sh("chmod 700 /tmp/in; ls /tmp /tmp/in"), "/tmp:\nin\nproject\n\n/tmp/in:\nown\n")
+}

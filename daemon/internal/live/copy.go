@@ -155,7 +155,7 @@ func (b *Sandbox) copyFiles(ctx context.Context, m *machine, into store.SandboxD
 	case err != nil:
 	case id != "":
 		var tmpOf *sandbox.Sandbox
-		if m != nil && r.Drive == "" { // A drive has /tmp, and a jail that is stopped has none.
+		if m != nil && !m.Copied && r.Drive == "" { // A drive has /tmp. A jail that is stopped has none, and one with a copy would not get it.
 			tmpOf = m.Sandbox
 		}
 		err = s.Workspaces.Manager.CopyAsPrivate(ctx, b.owner, id, tmpOf, into)

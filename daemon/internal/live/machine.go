@@ -18,12 +18,8 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-const (
-	// copyTimeout bounds one exchange of changes with a copy.
-	copyTimeout = 5 * time.Minute
-	// minRoomAge is how long an answer of checkRoom serves every command. A slow one serves nine times as long as it took.
-	minRoomAge = 200 * time.Millisecond
-)
+// minRoomAge is how long an answer of checkRoom serves every command. A slow one serves nine times as long as it took.
+const minRoomAge = 200 * time.Millisecond
 
 // A machine is a live sandbox from one start to the next stop. Each of its files is in one of three places:
 //
@@ -109,7 +105,7 @@ func (m *machine) exchange(ctx context.Context, direction func(*workspace.Copy, 
 		return sandbox.ErrDetached
 	}
 	return m.withWorkspace(func(w *workspace.Workspace) error {
-		ctx, cancel := context.WithTimeout(ctx, copyTimeout)
+		ctx, cancel := context.WithTimeout(ctx, workspace.CopyTimeout)
 		defer cancel()
 		if err := direction(m.copy, ctx); !fstree.Gone(err) { // The next exchange repeats a change that another has overtaken.
 			return w.Explain(err, "not all of the work was kept")

@@ -221,7 +221,7 @@ func (b *Sandbox) reconnect(ctx context.Context, m *machine, instance *helperpro
 		err = b.entrust(m)
 	}
 	if err == nil && m.copy != nil {
-		ctx, cancel := context.WithTimeout(ctx, copyTimeout)
+		ctx, cancel := context.WithTimeout(ctx, workspace.CopyTimeout)
 		defer cancel()
 		err = m.copy.Adopt(ctx)
 	}

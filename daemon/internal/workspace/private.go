@@ -82,7 +82,9 @@ func (m *Manager) copyTmp(ctx context.Context, from *sandbox.Sandbox, into store
 	if err != nil {
 		return err
 	}
-	err = from.CopyOutPart(ctx, guestproto.PartTmp, fstree.NewReplica(tmp), max(usage.Room, 0))
+	limited, cancel := context.WithTimeout(ctx, CopyTimeout)
+	defer cancel()
+	err = from.CopyOutPart(limited, guestproto.PartTmp, fstree.NewReplica(tmp), max(usage.Room, 0))
 	return w.Confirm(ctx, cmp.Or(err, sys.Syncfs(tmp.FD())))
 }
 

@@ -4,12 +4,16 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 )
+
+// CopyTimeout bounds one exchange of files with a live sandbox.
+const CopyTimeout = 5 * time.Minute
 
 // ErrCannotMount reports that a sandbox must work on a Copy of its workspace.
 var ErrCannotMount = errors.New("the sandbox cannot mount the workspace")

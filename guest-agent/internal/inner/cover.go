@@ -98,11 +98,6 @@ func withEntry(root int, path string, use func(fd int) error) error {
 	return fmt.Errorf("protect %s: %w", path, sys.WithoutPath(err))
 }
 
-func isMountPoint(dir int, path string) bool {
-	var st unix.Statx_t
-	return sys.Statx(dir, path, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW, 0, &st) == nil && st.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0
-}
-
 // layCovers lays each cover of a mount that is not in place.
 func (j *Jail) layCovers(c coveredMount) error {
 	for _, cover := range c.covers {
@@ -145,7 +140,7 @@ func (j *Jail) layCover(entry int, cover guestproto.Cover) error {
 }
 
 // isCovered reports whether an entry is the top of a mount. A mount of the host's counts only before the jail is finished.
-func (j *Jail) isCovered(entry int) bool { return j.guarding && isMountPoint(entry, "") }
+func (j *Jail) isCovered(entry int) bool { return j.guarding && mount.IsPoint(entry, "") }
 
 // sourceOf returns a detached mount of what the job is to find in place of an entry.
 func (j *Jail) sourceOf(entry int, cover guestproto.Cover) (fd int, _ error) {
@@ -207,6 +202,6 @@ func (j *Jail) Guard(lost func(error)) error {
 // lacksEntry reports whether the path of any guarded cover is absent.
 func (j *Jail) lacksEntry() bool {
 	return slices.ContainsFunc(j.guarded, func(c coveredMount) bool {
-		return slices.ContainsFunc(c.covers, func(cover guestproto.Cover) bool { return !isMountPoint(c.root, cover.Path) })
+		return slices.ContainsFunc(c.covers, func(cover guestproto.Cover) bool { return !mount.IsPoint(c.root, cover.Path) })
 	})
 }

@@ -25,8 +25,8 @@ import (
 
 // A Jail is the sandbox as its guest agent sees it.
 type Jail struct {
-	// Workspace is the path of the job's directory.
-	Workspace string
+	// Workspace is the path of the job's directory, and Tmp that of the sandbox's temporary files, whatever $TMPDIR is set to.
+	Workspace, Tmp string
 	// Env is the environment that a job starts from, and Umask is its umask.
 	Env   map[string]string
 	Umask int
@@ -80,7 +80,7 @@ func Enter(conn *wire.Conn) (*Jail, error) {
 	}
 	const usualUmask = 0o022
 	unix.Umask(usualUmask)
-	j := &Jail{Plan: p, Workspace: layout.WorkspacePath, Umask: usualUmask, Env: map[string]string{
+	j := &Jail{Plan: p, Workspace: layout.WorkspacePath, Tmp: layout.TmpPath, Umask: usualUmask, Env: map[string]string{
 		"HOME": layout.HomePath, "TMPDIR": layout.TmpPath, "USER": layout.UserName, "LOGNAME": layout.UserName, "LANG": "C.UTF-8",
 	}}
 	if p.Image.HasUsers() {
@@ -90,7 +90,8 @@ func Enter(conn *wire.Conn) (*Jail, error) {
 		j.Workspace = "/"
 	}
 	if p.Reduced {
-		j.Workspace, j.Env["HOME"], j.Env["TMPDIR"] = p.Scratch.Path+layout.ScratchWorkspace, p.Scratch.Path+layout.ScratchHome, p.Scratch.Path+layout.ScratchTmp
+		j.Workspace, j.Tmp = p.Scratch.Path+layout.ScratchWorkspace, p.Scratch.Path+layout.ScratchTmp
+		j.Env["HOME"], j.Env["TMPDIR"] = p.Scratch.Path+layout.ScratchHome, j.Tmp
 		// These files exist but cannot be read, which git takes for fatal.
 		j.Env["GIT_CONFIG_NOSYSTEM"], j.Env["GIT_ATTR_NOSYSTEM"] = "1", "1"
 		err = enterReduced()
@@ -181,5 +182,5 @@ func (j *Jail) KeptDir() string {
 	if j.Plan.Image.HasUsers() {
 		return layout.KeptDir
 	}
-	return j.Env["TMPDIR"]
+	return j.Tmp
 }

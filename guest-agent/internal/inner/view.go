@@ -85,7 +85,7 @@ func (f *finisher) mountInWorkspace() error {
 	if err := placeAll(f.placementsOf(true)); err != nil || !f.ReadOnly {
 		return err
 	}
-	if !isMountPoint(unix.AT_FDCWD, layout.WorkspacePath) { // It is a directory of an image's root.
+	if !mount.IsPoint(unix.AT_FDCWD, layout.WorkspacePath) { // It is a directory of an image's root.
 		if err := bind(layout.WorkspacePath, layout.WorkspacePath); err != nil {
 			return err
 		}
@@ -298,7 +298,7 @@ func (f *finisher) shareWithHome() error {
 func (f *finisher) closeGrafts() (err error) {
 	for _, dir := range f.grafts {
 		var volume unix.Statfs_t
-		if sys.Statfs(dir, &volume) == nil && volume.Type == unix.TMPFS_MAGIC && isMountPoint(unix.AT_FDCWD, dir) { // Nothing has been mounted over it since.
+		if sys.Statfs(dir, &volume) == nil && volume.Type == unix.TMPFS_MAGIC && mount.IsPoint(unix.AT_FDCWD, dir) { // Nothing has been mounted over it since.
 			err = errors.Join(err, mount.MakeReadOnly(dir))
 		}
 	}

@@ -3,7 +3,17 @@ package mount
 import (
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agent-runner/agent-runner/internal/sys"
 )
+
+// IsPoint reports whether something is mounted at path, which starts from dir and may be empty. It follows no symlink at the end.
+func IsPoint(dir int, path string) bool {
+	var st unix.Statx_t
+	return sys.Statx(dir, path, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW, 0, &st) == nil && st.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0
+}
 
 // An Entry is a line of /proc/PID/mountinfo.
 type Entry struct {
