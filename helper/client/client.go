@@ -108,7 +108,7 @@ func (c *Client) open(ctx context.Context, r helperproto.Request, attached sysca
 	var lost error
 	for range attempts {
 		if l = c.reuse(); l == nil {
-			if l, err = c.connect(ctx); err != nil {
+			if l, err = c.connect(ctx, r.Op != helperproto.OpRetire); err != nil {
 				return nil, helperproto.Reply{}, nil, cmp.Or(lost, err)
 			}
 		}
@@ -120,13 +120,13 @@ func (c *Client) open(ctx context.Context, r helperproto.Request, attached sysca
 	return l, answer, socket, err
 }
 
-// connect waits a little for a helper that is being started, or restarted, by hand.
-func (c *Client) connect(ctx context.Context) (_ *lease, err error) {
+// connect dials the helper. If it is patient, it waits a little for one that is being started, or restarted, by hand.
+func (c *Client) connect(ctx context.Context, patient bool) (_ *lease, err error) {
 	var conn *net.UnixConn
 	for deadline := time.Now().Add(dialTimeout); ; time.Sleep(dialTimeout / 100) {
 		conn, err = new(net.Dialer).DialUnix(ctx, "unixpacket", nil, &net.UnixAddr{Name: c.Socket, Net: "unixpacket"})
 		absent := errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.EAGAIN)
-		if !absent || time.Now().After(deadline) {
+		if !absent || !patient || ctx.Err() != nil || time.Now().After(deadline) {
 			break
 		}
 	}
@@ -284,7 +284,7 @@ func (l *Layer) Lost() bool { return unixsock.Gone(l.lease) }
 // Close gives the layer up.
 func (l *Layer) Close() error { return errors.Join(l.Dir.Close(), l.lease.Close()) }
 
-// Retire has the helper make way for a new one, as soon as that ends no sandbox.
+// Retire has the helper make way for a new one, as soon as that ends no sandbox. It does not wait for one that is absent.
 func (c *Client) Retire(ctx context.Context) error {
 	_, err := c.do(ctx, helperproto.Request{Op: helperproto.OpRetire})
 	return err

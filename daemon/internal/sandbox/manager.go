@@ -61,6 +61,8 @@ type Manager struct {
 
 	gauge          gauge
 	boundsTogether atomic.Bool
+	// retired keeps a second Close from starting the helper again through its socket.
+	retired atomic.Bool
 
 	probing sync.Mutex
 	mu      sync.Mutex
@@ -148,7 +150,7 @@ func (m *Manager) Reconfigure() {
 func (m *Manager) Close() {
 	if m.helper != nil {
 		m.layers.Close()
-		if m.boundsTogether.Load() { // A restart of the daemon then also brings a helper that has read its configuration anew.
+		if m.boundsTogether.Load() && !m.retired.Swap(true) { // A restart of the daemon then also brings a helper that has read its configuration anew.
 			ctx, cancel := context.WithTimeout(context.Background(), loadTimeout)
 			defer cancel()
 			_ = m.helper.Retire(ctx) // It may have stopped already.
