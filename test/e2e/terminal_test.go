@@ -74,8 +74,10 @@ func (p *terminal) ends(status int) string {
 func TestATerminalIsRestoredHoweverItsCommandEnds(t *testing.T) {
 	t.Parallel()
 	const (
-		fullScreen = `trap 'echo ignored' HUP; printf '\e[?1049h\e[?25l\e[?1000;1006;2004h\e[31mdrawn'; until read -r; do :; done; kill -KILL $$`
-		undone     = "\x1b[?1049l\x1b[?1000l\x1b[?1006l\x1b[?2004l\x1b[?25h\x1b[m"
+		// It ends on a line of input. Bash's own read would not do: it holds back the trap of a signal that comes just before it blocks.
+		fullScreen = `exec perl -e '$| = 1; $SIG{HUP} = sub { print "ignored" }; print "\e[?1049h\e[?25l\e[?1000;1006;2004h\e[31mdrawn";
+			until (select(my $stdin = "\1", undef, undef, 0.1) > 0) {} kill KILL => $$'`
+		undone = "\x1b[?1049l\x1b[?1000l\x1b[?1006l\x1b[?2004l\x1b[?25h\x1b[m"
 	)
 	inSandbox := []string{"sandbox", "exec", "dev"}
 	for name, c := range map[string]struct {
