@@ -62,7 +62,7 @@ func (r *Runner) assemble(o *Options, c *config.Config, st *store.Store, provide
 		ServeAgent: func(conn net.Conn, caller auth.Caller) { jsonrpc.Serve(r.open, conn, s.Server, caller) },
 	})
 	s.Server = api.NewServer(api.Services{
-		Config: current, Reload: func() error { return r.reload(o) }, Jobs: jobs, Workspaces: workspaces, Schedules: schedule.NewService(jobs, clock),
+		Config: current, Store: st, Reload: func() error { return r.reload(o) }, Jobs: jobs, Workspaces: workspaces, Schedules: schedule.NewService(jobs, clock),
 		Live: lasting, Sandboxes: sandboxes, Keys: keys, Allowances: allowances, Audit: auditing, Metrics: counts, Log: o.Log,
 		Images: images, Builds: build.NewService(images, jobs, workspaces),
 	})

@@ -137,6 +137,9 @@ func (a *agent) handle(r *request) error {
 		return withMessage(r, a.takeOver)
 	case guestproto.RequestBaseline:
 		return withMessage(r, a.workspace.sendBaseline)
+	case guestproto.RequestMeasure:
+		go a.sendLoad(r.stream)
+		return nil
 	case guestproto.RequestPing:
 		return confirm(r.stream)
 	case guestproto.RequestStop:

@@ -54,11 +54,19 @@ func adopt(jail *inner.Jail, setup *guestproto.Setup) keptFiles {
 	return kept
 }
 
-// environment returns the variables of one process. user is nil in a sandbox without users.
-func environment(jail *inner.Jail, start *guestproto.Start, user *rootfs.User) []string {
+// environment returns the variables of one process as KEY=VALUE. user is nil in a sandbox without users.
+func environment(jail *inner.Jail, start *guestproto.Start, user *rootfs.User) (env []string) {
 	if start.Layers { // An image's variables could change how Go runs it.
 		return nil
 	}
+	merged := variables(jail, start, user)
+	for _, key := range slices.Sorted(maps.Keys(merged)) {
+		env = append(env, key+"="+merged[key])
+	}
+	return env
+}
+
+func variables(jail *inner.Jail, start *guestproto.Start, user *rootfs.User) map[string]string {
 	merged := map[string]string{}
 	if user != nil {
 		merged["HOME"] = user.Home
@@ -83,11 +91,7 @@ func environment(jail *inner.Jail, start *guestproto.Start, user *rootfs.User) [
 	if start.WatchedMemory > 0 {
 		merged["JAVA_TOOL_OPTIONS"] = strings.TrimSpace(javaHeapFor(start.WatchedMemory) + " " + merged["JAVA_TOOL_OPTIONS"])
 	}
-	var env []string
-	for _, key := range slices.Sorted(maps.Keys(merged)) {
-		env = append(env, key+"="+merged[key])
-	}
-	return env
+	return merged
 }
 
 // javaHeapFor returns the option with which Java takes the heap that it would in a cgroup of that size: a quarter.

@@ -16,19 +16,17 @@ import (
 
 // Wanted reports whether this process was started to be a guest agent, or one of an agent's servers.
 func Wanted() bool {
-	return startedAs(layout.AgentName) || startedAs(layout.FileServerName) || isLayerServer()
+	return startedAs(layout.AgentName) && len(os.Args) == 1 || startedAs(layout.FileServerName) || startedAs(layout.LayerServerName)
 }
 
-func isLayerServer() bool { return len(os.Args) > 0 && os.Args[0] == layout.LayerServerName }
-
-func startedAs(name string) bool { return len(os.Args) == 1 && os.Args[0] == name }
+func startedAs(name string) bool { return len(os.Args) > 0 && os.Args[0] == name }
 
 // Main runs the agent until the daemon hangs up, or a server for one call, and returns the exit status.
 func Main() int {
 	if startedAs(layout.FileServerName) {
-		return fileserver.Main()
+		return fileserver.Main(os.Args[1:])
 	}
-	if isLayerServer() {
+	if startedAs(layout.LayerServerName) {
 		return layerserver.Main(os.Args[1:])
 	}
 	socket, err := inner.Connect()

@@ -119,7 +119,7 @@ func (p *process) kill() {
 // supervise sends the process's output until it has ended and its leftovers have been dealt with, and queues its Exit.
 // net is nil in a sandbox without a network. Errors are ignored: the daemon may have given the stream up.
 func (p *process) supervise(conn outlet, net *network.Network) {
-	_ = conn.Queue(guestproto.TypeStarted)
+	_ = conn.Queue(guestproto.TypeStarted, wire.Encode(&guestproto.Started{PID: p.pid}))
 	if p.start.Stdin {
 		_ = conn.Flush()
 	}

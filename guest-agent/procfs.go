@@ -31,11 +31,13 @@ func killAll() {
 type procStat struct {
 	pid, parent, session, threads int
 	state                         byte
+	// ticks is the process's CPU time, and reapedTicks that of the children which it has waited for.
+	ticks, reapedTicks int
 }
 
 // readStat reads the stat file of a process or a thread. It reports false for one that is gone.
 func readStat(dir string) (procStat, bool) {
-	const state, parent, session, threads = 0, 1, 3, 17 // counted from the field after the name
+	const state, parent, session, times, threads = 0, 1, 3, 11, 17 // counted from the field after the name
 	stat, _ := os.ReadFile(dir + "/stat")
 	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:]) // the name may hold anything
 	if len(fields) <= threads {
@@ -45,7 +47,10 @@ func readStat(dir string) (procStat, bool) {
 		n, _ := strconv.Atoi(string(fields[field])) // the kernel writes digits
 		return n
 	}
-	return procStat{parent: number(parent), session: number(session), threads: number(threads), state: fields[state][0]}, true
+	return procStat{
+		parent: number(parent), session: number(session), threads: number(threads), state: fields[state][0],
+		ticks: number(times) + number(times+1), reapedTicks: number(times+2) + number(times+3),
+	}, true
 }
 
 func procPath(pid int) string { return "/proc/" + strconv.Itoa(pid) }

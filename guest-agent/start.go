@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -65,7 +66,12 @@ func (p *process) exec(program string, start *guestproto.Start, user *rootfs.Use
 		p.tag.apply(s)
 		p.watched = t.watchLimits(start)
 	}
-	if user != nil {
+	switch {
+	case user == nil:
+	case start.Files && start.Privileged:
+		start.Argv = append(start.Argv, strconv.Itoa(user.UID), strconv.Itoa(user.GID))
+		inner.Become(s, &rootfs.User{})
+	default:
 		p.giveStreamsTo(user)
 		inner.Become(s, user)
 	}

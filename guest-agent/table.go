@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"path/filepath"
 	"sync"
 	"time"
 
@@ -16,6 +17,7 @@ import (
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 	"github.com/agent-runner/agent-runner/internal/rootfs"
 	"github.com/agent-runner/agent-runner/internal/sys"
+	"github.com/agent-runner/agent-runner/jail/layout"
 )
 
 // A table holds the processes that the daemon has started, and reaps every child of the agent.
@@ -69,13 +71,16 @@ func (t *table) start(start *guestproto.Start) (*process, error) {
 	for t.isEndingAll(nil) { // The new process would be taken for a leftover.
 		t.changed.Wait()
 	}
-	program, err := t.vet(start)
-	if err != nil {
-		return nil, err
-	}
 	user, err := t.userOf(start)
 	if err != nil {
 		return nil, failure(guestproto.CauseUser, err)
+	}
+	if t.live != nil && layout.IsFromHome(start.Cwd) {
+		start.Cwd = filepath.Join(variables(t.jail, start, user)["HOME"], start.Cwd[1:])
+	}
+	program, err := t.vet(start)
+	if err != nil {
+		return nil, err
 	}
 	p := t.forked
 	if p == nil {

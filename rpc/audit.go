@@ -16,6 +16,7 @@ const (
 	// DoorMCP is a socket or embedded call whose client says that it serves MCP. See [Client.ForMCP].
 	DoorMCP      Door = "mcp"
 	DoorHTTP     Door = "http"
+	DoorE2B      Door = "e2b"
 	DoorSchedule Door = "schedule"
 	// DoorAgent is the socket in the sandbox of a schedule's agent.
 	DoorAgent Door = "agent"

@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// A KeyID is the public prefix of an API key: "ak_srv_" or "ak_pub_", followed by twelve characters.
+// A KeyID is the public prefix of an API key: "ak_srv_", "ak_pub_" or "e2b_", followed by twelve characters.
 type KeyID string
 
 // A KeyKind says what an API key gives access to.
@@ -17,6 +17,8 @@ const (
 	KeyServer KeyKind = "server"
 	// KeyPublic is a key that is limited to one workspace of another caller.
 	KeyPublic KeyKind = "public"
+	// KeyE2B is a key for E2B's API, and for no other. It owns its sandboxes, their jobs and its templates.
+	KeyE2B KeyKind = "e2b"
 )
 
 // KeyParams are the parameters of key.create.

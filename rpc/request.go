@@ -130,7 +130,10 @@ type Command struct {
 	Argv []string `json:"argv,omitzero"`
 	// Shell is a command string for bash -c. Policy.Screen says whether the runner screens it first.
 	Shell string `json:"shell,omitzero"`
+	// Login has Shell run by a login shell, which reads the profiles first.
+	Login bool `json:"login,omitzero"`
 	// Cwd is the working directory. It is relative to the workspace, or absolute. That of a one-shot job must be inside the workspace, unless it has an image.
+	// In a live sandbox it may also start with "~", for $HOME.
 	Cwd string `json:"cwd,omitzero"`
 	// User, only on an image, is a name or a uid, either with or without a colon and a group. A one-shot job that
 	// names any but JobUser gets a sandbox with all of the image's users. In a live sandbox the default is the sandbox's.

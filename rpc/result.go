@@ -38,6 +38,8 @@ type RunJobResult struct {
 	ExecIn JobID `json:"exec_in,omitzero"`
 	// SandboxID is set for a command in a live sandbox (see [Client.SandboxExec]).
 	SandboxID SandboxID `json:"sandbox_id,omitzero"`
+	// PID is set once such a command has started in the background. It is the id that the sandbox's other processes know it by.
+	PID int `json:"pid,omitzero"`
 	// Notice is set if that sandbox had to be started again. It says why, and that its processes were lost.
 	Notice string `json:"notice,omitzero"`
 	// ExitCode is nil if a signal ended the command, or it never ran.

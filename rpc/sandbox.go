@@ -35,9 +35,22 @@ type SandboxSettings struct {
 	Metadata map[string]string `json:"metadata,omitzero"`
 	// IdleMS is how long the sandbox runs with no call, command or connection before it is paused. The default is an hour, and 0 is for ever.
 	IdleMS *int64 `json:"idle_ms,omitzero"`
-	// LifetimeMS, unless nil or 0, is how long after the call that sets it the sandbox is deleted.
-	LifetimeMS *int64 `json:"lifetime_ms,omitzero"`
+	// LifetimeMS, unless nil or 0, is how long after the call that sets it the sandbox meets OnExpiry.
+	LifetimeMS *int64       `json:"lifetime_ms,omitzero"`
+	OnExpiry   ExpiryAction `json:"on_expiry,omitzero"`
+	// PrivilegedFiles, in a sandbox with root, lets the file methods pass over permissions as root does. Their user only owns what they make.
+	PrivilegedFiles bool `json:"privileged_files,omitzero"`
 }
+
+// An ExpiryAction is what ends a sandbox's lifetime. After a pause or a stop the sandbox has none, until it is given another.
+type ExpiryAction string
+
+// The actions. The default is ExpiryDelete.
+const (
+	ExpiryDelete ExpiryAction = "delete"
+	ExpiryPause  ExpiryAction = "pause"
+	ExpiryStop   ExpiryAction = "stop"
+)
 
 // SandboxParams are the parameters of sandbox.create.
 type SandboxParams struct {
@@ -86,6 +99,7 @@ type StopCause string
 // The causes of a stop.
 const (
 	StopRequested StopCause = "requested" // by sandbox.stop
+	StopExpired   StopCause = "expired"   // by its lifetime
 	StopRestored  StopCause = "restored"  // by sandbox.restore, which could not start it again
 	StopShutdown  StopCause = "shutdown"  // the helper, or a runner without one, stopped in good order
 	StopCrash     StopCause = "crash"     // the host died, or a runner that had no helper or did not come back
@@ -154,7 +168,8 @@ type SandboxExecParams struct {
 	// TimeoutMS replaces the sandbox's limits.timeout_ms. Without it, a command on a terminal or in the background has no timeout.
 	TimeoutMS *int64     `json:"timeout_ms,omitzero"`
 	Limits    OutputCaps `json:"limits,omitzero"`
-	// Background returns the result so far once the command has started. The job methods then work on its id.
+	// Background lets the command outlive the call, and the job methods work on its id. Without Stream, the call
+	// returns the result so far once the command has started.
 	Background bool `json:"background,omitzero"`
 	// Stream asks for notifications, which carry all output, even past the caps.
 	Stream bool `json:"stream,omitzero"`
@@ -164,6 +179,43 @@ type SandboxExecParams struct {
 type OutputCaps struct {
 	MaxStdoutBytes *int64 `json:"max_stdout_bytes,omitzero"`
 	MaxStderrBytes *int64 `json:"max_stderr_bytes,omitzero"`
+}
+
+// A SandboxProcess is a command that is running in a sandbox.
+type SandboxProcess struct {
+	JobID JobID `json:"job_id"`
+	// PID is as in a [RunJobResult].
+	PID     int            `json:"pid,omitzero"`
+	Command CommandSummary `json:"command"`
+	// Env has the sandbox's variables and the command's own. Credentials are masked.
+	Env   map[string]string `json:"env,omitzero"`
+	TTY   bool              `json:"tty,omitzero"`
+	Trace json.RawMessage   `json:"trace,omitzero"`
+}
+
+// SandboxProcessList is the result of sandbox.processes. The oldest comes first.
+type SandboxProcessList struct {
+	Processes []SandboxProcess `json:"processes"`
+}
+
+// SandboxLoad is the result of sandbox.measure. It is the sandbox's own account.
+type SandboxLoad struct {
+	// CPUMS is the time of all processes since the sandbox's latest start.
+	CPUMS int64 `json:"cpu_ms"`
+	// MemoryBytes is what the processes hold now, without the caches of files.
+	MemoryBytes int64 `json:"memory_bytes"`
+	// DiskBytes is what is in use on the file system that has the workspace, or where that is the host's, what the sandbox's files take.
+	DiskBytes int64 `json:"disk_bytes"`
+}
+
+// SandboxProcesses returns the commands that are running in a sandbox. It does not wake one that is paused.
+func (c *Client) SandboxProcesses(ctx context.Context, id SandboxID) (*SandboxProcessList, error) {
+	return call[SandboxProcessList](ctx, c, "sandbox.processes", SandboxIDParams{id})
+}
+
+// MeasureSandbox returns what a sandbox uses now. It fails unless the sandbox is running.
+func (c *Client) MeasureSandbox(ctx context.Context, id SandboxID) (*SandboxLoad, error) {
+	return call[SandboxLoad](ctx, c, "sandbox.measure", SandboxIDParams{id})
 }
 
 // CreateSandbox makes a live sandbox, which lasts until it is deleted. It returns once a command could run.
@@ -211,7 +263,7 @@ func (c *Client) SandboxExec(ctx context.Context, params SandboxExecParams, even
 	rest := AttachParams{JobID: params.JobID}
 	counted := rest.counting(events)
 	result, err := callWithEvents[RunJobResult](ctx, c, "sandbox.exec", params, counted)
-	if !isCutOff(err) || params.Background {
+	if !isCutOff(err) || params.Background && !params.Stream {
 		return result, err
 	}
 	return c.attachAgain(ctx, &rest, counted, err)

@@ -61,6 +61,8 @@ type SandboxForkParams struct {
 	ID SandboxID `json:"id"`
 	// Count is from 1, the default, to 100.
 	Count *int `json:"count,omitzero"`
+	// IDs, in place of Count, names each new sandbox.
+	IDs []SandboxID `json:"ids,omitzero"`
 	// Memory is as in [SandboxCheckpointParams].
 	Memory *bool `json:"memory,omitzero"`
 }

@@ -22,6 +22,28 @@ func (m FileMode) Bits() (bits uint32, ok bool) {
 	return uint32(n), err == nil
 }
 
+// FileDetails are what ls -l and getfattr would add to a [FileInfo].
+type FileDetails struct {
+	// AbsolutePath is the path from the root, with the symlinks in it as they are.
+	AbsolutePath string `json:"absolute_path"`
+	// Owner and Group are names, or numbers where the sandbox has none.
+	Owner string `json:"owner"`
+	Group string `json:"group"`
+	// StatSize is the size that stat gives, to a directory or a symlink too.
+	StatSize int64 `json:"stat_size"`
+	// Attributes are the extended attributes that begin with "user.", without that. It lacks those that are not UTF-8, or past 4 KiB in all.
+	Attributes map[string]string `json:"attributes,omitzero"`
+	// LeadsTo is set for a symlink that leads somewhere. Its path is absolute, and goes through no symlink.
+	LeadsTo *LinkEnd `json:"leads_to,omitzero"`
+}
+
+// A LinkEnd is what a symlink leads to.
+type LinkEnd struct {
+	Path string   `json:"path"`
+	Kind FileKind `json:"kind"`
+	Mode FileMode `json:"mode"`
+}
+
 // SandboxReadParams are the parameters of sandbox.read.
 type SandboxReadParams struct {
 	ID     SandboxID `json:"id"`
@@ -77,7 +99,11 @@ type SandboxFilesParams struct {
 	// Path is the directory to list. The default is the sandbox's Cwd.
 	Path      string `json:"path,omitzero"`
 	Recursive bool   `json:"recursive,omitzero"`
-	// Limit is the most entries in a page. Its default and maximum is 1,000.
+	// Depth, unless zero, is how many levels a recursive list has.
+	Depth int `json:"depth,omitzero"`
+	// Details gives each entry its [FileDetails].
+	Details bool `json:"details,omitzero"`
+	// Limit is the most entries in a page. Its default and maximum is 1,000, and a page with Details ends at 200.
 	Limit  int    `json:"limit,omitzero"`
 	Cursor string `json:"cursor,omitzero"`
 	User   string `json:"user,omitzero"`

@@ -42,7 +42,9 @@ type SandboxUploadParams struct {
 	Tar  bool   `json:"tar,omitzero"`
 	// Mode is as in [SandboxWriteParams]. It does not go with Tar.
 	Mode FileMode `json:"mode,omitzero"`
-	User string   `json:"user,omitzero"`
+	// Attributes, unless nil, replace those of the file's [FileDetails]. They do not go with Tar.
+	Attributes map[string]string `json:"attributes,omitzero"`
+	User       string            `json:"user,omitzero"`
 }
 
 // SandboxDownloadParams are the parameters of sandbox.download.
@@ -56,8 +58,10 @@ type SandboxDownloadParams struct {
 
 // A Transfer is the result of sandbox.upload, sandbox.download and image.export. It says that the bytes were whole.
 type Transfer struct {
-	Bytes  int64  `json:"bytes"`
-	Notice string `json:"notice,omitzero"`
+	Bytes int64 `json:"bytes"`
+	// File is set by the upload of one file.
+	File   *FileInfo `json:"file,omitzero"`
+	Notice string    `json:"notice,omitzero"`
 }
 
 // SandboxWatchParams are the parameters of sandbox.watch.
@@ -94,6 +98,8 @@ type FileEvent struct {
 	// Path starts with the one that is watched.
 	Path      string `json:"path"`
 	Directory bool   `json:"directory,omitzero"`
+	// Moved tells the two halves of a move from a removal and a creation.
+	Moved bool `json:"moved,omitzero"`
 	// Notice can be set with FileWatching.
 	Notice string `json:"notice,omitzero"`
 }

@@ -38,6 +38,8 @@ type FileInfo struct {
 	Mode FileMode `json:"mode,omitzero"`
 	// Target is the target of a symlink, escaped by [EscapePath].
 	Target string `json:"target,omitzero"`
+	// Details is set for a sandbox's files, and in a list of those only on request.
+	Details *FileDetails `json:"details,omitzero"`
 }
 
 // ReadParams are the parameters of workspace.read.

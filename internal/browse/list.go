@@ -22,6 +22,8 @@ import (
 // A Listing asks for one page of a directory.
 type Listing struct {
 	Recursive bool
+	// Depth, unless zero, is how many levels a recursive listing has.
+	Depth int
 	// Limit is the most entries in the page, and zero for MaxPage.
 	Limit int
 	// Cursor is the Next of the page before.
@@ -32,6 +34,9 @@ type Listing struct {
 func (l Listing) Check() error {
 	if err := checkLimit(l.Limit); err != nil {
 		return err
+	}
+	if l.Depth < 0 || l.Depth > 0 && !l.Recursive {
+		return invalid("depth", "leave it out for no bound", "must be positive, and goes with recursive")
 	}
 	_, _, err := splitCursor(l.Cursor)
 	return err
@@ -54,7 +59,7 @@ func List(ctx context.Context, at Place, wanted Listing) (*Page, error) {
 		return nil, err
 	}
 	defer dir.Close()
-	l := lister{at: at, recursive: wanted.Recursive, limit: cmp.Or(wanted.Limit, MaxPage)}
+	l := lister{at: at, recursive: wanted.Recursive, depth: wanted.Depth, limit: cmp.Or(wanted.Limit, MaxPage)}
 	if l.cursor, err = parseCursor(wanted.Cursor, listed); err != nil {
 		return nil, err
 	}
@@ -87,11 +92,11 @@ func openListed(root *fstree.Root, actual string) (*fstree.Root, inode, error) {
 // A lister fills one page. The paths that it is given start at the listed directory.
 type lister struct {
 	cursor
-	at        Place
-	recursive bool
-	limit     int
-	page      Page
-	pathText  int // the bytes of the page's paths and targets
+	at           Place
+	recursive    bool
+	depth, limit int
+	page         Page
+	pathText     int // the bytes of the page's paths and targets
 }
 
 // standsIn reports whether the listing has reached a directory, and may not have finished it.
@@ -133,7 +138,7 @@ func (l *lister) visit(ctx context.Context, n *fstree.Node) (fstree.Verdict, err
 		l.page.Entries, l.after = append(l.page.Entries, entry), n.Path
 		l.pathText += len(entry.Path) + len(entry.Target)
 	}
-	if l.recursive {
+	if l.recursive && (l.depth == 0 || 1+strings.Count(n.Path, "/") < l.depth) {
 		return fstree.Pass, nil
 	}
 	return fstree.Skip, nil

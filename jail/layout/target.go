@@ -38,3 +38,6 @@ func CheckTarget(path string) error {
 	}
 	return nil
 }
+
+// IsFromHome reports whether a path starts at "~".
+func IsFromHome(path string) bool { return Within(path, "~") }

@@ -24,6 +24,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/metrics"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/schedule"
+	"github.com/agent-runner/agent-runner/daemon/internal/store"
 	"github.com/agent-runner/agent-runner/daemon/internal/workspace"
 	"github.com/agent-runner/agent-runner/rpc"
 )
@@ -31,6 +32,7 @@ import (
 // Services are what the methods act on.
 type Services struct {
 	Config     func() *config.Config
+	Store      *store.Store
 	Reload     func() error
 	Jobs       *job.Service
 	Workspaces *workspace.Service

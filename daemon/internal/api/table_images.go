@@ -12,8 +12,8 @@ func (s *Server) imageMethods() []Method {
 	pull := func(ctx context.Context, caller auth.Caller, p *rpc.ImagePullParams, events rpc.Events) (*rpc.ImageInfo, error) {
 		return s.Images.Pull(ctx, caller, p, eventsIf(p.Stream, events).Progress)
 	}
-	build := func(ctx context.Context, caller auth.Caller, p *rpc.ImageBuildParams, events rpc.Events) (*rpc.ImageBuild, error) {
-		return s.Builds.Build(ctx, caller, p, eventsIf(p.Stream, events))
+	build := func(ctx context.Context, c Call, p *rpc.ImageBuildParams) (*rpc.ImageBuild, error) {
+		return s.Builds.Build(ctx, c.Caller, p, c.Files.Context, eventsIf(p.Stream, c.Events))
 	}
 	export := func(ctx context.Context, c Call, p *rpc.ImageParams) (*rpc.Transfer, error) {
 		return s.Images.Export(ctx, c.Caller, p, c.Files.Output)
@@ -24,7 +24,7 @@ func (s *Server) imageMethods() []Method {
 		{"image.pull", "Pull an image from a registry that the operator allows, or what its tag has moved to.",
 			owners, logCalls, streams(pull, func(p *rpc.ImagePullParams) target { return target{subject: p.Image} })},
 		{"image.build", "Build an image of the caller's own from a Dockerfile. Hanging up cancels it.",
-			owners, logCalls, streams(build, func(p *rpc.ImageBuildParams) target { return target{subject: strings.TrimSpace(p.Name + " " + p.Path)} })},
+			owners, logCalls, handles(build, func(p *rpc.ImageBuildParams) target { return target{subject: strings.TrimSpace(p.Name + " " + p.Path)} })},
 		{"image.commit", "Make an image of the caller's own from the files of a sandbox's checkpoint.",
 			owners, logCalls, returns(s.Live.Commit, func(p *rpc.ImageCommitParams) target { return target{subject: p.Name + " " + p.Checkpoint} })},
 		{"image.remove", "Remove images that the caller has built or pulled.",

@@ -46,6 +46,10 @@ func (s *Server) sandboxMethods() []Method {
 			owners, logCalls, returns(sandboxes.Fork, func(p *rpc.SandboxForkParams) target { return target{sandbox: p.ID} })},
 		{"sandbox.delete", "End a sandbox's processes, and remove it with its own files.",
 			owners, logCalls, does(sandboxes.Delete, anID)},
+		{"sandbox.processes", "List the commands that are running in a sandbox, the oldest first.",
+			owners, logRefusals, returns(s.Jobs.Processes, anID)},
+		{"sandbox.measure", "Say how much CPU time, memory and disk a running sandbox uses.",
+			owners, logRefusals, returns(sandboxes.Measure, anID)},
 		{"sandbox.exec", "Run a command in a sandbox, and return the job's result. Hanging up cancels it, unless it is in the background.",
 			owners, logRefusals, streams(s.execInSandbox, sandboxExecTarget)},
 	}

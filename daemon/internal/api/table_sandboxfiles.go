@@ -17,6 +17,8 @@ type FileStreams struct {
 	Output io.Writer
 	// Event takes the events of a watch.
 	Event func(rpc.FileEvent) error
+	// Context, unless empty, is a directory of the store in which a transport has put the files that the caller has sent for a build.
+	Context string
 }
 
 // TakesInput reports whether the method reads FileStreams.Input.

@@ -237,7 +237,7 @@ func (l *Log) List(ctx context.Context, p rpc.AuditParams) (*rpc.AuditList, erro
 func normalize(p *rpc.AuditParams) error {
 	var errDoor, errOutcome error
 	if p.Door != "" {
-		errDoor = request.Enum("door", &p.Door, rpc.DoorSocket, rpc.DoorEmbedded, rpc.DoorMCP, rpc.DoorHTTP, rpc.DoorSchedule, rpc.DoorAgent)
+		errDoor = request.Enum("door", &p.Door, rpc.DoorSocket, rpc.DoorEmbedded, rpc.DoorMCP, rpc.DoorHTTP, rpc.DoorE2B, rpc.DoorSchedule, rpc.DoorAgent)
 	}
 	if p.Outcome != "" {
 		errOutcome = request.Enum("outcome", &p.Outcome, rpc.OutcomeAllow, rpc.OutcomeDeny, rpc.OutcomeEnded)

@@ -3,11 +3,13 @@ package auth
 import (
 	"cmp"
 	"context"
+	"crypto/hmac"
 	"crypto/rand"
 	"crypto/sha256"
 	"crypto/subtle"
 	"encoding/hex"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -25,17 +27,15 @@ import (
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
-const (
-	idLength     = len("ak_srv_") + 12
-	secretLength = 32
-)
+// E2BPrefix begins each key for E2B's API. Its clients want nothing but hexadecimal digits after that.
+const E2BPrefix = "e2b_"
 
 var (
 	prefixes = map[rpc.KeyKind]string{rpc.KeyServer: "ak_srv_", rpc.KeyPublic: "ak_pub_"}
-	anID     = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^ak_(srv|pub)_[a-z2-7]{12}$`) })
+	anID     = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^(ak_(srv|pub)_[a-z2-7]{12}|e2b_[0-9a-f]{12})`) })
 )
 
-// Keys is the service for API keys. A key is its id, an underscore and 160 random bits. With so many, its file
+// Keys is the service for API keys. A key is its id and 160 random bits. With so many, its file
 // need hold only a plain hash. Each call reads the disk, so another process may make and revoke keys too.
 type Keys struct {
 	Dir store.KeysDir
@@ -61,29 +61,36 @@ func random(length int) string {
 	return strings.ToLower(rand.Text()[:length/2] + rand.Text()[:length/2])
 }
 
-// KeyIDOf returns the id that a key starts with, or "" for a text that is no key. It may be shown.
-func KeyIDOf(key string) rpc.KeyID {
-	if id := key[:min(len(key), idLength)]; anID().MatchString(id) {
-		return rpc.KeyID(id)
+// newKey returns a key, and the id that it starts with.
+func newKey(kind rpc.KeyKind) (rpc.KeyID, string) {
+	key := prefixes[kind] + random(12) + "_" + random(32)
+	if kind == rpc.KeyE2B {
+		key = E2BPrefix + hash(key)[:12+40]
 	}
-	return ""
+	return KeyIDOf(key), key
 }
+
+// KeyIDOf returns the id that a key starts with, or "" for a text that is no key. It may be shown.
+func KeyIDOf(key string) rpc.KeyID { return rpc.KeyID(anID().FindString(key)) }
+
+// IsE2B reports whether a caller is a key for E2B's API.
+func IsE2B(caller store.Caller) bool { return strings.HasPrefix(string(caller), E2BPrefix) }
 
 // normalizeKey checks the parameters of a new key, but for its owner.
 func normalizeKey(p *rpc.KeyParams) error {
 	if p.Kind == "" && p.Workspace != "" {
 		p.Kind = rpc.KeyPublic
 	}
-	switch err := request.Enum("kind", &p.Kind, rpc.KeyServer, rpc.KeyPublic); {
+	switch err := request.Enum("kind", &p.Kind, rpc.KeyServer, rpc.KeyPublic, rpc.KeyE2B); {
 	case err != nil:
 		return err
 	case len(p.Name) > 200:
 		return fault.TooLarge("name", 200, "bytes")
 	case (p.Kind == rpc.KeyPublic) != (p.Workspace != ""):
 		return fault.Invalid("workspace", "goes with a public key, which needs one")
-	case p.Kind == rpc.KeyServer && p.Owner != "":
+	case p.Kind != rpc.KeyPublic && p.Owner != "":
 		return fault.Invalid("owner", "is for a public key")
-	case p.Kind == rpc.KeyPublic && len(p.Roots) > 0:
+	case p.Kind != rpc.KeyServer && len(p.Roots) > 0:
 		return fault.Invalid("roots", "are for a server key")
 	}
 	for i, root := range p.Roots {
@@ -113,18 +120,18 @@ func (s *Keys) Create(p *rpc.KeyParams, caller Caller, hold func(owner store.Cal
 		defer release()
 		p.Owner = owner.String()
 	}
-	k := rpc.Key{ID: rpc.KeyID(prefixes[p.Kind] + random(12)), KeyParams: *p, CreatedAt: store.Now()}
-	secret := string(k.ID) + "_" + random(secretLength)
+	id, secret := newKey(p.Kind)
+	k := rpc.Key{ID: id, KeyParams: *p, CreatedAt: store.Now()}
 	return &rpc.NewKey{Key: k, Secret: secret}, s.save(&storedKey{k, hash(secret)})
 }
 
-// OwnerNamed returns the owner of jobs and workspaces that a uid, or a server key's id, names.
+// OwnerNamed returns the owner of jobs and workspaces that a uid, or the id of a key that is not public, names.
 func (s *Keys) OwnerNamed(name string) (_ store.Caller, known bool) {
 	if uid, err := strconv.ParseUint(name, 10, 32); err == nil {
 		return store.CallerForUID(int(uid)), true
 	}
 	key, err := s.Find(rpc.KeyID(name))
-	if err != nil || key.Kind != rpc.KeyServer {
+	if err != nil || key.Kind != rpc.KeyServer && key.Kind != rpc.KeyE2B {
 		return "", false
 	}
 	return store.Caller(key.ID), true
@@ -170,6 +177,22 @@ func (s *Keys) Check(shown string) (key *rpc.Key, _ error) {
 		err = nil
 	}
 	return key, err
+}
+
+// A Signer makes tokens that stand for a part of one key's rights. It gives the same for the same parts, in any process.
+type Signer func(parts ...string) string
+
+// SignerOf returns the Signer of a key, or nil if there is no such key or it is revoked.
+func (s *Keys) SignerOf(id rpc.KeyID) Signer {
+	k, err := s.load(string(id))
+	if err != nil || s.revoked(k) {
+		return nil
+	}
+	return func(parts ...string) string {
+		mac := hmac.New(sha256.New, []byte(k.SHA256))
+		fmt.Fprintf(mac, "%q", parts)
+		return hex.EncodeToString(mac.Sum(nil))
+	}
 }
 
 // Revoked reports whether a key, or the server key that owns its workspace, is revoked or removed.

@@ -66,13 +66,13 @@ type build struct {
 	warnings []string
 }
 
-// Build runs a Dockerfile, and gives the caller the image.
-func (s *Service) Build(ctx context.Context, caller auth.Caller, p *rpc.ImageBuildParams, events rpc.Events) (_ *rpc.ImageBuild, err error) {
+// Build runs a Dockerfile, and gives the caller the image. sent, unless empty, is a directory of the store that takes the place of p.Path.
+func (s *Service) Build(ctx context.Context, caller auth.Caller, p *rpc.ImageBuildParams, sent string, events rpc.Events) (_ *rpc.ImageBuild, err error) {
 	b := &build{Service: s, caller: caller, params: p, events: events, unused: maps.Clone(p.Args), built: map[int]*stage{}}
 	if err := b.checkParams(ctx); err != nil {
 		return nil, err
 	}
-	if b.context, err = b.newContext(); err != nil {
+	if b.context, err = b.newContext(sent); err != nil {
 		return nil, err
 	}
 	defer b.context.close()

@@ -27,6 +27,8 @@ import (
 type buildContext struct {
 	*build
 	workspace rpc.Workspace
+	// reader has the rights with which the directory is read.
+	reader auth.Caller
 
 	isListed bool
 	input    snapshot.Options
@@ -36,10 +38,13 @@ type buildContext struct {
 	lacking []string
 }
 
-func (b *build) newContext() (*buildContext, error) {
+func (b *build) newContext(sent string) (*buildContext, error) {
 	p := b.params
-	c := &buildContext{build: b, workspace: rpc.Workspace{Path: p.Path, Files: p.Files, AllowSecretPaths: p.AllowSecretPaths}}
-	if p.Path != "" {
+	c := &buildContext{build: b, reader: b.caller, workspace: rpc.Workspace{Path: p.Path, Files: p.Files, AllowSecretPaths: p.AllowSecretPaths}}
+	if sent != "" {
+		c.reader, c.workspace.Path = auth.Caller{}, sent
+	}
+	if c.workspace.Path != "" {
 		c.workspace.DefaultExcludes = rpc.ExcludeSecrets
 	}
 	return c, request.NormalizeWorkspace(&c.workspace)
@@ -78,7 +83,7 @@ func (c *buildContext) text(ctx context.Context, field string, given *rpc.File, 
 }
 
 func (c *buildContext) read(ctx context.Context, name string) (text []byte, found bool, _ error) {
-	source, err := c.workspaces.OpenProject(ctx, c.caller, c.workspace.Path)
+	source, err := c.workspaces.OpenProject(ctx, c.reader, c.workspace.Path)
 	if err != nil {
 		return nil, false, err
 	}
@@ -117,7 +122,7 @@ func (c *buildContext) list(ctx context.Context) error {
 	if err != nil {
 		return fault.Invalid("dockerignore", "%v", err)
 	}
-	if c.input, err = c.workspaces.InputOf(ctx, c.caller, &c.workspace); err != nil {
+	if c.input, err = c.workspaces.InputOf(ctx, c.reader, &c.workspace); err != nil {
 		return explainContext(err)
 	}
 	matcher, err := patternmatcher.New(patterns)

@@ -74,20 +74,28 @@ var strict = json.JoinOptions(json.RejectUnknownMembers(true), json.WithUnmarsha
 // error is an *rpc.Error that names the field.
 func Decode[T any](data []byte) (*T, error) {
 	v := new(T)
+	if err := DecodeInto(data, v); err != nil {
+		return nil, err
+	}
+	return v, nil
+}
+
+// DecodeInto is Decode, for a library that makes the value itself.
+func DecodeInto(data []byte, v any) error {
 	cleaned, err := dropNulls(data)
 	if err == nil {
 		err = json.Unmarshal(cleaned, v, strict)
 	}
 	if syntax, ok := errors.AsType[*jsontext.SyntacticError](err); ok {
-		return nil, Malformed(data, syntax)
+		return Malformed(data, syntax)
 	}
 	if semantic, ok := errors.AsType[*json.SemanticError](err); ok {
-		return nil, explain(semantic)
+		return explain(semantic)
 	}
 	if err != nil {
-		return nil, fault.From(err, rpc.CodeInvalid, "")
+		return fault.From(err, rpc.CodeInvalid, "")
 	}
-	return v, nil
+	return nil
 }
 
 // Malformed describes an error in the syntax of data, with its line and column.

@@ -94,6 +94,7 @@ type Config struct {
 	} `toml:"reliability"`
 	Agents map[string]Agent `toml:"agents"`
 	HTTP   HTTP             `toml:"http"`
+	E2B    E2B              `toml:"e2b"`
 	Audit  struct {
 		FileMB int64 `toml:"file_mb"`
 		Files  int   `toml:"files"`
@@ -162,6 +163,7 @@ func Default() *Config {
 	c := &Config{
 		Autonomy: Autonomy{Level: Supervised, AllowedCommands: []string{rpc.AnyCommand}, Screen: ScreenAuto, WorkspaceOnly: true},
 		HTTP:     HTTP{SandboxDomain: string(hosts.Localhost)},
+		E2B:      E2B{Backend: rpc.Container},
 		Network:  Network{AllowedHosts: []string{"*"}, GitHosts: []string{"github.com", "gitlab.com", "bitbucket.org"}},
 		Limits:   request.DefaultCeilings(),
 	}
@@ -209,7 +211,7 @@ func (c *Config) Check() error {
 		request.CheckCommands("autonomy.allowed_commands", c.Autonomy.AllowedCommands),
 		request.NormalizeHosts("network.allowed_hosts", c.Network.AllowedHosts),
 		request.NormalizeHosts("network.git_hosts", c.Network.GitHosts),
-		c.checkAgents(), c.HTTP.check(), c.Images.check(),
+		c.checkAgents(), c.HTTP.check(), c.Images.check(), c.checkE2B(),
 	} {
 		if err != nil {
 			return err

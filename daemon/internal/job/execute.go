@@ -144,6 +144,12 @@ func (j *job) start(cpus guestproto.CPUs) *failure {
 	if err := j.process.Started(ctx); err != nil {
 		return j.startFailure(err, true)
 	}
+	if j.live != nil && j.live.Background {
+		j.state.PID, j.result.PID = j.process.PID(), j.process.PID()
+		if err := j.run.Update(&j.state); err != nil {
+			return interrupted(fault.Store(err))
+		}
+	}
 	j.result.Isolation, j.result.Usage.SetupMS = j.state.Isolation, setup.Milliseconds()
 	j.enter(running)
 	if j.step == nil {
@@ -218,6 +224,9 @@ func (j *job) enforceStop(running context.Context) {
 	}
 	defer time.AfterFunc(watcherGrace, j.output.unwatch).Stop()
 	defer time.AfterFunc(watcherGrace+killGrace, j.place.abandon).Stop()
+	if p, isLive := j.place.(*inSandbox); isLive && errors.Is(context.Cause(j.ctx), errTimedOut) {
+		p.pauseAgain = j.live.Sandbox.Disturb()
+	}
 	j.process.Kill()
 	<-running.Done()
 }

@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -13,16 +15,18 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
+	"github.com/agent-runner/agent-runner/internal/credential"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
 // RunInSandbox is like Run, for a command that the live sandboxes' service has prepared.
-// For a command in the background, it returns the result so far once that has started.
+// For a command in the background whose output it does not send, it returns the result so far once that has started.
 func (s *Service) RunInSandbox(ctx context.Context, caller auth.Caller, c *live.Command, events rpc.Events) (*rpc.RunJobResult, error) {
-	if !c.Background {
+	if !c.Background || events.Output != nil {
 		return s.run(ctx, caller, c.Request, origin{live: c}, events)
 	}
 	j, err := s.accept(ctx, caller, c.Request, origin{live: c})
@@ -40,6 +44,34 @@ func (s *Service) RunInSandbox(ctx context.Context, caller auth.Caller, c *live.
 	return s.resultOf(j.run, j)
 }
 
+// Processes returns the commands that are running in a live sandbox.
+func (s *Service) Processes(ctx context.Context, caller auth.Caller, p *rpc.SandboxIDParams) (*rpc.SandboxProcessList, error) {
+	if _, err := s.Live.Find(ctx, caller, p.ID); err != nil {
+		return nil, err
+	}
+	jobs := s.jobs.matching(func(j *job) bool {
+		return j.run.Caller == caller.Name && j.reached(accepted) && j.state.SandboxID == p.ID
+	})
+	slices.SortFunc(jobs, func(a, b *job) int { return a.state.CreatedAt.Compare(b.state.CreatedAt) })
+	list := &rpc.SandboxProcessList{}
+	for _, j := range jobs {
+		if live, err := j.await(ctx, running); err != nil { // A daemon that has just begun is still taking its commands over.
+			return nil, err
+		} else if !live {
+			continue
+		}
+		c := &j.request.Command
+		env := maps.Clone(c.Env)
+		for name, value := range env {
+			env[name] = credential.MaskVariable(name, value)
+		}
+		list.Processes = append(list.Processes, rpc.SandboxProcess{
+			JobID: j.run.ID, PID: j.state.PID, Command: rpc.CommandSummary{Argv: request.Argv(c), Cwd: c.Cwd}, Env: env, TTY: c.TTY, Trace: j.request.Trace,
+		})
+	}
+	return list, nil
+}
+
 // An inSandbox is the placement of a command in a live sandbox. It takes no slot of the queue:
 // the sandbox's limits hold for all its commands together.
 type inSandbox struct {
@@ -49,6 +81,8 @@ type inSandbox struct {
 	use    *live.Use
 	// traffic counts the connections of the whole sandbox while the command runs.
 	traffic *egress.Tally
+	// pauseAgain is set once the command's timeout has come.
+	pauseAgain func()
 }
 
 // networkReport returns the connections so far of a job that is running.
@@ -136,7 +170,7 @@ func (p *inSandbox) startFailure(err error, _ bool) *failure {
 
 // monitor watches the room for a command that somebody waits for. A server is not stopped for what another command writes.
 func (p *inSandbox) monitor(running context.Context, beside *monitors) {
-	if p.job.live.Background || p.job.request.Command.TTY {
+	if !p.job.live.Awaited || p.job.request.Command.TTY {
 		return
 	}
 	beside.after(diskCheck, func() {
@@ -199,5 +233,8 @@ func (p *inSandbox) release() {
 	if p.use != nil {
 		p.traffic.Stop()
 		p.use.Release()
+	}
+	if p.pauseAgain != nil {
+		p.pauseAgain()
 	}
 }

@@ -100,6 +100,7 @@ func (s *Service) newJob(run *store.Run, r *rpc.RunJobRequest, limits rpc.Limits
 	}
 	j.held = s.Allowance.Hold(j.caller)
 	j.output.unwatched, j.output.unwatch = context.WithCancel(context.Background())
+	j.output.abandoned, j.output.abandon = context.WithCancel(context.Background())
 	j.place = placementOf(j)
 	return j
 }

@@ -143,7 +143,10 @@ type outputs struct {
 	// backlog has the output from then on, which that caller gets once the job has retired.
 	backlog      []rpc.OutputChunk
 	backlogBytes int
-	maskers      map[rpc.Stream]*secret.Masker
+	// abandoned ends if that caller has left a command which goes on.
+	abandoned context.Context
+	abandon   context.CancelFunc
+	maskers   map[rpc.Stream]*secret.Masker
 	// resumed is how far an earlier daemon had come with each stream.
 	resumed [len(streams)]output.Mark
 
@@ -263,7 +266,7 @@ func (j *job) passOutput(stream rpc.Stream, skipped int64, data []byte) {
 	if j.live != nil && j.live.Background && offset > max(*j.limits.MaxStdoutBytes, *j.limits.MaxStderrBytes) {
 		time.Sleep(time.Duration(len(data)) * time.Second / backgroundRate)
 	}
-	if o.watch != nil {
+	if o.watch != nil && o.abandoned.Err() == nil {
 		o.passToWatcher(rpc.OutputChunk{JobID: j.run.ID, Stream: stream, Offset: offset, Data: bytes.Clone(data)})
 	}
 }

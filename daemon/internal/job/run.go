@@ -67,7 +67,7 @@ func (s *Service) run(ctx context.Context, caller auth.Caller, r *rpc.RunJobRequ
 		return nil, err
 	}
 	defer j.output.unwatch()
-	defer context.AfterFunc(ctx, func() { j.stop(errCancelled) })()
+	defer context.AfterFunc(ctx, j.loseCaller)()
 	// An exec process must be able to end with its host, so it never waits for its reader.
 	if events.Output != nil && o.host == nil {
 		j.output.watch = make(chan rpc.OutputChunk)
@@ -84,7 +84,7 @@ func (s *Service) run(ctx context.Context, caller auth.Caller, r *rpc.RunJobRequ
 	if events.Started != nil {
 		events.Started(r.JobID)
 	}
-	defer j.stop(errCancelled) // The job is still running only if its output could not be sent.
+	defer j.loseCaller() // The job is still running only if its output could not be sent.
 	if events.Output != nil && o.host != nil {
 		return attach()
 	}
@@ -94,6 +94,8 @@ func (s *Service) run(ctx context.Context, caller auth.Caller, r *rpc.RunJobRequ
 			if err := events.Output(chunk); err != nil {
 				return nil, err
 			}
+		case <-j.output.abandoned.Done():
+			return nil, context.Cause(ctx)
 		case <-j.passed[retired]:
 			for _, chunk := range j.output.backlog {
 				if err := events.Output(chunk); err != nil {
@@ -106,6 +108,16 @@ func (s *Service) run(ctx context.Context, caller auth.Caller, r *rpc.RunJobRequ
 			return j.result, nil
 		}
 	}
+}
+
+// loseCaller cancels a job whose call has ended. A command that has started in the background goes on, for nobody.
+func (j *job) loseCaller() {
+	if j.live == nil || !j.live.Background || !j.reached(running) {
+		j.stop(errCancelled)
+		return
+	}
+	j.output.abandon()
+	j.output.unwatch()
 }
 
 // A replay is what a job takes from the run that it repeats.

@@ -12,9 +12,11 @@ package job
 import (
 	"context"
 	"log/slog"
+	"maps"
 	"math"
 	"net"
 	"runtime/debug"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -201,6 +203,12 @@ func (r *registry) find(run *store.Run) *job {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.jobs[key{run.Caller, run.ID}]
+}
+
+func (r *registry) matching(which func(*job) bool) []*job {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.DeleteFunc(slices.Collect(maps.Values(r.jobs)), func(j *job) bool { return !which(j) })
 }
 
 func (r *registry) stopAdmitting(next stage, successor bool) {

@@ -3,7 +3,9 @@ package live
 import (
 	"cmp"
 	"context"
+	"maps"
 	"reflect"
+	"slices"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -17,9 +19,9 @@ const maxForks = 100
 
 // Fork makes sandboxes that start from what one has at one instant. They have its settings and its secrets, and none of its published ports.
 func (s *Service) Fork(ctx context.Context, caller auth.Caller, p *rpc.SandboxForkParams) (*rpc.SandboxForks, error) {
-	count := *cmp.Or(p.Count, new(1))
-	if count < 1 || count > maxForks {
-		return nil, fault.Invalid("count", "must be from 1 to %d, not %d", maxForks, count)
+	ids, err := childrenOf(p)
+	if err != nil {
+		return nil, err
 	}
 	parent, err := s.findToCopy(ctx, caller, p.ID)
 	if err == nil {
@@ -27,10 +29,6 @@ func (s *Service) Fork(ctx context.Context, caller auth.Caller, p *rpc.SandboxFo
 	}
 	if err != nil {
 		return nil, err
-	}
-	var ids []rpc.SandboxID
-	for range count {
-		ids = append(ids, newID())
 	}
 	forks := &rpc.SandboxForks{Memory: true}
 	children, err := s.makeAll(ctx, caller, ids, func(children []*Sandbox) error {
@@ -61,6 +59,32 @@ func (s *Service) Fork(ctx context.Context, caller auth.Caller, p *rpc.SandboxFo
 		forks.Sandboxes = append(forks.Sandboxes, *b.infoWithNotice())
 	}
 	return forks, nil
+}
+
+// childrenOf returns the ids of the sandboxes that a fork makes.
+func childrenOf(p *rpc.SandboxForkParams) (ids []rpc.SandboxID, _ error) {
+	field, count := "count", *cmp.Or(p.Count, new(1))
+	if p.IDs != nil {
+		field, count = "ids", len(p.IDs)
+	}
+	switch {
+	case p.IDs != nil && p.Count != nil:
+		return nil, fault.Invalid("ids", "give that or count, and not both")
+	case count < 1 || count > maxForks:
+		return nil, fault.Invalid(field, "must be from 1 to %d, not %d", maxForks, count)
+	}
+	for i, id := range p.IDs {
+		if err := request.CheckName("ids", string(id)); err != nil {
+			return nil, err
+		}
+		if slices.Contains(p.IDs[:i], id) {
+			return nil, fault.Invalid("ids", "has %s twice", id)
+		}
+	}
+	for ids = p.IDs; len(ids) < count; {
+		ids = append(ids, newID())
+	}
+	return ids, nil
 }
 
 // fillFrom gives a new sandbox the files of a copy that does not run.
@@ -121,6 +145,7 @@ func (s *Service) createFromCheckpoint(ctx context.Context, caller auth.Caller, 
 func overlay(settings, given *rpc.SandboxSettings) {
 	settings.Secrets, settings.Cwd = given.Secrets, cmp.Or(given.Cwd, settings.Cwd)
 	settings.IdleMS, settings.LifetimeMS = cmp.Or(given.IdleMS, settings.IdleMS), cmp.Or(given.LifetimeMS, settings.LifetimeMS)
+	settings.OnExpiry, settings.PrivilegedFiles = cmp.Or(given.OnExpiry, settings.OnExpiry), given.PrivilegedFiles || settings.PrivilegedFiles
 	for _, limit := range request.Limits {
 		*limit.Field(&settings.Limits) = cmp.Or(limit.Of(&given.Limits), limit.Of(&settings.Limits))
 	}
@@ -128,7 +153,10 @@ func overlay(settings, given *rpc.SandboxSettings) {
 		settings.Mounts = given.Mounts
 	}
 	if given.Env != nil {
-		settings.Env = given.Env
+		merged := map[string]string{}
+		maps.Copy(merged, settings.Env)
+		maps.Copy(merged, given.Env)
+		settings.Env = merged
 	}
 	if given.Metadata != nil {
 		settings.Metadata = given.Metadata

@@ -8,6 +8,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/egress"
+	"github.com/agent-runner/agent-runner/daemon/internal/egress/hosts"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
@@ -17,12 +18,16 @@ import (
 
 // narrow normalises a policy's network, and takes out the hosts that the operator no longer allows.
 // A sandbox that has asked under other rules can thus still run commands.
-func narrow(c *config.Config, p *rpc.Policy) {
+func (b *Sandbox) narrow(c *config.Config, p *rpc.Policy) {
 	if p.Network == "" && len(p.AllowedHosts) > 0 {
 		p.Network = rpc.NetworkAllowlist
 	}
 	_ = request.NormalizeNetwork(&p.Network) // It was checked when it was set.
 	permitted := policy.PermittedHosts(c, p)
+	if auth.IsE2B(b.owner) {
+		offered := hosts.ParseList(c.E2B.AllowedHosts)
+		permitted = slices.DeleteFunc(permitted, func(asked hosts.Pattern) bool { return !offered.Covers(asked) })
+	}
 	if len(permitted) == len(policy.AllowedHosts(p)) {
 		return
 	}
@@ -55,7 +60,7 @@ func (b *Sandbox) setAccess(m *machine) error {
 		workspace.Apply(&inherited.Settings, &r)
 	}
 	c := b.service.Config()
-	narrow(c, &r.Policy)
+	b.narrow(c, &r.Policy)
 	m.SetAccess(accessUnder(c, &r.Policy))
 	return nil
 }

@@ -140,10 +140,40 @@ func (b *Sandbox) noteSaved(m *machine, unexchanged bool) {
 
 // Wake lets the processes of a paused sandbox go on. It does not start one that is stopped.
 func (b *Sandbox) Wake(ctx context.Context) (err error) {
+	b.mu.Lock()
+	b.isWanted = true
+	b.mu.Unlock()
 	if m := b.running(); m != nil {
 		_, err = b.awaken(ctx, m)
 	}
 	return err
+}
+
+// Disturb comes before the kill of a command whose timeout has come, which wakes a paused sandbox.
+// done pauses that again, unless a caller has wanted it meanwhile.
+func (b *Sandbox) Disturb() (done func()) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.record.Machine.Paused {
+		b.isWanted = false
+	} else if b.disturbers == 0 {
+		return func() {}
+	}
+	b.disturbers++
+	return func() { b.inTurn(b.pauseAgain) }
+}
+
+func (b *Sandbox) pauseAgain() {
+	b.mu.Lock()
+	b.disturbers--
+	m, isLeftAlone := b.machine, b.disturbers == 0 && !b.isWanted
+	b.mu.Unlock()
+	if m == nil || !isLeftAlone || b.owned.Err() != nil {
+		return
+	}
+	if err := b.pause(m); err != nil {
+		b.service.Log.Error("cannot pause a sandbox again after a command's timeout", "sandbox", b.ID, "caller", b.owner, "cause", err)
+	}
 }
 
 // awaken is wake for a caller that does not have the turn. The context that it returns ends with the next pause.

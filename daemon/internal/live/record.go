@@ -99,7 +99,13 @@ func readRecord(dir store.SandboxDir) (*record, error) { return store.ReadJSON[r
 
 // isOver reports whether a sandbox that nobody is creating should no longer exist.
 func (r *record) isOver() bool {
-	return !r.Complete || r.ExpiresAt != nil && !time.Now().Before(*r.ExpiresAt)
+	return !r.Complete || r.hasExpired() && r.expiryAction() == rpc.ExpiryDelete
+}
+
+func (r *record) hasExpired() bool { return r.ExpiresAt != nil && !time.Now().Before(*r.ExpiresAt) }
+
+func (r *record) expiryAction() rpc.ExpiryAction {
+	return cmp.Or(r.Settings.OnExpiry, rpc.ExpiryDelete)
 }
 
 func (r *record) endsBefore(other *record) bool {

@@ -53,7 +53,10 @@ type Sandbox struct {
 	// users counts the calls, commands and connections that keep the sandbox from being idle.
 	users int
 	// waiters counts those of them that a caller waits for.
-	waiters      int
+	waiters int
+	// disturbers counts the commands whose timeouts have come during a pause. isWanted says that a caller has used the sandbox since.
+	disturbers   int
+	isWanted     bool
 	idleSince    time.Time
 	idle, expiry *time.Timer
 }
@@ -61,7 +64,7 @@ type Sandbox struct {
 func (s *Service) newSandbox(owner store.Caller, dir store.SandboxDir, lock *atomicfs.LockedFile) *Sandbox {
 	b := &Sandbox{ID: dir.ID(), service: s, owner: owner, dir: dir, lock: lock, turn: make(chan struct{}, 1), adopted: make(chan struct{}), listeners: map[int]*publish.Listener{}}
 	b.owned, b.end = context.WithCancelCause(context.Background())
-	b.idle, b.expiry = stoppedTimer(b.pauseIfIdle), stoppedTimer(b.deleteIfExpired)
+	b.idle, b.expiry = stoppedTimer(b.pauseIfIdle), stoppedTimer(b.expire)
 	return b
 }
 
@@ -101,16 +104,24 @@ func (b *Sandbox) untilIdle() (left time.Duration, counting bool) {
 	return milliseconds(*b.record.Settings.IdleMS) - time.Since(b.idleSince), true
 }
 
-func (b *Sandbox) deleteIfExpired() {
+// expire deletes, pauses or stops a sandbox whose lifetime is over.
+func (b *Sandbox) expire() {
 	err := b.change(context.Background(), func() error {
-		if b.record.isOver() {
+		switch {
+		case b.record.isOver():
 			return b.delete()
+		case !b.record.hasExpired(): // The lifetime has been renewed, or the clock set back.
+			b.resetTimers()
+			return nil
 		}
-		b.resetTimers() // The lifetime has been renewed, or the clock set back.
-		return nil
+		defer b.noteState(func(r *record) { r.setLifetime(0) })
+		if m := b.working(); m != nil && b.record.expiryAction() == rpc.ExpiryPause {
+			return b.pause(m)
+		}
+		return b.stop(rpc.StopExpired)
 	})
 	if err != nil && b.owned.Err() == nil {
-		b.service.Log.Error("cannot delete a sandbox whose lifetime is over", "sandbox", b.ID, "cause", err)
+		b.service.Log.Error("cannot end a sandbox whose lifetime is over", "sandbox", b.ID, "cause", err)
 	}
 }
 

@@ -9,6 +9,7 @@
 //	start.go        its start, stop and deletion
 //	machine.go      a sandbox while it has processes, and how its files stay safe
 //	pause.go        sandbox.pause and sandbox.resume
+//	measure.go      sandbox.measure
 //	takeover.go     how a machine passes from one daemon to the next
 //	copy.go         how a sandbox or a checkpoint is copied, for checkpoints.go, restore.go, fork.go and commit.go
 //	catalog.go      the checkpoints on disk, and their quota
@@ -197,6 +198,15 @@ func (s *Service) DeleteAllIn(ctx context.Context, caller auth.Caller, id rpc.Wo
 		}
 	}
 	return nil
+}
+
+// IDs returns the ids that a caller's sandboxes have on the disk. It looks into none of them.
+func (s *Service) IDs(caller store.Caller) (ids []rpc.SandboxID) {
+	dirs, _ := s.dirs(caller) // What cannot be read cannot be used.
+	for _, dir := range dirs {
+		ids = append(ids, dir.ID())
+	}
+	return ids
 }
 
 // Count returns how many of the sandboxes that this process owns are in each state.

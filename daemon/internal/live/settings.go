@@ -16,6 +16,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
+	"github.com/agent-runner/agent-runner/jail/layout"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -48,7 +49,7 @@ func (s *Service) requestFor(ctx context.Context, caller auth.Caller, settings *
 		maps.Copy(env, command.Env)
 		command.Env = env
 	}
-	if !path.IsAbs(command.Cwd) {
+	if !path.IsAbs(command.Cwd) && !layout.IsFromHome(command.Cwd) {
 		command.Cwd = path.Join(settings.Cwd, command.Cwd)
 	}
 	command.User = cmp.Or(command.User, settings.User)
@@ -104,6 +105,11 @@ func checkOwn(settings *rpc.SandboxSettings) error {
 	for field, ms := range map[string]*int64{"idle_ms": settings.IdleMS, "lifetime_ms": settings.LifetimeMS} {
 		if ms != nil && (*ms < 0 || *ms > request.MaxLimit) {
 			return fault.Invalid(field, "must be from 0 to %d, not %d", int64(request.MaxLimit), *ms)
+		}
+	}
+	if settings.OnExpiry != "" {
+		if err := request.Enum("on_expiry", &settings.OnExpiry, rpc.ExpiryDelete, rpc.ExpiryPause, rpc.ExpiryStop); err != nil {
+			return err
 		}
 	}
 	if len(settings.Policy.ArtifactGlobs) > 0 {
@@ -169,7 +175,7 @@ func (b *Sandbox) request(ctx context.Context, command rpc.Command) (*rpc.RunJob
 		return nil, nil, err
 	}
 	c := sandbox.UnderProfile(ctx, s.Sandboxes, s.Config(), r)
-	narrow(c, &r.Policy)
+	b.narrow(c, &r.Policy)
 	for _, limit := range request.Limits {
 		if value := limit.Of(&r.Limits); value != nil {
 			*limit.Field(&r.Limits) = new(min(*value, *limit.Of(c.Ceilings())))
@@ -186,6 +192,8 @@ type Command struct {
 	Untimed bool
 	// Background says that the command outlives its call.
 	Background bool
+	// Awaited says that the call waits for the command, and expects it to end.
+	Awaited bool
 }
 
 // Workspace returns the workspace that the sandbox names, or that its own was cloned from, or "".
@@ -197,10 +205,7 @@ func (b *Sandbox) Workspace() rpc.WorkspaceID {
 
 // Command returns the job for sandbox.exec.
 func (s *Service) Command(ctx context.Context, caller auth.Caller, p *rpc.SandboxExecParams) (*Command, error) {
-	switch {
-	case p.Background && p.Stream:
-		return nil, fault.Invalid("stream", "does not go with background; job.attach streams a command that is in the background")
-	case p.TimeoutMS != nil && *p.TimeoutMS < 1:
+	if p.TimeoutMS != nil && *p.TimeoutMS < 1 {
 		return nil, fault.Invalid("timeout_ms", "must be at least 1, not %d", *p.TimeoutMS)
 	}
 	b, err := s.Find(ctx, caller, p.ID)
@@ -220,7 +225,7 @@ func (s *Service) Command(ctx context.Context, caller auth.Caller, p *rpc.Sandbo
 	l := &r.Limits
 	l.MaxStdoutBytes, l.MaxStderrBytes = cmp.Or(p.Limits.MaxStdoutBytes, l.MaxStdoutBytes), cmp.Or(p.Limits.MaxStderrBytes, l.MaxStderrBytes)
 	l.TimeoutMS = cmp.Or(p.TimeoutMS, l.TimeoutMS)
-	command := &Command{Sandbox: b, Request: r, Background: p.Background}
+	command := &Command{Sandbox: b, Request: r, Background: p.Background, Awaited: !p.Background || p.Stream && p.TimeoutMS != nil}
 	if p.TimeoutMS == nil && (p.Background || p.Command.TTY) {
 		// A ceiling that the operator has chosen holds for these too.
 		l.TimeoutMS = new(*c.Ceilings().TimeoutMS)

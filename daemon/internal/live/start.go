@@ -20,7 +20,7 @@ import (
 var lostProcesses = map[rpc.StopCause]string{
 	rpc.StopRequested: "was stopped on request", rpc.StopRestored: "was restored to a checkpoint", rpc.StopShutdown: "was stopped with its runner",
 	rpc.StopCrash: "ended when its runner or its host crashed", rpc.StopLost: "was lost to a failure of its guest agent, microVM, helper or disk",
-	rpc.StopRevoked: "was stopped with its key", rpc.StopPolicy: "was stopped for a change of its workspace's write_policy",
+	rpc.StopExpired: "was stopped at the end of its lifetime", rpc.StopRevoked: "was stopped with its key", rpc.StopPolicy: "was stopped for a change of its workspace's write_policy",
 }
 
 // start returns the sandbox's machine, which is Running. It wakes one that is paused, and boots one if there is none that works.

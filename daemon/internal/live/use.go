@@ -17,8 +17,10 @@ import (
 // It can still be stopped, which ends the calls on it with a StoppedError.
 type Use struct {
 	*sandbox.Sandbox
-	// Cwd is the sandbox's working directory: absolute, or relative to the workspace.
+	// Cwd is the sandbox's working directory: absolute, from "~", or relative to the workspace.
 	Cwd string
+	// PrivilegedFiles is the sandbox's setting.
+	PrivilegedFiles bool
 
 	live    *Sandbox
 	machine *machine
@@ -56,15 +58,16 @@ func (b *Sandbox) use(m *machine) *Use {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.users++
+	b.isWanted = true
 	b.idle.Stop()
 	cwd := b.record.Settings.Cwd
 	if m.OwnPath != "" && layout.Within(cwd, m.OwnPath) { // Under reduced isolation that path is the host's.
 		cwd, _ = filepath.Rel(m.OwnPath, cwd) // Both are absolute.
 	}
-	if b.record.hasUsers() && !filepath.IsAbs(cwd) { // Root can remove the workspace's directory.
+	if b.record.hasUsers() && !filepath.IsAbs(cwd) && !layout.IsFromHome(cwd) { // Root can remove the workspace's directory.
 		cwd = filepath.Join(layout.WorkspacePath, cwd)
 	}
-	return &Use{Sandbox: m.Sandbox, Cwd: cwd, live: b, machine: m, began: time.Now()}
+	return &Use{Sandbox: m.Sandbox, Cwd: cwd, PrivilegedFiles: b.record.Settings.PrivilegedFiles, live: b, machine: m, began: time.Now()}
 }
 
 func (u *Use) setAwaited(awaited bool) {

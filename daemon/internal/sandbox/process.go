@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
@@ -44,6 +45,8 @@ type Process struct {
 	resumable, recorded bool
 	// HeldBack, unless nil, returns how many of the bytes that Wait has passed on would be needed again after a crash.
 	HeldBack func(rpc.Stream) int64
+
+	started guestproto.Started
 
 	// Only Wait uses these. taken is what the guest has been told that it may forget.
 	stdout, stderr outputCheck
@@ -203,6 +206,8 @@ func (p *Process) Started(ctx context.Context) error {
 		err = nil
 	case err == nil && f.Type != guestproto.TypeStarted:
 		err = failureIn(f)
+	case err == nil:
+		p.started, err = wire.Parse[guestproto.Started](f)
 	}
 	if inTime := stop(); err == nil && !inTime {
 		err = ctx.Err()
@@ -212,6 +217,9 @@ func (p *Process) Started(ctx context.Context) error {
 	}
 	return p.explain(ctx, err)
 }
+
+// PID returns the id that the guest has claimed for the process, once Started has returned. It is zero if a pause has come between.
+func (p *Process) PID() int { return min(max(p.started.PID, 0), math.MaxInt32) }
 
 // Wait passes on the process's output until it has ended, and closes the Process. Each piece comes with how
 // many bytes were left out before it, as the Start allowed. While output is busy, this process alone is held up.

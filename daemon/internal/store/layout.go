@@ -40,6 +40,7 @@ const (
 	savedName      = "sandbox-checkpoints"
 	cachesName     = "build-caches"
 	builtName      = "built-images"
+	templatesName  = "e2b-templates" // Only a key has one.
 )
 
 // reservedNames keep a directory from becoming a store. A store deletes what it finds
@@ -160,6 +161,24 @@ func (i ImagesDir) Config(digest string) string {
 
 // ContextPrefix begins the name of a directory in an ImagesDir that has a copy of a build's context, while that is locked.
 const ContextPrefix = "context-"
+
+// A TemplatesDir has the templates and snapshots of a key for E2B's API.
+type TemplatesDir string
+
+// Templates returns that directory.
+func (c CallerDir) Templates() TemplatesDir { return TemplatesDir(join(c, templatesName)) }
+
+// Records returns the directory that has a file for each template.
+func (t TemplatesDir) Records() string { return join(t, "records") }
+
+// Record returns the file of the template with a valid id.
+func (t TemplatesDir) Record(id string) string { return join(t, "records", id+".json") }
+
+// Log returns the file with the log of a build that has ended. The id must be a valid one.
+func (t TemplatesDir) Log(build string) string { return join(t, "logs", build+".json") }
+
+// Uploads returns the directory of the archives that builds copy from.
+func (t TemplatesDir) Uploads() string { return join(t, "uploads") }
 
 // Sandboxes returns the directory that has a SandboxDir for each live sandbox.
 func (c CallerDir) Sandboxes() string { return join(c, sandboxesName) }

@@ -33,6 +33,8 @@ type State struct {
 	// SandboxID is the live sandbox in which the job runs, if any, and Notice is as in its result.
 	SandboxID rpc.SandboxID `json:"sandbox_id,omitzero"`
 	Notice    string        `json:"notice,omitzero"`
+	// PID is as in the job's result.
+	PID int `json:"pid,omitzero"`
 	// Outlasting is set once the job runs in a sandbox that the next daemon can take over.
 	Outlasting *Outlasting `json:"outlasting,omitzero"`
 	// BuildStep is set for a RUN of a Dockerfile, whose image has no digest.

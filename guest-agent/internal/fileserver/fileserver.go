@@ -4,6 +4,7 @@ package fileserver
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"os"
@@ -17,10 +18,17 @@ import (
 	"github.com/agent-runner/agent-runner/internal/proto/fileproto"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 	"github.com/agent-runner/agent-runner/internal/tarcopy"
+	"github.com/agent-runner/agent-runner/jail/layout"
 )
 
-// Main serves the call on stdin, and returns the exit status.
-func Main() int {
+// Main serves the call on stdin, and returns the exit status. owner is empty, or for a server that is root, a uid and a gid.
+func Main(owner []string) int {
+	if len(owner) == 2 {
+		if err := makeFilesFor(owner[0], owner[1]); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			return 1
+		}
+	}
 	conn := wire.NewConn(struct {
 		io.Reader
 		io.Writer
@@ -72,7 +80,7 @@ func (s *server) enterCwd() error {
 	if filepath.IsAbs(s.at.path) && (s.Op != fileproto.Move || filepath.IsAbs(locate(s.To).path)) {
 		return nil
 	}
-	if err := os.Chdir(s.Cwd); err != nil {
+	if err := os.Chdir(locate(s.Cwd).path); err != nil {
 		f := locate(s.Cwd).failure(err)
 		f.Cause = fileproto.CauseCwd
 		return f
@@ -124,7 +132,7 @@ type place struct {
 
 func locate(given string) place {
 	at := place{given, given}
-	if given == "~" || strings.HasPrefix(given, "~/") {
+	if layout.IsFromHome(given) {
 		at.path = os.Getenv("HOME") + given[1:]
 	}
 	if !slices.Contains(strings.Split(given, "/"), "..") { // After a symlink, that is not the name before it.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -69,7 +70,9 @@ func (at place) describe(flags int) (*fileproto.Info, error) {
 	}
 	entry.Path = at.name()
 	realPath, err := os.Readlink(sys.PathOf(fd))
-	return &fileproto.Info{Entry: entry, RealPath: realPath, UID: int64(st.Uid), GID: int64(st.Gid), Links: int64(st.Nlink)}, err
+	return &fileproto.Info{
+		Entry: entry, RealPath: realPath, UID: int64(st.Uid), GID: int64(st.Gid), Links: int64(st.Nlink), Details: newDetailer().of(at.path, fd, &st),
+	}, err
 }
 
 func (s *server) list() (wire.Message, error) {
@@ -78,15 +81,29 @@ func (s *server) list() (wire.Message, error) {
 		return nil, err
 	}
 	if info.Kind != fstree.Dir {
-		return &fileproto.Page{Entries: []fstree.Entry{info.Entry}}, nil
+		page := &fileproto.Page{Page: browse.Page{Entries: []fstree.Entry{info.Entry}}}
+		if s.Detailed {
+			page.Details = []fileproto.Details{info.Details}
+		}
+		return page, nil
 	}
 	root, err := fstree.OpenRoot(s.at.path)
 	if err != nil {
 		return nil, err
 	}
 	defer root.Close()
-	page, err := browse.List(context.Background(), browse.Place{Root: root, Shown: s.at.shown}, s.Listing)
-	return (*fileproto.Page)(page), err
+	if s.Detailed {
+		s.Listing.Limit = min(cmp.Or(s.Listing.Limit, browse.MaxPage), fileproto.MaxDetailed)
+	}
+	listed, err := browse.List(context.Background(), browse.Place{Root: root, Shown: s.at.shown}, s.Listing)
+	if err != nil {
+		return nil, err
+	}
+	page, details := &fileproto.Page{Page: *listed}, newDetailer()
+	for i := 0; s.Detailed && i < len(page.Entries); i++ {
+		page.Details = append(page.Details, details.at(browse.Join(s.at.path, strings.TrimPrefix(page.Entries[i].Path[len(s.at.shown):], "/"))))
+	}
+	return page, nil
 }
 
 func (s *server) grep() (wire.Message, error) {

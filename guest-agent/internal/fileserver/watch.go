@@ -80,7 +80,19 @@ func (s *server) tooManyWatches(err error) error {
 }
 
 func (w *watcher) report(kind fileproto.EventKind, path string, isDir bool) {
-	event := fileproto.Event{Kind: kind, Path: place{shown: browse.Join(w.at.shown, path)}.name(), Directory: isDir}
+	w.send(fileproto.Event{Kind: kind, Path: path, Directory: isDir})
+}
+
+// reportContent follows the creation of a file that has content already. If that came before its name, the kernel tells of no write.
+func (w *watcher) reportContent(path string) {
+	var st unix.Stat_t
+	if sys.Lstat(browse.Join(w.top, path), &st) == nil && fstree.KindOf(&st) == fstree.File && st.Size > 0 {
+		w.report(fileproto.Modified, path, false)
+	}
+}
+
+func (w *watcher) send(event fileproto.Event) {
+	event.Path = place{shown: browse.Join(w.at.shown, event.Path)}.name()
 	_ = w.conn.Queue(fileproto.TypeEvent, wire.Encode(&event)) // The next Flush fails too.
 }
 
@@ -109,6 +121,7 @@ func (w *watcher) add(dir string, isNew bool) error {
 		path := fstree.Join(dir, entry.Name())
 		if isNew {
 			w.report(fileproto.Created, path, entry.IsDir())
+			w.reportContent(path)
 		}
 		if entry.IsDir() {
 			if err := w.add(path, isNew); err != nil {
@@ -170,12 +183,15 @@ func (w *watcher) handle(event *unix.InotifyEvent, name string) (ended bool, _ e
 	case has(unix.IN_ATTRIB):
 		w.report(fileproto.Attributes, path, isDir)
 	case has(vanished):
-		w.report(fileproto.Removed, path, isDir)
+		w.send(fileproto.Event{Kind: fileproto.Removed, Path: path, Directory: isDir, Moved: has(unix.IN_MOVED_FROM)})
 		if isDir && has(unix.IN_MOVED_FROM) {
 			w.drop(path)
 		}
 	case has(appeared):
-		w.report(fileproto.Created, path, isDir)
+		w.send(fileproto.Event{Kind: fileproto.Created, Path: path, Directory: isDir, Moved: has(unix.IN_MOVED_TO)})
+		if !has(unix.IN_MOVED_TO) {
+			w.reportContent(path)
+		}
 		if isDir && w.Recursive {
 			return false, w.add(path, true)
 		}

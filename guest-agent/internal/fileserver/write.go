@@ -117,7 +117,8 @@ func (s *server) replace(path string, mode *uint32) error {
 	if _, err := s.receive(draft); err != nil {
 		return err
 	}
-	if mode != nil {
+	err = s.setAttributes(draft.FD())
+	if err == nil && mode != nil {
 		err = sys.Fchmod(draft.FD(), *mode)
 	}
 	if err := errors.Join(err, sys.Fsync(draft.FD())); err != nil {
@@ -157,6 +158,9 @@ func (s *server) writeInto(file *os.File, dir string) error {
 		return err
 	}
 	if err := s.reserve(file, size); err != nil {
+		return err
+	}
+	if err := s.setAttributes(int(file.Fd())); err != nil {
 		return err
 	}
 	if s.HasMode {

@@ -86,6 +86,7 @@ type Info struct {
 	fstree.Entry
 	RealPath        string
 	UID, GID, Links int64
+	Details         Details
 }
 
 // Fields implements wire.Message.
@@ -93,27 +94,36 @@ func (m *Info) Fields(c *wire.Codec) {
 	entryFields(c, &m.Entry)
 	wire.Text(c, &m.RealPath)
 	wire.Numbers(c, &m.UID, &m.GID, &m.Links)
+	m.Details.Fields(c)
 }
 
 // Possible implements Answer.
 func (m *Info) Possible() bool {
-	return possibleEntry(&m.Entry) && len(m.RealPath) <= maxText && m.Links >= 0
+	return possibleEntry(&m.Entry) && len(m.RealPath) <= maxText && m.Links >= 0 && m.Details.Possible()
 }
 
 // maxListText is the most text that a page, or the result of a search, has when it stops at browse.MaxPathText.
 const maxListText = browse.MaxPathText + 1<<20
 
 // A Page is the Result of List.
-type Page browse.Page
+type Page struct {
+	browse.Page
+	// Details is empty, or has those of each entry.
+	Details []Details
+}
 
 // Fields implements wire.Message.
 func (m *Page) Fields(c *wire.Codec) {
 	wire.Text(c, &m.Next)
 	boundedList(c, &m.Entries, func(e *fstree.Entry) { entryFields(c, e) })
+	boundedList(c, &m.Details, func(d *Details) { d.Fields(c) })
 }
 
 // Possible implements Answer.
 func (m *Page) Possible() bool {
+	if len(m.Details) > 0 && (len(m.Details) != len(m.Entries) || slices.ContainsFunc(m.Details, func(d Details) bool { return !d.Possible() })) {
+		return false
+	}
 	text := len(m.Next)
 	for i := range m.Entries {
 		if !possibleEntry(&m.Entries[i]) {
@@ -160,16 +170,16 @@ const (
 
 // An Event is a change that a Watch has seen, under the caller's name for its path.
 type Event struct {
-	Kind      EventKind
-	Path      string
-	Directory bool
+	Kind             EventKind
+	Path             string
+	Directory, Moved bool
 }
 
 // Fields implements wire.Message.
 func (m *Event) Fields(c *wire.Codec) {
 	wire.Numbers(c, &m.Kind)
 	wire.Text(c, &m.Path)
-	c.Bools(&m.Directory)
+	c.Bools(&m.Directory, &m.Moved)
 }
 
 // Possible implements Answer.

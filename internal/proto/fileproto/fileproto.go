@@ -53,6 +53,11 @@ type Call struct {
 	// Mode counts only if HasMode is set.
 	Mode                                 uint64
 	HasMode, Append, Recursive, NoFollow bool
+	// Detailed asks a List for each entry's Details.
+	Detailed bool
+	// Attributes, if HasAttributes is set, replace those of the file that is written.
+	Attributes    AttributeList
+	HasAttributes bool
 	// Room, if HasRoom is set, is how many bytes the input may add under a quota that the kernel does not know of.
 	Room    int64
 	HasRoom bool
@@ -68,7 +73,9 @@ func (m *Call) Fields(c *wire.Codec) {
 	wire.Texts(c, &m.Query.Include)
 	wire.Numbers(c, &m.Mode)
 	wire.Numbers(c, &m.Range.Offset, &m.Range.Length, &m.Room)
-	wire.Numbers(c, &m.Listing.Limit, &m.Query.Limit)
+	wire.Numbers(c, &m.Listing.Limit, &m.Listing.Depth, &m.Query.Limit)
+	m.Attributes.Fields(c)
+	c.Bools(&m.Detailed, &m.HasAttributes)
 	c.Bools(&m.HasMode, &m.HasRoom, &m.Append, &m.Recursive, &m.NoFollow, &m.Listing.Recursive, &m.Query.Fixed, &m.Query.IgnoreCase)
 }
 

@@ -19,6 +19,7 @@
 //	Route                                         an answer: empty, or why it has failed
 //	Ping, Stop,                                   an empty answer, once that and all
 //	Continue, TakeOver                            earlier requests have been carried out
+//	Measure                                       a Load as the answer
 //	Baseline                                      what Replica.SendBaseline sends
 //
 // An Image comes first, in a sandbox that has one. A CopyIn comes before the one Setup, and processes after it. The agent carries out those and each
@@ -32,18 +33,20 @@
 package guestproto
 
 import (
+	"time"
+
 	"github.com/agent-runner/agent-runner/internal/fstree"
 	"github.com/agent-runner/agent-runner/internal/proto/wire"
 )
 
 // Version changes whenever a frame or a request does.
-const Version = 15
+const Version = 16
 
 // The frames. One that has a struct of the same name holds it as a wire.Message.
 const (
 	TypeHello wire.Type = wire.FirstFree + iota
 	TypeFailure
-	TypeStarted       // empty
+	TypeStarted
 	TypeStdout        // bytes
 	TypeStderr        // bytes
 	TypeStdoutSkipped // a Skipped
@@ -74,6 +77,7 @@ const (
 	RequestPing                             // nothing
 	RequestStop                             // nothing: stop every process by a signal, where no cgroup can freeze them
 	RequestContinue                         // nothing: undo that
+	RequestMeasure                          // nothing
 )
 
 // A Purpose says what a stream that the agent opens is for.
@@ -180,6 +184,18 @@ func (s *Setup) Fields(c *wire.Codec) {
 	s.View.Fields(c)
 	s.Environment.Fields(c)
 	wire.Optional(c, &s.Live)
+}
+
+// Load is what a sandbox uses. DiskBytes counts all of the file system that has the workspace.
+type Load struct {
+	CPU                    time.Duration
+	MemoryBytes, DiskBytes int64
+}
+
+// Fields implements wire.Message.
+func (l *Load) Fields(c *wire.Codec) {
+	wire.Numbers(c, &l.CPU)
+	wire.Numbers(c, &l.MemoryBytes, &l.DiskBytes)
 }
 
 // A TakeOver begins each connection to a Live sandbox but the first.

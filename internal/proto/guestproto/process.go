@@ -37,11 +37,13 @@ type Start struct {
 	Argv   []string
 	Env    []string // KEY=VALUE, laid over the sandbox's own
 	InHome []string // KEY=PATH, beneath Env, with paths from $HOME
-	Cwd    string   // relative to the workspace, or absolute: without KeepRunning, only within its own path
+	Cwd    string   // relative to the workspace, or absolute: without KeepRunning, only within its own path; with it, also from "~"
 	SHA256 string   // of the program, if it is pinned
 	Stdin  bool     // a pipe, not /dev/null
 	// Files runs the agent's own program in place of Argv, as the server of one call of package fileproto.
 	Files bool
+	// Privileged, in a sandbox with users, leaves that server root's rights over files. The user only owns what it makes.
+	Privileged bool
 	// Layers runs that program as the layer server, with Argv as its arguments. See LayerOp.
 	Layers bool
 	// User, unless empty, is a name or a uid, either with or without a colon and a group. Only a sandbox with users has a choice.
@@ -72,7 +74,7 @@ func (s *Start) Fields(c *wire.Codec) {
 	wire.Texts(c, &s.InHome)
 	wire.Text(c, &s.Cwd, &s.SHA256, &s.Fallback, &s.SearchFirst, &s.User)
 	s.Terminal.Fields(c)
-	c.Bools(&s.Stdin, &s.Files, &s.Layers, &s.Resumable)
+	c.Bools(&s.Stdin, &s.Files, &s.Privileged, &s.Layers, &s.Resumable)
 	l := &s.Rlimits
 	wire.Numbers(c, &l.CPUSeconds, &l.AddressSpace, &l.OpenFiles, &l.Processes)
 	wire.Numbers(c, &s.WatchedMemory)
@@ -202,3 +204,9 @@ func (e *Exit) Fields(c *wire.Codec) {
 	wire.Numbers(c, &e.MainCPU, &e.CPU)
 	wire.Numbers(c, &e.MaxRSS, &e.EndedMS)
 }
+
+// Started says that a process runs, with its id in the sandbox.
+type Started struct{ PID int }
+
+// Fields implements wire.Message.
+func (s *Started) Fields(c *wire.Codec) { wire.Numbers(c, &s.PID) }

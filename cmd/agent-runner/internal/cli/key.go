@@ -37,6 +37,7 @@ func createKeyCommand(t *target) *cobra.Command {
 		}
 		return printLine(key.Secret)
 	}))
+	cmd.Flags().StringVar((*string)(&p.Kind), "kind", "", "the key's `kind`: server (the default), public, or e2b for E2B's API")
 	cmd.Flags().StringArrayVar(&p.Roots, "root", nil, "let a server key's jobs copy what is in this `directory` (repeatable)")
 	cmd.Flags().StringVarP((*string)(&p.Workspace), "workspace", "w", "", "make a public key, for the workspace with this `id` alone")
 	cmd.Flags().StringVar(&p.Owner, "owner", "", "the `user` or server key that has that workspace (default: you)")
@@ -58,6 +59,9 @@ func describeKeys(list *rpc.KeyList) [][]string {
 			state = "revoked"
 		} else if k.Kind == "" {
 			state = "damaged"
+		}
+		if k.Kind == rpc.KeyE2B {
+			reach = "E2B's API"
 		}
 		if k.Workspace != "" {
 			reach = "the workspace " + string(k.Workspace) + " of " + k.Owner

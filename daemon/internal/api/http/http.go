@@ -5,8 +5,6 @@
 package http
 
 import (
-	"cmp"
-	"errors"
 	"mime"
 	"net/http"
 	"os"
@@ -15,6 +13,7 @@ import (
 	"time"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/api"
+	"github.com/agent-runner/agent-runner/daemon/internal/api/web"
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -99,7 +98,7 @@ func invoke[P any](x exchange, method string, params P) ([]byte, error) {
 	if err != nil {
 		return nil, fault.From(err, rpc.CodeInvalid, "")
 	}
-	if revoked(x.r.Context()) { // Not every method looks at its context.
+	if web.Revoked(x.r.Context()) { // Not every method looks at its context.
 		return nil, auth.ErrRevoked
 	}
 	result, failure := x.Invoke(x.r.Context(), method, encoded)
@@ -132,7 +131,7 @@ func call[R, P any](x exchange, method string, params P) (*R, error) {
 func relay[P any](x exchange, method string, params P, status int) error {
 	result, err := invoke(x, method, params)
 	if err == nil {
-		respond(x.w, status, result)
+		web.Respond(x.w, status, result)
 	}
 	return err
 }
@@ -146,53 +145,10 @@ func (x exchange) metrics() error {
 	return err
 }
 
-var statuses = map[rpc.Code]int{
-	rpc.CodeInvalid:            http.StatusUnprocessableEntity,
-	rpc.CodeSnapshotFailed:     http.StatusUnprocessableEntity,
-	rpc.CodeTooLarge:           http.StatusRequestEntityTooLarge,
-	rpc.CodeConflict:           http.StatusConflict,
-	rpc.CodeNotFound:           http.StatusNotFound,
-	rpc.CodeUnauthorized:       http.StatusForbidden,
-	rpc.CodeRateLimited:        http.StatusTooManyRequests,
-	rpc.CodeQuotaExceeded:      http.StatusInsufficientStorage,
-	rpc.CodeImageQuotaExceeded: http.StatusInsufficientStorage,
-	rpc.CodeBuildFailed:        http.StatusUnprocessableEntity,
-	rpc.CodeUserNotFound:       http.StatusUnprocessableEntity,
-	rpc.CodeReplyTooLarge:      http.StatusInsufficientStorage,
-	rpc.CodeQueueFull:          http.StatusServiceUnavailable,
-	rpc.CodeBackendUnavailable: http.StatusServiceUnavailable,
-	rpc.CodeSpawnFailed:        http.StatusServiceUnavailable,
-	rpc.CodeInterrupted:        http.StatusServiceUnavailable,
-	rpc.CodeCancelled:          http.StatusConflict,
-}
-
-// A withStatus is an error whose code does not tell its status.
-type withStatus struct {
-	status int
-	error
-}
-
-func (e withStatus) Unwrap() error { return e.error }
-
 func fail(w http.ResponseWriter, err error) {
-	e := fault.From(err, rpc.CodeInternal, "")
-	status := statuses[e.Code]
-	if own, has := errors.AsType[withStatus](err); has {
-		status = own.status
-	} else if status == 0 && e.Code.IsPolicy() {
-		status = http.StatusForbidden
-	}
-	if status == http.StatusServiceUnavailable || status == http.StatusTooManyRequests {
-		w.Header().Set("Retry-After", cmp.Or(e.Details["retry_after_seconds"], "1"))
-	}
+	status, e := web.Explain(w.Header(), err)
 	body, _ := codec.Marshal(map[string]*rpc.Error{"error": e}) // An error is plain data, which always encodes.
-	respond(w, cmp.Or(status, http.StatusInternalServerError), body)
-}
-
-func respond(w http.ResponseWriter, status int, body []byte) {
-	w.Header().Set("Content-Type", "application/json")
-	w.WriteHeader(status)
-	_, _ = w.Write(append(body, '\n')) // A client that has gone needs no answer.
+	web.Respond(w, status, body)
 }
 
 func (x exchange) submit() error {
@@ -244,9 +200,9 @@ func (x exchange) sendAs(name string) func(*os.File) {
 		x.w.Header().Set("Content-Type", "application/octet-stream")
 		x.w.Header().Set("Content-Disposition", mime.FormatMediaType("attachment", map[string]string{"filename": path.Base(name)}))
 		if info, err := f.Stat(); err == nil { // The deadline matters because the file's workspace cannot be deleted meanwhile.
-			_ = http.NewResponseController(x.w).SetWriteDeadline(time.Now().Add(bodyTimeout + time.Duration(info.Size()/slowestDownload)*time.Second))
+			_ = http.NewResponseController(x.w).SetWriteDeadline(time.Now().Add(web.BodyTimeout + time.Duration(info.Size()/slowestDownload)*time.Second))
 		}
-		defer onRevocation(x.r.Context(), func() { f.Close() })()
+		defer web.OnRevocation(x.r.Context(), func() { f.Close() })()
 		http.ServeContent(x.w, x.r, "", time.Time{}, f)
 	}
 }

@@ -2,10 +2,8 @@ package http
 
 import (
 	"cmp"
-	"context"
 	"crypto/sha256"
 	"crypto/subtle"
-	"errors"
 	"fmt"
 	"maps"
 	"net"
@@ -19,6 +17,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/api/web"
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/internal/sys/tcpsock"
@@ -26,7 +25,7 @@ import (
 )
 
 // perKey and perAddress say how many requests a minute may come with a key, and from an address without a valid one.
-var perKey = map[rpc.KeyKind]int{rpc.KeyPublic: 30, rpc.KeyServer: 1000}
+var perKey = map[rpc.KeyKind]int{rpc.KeyPublic: 30, rpc.KeyServer: 1000, rpc.KeyE2B: 60_000}
 
 const perAddress = 30
 
@@ -44,12 +43,15 @@ func (t *Server) identify(w http.ResponseWriter, r *http.Request, s *settings) (
 		if key, err = t.api.Keys.Check(shown); err != nil {
 			t.api.Log.Error("cannot read a key", "cause", err)
 		}
+		if key != nil && key.Kind == rpc.KeyE2B { // Here it could ask for more than [e2b] gives.
+			err = unauthenticated(w, fault.New(rpc.CodeUnauthorized, "E2B's clients send it as X-API-KEY", "that key is only for E2B's API"))
+		}
 		if key == nil {
 			err = unauthenticated(w, fault.New(rpc.CodeUnauthorized, "send Authorization: Bearer KEY, or X-Internal-Token", "the request has no valid key or token"))
 		}
 	}
 	if err != nil {
-		return caller, t.reject(w, r, auth.KeyIDOf(shown), err)
+		return caller, t.reject(w, r, rpc.DoorHTTP, auth.KeyIDOf(shown), err)
 	}
 	if key != nil {
 		caller = auth.CallerWith(key)
@@ -58,19 +60,24 @@ func (t *Server) identify(w http.ResponseWriter, r *http.Request, s *settings) (
 	if key == nil {
 		return caller, nil
 	}
-	usage := t.byKey.take(key.ID, perKey[key.Kind])
+	return caller, t.countRequest(w, caller, key.Kind)
+}
+
+// countRequest refuses a request that is over its key's rate.
+func (t *Server) countRequest(w http.ResponseWriter, caller auth.Caller, kind rpc.KeyKind) error {
+	usage := t.byKey.take(caller.Key, perKey[kind])
 	usage.announce(w.Header())
 	if !usage.refused {
-		return caller, nil
+		return nil
 	}
 	refusal := usage.refusal("requests with this key")
 	t.record(caller.Entry("request", rpc.OutcomeDeny), refusal, usage.first)
-	return caller, refusal
+	return refusal
 }
 
 func unauthenticated(w http.ResponseWriter, why error) error {
 	w.Header().Set("WWW-Authenticate", `Bearer realm="agent-runner"`)
-	return withStatus{http.StatusUnauthorized, why}
+	return web.WithStatus(http.StatusUnauthorized, why)
 }
 
 func credential(r *http.Request) string {
@@ -89,7 +96,7 @@ func digest(token string) []byte {
 
 // reject counts a failure against its address. A valid key from there still
 // gets in: behind a proxy all clients have one address, and no key can be guessed.
-func (t *Server) reject(w http.ResponseWriter, r *http.Request, claimed rpc.KeyID, why error) error {
+func (t *Server) reject(w http.ResponseWriter, r *http.Request, door rpc.Door, claimed rpc.KeyID, why error) error {
 	peer, _ := netip.ParseAddrPort(r.RemoteAddr) // net/http has written the address.
 	addr := peer.Addr().Unmap()
 	network, _ := addr.Prefix(min(addr.BitLen(), 64)) // One IPv6 host commonly has a whole /64.
@@ -98,7 +105,7 @@ func (t *Server) reject(w http.ResponseWriter, r *http.Request, claimed rpc.KeyI
 	if usage.refused {
 		why = usage.refusal("failed authentications from this address")
 	}
-	entry := rpc.AuditEntry{Door: rpc.DoorHTTP, Address: r.RemoteAddr, Action: "authenticate", Outcome: rpc.OutcomeDeny, Subject: string(claimed)}
+	entry := rpc.AuditEntry{Door: door, Address: r.RemoteAddr, Action: "authenticate", Outcome: rpc.OutcomeDeny, Subject: string(claimed)}
 	t.record(entry, fault.From(why, "", ""), !usage.refused || usage.first)
 	return why
 }
@@ -180,25 +187,6 @@ func (s *settings) shareWithOrigin(h http.Header, r *http.Request) (preflight bo
 	h.Set("Access-Control-Allow-Headers", "Authorization, Content-Type, Last-Event-ID, Range, X-Internal-Token")
 	h.Set("Access-Control-Max-Age", "600")
 	return true
-}
-
-// revoked reports whether a request's key has been revoked since the request came.
-func revoked(ctx context.Context) bool { return errors.Is(context.Cause(ctx), auth.ErrRevoked) }
-
-// onRevocation calls interrupt if a request's key is revoked before stop. Once stop has returned, interrupt is not running.
-func onRevocation(ctx context.Context, interrupt func()) (stop func()) {
-	done := make(chan struct{})
-	prevent := context.AfterFunc(ctx, func() {
-		defer close(done)
-		if revoked(ctx) {
-			interrupt()
-		}
-	})
-	return func() {
-		if !prevent() {
-			<-done
-		}
-	}
 }
 
 const (

@@ -14,6 +14,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/api/web"
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -90,11 +91,6 @@ func (t *Server) grantIn(s *settings, name linkName, token string) (grant, bool)
 	return g, hmac.Equal([]byte(token), []byte(t.tokenFor(s, name, g))) && time.Now().Before(g.expires) && !t.api.Keys.Revoked(g.key)
 }
 
-// isSecure reports whether the client has used TLS, to this daemon or to a proxy before it.
-func isSecure(r *http.Request) bool {
-	return r.TLS != nil || r.Header.Get("X-Forwarded-Proto") == "https"
-}
-
 // link answers with an address at which a browser reaches a port.
 func (x exchange) link() error {
 	p, err := fromBody[struct {
@@ -110,10 +106,7 @@ func (x exchange) link() error {
 	t, s := x.server, x.server.settings.Load()
 	g := grant{x.Caller.Key, sandbox.ID, time.Now().Add(linkLifetime).UTC().Truncate(time.Second)}
 	name := t.nameOf(g.key, sandbox, p.Port)
-	address := url.URL{Scheme: "http", Host: string(name) + "." + s.SandboxDomain, Path: linkPath, RawQuery: "token=" + t.tokenFor(s, name, g)}
-	if isSecure(x.r) {
-		address.Scheme = "https"
-	}
+	address := url.URL{Scheme: web.Scheme(x.r), Host: string(name) + "." + s.SandboxDomain, Path: linkPath, RawQuery: "token=" + t.tokenFor(s, name, g)}
 	if _, port, err := net.SplitHostPort(x.r.Host); err == nil {
 		address.Host = net.JoinHostPort(address.Host, port)
 	}
@@ -122,7 +115,7 @@ func (x exchange) link() error {
 		ExpiresAt time.Time `json:"expires_at"`
 	}{address.String(), g.expires})
 	if err == nil {
-		respond(x.w, http.StatusCreated, body)
+		web.Respond(x.w, http.StatusCreated, body)
 	}
 	return err
 }

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/api"
+	"github.com/agent-runner/agent-runner/daemon/internal/api/web"
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
@@ -22,7 +23,7 @@ const linkCookie, securePrefix = "agent_runner_link", "__Host-"
 func (t *Server) servePage(w http.ResponseWriter, r *http.Request, s *settings, name linkName) {
 	g, err := t.admitVisitor(w, r, s, name)
 	if err != nil {
-		refuseUnread(w, t.reject(w, r, "", err))
+		refuseUnread(w, t.reject(w, r, rpc.DoorHTTP, "", err))
 		return
 	}
 	if r.URL.Path == linkPath {
@@ -30,11 +31,13 @@ func (t *Server) servePage(w http.ResponseWriter, r *http.Request, s *settings, 
 		return
 	}
 	caller := auth.Caller{Name: store.Caller(g.key), Via: store.Via{Key: g.key, Door: rpc.DoorHTTP, Address: r.RemoteAddr}}
-	t.serveAs(caller, w, r, func(w http.ResponseWriter, r *http.Request) {
+	if err := t.serveAs(caller, w, r, func(w http.ResponseWriter, r *http.Request) {
 		if err := t.forwardPage(w, r, s, name, api.Call{Server: t.api, Caller: caller}, g.sandbox); err != nil {
 			fail(w, err)
 		}
-	})
+	}); err != nil {
+		refuseUnread(w, err)
+	}
 }
 
 // admitVisitor returns the grant that a request shows, unless a page of another origin has sent it.
@@ -75,7 +78,7 @@ func isForeign(r *http.Request) bool {
 // openLink turns a link's token into a cookie for its host alone, which no script can read.
 func openLink(w http.ResponseWriter, r *http.Request, g grant) {
 	cookie := &http.Cookie{ //nolint:gosec // It is Secure wherever there is TLS.
-		Name: linkCookie, Value: r.URL.Query().Get("token"), Path: "/", Expires: g.expires, HttpOnly: true, SameSite: http.SameSiteLaxMode, Secure: isSecure(r),
+		Name: linkCookie, Value: r.URL.Query().Get("token"), Path: "/", Expires: g.expires, HttpOnly: true, SameSite: http.SameSiteLaxMode, Secure: web.Scheme(r) == "https",
 	}
 	if cookie.Secure {
 		cookie.Name = securePrefix + linkCookie
@@ -98,11 +101,10 @@ func (t *Server) forwardPage(w http.ResponseWriter, r *http.Request, s *settings
 		sandbox: sandbox, port: name.port(),
 		rewrite: func(r *httputil.ProxyRequest) {
 			s.dropCredentials(r.Out.Header)
-			r.Out.Header.Set("X-Forwarded-Proto", map[bool]string{false: "http", true: "https"}[isSecure(r.In)])
+			r.Out.Header.Set("X-Forwarded-Proto", web.Scheme(r.In))
 		},
 		confine: func(response *http.Response) {
-			confineCookies(response.Header)
-			response.Header.Del("Clear-Site-Data") // It reaches the cookies of the whole domain.
+			confineToHost(response.Header)
 			response.Header.Set("Cross-Origin-Resource-Policy", "same-origin")
 			response.Header.Add("Content-Security-Policy", strings.Join(append([]string{"frame-ancestors 'self'"}, s.AllowedOrigins...), " "))
 		},
@@ -134,8 +136,9 @@ func isLinkCookie(cookie string) bool {
 	return strings.TrimPrefix(nameIn(cookie), securePrefix) == linkCookie
 }
 
-// confineCookies holds a response's cookies to its own host, and keeps them from replacing the link's.
-func confineCookies(h http.Header) {
+// confineToHost holds a response's cookies to its own host, and keeps them from replacing the link's.
+func confineToHost(h http.Header) {
+	h.Del("Clear-Site-Data") // It reaches the cookies of the whole domain.
 	cookies := slices.DeleteFunc(h["Set-Cookie"], isLinkCookie)
 	for i, cookie := range cookies {
 		parts := strings.Split(cookie, ";")

@@ -1,10 +1,8 @@
 package http
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
-	"io"
 	"maps"
 	"mime"
 	"net/http"
@@ -13,18 +11,14 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 	"unicode/utf8"
 
-	"github.com/agent-runner/agent-runner/daemon/internal/auth"
+	"github.com/agent-runner/agent-runner/daemon/internal/api/web"
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/internal/nearest"
 	"github.com/agent-runner/agent-runner/rpc"
 )
-
-// bodyTimeout is how long a client may take to send a request's body.
-const bodyTimeout = 2 * time.Minute
 
 func (x exchange) workspace() rpc.WorkspaceID { return rpc.WorkspaceID(x.r.PathValue("id")) }
 
@@ -55,27 +49,10 @@ func queried[P any, ID ~string](method string, place func(*P, ID)) func(exchange
 func (x exchange) body() ([]byte, error) {
 	// A web page can send other types without asking first.
 	if kind, _, _ := mime.ParseMediaType(x.r.Header.Get("Content-Type")); kind != "application/json" {
-		return nil, withStatus{http.StatusUnsupportedMediaType, fault.Invalid("Content-Type", "must be application/json")}
+		return nil, web.WithStatus(http.StatusUnsupportedMediaType, fault.Invalid("Content-Type", "must be application/json"))
 	}
-	control := http.NewResponseController(x.w)
-	_ = control.SetReadDeadline(time.Now().Add(bodyTimeout)) // Both versions of HTTP support a deadline.
-	stop := onRevocation(x.r.Context(), func() { _ = control.SetReadDeadline(time.Now()) })
-	body, err := io.ReadAll(io.TeeReader(io.LimitReader(x.r.Body, codec.MaxMessage+1), counter{x.held}))
-	stop()
-	switch {
-	case err != nil:
-		return nil, fault.From(err, rpc.CodeInvalid, "send the whole body, within two minutes")
-	case len(body) > codec.MaxMessage:
-		return nil, fault.TooLarge("the body", codec.MaxMessage, "bytes")
-	}
-	_ = control.SetReadDeadline(time.Time{})
-	return bytes.TrimPrefix(body, []byte("\uFEFF")), nil
+	return web.ReadBody(x.w, x.r, x.held)
 }
-
-// A counter takes what is written to it from a caller's allowance.
-type counter struct{ held *auth.Hold }
-
-func (c counter) Write(p []byte) (int, error) { return len(p), asError(c.held.Take(len(p))) }
 
 func fromBody[P any](x exchange) (*P, error) {
 	body, err := x.body()

@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/http/httputil"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/api/web"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -35,7 +36,7 @@ type portProxy struct {
 func (p portProxy) serve(w http.ResponseWriter, r *http.Request) (failure error) {
 	conn, err := p.sandbox.Dial(r.Context(), p.port)
 	if rpc.CodeOf(err) == rpc.CodeConflict {
-		return withStatus{http.StatusBadGateway, err}
+		return web.WithStatus(http.StatusBadGateway, err)
 	}
 	if err != nil {
 		return err
@@ -65,8 +66,8 @@ func (p portProxy) serve(w http.ResponseWriter, r *http.Request) (failure error)
 			return nil
 		},
 		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, err error) {
-			failure = withStatus{http.StatusBadGateway, fault.New(rpc.CodeConflict, "the server must speak HTTP/1 without TLS",
-				"port %d of the sandbox %s has not answered the request: %s", p.port, p.sandbox.ID, fault.Clip(err.Error()))}
+			failure = web.WithStatus(http.StatusBadGateway, fault.New(rpc.CodeConflict, "the server must speak HTTP/1 without TLS",
+				"port %d of the sandbox %s has not answered the request: %s", p.port, p.sandbox.ID, fault.Clip(err.Error())))
 		},
 		FlushInterval: -1,
 		ErrorLog:      log.New(io.Discard, "", 0), // It would log what the sandbox sends.

@@ -1,14 +1,11 @@
 package http
 
 import (
-	"context"
-	"errors"
-	"io"
 	"mime"
 	"net/http"
 	"path"
-	"time"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/api/web"
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -17,8 +14,6 @@ import (
 const (
 	bytesType = "application/octet-stream"
 	tarType   = "application/x-tar"
-	// noticeTrailer has a download's notice, since its body has the file.
-	noticeTrailer = "Sandbox-Notice"
 )
 
 func (x exchange) uploadToSandbox() error {
@@ -28,30 +23,12 @@ func (x exchange) uploadToSandbox() error {
 	}
 	// A web page can send other types without asking first.
 	if kind, _, _ := mime.ParseMediaType(x.r.Header.Get("Content-Type")); kind != bytesType && (kind != tarType || !p.Tar) {
-		return withStatus{http.StatusUnsupportedMediaType, fault.Invalid("Content-Type", "must be %s, or with the parameter tar, which unpacks the body, %s", bytesType, tarType)}
+		return web.WithStatus(http.StatusUnsupportedMediaType, fault.Invalid("Content-Type", "must be %s, or with the parameter tar, which unpacks the body, %s", bytesType, tarType))
 	}
-	control := http.NewResponseController(x.w)
-	defer onRevocation(x.r.Context(), func() { _ = control.SetReadDeadline(time.Now()) })()
-	p.ID, x.Files.Input = x.sandbox(), requestBody{x.r, control}
+	body, done := web.StreamBody(x.w, x.r)
+	defer done()
+	p.ID, x.Files.Input = x.sandbox(), body
 	return relay(x, "sandbox.upload", p, http.StatusOK)
-}
-
-// A requestBody may take any time, as long as it keeps coming.
-type requestBody struct {
-	r       *http.Request
-	control *http.ResponseController
-}
-
-func (b requestBody) Read(p []byte) (int, error) {
-	_ = b.control.SetReadDeadline(time.Now().Add(bodyTimeout)) // Both versions of HTTP support a deadline.
-	if err := context.Cause(b.r.Context()); err != nil {
-		return 0, err
-	}
-	n, err := b.r.Body.Read(p)
-	if errors.Is(err, io.EOF) {
-		_ = b.control.SetReadDeadline(time.Time{})
-	}
-	return n, err
 }
 
 func (x exchange) downloadFromSandbox() error {
@@ -59,9 +36,9 @@ func (x exchange) downloadFromSandbox() error {
 	if err != nil {
 		return err
 	}
-	body := &responseBody{w: x.w, r: x.r, kind: bytesType, name: path.Base(p.Path)}
+	body := &web.Download{W: x.w, R: x.r, Type: bytesType, Name: path.Base(p.Path)}
 	if p.Tar {
-		body.kind, body.name = tarType, body.name+".tar"
+		body.Type, body.Name = tarType, body.Name+".tar"
 	}
 	p.ID = x.sandbox()
 	return sendBytes(x, "sandbox.download", p, body)
@@ -72,57 +49,13 @@ func (x exchange) exportImage() error {
 	if err != nil {
 		return err
 	}
-	return sendBytes(x, "image.export", p, &responseBody{w: x.w, r: x.r, kind: tarType, name: "image.tar"})
+	return sendBytes(x, "image.export", p, &web.Download{W: x.w, R: x.r, Type: tarType, Name: "image.tar"})
 }
 
 // sendBytes answers with the raw bytes that a method sends before its result.
-func sendBytes[P any](x exchange, method string, params P, body *responseBody) error {
-	if !x.r.ProtoAtLeast(1, 1) {
-		return withStatus{http.StatusHTTPVersionNotSupported, fault.New(rpc.CodeInvalid, "use HTTP/1.1, from any proxy in front too",
-			"over HTTP/1.0, a download that is cut off would look whole")}
-	}
+func sendBytes[P any](x exchange, method string, params P, body *web.Download) error {
 	x.Files.Output = body
-	transfer, err := call[rpc.Transfer](x, method, params)
-	switch {
-	case err != nil && body.begun:
-		panic(http.ErrAbortHandler) // This leaves out the body's last chunk, so the client sees an error.
-	case err != nil:
-		return err
-	}
-	body.begin()
-	if transfer.Notice != "" {
-		x.w.Header().Set(noticeTrailer, transfer.Notice)
-	}
-	return nil
-}
-
-// A responseBody has a browser save a sandbox's file, and never show or run it. It sends the status with its first bytes.
-type responseBody struct {
-	w          http.ResponseWriter
-	r          *http.Request
-	kind, name string
-	begun      bool
-}
-
-func (b *responseBody) begin() {
-	if b.begun {
-		return
-	}
-	b.begun = true
-	b.w.Header().Set("Content-Type", b.kind)
-	b.w.Header().Set("Content-Disposition", mime.FormatMediaType("attachment", map[string]string{"filename": b.name}))
-	b.w.Header().Set("Trailer", noticeTrailer)
-	b.w.WriteHeader(http.StatusOK)
-}
-
-func (b *responseBody) Write(p []byte) (int, error) {
-	b.begin()
-	control := http.NewResponseController(b.w)
-	_ = control.SetWriteDeadline(time.Now().Add(bodyTimeout)) // Both versions of HTTP support a deadline.
-	if err := context.Cause(b.r.Context()); err != nil {
-		return 0, err
-	}
-	return b.w.Write(p)
+	return body.Send(func() (*rpc.Transfer, error) { return call[rpc.Transfer](x, method, params) })
 }
 
 func (x exchange) watchSandbox() error {

@@ -19,6 +19,8 @@ import (
 	"golang.org/x/net/netutil"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/api"
+	"github.com/agent-runner/agent-runner/daemon/internal/api/e2b"
+	"github.com/agent-runner/agent-runner/daemon/internal/api/web"
 	"github.com/agent-runner/agent-runner/daemon/internal/auth"
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
@@ -41,6 +43,7 @@ type Server struct {
 	listener net.Listener
 	local    bool // The listener is on the loopback.
 	mux      *http.ServeMux
+	e2b      *e2b.Service
 	settings atomic.Pointer[settings]
 	linkKey  string // It signs the links to sandboxes' ports.
 
@@ -64,7 +67,7 @@ func Open(ctx context.Context, e *api.Server, address string) (*Server, error) {
 	if host == "" || strings.EqualFold(host, "localhost") {
 		host = "127.0.0.1"
 	}
-	t := &Server{api: e, local: isLoopback(host), linkKey: rand.Text()}
+	t := &Server{api: e, e2b: e2b.NewService(e), local: isLoopback(host), linkKey: rand.Text()}
 	t.mux = t.newMux()
 	if err := t.Reconfigure(e.Config()); err != nil {
 		return nil, err
@@ -128,6 +131,7 @@ func (t *Server) Serve(ctx context.Context) {
 			return context.WithValue(ctx, connKey{}, conn)
 		},
 		ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: maxHeaderBytes,
+		HTTP2:    &http.HTTP2Config{MaxConcurrentStreams: maxConnections}, // A client of E2B's has a stream for each command.
 		ErrorLog: slog.NewLogLogger(t.api.Log.Handler(), slog.LevelDebug), // Failed handshakes are strangers' doing.
 		TLSConfig: &tls.Config{
 			MinVersion: tls.VersionTLS12, GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return t.settings.Load().certificate, nil },
@@ -146,6 +150,7 @@ func (t *Server) Serve(ctx context.Context) {
 	if server.Shutdown(grace) != nil {
 		server.Close()
 	}
+	t.e2b.Close()
 }
 
 type callKey struct{}
@@ -157,7 +162,7 @@ func (t *Server) newMux() *http.ServeMux {
 			call, _ := r.Context().Value(callKey{}).(api.Call)
 			held := call.Server.Allowances.Messages.Hold(call.Caller)
 			defer held.Release()
-			if err := route(exchange{call, t, w, r, held}); errors.Is(err, auth.ErrRevoked) || err != nil && revoked(r.Context()) {
+			if err := route(exchange{call, t, w, r, held}); errors.Is(err, auth.ErrRevoked) || err != nil && web.Revoked(r.Context()) {
 				fail(w, unauthenticated(w, auth.ErrRevoked))
 			} else if err != nil {
 				fail(w, err)
@@ -169,7 +174,7 @@ func (t *Server) newMux() *http.ServeMux {
 		for _, method := range []string{http.MethodGet, http.MethodPost, http.MethodDelete} {
 			if _, pattern := mux.Handler(&http.Request{Method: method, Host: r.Host, URL: r.URL}); pattern != "/" {
 				w.Header().Add("Allow", method)
-				err = withStatus{http.StatusMethodNotAllowed, err}
+				err = web.WithStatus(http.StatusMethodNotAllowed, err)
 			}
 		}
 		fail(w, err)
@@ -185,40 +190,50 @@ func (t *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		t.servePage(w, r, s, name)
 		return
 	}
+	if visit := e2b.Recognize(r); visit != nil {
+		t.serveE2B(w, r, s, visit)
+		return
+	}
 	if s.shareWithOrigin(w.Header(), r) {
 		w.WriteHeader(http.StatusNoContent)
 		return
 	}
 	if r.URL.Path == "/health" && (r.Method == http.MethodGet || r.Method == http.MethodHead) {
-		respond(w, http.StatusOK, []byte(`{"status":"ok"}`))
+		web.Respond(w, http.StatusOK, []byte(`{"status":"ok"}`))
 		return
 	}
 	caller, err := t.identify(w, r, s)
+	if err == nil {
+		err = t.serveAs(caller, w, r, t.mux.ServeHTTP)
+	}
 	if err != nil {
 		refuseUnread(w, err)
-		return
 	}
-	t.serveAs(caller, w, r, t.mux.ServeHTTP)
 }
 
-// refuseUnread fails a request without waiting for its body, however slow a stranger is to send that.
 func refuseUnread(w http.ResponseWriter, err error) {
-	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second)) // Both versions of HTTP support a deadline.
+	dropBody(w)
 	fail(w, err)
 }
 
+// dropBody lets a request be refused without a wait for its body, however slow a stranger is to send that.
+func dropBody(w http.ResponseWriter) {
+	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second)) // Both versions of HTTP support a deadline.
+}
+
 // serveAs counts a request against its caller, and handles it for as long as the caller's key is valid.
-func (t *Server) serveAs(caller auth.Caller, w http.ResponseWriter, r *http.Request, handle http.HandlerFunc) {
+// With an error it has written nothing.
+func (t *Server) serveAs(caller auth.Caller, w http.ResponseWriter, r *http.Request, handle http.HandlerFunc) error {
 	connected, refusal := t.api.Connect(caller)
 	defer connected.Release()
 	if refusal != nil {
-		refuseUnread(w, refusal)
-		return
+		return refusal
 	}
 	ctx, cancel := t.api.Keys.WhileValid(r.Context(), caller)
 	defer cancel()
-	defer onRevocation(ctx, func() { // A client that does not read must not keep its call.
+	defer web.OnRevocation(ctx, func() { // A client that does not read must not keep its call.
 		_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(finalReplyTimeout))
 	})()
 	handle(w, r.WithContext(context.WithValue(ctx, callKey{}, api.Call{Server: t.api, Caller: caller})))
+	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/kballard/go-shellquote"
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/api/web"
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -54,7 +55,7 @@ func runCommand[P any](x exchange, method string, params P) error {
 	}
 	body, err := codec.Marshal(&o)
 	if err == nil {
-		respond(x.w, http.StatusOK, body)
+		web.Respond(x.w, http.StatusOK, body)
 	}
 	return err
 }

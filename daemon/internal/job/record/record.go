@@ -35,7 +35,7 @@ func Begin(r *rpc.RunJobRequest, state *store.State) (*rpc.RunJobResult, error) 
 	hash, err := request.Hash(*r)
 	return &rpc.RunJobResult{
 		JobID: state.JobID, Status: state.Status, Backend: r.Backend.Kind, Image: state.Image, ExecIn: state.ExecIn,
-		SandboxID: state.SandboxID, Notice: state.Notice,
+		SandboxID: state.SandboxID, PID: state.PID, Notice: state.Notice,
 		CreatedAt: state.CreatedAt, StartedAt: state.StartedAt,
 		Command: rpc.CommandSummary{Argv: request.Argv(&r.Command), Cwd: r.Command.Cwd}, Trace: r.Trace,
 		Isolation: cmp.Or(state.Isolation, Unisolated), PolicyDecision: state.PolicyDecision,

@@ -51,7 +51,7 @@ func hear[T any, P interface {
 }
 
 func showPart(p *fileproto.Part) *rpc.FileContent { return workspacefiles.ContentOf((*browse.Part)(p)) }
-func showPage(p *fileproto.Page) *rpc.FileList    { return workspacefiles.ListOf((*browse.Page)(p)) }
+func showPage(p *fileproto.Page) *rpc.FileList    { return workspacefiles.ListOf(&p.Page) }
 
 func showInfo(info *fileproto.Info) *rpc.SandboxFileInfo {
 	shown, _ := describe(info, "", nil) // It only passes an error on.
@@ -69,8 +69,8 @@ func TestAnImpossibleAnswerIsRefused(t *testing.T) {
 	}
 	_, unread := hear(t, frame(fileproto.TypeResult, &fileproto.Info{}), streams{input: strings.NewReader("x")}, showInfo)
 	for name, err := range map[string]error{
-		"too many entries":             page(fileproto.Page{Entries: make([]fstree.Entry, browse.MaxPage+1)}),
-		"a cursor with no entries":     page(fileproto.Page{Next: "YQ"}),
+		"too many entries":             page(fileproto.Page{Page: browse.Page{Entries: make([]fstree.Entry, browse.MaxPage+1)}}),
+		"a cursor with no entries":     page(fileproto.Page{Page: browse.Page{Next: "YQ"}}),
 		"a part that makes no headway": part(fileproto.TypeResult, fileproto.Part{Size: 1}),
 		"too long a part":              part(fileproto.TypeResult, fileproto.Part{Data: make([]byte, browse.MaxRead+1), End: 1 << 30, Size: 1 << 30}),
 		"data in answer to a read":     part(fileproto.TypeData, fileproto.Part{}),
@@ -85,7 +85,7 @@ func TestAnImpossibleAnswerIsRefused(t *testing.T) {
 func FuzzWhateverAFileServerSaysIsAResultOrAnError(f *testing.F) {
 	entry := fstree.Entry{Path: "a\xff", Kind: fstree.Symlink, Target: "b", MTime: -1 << 63}
 	f.Add(frame(fileproto.TypeResult, &fileproto.Part{Data: []byte("a"), End: 1, Size: 2}))
-	f.Add(frame(fileproto.TypeResult, &fileproto.Page{Entries: []fstree.Entry{entry}, Next: "YQ"}))
+	f.Add(frame(fileproto.TypeResult, &fileproto.Page{Page: browse.Page{Entries: []fstree.Entry{entry}, Next: "YQ"}}))
 	f.Add(frame(fileproto.TypeResult, &fileproto.Found{Matches: []browse.Match{{Path: "a", Line: 1, Text: "b"}}}))
 	f.Add(append(frame(fileproto.TypeReady, &fileproto.Done{}), frame(fileproto.TypeResult, &fileproto.Info{Entry: entry})...))
 	f.Add(frame(fileproto.TypeFailure, &fileproto.Failure{Errno: -1, Path: "\xff", Message: strings.Repeat("\xfe", 2000)}))

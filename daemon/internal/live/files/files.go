@@ -62,6 +62,16 @@ func (r *request) setMode(mode rpc.FileMode) {
 	r.Mode, r.HasMode = uint64(bits), ok
 }
 
+func (r *request) setAttributes(given map[string]string) {
+	r.HasAttributes = given != nil
+	for name, value := range given {
+		r.Attributes = append(r.Attributes, fileproto.Attribute{Name: name, Value: value})
+	}
+	if !r.Attributes.Possible() {
+		r.refuse(fault.Invalid("attributes", "each needs a name, and all may have %d bytes together", fileproto.MaxAttributeBytes))
+	}
+}
+
 // Read returns a part of a file.
 func (s Service) Read(ctx context.Context, caller auth.Caller, p *rpc.SandboxReadParams) (*rpc.SandboxFileContent, error) {
 	r := newRequest(fileproto.Read, p.ID, p.User, p.Path)
@@ -86,10 +96,25 @@ func describe(info *fileproto.Info, notice string, err error) (*rpc.SandboxFileI
 		return nil, err
 	}
 	described := workspacefiles.Describe(&info.Entry)
-	described.Mode = modeOf(&info.Entry)
+	described.Mode, described.Details = modeOf(&info.Entry), detailsOf(&info.Details)
 	return &rpc.SandboxFileInfo{
 		FileInfo: described, RealPath: rpc.EscapePath(info.RealPath), UID: uint32(info.UID), GID: uint32(info.GID), Links: info.Links, Notice: notice,
 	}, nil
+}
+
+func detailsOf(d *fileproto.Details) *rpc.FileDetails {
+	details := &rpc.FileDetails{AbsolutePath: rpc.EscapePath(d.AbsolutePath), Owner: d.Owner, Group: d.Group, StatSize: d.Size}
+	if len(d.Attributes) > 0 {
+		details.Attributes = map[string]string{}
+	}
+	for _, a := range d.Attributes {
+		details.Attributes[a.Name] = a.Value
+	}
+	if d.LeadsTo.Path != "" {
+		end := workspacefiles.Describe(&d.LeadsTo)
+		details.LeadsTo = &rpc.LinkEnd{Path: end.Path, Kind: end.Kind, Mode: modeOf(&d.LeadsTo)}
+	}
+	return details
 }
 
 func modeOf(e *fstree.Entry) rpc.FileMode {
@@ -102,15 +127,18 @@ func modeOf(e *fstree.Entry) rpc.FileMode {
 // List returns a page of a directory's entries, or a file's own entry.
 func (s Service) List(ctx context.Context, caller auth.Caller, p *rpc.SandboxFilesParams) (*rpc.SandboxFileList, error) {
 	r := newRequest(fileproto.List, p.ID, p.User, p.Path)
-	r.Listing = browse.Listing{Recursive: p.Recursive, Limit: p.Limit, Cursor: p.Cursor}
+	r.Listing, r.Detailed = browse.Listing{Recursive: p.Recursive, Depth: p.Depth, Limit: p.Limit, Cursor: p.Cursor}, p.Details
 	r.refuse(workspacefiles.Refusal(r.Listing.Check()))
 	page, notice, err := ask[fileproto.Page](ctx, s, caller, r, streams{})
 	if err != nil {
 		return nil, err
 	}
-	list := workspacefiles.ListOf((*browse.Page)(page))
+	list := workspacefiles.ListOf(&page.Page)
 	for i := range list.Entries {
 		list.Entries[i].Mode = modeOf(&page.Entries[i])
+	}
+	for i := range page.Details {
+		list.Entries[i].Details = detailsOf(&page.Details[i])
 	}
 	return &rpc.SandboxFileList{FileList: *list, Notice: notice}, nil
 }

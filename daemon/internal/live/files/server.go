@@ -9,6 +9,7 @@ import (
 	"github.com/agent-runner/agent-runner/daemon/internal/live"
 	"github.com/agent-runner/agent-runner/daemon/internal/sandbox"
 	"github.com/agent-runner/agent-runner/internal/proto/guestproto"
+	"github.com/agent-runner/agent-runner/jail/layout"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -24,11 +25,11 @@ type server struct {
 // startServer returns a server that is killed once ctx has ended, after what grace then returns. It must be stopped.
 func startServer(ctx context.Context, in *live.Use, user string, grace func() time.Duration) (*server, error) {
 	cwd := "."
-	if path.IsAbs(in.Cwd) { // The server needs no workspace then.
+	if path.IsAbs(in.Cwd) || layout.IsFromHome(in.Cwd) { // The server needs no workspace then.
 		cwd = "/"
 	}
 	process, err := in.Start(&guestproto.Start{
-		Files: true, User: user, Cwd: cwd, Env: []string{"GOMAXPROCS=1"}, Stdin: true, Leftovers: guestproto.KeepRunning,
+		Files: true, Privileged: in.PrivilegedFiles, User: user, Cwd: cwd, Env: []string{"GOMAXPROCS=1"}, Stdin: true, Leftovers: guestproto.KeepRunning,
 	})
 	if err != nil {
 		return nil, err

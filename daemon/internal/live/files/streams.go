@@ -17,12 +17,19 @@ func (s Service) Upload(ctx context.Context, caller auth.Caller, p *rpc.SandboxU
 	if !p.Tar {
 		r := newRequest(fileproto.Write, p.ID, p.User, p.Path)
 		r.setMode(p.Mode)
-		_, t.Notice, err = ask[fileproto.Info](ctx, s, caller, r, counted)
+		r.setAttributes(p.Attributes)
+		written, err := describe(ask[fileproto.Info](ctx, s, caller, r, counted))
+		if err == nil {
+			t.File, t.Notice = &written.FileInfo, written.Notice
+		}
 		return t, err
 	}
 	r := newRequest(fileproto.Unpack, p.ID, p.User, p.Path)
 	if p.Mode != "" {
 		r.refuse(fault.Invalid("mode", "does not go with tar, whose entries have their own"))
+	}
+	if p.Attributes != nil {
+		r.refuse(fault.Invalid("attributes", "do not go with tar"))
 	}
 	_, t.Notice, err = ask[fileproto.Done](ctx, s, caller, r, counted)
 	return t, err
@@ -56,7 +63,7 @@ func (s Service) Watch(ctx context.Context, caller auth.Caller, p *rpc.SandboxWa
 	r := newRequest(fileproto.Watch, p.ID, p.User, p.Path)
 	r.Recursive = p.Recursive
 	_, notice, err := ask[fileproto.Done](ctx, s, caller, r, streams{event: func(e *fileproto.Event, notice string) error {
-		return send(rpc.FileEvent{Kind: eventKinds[e.Kind], Path: rpc.EscapePath(e.Path), Directory: e.Directory, Notice: notice})
+		return send(rpc.FileEvent{Kind: eventKinds[e.Kind], Path: rpc.EscapePath(e.Path), Directory: e.Directory, Moved: e.Moved, Notice: notice})
 	}})
 	return &rpc.SandboxDone{Notice: notice}, err
 }

@@ -17,10 +17,13 @@ import (
 
 // Argv returns the program and arguments that are started for a command.
 func Argv(c *rpc.Command) []string {
-	if c.Shell != "" {
-		return []string{"bash", "-c", c.Shell}
+	switch {
+	case c.Shell == "":
+		return c.Argv
+	case c.Login:
+		return []string{"bash", "-l", "-c", c.Shell}
 	}
-	return c.Argv
+	return []string{"bash", "-c", c.Shell}
 }
 
 func normalizeCommand(c *rpc.Command) error {
@@ -29,6 +32,8 @@ func normalizeCommand(c *rpc.Command) error {
 		return fault.Invalid("command", "has both argv and shell; give one")
 	case len(c.Argv) == 0 && c.Shell == "":
 		return fault.Invalid("command.argv", `is required: the program, then its arguments, such as ["ls", "-l"]; or give command.shell`)
+	case c.Login && c.Shell == "":
+		return fault.Invalid("command.login", "goes with command.shell")
 	case strings.Contains(c.Shell, "\x00"):
 		return fault.Invalid("command.shell", "holds a NUL byte")
 	case len(c.Argv) > 0 && c.Argv[0] == "":

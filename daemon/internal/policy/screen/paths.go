@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/jail/layout"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -119,6 +120,9 @@ func (w *walker) path(p word, dirs []string) {
 func cwdOf(c *rpc.Command) string {
 	if path.IsAbs(c.Cwd) {
 		return path.Clean(c.Cwd)
+	}
+	if layout.IsFromHome(c.Cwd) {
+		return path.Join(home, c.Cwd[1:])
 	}
 	return path.Join(workspace, c.Cwd)
 }

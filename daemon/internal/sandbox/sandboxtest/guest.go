@@ -282,7 +282,7 @@ func (p *Process) run() {
 	if p.Start.Timeout > 0 {
 		defer time.AfterFunc(p.Start.Timeout, p.takeKill).Stop()
 	}
-	_ = p.conn.Send(guestproto.TypeStarted)
+	_ = p.conn.SendMessage(guestproto.TypeStarted, &guestproto.Started{PID: 2})
 	g.running.Go(p.obey)
 	g.provider.started <- p
 	select {

@@ -1,0 +1,343 @@
+"""Keep a Jupyter kernel for each context of the code interpreter.
+
+Each connection brings one request, as a line of JSON. Its answer is a byte for the status, lines of JSON, and a NUL.
+The program returns once a server listens, and that goes on in the background.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import queue
+import select
+import socket
+import socketserver
+import threading
+import time
+import uuid
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import ipykernel  # noqa: F401 - Without it there is no kernel, which is better said now.
+import zmq
+from jupyter_client.blocking.client import BlockingKernelClient
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import KernelManager
+
+Json = dict[str, Any]
+
+FOUND, INVALID, NOT_FOUND = b"+", b"!", b"?"
+DIRECTORY = Path(os.environ.get("TMPDIR", "/tmp"), ".interpreter").absolute()
+START_DIRECTORY = Path.cwd()
+START_SECONDS = 120
+LANGUAGES = {"js": "javascript", "ts": "typescript"}
+
+FORMATS = {
+    "text/plain": "text",
+    "text/html": "html",
+    "text/markdown": "markdown",
+    "text/latex": "latex",
+    "image/svg+xml": "svg",
+    "image/png": "png",
+    "image/jpeg": "jpeg",
+    "application/pdf": "pdf",
+    "application/json": "json",
+    "application/javascript": "javascript",
+    "e2b/data": "data",
+}
+
+# This runs in each Python kernel. It adds a table's columns, and the value of a list or a dict, to their results.
+PYTHON_FORMATTERS = """
+import json
+from IPython import get_ipython
+from IPython.core.formatters import JSONFormatter
+
+def plain(value):
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return None
+
+def columns(table):
+    rows = json.loads(table.to_json(orient="values", date_format="iso", double_precision=15, default_handler=str))
+    return {str(name): [row[i] for row in rows] for i, name in enumerate(table.columns)}
+
+display = get_ipython().display_formatter
+tables = display.formatters["e2b/data"] = JSONFormatter(parent=display, format_type="e2b/data", print_method="_repr_e2b_data_")
+for module in ("pandas", "pandas.core.frame"):
+    tables.for_type_by_name(module, "DataFrame", columns)
+for kind in (list, dict):
+    display.formatters["application/json"].for_type(kind, plain)
+"""
+
+# These run in a Python kernel around code that has variables of its own.
+SET_VARIABLES = """
+import os, sys
+sys._outer_variables = {name: os.environ.get(name) for name in variables}
+os.environ.update(variables)
+"""
+RESTORE_VARIABLES = """
+import os, sys
+for name, value in vars(sys).pop("_outer_variables", {}).items():
+    os.environ.pop(name, None)
+    if value is not None:
+        os.environ[name] = value
+"""
+
+
+class RefusedError(Exception):
+    """A request cannot be carried out."""
+
+    def __init__(self, status: bytes, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class KernelDiedError(Exception):
+    """A kernel's process has ended."""
+
+
+def kernel_for(language: str) -> str:
+    """Return the name of an installed kernel for a language."""
+    if language == "python":
+        return "python3"
+    specs = KernelSpecManager().get_all_specs()
+    languages = {name: spec["spec"]["language"].lower() for name, spec in specs.items()}
+    for name in sorted(specs):
+        if language in (name, languages[name]):
+            return name
+    installed = ", ".join(sorted(set(languages.values())))
+    raise RefusedError(INVALID, f"the language {language!r} is not supported: the sandbox has Jupyter kernels for {installed}")
+
+
+def result_of(data: Json, *, is_main: bool) -> Json:
+    """Return the event for a value that a kernel shows."""
+    result = {FORMATS[kind]: value for kind, value in data.items() if kind in FORMATS}
+    text = result.get("text")
+    if isinstance(text, str) and len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        result["text"] = text[1:-1]  # Clients expect a string without its quotes.
+    extra = {kind: value for kind, value in data.items() if kind not in FORMATS}
+    return {"type": "result", **result, "extra": extra, "is_main_result": is_main}
+
+
+def event_of(message: Json) -> Json | None:
+    """Return what a client is told of a kernel's message."""
+    kind, content = message["msg_type"], message["content"]
+    if kind == "stream":
+        return {"type": content["name"], "text": content["text"], "timestamp": time.time_ns()}
+    if kind in ("execute_result", "display_data", "update_display_data"):
+        return result_of(content["data"], is_main=kind == "execute_result")
+    if kind == "error":
+        return {"type": "error", "name": content["ename"], "value": content["evalue"], "traceback": "\n".join(content["traceback"])}
+    if kind == "execute_input":
+        return {"type": "number_of_executions", "execution_count": content["execution_count"]}
+    return None
+
+
+class Context:
+    """One kernel, which runs one piece of code at a time. It is started when it is first needed, and again after its end."""
+
+    def __init__(self, language: str, cwd: str) -> None:
+        self.id, self.language, self.cwd = str(uuid.uuid4()), language, str(START_DIRECTORY / Path(cwd).expanduser())
+        self.kernel = kernel_for(language)
+        self.turn = threading.Lock()
+        self.manager: KernelManager | None = None
+        self.client: BlockingKernelClient
+
+    def describe(self) -> Json:
+        """Return what a client knows of the context."""
+        return {"id": self.id, "language": self.language, "cwd": self.cwd}
+
+    def start(self) -> KernelManager:
+        """Return a kernel that answers. The turn must be held."""
+        if self.manager and self.manager.is_alive():
+            return self.manager
+        self.stop()
+        if not Path(self.cwd).is_dir():
+            raise RefusedError(INVALID, f"cwd: there is no directory {self.cwd!r}")
+        stem = str(DIRECTORY / uuid.uuid4().hex[:8])
+        manager = self.manager = KernelManager(kernel_name=self.kernel, transport="ipc", ip=stem, connection_file=stem + ".json")
+        is_python = self.language == "python"
+        manager.start_kernel(cwd=self.cwd, extra_arguments=["--colors=nocolor", "--HistoryManager.enabled=False"] if is_python else [])
+        self.client = manager.blocking_client()
+        self.client.context.setsockopt(zmq.RCVHWM, 0)  # A full queue would drop output.
+        self.client.start_channels(stdin=False, hb=False)
+        self.client.wait_for_ready(START_SECONDS)
+        if is_python:
+            self.run_aside(PYTHON_FORMATTERS)
+        return manager
+
+    def kill(self) -> None:
+        """End whatever code has the turn, by ending its kernel."""
+        if manager := self.manager:
+            with contextlib.suppress(RuntimeError):  # It has ended already.
+                manager.signal_kernel(9)
+
+    def stop(self) -> None:
+        """Free the kernel. The turn must be held."""
+        if self.manager:
+            self.client.stop_channels()
+            self.manager.shutdown_kernel(now=True)
+            self.manager = None
+
+    def run_aside(self, program: str, **names: object) -> None:
+        """Queue Python code that leaves nothing among the user's names, and is not counted."""
+        self.client.execute(f"__import__('builtins').exec({program!r}, {names!r})", silent=True, stop_on_error=False)
+
+    def execute(self, code: str, variables: dict[str, str]) -> Generator[Json | None, None, None]:
+        """Yield the events of some code, and None whenever there has been none for a moment. To close this interrupts the code."""
+        while not self.turn.acquire(timeout=0.1):
+            yield None
+        try:
+            manager = self.start()
+            yield None
+            if variables:
+                self.run_aside(SET_VARIABLES, variables=variables)
+            sent = self.client.execute(code, allow_stdin=False, stop_on_error=False)
+            if variables:
+                self.run_aside(RESTORE_VARIABLES)
+            try:
+                yield from self.follow(manager, sent)
+            except GeneratorExit:
+                manager.interrupt_kernel()
+                raise
+        except KernelDiedError:
+            self.stop()
+            why = "the kernel has ended, perhaps for lack of memory; the context starts anew with the next code"
+            yield {"type": "error", "name": "KernelDied", "value": why, "traceback": ""}
+        finally:
+            self.turn.release()
+
+    def follow(self, manager: KernelManager, sent: str) -> Iterator[Json | None]:
+        """Yield as execute does, until the kernel has finished a request."""
+        while self.client.shell_channel.msg_ready():  # The replies say nothing that the events do not.
+            self.client.get_shell_msg()
+        while True:
+            try:
+                message = self.client.get_iopub_msg(timeout=0.1)
+            except queue.Empty:
+                if not manager.is_alive():
+                    raise KernelDiedError from None
+                yield None
+                continue
+            is_ours = message["parent_header"].get("msg_id") == sent
+            if is_ours and message["content"].get("execution_state") == "idle":
+                return
+            yield event_of(message) if is_ours else None
+
+
+class Contexts:
+    """All contexts, with one default for each language."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.by_id: dict[str, Context] = {}
+        self.defaults: dict[str, Context] = {}
+
+    def find(self, context_id: str) -> Context:
+        """Return the context with an id."""
+        if context := self.by_id.get(context_id):
+            return context
+        raise RefusedError(NOT_FOUND, f"the context {context_id!r} was not found")
+
+    def default(self, language: str) -> Context:
+        """Return the context for code that names none."""
+        with self.lock:
+            if language not in self.defaults or self.defaults[language].id not in self.by_id:
+                context = self.defaults[language] = Context(language, ".")
+                self.by_id[context.id] = context
+            return self.defaults[language]
+
+
+contexts = Contexts()
+
+
+def language_in(body: Json) -> str:
+    """Return the usual name of a request's language."""
+    language: str = body.get("language", "python").lower()
+    return LANGUAGES.get(language, language)
+
+
+class Handler(socketserver.StreamRequestHandler):
+    """Answer one request."""
+
+    begun = False
+
+    def handle(self) -> None:
+        """Call the method for the request's action."""
+        request = json.loads(self.rfile.readline())
+        try:
+            getattr(self, "do_" + request["action"])(request["body"], request.get("context", ""))
+            self.send(FOUND, None)
+        except Exception as error:  # noqa: BLE001 - The client is the only one to tell.
+            status = error.status if isinstance(error, RefusedError) else INVALID
+            self.send(status, {"type": "error", "name": type(error).__name__, "value": str(error), "traceback": ""} if self.begun else {"message": str(error)})
+        self.wfile.write(b"\0")
+
+    def send(self, status: bytes, value: Json | list[Json] | None) -> None:
+        """Send the status unless that has been done, and then any value."""
+        self.wfile.write((b"" if self.begun else status) + (b"" if value is None else json.dumps(value).encode() + b"\n"))
+        self.begun = True
+
+    def do_execute(self, body: Json, _: str) -> None:
+        """Run code until it ends, or the client hangs up."""
+        context = contexts.find(body["context_id"]) if "context_id" in body else contexts.default(language_in(body))
+        if body.get("env_vars") and context.language != "python":
+            raise RefusedError(INVALID, f"envs is not supported for {context.language}; give them to the sandbox")
+        with contextlib.closing(context.execute(body["code"], body.get("env_vars", {}))) as events:
+            for event in events:
+                if select.select([self.request], [], [], 0)[0]:
+                    return
+                self.send(FOUND, event)
+
+    def do_list(self, _body: Json, _: str) -> None:
+        """Describe all contexts."""
+        contexts.default("python")
+        self.send(FOUND, [context.describe() for context in list(contexts.by_id.values())])
+
+    def do_create(self, body: Json, _: str) -> None:
+        """Make a context, and start its kernel."""
+        context = Context(language_in(body), body.get("cwd", "."))
+        context.start()
+        contexts.by_id[context.id] = context
+        self.send(FOUND, context.describe())
+
+    def do_restart(self, _: Json, context_id: str) -> None:
+        """End a context's code, and forget its state."""
+        context = contexts.find(context_id)
+        context.kill()
+        with context.turn:
+            context.stop()
+
+    def do_remove(self, body: Json, context_id: str) -> None:
+        """End a context."""
+        self.do_restart(body, context_id)
+        contexts.by_id.pop(context_id, None)
+
+
+def main() -> None:
+    """Leave a server running, unless there is one."""
+    DIRECTORY.mkdir(mode=0o700, exist_ok=True)
+    os.chdir(DIRECTORY)  # The path of a socket must be short.
+    with Path("lock").open("w") as lock, socket.socket(socket.AF_UNIX) as probe:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if probe.connect_ex("socket") == 0:
+            return
+        Path("socket").unlink(missing_ok=True)
+        socketserver.UnixStreamServer.request_queue_size = socket.SOMAXCONN
+        server = socketserver.ThreadingUnixStreamServer("socket", Handler)
+    if os.fork():
+        return
+    os.setsid()
+    log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    os.dup2(os.open(os.devnull, os.O_RDWR), 0)
+    os.dup2(0, 1)  # Kernels repeat there what their programs print.
+    os.dup2(log, 2)
+    server.serve_forever()
+
+
+if __name__ == "__main__":
+    main()

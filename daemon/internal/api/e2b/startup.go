@@ -1,0 +1,85 @@
+package e2b
+
+import (
+	"cmp"
+	"context"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
+	"github.com/agent-runner/agent-runner/rpc"
+)
+
+// readyTimeout is how long a template's ready command has to succeed.
+const readyTimeout = 5 * time.Minute
+
+// timeToStart is zero for a template with neither a start nor a ready command.
+func (h *habits) timeToStart() time.Duration {
+	if h.Start == "" && h.Ready == "" {
+		return 0
+	}
+	return readyTimeout
+}
+
+// begin gives a sandbox that has just begun to run its timeout. If that has no processes, its template's commands come first.
+func (c client) begin(ctx context.Context, b *sandbox, hasProcesses bool, timeout time.Duration) error {
+	if !hasProcesses && b.timeToStart() > 0 {
+		if err := c.setLifetime(ctx, b.ID, milliseconds(timeout+b.timeToStart())); err != nil {
+			return err
+		}
+		if err := c.startUp(ctx, b); err != nil {
+			return err
+		}
+	}
+	return c.setLifetime(ctx, b.ID, milliseconds(timeout))
+}
+
+// startUp runs a template's start command, and returns once its ready command has succeeded, or the other has failed.
+func (c client) startUp(ctx context.Context, b *sandbox) error {
+	ctx, fail := context.WithCancelCause(ctx)
+	var watching sync.WaitGroup
+	defer watching.Wait()
+	defer fail(nil)
+	if b.Start != "" {
+		started, err := ask[rpc.RunJobResult](ctx, c.call, "sandbox.exec", rpc.SandboxExecParams{ID: b.ID, Command: b.shell(b.Start), Background: true})
+		if err != nil || started.Error != nil {
+			return cmp.Or(err, failureOf("start", started))
+		}
+		watching.Go(func() {
+			if ended, err := ask[rpc.RunJobResult](ctx, c.call, "job.wait", rpc.JobParams{JobID: started.JobID}); err == nil && failureOf("start", ended) != nil {
+				fail(failureOf("start", ended))
+			}
+		})
+	}
+	if b.Ready == "" {
+		return nil
+	}
+	result, err := ask[rpc.RunJobResult](ctx, c.call, "sandbox.exec", rpc.SandboxExecParams{
+		ID: b.ID, Command: b.shell("until (\n" + b.Ready + "\n); do sleep 0.1; done"), TimeoutMS: new(min(readyTimeout.Milliseconds(), *c.api.Config().Ceilings().TimeoutMS)),
+	})
+	if err := cmp.Or(context.Cause(ctx), err); err != nil {
+		return err
+	}
+	return failureOf("ready", result)
+}
+
+func (b *sandbox) shell(text string) rpc.Command {
+	return rpc.Command{Shell: text, Login: true, Cwd: b.pathOf("")}
+}
+
+// failureOf returns the error for a template's command that has not succeeded, or nil.
+func failureOf(which string, r *rpc.RunJobResult) error {
+	var how string
+	switch {
+	case r.Status == rpc.StatusTimedOut:
+		how = "has not succeeded in time"
+	case r.Error != nil:
+		return fault.New(r.Error.Code, r.Error.Hint, "the template's %s command: %s", which, r.Error.Message)
+	case r.ExitCode == nil || *r.ExitCode != 0:
+		how = "has failed: " + statusOf(r)
+	default:
+		return nil
+	}
+	return fault.New(rpc.CodeBuildFailed, strings.TrimSpace(fault.Tail(r.Stderr.Text)), "the template's %s command %s", which, how)
+}
