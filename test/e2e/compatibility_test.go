@@ -148,16 +148,23 @@ func typesOf(list *ast.FieldList) string {
 type schema struct {
 	Properties map[string]schema
 	Items      *schema
+	AnyOf      []schema // of a value, and then of null
+	Ref        string   `json:"$ref"`
 }
 
 // fields lists an object's fields, or those of an array's items, after a prefix. Many methods share the
 // objects beneath these, so their fields are listed under the object's name alone, as `field stdout.text`.
-func (s schema) fields(prefix string) (lines []string) {
-	if s.Items != nil {
-		return s.Items.fields(prefix)
+func (s schema) fields(shared map[string]schema, prefix string) (lines []string) {
+	switch {
+	case s.Items != nil:
+		return s.Items.fields(shared, prefix)
+	case s.AnyOf != nil:
+		return s.AnyOf[0].fields(shared, prefix)
+	case s.Ref != "":
+		return shared[strings.TrimPrefix(s.Ref, "#/components/schemas/")].fields(shared, prefix)
 	}
 	for name, field := range s.Properties {
-		lines = append(append(lines, prefix+"."+name), field.fields("field "+name)...)
+		lines = append(append(lines, prefix+"."+name), field.fields(shared, "field "+name)...)
 	}
 	return lines
 }
@@ -176,6 +183,7 @@ func (s *service) methods(t *testing.T) (lines []string) {
 				Params []described
 				Result described
 			}
+			Components struct{ Schemas map[string]schema }
 		}
 	}
 	conn := s.dial(t)
@@ -183,7 +191,7 @@ func (s *service) methods(t *testing.T) (lines []string) {
 	check(t, json.NewDecoder(conn).Decode(&reply))
 	for _, m := range reply.Result.Methods {
 		for _, d := range append(m.Params, m.Result) {
-			lines = append(append(lines, m.Name+" "+d.Name), d.Schema.fields(m.Name+" "+d.Name)...)
+			lines = append(append(lines, m.Name+" "+d.Name), d.Schema.fields(reply.Result.Components.Schemas, m.Name+" "+d.Name)...)
 		}
 	}
 	return lines

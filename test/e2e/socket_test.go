@@ -299,7 +299,8 @@ func TestDiscoverDescribesWhatTheDaemonSaysAndTheDocsListIt(t *testing.T) {
 			Name   string
 			Result struct{ Schema *jsonschema.Schema }
 		}
-	}](t, result("rpc.discover", "{}"))
+		Components struct{ Schemas map[string]*jsonschema.Schema }
+	}](t, strings.ReplaceAll(result("rpc.discover", "{}"), "#/components/schemas/", "#/$defs/"))
 	docs, err := os.ReadFile("../../docs/api.md")
 	check(t, err)
 	request := `{"request":{"job_id":"j","trace":{"a":1},"workspace":{"files":{"a":"text"}},"policy":{"artifact_globs":["*"]},"command":{"argv":["touch","b"]}}}`
@@ -312,6 +313,7 @@ func TestDiscoverDescribesWhatTheDaemonSaysAndTheDocsListIt(t *testing.T) {
 		equal(t, m.Name+" is in docs/api.md", bytes.Contains(docs, []byte("`"+m.Name+"`")), true)
 		if params, ok := samples[m.Name]; ok {
 			delete(samples, m.Name)
+			m.Result.Schema.Defs = document.Components.Schemas
 			schema, err := m.Result.Schema.Resolve(nil)
 			check(t, err)
 			if err := schema.Validate(*decode[map[string]any](t, result(m.Name, params))); err != nil {
