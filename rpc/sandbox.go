@@ -165,7 +165,7 @@ type SandboxExecParams struct {
 	Command Command `json:"command"`
 	// Entrypoint puts the image's ENTRYPOINT before Command.Argv, whose default is then the image's CMD.
 	Entrypoint bool `json:"entrypoint,omitzero"`
-	// TimeoutMS replaces the sandbox's limits.timeout_ms. Without it, a command on a terminal or in the background has no timeout.
+	// TimeoutMS replaces the sandbox's limits.timeout_ms, and 0 is none. Without it, a command on a terminal or in the background has no timeout.
 	TimeoutMS *int64     `json:"timeout_ms,omitzero"`
 	Limits    OutputCaps `json:"limits,omitzero"`
 	// Background lets the command outlive the call, and the job methods work on its id. Without Stream, the call

@@ -233,6 +233,9 @@ func sandboxTerminal(t *testing.T, s site) {
 	equal(t, "a terminal, past the default timeout", on(`sleep 0.1; stty size; stty raw -echo; set -m; (until [[ -e go ]]; do sleep 0.05; done; echo late && echo >printed) &`), "30 100\r\n")
 	equal(t, "the next, once a job of the first has printed", on("echo >go; until [[ -e printed ]]; do sleep 0.05; done; echo sane"), "sane\r\n")
 	equal(t, "a command without one", b.exec(shell("sleep 9400")).Status, rpc.StatusTimedOut)
+	untimed := shell("sleep 0.1")
+	untimed.TimeoutMS = new(int64(0))
+	equal(t, "a command that asks for no timeout", b.exec(untimed).Status, rpc.StatusCompleted)
 }
 
 func limitsNameTheCommand(t *testing.T, s site) {

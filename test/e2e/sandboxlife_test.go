@@ -196,7 +196,7 @@ func TestBadInputNamesItsFieldAndHarmsNoSandbox(t *testing.T) {
 	}
 	ok := rpc.Command{Shell: "true"}
 	for field, p := range map[string]rpc.SandboxExecParams{
-		"command.argv": {}, "timeout_ms": {Command: ok, TimeoutMS: new(int64(0))}, "command.cwd": {Command: rpc.Command{Shell: "true", Cwd: "/a\x00"}},
+		"command.argv": {}, "timeout_ms": {Command: ok, TimeoutMS: new(int64(-1))}, "command.cwd": {Command: rpc.Command{Shell: "true", Cwd: "/a\x00"}},
 		"limits.max_stdout_bytes": {Command: ok, Limits: rpc.OutputCaps{MaxStdoutBytes: new(int64(-1))}}, "job_id": {Command: ok, JobID: "a/b"},
 	} {
 		p.ID = b.id

@@ -205,8 +205,8 @@ func (b *Sandbox) Workspace() rpc.WorkspaceID {
 
 // Command returns the job for sandbox.exec.
 func (s *Service) Command(ctx context.Context, caller auth.Caller, p *rpc.SandboxExecParams) (*Command, error) {
-	if p.TimeoutMS != nil && *p.TimeoutMS < 1 {
-		return nil, fault.Invalid("timeout_ms", "must be at least 1, not %d", *p.TimeoutMS)
+	if p.TimeoutMS != nil && *p.TimeoutMS < 0 {
+		return nil, fault.Invalid("timeout_ms", "must be at least 1, or 0 for none, not %d", *p.TimeoutMS)
 	}
 	b, err := s.Find(ctx, caller, p.ID)
 	if err != nil {
@@ -225,8 +225,9 @@ func (s *Service) Command(ctx context.Context, caller auth.Caller, p *rpc.Sandbo
 	l := &r.Limits
 	l.MaxStdoutBytes, l.MaxStderrBytes = cmp.Or(p.Limits.MaxStdoutBytes, l.MaxStdoutBytes), cmp.Or(p.Limits.MaxStderrBytes, l.MaxStderrBytes)
 	l.TimeoutMS = cmp.Or(p.TimeoutMS, l.TimeoutMS)
-	command := &Command{Sandbox: b, Request: r, Background: p.Background, Awaited: !p.Background || p.Stream && p.TimeoutMS != nil}
-	if p.TimeoutMS == nil && (p.Background || p.Command.TTY) {
+	hasTimeout := p.TimeoutMS != nil && *p.TimeoutMS > 0
+	command := &Command{Sandbox: b, Request: r, Background: p.Background, Awaited: !p.Background || p.Stream && hasTimeout}
+	if !hasTimeout && (p.TimeoutMS != nil || p.Background || p.Command.TTY) {
 		// A ceiling that the operator has chosen holds for these too.
 		l.TimeoutMS = new(*c.Ceilings().TimeoutMS)
 		command.Untimed = *l.TimeoutMS == *request.DefaultCeilings().TimeoutMS
