@@ -48,8 +48,8 @@ func TestTheAgentOutlivesAProcessThatCannotStart(t *testing.T) {
 		{guestproto.CauseDigest, start{Argv: []string{"true"}, SHA256: "0"}},
 		{guestproto.CauseSpawn, start{}},
 		{guestproto.CauseEnded, start{Argv: []string{"true"}, Beside: 99}},
-		{guestproto.CauseExec, start{Argv: []string{"/etc/passwd"}}}, // This uses up the child that was forked ahead.
-		{guestproto.CauseExec, start{Argv: []string{"/etc/passwd"}}},
+		{guestproto.CauseAccess, start{Argv: []string{"/etc/passwd"}}}, // This uses up the child that was forked ahead.
+		{guestproto.CauseAccess, start{Argv: []string{"/etc/passwd"}}},
 	} {
 		err := failureIn(d.send(c.start).next())
 		if failure, ok := errors.AsType[*guestproto.Failure](err); !ok || failure.Cause != c.want {

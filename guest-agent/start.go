@@ -259,6 +259,9 @@ func spawnFailure(program string, err error) error {
 	refused, _ := errors.AsType[*spawn.Error](err)
 	if refused != nil && refused.Step == spawn.StepExec {
 		f.Cause = guestproto.CauseExec
+		if refused.Errno == unix.EACCES {
+			f.Cause = guestproto.CauseAccess
+		}
 	}
 	switch {
 	case refused == nil:

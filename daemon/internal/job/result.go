@@ -184,6 +184,8 @@ func (j *job) refusal(err error) *failure {
 		return setupFailed(about(rpc.CodeSpawnFailed, refused.Hint))
 	case guestproto.CauseExec:
 		return setupFailed(fault.With(about(rpc.CodeSpawnFailed, refused.Hint), "step", "exec"))
+	case guestproto.CauseAccess:
+		return setupFailed(fault.With(fault.With(about(rpc.CodeSpawnFailed, refused.Hint), "step", "exec"), "errno", "EACCES"))
 	case guestproto.CauseNetwork:
 		return j.unavailable(fault.New(rpc.CodeBackendUnavailable, `set policy.network to "disabled", or use the backend firecracker`, "cannot give the job a network: %v", err))
 	case guestproto.CauseDigest:

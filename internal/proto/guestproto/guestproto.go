@@ -134,6 +134,7 @@ const (
 	CauseNetwork  Cause = "network"   // the way out could not be set up
 	CauseSpawn    Cause = "spawn"     // the kernel refused a limit, or another step before the exec
 	CauseExec     Cause = "exec"      // the kernel refused the exec
+	CauseAccess   Cause = "access"    // the kernel refused the exec with EACCES
 	CauseEnded    Cause = "ended"     // the process that Start.Beside names has ended, or that of an Attach is unknown
 )
 

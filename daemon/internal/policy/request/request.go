@@ -22,7 +22,7 @@ const MaxWordBytes = 128<<10 - 1
 
 // Fixed bounds, each far above what real requests have.
 const (
-	maxCommandBytes = 1 << 20 // argv and environment together
+	maxCommandBytes = 2 << 20 // argv and environment together, as Linux allows with its default stack
 	maxTraceBytes   = 64 << 10
 	maxListLength   = 1000
 	maxGlobBytes    = 1024

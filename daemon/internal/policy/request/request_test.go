@@ -79,8 +79,8 @@ func TestEachBoundAdmitsItsNumberAndNamesItPastThat(t *testing.T) {
 		bound   int
 		request func(n int) string
 	}{
-		{1 << 20, func(n int) string {
-			return `{"command":{"argv":[` + strings.Repeat(word(99_999)+",", 10) + word(1) + `],"env":{"A":` + word(n-1_000_005) + `}}}`
+		{2 << 20, func(n int) string {
+			return `{"command":{"argv":[` + strings.Repeat(word(99_999)+",", 20) + word(1) + `],"env":{"A":` + word(n-2_000_005) + `}}}`
 		}},
 		{128<<10 - 1, func(n int) string { return `{"command":{"argv":["ls",` + word(n) + `]}}` }},
 		{128<<10 - 1, func(n int) string { return `{"command":{"argv":["ls"],"env":{"A":` + word(n-2) + `}}}` }},
