@@ -1,0 +1,36 @@
+"""Input that is too long for a call, and so is written while the command runs."""
+
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack, aclosing, suppress
+
+from .._protocol import Message, Notification, Reply
+from ..errors import Error, RequestConflictError
+from . import system
+from .job import AsyncJob
+
+MAX_INLINE_INPUT = 4 << 20
+"""The most input that goes into the call itself."""
+
+
+async def feed(messages: AsyncGenerator[Message, None], job: AsyncJob, data: bytes) -> AsyncGenerator[Message, None]:
+    """Yield the steps of the call that runs `job`, and write `data` to that job meanwhile."""
+    failures: list[Error] = []
+
+    async def write() -> None:
+        try:
+            await job.write(data, eof=True)
+        except RequestConflictError:
+            pass  # The command has ended, or closed its stdin, without reading it all.
+        except Error as error:
+            failures.append(error)
+            with suppress(Error):
+                await job.cancel()
+
+    with ExitStack() as stack:
+        async with aclosing(messages):
+            async for message in messages:
+                if isinstance(message, Notification) and message.method == "job.started":
+                    system.in_background(write, until=stack)
+                if isinstance(message, Reply) and failures:
+                    raise failures[0]
+                yield message
