@@ -102,5 +102,27 @@ $(NFPM):
 $(MCP_CLIENT)/node_modules: $(MCP_CLIENT)/package-lock.json
 	cd $(MCP_CLIENT) && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error
 
+# The Python package. Its tools and the packages that its tests need go into one virtual environment.
+UV ?= uv
+VENV := $(CURDIR)/bin/tools/python
+.PHONY: test-python lint-python generate-python
+
+# Several processes import the frameworks, and with bytecode only the first has to compile them.
+test-python: build $(VENV)/ready ## Test the Python package against the built daemon. PYTESTFLAGS has more flags for pytest.
+	cd contrib/python && UV='$(UV)' PYTHONDONTWRITEBYTECODE= $(VENV)/bin/pytest $(PYTESTFLAGS)
+
+lint-python: $(VENV)/ready ## Lint all of the Python package, and type-check its source.
+	cd contrib/python && $(VENV)/bin/ruff check --no-cache && $(VENV)/bin/ruff format --check --no-cache
+	cd contrib/python && $(VENV)/bin/mypy --strict --cache-dir $(VENV)/mypy-cache
+
+generate-python: build $(VENV)/ready ## Write the package's generated files anew, after a change to the API or to its asynchronous half.
+	cd contrib/python && $(VENV)/bin/python -m generate $(CURDIR)/bin/agent-runner
+
+$(VENV)/ready: contrib/python/requirements.txt contrib/python/pyproject.toml
+	$(UV) venv --quiet --clear --no-project --python '>=3.11' $(VENV)
+	$(UV) pip install --quiet --python $(VENV) --requirements contrib/python/requirements.txt
+	$(UV) pip install --quiet --python $(VENV) --no-index --no-build-isolation --editable 'contrib/python[inspect,deepagents]'
+	touch $@
+
 clean:
 	rm -rf bin dist $(MCP_CLIENT)/node_modules

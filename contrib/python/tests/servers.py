@@ -1,0 +1,99 @@
+"""The built daemon and root helper, each in a directory of its own."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+REPOSITORY = Path(__file__).resolve().parents[3]
+BIN = REPOSITORY / "bin"
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+DAEMON_UID = 61_300  # It needs no entry in /etc/passwd.
+
+
+def eventually(condition):
+    """Return the first true value of condition(). The deadline only keeps a failure from hanging."""
+    deadline = time.monotonic() + 120
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition has not come true"
+        time.sleep(0.01)
+    return value
+
+
+class Server:
+    def __init__(self, command, path, kind=socket.SOCK_STREAM, **identity):
+        self.command, self.socket, self.kind, self.identity = command, str(path), kind, identity
+
+    def start(self):
+        with tempfile.TemporaryFile() as log:
+            environment = {"PATH": SYSTEM_PATH, "HOME": "/nonexistent"}
+            self.process = subprocess.Popen(
+                self.command, env=environment, cwd="/", stdout=log, stderr=log, **self.identity
+            )
+            eventually(lambda: self.process.poll() is not None or self.listens())
+            log.seek(0)
+            assert self.process.poll() is None, log.read().decode()
+
+    def listens(self):
+        with socket.socket(socket.AF_UNIX, self.kind) as probe:
+            return probe.connect_ex(self.socket) == 0
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait() == 0
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+
+@contextlib.contextmanager
+def directory():
+    """Yield a directory that other users can pass through, and whose path is short enough for a socket."""
+    with tempfile.TemporaryDirectory(prefix="python-") as name:
+        os.chmod(name, 0o755)
+        yield Path(name)
+
+
+def daemon_in(home, programs=BIN, flags=(), **identity):
+    assert (programs / "agent-runner").exists(), "run `make build` first"
+    (home / "config.toml").write_text("[queue]\ndrain_seconds = 0\n")
+    places = ["--socket", home / "sock", "--store-dir", home / "store", "--config", home / "config.toml"]
+    return Server([programs / "agent-runner", "serve", *places, *flags], home / "sock", **identity)
+
+
+@contextlib.contextmanager
+def daemon_with_helper(image):
+    """Yield a plain user's daemon beside the helper, which has the root file system `image` as "system"."""
+    with directory() as top:
+        home, programs, config = top / "daemon", top / "bin", top / "helper.toml"
+        home.mkdir()
+        os.chown(home, DAEMON_UID, DAEMON_UID)
+        programs.mkdir()  # The daemon's user may not be able to reach the repository.
+        for program in BIN.glob("agent-runner*"):
+            shutil.copy(program, programs)
+        config.write_text(f"""
+            daemon_user = "{DAEMON_UID}"
+            socket = "{top}/sock"
+            public_socket = "{home}/sock"
+            state_dir = "{top}/state"
+            workspace_roots = ["{tempfile.gettempdir()}"]
+            pool = {{size = 0}}
+        """)
+        importing = ["image", "--helper-config", config, "import", "--name", "system", image]
+        subprocess.run([programs / "agent-runner", *importing], check=True)
+        helper = Server([programs / "agent-runner-helper", "--config", config], top / "sock", socket.SOCK_SEQPACKET)
+        identity = {"user": DAEMON_UID, "group": DAEMON_UID, "extra_groups": []}
+        with helper, daemon_in(home, programs, ["--helper-socket", helper.socket], **identity) as daemon:
+            yield daemon
