@@ -90,6 +90,7 @@ func commandsAreJobs(t *testing.T, s site) {
 	equal(t, "its own", b.exec(p).Stdout.Text, "sandbox own /usr\n3\n")
 	p.Command = rpc.Command{Argv: []string{"tool"}, Env: map[string]string{"PATH": "bin:/usr/bin:/bin"}}
 	equal(t, "a program on its own PATH", b.exec(p).Stdout.Text, "tool\n")
+	equal(t, "a directory above the workspace", b.exec(rpc.SandboxExecParams{Command: rpc.Command{Shell: "pwd", Cwd: "../../usr"}}).Stdout.Text, "/usr\n")
 	p.Command.Cwd = "absent"
 	equal(t, "a directory that is not there", codeOf(b.exec(p)), rpc.CodeCwdNotFound)
 	equal(t, "the longest string", b.sh(": "+strings.Repeat("x", 128<<10-12)+"; echo ok"), "ok\n")

@@ -31,6 +31,18 @@ func wholeLimits(l *rpc.Limits) [4]**int64 {
 	return [...]**int64{&l.MemoryMB, &l.CPUCount, &l.MaxProcesses, &l.DiskMB}
 }
 
+// commandCwd returns the directory that a command names, in a sandbox whose own is base.
+func commandCwd(base, named string) string {
+	joined := path.Join(base, named)
+	switch {
+	case path.IsAbs(named), layout.IsFromHome(named):
+		return named
+	case named != "" && strings.HasPrefix(joined+"/", "../"): // A request's relative cwd must stay in the workspace.
+		return path.Join(layout.WorkspacePath, joined)
+	}
+	return joined
+}
+
 // requestFor returns the request for a command under a sandbox's settings, and beneath those its workspace's.
 // The request shares no memory with the settings.
 func (s *Service) requestFor(ctx context.Context, caller auth.Caller, settings *rpc.SandboxSettings, command rpc.Command) (*rpc.RunJobRequest, error) {
@@ -49,9 +61,7 @@ func (s *Service) requestFor(ctx context.Context, caller auth.Caller, settings *
 		maps.Copy(env, command.Env)
 		command.Env = env
 	}
-	if !path.IsAbs(command.Cwd) && !layout.IsFromHome(command.Cwd) {
-		command.Cwd = path.Join(settings.Cwd, command.Cwd)
-	}
+	command.Cwd = commandCwd(settings.Cwd, command.Cwd)
 	command.User = cmp.Or(command.User, settings.User)
 	r.Command = command
 	if r.Policy.Screen == nil && !s.Workspaces.Screens(caller, r.Workspace.ID) {
