@@ -10,6 +10,7 @@ from agent_runner import AsyncClient, Client
 
 SYSTEM_PROGRAMS = """
     sh bash env cat ls rm rmdir mkdir mktemp touch chmod chown ln find grep wc printf sleep ps id whoami
+    uname tar gzip stat mv
     perl adduser useradd userdel usermod groupadd gpasswd chfn
 """.split()  # noqa: SIM905
 

@@ -7,9 +7,10 @@ for dir in bin sbin lib lib64; do
 done
 programs=$(which "$@")
 perl=$(echo /usr/lib/*/perl-base)
-pam=$(echo /usr/lib/*/security/pam_permit.so)
+# chfn loads the first, and Inspect's own tools need the others.
+modules=$(for name in security/pam_permit.so libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1 libz.so.1; do echo /usr/lib/*-linux-gnu/$name; done)
 libraries=$(ldd $programs $(find $perl -name '*.so') 2>/dev/null | grep -o '/[^ :]*\.so[^ :]*' | sort -u)
-cp --parents --dereference --recursive $programs $libraries $perl $pam /usr/share/perl5/Debian/Adduser* /usr/lib/locale/C.utf8 .
+cp --parents --dereference --recursive $programs $libraries $perl $modules /usr/share/perl5/Debian/Adduser* /usr/lib/locale/C.utf8 /etc/os-release .
 mkdir -p etc/skel etc/pam.d run root home/dev
 mkdir -m 1777 tmp
 chown 1000:1000 home/dev

@@ -10,7 +10,7 @@ from inspect_ai.dataset import Sample
 from inspect_ai.log import read_eval_log
 from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.solver import generate, use_tools
-from inspect_ai.tool import bash
+from inspect_ai.tool import bash, text_editor
 from inspect_ai.util import (
     SandboxEnvironmentSpec,
     SandboxTimeoutError,
@@ -73,16 +73,18 @@ def inspect(*arguments):
     return subprocess.run([program, *arguments], stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def eval_command(command, config):
-    """Return the log of an eval whose model runs one command."""
+def eval_tool(config, tool, **arguments):
+    """Return the log of an eval whose model calls one tool."""
     outputs = [
-        ModelOutput.for_tool_call("mockllm", "bash", {"command": command}),
+        ModelOutput.for_tool_call("mockllm", tool, arguments),
         ModelOutput.from_content("mockllm", ""),
     ]
     for output in outputs:
         output.usage = ModelUsage()  # Without it, the mock would download a tokenizer.
     task = Task(
-        [Sample("Go.")], solver=[use_tools(bash()), generate()], sandbox=SandboxEnvironmentSpec("agent-runner", config)
+        [Sample("Go.")],
+        solver=[use_tools(bash(), text_editor()), generate()],
+        sandbox=SandboxEnvironmentSpec("agent-runner", config),
     )
     (log,) = eval(task, model=get_model("mockllm/model", custom_outputs=outputs), display="none")
     assert log.status == "success", log.error
@@ -106,7 +108,7 @@ def test_the_command_line_runs_an_eval_and_cleans_up_later(sandbox):
 
 def test_a_config_object_holds_and_comes_back_from_the_log():
     config = AgentRunnerConfig(env={"A": "a"}, cwd="/tmp", limits={"max_open_files": 99})
-    log = eval_command("echo $A $PWD $(ulimit -n)", config)
+    log = eval_tool(config, "bash", command="echo $A $PWD $(ulimit -n)")
     assert log.samples[0].messages[2].text == "a /tmp 99\n"
     assert log.eval.sandbox.config == config
     assert inspects_sandboxes() == []
@@ -116,8 +118,14 @@ def test_a_dockerfile_is_built(helped_daemon, monkeypatch):
     monkeypatch.setenv("AGENT_RUNNER_SOCKET", helped_daemon.socket)
     Path("copied").write_text("copied\n")
     Path("Dockerfile").write_text("FROM system\nCOPY copied /\nRUN whoami >/builder\nUSER dev\n")
-    log = eval_command("cat /copied /builder; whoami", "Dockerfile")
+    log = eval_tool("Dockerfile", "bash", command="cat /copied /builder; whoami")
     assert log.samples[0].messages[2].text == "copied\nroot\ndev\n"
+
+
+def test_the_tools_that_inspect_installs_as_root_work(helped_daemon, monkeypatch):
+    monkeypatch.setenv("AGENT_RUNNER_SOCKET", helped_daemon.socket)
+    log = eval_tool(AgentRunnerConfig(image="system", user="dev"), "text_editor", command="view", path="/etc/group")
+    assert "dev:x:1000:" in log.samples[0].messages[2].text
 
 
 async def test_cleanup_by_id_takes_only_inspects_own(environment, sandbox):
@@ -181,13 +189,18 @@ async def test_the_configs_timeout_is_the_default():
         (["absent"], None, 127, "absent"),
         (["ls"], "nowhere", 126, "nowhere"),
         (["ls", "x" * 200_000], None, 126, "argv"),
+        (["ls", "\0"], None, 126, "NUL"),
     ],
-    ids=["program", "cwd", "argument"],
+    ids=["program", "cwd", "long argument", "NUL"],
 )
 async def test_a_command_that_cannot_start_fails_as_in_a_shell(environment, command, cwd, returncode, named):
     result = await environment.exec(command, cwd=cwd)
     assert (result.success, result.returncode) == (False, returncode)
     assert named in result.stderr
+
+
+async def test_a_relative_cwd_may_lead_upwards(environment):
+    assert (await environment.exec(["pwd"], cwd="../tmp")).stdout == "/tmp\n"
 
 
 async def test_a_jail_refuses_another_user(environment):

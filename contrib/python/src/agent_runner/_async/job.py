@@ -1,9 +1,11 @@
 """The handle of a job."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Self
 
 from .._protocol import PIECE_BYTES
+from ..errors import NotFoundError
 from .methods import AsyncBoundJobMethods
 
 
@@ -14,7 +16,8 @@ class AsyncJob(AsyncBoundJobMethods):
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self.cancel()
+        with suppress(NotFoundError):
+            await self.cancel()
 
     async def write(self, data: str | bytes, *, eof: bool = False) -> None:
         """Write input of any length to an interactive job. With `eof`, close its stdin after that."""

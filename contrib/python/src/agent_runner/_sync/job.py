@@ -2,9 +2,11 @@
 """The handle of a job."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Self
 
 from .._protocol import PIECE_BYTES
+from ..errors import NotFoundError
 from .methods import BoundJobMethods
 
 
@@ -15,7 +17,8 @@ class Job(BoundJobMethods):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.cancel()
+        with suppress(NotFoundError):
+            self.cancel()
 
     def write(self, data: str | bytes, *, eof: bool = False) -> None:
         """Write input of any length to an interactive job. With `eof`, close its stdin after that."""

@@ -57,8 +57,8 @@ class LiveSandboxEnvironment(SandboxEnvironment):
                 raise SandboxTimeoutError(error.message, output or None, reason="command") from error
             except errors.RunCommandNotFoundError as error:
                 return ExecResult(False, 127, "", error.message)
-            except (errors.RunCwdNotFoundError, errors.RunSpawnFailedError, errors.RequestTooLargeError) as error:
-                if error.os_error:
+            except (errors.RunCwdNotFoundError, errors.RunSpawnFailedError, errors.RequestError) as error:
+                if error.os_error or _is_about_user(error):
                     raise
                 return ExecResult(False, 126, "", error.message)
         assert result.returncode is not None  # A job that has ended has an error or a return code.
@@ -102,11 +102,9 @@ def _as_inspect_errors() -> Iterator[None]:
     except errors.RunnerError as error:
         if error.os_error:
             raise error.os_error from error
+        if _is_about_user(error):
+            raise SandboxUserUnsupportedError(str(error)) from error
         match error:
-            case errors.RunUserNotFoundError() | errors.PolicyUserDeniedError():
-                raise SandboxUserUnsupportedError(str(error)) from error
-            case errors.RequestInvalidError(details={"field": "user" | "command.user"}):
-                raise SandboxUserUnsupportedError(str(error)) from error
             case errors.PolicyError():
                 raise PermissionError(str(error)) from error
             case (
@@ -114,3 +112,8 @@ def _as_inspect_errors() -> Iterator[None]:
             ):
                 raise SandboxUnavailableError(str(error)) from error
         raise
+
+
+def _is_about_user(error: errors.RunnerError) -> bool:
+    is_refusal = isinstance(error, errors.RunUserNotFoundError | errors.PolicyUserDeniedError)
+    return is_refusal or error.details.get("field") in ("user", "command.user")
