@@ -6,5 +6,7 @@ RUN pip install --no-cache-dir \
       bash_kernel beautifulsoup4 ipykernel matplotlib numpy openpyxl pandas pillow requests scikit-learn scipy seaborn sympy \
  && python3 -m bash_kernel.install --prefix /usr/local
 
+# This makes the cache of fonts, which would hold up the first plot. Kernels run as root.
+RUN python3 -c 'import matplotlib.pyplot'
+
 USER user
-RUN python3 -c 'import matplotlib.pyplot' # This makes the cache of fonts, which would hold up the first plot.

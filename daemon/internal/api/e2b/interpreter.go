@@ -62,26 +62,39 @@ func interpreted[Body any](action string) route {
 // interpret answers with what the server does. A client that hangs up ends the relay, and the server then interrupts the code.
 func (x exchange) interpret(request string) error {
 	answer := &relayed{w: x.w}
-	result, err := x.python([]string{"-ISc", relayProgram}, request, answer.take)
+	relay := rpc.Command{Argv: []string{"python3", "-ISc", relayProgram}, Stdin: &request, Cwd: "/"}
+	result, err := x.runAsRoot(relay, answer.take)
 	if err == nil && result.ExitCode != nil && *result.ExitCode == noServer {
-		if err := interpreterFailure(x.python([]string{"-"}, serverProgram, nil)); err != nil {
+		if err := x.startInterpreter(); err != nil {
 			return err
 		}
-		result, err = x.python([]string{"-ISc", relayProgram}, request, answer.take)
+		result, err = x.runAsRoot(relay, answer.take)
 	}
 	if err = interpreterFailure(result, err); err != nil && answer.begun {
+		// The client will ask whether the sandbox still runs. This call waits for any deletion that is under way.
+		_ = tell(x.r.Context(), x.call, "sandbox.measure", rpc.SandboxIDParams{ID: x.sandbox.ID})
 		panic(http.ErrAbortHandler) // This leaves out the body's last chunk, so the client sees an error.
 	}
 	return err
 }
 
-func (x exchange) python(args []string, stdin string, output func(rpc.OutputChunk) error) (*rpc.RunJobResult, error) {
+// startInterpreter has kernels start where the default user's commands do. The server itself must import none of the files there.
+func (x exchange) startInterpreter() error {
+	dir, err := x.entryAt(x.r.Context(), x.file(""), "")
+	if err != nil {
+		return err
+	}
+	return interpreterFailure(x.runAsRoot(rpc.Command{Argv: []string{"python3", "-", dir.Path}, Stdin: new(serverProgram), Cwd: "/"}, nil))
+}
+
+// runAsRoot runs a command as root if the sandbox has that user. Programs expect it of E2B's kernels, and install packages from them.
+func (x exchange) runAsRoot(command rpc.Command, output func(rpc.OutputChunk) error) (*rpc.RunJobResult, error) {
+	if x.sandbox.hasUsers() {
+		command.User = "root"
+	}
 	call := x.call
 	call.Events.Output = output
-	return ask[rpc.RunJobResult](x.r.Context(), call, "sandbox.exec", rpc.SandboxExecParams{
-		ID: x.sandbox.ID, Stream: true, TimeoutMS: x.api.Config().Ceilings().TimeoutMS,
-		Command: rpc.Command{Argv: append([]string{"python3"}, args...), Stdin: &stdin, Cwd: x.sandbox.pathOf("")},
-	})
+	return ask[rpc.RunJobResult](x.r.Context(), call, "sandbox.exec", rpc.SandboxExecParams{ID: x.sandbox.ID, Command: command, Stream: true, TimeoutMS: new(int64)})
 }
 
 func interpreterFailure(r *rpc.RunJobResult, err error) error {

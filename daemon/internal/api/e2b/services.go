@@ -148,10 +148,12 @@ func (x exchange) user() (string, error) {
 	return x.sandbox.userNamed(name)
 }
 
+func (b *sandbox) hasUsers() bool { return b.User != "" && b.User != rpc.JobUser }
+
 // userNamed returns the method table's name for a user. In a sandbox with only one, that stands in for E2B's.
 func (b *sandbox) userNamed(name string) (string, error) {
-	switch hasUsers := b.User != "" && b.User != rpc.JobUser; {
-	case hasUsers:
+	switch {
+	case b.hasUsers():
 		return name, nil
 	case name == "" || name == defaultUser || name == rpc.JobUser:
 		return "", nil

@@ -70,6 +70,9 @@ func normalizeCommand(c *rpc.Command) error {
 		c.Env = nil
 	}
 	cwd := path.Clean(c.Cwd)
+	if layout.IsFromHome(c.Cwd) && !layout.IsFromHome(cwd) {
+		return fault.Invalid("command.cwd", "%.200q leads above the home; give an absolute path", c.Cwd)
+	}
 	if relative := strings.TrimPrefix(cwd, "/"); relative != "." && relative != "" && !fstree.ValidShortPath(relative) {
 		return fault.Invalid("command.cwd", "%.200q must be an absolute path, or a relative one inside the workspace", c.Cwd)
 	}

@@ -12,8 +12,11 @@ import json
 import os
 import queue
 import select
+import shlex
+import site
 import socket
 import socketserver
+import sys
 import threading
 import time
 import uuid
@@ -31,7 +34,7 @@ Json = dict[str, Any]
 
 FOUND, INVALID, NOT_FOUND = b"+", b"!", b"?"
 DIRECTORY = Path(os.environ.get("TMPDIR", "/tmp"), ".interpreter").absolute()
-START_DIRECTORY = Path.cwd()
+START_DIRECTORY = Path(sys.argv[1])
 START_SECONDS = 120
 LANGUAGES = {"js": "javascript", "ts": "typescript"}
 
@@ -76,15 +79,14 @@ for kind in (list, dict):
 # These run in a Python kernel around code that has variables of its own.
 SET_VARIABLES = """
 import os, sys
-sys._outer_variables = {name: os.environ.get(name) for name in variables}
+sys._outer_variables = {name: os.environ[name] for name in variables if name in os.environ}
 os.environ.update(variables)
 """
 RESTORE_VARIABLES = """
 import os, sys
-for name, value in vars(sys).pop("_outer_variables", {}).items():
+for name in variables:
     os.environ.pop(name, None)
-    if value is not None:
-        os.environ[name] = value
+os.environ.update(sys._outer_variables)
 """
 
 
@@ -111,6 +113,21 @@ def kernel_for(language: str) -> str:
             return name
     installed = ", ".join(sorted(set(languages.values())))
     raise RefusedError(INVALID, f"the language {language!r} is not supported: the sandbox has Jupyter kernels for {installed}")
+
+
+def aside(program: str, **names: object) -> str:
+    """Return Python code that runs a program, and leaves nothing among the user's names."""
+    return f"__import__('builtins').exec({program!r}, {names!r})"
+
+
+def around(language: str, variables: dict[str, str]) -> tuple[str, str]:
+    """Return the code that gives a kernel some variables, and the code that undoes that."""
+    if language == "python":
+        return aside(SET_VARIABLES, variables=variables), aside(RESTORE_VARIABLES, variables=list(variables))
+    if language == "bash":
+        names, settings = shlex.join(variables), shlex.join(f"{name}={value}" for name, value in variables.items())
+        return f"_outer_variables=$(declare -p {names}); export {settings}", f'unset {names}; eval "$_outer_variables"'
+    raise RefusedError(INVALID, f"envs is not supported for {language}; give them to the sandbox")
 
 
 def result_of(data: Json, *, is_main: bool) -> Json:
@@ -167,7 +184,7 @@ class Context:
         self.client.start_channels(stdin=False, hb=False)
         self.client.wait_for_ready(START_SECONDS)
         if is_python:
-            self.run_aside(PYTHON_FORMATTERS)
+            self.run_unseen(aside(PYTHON_FORMATTERS))
         return manager
 
     def kill(self) -> None:
@@ -183,22 +200,22 @@ class Context:
             self.manager.shutdown_kernel(now=True)
             self.manager = None
 
-    def run_aside(self, program: str, **names: object) -> None:
-        """Queue Python code that leaves nothing among the user's names, and is not counted."""
-        self.client.execute(f"__import__('builtins').exec({program!r}, {names!r})", silent=True, stop_on_error=False)
+    def run_unseen(self, code: str) -> None:
+        """Queue any code, so that it is neither shown nor counted."""
+        if code:
+            self.client.execute(code, silent=True, stop_on_error=False)
 
     def execute(self, code: str, variables: dict[str, str]) -> Generator[Json | None, None, None]:
         """Yield the events of some code, and None whenever there has been none for a moment. To close this interrupts the code."""
+        before, after = around(self.language, variables) if variables else ("", "")
         while not self.turn.acquire(timeout=0.1):
             yield None
         try:
             manager = self.start()
             yield None
-            if variables:
-                self.run_aside(SET_VARIABLES, variables=variables)
+            self.run_unseen(before)
             sent = self.client.execute(code, allow_stdin=False, stop_on_error=False)
-            if variables:
-                self.run_aside(RESTORE_VARIABLES)
+            self.run_unseen(after)
             try:
                 yield from self.follow(manager, sent)
             except GeneratorExit:
@@ -285,8 +302,6 @@ class Handler(socketserver.StreamRequestHandler):
     def do_execute(self, body: Json, _: str) -> None:
         """Run code until it ends, or the client hangs up."""
         context = contexts.find(body["context_id"]) if "context_id" in body else contexts.default(language_in(body))
-        if body.get("env_vars") and context.language != "python":
-            raise RefusedError(INVALID, f"envs is not supported for {context.language}; give them to the sandbox")
         with contextlib.closing(context.execute(body["code"], body.get("env_vars", {}))) as events:
             for event in events:
                 if select.select([self.request], [], [], 0)[0]:
@@ -295,7 +310,6 @@ class Handler(socketserver.StreamRequestHandler):
 
     def do_list(self, _body: Json, _: str) -> None:
         """Describe all contexts."""
-        contexts.default("python")
         self.send(FOUND, [context.describe() for context in list(contexts.by_id.values())])
 
     def do_create(self, body: Json, _: str) -> None:
@@ -329,6 +343,9 @@ def main() -> None:
         Path("socket").unlink(missing_ok=True)
         socketserver.UnixStreamServer.request_queue_size = socket.SOMAXCONN
         server = socketserver.ThreadingUnixStreamServer("socket", Handler)
+    with contextlib.suppress(OSError):  # A kernel finds what pip installs for its user only if this was there at its start.
+        Path(site.getusersitepackages()).mkdir(parents=True, exist_ok=True)
+    contexts.default("python")
     if os.fork():
         return
     os.setsid()
