@@ -36,11 +36,13 @@ TEST_HOST = $(AS_BUILT) $(TEST) -tags testhost -timeout 90m -v ./test/host
 # The official TypeScript client, for a test that is skipped without it.
 MCP_CLIENT := test/e2e/testdata/mcpclient
 LINT_TAGS := deepsleep,testhost,packaging
+# Makes a target if a command succeeds, and otherwise says that it is skipped.
+IF_FOUND = +@if ($(1)) >/dev/null 2>&1; then $(MAKE) --no-print-directory $(2); else echo "SKIPPED $(2), since this fails: $(1)"; fi
 
 # The race detector needs a C compiler.
 RACE ?= $(if $(shell command -v cc),-race)
 
-.PHONY: build install uninstall packages test test-faults fuzz test-packages test-host bench bench-microvm lint clean
+.PHONY: build install uninstall packages test test-go test-faults fuzz test-packages test-host bench bench-microvm lint lint-go clean
 
 build: ## Leave the static programs in bin/.
 	$(BUILD) -o bin/ ./cmd/*
@@ -59,7 +61,11 @@ packages: $(NFPM) ## Leave a deb and an rpm for each of ARCHES in DIST.
 			packaging/package.sh $$arch "$$tmp/$$arch" "$$tmp"; \
 	done
 
-test: $(if $(shell command -v npm),$(MCP_CLIENT)/node_modules) ## Run the tests. Those that need root are skipped without it, and say so.
+test: test-go ## Run the tests. Those that need root, uv, npm or a newer Python are left out without them, and say so.
+	$(call IF_FOUND,$(UV) python find '>=3.11',test-python)
+	$(call IF_FOUND,command -v npm && $(UV) python find '$(E2B_PYTHON)',test-e2b)
+
+test-go: $(if $(shell command -v npm),$(MCP_CLIENT)/node_modules) ## Run the tests that are in Go.
 	$(TEST) $(RACE) -timeout 25m ./...
 
 test-faults: ## Kill processes, fill disks and flood the daemon at full length, as root. `test` has a short round. SEED repeats a run.
@@ -84,9 +90,11 @@ bench: build ## Measure speed against bubblewrap, git and cp, as root. ONLY is a
 bench-microvm: packages ## Compare warm and cold microVMs in that host. It needs Firecracker on PATH.
 	$(TEST_HOST) -run TestHost -require-firecracker -microvm-bench
 
+lint: lint-go lint-python lint-javascript ## Type-check, and lint.
+
 # The linter's cache holds paths, so findings from another checkout would miss their nolint comments.
-lint: export GOLANGCI_LINT_CACHE = $(CURDIR)/bin/tools/lint-cache
-lint: $(GOLANGCI_LINT) ## Type-check, and lint.
+lint-go: export GOLANGCI_LINT_CACHE = $(CURDIR)/bin/tools/lint-cache
+lint-go: $(GOLANGCI_LINT)
 	GOARCH=amd64 $(AS_BUILT) $(GO) vet -tags $(LINT_TAGS) ./...
 	GOARCH=arm64 $(AS_BUILT) $(GO) vet $(PER_ARCH)
 	$(AS_BUILT) $(GOLANGCI_LINT) run --build-tags $(LINT_TAGS) ./...
@@ -99,30 +107,10 @@ $(NFPM):
 	GOBIN=$(CURDIR)/bin/tools $(AS_BUILT) $(GO) install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
 	mv bin/tools/nfpm $@
 
-$(MCP_CLIENT)/node_modules: $(MCP_CLIENT)/package-lock.json
-	cd $(MCP_CLIENT) && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error
+%/node_modules: %/package-lock.json
+	cd $* && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error
 
-# The Python package. Its tools and the packages that its tests need go into one virtual environment.
-UV ?= uv
-VENV := $(CURDIR)/bin/tools/python
-.PHONY: test-python lint-python generate-python
-
-# Several processes import the frameworks, and with bytecode only the first has to compile them.
-test-python: build $(VENV)/ready ## Test the Python package against the built daemon. PYTESTFLAGS has more flags for pytest.
-	cd contrib/python && UV='$(UV)' PYTHONDONTWRITEBYTECODE= $(VENV)/bin/pytest $(PYTESTFLAGS)
-
-lint-python: $(VENV)/ready ## Lint all of the Python package, and type-check its source.
-	cd contrib/python && $(VENV)/bin/ruff check --no-cache && $(VENV)/bin/ruff format --check --no-cache
-	cd contrib/python && $(VENV)/bin/mypy --strict --cache-dir $(VENV)/mypy-cache
-
-generate-python: build $(VENV)/ready ## Write the package's generated files anew, after a change to the API or to its asynchronous half.
-	cd contrib/python && $(VENV)/bin/python -m generate $(CURDIR)/bin/agent-runner
-
-$(VENV)/ready: contrib/python/requirements.txt contrib/python/pyproject.toml
-	$(UV) venv --quiet --clear --no-project --python '>=3.11' $(VENV)
-	$(UV) pip install --quiet --python $(VENV) --requirements contrib/python/requirements.txt
-	$(UV) pip install --quiet --python $(VENV) --no-index --no-build-isolation --editable 'contrib/python[inspect,deepagents]'
-	touch $@
+include python.mk
 
 clean:
-	rm -rf bin dist $(MCP_CLIENT)/node_modules
+	rm -rf bin dist $(MCP_CLIENT)/node_modules $(E2B)/js/node_modules

@@ -1,18 +1,7 @@
-import os
-import shutil
-import subprocess
-from pathlib import Path
-
 import pytest
 import servers
 
 from agent_runner import AsyncClient, Client
-
-SYSTEM_PROGRAMS = """
-    sh bash env cat ls rm rmdir mkdir mktemp touch chmod chown ln find grep wc printf sleep ps id whoami
-    uname tar gzip stat mv
-    perl adduser useradd userdel usermod groupadd gpasswd chfn
-""".split()  # noqa: SIM905
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -33,20 +22,8 @@ def daemon():
 @pytest.fixture(scope="session")
 def helped_daemon():
     """A daemon with the root helper, and the image "system"."""
-    if os.geteuid() != 0:
-        pytest.skip("needs root, to start the helper")
-    missing = [name for name in SYSTEM_PROGRAMS if not shutil.which(name, path=servers.SYSTEM_PATH)]
-    if missing or not Path("/etc/debian_version").exists():
-        pytest.skip(f"needs Debian with the programs that go into the image; missing: {missing}")
-    with servers.directory() as scratch:
-        probe = "mkfs.ext4 -q disk 8M; mount -o loop disk .; mkdir a b; mount -t overlay -o lowerdir=a:b overlay a"
-        if subprocess.run(["unshare", "--mount", "sh", "-ec", probe], cwd=scratch).returncode:
-            pytest.skip("needs ext4 on loop devices, and overlays")
-    with servers.directory() as root:
-        script = Path(__file__).with_name("system-root.sh")
-        subprocess.run(["sh", script, *SYSTEM_PROGRAMS], cwd=root, env={"PATH": servers.SYSTEM_PATH}, check=True)
-        with servers.daemon_with_helper(root) as server:
-            yield server
+    with servers.daemon_with_helper("system") as server:
+        yield server
 
 
 @pytest.fixture

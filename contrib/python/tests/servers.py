@@ -9,10 +9,17 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
+
 REPOSITORY = Path(__file__).resolve().parents[3]
 BIN = REPOSITORY / "bin"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 DAEMON_UID = 61_300  # It needs no entry in /etc/passwd.
+SYSTEM_PROGRAMS = """
+    sh bash env cat ls rm rmdir mkdir mktemp touch chmod chown ln find grep wc printf sleep ps id whoami
+    uname tar gzip stat mv cp install sed sort uniq xargs
+    perl adduser useradd userdel usermod groupadd gpasswd chfn
+""".split()  # noqa: SIM905
 
 
 def eventually(condition):
@@ -66,17 +73,35 @@ def directory():
         yield Path(name)
 
 
-def daemon_in(home, programs=BIN, flags=(), **identity):
+def daemon_in(home, programs=BIN, flags=(), config="", **identity):
     assert (programs / "agent-runner").exists(), "run `make build` first"
-    (home / "config.toml").write_text("[queue]\ndrain_seconds = 0\n")
+    (home / "config.toml").write_text("[queue]\ndrain_seconds = 0\n" + config)
     places = ["--socket", home / "sock", "--store-dir", home / "store", "--config", home / "config.toml"]
     return Server([programs / "agent-runner", "serve", *places, *flags], home / "sock", **identity)
 
 
 @contextlib.contextmanager
-def daemon_with_helper(image):
-    """Yield a plain user's daemon beside the helper, which has the root file system `image` as "system"."""
-    with directory() as top:
+def system_root():
+    """Yield a small Debian system, or skip the test if the helper could not run it."""
+    if os.geteuid() != 0:
+        pytest.skip("needs root, to start the helper")
+    missing = [name for name in SYSTEM_PROGRAMS if not shutil.which(name, path=SYSTEM_PATH)]
+    if missing or not Path("/etc/debian_version").exists():
+        pytest.skip(f"needs Debian with the programs that go into the image; missing: {missing}")
+    with directory() as scratch:
+        probe = "mkfs.ext4 -q disk 8M; mount -o loop disk .; mkdir a b; mount -t overlay -o lowerdir=a:b overlay a"
+        if subprocess.run(["unshare", "--mount", "sh", "-ec", probe], cwd=scratch).returncode:
+            pytest.skip("needs ext4 on loop devices, and overlays")
+    with directory() as root:
+        script = Path(__file__).with_name("system-root.sh")
+        subprocess.run(["sh", script, *SYSTEM_PROGRAMS], cwd=root, env={"PATH": SYSTEM_PATH}, check=True)
+        yield root
+
+
+@contextlib.contextmanager
+def daemon_with_helper(name, flags=(), daemon_config=""):
+    """Yield a plain user's daemon beside the helper, which has a small Debian system as the image `name`."""
+    with system_root() as image, directory() as top:
         home, programs, config = top / "daemon", top / "bin", top / "helper.toml"
         home.mkdir()
         os.chown(home, DAEMON_UID, DAEMON_UID)
@@ -91,9 +116,10 @@ def daemon_with_helper(image):
             workspace_roots = ["{tempfile.gettempdir()}"]
             pool = {{size = 0}}
         """)
-        importing = ["image", "--helper-config", config, "import", "--name", "system", image]
+        importing = ["image", "--helper-config", config, "import", "--name", name, image]
         subprocess.run([programs / "agent-runner", *importing], check=True)
         helper = Server([programs / "agent-runner-helper", "--config", config], top / "sock", socket.SOCK_SEQPACKET)
         identity = {"user": DAEMON_UID, "group": DAEMON_UID, "extra_groups": []}
-        with helper, daemon_in(home, programs, ["--helper-socket", helper.socket], **identity) as daemon:
+        flags = ["--helper-socket", helper.socket, *flags]
+        with helper, daemon_in(home, programs, flags, daemon_config, **identity) as daemon:
             yield daemon

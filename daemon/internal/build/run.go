@@ -145,15 +145,20 @@ func failureOf(result *rpc.RunJobResult, r *rpc.RunJobRequest) error {
 		return nil
 	}
 	hint := "`agent-runner logs " + string(result.JobID) + "` shows its output"
+	details := map[string]string{"stderr": fault.Tail(result.Stderr.Text)}
 	switch denied := result.Network.Denied; {
 	case len(result.LimitsHit) > 0:
+		details["limit"] = string(result.LimitsHit[0])
 		hint = fmt.Sprintf("it has met its %s limit, which the build's limits can raise; %s", result.LimitsHit[0], hint)
 	case len(denied) > 0:
+		details["host"] = denied[0].Host
 		hint = refusalOf(denied[0]) + "; " + hint
 	case r.Policy.Network == rpc.NetworkDisabled:
 		hint += "; if it needs the network, name its hosts in policy.allowed_hosts"
 	}
-	return fault.With(fault.New(rpc.CodeBuildFailed, hint, "RUN %s", how), "stderr", fault.Tail(result.Stderr.Text))
+	failure := fault.New(rpc.CodeBuildFailed, hint, "RUN %s", how)
+	failure.Details = details
+	return failure
 }
 
 func refusalOf(c rpc.Connections) string {

@@ -115,7 +115,7 @@ func (b *builder) makeImage(ctx context.Context) (step string, _ error) {
 		number, _, message, _ := located(e.Message)
 		e.Message = b.describe(number) + ": " + message
 		if stderr, isOfRun := e.Details["stderr"]; isOfRun { // The hint would name commands and settings that the client does not have.
-			e.Hint = strings.TrimSpace(stderr + b.networkHint(e.Hint))
+			e.Hint = strings.TrimSpace(strings.TrimSpace(stderr) + "\n" + causeIn(e.Details, network))
 		}
 		return cmp.Or(strings.TrimPrefix(strconv.Itoa(number), "0"), "base"), &e
 	}
@@ -132,9 +132,15 @@ func (b *builder) makeImage(ctx context.Context) (step string, _ error) {
 	return "", nil
 }
 
-func (b *builder) networkHint(own string) string {
-	if strings.Contains(own, "allowed_hosts") || strings.Contains(own, "refused a connection") {
-		return "\na build reaches only the operator's [e2b] allowed_hosts"
+// causeIn returns what may have made a RUN fail, going by its error's details, or "".
+func causeIn(details map[string]string, network rpc.NetworkPolicy) string {
+	switch {
+	case details["limit"] != "":
+		return "it has met its limit on " + details["limit"]
+	case details["host"] != "":
+		return "it was refused a connection to " + details["host"] + ", since a build reaches only the operator's [e2b] allowed_hosts"
+	case network.Network == rpc.NetworkDisabled:
+		return "if it needs the network, the operator must name its hosts in [e2b] allowed_hosts"
 	}
 	return ""
 }

@@ -69,7 +69,8 @@ def columns(table):
     return {str(name): [row[i] for row in rows] for i, name in enumerate(table.columns)}
 
 display = get_ipython().display_formatter
-tables = display.formatters["e2b/data"] = JSONFormatter(parent=display, format_type="e2b/data", print_method="_repr_e2b_data_")
+tables = JSONFormatter(parent=display, format_type="e2b/data", print_method="_repr_e2b_data_")
+display.formatters["e2b/data"] = tables
 for module in ("pandas", "pandas.core.frame"):
     tables.for_type_by_name(module, "DataFrame", columns)
 for kind in (list, dict):
@@ -112,7 +113,9 @@ def kernel_for(language: str) -> str:
         if language in (name, languages[name]):
             return name
     installed = ", ".join(sorted(set(languages.values())))
-    raise RefusedError(INVALID, f"the language {language!r} is not supported: the sandbox has Jupyter kernels for {installed}")
+    raise RefusedError(
+        INVALID, f"the language {language!r} is not supported: the sandbox has Jupyter kernels for {installed}"
+    )
 
 
 def aside(program: str, **names: object) -> str:
@@ -148,14 +151,19 @@ def event_of(message: Json) -> Json | None:
     if kind in ("execute_result", "display_data", "update_display_data"):
         return result_of(content["data"], is_main=kind == "execute_result")
     if kind == "error":
-        return {"type": "error", "name": content["ename"], "value": content["evalue"], "traceback": "\n".join(content["traceback"])}
+        return {
+            "type": "error",
+            "name": content["ename"],
+            "value": content["evalue"],
+            "traceback": "\n".join(content["traceback"]),
+        }
     if kind == "execute_input":
         return {"type": "number_of_executions", "execution_count": content["execution_count"]}
     return None
 
 
 class Context:
-    """One kernel, which runs one piece of code at a time. It is started when it is first needed, and again after its end."""
+    """One kernel, which runs one piece of code at a time. It starts when it is needed, and again after its end."""
 
     def __init__(self, language: str, cwd: str) -> None:
         self.id, self.language, self.cwd = str(uuid.uuid4()), language, str(START_DIRECTORY / Path(cwd).expanduser())
@@ -176,9 +184,13 @@ class Context:
         if not Path(self.cwd).is_dir():
             raise RefusedError(INVALID, f"cwd: there is no directory {self.cwd!r}")
         stem = str(DIRECTORY / uuid.uuid4().hex[:8])
-        manager = self.manager = KernelManager(kernel_name=self.kernel, transport="ipc", ip=stem, connection_file=stem + ".json")
+        manager = self.manager = KernelManager(
+            kernel_name=self.kernel, transport="ipc", ip=stem, connection_file=stem + ".json"
+        )
         is_python = self.language == "python"
-        manager.start_kernel(cwd=self.cwd, extra_arguments=["--colors=nocolor", "--HistoryManager.enabled=False"] if is_python else [])
+        manager.start_kernel(
+            cwd=self.cwd, extra_arguments=["--colors=nocolor", "--HistoryManager.enabled=False"] if is_python else []
+        )
         self.client = manager.blocking_client()
         self.client.context.setsockopt(zmq.RCVHWM, 0)  # A full queue would drop output.
         self.client.start_channels(stdin=False, hb=False)
@@ -206,7 +218,7 @@ class Context:
             self.client.execute(code, silent=True, stop_on_error=False)
 
     def execute(self, code: str, variables: dict[str, str]) -> Generator[Json | None, None, None]:
-        """Yield the events of some code, and None whenever there has been none for a moment. To close this interrupts the code."""
+        """Yield the events of some code, and None after each quiet moment. To close this interrupts the code."""
         before, after = around(self.language, variables) if variables else ("", "")
         while not self.turn.acquire(timeout=0.1):
             yield None
@@ -289,14 +301,21 @@ class Handler(socketserver.StreamRequestHandler):
         try:
             getattr(self, "do_" + request["action"])(request["body"], request.get("context", ""))
             self.send(FOUND, None)
-        except Exception as error:  # noqa: BLE001 - The client is the only one to tell.
+        except Exception as error:
             status = error.status if isinstance(error, RefusedError) else INVALID
-            self.send(status, {"type": "error", "name": type(error).__name__, "value": str(error), "traceback": ""} if self.begun else {"message": str(error)})
+            self.send(
+                status,
+                {"type": "error", "name": type(error).__name__, "value": str(error), "traceback": ""}
+                if self.begun
+                else {"message": str(error)},
+            )
         self.wfile.write(b"\0")
 
     def send(self, status: bytes, value: Json | list[Json] | None) -> None:
         """Send the status unless that has been done, and then any value."""
-        self.wfile.write((b"" if self.begun else status) + (b"" if value is None else json.dumps(value).encode() + b"\n"))
+        self.wfile.write(
+            (b"" if self.begun else status) + (b"" if value is None else json.dumps(value).encode() + b"\n")
+        )
         self.begun = True
 
     def do_execute(self, body: Json, _: str) -> None:
@@ -343,7 +362,9 @@ def main() -> None:
         Path("socket").unlink(missing_ok=True)
         socketserver.UnixStreamServer.request_queue_size = socket.SOMAXCONN
         server = socketserver.ThreadingUnixStreamServer("socket", Handler)
-    with contextlib.suppress(OSError):  # A kernel finds what pip installs for its user only if this was there at its start.
+    with contextlib.suppress(
+        OSError
+    ):  # A kernel finds what pip installs for its user only if this was there at its start.
         Path(site.getusersitepackages()).mkdir(parents=True, exist_ok=True)
     contexts.default("python")
     if os.fork():

@@ -1,0 +1,3 @@
+#!/bin/bash
+[ "$(cat /app/answer.txt)" = fig ] && reward=1 || reward=0
+echo $reward >/logs/verifier/reward.txt

@@ -1,0 +1,2 @@
+#!/bin/bash
+sed -i 's/sum - number/sum + number/' "$(command -v total)"

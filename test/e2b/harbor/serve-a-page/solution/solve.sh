@@ -1,0 +1,2 @@
+#!/bin/bash
+perl /srv/server.pl 7000 >/dev/null 2>&1

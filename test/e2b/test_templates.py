@@ -1,0 +1,74 @@
+import pytest
+from e2b import BuildException, Sandbox, SandboxException, Template, wait_for_file
+
+pytestmark = [pytest.mark.both, pytest.mark.usefixtures("helped")]
+
+
+def test_each_kind_of_step_has_its_effect(tmp_path):
+    (tmp_path / "src/deep").mkdir(parents=True)
+    (tmp_path / "src/deep/a b.txt").write_text("copied")
+    (tmp_path / "tool.sh").write_text("#!/bin/sh\necho tool\n")
+    awkward = 'a "quote", a \\ and\na second line'
+    template = (
+        Template(file_context_path=tmp_path)
+        .from_image("debian:12")
+        .set_envs({"AWKWARD": awkward})
+        .run_cmd('id -un >built-by; printf %s "$AWKWARD" >awkward')
+        .copy("tool.sh", "/usr/bin/tool", user="root", mode=0o755)
+        .set_user("root")
+        .set_workdir("/app")
+        .copy("src", "src")
+    )
+    Template.build(template, "steps", memory_mb=300)
+    with Sandbox.create("steps") as sandbox:
+        result = sandbox.commands.run("pwd; id -un; tool; cat /home/user/built-by 'src/deep/a b.txt'")
+        assert result.stdout == "/app\nroot\ntool\nuser\ncopied"
+        assert sandbox.files.read("/home/user/awkward") == awkward
+        assert sandbox.get_info().memory_mb == 300
+
+
+def test_a_step_is_cached_unless_the_client_says_otherwise():
+    def built(**options):
+        template = Template().from_image("debian:12").run_cmd("cat /proc/sys/kernel/random/uuid >stamp")
+        Template.build(template, "stamped", **options)
+        with Sandbox.create("stamped") as sandbox:
+            return sandbox.files.read("stamp")
+
+    assert built() == built() != built(skip_cache=True)
+
+
+def test_a_failed_build_says_why_and_leaves_the_last_one():
+    Template.build(Template().from_image("debian:12").run_cmd("echo good >state"), "app")
+    broken = Template().from_image("debian:12").run_cmd("echo no such $((0)) | sed s/0/thing/ >&2; exit 7")
+    logs = []
+    with pytest.raises(BuildException, match="no such thing"):
+        Template.build(broken, "app", on_build_logs=lambda entry: logs.append(entry.message))
+    assert "no such thing" in logs
+    with Sandbox.create("app") as sandbox:
+        assert sandbox.files.read("state") == "good\n"
+
+
+def test_a_sandbox_is_ready_when_it_is_returned():
+    start = "sleep 0.3; echo $$ >/tmp/pid; exec sleep infinity"
+    Template.build(Template().from_image("debian:12").set_start_cmd(start, wait_for_file("/tmp/pid")), "server")
+    Template.build(Template().from_template("server").run_cmd("touch extended"), "extended")
+    with Sandbox.create("extended") as sandbox:
+        assert sandbox.commands.run("ls; kill -0 $(cat /tmp/pid)").stdout == "extended\n"
+
+
+def test_a_start_command_that_fails_fails_the_build():
+    with pytest.raises(BuildException, match=r"start command has failed: exit status 4 \(no port\)"):
+        Template.build(Template().from_image("debian:12").set_start_cmd("echo no port >&2; exit 4", "false"), "dead")
+    assert not Template.exists("dead")
+
+
+def test_tags_choose_among_builds():
+    for version in "one", "two":
+        Template.build(Template().from_image("debian:12").run_cmd(f"echo {version} >version"), f"tagged:{version}")
+    Template.assign_tags("tagged:one", ["stable"])
+    Template.remove_tags("tagged", ["one"])
+    assert sorted(tag.tag for tag in Template.get_tags("tagged")) == ["stable", "two"]
+    with Sandbox.create("tagged:stable") as sandbox:
+        assert sandbox.files.read("version") == "one\n"
+    with pytest.raises(SandboxException, match="does not exist"):
+        Sandbox.create("tagged:one")
