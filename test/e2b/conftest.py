@@ -108,7 +108,8 @@ def plain_daemon(outside, toolchains):
 @pytest.fixture(scope="session")
 def helped_daemon():
     port = loopback.free_port()
-    with servers.daemon_with_helper("debian:12", ["--addr", f"127.0.0.1:{port}"]) as server:
+    config = f'[http]\naddr = "127.0.0.1:{port}"\n[e2b]\ndefault_image = "debian:12"'
+    with servers.daemon_with_helper("debian:12", config) as server:
         yield Runner(server, port)
 
 
@@ -120,7 +121,7 @@ def plain(plain_daemon, monkeypatch):
 
 @pytest.fixture
 def helped(helped_daemon, monkeypatch):
-    """A daemon with the helper, and a small system as the image debian:12."""
+    """A daemon with the helper, and a small system as the image debian:12, which is also "base"."""
     return helped_daemon.take_clients(monkeypatch)
 
 

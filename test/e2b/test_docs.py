@@ -21,7 +21,7 @@ CASES = [
     pytest.param("hello.sh", "plain", None, marks=pytest.mark.both),
     pytest.param("Template.build", "helped", None, marks=pytest.mark.both),
     pytest.param("run_code", "plain", None),
-    pytest.param("inspect_ai", "plain", models.for_inspect),
+    pytest.param("inspect_ai", "helped", models.for_inspect),
     pytest.param("deepagents", "plain", models.for_deepagents),
     pytest.param("smolagents", "plain", models.for_smolagents),
     pytest.param("SandboxAgent", "plain", models.for_agents, marks=pytest.mark.old),

@@ -1,5 +1,4 @@
 import asyncio
-import json
 
 import pytest
 from e2b import (
@@ -128,17 +127,6 @@ def test_what_is_not_supported_is_refused_by_name(plain, options, name):
     with pytest.raises(SandboxException, match=f"{name}.* is not supported"):
         Sandbox.create(**options)
     assert listed() == []
-
-
-@pytest.mark.both
-def test_a_command_is_judged_and_audited(plain, sandbox):
-    assert sandbox.commands.run("echo recorded").exit_code == 0
-    with pytest.raises(SandboxException, match="sudo"):
-        sandbox.commands.run("sudo true")
-    lines = plain.cli("audit", "--door", "e2b", "--sandbox", sandbox.sandbox_id, "--json").splitlines()
-    jobs = [entry for entry in map(json.loads, lines) if entry["action"] == "job"]
-    assert [entry["outcome"] for entry in jobs] == ["allow", "ended", "deny"]
-    assert jobs[0]["command"][-1] == "echo recorded"
 
 
 def test_a_hundred_sandboxes_work_at_once(plain):

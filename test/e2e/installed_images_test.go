@@ -63,8 +63,9 @@ func (h *installation) onImage(t *testing.T, kind rpc.BackendKind) {
 	h.step(t, "a project is worked on across a restart", func(t *testing.T) {
 		workOnAProject(t, rpc.NewClient(rpc.DefaultSocket), kind, func() { asRoot(t, "systemctl reset-failed 'agent-runner*'; systemctl restart "+daemonUnit) })
 	})
-	if !testing.Short() || kind != rpc.Container { // TestLiveSandboxes has these cases on a container too, without systemd.
+	if !testing.Short() || kind != rpc.Container { // `make test` has these cases on a container too, without systemd.
 		h.step(t, "live sandboxes", h.site(kind).runCases)
+		h.step(t, "a template of E2B's", func(t *testing.T) { h.e2bTemplate(t, kind) })
 	}
 	h.step(t, "a large workspace", func(t *testing.T) { h.largeWorkspace(t, kind) })
 	h.step(t, "an image's owners and links", func(t *testing.T) {

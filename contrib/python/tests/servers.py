@@ -17,7 +17,7 @@ SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 DAEMON_UID = 61_300  # It needs no entry in /etc/passwd.
 SYSTEM_PROGRAMS = """
     sh bash env cat ls rm rmdir mkdir mktemp touch chmod chown ln find grep wc printf sleep ps id whoami
-    uname tar gzip stat mv cp install sed sort uniq xargs
+    uname tar gzip stat mv cp install timeout sed sort uniq xargs
     perl adduser useradd userdel usermod groupadd gpasswd chfn
 """.split()  # noqa: SIM905
 
@@ -99,7 +99,7 @@ def system_root():
 
 
 @contextlib.contextmanager
-def daemon_with_helper(name, flags=(), daemon_config=""):
+def daemon_with_helper(name, daemon_config=""):
     """Yield a plain user's daemon beside the helper, which has a small Debian system as the image `name`."""
     with system_root() as image, directory() as top:
         home, programs, config = top / "daemon", top / "bin", top / "helper.toml"
@@ -120,6 +120,6 @@ def daemon_with_helper(name, flags=(), daemon_config=""):
         subprocess.run([programs / "agent-runner", *importing], check=True)
         helper = Server([programs / "agent-runner-helper", "--config", config], top / "sock", socket.SOCK_SEQPACKET)
         identity = {"user": DAEMON_UID, "group": DAEMON_UID, "extra_groups": []}
-        flags = ["--helper-socket", helper.socket, *flags]
+        flags = ["--helper-socket", helper.socket]
         with helper, daemon_in(home, programs, flags, daemon_config, **identity) as daemon:
             yield daemon
