@@ -17,6 +17,7 @@ func TestASkipThatIsNotListedFailsCI(t *testing.T) {
 		"--- PASS: TestB (0.00s)":              "",
 		"    --- SKIP: TestA/b (0.00s)":        "",
 		"--- SKIP: TestA (0.00s)":              "TestA",
+		"SKIPPED [1] a.py:3: why":              "SKIPPED [1] a.py:3: why",
 		"    --- SKIP: TestA/bc (0.00s)":       "TestA/bc",
 		"--- SKIP: TestC (0.00s)":              "TestC",
 		"--- SKIP: TestWithoutAReason (0.00s)": "TestWithoutAReason",

@@ -14,7 +14,7 @@ import pytest
 REPOSITORY = Path(__file__).resolve().parents[3]
 BIN = REPOSITORY / "bin"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-DAEMON_UID = 61_300  # It needs no entry in /etc/passwd.
+DAEMON_UID = 61_320  # It needs no entry in /etc/passwd.
 SYSTEM_PROGRAMS = """
     sh bash env cat ls rm rmdir mkdir mktemp touch chmod chown ln find grep wc printf sleep ps id whoami
     uname tar gzip stat mv cp install timeout sed sort uniq xargs
@@ -115,6 +115,7 @@ def daemon_with_helper(name, daemon_config=""):
             state_dir = "{top}/state"
             workspace_roots = ["{tempfile.gettempdir()}"]
             pool = {{size = 0}}
+            job_ids = {{first = 1879100000}}  # The Go tests may be running, with the default ones.
         """)
         importing = ["image", "--helper-config", config, "import", "--name", name, image]
         subprocess.run([programs / "agent-runner", *importing], check=True)
