@@ -41,6 +41,8 @@ func content(text string) step {
 	return func(c *wire.Conn) error { return errors.Join(fstree.SendContent(c, strings.NewReader(text))) }
 }
 
+var started = message(guestproto.TypeStarted, &guestproto.Started{PID: 2})
+
 func hello(c *wire.Conn) error {
 	return c.SendMessage(guestproto.TypeHello, &guestproto.Hello{Version: guestproto.Version})
 }
@@ -139,7 +141,7 @@ func TestNothingThatAGuestSaysIsTakenOnTrust(t *testing.T) {
 	skip := func(n int64) step { return message(guestproto.TypeStdoutSkipped, &guestproto.Skipped{Bytes: n}) }
 	starting := func(steps ...step) script { return script{boot: []step{hello}, process: steps} }
 	running := func(then ...step) script {
-		return starting(append([]step{frame(guestproto.TypeStarted, "")}, then...)...)
+		return starting(append([]step{started}, then...)...)
 	}
 	ended := func(then ...step) script { return running(append([]step{exit(guestproto.Exit{})}, then...)...) }
 	fetched := func(sc script, steps ...step) script { return script{sc.boot, sc.process, steps} }
@@ -168,7 +170,8 @@ func TestNothingThatAGuestSaysIsTakenOnTrust(t *testing.T) {
 		{"unexpected frame", starting(exit(guestproto.Exit{}))},
 		{"stopped", running()},
 		{"unexpected frame", running(hello)},
-		{"unexpected frame", running(frame(guestproto.TypeStarted, ""))},
+		{"unexpected frame", running(started)},
+		{"malformed", starting(frame(guestproto.TypeStarted, ""))},
 		{"impossible exit", running(exit(guestproto.Exit{Code: 256}))},
 		{"impossible exit", running(exit(guestproto.Exit{Signal: 65}))},
 		{"impossible exit", running(exit(guestproto.Exit{CPU: -1}))},
@@ -216,7 +219,7 @@ func FuzzAGuestsFrames(f *testing.F) {
 		return steps
 	}
 	f.Fuzz(func(t *testing.T, outside, inside string) {
-		s := onPipe(script{boot: after(hello, outside), process: after(frame(guestproto.TypeStarted, ""), inside)}.guest)
+		s := onPipe(script{boot: after(hello, outside), process: after(started, inside)}.guest)
 		defer s.Close()
 		exit, scan, err := runToScan(t.Context(), s, func(_ rpc.Stream, skipped int64, _ []byte) {
 			if skipped < 0 || skipped > maxTotal {
