@@ -35,6 +35,8 @@ func TestABadRequestNamesItsField(t *testing.T) {
 		{"command.env.A", `{"command":{"argv":["ls"],"env":{"A":"\u0000"}}}`},
 		{"command.cwd", `{"command":{"argv":["ls"],"cwd":"a/../.."}}`},
 		{"command.cwd", `{"command":{"argv":["ls"],"cwd":"/a\u0000"}}`},
+		{"command.cwd", `{"command":{"argv":["ls"],"cwd":"~/a/../.."}}`},
+		{"command.login", `{"command":{"argv":["ls"],"login":true}}`},
 		{"job_id", with(`"job_id":"a/b"`)},
 		{"job_id", with(`"job_id":"` + strings.Repeat("a", 65) + `"`)},
 		{"trace", with(`"trace":[]`)},

@@ -202,6 +202,17 @@ func TestPathsStayInTheWorkspace(t *testing.T) {
 	refuses(t, "workspace_only", byWord{"../../..": {`ls ../../..`}}, below)
 }
 
+func TestALoginShellCountsAsSource(t *testing.T) {
+	login := func(_ *config.Config, r *rpc.RunJobRequest) { r.Command.Login = true }
+	refuses(t, "allowed_commands", byWord{"command.login": {`ls`}}, login, allowing("ls"))
+	passes(t, []string{`ls`}, login, allowing("ls", "source"))
+	passes(t, []string{`ls`}, login, anyProgram)
+}
+
+func TestTheHomeIsNoCwdInTheWorkspace(t *testing.T) {
+	refuses(t, "workspace_only", byWord{"~/a": {`ls`}}, func(_ *config.Config, r *rpc.RunJobRequest) { r.Command.Cwd = "~/a" })
+}
+
 func TestALinksTargetStartsFromItsDirectory(t *testing.T) {
 	refuses(t, "workspace_only", byWord{
 		"../../a": {`ln -s ../../a docs`, `ln -s ../../a -t docs`, `ln -s ../../a b docs`},

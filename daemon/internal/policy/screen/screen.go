@@ -100,12 +100,21 @@ func (w *walker) check(c *rpc.Command) *rpc.Error {
 				"in command.env would change what the names in command.shell run"), "key", key))
 		}
 	}
+	w.checkLogin(c)
 	w.checkCwd(c)
 	s := newScope(c)
 	w.stmts(file.Stmts, s)
 	w.walkPostponed(s)
 	w.checkSplices()
 	return cmp.Or(w.denied, w.pathDenial)
+}
+
+// checkLogin counts a login shell as source: it runs a profile in $HOME, which an earlier command may have written.
+func (w *walker) checkLogin(c *rpc.Command) {
+	if c.Login && !w.allows("source") {
+		w.deny(refusal(rpc.CodeCommandDenied, ruleAllowlist, "command.login", `leave it out, or allow "source"`,
+			"would run the profiles, whose programs cannot be known beforehand"))
+	}
 }
 
 func (w *walker) allows(program string) bool { return w.Unlisted(program) == nil }
