@@ -37,7 +37,9 @@ func commandCwd(base, named string) string {
 	switch {
 	case path.IsAbs(named), layout.IsFromHome(named):
 		return named
-	case named != "" && strings.HasPrefix(joined+"/", "../"): // A request's relative cwd must stay in the workspace.
+	case layout.IsFromHome(base): // Cleaning would turn "~/.." into the workspace, and hide it from the request's check.
+		return strings.TrimSuffix(base+"/"+named, "/")
+	case layout.IsFromHome(joined), named != "" && strings.HasPrefix(joined+"/", "../"): // A relative cwd cannot say these.
 		return path.Join(layout.WorkspacePath, joined)
 	}
 	return joined
