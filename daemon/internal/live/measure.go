@@ -10,23 +10,25 @@ import (
 )
 
 // Measure returns what a sandbox uses now. It neither wakes one, nor keeps it from being idle.
-func (s *Service) Measure(ctx context.Context, caller auth.Caller, p *rpc.SandboxIDParams) (load *rpc.SandboxLoad, _ error) {
+func (s *Service) Measure(ctx context.Context, caller auth.Caller, p *rpc.SandboxIDParams) (*rpc.SandboxLoad, error) {
 	b, err := s.Find(ctx, caller, p.ID)
 	if err != nil {
 		return nil, err
 	}
-	err = b.change(ctx, func() error {
-		m := b.working()
-		if m == nil || b.record.Machine.Paused {
+	var m *machine
+	if err := b.change(ctx, func() error {
+		if m = b.working(); m == nil || b.record.Machine.Paused {
 			return fault.New(rpc.CodeConflict, "resume it first", "the sandbox %s is not running", b.ID)
 		}
-		claimed, err := m.Measure()
-		if err != nil {
-			return b.failedTo("measure", err)
-		}
-		load = &rpc.SandboxLoad{CPUMS: claimed.CPU.Milliseconds(), MemoryBytes: claimed.MemoryBytes, DiskBytes: claimed.DiskBytes}
-		m.withWatchedQuota(func(_ *workspace.Workspace, usage workspace.Usage) { load.DiskBytes = usage.Used })
 		return nil
-	})
-	return load, err
+	}); err != nil {
+		return nil, err
+	}
+	claimed, err := m.Measure(ctx) // It does not have the turn, for which each command would wait.
+	if err != nil {
+		return nil, b.failedTo("measure", err)
+	}
+	load := &rpc.SandboxLoad{CPUMS: claimed.CPU.Milliseconds(), MemoryBytes: claimed.MemoryBytes, DiskBytes: claimed.DiskBytes}
+	m.withWatchedQuota(func(_ *workspace.Workspace, usage workspace.Usage) { load.DiskBytes = usage.Used })
+	return load, nil
 }
