@@ -3,6 +3,7 @@ package live
 import (
 	"cmp"
 	"context"
+	"errors"
 	"sync"
 	"time"
 
@@ -115,10 +116,15 @@ func (b *Sandbox) expire() {
 			return nil
 		}
 		defer b.noteState(func(r *record) { r.setLifetime(0) })
-		if m := b.working(); m != nil && b.record.expiryAction() == rpc.ExpiryPause {
-			return b.pause(m)
+		m := b.working()
+		if m == nil || b.record.expiryAction() == rpc.ExpiryStop {
+			return b.stop(rpc.StopExpired)
 		}
-		return b.stop(rpc.StopExpired)
+		err := b.pause(m)
+		if err != nil && !b.record.Machine.Paused { // It would run on with no lifetime at all.
+			return errors.Join(err, b.stop(rpc.StopExpired))
+		}
+		return err
 	})
 	if err != nil && b.owned.Err() == nil {
 		b.service.Log.Error("cannot end a sandbox whose lifetime is over", "sandbox", b.ID, "cause", err)
