@@ -24,9 +24,8 @@ func newDetailer() detailer { return detailer{map[uint32]string{}, map[uint32]st
 
 // of describes the file at a path, which fd has open with O_PATH.
 func (d detailer) of(path string, fd int, st *unix.Stat_t) fileproto.Details {
-	absolute, _ := filepath.Abs(path) // Only a working directory that has been removed has no path.
 	details := fileproto.Details{
-		AbsolutePath: absolute, Size: st.Size,
+		AbsolutePath: absolute(path), Size: st.Size,
 		Owner: nameOf(d.users, st.Uid, user.LookupId, func(u *user.User) string { return u.Username }),
 		Group: nameOf(d.groups, st.Gid, user.LookupGroupId, func(g *user.Group) string { return g.Name }),
 	}
@@ -48,10 +47,20 @@ func (d detailer) at(path string) fileproto.Details {
 		err = sys.Fstat(fd, &st)
 	}
 	if err != nil {
-		absolute, _ := filepath.Abs(path)
-		return fileproto.Details{AbsolutePath: absolute}
+		return fileproto.Details{AbsolutePath: absolute(path)}
 	}
 	return d.of(path, fd, &st)
+}
+
+// absolute returns a path from the root. It resolves only the symlinks before a "..", which does not undo those.
+func absolute(path string) string {
+	if end := strings.LastIndex("/"+path+"/", "/../") + len(".."); end >= len("..") {
+		if dir, err := filepath.EvalSymlinks(path[:end]); err == nil {
+			path = dir + path[end:]
+		}
+	}
+	path, _ = filepath.Abs(path) // Only a working directory that has been removed has no path.
+	return path
 }
 
 func nameOf[T any](known map[uint32]string, id uint32, lookUp func(string) (T, error), name func(T) string) string {

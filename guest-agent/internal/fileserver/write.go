@@ -46,7 +46,7 @@ func (s *server) write() (wire.Message, error) {
 	case errors.Is(err, unix.ENOENT):
 		err = s.replace(path, nil)
 	case err != nil:
-	case s.Append || !isReplaceable(dir, path, &st):
+	case s.Append || !isReplaceable(dir, path, &st) || !s.HasAttributes && len(attributeNames(path)) > 0:
 		defer old.Close()
 		err = s.writeInto(old, dir)
 	default:

@@ -1,6 +1,7 @@
 package fileproto
 
 import (
+	"strings"
 	"unicode/utf8"
 
 	"github.com/agent-runner/agent-runner/internal/browse"
@@ -11,6 +12,8 @@ import (
 const (
 	// MaxAttributeBytes bounds the Attributes of one file.
 	MaxAttributeBytes = 4 << 10
+	// MaxAttributeName is what Linux allows after "user.".
+	MaxAttributeName = 250
 	// MaxDetailed is the most entries in a page with Details.
 	MaxDetailed = 200
 	// MaxName bounds the name of a user or a group.
@@ -33,7 +36,7 @@ func (m AttributeList) Possible() bool {
 	size := 0
 	for _, a := range m {
 		size += len(a.Name) + len(a.Value)
-		if a.Name == "" || !utf8.ValidString(a.Name) || !utf8.ValidString(a.Value) {
+		if a.Name == "" || len(a.Name) > MaxAttributeName || strings.Contains(a.Name, "\x00") || !utf8.ValidString(a.Name) || !utf8.ValidString(a.Value) {
 			return false
 		}
 	}

@@ -71,6 +71,8 @@ func TestAnImpossibleAnswerIsRefused(t *testing.T) {
 	for name, err := range map[string]error{
 		"too many entries":             page(fileproto.Page{Page: browse.Page{Entries: make([]fstree.Entry, browse.MaxPage+1)}}),
 		"a cursor with no entries":     page(fileproto.Page{Page: browse.Page{Next: "YQ"}}),
+		"details of no entry":          page(fileproto.Page{Details: make([]fileproto.Details, 1)}),
+		"an attribute without a name":  page(fileproto.Page{Page: browse.Page{Entries: make([]fstree.Entry, 1)}, Details: []fileproto.Details{{Attributes: make(fileproto.AttributeList, 1)}}}),
 		"a part that makes no headway": part(fileproto.TypeResult, fileproto.Part{Size: 1}),
 		"too long a part":              part(fileproto.TypeResult, fileproto.Part{Data: make([]byte, browse.MaxRead+1), End: 1 << 30, Size: 1 << 30}),
 		"data in answer to a read":     part(fileproto.TypeData, fileproto.Part{}),
@@ -79,6 +81,13 @@ func TestAnImpossibleAnswerIsRefused(t *testing.T) {
 		if rpc.CodeOf(err) != rpc.CodeInternal {
 			t.Errorf("%s: %v", name, err)
 		}
+	}
+}
+
+func TestAnOwnerThatIsNotUTF8IsEscaped(t *testing.T) {
+	text, err := hear(t, frame(fileproto.TypeResult, &fileproto.Info{Details: fileproto.Details{Owner: "jos\xe9", Group: "\xff"}}), streams{}, showInfo)
+	if err != nil || !bytes.Contains(text, []byte("\"owner\":\"jos\uFFFDE9\",\"group\":\"\uFFFDFF\"")) {
+		t.Errorf("got %s, %v", text, err)
 	}
 }
 

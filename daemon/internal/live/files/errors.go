@@ -99,6 +99,7 @@ var byErrno = map[unix.Errno]explanation{
 	unix.ELOOP:        {rpc.CodeInvalid, "look for a symlink that leads to itself"},
 	unix.ENAMETOOLONG: {rpc.CodeInvalid, "a path has at most 4,095 bytes, and each name in it 255"},
 	unix.EINVAL:       {rpc.CodeInvalid, `a path to move or remove must end in a name, and a directory cannot move into itself`},
+	unix.EOPNOTSUPP:   {rpc.CodeInvalid, "its file system cannot do that: leave out any attributes"},
 	unix.EEXIST:       {rpc.CodeConflict, "remove what is there first"},
 	unix.ENOTEMPTY:    {rpc.CodeConflict, "sandbox.remove with recursive removes all that is in it"},
 	unix.EBUSY:        {rpc.CodeConflict, "a mount point cannot be moved or removed"},

@@ -68,7 +68,8 @@ func (r *request) setAttributes(given map[string]string) {
 		r.Attributes = append(r.Attributes, fileproto.Attribute{Name: name, Value: value})
 	}
 	if !r.Attributes.Possible() {
-		r.refuse(fault.Invalid("attributes", "each needs a name, and all may have %d bytes together", fileproto.MaxAttributeBytes))
+		r.refuse(fault.Invalid("attributes", "each needs a name of 1 to %d bytes without a NUL, and there may be %d, of %d bytes together",
+			fileproto.MaxAttributeName, browse.MaxPage, fileproto.MaxAttributeBytes))
 	}
 }
 
@@ -103,7 +104,7 @@ func describe(info *fileproto.Info, notice string, err error) (*rpc.SandboxFileI
 }
 
 func detailsOf(d *fileproto.Details) *rpc.FileDetails {
-	details := &rpc.FileDetails{AbsolutePath: rpc.EscapePath(d.AbsolutePath), Owner: d.Owner, Group: d.Group, StatSize: d.Size}
+	details := &rpc.FileDetails{AbsolutePath: rpc.EscapePath(d.AbsolutePath), Owner: rpc.EscapePath(d.Owner), Group: rpc.EscapePath(d.Group), StatSize: d.Size}
 	if len(d.Attributes) > 0 {
 		details.Attributes = map[string]string{}
 	}
