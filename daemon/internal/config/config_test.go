@@ -44,6 +44,18 @@ func TestAFileIsLaidOverTheDefaults(t *testing.T) {
 	}
 }
 
+func TestTheSettingsForE2BAreNormalised(t *testing.T) {
+	got, err := load(t, `autonomy.level = "full"
+		network.allowed_hosts = ["*", "10.0.0.0/8"]
+		e2b = {default_image = "debian:12", backend = "Firecracker", domain = "Sandboxes.test:3000", allowed_hosts = ["*", "10.0.0.1"]}`)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if want := (E2B{"debian:12", rpc.Firecracker, "sandboxes.test:3000", []string{"*", "10.0.0.1"}}); !reflect.DeepEqual(got.E2B, want) {
+		t.Errorf("got %+v, want %+v", got.E2B, want)
+	}
+}
+
 func TestThePackagedFileAndTheManualShowTheDefaults(t *testing.T) {
 	packaged, errPackaged := os.ReadFile("../../../packaging/config.toml")
 	manual, errManual := os.ReadFile("../../../docs/configuration.md")
@@ -93,6 +105,16 @@ func TestABadSettingNamesItsFileAndKey(t *testing.T) {
 		"[agents.a]\nargv = ['x']\nsecrets = [{env = 'K'}]":         "agents.a.secrets[0].file",
 		"[agents.a]\nargv = ['x']\n[[agents.a.secrets]]\nfil = 'K'": "the nearest is agents.a.secrets.file",
 		"queue.capacity = 0":                                        "queue.capacity",
+
+		"e2b.backend = 'local_process'":                                               "e2b.backend",
+		"e2b.default_image = 'a b'":                                                   "e2b.default_image",
+		"e2b.domain = 'https://example.net'":                                          "e2b.domain",
+		"e2b.domain = 'example.net:0'":                                                "e2b.domain",
+		"e2b.allowed_hosts = ['https://x']":                                           "e2b.allowed_hosts[0]",
+		"e2b.allowed_hosts = ['*']":                                                   `needs autonomy.level = "full"`,
+		"e2b.allowed_hosts = ['10.0.0.1']":                                            "is not within network.allowed_hosts",
+		"network.allowed_hosts = ['a.test']\ne2b.allowed_hosts = ['b.test']":          "is not within network.allowed_hosts",
+		"network.allowed_hosts = ['10.0.0.0/8']\ne2b.allowed_hosts = ['10.0.0.0/16']": "is a range",
 	} {
 		_, err := load(t, text)
 		if err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "config.toml") || rpc.CodeOf(err) != "" {

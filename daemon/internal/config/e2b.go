@@ -56,6 +56,6 @@ func isDomain(text string) bool {
 		name, port = text, "443"
 	}
 	_, isName := hosts.Name(name)
-	_, errPort := strconv.ParseUint(port, 10, 16)
-	return isName && errPort == nil
+	number, errPort := strconv.ParseUint(port, 10, 16)
+	return isName && errPort == nil && number > 0
 }
