@@ -71,7 +71,7 @@ func (c *buildContext) text(ctx context.Context, field string, given *rpc.File, 
 		text, found = given.Content, true
 	case isInline:
 		text, found = inline.Content, true
-	case c.params.Path != "":
+	case c.workspace.Path != "":
 		if text, found, err = c.read(ctx, name); err != nil {
 			return nil, false, explainContext(err)
 		}
