@@ -182,10 +182,10 @@ func (s *Keys) Check(shown string) (key *rpc.Key, _ error) {
 // A Signer makes tokens that stand for a part of one key's rights. It gives the same for the same parts, in any process.
 type Signer func(parts ...string) string
 
-// SignerOf returns the Signer of a key, or nil if there is no such key or it is revoked.
+// SignerOf returns the Signer of a key, or nil if there is no such key, or it is damaged or revoked.
 func (s *Keys) SignerOf(id rpc.KeyID) Signer {
 	k, err := s.load(string(id))
-	if err != nil || s.revoked(k) {
+	if err != nil || s.revoked(k) || k.SHA256 == "" { // Anyone could sign for a file that has lost its hash.
 		return nil
 	}
 	return func(parts ...string) string {

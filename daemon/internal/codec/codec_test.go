@@ -45,6 +45,18 @@ func TestBadInputNamesItsField(t *testing.T) {
 	}
 }
 
+func TestDecodeIntoIsAsStrictAsDecode(t *testing.T) {
+	var c rpc.Command
+	if err := DecodeInto([]byte(`{"shell":"ls","cwd":null}`), &c); err != nil || c.Shell != "ls" {
+		t.Errorf("got %+v, %v", c, err)
+	}
+	for input, want := range map[string]string{`{"shel":""}`: `the nearest is "shell"`, `{"argv":[null]}`: "must not be null", `{"shell"`: "not JSON"} {
+		if err := DecodeInto([]byte(input), &c); rpc.CodeOf(err) != rpc.CodeInvalid || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want %s", input, err, want)
+		}
+	}
+}
+
 func TestNullMeansAbsentExceptInATrace(t *testing.T) {
 	for input, want := range map[string]string{
 		`{"trace":null,"command":{"cwd":null},"limits":{"disk_mb":5e3}}`: `{"command":{},"limits":{"disk_mb":5000}}`,
