@@ -29,6 +29,15 @@ func (s *Service) Measure(ctx context.Context, caller auth.Caller, p *rpc.Sandbo
 		return nil, b.failedTo("measure", err)
 	}
 	load := &rpc.SandboxLoad{CPUMS: claimed.CPU.Milliseconds(), MemoryBytes: claimed.MemoryBytes, DiskBytes: claimed.DiskBytes}
-	m.withWatchedQuota(func(_ *workspace.Workspace, usage workspace.Usage) { load.DiskBytes = usage.Used })
-	return load, nil
+	if b.Image() != nil {
+		return load, nil
+	}
+	return load, m.withWorkspace(func(w *workspace.Workspace) error {
+		if w.Volume != "" {
+			return nil
+		}
+		usage, err := w.Usage() // The guest has counted all of the host's file system.
+		load.DiskBytes = usage.Used
+		return err
+	})
 }
