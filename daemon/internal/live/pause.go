@@ -140,9 +140,6 @@ func (b *Sandbox) noteSaved(m *machine, unexchanged bool) {
 
 // Wake lets the processes of a paused sandbox go on. It does not start one that is stopped.
 func (b *Sandbox) Wake(ctx context.Context) (err error) {
-	b.mu.Lock()
-	b.isWanted = true
-	b.mu.Unlock()
 	if m := b.running(); m != nil {
 		_, err = b.awaken(ctx, m)
 	}
@@ -154,21 +151,24 @@ func (b *Sandbox) Wake(ctx context.Context) (err error) {
 func (b *Sandbox) Disturb() (done func()) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.record.Machine.Paused {
-		b.isWanted = false
-	} else if b.disturbers == 0 {
-		return func() {}
-	}
 	b.disturbers++
-	return func() { b.inTurn(b.pauseAgain) }
+	return func() {
+		b.mu.Lock()
+		b.disturbers--
+		isDisturbed := b.isDisturbed
+		b.mu.Unlock()
+		if isDisturbed {
+			b.inTurn(b.pauseAgain)
+		}
+	}
 }
 
 func (b *Sandbox) pauseAgain() {
 	b.mu.Lock()
-	b.disturbers--
-	m, isLeftAlone := b.machine, b.disturbers == 0 && !b.isWanted
+	m, isDue := b.machine, b.isDisturbed && b.disturbers == 0
+	b.isDisturbed = b.isDisturbed && !isDue
 	b.mu.Unlock()
-	if m == nil || !isLeftAlone || b.owned.Err() != nil {
+	if m == nil || !isDue || b.owned.Err() != nil {
 		return
 	}
 	if err := b.pause(m); err != nil {
@@ -176,8 +176,17 @@ func (b *Sandbox) pauseAgain() {
 	}
 }
 
-// awaken is wake for a caller that does not have the turn. The context that it returns ends with the next pause.
+// awaken is rouse for a caller that wants the sandbox to stay awake.
 func (b *Sandbox) awaken(ctx context.Context, m *machine) (context.Context, error) {
+	awake, err := b.rouse(ctx, m)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.isDisturbed = false
+	return awake, err
+}
+
+// rouse is wake for a caller that does not have the turn. The context that it returns ends with the next pause.
+func (b *Sandbox) rouse(ctx context.Context, m *machine) (context.Context, error) {
 	for {
 		b.mu.Lock()
 		awake := m.awake
@@ -197,7 +206,7 @@ func (b *Sandbox) awaken(ctx context.Context, m *machine) (context.Context, erro
 // ownProcesses has a machine's processes wake the sandbox when they need it.
 func (b *Sandbox) ownProcesses(m *machine) {
 	m.Own(func() error {
-		_, err := b.awaken(b.owned, m)
+		_, err := b.rouse(b.owned, m)
 		return err
 	}, m.kept)
 }
@@ -210,7 +219,10 @@ func (b *Sandbox) wake(ctx context.Context, m *machine) error {
 	if err := b.recall(ctx, m); err != nil {
 		return err
 	}
-	b.noteState(func(r *record) { r.Machine.Paused, b.idleSince = false, time.Now() })
+	b.noteState(func(r *record) {
+		b.isDisturbed = r.Machine.Paused && b.disturbers > 0
+		r.Machine.Paused, b.idleSince = false, time.Now()
+	})
 	if err := m.Thaw(); err != nil {
 		return b.failedTo("resume", err)
 	}

@@ -55,9 +55,9 @@ type Sandbox struct {
 	users int
 	// waiters counts those of them that a caller waits for.
 	waiters int
-	// disturbers counts the commands whose timeouts have come during a pause. isWanted says that a caller has used the sandbox since.
+	// disturbers counts the commands that are being killed for their timeouts. isDisturbed says that only those have ended a pause.
 	disturbers   int
-	isWanted     bool
+	isDisturbed  bool
 	idleSince    time.Time
 	idle, expiry *time.Timer
 }

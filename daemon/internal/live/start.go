@@ -107,7 +107,7 @@ func (b *Sandbox) followWorkspace() {
 func (b *Sandbox) attach(m *machine) {
 	s := b.service
 	b.mu.Lock()
-	b.machine, b.idleSince, b.isWanted = m, time.Now(), true
+	b.machine, b.idleSince, b.isDisturbed = m, time.Now(), false
 	m.awake, m.fallAsleep = context.WithCancel(m.Context())
 	b.armTimers()
 	b.mu.Unlock()

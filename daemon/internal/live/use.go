@@ -58,7 +58,7 @@ func (b *Sandbox) use(m *machine) *Use {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.users++
-	b.isWanted = true
+	b.isDisturbed = false
 	b.idle.Stop()
 	cwd := b.record.Settings.Cwd
 	if m.OwnPath != "" && layout.Within(cwd, m.OwnPath) { // Under reduced isolation that path is the host's.
