@@ -53,3 +53,18 @@ func TestSandboxExecNamesOnlyTheDenialsAndLimitsOfItsOwnTime(t *testing.T) {
 	}
 	contains(t, "a limit", run("while :; do :; done").stderr, "see --cpu-time of `sandbox create`")
 }
+
+func TestTheCommandLineSetsASandboxsExpiryHomeAndForks(t *testing.T) {
+	t.Parallel()
+	s := serve(t, "")
+	cli := func(args ...string) outcome { return finish(t, s.sandboxCLI(t, args...)) }
+	succeed(t, s.sandboxCLI(t, "create", "dev", "--from", user{}.dir(t), "--cwd", "~", "--on-expiry", "Pause", "--privileged-files"))
+	info := strings.Join(strings.Fields(cli("info", "dev").stdout), " ")
+	contains(t, "info", info, "on expiry pause")
+	contains(t, "info", info, "cwd ~ files privileged")
+	equal(t, "a command without a timeout", cli("exec", "dev", "--timeout", "0", "-c", "echo FROM=profile >.bash_profile"), outcome{})
+	equal(t, "forks by name", cli("fork", "dev", "one", "two").stdout, "one\ntwo\n")
+	contains(t, "names and a count", cli("fork", "dev", "three", "-n", "1").stderr, "not both")
+	equal(t, "a login shell", cli("exec", "two", "--login", "-c", "echo $FROM").stdout, "profile\n")
+	contains(t, "a login without a string", cli("exec", "two", "--login", "true").stderr, "--login needs --shell")
+}

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/agent-runner/agent-runner/daemon"
+	"github.com/agent-runner/agent-runner/jail/layout"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -72,7 +73,7 @@ func (f *requestFlags) addSetup(ctx context.Context, c *rpc.Client, staysOffline
 			policy = w.Policy
 		}
 	}
-	if f.project.start != "" && !filepath.IsAbs(r.Command.Cwd) {
+	if f.project.start != "" && !filepath.IsAbs(r.Command.Cwd) && !layout.IsFromHome(r.Command.Cwd) {
 		r.Command.Cwd = filepath.Join(f.project.start, r.Command.Cwd)
 	}
 	setup, err := f.host.setupFor(f.project, backend, staysOffline && isOffline(policy))
@@ -110,10 +111,11 @@ func (f *requestFlags) passTokensAsSecrets() {
 }
 
 // commandFlags say how the words of a command are read, and what its stdin is.
-type commandFlags struct{ shell, interactive, tty bool }
+type commandFlags struct{ shell, login, interactive, tty bool }
 
 func (f *commandFlags) add(flags *pflag.FlagSet, ttyUsage string) {
 	flags.BoolVarP(&f.shell, "shell", "c", false, "the one argument is a command string, for bash")
+	flags.BoolVar(&f.login, "login", false, "run the string of -c in a login shell, which reads the profiles first")
 	flags.BoolVarP(&f.tty, "tty", "t", false, ttyUsage)
 	flags.BoolVarP(&f.interactive, "interactive", "i", false, "keep stdin open, which in the foreground it always is")
 }
@@ -125,7 +127,9 @@ func (f *commandFlags) fill(c *rpc.Command, argv []string, detached bool) error 
 		if len(argv) != 1 {
 			return hinted("quote it, as in -c 'make && make test'", "--shell takes one command string, not %d words", len(argv))
 		}
-		c.Argv, c.Shell = nil, argv[0]
+		c.Argv, c.Shell, c.Login = nil, argv[0], f.login
+	} else if f.login {
+		return hinted("for example: --login -c 'node --version'; a shell to type into is -t -- bash -l", "--login needs --shell")
 	}
 	if f.tty {
 		c.Rows, c.Cols = terminalSize()

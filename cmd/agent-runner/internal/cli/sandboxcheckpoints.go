@@ -94,8 +94,15 @@ func deleteCheckpointCommand(t *target) *cobra.Command {
 func forkSandboxCommand(t *target) *cobra.Command {
 	var memory func() *bool
 	var count int
-	cmd := withJSON(onSandbox(t, "fork ID", "Make sandboxes that start from what one has now, and print their ids", func(c sandboxCall) error {
-		forks, err := c.ForkSandbox(c.ctx, rpc.SandboxForkParams{ID: c.id, Count: &count, Memory: memory()})
+	cmd := withJSON(onSandbox(t, "fork ID [NEW_ID...]", "Make sandboxes that start from what one has now, and print their ids", func(c sandboxCall) error {
+		p := rpc.SandboxForkParams{ID: c.id, Memory: memory()}
+		for _, id := range c.rest {
+			p.IDs = append(p.IDs, rpc.SandboxID(id))
+		}
+		if c.cmd.Flags().Changed("count") {
+			p.Count = &count
+		}
+		forks, err := c.ForkSandbox(c.ctx, p)
 		return show(c.cmd, forks, err, func(forks *rpc.SandboxForks) (rows [][]string) {
 			if !forks.Memory && memory() == nil {
 				note("each fork has the files, and no processes")
@@ -108,7 +115,7 @@ func forkSandboxCommand(t *target) *cobra.Command {
 		})
 	}))
 	cmd.Example = "  for id in $(agent-runner sandbox fork dev -n 3); do agent-runner sandbox exec \"$id\" -- make test; done"
-	cmd.Flags().IntVarP(&count, "count", "n", 1, "how many to make, up to 100")
+	cmd.Flags().IntVarP(&count, "count", "n", 1, "how many to make, up to 100, if you name none")
 	memory = addMemoryFlag(cmd)
 	t.addJailFlags(cmd)
 	return cmd

@@ -52,6 +52,8 @@ type sandboxFlags struct {
 	allowedEnv       []string
 	metadata         map[string]string
 	idle, lifetime   *int64
+	onExpiry         rpc.ExpiryAction
+	privilegedFiles  bool
 	ports            portFlags
 }
 
@@ -61,17 +63,19 @@ func (f *sandboxFlags) add(cmd *cobra.Command) {
 	flags.StringVar(&f.from, "from", "", "start with a copy of this `directory`, without its credentials")
 	flags.StringVar(&f.checkpoint, "checkpoint", "", "start from the checkpoint of this id or `name`, under its settings")
 	flags.StringVarP((*string)(&r.Workspace.ID), "workspace", "w", "", "work in the persistent workspace of this `id`, under its settings")
-	flags.StringVar(&r.Command.Cwd, "cwd", "", "the working `directory` of its commands: absolute, or relative to its files")
+	flags.StringVar(&r.Command.Cwd, "cwd", "", "the working `directory` of its commands: absolute, from ~, or relative to its files")
 	flags.StringSliceVar(&f.allowedEnv, "allow-env", nil, "let its commands set only these `variables`, and those of --env (default: any, unless it is screened)")
 	flags.Var(metadata{&f.metadata}, "metadata", "label the sandbox (repeatable)")
 	addLifeFlags(flags, &f.idle, &f.lifetime)
+	flags.StringVar((*string)(&f.onExpiry), "on-expiry", "", "the `action` at the end of its --lifetime: delete (the default), pause or stop")
+	flags.BoolVar(&f.privilegedFiles, "privileged-files", false, "in a sandbox with root, let cp and the file methods pass over permissions, whoever their user is")
 	f.ports.add(flags)
 	must(cmd.MarkFlagDirname("from"))
 }
 
 func addLifeFlags(flags *pflag.FlagSet, idle, lifetime **int64) {
 	flags.Var(milliseconds{idle}, "idle", "pause the sandbox once it has been unused for this long; 0 is never (default 1h)")
-	flags.Var(milliseconds{lifetime}, "lifetime", "delete the sandbox this long from now; 0 is never (the default)")
+	flags.Var(milliseconds{lifetime}, "lifetime", "have the sandbox expire this long from now, which by default deletes it; 0 is never (the default)")
 }
 
 // checkCombination refuses the flags that would have no effect.
@@ -120,7 +124,7 @@ func (f *sandboxFlags) build(ctx context.Context, client *rpc.Client) (s rpc.San
 	return rpc.SandboxSettings{
 		Mounts: r.Mounts, Environment: r.Environment,
 		Backend: r.Backend, Workspace: r.Workspace, Env: r.Command.Env, Cwd: r.Command.Cwd, User: r.Command.User, Policy: r.Policy, Limits: r.Limits,
-		Secrets: r.Secrets, Metadata: f.metadata, IdleMS: f.idle, LifetimeMS: f.lifetime,
+		Secrets: r.Secrets, Metadata: f.metadata, IdleMS: f.idle, LifetimeMS: f.lifetime, OnExpiry: f.onExpiry, PrivilegedFiles: f.privilegedFiles,
 	}, nil
 }
 

@@ -66,6 +66,7 @@ func describeSandbox(b *rpc.SandboxInfo) [][]string {
 	if b.ExpiresAt != nil {
 		rows.add("expires", localTime(*b.ExpiresAt))
 	}
+	rows.add("on expiry", string(b.OnExpiry))
 	if ms := b.IdleMS; ms != nil && *ms > 0 {
 		rows.add("idle", (time.Duration(*ms) * time.Millisecond).String())
 	}
@@ -80,6 +81,9 @@ func describeSandbox(b *rpc.SandboxInfo) [][]string {
 	rows.add("withheld", b.Withheld...)
 	rows.add("cwd", b.Cwd)
 	rows.add("user", b.User)
+	if b.PrivilegedFiles {
+		rows.add("files", "privileged")
+	}
 	rows = append(rows, describePolicy(&b.Policy)...)
 	for _, p := range b.Ports {
 		rows.add("port", fmt.Sprintf("%d at %s", p.Port, p.Address))
