@@ -48,7 +48,7 @@ func TestASandboxIsWorkedInOverHTTP(t *testing.T) {
 		{"?metadata=a=1&metadata=a=2", "", "metadata"},
 		{"?state=asleep", "", "state"},
 		{"", `{"idle_ms":-1}`, "idle_ms"},
-		{"/a/exec", `{"command":{"argv":["true"]},"stream":true,"background":true}`, "stream"},
+		{"/a/exec", `{"command":{"argv":["true"],"login":true},"stream":true}`, "command.login"},
 	} {
 		contains(t, "a refusal", key.expect(422, "/sandboxes"+c.path, c.body), `"field":"`+c.field+`"`)
 	}
@@ -92,4 +92,5 @@ func TestASandboxsCommandIsStreamedOverHTTP(t *testing.T) {
 	}
 	stream.Body.Close()
 	equal(t, "a job whose reader has hung up", s.wait(t, "j").Status, rpc.StatusCancelled)
+	contains(t, "a stream of the background", fetch(t, url+"/a/exec", `{"command":{"shell":"exit 4"},"stream":true,"background":true}`).body, `"exit_code":4`)
 }

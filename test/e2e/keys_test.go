@@ -111,6 +111,31 @@ func TestAPublicKeyCannotShutItsOwnerOutOfTheQueue(t *testing.T) {
 	check(t, errors.Join(errSubmit, errCancel))
 }
 
+func TestAKeyOpensOnlyTheAPIOfItsKind(t *testing.T) {
+	t.Parallel()
+	s := serve(t, "", "--addr", "127.0.0.1:0")
+	theirs, ours := s.newKey(t, "--kind", "e2b"), s.newKey(t)
+	id := theirs.key[:16]
+	asE2B := func(b bearer, path string) int { return fetch(t, b.url+path, "", "X-API-KEY", b.key).status }
+	equal(t, "on E2B's routes, and on ours", fmt.Sprint(asE2B(theirs, "/sandboxes"), asE2B(theirs, "/workspaces") == 200), "200 false")
+	equal(t, "a server key on E2B's routes", asE2B(ours, "/sandboxes"), 401)
+	contains(t, "as a bearer", theirs.expect(401, "/sandboxes", ""), "only for E2B's API")
+	equal(t, "as the internal token", fetch(t, theirs.url+"/sandboxes", "", "X-Internal-Token", theirs.key).status, 401)
+
+	listed := strings.Join(strings.Fields(succeed(t, user{}.runner(t, "--socket", s.socket, "key", "list"))), " ")
+	contains(t, "the list", listed, id+" - ")
+	contains(t, "the list", listed, "active E2B's API")
+	succeed(t, user{}.runner(t, "--socket", s.socket, "key", "revoke", id))
+	equal(t, "once it is revoked", asE2B(theirs, "/sandboxes"), 401)
+	logged, err := s.ListAudit(t.Context(), rpc.AuditParams{Door: rpc.DoorE2B, Outcome: rpc.OutcomeDeny})
+	check(t, err)
+	var refused []string
+	for _, entry := range logged.Entries {
+		refused = append(refused, entry.Subject)
+	}
+	equal(t, "the refusals at E2B's door", strings.Join(refused, " "), id+" "+ours.id())
+}
+
 func TestOnlyTheOperatorManagesKeys(t *testing.T) {
 	t.Parallel()
 	s := serveWithHelper(t, "")

@@ -17,6 +17,8 @@ var checkpointCases = []sandboxCase{
 	{name: "forks start from one instant, and then part", run: forksPart},
 	{name: "the fork of a sandbox in a workspace has its own", run: forkLeavesTheWorkspace},
 	{name: "a pause stops the processes until they are needed", run: pauseStopsProcesses, namespaces: true},
+	{name: "a command's timeout does not end a pause", run: timeoutLeavesAPause},
+	{name: "a lifetime ends in a pause or a stop", run: lifetimeEndsInAPauseOrAStop},
 	{name: "a plain secret keeps memory off the disk", run: plainSecretsStayInMemory},
 }
 
@@ -82,7 +84,7 @@ var (
 )
 
 func checkpointHasEveryFile(t *testing.T, s site) {
-	b := s.box(t, rpc.SandboxSettings{Env: map[string]string{"KEPT": "yes"}, Metadata: map[string]string{"task": "a"}})
+	b := s.box(t, rpc.SandboxSettings{Env: map[string]string{"KEPT": "yes", "GIVEN": "old"}, Metadata: map[string]string{"task": "a"}})
 	b.sh("mkdir d; echo a >d/f; ln d/f link; ln -s d/f soft; " + setAttribute + " link; chmod 404 link; chmod 1750 d; echo b >~/g; echo c >$TMPDIR/h; sleep 9400 & echo $! >$TMPDIR/pid")
 	look := "ls; stat -c '%n %a %h %u %g %y %N' d d/f soft; cat link ~/g $TMPDIR/h; " + getAttribute + " d/f; echo $KEPT"
 	if b.hasUsers() {
@@ -108,8 +110,11 @@ func checkpointHasEveryFile(t *testing.T, s site) {
 	}
 
 	check(t, b.DeleteSandbox(t.Context(), b.id))
-	next, info := b.from(rpc.SandboxParams{Checkpoint: "first", SandboxSettings: rpc.SandboxSettings{Metadata: map[string]string{"task": "b"}}})
+	next, info := b.from(rpc.SandboxParams{Checkpoint: "first", SandboxSettings: rpc.SandboxSettings{
+		Env: map[string]string{"GIVEN": "new"}, Metadata: map[string]string{"task": "b"}, OnExpiry: rpc.ExpiryStop,
+	}})
 	b.deleteCheckpoint(c.Checkpoint)
+	equal(t, "its settings", fmt.Sprint(info.Env, info.OnExpiry), "map[GIVEN:new KEPT:yes]stop")
 	equal(t, "a sandbox from it", next.sh(look)+info.Notice+info.Metadata["task"], before+"b")
 	next.stop()
 	equal(t, "the same after a stop", next.sh(look), before)
@@ -234,6 +239,29 @@ func plainSecretsStayInMemory(t *testing.T, s site) {
 	next, _ := b.from(rpc.SandboxParams{Checkpoint: string(c.Checkpoint)})
 	equal(t, "a sandbox from the checkpoint", next.sh(show), "0\n")
 	b.deleteCheckpoint(c.Checkpoint)
+}
+
+func TestForksGetTheirIDsAllOrNone(t *testing.T) {
+	t.Parallel()
+	s := serve(t, "")
+	b := s.lasting(t, rpc.SandboxParams{ID: "parent"})
+	b.sh("echo kept >f")
+	fork := func(ids ...rpc.SandboxID) (*rpc.SandboxForks, error) {
+		return s.ForkSandbox(t.Context(), rpc.SandboxForkParams{ID: b.id, IDs: ids})
+	}
+	forks, err := fork("b", "a")
+	check(t, err)
+	equal(t, "their ids", fmt.Sprintln(forks.Sandboxes[0].ID, forks.Sandboxes[1].ID), "b a\n")
+	for _, ids := range [][]rpc.SandboxID{{}, {"c", "c"}, {"c", "../up"}} {
+		_, err = fork(ids...)
+		equal(t, fmt.Sprint("the field for ", ids), detail(err, "field"), "ids")
+	}
+	for _, taken := range []rpc.SandboxID{"a", "parent"} {
+		_, err = fork("c", taken)
+		equal(t, "an id that is taken", rpc.CodeOf(err), rpc.CodeConflict)
+		equal(t, "the sandbox that has it", box{s.Client, t, taken}.sh("cat f"), "kept\n")
+	}
+	equal(t, "the sandboxes", user{}.sh(t, s.store, "ls sandboxes"), "a\nb\nparent\n")
 }
 
 func TestCheckpointsAreNamedCountedAndPrivate(t *testing.T) {

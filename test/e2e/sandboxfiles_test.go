@@ -22,6 +22,9 @@ var fileCases = []struct {
 	{name: "a file call fails as a command would", run: failuresAreACommands},
 	{name: "a write keeps all but the content", run: writeKeepsTheFile},
 	{name: "files are listed and searched", run: filesAreListedAndSearched},
+	{name: "files have details", run: filesHaveDetails},
+	{name: "an upload sets attributes, and a write keeps them", run: attributesAreSetAndKept},
+	{name: "privileged_files gives root's rights only where there is root", run: privilegedFiles},
 	{name: "files are moved and removed", run: filesAreMovedAndRemoved},
 	{name: "a transfer is whole or an error", run: transfersAreWhole},
 	{name: "a directory is watched", run: directoryIsWatched},
@@ -169,8 +172,8 @@ func failuresAreACommands(t *testing.T, c *rpc.Client, backend rpc.Backend) {
 	equal(t, "a search beside it", b.grep(rpc.SandboxGrepParams{Pattern: "old"}), "[{f 1 old} {readonly 1 old}]")
 	equal(t, "bad parameters", strings.Join([]string{
 		b.writeWith(rpc.SandboxWriteParams{Path: "f"}), b.writeWith(rpc.SandboxWriteParams{Path: "f", Data: []byte{}, Mode: "rw"}),
-		b.list(rpc.SandboxFilesParams{Cursor: "?"}), b.grep(rpc.SandboxGrepParams{Pattern: "("}),
-	}, ", "), "request.invalid content, request.invalid mode, request.invalid cursor, request.invalid pattern")
+		b.list(rpc.SandboxFilesParams{Cursor: "?"}), b.grep(rpc.SandboxGrepParams{Pattern: "("}), b.list(rpc.SandboxFilesParams{Depth: 1}),
+	}, ", "), "request.invalid content, request.invalid mode, request.invalid cursor, request.invalid pattern, request.invalid depth")
 }
 
 func writeKeepsTheFile(t *testing.T, c *rpc.Client, backend rpc.Backend) {
@@ -195,6 +198,7 @@ func filesAreListedAndSearched(t *testing.T, c *rpc.Client, backend rpc.Backend)
 	b := newBox(t, c, backend, rpc.SandboxSettings{})
 	top := b.sh("mkdir -p a/b node_modules/p/node_modules; echo hit | tee a/.env a/b/c.go node_modules/p/node_modules/q >/dev/null; ln -s a link; echo -n $PWD")
 	equal(t, "in pages", b.list(rpc.SandboxFilesParams{Path: "./link/", Recursive: true, Limit: 2}), "link/.env link/b link/b/c.go")
+	equal(t, "to a depth", b.list(rpc.SandboxFilesParams{Recursive: true, Depth: 2, Limit: 2}), "a a/.env a/b link node_modules node_modules/p")
 	equal(t, "by an absolute path", b.list(rpc.SandboxFilesParams{Path: top + "/a"}), top+"/a/.env "+top+"/a/b")
 	equal(t, "a file", b.list(rpc.SandboxFilesParams{Path: "a/.env"}), "a/.env")
 	equal(t, "a search", b.grep(rpc.SandboxGrepParams{Pattern: "H.T", IgnoreCase: true}), "[{a/.env 1 hit} {a/b/c.go 1 hit}]")

@@ -186,10 +186,13 @@ func TestBadInputNamesItsFieldAndHarmsNoSandbox(t *testing.T) {
 		"env": {Env: map[string]string{"A=B": ""}}, "cwd": {Cwd: "../up"}, "backend.kind": {Backend: rpc.Backend{Kind: "docker"}},
 		"limits.memory_mb": {Limits: rpc.Limits{MemoryMB: new(int64(1 << 30))}}, "policy.artifact_globs": {Policy: rpc.Policy{ArtifactGlobs: []string{"*"}}},
 		"workspace.path": {Workspace: rpc.Workspace{Path: "relative"}}, "secrets[0].value": {Secrets: []rpc.Secret{{Env: "A"}}},
+		"on_expiry": {OnExpiry: "sleep"},
 	} {
 		_, err := s.CreateSandbox(t.Context(), rpc.SandboxParams{SandboxSettings: p})
 		equal(t, "the field of a new sandbox", detail(err, "field"), field)
 	}
+	_, errHome := s.CreateSandbox(t.Context(), rpc.SandboxParams{SandboxSettings: rpc.SandboxSettings{Cwd: "~/.."}})
+	equal(t, "the field for a directory above the home", detail(errHome, "field"), "cwd")
 	for _, id := range []rpc.SandboxID{"taken", "../up", ".hidden"} {
 		_, err := s.CreateSandbox(t.Context(), rpc.SandboxParams{ID: id})
 		equal(t, "the field for the id "+string(id), detail(err, "field"), "id")

@@ -80,7 +80,7 @@ func (b box) watch(path string, recursive bool) *watch {
 		defer close(w.events)
 		w.err = b.WatchSandboxFiles(b.t.Context(), rpc.SandboxWatchParams{ID: b.id, Path: path, Recursive: recursive}, func(e rpc.FileEvent) error {
 			select {
-			case w.events <- fmt.Sprint(e.Kind, " ", e.Path):
+			case w.events <- fmt.Sprint(e.Kind, " ", e.Path, map[bool]string{true: " by a move"}[e.Moved]):
 			case <-b.t.Context().Done():
 			}
 			return nil
@@ -115,9 +115,16 @@ func directoryIsWatched(t *testing.T, c *rpc.Client, backend rpc.Backend) {
 	b := newBox(t, c, backend, rpc.SandboxSettings{})
 	b.sh("mkdir -p d/old")
 	flat, deep := b.watch("d", false), b.watch("d", true)
-	b.sh("echo >d/old/f; chmod 600 d/old/f; mv d/old d/moved")
-	equal(t, "without recursive", flat.until("created d/moved"), "removed d/old")
-	equal(t, "with it", deep.until("created d/moved/f"), "created d/old/f, modified d/old/f, attributes d/old/f, removed d/old, created d/moved")
+	b.sh(">d/old/f")
+	equal(t, "before a new file", deep.until("created d/old/f"), "")
+	b.sh("chmod 600 d/old/f")
+	equal(t, "after it, as it is empty", deep.until("attributes d/old/f"), "")
+	b.sh("echo >>d/old/f; ln d/old/f d/link; mv d/old d/moved")
+	equal(t, "without recursive", flat.until("created d/moved by a move"), "created d/link, modified d/link, removed d/old by a move")
+	equal(t, "with it", deep.until("modified d/old/f")+deep.until("modified d/moved/f"),
+		"created d/link, modified d/link, removed d/old by a move, created d/moved by a move, created d/moved/f")
+	b.sh("rm d/link")
+	equal(t, "a removal", deep.until("removed d/link"), "")
 	b.write("d/moved/f", "replaced")
 	equal(t, "a write", deep.until("modified d/moved/f"), "")
 	b.sh("mkdir -p d/a/b/c; echo >d/a/b/c/f")
