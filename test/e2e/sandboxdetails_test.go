@@ -43,7 +43,8 @@ func filesHaveDetails(t *testing.T, c *rpc.Client, backend rpc.Backend) {
 		b.sh(`mkdir -p /etc; echo ann:x:12:12::/:/bin/bash >>/etc/passwd; perl -e 'chown 12, 3456, "d/f"'`)
 		owner = "ann 3456"
 	}
-	if d := b.stat("d/f").Details; !strings.Contains(owner, "UNKNOWN") { // Under reduced isolation the host has no name for the job.
+	d := b.stat("d/f").Details
+	if !strings.Contains(owner, "UNKNOWN") { // Under reduced isolation the host has no name for the job.
 		equal(t, "the owner", d.Owner+" "+d.Group, owner)
 	}
 }
