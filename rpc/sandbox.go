@@ -19,7 +19,7 @@ type SandboxSettings struct {
 	// Mounts are opened again at each start, with the rights of the caller whose call starts the sandbox.
 	Mounts      []Mount     `json:"mounts,omitzero"`
 	Environment Environment `json:"environment,omitzero"`
-	// Env and Cwd are the defaults of each command. Cwd is absolute, or relative to the workspace. On an image its default is the WORKDIR.
+	// Env and Cwd are the defaults of each command. Cwd is absolute, from "~", or relative to the workspace. On an image its default is the WORKDIR.
 	Env map[string]string `json:"env,omitzero"`
 	Cwd string            `json:"cwd,omitzero"`
 	// User, only on an image, is the default of each command and file method, and owns the workspace's files. Its own
@@ -58,7 +58,8 @@ type SandboxParams struct {
 	ID SandboxID `json:"id,omitzero"`
 	SandboxSettings
 	// Checkpoint, unless empty, is the id or the name of one that the sandbox starts from. The settings that are
-	// not given are then the checkpoint's, but for its secrets. Backend, Workspace, Environment, User and the size of the disk cannot be given.
+	// not given are then the checkpoint's, but for its secrets, and Env is laid over its own.
+	// Backend, Workspace, Environment, User and the size of the disk cannot be given.
 	Checkpoint string `json:"checkpoint,omitzero"`
 	// Stream asks for notifications of progress, while the image is pulled.
 	Stream bool `json:"stream,omitzero"`
@@ -161,7 +162,7 @@ type SandboxExecParams struct {
 	// JobID and Trace are as in a RunJobRequest.
 	JobID JobID           `json:"job_id,omitzero"`
 	Trace json.RawMessage `json:"trace,omitzero"`
-	// Command's Cwd is absolute, or relative to the sandbox's.
+	// Command's Cwd is absolute, from "~", or relative to the sandbox's.
 	Command Command `json:"command"`
 	// Entrypoint puts the image's ENTRYPOINT before Command.Argv, whose default is then the image's CMD.
 	Entrypoint bool `json:"entrypoint,omitzero"`
