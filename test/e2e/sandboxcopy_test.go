@@ -121,7 +121,7 @@ func TestAnUploadsBytesAreNeverTakenForCalls(t *testing.T) {
 	say("["+upload+"]\n", "cannot be in a batch")
 	say(strings.Replace(upload, `"f"`, `"/usr/f"`, 1)+"\n", "policy.path_denied")
 	say(upload+"\n", "sandbox.ready")
-	say(fmt.Sprintf(data+"hello"+data, 5, 0), `"result":{"bytes":5}`)
+	say(fmt.Sprintf(data+"hello"+data, 5, 0), `"result":{"bytes":5,"file":{"path":"f",`)
 	say(upload+"\n", "sandbox.ready")
 	say("no header\n"+`{"jsonrpc":"2.0","id":2,"method":"sandbox.delete","params":{"id":"dev"}}`+"\n", `"field":"bytes"`)
 	rest, _ := io.ReadAll(replies) // A reset ends it too.
