@@ -53,12 +53,13 @@ Code: TypeAlias = Literal[
     "internal",
 ]
 DefaultExcludes: TypeAlias = Literal["all", "secrets"]
-Door: TypeAlias = Literal["socket", "embedded", "mcp", "http", "schedule", "agent"]
+Door: TypeAlias = Literal["socket", "embedded", "mcp", "http", "e2b", "schedule", "agent"]
+ExpiryAction: TypeAlias = Literal["delete", "pause", "stop"]
 FileEventKind: TypeAlias = Literal["watching", "created", "modified", "attributes", "removed", "overflow"]
 FileKind: TypeAlias = Literal["file", "executable", "symlink", "directory", "special"]
 ImageOrigin: TypeAlias = Literal["built", "imported", "pulled"]
 IsolationKey: TypeAlias = Literal["filesystem", "network", "memory", "cpu", "processes", "disk", "syscalls"]
-KeyKind: TypeAlias = Literal["server", "public"]
+KeyKind: TypeAlias = Literal["server", "public", "e2b"]
 LimitName: TypeAlias = Literal["memory", "processes", "cpu_time", "disk"]
 Network: TypeAlias = Literal["disabled", "allowlist", "enabled"]
 Outcome: TypeAlias = Literal["allow", "deny", "ended"]
@@ -80,7 +81,7 @@ Status: TypeAlias = Literal[
     "backend_unavailable",
     "interrupted",
 ]
-StopCause: TypeAlias = Literal["requested", "restored", "shutdown", "crash", "lost", "policy", "revoked"]
+StopCause: TypeAlias = Literal["requested", "expired", "restored", "shutdown", "crash", "lost", "policy", "revoked"]
 OutputStream: TypeAlias = Literal["stdout", "stderr"]
 TimingKind: TypeAlias = Literal["cron", "every", "at"]
 WritePolicy: TypeAlias = Literal["workspace_only", "read_only"]
@@ -189,6 +190,7 @@ class Chunk:
 class Command:
     argv: list[str] | None = None
     shell: str | None = None
+    login: bool | None = None
     cwd: str | None = None
     user: str | None = None
     env: Mapping[str, str] | None = None
@@ -294,10 +296,21 @@ class FileContent:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class FileDetails:
+    absolute_path: str
+    owner: str
+    group: str
+    stat_size: int
+    attributes: dict[str, str] | None = None
+    leads_to: LinkEnd | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class FileEvent:
     kind: FileEventKind
     path: str
     directory: bool = False
+    moved: bool = False
     notice: str | None = None
 
 
@@ -309,6 +322,7 @@ class FileInfo:
     modified_at: datetime
     mode: str | None = None
     target: str | None = None
+    details: FileDetails | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -458,6 +472,13 @@ class Limits:
 class LimitsInfo:
     defaults: Limits
     ceilings: Limits
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LinkEnd:
+    path: str
+    kind: FileKind
+    mode: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -624,6 +645,7 @@ class RunJobResult(JobOutcome):
     image: str | None = None
     exec_in: str | None = None
     sandbox_id: str | None = None
+    pid: int = 0
     notice: str | None = None
     exit_code: int | None
     signal: str | None
@@ -694,6 +716,7 @@ class SandboxFileInfo:
     modified_at: datetime
     mode: str | None = None
     target: str | None = None
+    details: FileDetails | None = None
     real_path: str
     uid: int
     gid: int
@@ -741,6 +764,8 @@ class SandboxInfo:
     metadata: dict[str, str] | None = None
     idle_ms: int | None = None
     lifetime_ms: int | None = None
+    on_expiry: ExpiryAction | None = None
+    privileged_files: bool = False
     image: str | None = None
     withheld: list[str] = field(default_factory=list)
     always_screened: bool = False
@@ -755,6 +780,28 @@ class SandboxInfo:
 class SandboxList:
     sandboxes: list[SandboxInfo]
     next_cursor: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SandboxLoad:
+    cpu_ms: int
+    memory_bytes: int
+    disk_bytes: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SandboxProcess:
+    job_id: str
+    pid: int = 0
+    command: CommandSummary
+    env: dict[str, str] | None = None
+    tty: bool = False
+    trace: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SandboxProcessList:
+    processes: list[SandboxProcess]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -860,6 +907,7 @@ class Timing:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Transfer:
     bytes: int
+    file: FileInfo | None = None
     notice: str | None = None
 
 
@@ -982,6 +1030,8 @@ class SandboxOptions(TypedDict, total=False):
     metadata: Mapping[str, str] | None
     idle_ms: int | None
     lifetime_ms: int | None
+    on_expiry: ExpiryAction | None
+    privileged_files: bool | None
     checkpoint: str | None
 
 

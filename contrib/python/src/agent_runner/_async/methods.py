@@ -493,6 +493,8 @@ class AsyncSandboxMethods(AsyncMethodGroup):
         metadata: Mapping[str, str] | None = None,
         idle_ms: int | None = None,
         lifetime_ms: int | None = None,
+        on_expiry: types.ExpiryAction | None = None,
+        privileged_files: bool | None = None,
         checkpoint: str | None = None,
     ) -> types.SandboxInfo:
         """Make a sandbox that lasts until it is deleted, and return once a command could run."""
@@ -513,6 +515,8 @@ class AsyncSandboxMethods(AsyncMethodGroup):
                 "metadata": metadata,
                 "idle_ms": idle_ms,
                 "lifetime_ms": lifetime_ms,
+                "on_expiry": on_expiry,
+                "privileged_files": privileged_files,
                 "checkpoint": checkpoint,
             },
             types.SandboxInfo,
@@ -535,6 +539,8 @@ class AsyncSandboxMethods(AsyncMethodGroup):
         metadata: Mapping[str, str] | None = None,
         idle_ms: int | None = None,
         lifetime_ms: int | None = None,
+        on_expiry: types.ExpiryAction | None = None,
+        privileged_files: bool | None = None,
         checkpoint: str | None = None,
     ) -> AsyncStream[types.Progress, types.SandboxInfo]:
         """Call `create`, and get its events before its result."""
@@ -555,6 +561,8 @@ class AsyncSandboxMethods(AsyncMethodGroup):
                 "metadata": metadata,
                 "idle_ms": idle_ms,
                 "lifetime_ms": lifetime_ms,
+                "on_expiry": on_expiry,
+                "privileged_files": privileged_files,
                 "checkpoint": checkpoint,
                 "stream": True,
             },
@@ -643,6 +651,8 @@ class AsyncSandboxMethods(AsyncMethodGroup):
         path: str | None = None,
         *,
         recursive: bool | None = None,
+        depth: int | None = None,
+        details: bool | None = None,
         limit: int | None = None,
         cursor: str | None = None,
         user: str | None = None,
@@ -650,7 +660,16 @@ class AsyncSandboxMethods(AsyncMethodGroup):
         """List a sandbox's files."""
         return await self._transport.call(
             "sandbox.files",
-            {"id": id, "path": path, "recursive": recursive, "limit": limit, "cursor": cursor, "user": user},
+            {
+                "id": id,
+                "path": path,
+                "recursive": recursive,
+                "depth": depth,
+                "details": details,
+                "limit": limit,
+                "cursor": cursor,
+                "user": user,
+            },
             types.SandboxFileList,
         )
 
@@ -660,23 +679,36 @@ class AsyncSandboxMethods(AsyncMethodGroup):
         path: str | None = None,
         *,
         recursive: bool | None = None,
+        depth: int | None = None,
+        details: bool | None = None,
         limit: int | None = None,
         cursor: str | None = None,
         user: str | None = None,
     ) -> AsyncIterator[types.FileInfo]:
         """Yield the entries on each page of `files`. The limit is that of one page."""
         while True:
-            page = await self.files(id=id, path=path, recursive=recursive, limit=limit, cursor=cursor, user=user)
+            page = await self.files(
+                id=id,
+                path=path,
+                recursive=recursive,
+                depth=depth,
+                details=details,
+                limit=limit,
+                cursor=cursor,
+                user=user,
+            )
             for row in page.entries:
                 yield row
             cursor = page.next_cursor
             if not cursor:
                 return
 
-    async def fork(self, id: str, *, count: int | None = None, memory: bool | None = None) -> types.SandboxForks:
+    async def fork(
+        self, id: str, *, count: int | None = None, ids: builtins.list[str] | None = None, memory: bool | None = None
+    ) -> types.SandboxForks:
         """Make sandboxes that start from what one has now."""
         return await self._transport.call(
-            "sandbox.fork", {"id": id, "count": count, "memory": memory}, types.SandboxForks
+            "sandbox.fork", {"id": id, "count": count, "ids": ids, "memory": memory}, types.SandboxForks
         )
 
     async def grep(
@@ -741,6 +773,10 @@ class AsyncSandboxMethods(AsyncMethodGroup):
             if not cursor:
                 return
 
+    async def measure(self, id: str) -> types.SandboxLoad:
+        """Say how much CPU time, memory and disk a running sandbox uses."""
+        return await self._transport.call("sandbox.measure", {"id": id}, types.SandboxLoad)
+
     async def mkdir(
         self, id: str, path: str, *, mode: str | None = None, user: str | None = None
     ) -> types.SandboxFileInfo:
@@ -758,6 +794,10 @@ class AsyncSandboxMethods(AsyncMethodGroup):
     async def pause(self, id: str) -> types.SandboxInfo:
         """Stop a sandbox's processes where they are, until a call or a connection needs them."""
         return await self._transport.call("sandbox.pause", {"id": id}, types.SandboxInfo)
+
+    async def processes(self, id: str) -> types.SandboxProcessList:
+        """List the commands that are running in a sandbox, the oldest first."""
+        return await self._transport.call("sandbox.processes", {"id": id}, types.SandboxProcessList)
 
     async def publish(self, id: str, port: int, *, listen: str | None = None) -> types.PublishedPort:
         """Make a port of a sandbox's loopback appear on the host's, for its owner's uid alone."""
@@ -841,11 +881,15 @@ class AsyncSandboxMethods(AsyncMethodGroup):
         *,
         tar: bool | None = None,
         mode: str | None = None,
+        attributes: Mapping[str, str] | None = None,
         user: str | None = None,
     ) -> types.Transfer:
         """Write a file, or unpack a tar archive, from raw bytes that follow the call."""
         return await self._transport.call(
-            "sandbox.upload", {"id": id, "path": path, "tar": tar, "mode": mode, "user": user}, types.Transfer, source
+            "sandbox.upload",
+            {"id": id, "path": path, "tar": tar, "mode": mode, "attributes": attributes, "user": user},
+            types.Transfer,
+            source,
         )
 
     def watch(
@@ -1537,6 +1581,8 @@ class AsyncBoundSandboxMethods(AsyncHandle):
         path: str | None = None,
         *,
         recursive: bool | None = None,
+        depth: int | None = None,
+        details: bool | None = None,
         limit: int | None = None,
         cursor: str | None = None,
         user: str | None = None,
@@ -1544,7 +1590,16 @@ class AsyncBoundSandboxMethods(AsyncHandle):
         """List a sandbox's files."""
         return await self._transport.call(
             "sandbox.files",
-            {"id": self.id, "path": path, "recursive": recursive, "limit": limit, "cursor": cursor, "user": user},
+            {
+                "id": self.id,
+                "path": path,
+                "recursive": recursive,
+                "depth": depth,
+                "details": details,
+                "limit": limit,
+                "cursor": cursor,
+                "user": user,
+            },
             types.SandboxFileList,
         )
 
@@ -1553,13 +1608,17 @@ class AsyncBoundSandboxMethods(AsyncHandle):
         path: str | None = None,
         *,
         recursive: bool | None = None,
+        depth: int | None = None,
+        details: bool | None = None,
         limit: int | None = None,
         cursor: str | None = None,
         user: str | None = None,
     ) -> AsyncIterator[types.FileInfo]:
         """Yield the entries on each page of `files`. The limit is that of one page."""
         while True:
-            page = await self.files(path=path, recursive=recursive, limit=limit, cursor=cursor, user=user)
+            page = await self.files(
+                path=path, recursive=recursive, depth=depth, details=details, limit=limit, cursor=cursor, user=user
+            )
             for row in page.entries:
                 yield row
             cursor = page.next_cursor
@@ -1597,6 +1656,10 @@ class AsyncBoundSandboxMethods(AsyncHandle):
         """Describe a sandbox: its state, settings, usage, ports and network."""
         return await self._transport.call("sandbox.info", {"id": self.id}, types.SandboxInfo)
 
+    async def measure(self) -> types.SandboxLoad:
+        """Say how much CPU time, memory and disk a running sandbox uses."""
+        return await self._transport.call("sandbox.measure", {"id": self.id}, types.SandboxLoad)
+
     async def mkdir(self, path: str, *, mode: str | None = None, user: str | None = None) -> types.SandboxFileInfo:
         """Make a directory in a sandbox, and those above it."""
         return await self._transport.call(
@@ -1612,6 +1675,10 @@ class AsyncBoundSandboxMethods(AsyncHandle):
     async def pause(self) -> types.SandboxInfo:
         """Stop a sandbox's processes where they are, until a call or a connection needs them."""
         return await self._transport.call("sandbox.pause", {"id": self.id}, types.SandboxInfo)
+
+    async def processes(self) -> types.SandboxProcessList:
+        """List the commands that are running in a sandbox, the oldest first."""
+        return await self._transport.call("sandbox.processes", {"id": self.id}, types.SandboxProcessList)
 
     async def publish(self, port: int, *, listen: str | None = None) -> types.PublishedPort:
         """Make a port of a sandbox's loopback appear on the host's, for its owner's uid alone."""
@@ -1693,12 +1760,13 @@ class AsyncBoundSandboxMethods(AsyncHandle):
         *,
         tar: bool | None = None,
         mode: str | None = None,
+        attributes: Mapping[str, str] | None = None,
         user: str | None = None,
     ) -> types.Transfer:
         """Write a file, or unpack a tar archive, from raw bytes that follow the call."""
         return await self._transport.call(
             "sandbox.upload",
-            {"id": self.id, "path": path, "tar": tar, "mode": mode, "user": user},
+            {"id": self.id, "path": path, "tar": tar, "mode": mode, "attributes": attributes, "user": user},
             types.Transfer,
             source,
         )

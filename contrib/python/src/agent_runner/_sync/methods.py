@@ -481,6 +481,8 @@ class SandboxMethods(MethodGroup):
         metadata: Mapping[str, str] | None = None,
         idle_ms: int | None = None,
         lifetime_ms: int | None = None,
+        on_expiry: types.ExpiryAction | None = None,
+        privileged_files: bool | None = None,
         checkpoint: str | None = None,
     ) -> types.SandboxInfo:
         """Make a sandbox that lasts until it is deleted, and return once a command could run."""
@@ -501,6 +503,8 @@ class SandboxMethods(MethodGroup):
                 "metadata": metadata,
                 "idle_ms": idle_ms,
                 "lifetime_ms": lifetime_ms,
+                "on_expiry": on_expiry,
+                "privileged_files": privileged_files,
                 "checkpoint": checkpoint,
             },
             types.SandboxInfo,
@@ -523,6 +527,8 @@ class SandboxMethods(MethodGroup):
         metadata: Mapping[str, str] | None = None,
         idle_ms: int | None = None,
         lifetime_ms: int | None = None,
+        on_expiry: types.ExpiryAction | None = None,
+        privileged_files: bool | None = None,
         checkpoint: str | None = None,
     ) -> Stream[types.Progress, types.SandboxInfo]:
         """Call `create`, and get its events before its result."""
@@ -543,6 +549,8 @@ class SandboxMethods(MethodGroup):
                 "metadata": metadata,
                 "idle_ms": idle_ms,
                 "lifetime_ms": lifetime_ms,
+                "on_expiry": on_expiry,
+                "privileged_files": privileged_files,
                 "checkpoint": checkpoint,
                 "stream": True,
             },
@@ -631,6 +639,8 @@ class SandboxMethods(MethodGroup):
         path: str | None = None,
         *,
         recursive: bool | None = None,
+        depth: int | None = None,
+        details: bool | None = None,
         limit: int | None = None,
         cursor: str | None = None,
         user: str | None = None,
@@ -638,7 +648,16 @@ class SandboxMethods(MethodGroup):
         """List a sandbox's files."""
         return self._transport.call(
             "sandbox.files",
-            {"id": id, "path": path, "recursive": recursive, "limit": limit, "cursor": cursor, "user": user},
+            {
+                "id": id,
+                "path": path,
+                "recursive": recursive,
+                "depth": depth,
+                "details": details,
+                "limit": limit,
+                "cursor": cursor,
+                "user": user,
+            },
             types.SandboxFileList,
         )
 
@@ -648,21 +667,36 @@ class SandboxMethods(MethodGroup):
         path: str | None = None,
         *,
         recursive: bool | None = None,
+        depth: int | None = None,
+        details: bool | None = None,
         limit: int | None = None,
         cursor: str | None = None,
         user: str | None = None,
     ) -> Iterator[types.FileInfo]:
         """Yield the entries on each page of `files`. The limit is that of one page."""
         while True:
-            page = self.files(id=id, path=path, recursive=recursive, limit=limit, cursor=cursor, user=user)
+            page = self.files(
+                id=id,
+                path=path,
+                recursive=recursive,
+                depth=depth,
+                details=details,
+                limit=limit,
+                cursor=cursor,
+                user=user,
+            )
             yield from page.entries
             cursor = page.next_cursor
             if not cursor:
                 return
 
-    def fork(self, id: str, *, count: int | None = None, memory: bool | None = None) -> types.SandboxForks:
+    def fork(
+        self, id: str, *, count: int | None = None, ids: builtins.list[str] | None = None, memory: bool | None = None
+    ) -> types.SandboxForks:
         """Make sandboxes that start from what one has now."""
-        return self._transport.call("sandbox.fork", {"id": id, "count": count, "memory": memory}, types.SandboxForks)
+        return self._transport.call(
+            "sandbox.fork", {"id": id, "count": count, "ids": ids, "memory": memory}, types.SandboxForks
+        )
 
     def grep(
         self,
@@ -725,6 +759,10 @@ class SandboxMethods(MethodGroup):
             if not cursor:
                 return
 
+    def measure(self, id: str) -> types.SandboxLoad:
+        """Say how much CPU time, memory and disk a running sandbox uses."""
+        return self._transport.call("sandbox.measure", {"id": id}, types.SandboxLoad)
+
     def mkdir(self, id: str, path: str, *, mode: str | None = None, user: str | None = None) -> types.SandboxFileInfo:
         """Make a directory in a sandbox, and those above it."""
         return self._transport.call(
@@ -740,6 +778,10 @@ class SandboxMethods(MethodGroup):
     def pause(self, id: str) -> types.SandboxInfo:
         """Stop a sandbox's processes where they are, until a call or a connection needs them."""
         return self._transport.call("sandbox.pause", {"id": id}, types.SandboxInfo)
+
+    def processes(self, id: str) -> types.SandboxProcessList:
+        """List the commands that are running in a sandbox, the oldest first."""
+        return self._transport.call("sandbox.processes", {"id": id}, types.SandboxProcessList)
 
     def publish(self, id: str, port: int, *, listen: str | None = None) -> types.PublishedPort:
         """Make a port of a sandbox's loopback appear on the host's, for its owner's uid alone."""
@@ -821,11 +863,15 @@ class SandboxMethods(MethodGroup):
         *,
         tar: bool | None = None,
         mode: str | None = None,
+        attributes: Mapping[str, str] | None = None,
         user: str | None = None,
     ) -> types.Transfer:
         """Write a file, or unpack a tar archive, from raw bytes that follow the call."""
         return self._transport.call(
-            "sandbox.upload", {"id": id, "path": path, "tar": tar, "mode": mode, "user": user}, types.Transfer, source
+            "sandbox.upload",
+            {"id": id, "path": path, "tar": tar, "mode": mode, "attributes": attributes, "user": user},
+            types.Transfer,
+            source,
         )
 
     def watch(
@@ -1494,6 +1540,8 @@ class BoundSandboxMethods(Handle):
         path: str | None = None,
         *,
         recursive: bool | None = None,
+        depth: int | None = None,
+        details: bool | None = None,
         limit: int | None = None,
         cursor: str | None = None,
         user: str | None = None,
@@ -1501,7 +1549,16 @@ class BoundSandboxMethods(Handle):
         """List a sandbox's files."""
         return self._transport.call(
             "sandbox.files",
-            {"id": self.id, "path": path, "recursive": recursive, "limit": limit, "cursor": cursor, "user": user},
+            {
+                "id": self.id,
+                "path": path,
+                "recursive": recursive,
+                "depth": depth,
+                "details": details,
+                "limit": limit,
+                "cursor": cursor,
+                "user": user,
+            },
             types.SandboxFileList,
         )
 
@@ -1510,13 +1567,17 @@ class BoundSandboxMethods(Handle):
         path: str | None = None,
         *,
         recursive: bool | None = None,
+        depth: int | None = None,
+        details: bool | None = None,
         limit: int | None = None,
         cursor: str | None = None,
         user: str | None = None,
     ) -> Iterator[types.FileInfo]:
         """Yield the entries on each page of `files`. The limit is that of one page."""
         while True:
-            page = self.files(path=path, recursive=recursive, limit=limit, cursor=cursor, user=user)
+            page = self.files(
+                path=path, recursive=recursive, depth=depth, details=details, limit=limit, cursor=cursor, user=user
+            )
             yield from page.entries
             cursor = page.next_cursor
             if not cursor:
@@ -1553,6 +1614,10 @@ class BoundSandboxMethods(Handle):
         """Describe a sandbox: its state, settings, usage, ports and network."""
         return self._transport.call("sandbox.info", {"id": self.id}, types.SandboxInfo)
 
+    def measure(self) -> types.SandboxLoad:
+        """Say how much CPU time, memory and disk a running sandbox uses."""
+        return self._transport.call("sandbox.measure", {"id": self.id}, types.SandboxLoad)
+
     def mkdir(self, path: str, *, mode: str | None = None, user: str | None = None) -> types.SandboxFileInfo:
         """Make a directory in a sandbox, and those above it."""
         return self._transport.call(
@@ -1568,6 +1633,10 @@ class BoundSandboxMethods(Handle):
     def pause(self) -> types.SandboxInfo:
         """Stop a sandbox's processes where they are, until a call or a connection needs them."""
         return self._transport.call("sandbox.pause", {"id": self.id}, types.SandboxInfo)
+
+    def processes(self) -> types.SandboxProcessList:
+        """List the commands that are running in a sandbox, the oldest first."""
+        return self._transport.call("sandbox.processes", {"id": self.id}, types.SandboxProcessList)
 
     def publish(self, port: int, *, listen: str | None = None) -> types.PublishedPort:
         """Make a port of a sandbox's loopback appear on the host's, for its owner's uid alone."""
@@ -1641,12 +1710,19 @@ class BoundSandboxMethods(Handle):
         )
 
     def upload(
-        self, path: str, source: Source, *, tar: bool | None = None, mode: str | None = None, user: str | None = None
+        self,
+        path: str,
+        source: Source,
+        *,
+        tar: bool | None = None,
+        mode: str | None = None,
+        attributes: Mapping[str, str] | None = None,
+        user: str | None = None,
     ) -> types.Transfer:
         """Write a file, or unpack a tar archive, from raw bytes that follow the call."""
         return self._transport.call(
             "sandbox.upload",
-            {"id": self.id, "path": path, "tar": tar, "mode": mode, "user": user},
+            {"id": self.id, "path": path, "tar": tar, "mode": mode, "attributes": attributes, "user": user},
             types.Transfer,
             source,
         )
