@@ -91,8 +91,9 @@ func attributesOf(path string) (all fileproto.AttributeList) {
 		if err != nil {
 			continue
 		}
-		if more := append(all, fileproto.Attribute{Name: name[len(userPrefix):], Value: string(value[:size])}); more.Possible() {
-			all = more
+		all = append(all, fileproto.Attribute{Name: name[len(userPrefix):], Value: string(value[:size])})
+		if !all.Possible() {
+			all = all[:len(all)-1]
 		}
 	}
 	return all
