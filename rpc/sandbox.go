@@ -38,6 +38,8 @@ type SandboxSettings struct {
 	// LifetimeMS, unless nil or 0, is how long after the call that sets it the sandbox meets OnExpiry.
 	LifetimeMS *int64       `json:"lifetime_ms,omitzero"`
 	OnExpiry   ExpiryAction `json:"on_expiry,omitzero"`
+	// ManualResume has a sandbox stay paused or stopped until [Client.ResumeSandbox]. Calls that would wake it are refused.
+	ManualResume bool `json:"manual_resume,omitzero"`
 	// PrivilegedFiles, in a sandbox with root, lets the file methods pass over permissions as root does. Their user only owns what they make.
 	PrivilegedFiles bool `json:"privileged_files,omitzero"`
 }

@@ -62,6 +62,27 @@ def test_a_start_command_that_fails_fails_the_build():
     assert not Template.exists("dead")
 
 
+def test_a_start_command_that_fails_later_keeps_nobody_from_the_files():
+    once = Template().from_image("debian:12").set_start_cmd("mkdir lock && touch ready && sleep infinity", "rm ready")
+    Template.build(once, "once")
+    with Sandbox.create("once") as sandbox:
+        sandbox.files.write("work", "kept")
+        with Sandbox.create(sandbox.create_snapshot().snapshot_id) as copy:
+            assert copy.files.read("work") == "kept"
+
+
+def test_a_pattern_copies_as_in_a_dockerfile(tmp_path):
+    for name in "src/a/x.txt", "src/b/y.txt", "one-1.txt":
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    template = Template(file_context_path=tmp_path).from_image("debian:12")
+    template = template.copy("src/*/*.txt", "flat/").copy("one*.txt", "renamed").copy("src/**/x.txt", "deep/")
+    Template.build(template, "patterns")
+    with Sandbox.create("patterns") as sandbox:
+        found = sandbox.commands.run("find * -type f").stdout.split()
+    assert sorted(found) == ["deep/a/x.txt", "flat/x.txt", "flat/y.txt", "renamed"]
+
+
 def test_tags_choose_among_builds():
     for version in "one", "two":
         Template.build(Template().from_image("debian:12").run_cmd(f"echo {version} >version"), f"tagged:{version}")

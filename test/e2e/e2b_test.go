@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"net"
 	"os"
 	"strings"
 	"testing"
@@ -29,6 +30,9 @@ func TestAnE2BTokenOpensOnlyWhatItIsFor(t *testing.T) {
 	}
 	host := fmt.Sprintf("49999-%s.localhost", b.ID)
 	equal(t, "the interpreter by its host name alone", fetch(t, key.url+"/execute", `{"code":"1"}`, "Host", host).status, 401)
+	for _, path := range []string{"/execute", "/contexts/../execute"} {
+		equal(t, "code with the traffic token", fetch(t, key.url+path, `{"code":"1"}`, "Host", host, "E2b-Traffic-Access-Token", b.Traffic).status, 401)
+	}
 
 	for _, path := range []string{"", "/metrics"} {
 		strangers.expect(404, "GET", b.path()+path, "")
@@ -41,6 +45,7 @@ func TestAnE2BTokenOpensOnlyWhatItIsFor(t *testing.T) {
 	e2bKey(s.newKey(t)).expect(401, "POST", "/v2/sandboxes", "")
 	bearer(key).expect(401, "/v1/jobs", listing)
 	key.expect(501, "POST", "/v1/jobs", listing)
+	equal(t, "our own API, beside an application's X-API-KEY", fetch(t, key.url+"/sandboxes", "", "Authorization", "Bearer "+s.newKey(t).key, "X-API-KEY", "its own").status, 200)
 }
 
 func TestAUsersPortGetsNoneOfE2BsCredentials(t *testing.T) {
@@ -97,6 +102,14 @@ func TestE2BsCallsAreJudgedAuditedAndRecorded(t *testing.T) {
 	}
 	contains(t, "past the budget", last, "max_actions_per_hour")
 
+	key.expect(202, "POST", "/v3/templates", `{"name":"audited"}`)
+	contains(t, "a change to a template", succeed(t, user{}.runner(t, "--socket", s.socket, "audit", "--json", "--grep", "audited")), "template.request_build")
+
+	s.configure(t, "autonomy.allowed_commands = [\"echo\"]\nqueue.drain_seconds = 0")
+	check(t, s.Reload(t.Context()))
+	equal(t, "a program that is listed", b.sh("echo listed"), "listed\n")
+	contains(t, "another", b.sh("ls"), "[permission_denied")
+
 	s.configure(t, "autonomy.level = \"readonly\"\nqueue.drain_seconds = 0")
 	check(t, s.Reload(t.Context()))
 	equal(t, "an upload at the level readonly", b.envd("POST", "/files?path=f", "text").status, 403)
@@ -144,9 +157,8 @@ func TestAnE2BSandboxOutlivesTheDaemon(t *testing.T) {
 	b.sh("echo files >kept")
 	s.helper.stop(t)
 	s.startHelper(t)
-	eventually(t, "it shows as paused", func() bool { return strings.Contains(b.expect(200, "GET", b.path(), ""), `"state":"paused"`) })
-	b.expect(201, "POST", b.path()+"/connect", "")
-	equal(t, "after the helper's restart", b.sh("cat kept"), "files\n")
+	eventually(t, "its next use starts it", func() bool { return b.envd("GET", "/files?path=kept", "").body == "files\n" })
+	contains(t, "its state", b.expect(200, "GET", b.path(), ""), `"state":"running"`)
 }
 
 func TestE2BsAPINamesWhatItCannotDo(t *testing.T) {
@@ -168,6 +180,51 @@ func TestE2BsAPINamesWhatItCannotDo(t *testing.T) {
 	contains(t, "a procedure's field", b.envd("POST", "/filesystem.Filesystem/Stat", `{"path":"/","follow":true}`).body, "follow")
 	contains(t, "a command's field", b.follow("Start", `{"process":{"cmd":"true","nice":5}}`).rest(), "nice")
 	contains(t, "a missing program", b.follow("Start", `{"process":{"cmd":"absent"}}`).rest(), "absent")
+	equal(t, "a call that is compressed", b.envd("POST", "/process.Process/List", "{}", "Content-Encoding", "gzip").status, 501)
+	contains(t, "a large message of a stream", b.envd("POST", "/process.Process/StreamInput", envelopes(strings.Repeat(" ", 1<<20)+"{}"), "Content-Type", "application/connect+json").body, "resource_exhausted")
 	_, err := s.SandboxInfo(t.Context(), b.ID)
 	equal(t, "the sandbox, to a caller on the socket", rpc.CodeOf(err), rpc.CodeNotFound)
+}
+
+func TestAnIdempotencyKeyMakesOneE2BSandbox(t *testing.T) {
+	t.Parallel()
+	_, key := serveE2B(t, "")
+	create := func(body string) response {
+		return fetch(t, key.url+"/v2/sandboxes", body, "X-API-KEY", key.key, "Idempotency-Key", "once")
+	}
+	first := create(`{"timeout":100}`)
+	equal(t, "the same request", fmt.Sprint(first.status, create(`{"timeout": 100}`).body), fmt.Sprint(201, first.body))
+	equal(t, "another", create(`{"timeout":100,"network":{"allowPublicTraffic":false}}`).status, 409)
+}
+
+func TestVisitorsToAPortTakeNoneOfItsKeysConnections(t *testing.T) {
+	t.Parallel()
+	needPrograms(t, "python3")
+	s, key := serveE2B(t, "callers.max_connections = 8")
+	b := key.create("")
+	server := b.start("", `python3 -uc '
+import socket
+server, held = socket.create_server(("127.0.0.1", 8000)), []
+while True:
+    print(end="."); held.append(server.accept())'`)
+	server.next()
+	for range 12 {
+		visitor, err := net.Dial("tcp", strings.TrimPrefix(s.url(t), "http://"))
+		check(t, err)
+		defer visitor.Close()
+		fmt.Fprintf(visitor, "GET / HTTP/1.1\r\nHost: 8000-%s.localhost\r\n\r\n", b.ID)
+		server.next()
+	}
+	key.expect(204, "DELETE", b.path(), "")
+}
+
+func TestAnOperatorWhoWantsMicroVMsGetsNoCopyOfAJail(t *testing.T) {
+	t.Parallel()
+	s, key := serveE2B(t, "")
+	b := key.create("")
+	snapshot := loosely[struct{ SnapshotID string }](t, key.expect(201, "POST", b.path()+"/snapshots", "")).SnapshotID
+	s.configure(t, "e2b.backend = \"firecracker\"\nqueue.drain_seconds = 0")
+	check(t, s.Reload(t.Context()))
+	contains(t, "a snapshot", key.expect(409, "POST", "/v2/sandboxes", `{"templateID":"`+snapshot+`"}`), "firecracker")
+	contains(t, "a fork", key.expect(409, "POST", b.path()+"/fork", ""), "firecracker")
 }

@@ -18,6 +18,7 @@ var checkpointCases = []sandboxCase{
 	{name: "the fork of a sandbox in a workspace has its own", run: forkLeavesTheWorkspace},
 	{name: "a pause stops the processes until they are needed", run: pauseStopsProcesses, namespaces: true},
 	{name: "a command's timeout does not end a pause", run: timeoutLeavesAPause},
+	{name: "only a resume ends a pause under manual_resume", run: onlyAResumeEndsAManualPause},
 	{name: "a lifetime ends in a pause or a stop", run: lifetimeEndsInAPauseOrAStop},
 	{name: "a plain secret keeps memory off the disk", run: plainSecretsStayInMemory},
 }

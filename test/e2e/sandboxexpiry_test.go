@@ -3,6 +3,7 @@ package e2e
 
 import (
 	"fmt"
+	"io"
 	"testing"
 
 	"github.com/agent-runner/agent-runner/rpc"
@@ -62,6 +63,45 @@ func timeoutLeavesAPause(t *testing.T, s site) {
 	p := shell("sleep 9400")
 	p.TimeoutMS = new(int64(1))
 	equal(t, "a timeout without a pause", fmt.Sprint(b.exec(p).Status, " ", b.info().State), "timed_out running")
+}
+
+func onlyAResumeEndsAManualPause(t *testing.T, s site) {
+	b := s.box(t, rpc.SandboxSettings{ManualResume: true})
+	doomed, kept := b.background("read"), b.background("cat")
+	content, feed := io.Pipe()
+	uploaded := make(chan error, 1)
+	go func() {
+		_, err := b.Upload(t.Context(), rpc.SandboxUploadParams{ID: b.id, Path: "f"}, content)
+		content.Close()
+		uploaded <- err
+	}()
+	_, err := feed.Write(make([]byte, 8<<20)) // That is more than the buffers on its way hold.
+	check(t, err)
+	b.pause()
+	go func() {
+		_, _ = feed.Write([]byte("end")) // The upload may have been refused.
+		feed.Close()
+	}()
+	equal(t, "a command", codeOf(b.exec(shell("true"))), rpc.CodeConflict)
+	check(t, b.Input(t.Context(), rpc.InputParams{JobID: kept, Data: []byte("queued")}))
+	equal(t, "the state", b.info().State, rpc.SandboxPaused)
+	cancelled, err := b.Cancel(t.Context(), doomed)
+	check(t, err)
+	equal(t, "a cancel", cancelled.Status, rpc.StatusCancelled)
+	eventually(t, "it is paused again", func() bool { return b.info().State == rpc.SandboxPaused })
+
+	_, err = b.ResumeSandbox(t.Context(), b.id)
+	check(t, err)
+	check(t, b.Input(t.Context(), rpc.InputParams{JobID: kept, EOF: true}))
+	equal(t, "after a resume", b.wait(kept).Stdout.Text, "begun\nqueued")
+	want := fmt.Sprintln(8<<20 + 3)
+	if err := <-uploaded; err != nil { // It is refused, unless the pause found it waiting for room.
+		equal(t, "the upload", rpc.CodeOf(err), rpc.CodeConflict)
+		want = ""
+	}
+	equal(t, "its file", b.sh("stat -c %s f 2>/dev/null; :"), want)
+	b.stop()
+	equal(t, "a command after a stop", codeOf(b.exec(shell("true"))), rpc.CodeConflict)
 }
 
 func TestASandboxThatExpiresWithNoDaemonKeepsItsFilesIfItShould(t *testing.T) {

@@ -36,7 +36,7 @@ var (
 )
 
 // Keys is the service for API keys. A key is its id and 160 random bits. With so many, its file
-// need hold only a plain hash. Each call reads the disk, so another process may make and revoke keys too.
+// need hold only a plain hash, which is also the secret of its Signer. Each call reads the disk, so another process may make and revoke keys too.
 type Keys struct {
 	Dir store.KeysDir
 

@@ -224,8 +224,8 @@ func (j *job) enforceStop(running context.Context) {
 	}
 	defer time.AfterFunc(watcherGrace, j.output.unwatch).Stop()
 	defer time.AfterFunc(watcherGrace+killGrace, j.place.abandon).Stop()
-	if p, isLive := j.place.(*inSandbox); isLive && errors.Is(context.Cause(j.ctx), errTimedOut) {
-		p.pauseAgain = j.live.Sandbox.Disturb()
+	if p, isLive := j.place.(*inSandbox); isLive {
+		p.pauseAgain = j.live.Sandbox.Disturb(errors.Is(context.Cause(j.ctx), errTimedOut))
 	}
 	j.process.Kill()
 	<-running.Done()

@@ -81,7 +81,7 @@ type inSandbox struct {
 	use    *live.Use
 	// traffic counts the connections of the whole sandbox while the command runs.
 	traffic *egress.Tally
-	// pauseAgain is set once the command's timeout has come.
+	// pauseAgain is set once the command is being killed.
 	pauseAgain func()
 }
 

@@ -60,6 +60,9 @@ func (b *Sandbox) Dial(ctx context.Context, port int) (*Conn, error) {
 	if m == nil {
 		return nil, fault.New(rpc.CodeConflict, "run its server again, which starts it", "the sandbox %s is stopped", b.ID)
 	}
+	if err := b.checkNotHeld(); err != nil {
+		return nil, err
+	}
 	if !m.connections.TryAcquire(1) {
 		return nil, fault.New(rpc.CodeQueueFull, "close some", "the ports of the sandbox %s have %d connections", b.ID, maxConnections)
 	}

@@ -146,6 +146,7 @@ func overlay(settings, given *rpc.SandboxSettings) {
 	settings.Secrets, settings.Cwd = given.Secrets, cmp.Or(given.Cwd, settings.Cwd)
 	settings.IdleMS, settings.LifetimeMS = cmp.Or(given.IdleMS, settings.IdleMS), cmp.Or(given.LifetimeMS, settings.LifetimeMS)
 	settings.OnExpiry, settings.PrivilegedFiles = cmp.Or(given.OnExpiry, settings.OnExpiry), given.PrivilegedFiles || settings.PrivilegedFiles
+	settings.ManualResume = given.ManualResume || settings.ManualResume
 	for _, limit := range request.Limits {
 		*limit.Field(&settings.Limits) = cmp.Or(limit.Of(&given.Limits), limit.Of(&settings.Limits))
 	}

@@ -48,7 +48,7 @@ func (s *Service) Resume(ctx context.Context, caller auth.Caller, p *rpc.Sandbox
 	if err != nil {
 		return nil, err
 	}
-	use, err := b.Use(ctx, caller)
+	use, err := b.useIf(ctx, caller, func() error { return nil })
 	if err != nil {
 		return nil, err
 	}
@@ -136,79 +136,6 @@ func (b *Sandbox) noteSaved(m *machine, unexchanged bool) {
 		r.Machine.Paused, r.Machine.Saved, r.Machine.Unexchanged = true, true, unexchanged && m.Copied
 		m.fallAsleep()
 	})
-}
-
-// Wake lets the processes of a paused sandbox go on. It does not start one that is stopped.
-func (b *Sandbox) Wake(ctx context.Context) (err error) {
-	if m := b.running(); m != nil {
-		_, err = b.awaken(ctx, m)
-	}
-	return err
-}
-
-// Disturb comes before the kill of a command whose timeout has come, which wakes a paused sandbox.
-// done pauses that again, unless a caller has wanted it meanwhile.
-func (b *Sandbox) Disturb() (done func()) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.disturbers++
-	return func() {
-		b.mu.Lock()
-		b.disturbers--
-		isDisturbed := b.isDisturbed
-		b.mu.Unlock()
-		if isDisturbed {
-			b.inTurn(b.pauseAgain)
-		}
-	}
-}
-
-func (b *Sandbox) pauseAgain() {
-	b.mu.Lock()
-	m, isDue := b.machine, b.isDisturbed && b.disturbers == 0
-	b.isDisturbed = b.isDisturbed && !isDue
-	b.mu.Unlock()
-	if m == nil || !isDue || b.owned.Err() != nil {
-		return
-	}
-	if err := b.pause(m); err != nil {
-		b.service.Log.Error("cannot pause a sandbox again after a command's timeout", "sandbox", b.ID, "caller", b.owner, "cause", err)
-	}
-}
-
-// awaken is rouse for a caller that wants the sandbox to stay awake.
-func (b *Sandbox) awaken(ctx context.Context, m *machine) (context.Context, error) {
-	awake, err := b.rouse(ctx, m)
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.isDisturbed = false
-	return awake, err
-}
-
-// rouse is wake for a caller that does not have the turn. The context that it returns ends with the next pause.
-func (b *Sandbox) rouse(ctx context.Context, m *machine) (context.Context, error) {
-	for {
-		b.mu.Lock()
-		awake := m.awake
-		b.mu.Unlock()
-		if awake.Err() == nil && m.State() == sandbox.Running {
-			return awake, nil
-		}
-		if err := b.change(ctx, func() error {
-			b.followWorkspace()
-			return b.wake(ctx, m)
-		}); err != nil {
-			return nil, err
-		}
-	}
-}
-
-// ownProcesses has a machine's processes wake the sandbox when they need it.
-func (b *Sandbox) ownProcesses(m *machine) {
-	m.Own(func() error {
-		_, err := b.rouse(b.owned, m)
-		return err
-	}, m.kept)
 }
 
 // wake makes a machine Running. After an error it is as it was, or Lost.

@@ -55,7 +55,7 @@ type Sandbox struct {
 	users int
 	// waiters counts those of them that a caller waits for.
 	waiters int
-	// disturbers counts the commands that are being killed for their timeouts. isDisturbed says that only those have ended a pause.
+	// disturbers counts the commands that are being killed. See Disturb. isDisturbed says that only those have ended a pause.
 	disturbers   int
 	isDisturbed  bool
 	idleSince    time.Time

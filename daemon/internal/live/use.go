@@ -32,12 +32,23 @@ type Use struct {
 
 // Use wakes or starts the sandbox if it does not run, and brings its network, and any copy of its workspace, up to date.
 // A start opens the sandbox's mounts with the caller's rights.
-func (b *Sandbox) Use(ctx context.Context, caller auth.Caller) (u *Use, _ error) {
+func (b *Sandbox) Use(ctx context.Context, caller auth.Caller) (*Use, error) {
+	return b.useIf(ctx, caller, b.checkNotHeld)
+}
+
+// useIf is Use, unless check, which has the turn, returns an error.
+func (b *Sandbox) useIf(ctx context.Context, caller auth.Caller, check func() error) (u *Use, _ error) {
 	if err := b.change(ctx, func() error {
+		if err := check(); err != nil {
+			return err
+		}
 		m, err := b.start(ctx, caller)
 		if err == nil {
 			u = b.use(m)
 			u.setAwaited(true)
+			b.mu.Lock()
+			b.isDisturbed = false
+			b.mu.Unlock()
 		}
 		return err
 	}); err != nil {
@@ -58,7 +69,6 @@ func (b *Sandbox) use(m *machine) *Use {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.users++
-	b.isDisturbed = false
 	b.idle.Stop()
 	cwd := b.record.Settings.Cwd
 	if m.OwnPath != "" && layout.Within(cwd, m.OwnPath) { // Under reduced isolation that path is the host's.

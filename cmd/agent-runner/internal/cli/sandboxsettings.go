@@ -53,6 +53,7 @@ type sandboxFlags struct {
 	metadata         map[string]string
 	idle, lifetime   *int64
 	onExpiry         rpc.ExpiryAction
+	manualResume     bool
 	privilegedFiles  bool
 	ports            portFlags
 }
@@ -68,6 +69,7 @@ func (f *sandboxFlags) add(cmd *cobra.Command) {
 	flags.Var(metadata{&f.metadata}, "metadata", "label the sandbox (repeatable)")
 	addLifeFlags(flags, &f.idle, &f.lifetime)
 	flags.StringVar((*string)(&f.onExpiry), "on-expiry", "", "the `action` at the end of its --lifetime: delete (the default), pause or stop")
+	flags.BoolVar(&f.manualResume, "manual-resume", false, "refuse commands, file calls and connections while it is paused or stopped, instead of waking it")
 	flags.BoolVar(&f.privilegedFiles, "privileged-files", false, "in a sandbox with root, let cp and the file methods pass over permissions, whoever their user is")
 	f.ports.add(flags)
 	must(cmd.MarkFlagDirname("from"))
@@ -124,7 +126,8 @@ func (f *sandboxFlags) build(ctx context.Context, client *rpc.Client) (s rpc.San
 	return rpc.SandboxSettings{
 		Mounts: r.Mounts, Environment: r.Environment,
 		Backend: r.Backend, Workspace: r.Workspace, Env: r.Command.Env, Cwd: r.Command.Cwd, User: r.Command.User, Policy: r.Policy, Limits: r.Limits,
-		Secrets: r.Secrets, Metadata: f.metadata, IdleMS: f.idle, LifetimeMS: f.lifetime, OnExpiry: f.onExpiry, PrivilegedFiles: f.privilegedFiles,
+		Secrets: r.Secrets, Metadata: f.metadata, IdleMS: f.idle, LifetimeMS: f.lifetime, OnExpiry: f.onExpiry,
+		ManualResume: f.manualResume, PrivilegedFiles: f.privilegedFiles,
 	}, nil
 }
 

@@ -81,6 +81,9 @@ func describeSandbox(b *rpc.SandboxInfo) [][]string {
 	rows.add("withheld", b.Withheld...)
 	rows.add("cwd", b.Cwd)
 	rows.add("user", b.User)
+	if b.ManualResume {
+		rows.add("resume", "manual")
+	}
 	if b.PrivilegedFiles {
 		rows.add("files", "privileged")
 	}

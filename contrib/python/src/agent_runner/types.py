@@ -765,6 +765,7 @@ class SandboxInfo:
     idle_ms: int | None = None
     lifetime_ms: int | None = None
     on_expiry: ExpiryAction | None = None
+    manual_resume: bool = False
     privileged_files: bool = False
     image: str | None = None
     withheld: list[str] = field(default_factory=list)
@@ -1031,6 +1032,7 @@ class SandboxOptions(TypedDict, total=False):
     idle_ms: int | None
     lifetime_ms: int | None
     on_expiry: ExpiryAction | None
+    manual_resume: bool | None
     privileged_files: bool | None
     checkpoint: str | None
 

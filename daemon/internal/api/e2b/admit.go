@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/hmac"
 	"net/http"
+	"path"
 	"regexp"
 	"slices"
 	"strconv"
@@ -44,7 +45,8 @@ func (c client) newID(seed string) rpc.SandboxID {
 	return rpc.SandboxID("i" + strings.TrimPrefix(string(c.call.Caller.Key), auth.E2BPrefix) + c.sign("id", seed)[:24])
 }
 
-// accessToken opens a sandbox's commands and files, and trafficToken its ports and its interpreter.
+// accessToken opens a sandbox's commands and files, and trafficToken its ports.
+// The SDKs manage the interpreter's contexts with the latter alone, so it does that too, but it runs no code.
 func (c client) accessToken(id rpc.SandboxID) string  { return c.sign("access", string(id)) }
 func (c client) trafficToken(id rpc.SandboxID) string { return c.sign("traffic", string(id)) }
 
@@ -64,18 +66,19 @@ type Visit struct {
 }
 
 // Recognize returns nil for a request that is not E2B's. Some routes of both APIs have the same path, so it goes by the headers.
-func Recognize(r *http.Request) *Visit {
+// hasCredential says that the request has one for our own API. Another's X-API-KEY is then for some application.
+func Recognize(r *http.Request, hasCredential bool) *Visit {
 	if parts := aHost().FindStringSubmatch(strings.ToLower(r.Host)); parts != nil {
 		port, _ := strconv.Atoi(parts[1]) // The pattern has matched digits.
 		return &Visit{Sandbox: rpc.SandboxID(parts[2]), Port: port, ByHost: true}
 	}
-	switch id := r.Header.Get(idHeader); {
+	switch id, key := r.Header.Get(idHeader), r.Header.Get(keyHeader); {
 	case id != "":
 		port, _ := strconv.Atoi(cmp.Or(r.Header.Get(portHeader), strconv.Itoa(envdPort))) // Zero is refused as a port.
 		return &Visit{Sandbox: rpc.SandboxID(id), Port: port}
 	case r.URL.Path == filesPath:
 		return &Visit{Port: envdPort}
-	case r.Header.Get(keyHeader) != "", r.URL.Path == uploadPath:
+	case strings.HasPrefix(key, auth.E2BPrefix), key != "" && !hasCredential, r.URL.Path == uploadPath:
 		return &Visit{}
 	}
 	return nil
@@ -121,7 +124,7 @@ func (s *Service) Admit(r *http.Request, v *Visit) error {
 	case !isValid || !anID().MatchString(string(v.Sandbox)):
 		return unauthenticated("", "that is no sandbox of a valid key")
 	case v.IsForUsersPort(), shows(r, accessHeader, c.accessToken(v.Sandbox)): // The sandbox says whether its ports are public.
-	case v.Port != interpreterPort || !shows(r, trafficHeader, c.trafficToken(v.Sandbox)):
+	case v.Port != interpreterPort || !strings.HasPrefix(path.Clean(r.URL.Path), "/contexts") || !shows(r, trafficHeader, c.trafficToken(v.Sandbox)):
 		return unauthenticated("connect to the sandbox, which returns its tokens", "the request has no valid token for the sandbox")
 	}
 	return nil
@@ -143,6 +146,9 @@ func (s *Service) admitSigned(r *http.Request, v *Visit) error {
 		return err
 	}
 	for _, owner := range s.api.Store.Callers() {
+		if v.Sandbox != "" && rpc.KeyID(owner) != v.ClaimedKey(r) {
+			continue
+		}
 		c, isValid := s.clientFor(rpc.KeyID(owner), r)
 		if !isValid {
 			continue
@@ -161,16 +167,19 @@ func (s *Service) admitSigned(r *http.Request, v *Visit) error {
 func (v *Visit) Serve(w http.ResponseWriter, r *http.Request) {
 	x := exchange{client: v.client, w: w, held: v.client.api.Allowances.Messages.Hold(v.Caller())}
 	defer x.held.Release()
-	mux := x.control
+	ctx, mux := r.Context(), x.control
 	if v.Sandbox != "" {
 		var err error
 		if x.sandbox, err = x.running(r.Context(), v.Sandbox, r.URL.Path != healthPath); err != nil {
 			Fail(w, err)
 			return
 		}
+		var done func()
+		ctx, done = x.whileRunning(ctx, v.Sandbox)
+		defer done()
 		mux = x.services[v.Port]
 	}
-	mux.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), exchangeKey{}, x)))
+	mux.ServeHTTP(w, r.WithContext(context.WithValue(ctx, exchangeKey{}, x)))
 }
 
 // OpenPort returns nil once the sandbox runs, if a request that has been admitted may reach its port.

@@ -61,7 +61,7 @@ func (b *builder) save(ctx context.Context) error {
 	if err := store.WriteJSON(b.templatesDir().Log(b.build.ID), b.log.all(), atomicfs.Synced); err != nil {
 		return err
 	}
-	return b.changeTemplate(ctx, b.template, false, func(t *template) error {
+	return b.changeTemplate(ctx, "end_build", b.template, false, func(t *template) error {
 		own, err := buildIn(t, b.build.ID)
 		if err == nil {
 			*own = b.build
@@ -105,7 +105,7 @@ func (b *builder) makeImage(ctx context.Context) (step string, _ error) {
 	if err := cmp.Or(err, os.MkdirAll(call.Files.Context, 0o700)); err != nil {
 		return "base", err
 	}
-	name := "e2b/" + b.template + ":" + b.build.ID
+	name := b.build.Backend.Image
 	image, err := ask[rpc.ImageBuild](ctx, call, "image.build", rpc.ImageBuildParams{
 		Name: name, Dockerfile: &rpc.File{Content: text}, Args: b.file.args, NoCache: b.recipe.Force, Stream: true,
 		Backend: rpc.Backend{Kind: c.Backend}, Policy: network, AllowSecretPaths: []string{"*"}, // The client has chosen each file that it sent.

@@ -50,7 +50,7 @@ func (x exchange) requestBuild() error {
 	if p.MinFreeDiskMB > *request.Effective(b.Limits, x.api.Config().Ceilings()).DiskMB { // A sandbox's image takes none of its disk.
 		b.Limits.DiskMB = &p.MinFreeDiskMB
 	}
-	if err := x.changeTemplate(x.r.Context(), name, true, func(t *template) error {
+	if err := x.changeTemplate(x.r.Context(), "request_build", name, true, func(t *template) error {
 		t.Builds = append(t.Builds, b)
 		return nil
 	}); err != nil {
@@ -89,7 +89,7 @@ func (x exchange) startBuild() error {
 	if work.file, err = dockerfileOf(r, base, x.r.PathValue("build")); err != nil {
 		return err
 	}
-	if err := x.changeTemplate(x.r.Context(), x.r.PathValue("template"), false, func(t *template) error {
+	if err := x.changeTemplate(x.r.Context(), "start_build", x.r.PathValue("template"), false, func(t *template) error {
 		b, err := buildIn(t, x.r.PathValue("build"))
 		if err != nil {
 			return err
@@ -97,6 +97,7 @@ func (x exchange) startBuild() error {
 		if b.Status != waiting {
 			return fault.New(rpc.CodeConflict, "request another", "the build %s has been started already", b.ID)
 		}
+		b.Backend.Image = "e2b/" + t.ID + ":" + b.ID // With this in the record, the image of a build that is cut off is freed too.
 		b.Status, work.template, work.build = building, t.ID, *b
 		x.logs.Store(b.ID, work.log)
 		return nil

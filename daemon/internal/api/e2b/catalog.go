@@ -178,8 +178,9 @@ func (t *template) assign(b *build, tags []string) {
 }
 
 // changeTemplate stores what edit makes of a template, and then frees the builds that have gone from it. One without builds is deleted.
-// With create, edit gets an empty template if there is none.
-func (c client) changeTemplate(ctx context.Context, name string, create bool, edit func(*template) error) error {
+// With create, edit gets an empty template if there is none. The audit log gets the action.
+func (c client) changeTemplate(ctx context.Context, action, name string, create bool, edit func(*template) error) (err error) {
+	defer func() { c.audit(action, name, err) }()
 	if err := policy.MayWrite(c.api.Config()); err != nil {
 		return err
 	}
@@ -216,6 +217,20 @@ func (c client) changeTemplate(ctx context.Context, name string, create bool, ed
 	return err
 }
 
+// audit records a change to the catalog, which no method of the table makes, or its refusal.
+func (c client) audit(action, subject string, err error) {
+	entry := c.call.Caller.Entry("template."+action, rpc.OutcomeAllow)
+	entry.Subject = fault.Clip(subject)
+	if err != nil {
+		why := fault.From(err, rpc.CodeInternal, "")
+		if why.Code == rpc.CodeInvalid || why.Code == rpc.CodeNotFound {
+			return
+		}
+		entry.Outcome, entry.Code, entry.Message = rpc.OutcomeDeny, why.Code, why.Message
+	}
+	c.api.Audit.Record(entry)
+}
+
 func (c client) newTemplate(name string) (*template, error) {
 	ids, err := c.templateIDs()
 	if len(ids) >= maxTemplates {
@@ -247,6 +262,7 @@ func (c client) free(ctx context.Context, p product) {
 	if p.Backend.Image != "" {
 		errs = append(errs, tell(ctx, c.call, "image.remove", rpc.ImageRemoveParams{Image: p.Backend.Image}))
 	}
+	errs = slices.DeleteFunc(errs, func(err error) bool { return rpc.CodeOf(err) == rpc.CodeNotFound }) // A build may not have got so far.
 	if err := errors.Join(errs...); err != nil {
 		c.api.Log.Error("cannot free what a template no longer needs", "caller", c.call.Caller.Name, "cause", err)
 	}

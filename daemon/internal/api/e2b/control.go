@@ -87,12 +87,10 @@ func (handle route) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	x.r = r
 	switch err := handle(x); {
 	case err == nil:
-	case web.Revoked(r.Context()):
-		Fail(w, auth.ErrRevoked)
 	case x.sandbox != nil:
-		Fail(w, unlessGone(x.sandbox.ID, err))
+		Fail(w, unlessGone(x.sandbox.ID, orEnding(r.Context(), err)))
 	default:
-		Fail(w, err)
+		Fail(w, orEnding(r.Context(), err))
 	}
 }
 

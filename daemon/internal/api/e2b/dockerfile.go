@@ -2,6 +2,7 @@ package e2b
 
 import (
 	"cmp"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"path"
@@ -44,6 +45,9 @@ func (s *step) arg(i int) string {
 	return ""
 }
 
+// maxSteps is more than a build's Dockerfile may have.
+const maxSteps = 10_000
+
 // newlineArg stands for a newline, which no line of a Dockerfile can hold.
 const newlineArg = "E2B_NEWLINE"
 
@@ -72,6 +76,9 @@ func (d *dockerfile) add(format string, args ...any) {
 
 // dockerfileOf writes the steps on a base. As in E2B, they start as its user, in that one's home, unless the base is a template.
 func dockerfileOf(r *recipe, base *origin, buildID string) (*dockerfile, error) {
+	if len(r.Steps) > maxSteps {
+		return nil, fault.TooLarge("steps", maxSteps, "steps")
+	}
 	d := &dockerfile{args: map[string]string{}, user: cmp.Or(base.User, defaultUser), inHome: !base.isBuilt || base.Habits.InHome}
 	d.add("FROM %s", base.Backend.Image)
 	d.add(`SHELL ["/bin/sh", "-c", "exec \"$(command -v bash || echo /bin/sh)\" -c \"$0\""]`)
@@ -140,10 +147,7 @@ func (d *dockerfile) write(s *step) error {
 }
 
 func (d *dockerfile) run(user, script string) {
-	end := "END"
-	for strings.Contains(script, end) {
-		end += "_"
-	}
+	end := fmt.Sprintf("END%x", sha256.Sum256([]byte(script))) // No script contains its own hash.
 	d.add("USER %s", user)
 	d.add("RUN <<'%s'\n%s%s\n%s", end, script, d.salt, end)
 	d.add("USER %s", d.user)
@@ -162,14 +166,14 @@ func (d *dockerfile) env(pairs []string) error {
 	if len(pairs)%2 != 0 {
 		return errors.New("ENV has a name without a value")
 	}
-	text := "ENV"
+	words := []string{"ENV"}
 	for pair := range slices.Chunk(pairs, 2) {
 		if !aVariable().MatchString(pair[0]) {
 			return fmt.Errorf("%.80q is no name for a variable", pair[0])
 		}
-		text += " " + pair[0] + "=" + d.quote(pair[1])
+		words = append(words, pair[0]+"="+d.quote(pair[1]))
 	}
-	d.add("%s", text)
+	d.add("%s", strings.Join(words, " "))
 	return nil
 }
 
@@ -182,8 +186,8 @@ func (d *dockerfile) copy(s *step) error {
 	if err := cmp.Or(checkHash(s.FilesHash), checkUser(owner)); err != nil {
 		return err
 	}
-	if i := strings.IndexAny(source, "*?[{"); i >= 0 { // All that a pattern has matched lies beneath its fixed part.
-		source, to = path.Dir(source[:i+1]), cmp.Or(to, ".")+"/"
+	if strings.Contains(source, "**") || strings.Contains(source, "{") { // A Dockerfile has no such pattern. All that it has matched lies beneath its fixed part.
+		source, to = path.Dir(source[:strings.IndexAny(source, "*?[{")+1]), cmp.Or(to, ".")+"/"
 	}
 	if d.inHome && !path.IsAbs(to) {
 		to = homeOf(d.user) + "/" + strings.TrimPrefix(to, "~/")

@@ -45,6 +45,7 @@ type Service struct {
 	background sync.WaitGroup
 
 	turns    turns
+	incoming incoming
 	logs     sync.Map // a *buildLog for the id of each build that runs
 	watchers sync.Map // a *watcher for each watcherKey
 }

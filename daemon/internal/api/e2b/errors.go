@@ -76,10 +76,24 @@ func notRunning(id rpc.SandboxID, why string) error {
 // killed has the words by which programs tell that their sandbox has gone under a call.
 const killed = "the sandbox was killed or reached its end of life"
 
-// unlessGone keeps the loss of a sandbox from passing for that of a file or a process.
+const isPaused = "it is paused, and a connect resumes it"
+
+// unlessGone keeps the loss or the pause of a sandbox from passing for a fault of a file or a process.
 func unlessGone(id rpc.SandboxID, err error) error {
-	if e, ok := errors.AsType[*rpc.Error](err); ok && (e.Code == rpc.CodeNotFound && e.Details["id"] != "" || e.Code == rpc.CodeCancelled) {
+	switch e, ok := errors.AsType[*rpc.Error](err); {
+	case !ok:
+	case e.Code == rpc.CodeNotFound && e.Details["id"] != "", e.Code == rpc.CodeCancelled:
 		return notRunning(id, killed)
+	case e.Details["setting"] == "manual_resume":
+		return notRunning(id, isPaused)
+	}
+	return err
+}
+
+// orEnding returns why we have ended a request, if we have, in place of the error that came of that.
+func orEnding(ctx context.Context, err error) error {
+	if cause := context.Cause(ctx); errors.Is(cause, auth.ErrRevoked) || rpc.CodeOf(cause) == rpc.CodeNotFound {
+		return cause
 	}
 	return err
 }
@@ -97,11 +111,9 @@ func connectError(ctx context.Context, id rpc.SandboxID, err error) error {
 	if _, isOne := errors.AsType[*connect.Error](err); isOne || err == nil {
 		return err
 	}
-	if web.Revoked(ctx) {
-		err = auth.ErrRevoked
-	} else if ctx.Err() != nil {
+	if ctx.Err() != nil && orEnding(ctx, nil) == nil {
 		return ctx.Err()
 	}
-	body := explain(http.Header{}, unlessGone(id, err))
+	body := explain(http.Header{}, unlessGone(id, orEnding(ctx, err)))
 	return connect.NewError(cmp.Or(connectCodes[body.Code], connect.CodeInternal), errors.New(body.Message))
 }

@@ -58,9 +58,10 @@ func entryOf(info *rpc.FileInfo) *entry {
 	bits, _ := mode.Bits() // A symlink that leads nowhere has none.
 	e.Mode = bits & uint32(fs.ModePerm)
 	shown := fs.FileMode(e.Mode)
-	if kind == rpc.KindDirectory {
+	switch kind { //nolint:exhaustive // E2B calls all others files.
+	case rpc.KindDirectory:
 		e.Type, shown = "FILE_TYPE_DIRECTORY", shown|fs.ModeDir
-	} else if kind == rpc.KindSymlink {
+	case rpc.KindSymlink:
 		e.Type = "FILE_TYPE_SYMLINK"
 	}
 	if e.IsSymlink {

@@ -25,7 +25,7 @@ type processList struct {
 	Processes []processInfo `json:"processes"`
 }
 
-// processes returns those that clients have started. The adapter's own commands have no PID.
+// processes returns those that clients and start commands have started. The interpreter's relays have no PID.
 func (x exchange) processes(ctx context.Context) ([]rpc.SandboxProcess, error) {
 	list, err := ask[rpc.SandboxProcessList](ctx, x.call, "sandbox.processes", rpc.SandboxIDParams{ID: x.sandbox.ID})
 	if err != nil {
@@ -108,9 +108,7 @@ func (x exchange) streamInput(ctx context.Context, in *connect.ClientStream[stre
 		case event.Data != nil && p == nil:
 			err = fault.Invalid("data", "has come before start")
 		case event.Data != nil:
-			if _, err = x.running(ctx, x.sandbox.ID, true); err == nil { // Input would wake a sandbox that has been paused since.
-				err = x.feed(ctx, p, event.Data.Input)
-			}
+			err = x.feed(ctx, p, event.Data.Input)
 		}
 	}
 	return cmp.Or(err, in.Err())

@@ -12,7 +12,8 @@ import (
 )
 
 // The interpreter is a server in the sandbox that keeps a Jupyter kernel for each context. It is started on its first use, so it
-// needs nothing of a template but ipykernel. Each request reaches it through a job, and so is judged, audited and recorded.
+// needs nothing of a template but ipykernel. Each request reaches it through a job, and so is budgeted, audited and recorded.
+// The code is that job's input, which no rule for commands sees.
 var (
 	//go:embed interpreter/server.py
 	serverProgram string

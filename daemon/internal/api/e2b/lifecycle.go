@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"errors"
 	"math"
 	"net/http"
 	"path"
@@ -114,20 +113,21 @@ func (x exchange) pause() error {
 	if isFalse(p.Memory) {
 		method = "sandbox.stop"
 	}
-	ctx := context.WithoutCancel(x.r.Context()) // Half a pause would leave a sandbox that runs for ever.
+	ctx := context.WithoutCancel(x.r.Context()) // After half a pause, the next use would wake it.
 	return x.noContent(x.change(ctx, x.id(), func(b *sandbox) error {
-		if err := x.setLifetime(ctx, b.ID, new(int64)); err != nil { // One that a restart has stopped still has its timeout.
-			return err
-		}
 		if !b.isRunning() {
 			return fault.New(rpc.CodeConflict, "", "the sandbox %s is paused already", b.ID)
 		}
-		err := tell(ctx, x.call, method, rpc.SandboxIDParams{ID: b.ID})
-		if rpc.CodeOf(err) == rpc.CodeConflict { // Clients take that status for a sandbox that is paused.
-			err = web.WithStatus(http.StatusServiceUnavailable, err)
+		if err := x.extend(ctx, b, defaultTimeout); err != nil { // Its timeout must not come during the pause.
+			return err
 		}
-		if err != nil {
-			_ = x.setLifetime(ctx, b.ID, milliseconds(time.Until(*b.ExpiresAt))) // The first error is what the client needs to hear.
+		err := tell(ctx, x.call, method, rpc.SandboxIDParams{ID: b.ID})
+		if err == nil {
+			return x.setLifetime(ctx, b.ID, new(int64))
+		}
+		_ = x.setLifetime(ctx, b.ID, milliseconds(time.Until(*b.ExpiresAt))) // The first error is what the client needs to hear.
+		if rpc.CodeOf(err) == rpc.CodeConflict {                             // Clients take that status for a sandbox that is paused.
+			return web.WithStatus(http.StatusServiceUnavailable, err)
 		}
 		return err
 	}))
@@ -154,8 +154,10 @@ func (x exchange) connect() error {
 		switch {
 		case b.isRunning() && path.Base(x.r.URL.Path) == "resume":
 			return fault.New(rpc.CodeConflict, "", "the sandbox %s is running already", b.ID)
-		case b.isRunning():
+		case b.isAwake():
 			status, err = http.StatusOK, x.extend(ctx, b, timeout)
+		case b.isRunning():
+			status, err = http.StatusOK, x.resume(ctx, b, true, max(timeout, time.Until(*b.ExpiresAt)))
 		default:
 			err = x.resume(ctx, b, !isFalse(p.Memory), timeout)
 		}
@@ -166,7 +168,7 @@ func (x exchange) connect() error {
 	})
 }
 
-// resume lets a paused sandbox run until a timeout. After an error it is still paused.
+// resume lets a sandbox that is not awake run until a timeout. After an error it is as it was.
 func (c client) resume(ctx context.Context, b *sandbox, withMemory bool, timeout time.Duration) error {
 	ctx, id := context.WithoutCancel(ctx), rpc.SandboxIDParams{ID: b.ID}
 	if !withMemory {
@@ -174,15 +176,22 @@ func (c client) resume(ctx context.Context, b *sandbox, withMemory bool, timeout
 			return err
 		}
 	}
-	info, err := ask[rpc.SandboxInfo](ctx, c.call, "sandbox.resume", id)
-	if err != nil {
+	if err := c.setLifetime(ctx, b.ID, milliseconds(timeout+2*readyTimeout)); err != nil { // No sandbox ever runs without one.
 		return err
 	}
-	hasProcesses := withMemory && b.State != rpc.SandboxStopped && info.Notice == ""
-	if err = c.begin(ctx, b, hasProcesses, timeout); err != nil && !hasProcesses { // Its timeout must not take its files.
-		return errors.Join(err, c.setLifetime(ctx, b.ID, new(int64)), tell(ctx, c.call, "sandbox.stop", id))
+	info, err := ask[rpc.SandboxInfo](ctx, c.call, "sandbox.resume", id)
+	if err != nil {
+		before := new(int64)
+		if b.isRunning() {
+			before = milliseconds(time.Until(*b.ExpiresAt))
+		}
+		_ = c.setLifetime(ctx, b.ID, before) // The first error is what the client needs to hear.
+		return err
 	}
-	return err
+	if !withMemory || b.State == rpc.SandboxStopped || info.Notice != "" {
+		_ = c.startAgain(ctx, b) // The context never ends.
+	}
+	return c.setLifetime(ctx, b.ID, milliseconds(timeout))
 }
 
 // running returns a sandbox for the use of its services. See wake.
@@ -194,20 +203,43 @@ func (c client) running(ctx context.Context, id rpc.SandboxID, mayResume bool) (
 	return c.wake(ctx, b, mayResume)
 }
 
-// wake returns a sandbox that runs. It resumes one only if that has asked for it, where the method table would resume any.
+// wake returns a sandbox that runs. It resumes a paused one only if that has asked for it. For a mere look, it resumes none.
 func (c client) wake(ctx context.Context, b *sandbox, mayResume bool) (*sandbox, error) {
 	switch {
-	case b.isRunning():
+	case b.isAwake(), b.isRunning() && !mayResume:
 		return b, nil
-	case !b.AutoResume || !mayResume:
-		return nil, notRunning(b.ID, "it is paused, and a connect resumes it")
+	case !b.isRunning() && (!b.AutoResume || !mayResume):
+		return nil, notRunning(b.ID, isPaused)
 	}
 	return b, unlessGone(b.ID, c.change(ctx, b.ID, func(b *sandbox) error {
-		if b.isRunning() {
+		switch {
+		case b.isAwake():
 			return nil
+		case b.isRunning():
+			return c.resume(ctx, b, true, time.Until(*b.ExpiresAt))
+		case b.AutoResume:
+			return c.resume(ctx, b, true, max(defaultTimeout, time.Duration(b.TimeoutMS)*time.Millisecond))
 		}
-		return c.resume(ctx, b, true, defaultTimeout)
+		return notRunning(b.ID, isPaused)
 	}))
+}
+
+// whileRunning returns the context for a request to a sandbox's services. That ends a while after a pause, or the request would wait for a resume.
+func (c client) whileRunning(ctx context.Context, id rpc.SandboxID) (_ context.Context, done func()) {
+	ctx, end := context.WithCancelCause(ctx)
+	go func() {
+		for {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(heartbeat):
+			}
+			if b, err := c.load(ctx, id); err == nil && !b.isRunning() {
+				end(notRunning(id, isPaused))
+			}
+		}
+	}()
+	return ctx, func() { end(nil) }
 }
 
 type forked struct {
@@ -233,6 +265,9 @@ func (x exchange) fork() error {
 	if err := cmp.Or(errTimeout, err); err != nil {
 		return err
 	}
+	if err := x.checkBackend(parent.Backend.Kind); err != nil {
+		return err
+	}
 	params := rpc.SandboxForkParams{ID: parent.ID}
 	for range count {
 		params.IDs = append(params.IDs, x.newID(rand.Text()))
@@ -247,7 +282,17 @@ func (x exchange) fork() error {
 		b := sandboxOf(&forks.Sandboxes[i])
 		children = append(children, forked{x.connectionTo(b)})
 		beginning.Go(func() error {
-			return x.begin(ctx, b, parent.State != rpc.SandboxStopped && b.Backend.Kind == rpc.Firecracker && b.Notice == "", timeout)
+			hasProcesses := parent.State != rpc.SandboxStopped && b.Backend.Kind == rpc.Firecracker && b.Notice == ""
+			if hasProcesses || b.timeToStart() == 0 {
+				return x.setLifetime(ctx, b.ID, milliseconds(timeout))
+			}
+			if err := x.setLifetime(ctx, b.ID, milliseconds(timeout+b.timeToStart())); err != nil {
+				return err
+			}
+			if err := x.startAgain(ctx, b); err != nil {
+				return err
+			}
+			return x.setLifetime(ctx, b.ID, milliseconds(timeout))
 		})
 	}
 	if err := beginning.Wait(); err != nil {

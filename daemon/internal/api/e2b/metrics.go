@@ -37,7 +37,7 @@ func (x exchange) metrics() error {
 	if err := cmp.Or(errStart, errEnd, err); err != nil {
 		return err
 	}
-	if !b.isRunning() || now.Unix() < start-1 || now.Unix() > end+1 { // A client's "now" is rounded, and has taken time to come here.
+	if !b.isAwake() || now.Unix() < start-1 || now.Unix() > end+1 { // A client's "now" is rounded, and has taken time to come here.
 		return reply(x, http.StatusOK, []sample{})
 	}
 	before, err := ask[rpc.SandboxLoad](ctx, x.call, "sandbox.measure", rpc.SandboxIDParams{ID: b.ID})

@@ -52,10 +52,11 @@ func (n *newNetwork) check() error {
 
 // policy returns the network for a reach. The internet means the operator's list, and no host outside that can be named.
 func (r reach) policy(c *config.E2B) (rpc.NetworkPolicy, error) {
-	if i := slices.IndexFunc(r.DenyOut, func(entry string) bool { return entry != everywhere && entry != "::/0" }); i >= 0 {
+	isBeside := func(entry string) bool { return entry == "::/0" && slices.Contains(r.DenyOut, everywhere) } // An allowlist cannot leave out IPv6 alone.
+	if i := slices.IndexFunc(r.DenyOut, func(entry string) bool { return entry != everywhere && !isBeside(entry) }); i >= 0 {
 		return rpc.NetworkPolicy{}, unsupported(fmt.Sprintf("%.80q in network.denyOut", r.DenyOut[i]), "deny "+everywhere+", and name the hosts to allow")
 	}
-	offered, hasInternet := hosts.ParseList(c.AllowedHosts), !isFalse(r.Internet) && len(r.DenyOut) == 0
+	offered, hasInternet := hosts.ParseList(c.AllowedHosts), !isFalse(r.Internet) && !slices.Contains(r.DenyOut, everywhere)
 	var allowed []string
 	for _, entry := range r.AllowOut {
 		if entry == everywhere {

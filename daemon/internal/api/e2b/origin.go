@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/config"
+	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -33,7 +34,11 @@ func (c client) originOf(ctx context.Context, reference string) (*origin, error)
 	}
 	if t != nil {
 		if b := t.build(which); b != nil && b.Status == ready {
-			return &origin{t.ID, t.Name, true, b.product}, nil
+			o := &origin{t.ID, t.Name, true, b.product}
+			if o.Checkpoint == "" { // An image runs on either backend.
+				o.Backend.Kind = c.api.Config().E2B.Backend
+			}
+			return o, c.checkBackend(o.Backend.Kind)
 		}
 		if len(t.Tags) > 0 || !isBuiltIn(name) {
 			return nil, noTemplate(reference, "it has no such tag, or that build is not ready")
@@ -47,6 +52,14 @@ func (c client) originOf(ctx context.Context, reference string) (*origin, error)
 		o.Habits.Home = userHome
 	}
 	return o, nil
+}
+
+// checkBackend refuses the copy of a jail, if the operator has come to want microVMs.
+func (c client) checkBackend(kind rpc.BackendKind) error {
+	if kind != rpc.Firecracker && c.api.Config().E2B.Backend == rpc.Firecracker {
+		return fault.New(rpc.CodeConflict, "make a new sandbox, and copy the files", "that would be the copy of a jail, and the operator's [e2b] backend is now firecracker")
+	}
+	return nil
 }
 
 func isBuiltIn(name string) bool { return name == baseTemplate || name == interpreterTemplate }
@@ -88,7 +101,7 @@ func (c client) hasImage(ctx context.Context, name string) (bool, error) {
 func (p *product) params(id rpc.SandboxID, network rpc.NetworkPolicy) *rpc.SandboxParams {
 	settings := rpc.SandboxSettings{
 		Policy: rpc.Policy{Network: network.Network, AllowedHosts: network.AllowedHosts}, Limits: p.Limits,
-		Env: map[string]string{"E2B_SANDBOX": "true"}, IdleMS: new(int64), PrivilegedFiles: true,
+		Env: map[string]string{"E2B_SANDBOX": "true"}, IdleMS: new(int64), ManualResume: true, PrivilegedFiles: true,
 	}
 	if p.Checkpoint != "" {
 		settings.Limits.DiskMB = nil

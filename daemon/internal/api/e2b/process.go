@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agent-runner/agent-runner/daemon/internal/codec"
+	"github.com/agent-runner/agent-runner/daemon/internal/policy"
 	"github.com/agent-runner/agent-runner/rpc"
 )
 
@@ -102,6 +103,9 @@ func (x exchange) startProcess(ctx context.Context, r *startRequest, out *stream
 	p := rpc.SandboxExecParams{ID: x.sandbox.ID, JobID: rpc.NewJobID(), Command: x.sandbox.commandOf(r), Background: true, Stream: true}
 	if p.Command.User, err = x.user(); err != nil {
 		return err
+	}
+	if policy.ListsPrograms(x.api.Config()) { // A profile could run any program, so a login shell would be refused.
+		p.Command.Login = false
 	}
 	if r.Tag != "" {
 		p.Trace, _ = codec.Marshal(r.tagged) // A text always encodes.

@@ -29,6 +29,10 @@ type traits struct {
 	Private bool `json:"private,omitzero"`
 	// Reach is what the client has asked for.
 	Reach reach `json:"reach,omitzero"`
+	// TimeoutMS is the timeout that it was made with.
+	TimeoutMS int64 `json:"timeout_ms,omitzero"`
+	// Request is the digest of the request that made it, if that had an idempotency key.
+	Request string `json:"request,omitzero"`
 }
 
 // habits pass from a template to its sandboxes, and from those to their snapshots.
@@ -66,8 +70,11 @@ func (t *traits) with(metadata map[string]string) map[string]string {
 	return all
 }
 
-// isRunning is false of every sandbox that E2B would call paused. Such a one has no timeout, or no processes.
-func (b *sandbox) isRunning() bool { return b.State == rpc.SandboxRunning && b.ExpiresAt != nil }
+// isRunning is false of a sandbox that its client or its timeout has paused. One that a restart has put to rest runs on when it is used.
+func (b *sandbox) isRunning() bool { return b.ExpiresAt != nil && time.Until(*b.ExpiresAt) > 0 }
+
+// isAwake is true of a sandbox that can be used as it is.
+func (b *sandbox) isAwake() bool { return b.isRunning() && b.State == rpc.SandboxRunning }
 
 func (b *sandbox) state() rpc.SandboxState {
 	if b.isRunning() {
@@ -148,7 +155,12 @@ func (x exchange) create() error {
 	if err := cmp.Or(err, n.check()); err != nil {
 		return err
 	}
-	id := x.newID(cmp.Or(x.r.Header.Get("Idempotency-Key"), rand.Text()))
+	key, digest := x.r.Header.Get("Idempotency-Key"), ""
+	if key != "" {
+		text, _ := codec.Marshal(n) // What has been decoded encodes.
+		digest = x.sign("request", string(text))[:16]
+	}
+	id := x.newID(cmp.Or(key, rand.Text()))
 	done, err := x.turns.take(ctx, string(id))
 	if err != nil {
 		return err
@@ -156,16 +168,20 @@ func (x exchange) create() error {
 	defer done()
 	b, err := x.load(ctx, id)
 	if rpc.CodeOf(err) == rpc.CodeNotFound {
-		b, err = x.launch(ctx, id, n, timeout)
+		b, err = x.launch(ctx, id, n, traits{TimeoutMS: timeout.Milliseconds(), Request: digest})
 	}
 	if err != nil {
 		return err
 	}
+	if b.Request != digest {
+		return fault.New(rpc.CodeConflict, "use another", "the idempotency key has made the sandbox %s, with other settings", b.ID)
+	}
 	return reply(x, http.StatusCreated, x.connectionTo(b))
 }
 
-// launch returns a new sandbox once it is ready, or leaves none.
-func (c client) launch(ctx context.Context, id rpc.SandboxID, n *newSandbox, timeout time.Duration) (*sandbox, error) {
+// launch returns a new sandbox once it is ready, or leaves none. It fills in the other traits.
+func (c client) launch(ctx context.Context, id rpc.SandboxID, n *newSandbox, t traits) (*sandbox, error) {
+	timeout := time.Duration(t.TimeoutMS) * time.Millisecond
 	asked := reach{Internet: n.Internet, AllowOut: n.Network.AllowOut, DenyOut: n.Network.DenyOut}
 	network, err := asked.policy(&c.api.Config().E2B)
 	if err != nil {
@@ -175,7 +191,8 @@ func (c client) launch(ctx context.Context, id rpc.SandboxID, n *newSandbox, tim
 	if err != nil {
 		return nil, err
 	}
-	t := traits{TemplateID: from.templateID, Alias: from.alias, habits: from.Habits, AutoResume: n.AutoResume.Enabled, Private: isFalse(n.Network.AllowPublicTraffic), Reach: asked}
+	t.TemplateID, t.Alias, t.habits = from.templateID, from.alias, from.Habits
+	t.AutoResume, t.Private, t.Reach = n.AutoResume.Enabled, isFalse(n.Network.AllowPublicTraffic), asked
 	p := from.params(id, network)
 	maps.Copy(p.Env, n.EnvVars)
 	p.Metadata, p.LifetimeMS, p.OnExpiry = t.with(n.Metadata), milliseconds(timeout+t.timeToStart()), n.onExpiry()
@@ -191,7 +208,17 @@ func (c client) launch(ctx context.Context, id rpc.SandboxID, n *newSandbox, tim
 	if t.timeToStart() == 0 {
 		return b, nil
 	}
-	if err := c.begin(ctx, b, from.HasMemory && info.Notice == "", timeout); err != nil {
+	start := c.startUp
+	if from.Checkpoint != "" {
+		start = c.startAgain
+	}
+	if !from.HasMemory || info.Notice != "" {
+		err = start(ctx, b)
+	}
+	if err == nil {
+		err = c.setLifetime(ctx, id, milliseconds(timeout))
+	}
+	if err != nil {
 		c.discard(ctx, id)
 		return nil, err
 	}

@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"io"
-	"math"
 	"net/http"
 	"path"
 	"strings"
@@ -42,10 +41,10 @@ func newEnvdMux() *http.ServeMux {
 	unary(mux, process+"SendInput", exchange.sendInput)
 	unary(mux, process+"SendSignal", exchange.sendSignal)
 	unary(mux, process+"CloseStdin", exchange.closeStdin)
-	mux.Handle(process+"StreamInput", connect.NewClientStreamHandlerSimple(process+"StreamInput", func(ctx context.Context, in *connect.ClientStream[streamedInput]) (*empty, error) {
+	mux.Handle(process+"StreamInput", withStreamedBody(connect.NewClientStreamHandlerSimple(process+"StreamInput", func(ctx context.Context, in *connect.ClientStream[streamedInput]) (*empty, error) {
 		x := exchangeIn(ctx)
 		return &empty{}, connectError(ctx, x.sandbox.ID, x.streamInput(ctx, in))
-	}, connectOptions()))
+	}, connectOptions(), connect.WithReadMaxBytes(maxStreamedMessage))))
 	unary(mux, filesystem+"Stat", exchange.stat)
 	unary(mux, filesystem+"MakeDir", exchange.makeDir)
 	unary(mux, filesystem+"Move", exchange.move)
@@ -70,7 +69,7 @@ func (jsonCodec) Unmarshal(text []byte, into any) error { return codec.DecodeInt
 func connectOptions() connect.HandlerOption {
 	return connect.WithHandlerOptions(
 		connect.WithCodec(jsonCodec("json")), connect.WithCodec(jsonCodec("json; charset=utf-8")),
-		connect.WithReadMaxBytes(codec.MaxMessage), connect.WithCompressMinBytes(math.MaxInt32),
+		connect.WithReadMaxBytes(codec.MaxMessage), connect.WithCompression("gzip", nil, nil), // A body is charged by the bytes that were sent.
 	)
 }
 
@@ -84,6 +83,24 @@ func withExchange(handler http.Handler) http.Handler {
 			handler.ServeHTTP(x.w, r)
 		}
 		return err
+	})
+}
+
+// maxStreamedMessage bounds each message of a stream that a client sends.
+const maxStreamedMessage = 1 << 20
+
+// withStreamedBody is withExchange for a body of any length. The handler holds one message of it at a time.
+func withStreamedBody(handler http.Handler) http.Handler {
+	return route(func(x exchange) error {
+		if refusal := x.held.Take(maxStreamedMessage); refusal != nil {
+			return refusal
+		}
+		body, done := web.StreamBody(x.w, x.r)
+		defer done()
+		r := x.r.WithContext(x.r.Context())
+		r.Body = io.NopCloser(body)
+		handler.ServeHTTP(x.w, r)
+		return nil
 	})
 }
 

@@ -38,9 +38,9 @@ func (x exchange) snapshot() error {
 	}
 	b := &build{
 		ID: uuid.NewString(), Status: ready, CreatedAt: taken.CreatedAt, SnapshotOf: from.ID,
-		product: product{Checkpoint: taken.Checkpoint, HasMemory: taken.Memory, Habits: from.habits},
+		product: product{Backend: rpc.Backend{Kind: from.Backend.Kind}, Checkpoint: taken.Checkpoint, HasMemory: taken.Memory, Habits: from.habits},
 	}
-	if err := x.changeTemplate(ctx, name, true, func(t *template) error {
+	if err := x.changeTemplate(ctx, "snapshot", name, true, func(t *template) error {
 		t.Builds = append(t.Builds, b)
 		t.assign(b, []string{which})
 		return nil

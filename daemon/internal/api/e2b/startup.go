@@ -22,17 +22,12 @@ func (h *habits) timeToStart() time.Duration {
 	return readyTimeout
 }
 
-// begin gives a sandbox that has just begun to run its timeout. If that has no processes, its template's commands come first.
-func (c client) begin(ctx context.Context, b *sandbox, hasProcesses bool, timeout time.Duration) error {
-	if !hasProcesses && b.timeToStart() > 0 {
-		if err := c.setLifetime(ctx, b.ID, milliseconds(timeout+b.timeToStart())); err != nil {
-			return err
-		}
-		if err := c.startUp(ctx, b); err != nil {
-			return err
-		}
+// startAgain is startUp on files that have been in use. If a command now fails, the client must still get at those to mend them.
+func (c client) startAgain(ctx context.Context, b *sandbox) error {
+	if err := c.startUp(ctx, b); err != nil {
+		c.api.Log.Warn("a sandbox runs without its template's start command", "sandbox", b.ID, "caller", c.call.Caller.Name, "cause", err)
 	}
-	return c.setLifetime(ctx, b.ID, milliseconds(timeout))
+	return context.Cause(ctx)
 }
 
 // startUp runs a template's start command, and returns once its ready command has succeeded, or the other has failed.

@@ -85,7 +85,7 @@ func (x exchange) describeTemplate() error {
 func (x exchange) deleteTemplate() error {
 	reference := x.r.PathValue("template")
 	name, which, isTagged := strings.Cut(reference, ":")
-	return x.noContent(x.changeTemplate(x.r.Context(), name, false, func(t *template) error {
+	return x.noContent(x.changeTemplate(x.r.Context(), "delete", name, false, func(t *template) error {
 		if isTagged {
 			b := t.build(which)
 			if b == nil {
@@ -168,7 +168,7 @@ func (x exchange) assignTags() error {
 	}
 	name, which := splitTag(p.Target)
 	var b *build
-	if err := x.changeTemplate(x.r.Context(), name, false, func(t *template) error {
+	if err := x.changeTemplate(x.r.Context(), "tag", name, false, func(t *template) error {
 		if b = t.build(which); b == nil || b.Status != ready {
 			return noTemplate(p.Target, "it has no such tag, or that build is not ready")
 		}
@@ -191,7 +191,7 @@ func (x exchange) removeTags() error {
 	if err != nil {
 		return err
 	}
-	return x.noContent(x.changeTemplate(x.r.Context(), p.Name, false, func(t *template) error {
+	return x.noContent(x.changeTemplate(x.r.Context(), "untag", p.Name, false, func(t *template) error {
 		maps.DeleteFunc(t.Tags, func(name string, _ tag) bool { return slices.Contains(p.Tags, name) })
 		return nil
 	}))

@@ -15,6 +15,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/agent-runner/agent-runner/daemon/internal/api/web"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/rpc"
@@ -33,6 +35,9 @@ func signatureOf(r *http.Request) (isFor func(token string) bool, _ error) {
 	}
 	if !query.Has("signature") {
 		return nil, unauthenticated("", "the request has neither an access token nor a signature")
+	}
+	if len(query.Get("path"))+len(query.Get("username")) > unix.PathMax { // A stranger has this hashed once for each sandbox.
+		return nil, fault.TooLarge("path", unix.PathMax, "bytes")
 	}
 	var suffix string
 	if query.Has("signature_expiration") {

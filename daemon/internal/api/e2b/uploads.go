@@ -29,6 +29,8 @@ const (
 	uploadPath = "/e2b/uploads"
 	// uploadLife is how long an archive is kept after a client last asked for it, and how long its address is valid.
 	uploadLife = 24 * time.Hour
+	// leastUpload is what the smallest archive counts as, which bounds their number.
+	leastUpload = 1 << 20
 )
 
 var aHash = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^[0-9a-zA-Z]{1,128}$`) })
@@ -60,35 +62,61 @@ func (x exchange) offerUpload() error {
 	}{isThere, address.String()})
 }
 
-// takeUpload stores an archive, whole or not at all. A key's archives together may take as much as its images.
-func (x exchange) takeUpload() error {
+// takeUpload stores an archive, whole or not at all.
+func (x exchange) takeUpload() (err error) {
+	hash, dir := x.r.URL.Query().Get("hash"), x.templatesDir().Uploads() // The signature covers a hash that has been checked.
+	defer func() { x.audit("upload", hash, err) }()
 	body, done := web.StreamBody(x.w, x.r)
 	defer done()
-	c, dir := x.api.Config(), x.templatesDir().Uploads()
-	if err := cmp.Or(policy.MayWrite(c), x.api.Sandboxes.AdmitDisk(), os.MkdirAll(dir, 0o700)); err != nil {
+	if x.r.ContentLength < 0 {
+		return web.WithStatus(http.StatusLengthRequired, fault.Invalid("Content-Length", "is required"))
+	}
+	if err := cmp.Or(policy.MayWrite(x.api.Config()), x.api.Sandboxes.AdmitDisk(), os.MkdirAll(dir, 0o700)); err != nil {
 		return err
 	}
-	turnOver, err := x.turns.take(x.r.Context(), dir)
+	release, err := x.incoming.reserve(dir, x.r.ContentLength, x.api.Config().Images.MaxMBPerCaller<<20)
 	if err != nil {
 		return err
 	}
-	defer turnOver()
-	room := c.Images.MaxMBPerCaller<<20 - sweepUploads(dir)
+	defer release()
 	draft, err := atomicfs.NewDraft(unix.AT_FDCWD, filepath.Join(dir, store.HiddenPrefix))
 	if err != nil {
 		return fault.Store(err)
 	}
 	defer draft.Close()
-	switch size, err := io.Copy(draft, io.LimitReader(body, room+1)); {
-	case err != nil:
+	if _, err := io.Copy(draft, body); err != nil {
 		return err
-	case size > room:
-		return fault.New(rpc.CodeImageQuotaExceeded, "each is removed after a day", "the files that you have sent for builds would exceed images.max_mb_per_caller")
 	}
 	if err := sys.Fsync(draft.FD()); err != nil {
 		return fault.Store(err)
 	}
-	return draft.Commit(filepath.Join(dir, x.r.URL.Query().Get("hash"))) // The signature covers a hash that has been checked.
+	return draft.Commit(filepath.Join(dir, hash))
+}
+
+// incoming has the sizes of the uploads that are under way. The zero value is ready.
+type incoming struct {
+	mu sync.Mutex
+	// bytes has their sum for each directory.
+	bytes map[string]int64
+}
+
+// reserve makes room for an archive. A key's archives together may take as much as its images.
+func (in *incoming) reserve(dir string, size, quota int64) (release func(), _ error) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	size = max(size, leastUpload)
+	if size > quota-in.bytes[dir]-sweepUploads(dir) {
+		return nil, fault.New(rpc.CodeImageQuotaExceeded, "those of more than a day ago do not count", "the files that you have sent for builds would exceed images.max_mb_per_caller")
+	}
+	if in.bytes == nil {
+		in.bytes = map[string]int64{}
+	}
+	in.bytes[dir] += size
+	return func() {
+		in.mu.Lock()
+		defer in.mu.Unlock()
+		in.bytes[dir] -= size
+	}, nil
 }
 
 // sweepUploads removes the archives that are too old, and returns the size of the others.
@@ -97,7 +125,7 @@ func sweepUploads(dir string) (bytes int64) {
 	for _, e := range entries {
 		info, err := e.Info()
 		if err == nil && (time.Since(info.ModTime()) < uploadLife || os.Remove(filepath.Join(dir, e.Name())) != nil) {
-			bytes += info.Size()
+			bytes += max(info.Size(), leastUpload)
 		}
 	}
 	return bytes

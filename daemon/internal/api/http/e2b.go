@@ -25,19 +25,21 @@ func (t *Server) serveE2B(w http.ResponseWriter, r *http.Request, s *settings, v
 		return
 	}
 	caller := visit.Caller()
+	if visit.IsForUsersPort() { // Anyone may send these, so they take none of the key's connections. The sandbox bounds its own.
+		t.serveWhileValid(caller, w, r, func(w http.ResponseWriter, r *http.Request) {
+			if err := t.forwardE2B(w, r, s, visit); err != nil {
+				refuse(err)
+			}
+		})
+		return
+	}
 	if visit.Sandbox == "" { // What is sent to a sandbox is bounded by how much may be under way at once.
 		if err := t.countRequest(w, caller, rpc.KeyE2B); err != nil {
 			refuse(err)
 			return
 		}
 	}
-	if err := t.serveAs(caller, w, r, func(w http.ResponseWriter, r *http.Request) {
-		if !visit.IsForUsersPort() {
-			visit.Serve(w, r)
-		} else if err := t.forwardE2B(w, r, s, visit); err != nil {
-			e2b.Fail(w, err)
-		}
-	}); err != nil {
+	if err := t.serveAs(caller, w, r, visit.Serve); err != nil {
 		refuse(err)
 	}
 }

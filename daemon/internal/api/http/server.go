@@ -190,7 +190,7 @@ func (t *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		t.servePage(w, r, s, name)
 		return
 	}
-	if visit := e2b.Recognize(r); visit != nil {
+	if visit := e2b.Recognize(r, credential(r) != ""); visit != nil {
 		t.serveE2B(w, r, s, visit)
 		return
 	}
@@ -229,11 +229,15 @@ func (t *Server) serveAs(caller auth.Caller, w http.ResponseWriter, r *http.Requ
 	if refusal != nil {
 		return refusal
 	}
+	t.serveWhileValid(caller, w, r, handle)
+	return nil
+}
+
+func (t *Server) serveWhileValid(caller auth.Caller, w http.ResponseWriter, r *http.Request, handle http.HandlerFunc) {
 	ctx, cancel := t.api.Keys.WhileValid(r.Context(), caller)
 	defer cancel()
 	defer web.OnRevocation(ctx, func() { // A client that does not read must not keep its call.
 		_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(finalReplyTimeout))
 	})()
 	handle(w, r.WithContext(context.WithValue(ctx, callKey{}, api.Call{Server: t.api, Caller: caller})))
-	return nil
 }

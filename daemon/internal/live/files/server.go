@@ -18,6 +18,7 @@ import (
 type server struct {
 	*io.PipeReader
 	process *sandbox.Process
+	stdout  *io.PipeWriter
 	// unwatch ends the watch on the call's context.
 	unwatch func() bool
 }
@@ -53,7 +54,7 @@ func startServer(ctx context.Context, in *live.Use, user string, grace func() ti
 		}
 		written.CloseWithError(err)
 	}()
-	return &server{stdout, process, context.AfterFunc(ctx, func() { time.AfterFunc(grace(), process.Close) })}, nil
+	return &server{stdout, process, written, context.AfterFunc(ctx, func() { time.AfterFunc(grace(), process.Close) })}, nil
 }
 
 // maxStderr is enough for the first line of a crash.
@@ -61,6 +62,9 @@ const maxStderr = 200
 
 func (s *server) Write(data []byte) (int, error) {
 	if err := s.process.Input(context.Background(), data, false, func([]byte) {}); err != nil { // The process's end interrupts it.
+		if rpc.CodeOf(err) != "" { // The sandbox could not be woken, so no answer would ever come.
+			s.stdout.CloseWithError(err)
+		}
 		return 0, err
 	}
 	return len(data), nil

@@ -494,6 +494,7 @@ class AsyncSandboxMethods(AsyncMethodGroup):
         idle_ms: int | None = None,
         lifetime_ms: int | None = None,
         on_expiry: types.ExpiryAction | None = None,
+        manual_resume: bool | None = None,
         privileged_files: bool | None = None,
         checkpoint: str | None = None,
     ) -> types.SandboxInfo:
@@ -516,6 +517,7 @@ class AsyncSandboxMethods(AsyncMethodGroup):
                 "idle_ms": idle_ms,
                 "lifetime_ms": lifetime_ms,
                 "on_expiry": on_expiry,
+                "manual_resume": manual_resume,
                 "privileged_files": privileged_files,
                 "checkpoint": checkpoint,
             },
@@ -540,6 +542,7 @@ class AsyncSandboxMethods(AsyncMethodGroup):
         idle_ms: int | None = None,
         lifetime_ms: int | None = None,
         on_expiry: types.ExpiryAction | None = None,
+        manual_resume: bool | None = None,
         privileged_files: bool | None = None,
         checkpoint: str | None = None,
     ) -> AsyncStream[types.Progress, types.SandboxInfo]:
@@ -562,6 +565,7 @@ class AsyncSandboxMethods(AsyncMethodGroup):
                 "idle_ms": idle_ms,
                 "lifetime_ms": lifetime_ms,
                 "on_expiry": on_expiry,
+                "manual_resume": manual_resume,
                 "privileged_files": privileged_files,
                 "checkpoint": checkpoint,
                 "stream": True,

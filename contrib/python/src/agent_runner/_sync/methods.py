@@ -482,6 +482,7 @@ class SandboxMethods(MethodGroup):
         idle_ms: int | None = None,
         lifetime_ms: int | None = None,
         on_expiry: types.ExpiryAction | None = None,
+        manual_resume: bool | None = None,
         privileged_files: bool | None = None,
         checkpoint: str | None = None,
     ) -> types.SandboxInfo:
@@ -504,6 +505,7 @@ class SandboxMethods(MethodGroup):
                 "idle_ms": idle_ms,
                 "lifetime_ms": lifetime_ms,
                 "on_expiry": on_expiry,
+                "manual_resume": manual_resume,
                 "privileged_files": privileged_files,
                 "checkpoint": checkpoint,
             },
@@ -528,6 +530,7 @@ class SandboxMethods(MethodGroup):
         idle_ms: int | None = None,
         lifetime_ms: int | None = None,
         on_expiry: types.ExpiryAction | None = None,
+        manual_resume: bool | None = None,
         privileged_files: bool | None = None,
         checkpoint: str | None = None,
     ) -> Stream[types.Progress, types.SandboxInfo]:
@@ -550,6 +553,7 @@ class SandboxMethods(MethodGroup):
                 "idle_ms": idle_ms,
                 "lifetime_ms": lifetime_ms,
                 "on_expiry": on_expiry,
+                "manual_resume": manual_resume,
                 "privileged_files": privileged_files,
                 "checkpoint": checkpoint,
                 "stream": True,

@@ -184,17 +184,19 @@ class Context:
         if not Path(self.cwd).is_dir():
             raise RefusedError(INVALID, f"cwd: there is no directory {self.cwd!r}")
         stem = str(DIRECTORY / uuid.uuid4().hex[:8])
-        manager = self.manager = KernelManager(
-            kernel_name=self.kernel, transport="ipc", ip=stem, connection_file=stem + ".json"
-        )
+        manager = KernelManager(kernel_name=self.kernel, transport="ipc", ip=stem, connection_file=stem + ".json")
         is_python = self.language == "python"
         manager.start_kernel(
             cwd=self.cwd, extra_arguments=["--colors=nocolor", "--HistoryManager.enabled=False"] if is_python else []
         )
-        self.client = manager.blocking_client()
+        self.manager, self.client = manager, manager.blocking_client()
         self.client.context.setsockopt(zmq.RCVHWM, 0)  # A full queue would drop output.
         self.client.start_channels(stdin=False, hb=False)
-        self.client.wait_for_ready(START_SECONDS)
+        try:
+            self.client.wait_for_ready(START_SECONDS)
+        except RuntimeError:
+            self.stop()
+            raise
         if is_python:
             self.run_unseen(aside(PYTHON_FORMATTERS))
         return manager
