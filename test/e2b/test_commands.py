@@ -47,7 +47,7 @@ def test_a_terminal_has_a_size(sandbox):
 
 
 def test_a_sandbox_with_no_image_has_no_root(sandbox):
-    with pytest.raises(SandboxException, match="has no user but"):
+    with pytest.raises(SandboxException, match="has only one user"):
         sandbox.commands.run("id", user="root")
 
 

@@ -62,6 +62,17 @@ def test_contexts_are_apart_and_outlive_their_kernels(interpreter):
     assert context.id not in [each.id for each in interpreter.list_code_contexts()]
 
 
+def test_bash_takes_its_code_as_a_script_would(plain):
+    with Sandbox.create() as sandbox:
+        sandbox.commands.run("python3 -m bash_kernel.install --user")
+        sandbox.run_code(
+            'kept="a!b"\nif true; then\n\t\tcat >file <<END\n\t$kept $ONCE\nEND\nfi', "bash", envs={"ONCE": "\t!"}
+        )
+        assert sandbox.files.read("file") == "\ta!b \t!\n"
+        assert sandbox.run_code("echo 'unclosed", "bash").error
+        assert sandbox.run_code("echo $kept$ONCE", "bash").logs.stdout == ["a!b\n"]
+
+
 def test_a_language_with_no_kernel_is_refused(interpreter):
     with pytest.raises(SandboxException, match="'java' is not supported"):
         interpreter.run_code("1", language="java")

@@ -27,6 +27,29 @@ def test_each_kind_of_step_has_its_effect(tmp_path):
         assert sandbox.get_info().memory_mb == 300
 
 
+def test_a_profile_does_not_replace_the_path():
+    template = (
+        Template()
+        .from_image("debian:12")
+        .run_cmd("""echo 'PATH=/usr/bin; for f in /etc/profile.d/*; do . $f; done' >/etc/profile""", user="root")
+        .run_cmd("echo 'PATH=$PATH:/own' >.profile")
+        .set_envs({"PATH": "/opt/venv/bin:/usr/bin"})
+        .set_start_cmd("echo $PATH >started", "test -s started")
+    )
+    Template.build(template, "path")
+    with Sandbox.create("path") as sandbox:
+        assert sandbox.commands.run("cat started; echo $PATH").stdout == "/opt/venv/bin:/usr/bin:/own\n" * 2
+        assert sandbox.commands.run("echo $PATH", envs={"PATH": "/bin"}).stdout == "/bin:/own\n"
+
+
+def test_the_log_says_once_why_a_template_is_not_ready():
+    logs = []
+    ready = "echo >>tries; [ $(wc -l <tries) = 3 ] || ss"
+    template = Template().from_image("debian:12").set_ready_cmd(ready)
+    Template.build(template, "slow", on_build_logs=lambda entry: logs.append(entry.message))
+    assert sum("ss: command not found" in line for line in logs) == 1
+
+
 def test_a_step_is_cached_unless_the_client_says_otherwise():
     def built(**options):
         template = Template().from_image("debian:12").run_cmd("cat /proc/sys/kernel/random/uuid >stamp")

@@ -11,6 +11,13 @@ from agent_runner.types import BinaryFile, Command, Limits, Policy, RunJobReques
 ANYTHING = Policy(screen=False)
 
 
+def test_a_shell_string_needs_no_policy_and_a_path_may_be_a_path(client, tmp_path):
+    (tmp_path / "file").write_text("text")
+    assert client.run("cat file | wc -c", workspace=WorkspaceSpec(path=tmp_path)).check().stdout.text == "4\n"
+    with pytest.raises(errors.PolicyShellDeniedError):
+        client.run("true", policy=Policy(allow_shell=False)).check()
+
+
 def test_a_result_is_typed(client):
     trace = {"base64": "text", "nothing": None}
     result = client.run("echo out; echo err >&2; touch made", policy=ANYTHING, trace=trace).check()

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping
 from datetime import datetime
 from types import NoneType, UnionType
@@ -25,6 +26,8 @@ def encode(value: object, name: str = "") -> object:
             if value.tzinfo is None:
                 raise ValueError(f"{name} needs a time zone")
             return value.isoformat()
+        case os.PathLike():
+            return os.fspath(value)
         case list() | tuple():
             return [encode(element) for element in value]
         case Mapping():

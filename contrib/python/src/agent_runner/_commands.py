@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from .types import Command
+from .types import Command, JobOptions, Policy, RunJobRequest
 
 
 class CommandOptions(TypedDict, total=False):
@@ -27,6 +27,15 @@ def command_of(command: str | list[str] | Command, **changes: Any) -> Command:
     return dataclasses.replace(command, **{name: value for name, value in changes.items() if value is not None})
 
 
+def request_of(command: str | list[str] | Command, options: JobOptions) -> RunJobRequest:
+    """Return the request for a job. To give a shell string is to allow one, unless the policy says otherwise."""
+    request = RunJobRequest(command=command_of(command), **options)
+    policy = request.policy or Policy()
+    if isinstance(command, str) and policy.allow_shell is None:
+        return dataclasses.replace(request, policy=dataclasses.replace(policy, allow_shell=True))
+    return request
+
+
 def split_options(
     command: str | list[str] | Command, options: CommandOptions
 ) -> tuple[Command, bytes | None, int | None]:
@@ -35,6 +44,8 @@ def split_options(
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     rest: dict[str, Any] = dict(options)
     stdin, timeout = rest.pop("stdin", None), rest.pop("timeout", None)
+    if not isinstance(stdin, str | bytes | None):
+        raise TypeError(f"stdin must be text or bytes, not {type(stdin).__name__}")
     return (
         command_of(command, **rest),
         stdin.encode() if isinstance(stdin, str) else stdin,

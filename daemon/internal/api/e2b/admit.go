@@ -135,7 +135,7 @@ func (s *Service) clientFor(key rpc.KeyID, r *http.Request) (c client, isValid b
 	if !auth.IsE2B(caller.Name) {
 		return c, false
 	}
-	c = client{s, api.Call{Server: s.api, Caller: caller}, s.api.Keys.SignerOf(key)}
+	c = client{Service: s, call: api.Call{Server: s.api, Caller: caller}, sign: s.api.Keys.SignerOf(key)}
 	return c, c.sign != nil
 }
 

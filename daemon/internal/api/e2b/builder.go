@@ -171,7 +171,15 @@ func (b *builder) tryOut(ctx context.Context) error {
 		return nil
 	}
 	b.log.add(levelInfo, "running the start command, and waiting for the ready command")
-	if err := b.startUp(ctx, &sandbox{info, traits{habits: p.Habits}}); err != nil || p.Backend.Kind != rpc.Firecracker {
+	shown := map[string]bool{}
+	b.readyOutput = func(chunk rpc.OutputChunk) error { // Each try tends to say the same, such as that a program is missing.
+		if text := string(chunk.Data); !shown[text] && len(shown) < 100 {
+			shown[text] = true
+			return b.log.output(chunk)
+		}
+		return nil
+	}
+	if err := b.prepare(ctx, &sandbox{info, traits{habits: p.Habits}}); err != nil || p.Backend.Kind != rpc.Firecracker {
 		return err
 	}
 	taken, err := ask[rpc.SandboxCheckpoint](ctx, b.call, "sandbox.checkpoint", rpc.SandboxCheckpointParams{ID: info.ID})

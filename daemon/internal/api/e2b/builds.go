@@ -35,6 +35,9 @@ func (x exchange) requestBuild() error {
 	if err != nil {
 		return err
 	}
+	if !x.canUseImages() {
+		return fault.New(rpc.CodeInvalid, needsImages, "this daemon cannot build a template")
+	}
 	name, which, isTagged := strings.Cut(cmp.Or(p.Name, p.Alias), ":")
 	if isTagged {
 		p.Tags = append(p.Tags, which)

@@ -143,7 +143,7 @@ func (x exchange) replyList(query url.Values) error {
 			return err
 		}
 		for i := range page.Sandboxes {
-			if b := sandboxOf(&page.Sandboxes[i]); b != nil && isWanted(b) {
+			if b := sandboxOf(&page.Sandboxes[i]); b != nil && !b.isBeingKilled() && isWanted(b) {
 				found[positionAt(b.CreatedAt, string(b.ID))] = x.summaryOf(b)
 			}
 		}

@@ -68,6 +68,8 @@ type client struct {
 	*Service
 	call api.Call
 	sign auth.Signer
+	// readyOutput, unless nil, gets what a template's ready command prints.
+	readyOutput func(rpc.OutputChunk) error
 }
 
 // ask calls a method of the table.

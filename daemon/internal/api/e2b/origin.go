@@ -70,6 +70,9 @@ func (c client) backendOf(ctx context.Context, name string) (rpc.Backend, error)
 	if name == baseTemplate && e.DefaultImage != "" {
 		return rpc.Backend{Kind: e.Backend, Image: e.DefaultImage}, nil
 	}
+	if !isBuiltIn(name) && !c.canUseImages() {
+		return rpc.Backend{}, noTemplate(name, needsImages)
+	}
 	if !isBuiltIn(name) {
 		return rpc.Backend{Kind: e.Backend, Image: name}, nil
 	}
@@ -84,8 +87,12 @@ func (c client) backendOf(ctx context.Context, name string) (rpc.Backend, error)
 	return rpc.Backend{Kind: rpc.LocalProcess}, nil
 }
 
+const needsImages = "images and builds need the installed daemon, with its helper; see docs/e2b.md"
+
+func (s *Service) canUseImages() bool { return s.api.Sandboxes.HasHelper() || os.Geteuid() == 0 }
+
 func (c client) hasImage(ctx context.Context, name string) (bool, error) {
-	if !c.api.Sandboxes.HasHelper() && os.Geteuid() != 0 {
+	if !c.canUseImages() {
 		return false, nil
 	}
 	list, err := ask[rpc.ImageList](ctx, c.call, "image.list", empty{})

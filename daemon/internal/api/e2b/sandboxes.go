@@ -73,6 +73,10 @@ func (t *traits) with(metadata map[string]string) map[string]string {
 // isRunning is false of a sandbox that its client or its timeout has paused. One that a restart has put to rest runs on when it is used.
 func (b *sandbox) isRunning() bool { return b.ExpiresAt != nil && time.Until(*b.ExpiresAt) > 0 }
 
+func (b *sandbox) isBeingKilled() bool {
+	return b.ExpiresAt != nil && !b.isRunning() && b.OnExpiry == rpc.ExpiryDelete
+}
+
 // isAwake is true of a sandbox that can be used as it is.
 func (b *sandbox) isAwake() bool { return b.isRunning() && b.State == rpc.SandboxRunning }
 
@@ -92,7 +96,7 @@ func (c client) load(ctx context.Context, id rpc.SandboxID) (*sandbox, error) {
 		return nil, err
 	}
 	if err == nil {
-		if b := sandboxOf(info); b != nil {
+		if b := sandboxOf(info); b != nil && !b.isBeingKilled() {
 			return b, nil
 		}
 	}
@@ -205,17 +209,14 @@ func (c client) launch(ctx context.Context, id rpc.SandboxID, n *newSandbox, t t
 		c.noteSpawn(ctx, from.templateID)
 	}
 	b := sandboxOf(info)
-	if t.timeToStart() == 0 {
-		return b, nil
-	}
-	start := c.startUp
+	start := c.prepare
 	if from.Checkpoint != "" {
 		start = c.startAgain
 	}
 	if !from.HasMemory || info.Notice != "" {
 		err = start(ctx, b)
 	}
-	if err == nil {
+	if err == nil && t.timeToStart() > 0 {
 		err = c.setLifetime(ctx, id, milliseconds(timeout))
 	}
 	if err != nil {

@@ -175,7 +175,7 @@ func (b *sandbox) userNamed(name string) (string, error) {
 	case name == "" || name == defaultUser || name == rpc.JobUser:
 		return "", nil
 	}
-	return "", fault.New(rpc.CodeUserDenied, "other users need a template on an image with root; see docs/e2b.md", "the sandbox %s has no user but %q, and so not %.80q", b.ID, defaultUser, name)
+	return "", fault.New(rpc.CodeUserDenied, "other users need a template on an image with root; see docs/e2b.md", "the sandbox %s has only one user, which stands for %q, and so not %.80q", b.ID, defaultUser, name)
 }
 
 // pathOf returns the method table's spelling of a path. A relative one starts at the user's home, and "" is where commands start.

@@ -32,6 +32,9 @@ func (x exchange) snapshot() error {
 	if err := cmp.Or(checkNames("name", name, which), err); err != nil {
 		return err
 	}
+	if p.Memory != nil && *p.Memory && from.Backend.Kind != rpc.Firecracker {
+		return unsupported("a snapshot of a jail's memory", `use the mode "filesystem"`)
+	}
 	taken, err := ask[rpc.SandboxCheckpoint](ctx, x.call, "sandbox.checkpoint", rpc.SandboxCheckpointParams{ID: from.ID, Memory: p.Memory})
 	if err != nil {
 		return err

@@ -14,6 +14,27 @@ import (
 // readyTimeout is how long a template's ready command has to succeed.
 const readyTimeout = 5 * time.Minute
 
+// keepPath is a profile that gives a login shell back the PATH that it was started with. Debian's /etc/profile replaces that,
+// and with it what a template or a client has set. It comes first, so later profiles still add to it.
+const keepPath = `# agent-runner: keep the PATH of the image and of the command.
+if [ -n "$BASH_VERSION" ] && [ -r /proc/$$/environ ]; then
+  while IFS= read -rd '' _entry; do case $_entry in PATH=*) PATH=${_entry#PATH=} ;; esac; done </proc/$$/environ
+  unset _entry
+fi
+`
+
+// prepare readies a sandbox that has just been made from an image, and runs its template's commands.
+func (c client) prepare(ctx context.Context, b *sandbox) error {
+	if b.hasUsers() {
+		call := c.call
+		call.Files.Input = strings.NewReader(keepPath)
+		if err := tell(ctx, call, "sandbox.upload", rpc.SandboxUploadParams{ID: b.ID, Path: "/etc/profile.d/00-agent-runner-path.sh", User: "0"}); err != nil {
+			return err
+		}
+	}
+	return c.startUp(ctx, b)
+}
+
 // timeToStart is zero for a template with neither a start nor a ready command.
 func (h *habits) timeToStart() time.Duration {
 	if h.Start == "" && h.Ready == "" {
@@ -50,8 +71,10 @@ func (c client) startUp(ctx context.Context, b *sandbox) error {
 	if b.Ready == "" {
 		return nil
 	}
-	result, err := ask[rpc.RunJobResult](ctx, c.call, "sandbox.exec", rpc.SandboxExecParams{
-		ID: b.ID, Command: b.shell("until (\n" + b.Ready + "\n); do sleep 0.1; done"), TimeoutMS: new(min(readyTimeout.Milliseconds(), *c.api.Config().Ceilings().TimeoutMS)),
+	call := c.call
+	call.Events.Output = c.readyOutput
+	result, err := ask[rpc.RunJobResult](ctx, call, "sandbox.exec", rpc.SandboxExecParams{
+		ID: b.ID, Stream: c.readyOutput != nil, Command: b.shell("until (\n" + b.Ready + "\n); do sleep 0.1; done"), TimeoutMS: new(min(readyTimeout.Milliseconds(), *c.api.Config().Ceilings().TimeoutMS)),
 	})
 	if err := cmp.Or(context.Cause(ctx), err); err != nil {
 		return err

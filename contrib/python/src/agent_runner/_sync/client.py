@@ -4,13 +4,12 @@
 import os
 from typing import Unpack
 
-from .._commands import command_of
+from .._commands import request_of
 from .._protocol import find_socket
 from ..types import (
     Command,
     JobOptions,
     OutputChunk,
-    RunJobRequest,
     RunJobResult,
     SandboxOptions,
     WorkspaceOptions,
@@ -36,18 +35,18 @@ class Client(MethodTable):
 
     def run(self, command: str | list[str] | Command, **options: Unpack[JobOptions]) -> RunJobResult:
         """Run a shell string or an argv in a sandbox of its own. Only the result's `check` raises for a failed job."""
-        return self.job.run(RunJobRequest(command=command_of(command), **options))
+        return self.job.run(request_of(command, options))
 
     def stream(
         self, command: str | list[str] | Command, **options: Unpack[JobOptions]
     ) -> Stream[OutputChunk, RunJobResult]:
         """Run a command as `run` does, with all of its output as events. A slow reader holds the command up."""
-        params = {"request": RunJobRequest(command=command_of(command), **options), "stream": True}
+        params = {"request": request_of(command, options), "stream": True}
         return self._transport.stream("job.run", params, {"job.output": OutputChunk}, RunJobResult)
 
     def submit(self, command: str | list[str] | Command, **options: Unpack[JobOptions]) -> Job:
         """Queue a job that outlives this call."""
-        submission = self.job.submit(RunJobRequest(command=command_of(command), **options))
+        submission = self.job.submit(request_of(command, options))
         return Job(self, submission.job_id)
 
     def create_sandbox(self, **options: Unpack[SandboxOptions]) -> Sandbox:

@@ -214,10 +214,18 @@ class Context:
             self.manager.shutdown_kernel(now=True)
             self.manager = None
 
+    def spell(self, code: str) -> str:
+        """Return what the kernel is sent for some code. Bash's kernel types it at a prompt, where tabs and ! act."""
+        if self.language != "bash":
+            return code
+        script = DIRECTORY / f"{uuid.uuid4().hex[:8]}.sh"
+        script.write_text(f"command -p rm {shlex.quote(str(script))}; {code}\n", encoding="utf-8")
+        return f". {shlex.quote(str(script))}"
+
     def run_unseen(self, code: str) -> None:
         """Queue any code, so that it is neither shown nor counted."""
         if code:
-            self.client.execute(code, silent=True, stop_on_error=False)
+            self.client.execute(self.spell(code), silent=True, stop_on_error=False)
 
     def execute(self, code: str, variables: dict[str, str]) -> Generator[Json | None, None, None]:
         """Yield the events of some code, and None after each quiet moment. To close this interrupts the code."""
@@ -228,7 +236,7 @@ class Context:
             manager = self.start()
             yield None
             self.run_unseen(before)
-            sent = self.client.execute(code, allow_stdin=False, stop_on_error=False)
+            sent = self.client.execute(self.spell(code), allow_stdin=False, stop_on_error=False)
             self.run_unseen(after)
             try:
                 yield from self.follow(manager, sent)
