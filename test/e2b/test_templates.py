@@ -83,6 +83,8 @@ def test_a_start_command_that_fails_fails_the_build():
     with pytest.raises(BuildException, match=r"start command has failed: exit status 4 \(no port\)"):
         Template.build(Template().from_image("debian:12").set_start_cmd("echo no port >&2; exit 4", "false"), "dead")
     assert not Template.exists("dead")
+    with pytest.raises(BuildException, match="copy a script"):
+        Template.build(Template().from_image("debian:12").set_start_cmd("true " * 2000, "true"), "dead")
 
 
 def test_a_start_command_that_fails_later_keeps_nobody_from_the_files():

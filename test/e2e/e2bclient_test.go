@@ -87,7 +87,7 @@ func (b e2bBox) envd(method, path, body string, headers ...string) response {
 func envelopes(messages ...string) string {
 	var framed []byte
 	for _, m := range messages {
-		framed = append(binary.BigEndian.AppendUint32(append(framed, 0), uint32(len(m))), m...) //nolint:gosec // They are short.
+		framed = append(binary.BigEndian.AppendUint32(append(framed, 0), uint32(len(m))), m...)
 	}
 	return string(framed)
 }

@@ -83,7 +83,8 @@ func onlyAResumeEndsAManualPause(t *testing.T, s site) {
 		feed.Close()
 	}()
 	equal(t, "a command", codeOf(b.exec(shell("true"))), rpc.CodeConflict)
-	check(t, b.Input(t.Context(), rpc.InputParams{JobID: kept, Data: []byte("queued")}))
+	fed := make(chan error, 1)
+	go func() { fed <- b.Input(t.Context(), rpc.InputParams{JobID: kept, Data: []byte("queued"), EOF: true}) }()
 	equal(t, "the state", b.info().State, rpc.SandboxPaused)
 	cancelled, err := b.Cancel(t.Context(), doomed)
 	check(t, err)
@@ -92,11 +93,11 @@ func onlyAResumeEndsAManualPause(t *testing.T, s site) {
 
 	_, err = b.ResumeSandbox(t.Context(), b.id)
 	check(t, err)
-	check(t, b.Input(t.Context(), rpc.InputParams{JobID: kept, EOF: true}))
+	check(t, <-fed)
 	equal(t, "after a resume", b.wait(kept).Stdout.Text, "begun\nqueued")
 	want := fmt.Sprintln(8<<20 + 3)
-	if err := <-uploaded; err != nil { // It is refused, unless the pause found it waiting for room.
-		equal(t, "the upload", rpc.CodeOf(err), rpc.CodeConflict)
+	if err := <-uploaded; err != nil { // It fails, unless the pause found it waiting for room.
+		contains(t, "the upload's error", err.Error(), "paused")
 		want = ""
 	}
 	equal(t, "its file", b.sh("stat -c %s f 2>/dev/null; :"), want)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/google/uuid"
 
+	"github.com/agent-runner/agent-runner/daemon/internal/codec"
 	"github.com/agent-runner/agent-runner/daemon/internal/fault"
 	"github.com/agent-runner/agent-runner/daemon/internal/policy/request"
 	"github.com/agent-runner/agent-runner/daemon/internal/store"
@@ -16,6 +17,9 @@ import (
 
 // baseImage is what clients build on unless they name an image.
 const baseImage = "e2bdev/base"
+
+// maxCommands bounds a template's commands, which are kept in each sandbox's metadata.
+const maxCommands = 8 << 10
 
 type buildRequest struct {
 	Name          string   `json:"name"`
@@ -83,6 +87,9 @@ func (x exchange) startBuild() error {
 	}
 	if len(r.Registry) > 0 {
 		return unsupported("fromImageRegistry", "the operator keeps registries' credentials, in [images] auth_file")
+	}
+	if text, _ := codec.Marshal([]string{r.StartCmd, r.ReadyCmd}); len(text) > maxCommands { // Texts always encode.
+		return fault.New(rpc.CodeInvalid, "copy a script into the template, and run that", "startCmd and readyCmd have more than %d bytes together", maxCommands)
 	}
 	base, err := x.baseOf(x.r.Context(), r)
 	if err != nil {
