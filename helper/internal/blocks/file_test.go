@@ -146,6 +146,44 @@ func TestCopiesHoldWhatWasWrittenToEachAndNothingElse(t *testing.T) {
 	}
 }
 
+func TestAnAmendmentReadsItsOwnWritesAndIsMadeOnlyIfItSucceeds(t *testing.T) {
+	f, random := newFamily(t), rand.New(rand.NewPCG(5, 6))
+	f.write("first", bytes.Repeat([]byte{1}, fileSize/2), 0)
+	for round := range 20 {
+		f.copy("first", fmt.Sprint("copy", round))
+		want, outcome := bytes.Clone(f.want["first"]), []error{errors.New("given up"), nil}[round%2]
+		held, err := f.Open(t.Context(), "first")
+		check(t, err)
+		err = f.Amend("first", func(file *os.File) error {
+			for range 30 {
+				offset := random.IntN(fileSize)
+				data := bytes.Repeat([]byte{byte(random.Int())}, 1+random.IntN(min(5*blockSize, fileSize-offset)))
+				_, errWrite := file.WriteAt(data, int64(offset))
+				copy(want[offset:], data)
+				offset = random.IntN(fileSize - len(data))
+				_, errRead := file.ReadAt(data, int64(offset))
+				check(t, errors.Join(errWrite, errRead, file.Sync()))
+				if !bytes.HasPrefix(want[offset:], data) {
+					t.Fatal("the amendment does not hold what was written to it")
+				}
+			}
+			return outcome
+		})
+		check(t, held.Close())
+		if !errors.Is(err, outcome) {
+			t.Fatalf("got %v, want %v", err, outcome)
+		}
+		if outcome == nil {
+			f.want["first"] = want
+		}
+		f.verify("first")
+	}
+	f.restart()
+	for _, name := range f.names {
+		f.verify(name)
+	}
+}
+
 func TestCopiesCountWhatTheyShareOnce(t *testing.T) {
 	f := newFamily(t)
 	f.write("first", bytes.Repeat([]byte{1}, 10*blockSize), 0)

@@ -24,8 +24,8 @@ const ServerName = "agent-runner-blocks"
 const (
 	// deviceFD is the server's stdin, on which it has /dev/fuse.
 	deviceFD = 0
-	// These ioctls, which have no argument, call a file's seal and forgive.
-	sealRequest, forgiveRequest = 0xb1<<8 | 1, 0xb1<<8 | 2
+	// These ioctls, which have no argument, call a file's seal and forgive, and an amendment's commit.
+	sealRequest, forgiveRequest, commitRequest = 0xb1<<8 | 1, 0xb1<<8 | 2, 0xb1<<8 | 3
 	// collectAfter is how many bytes files must have given back for that to be worth a collection.
 	collectAfter = 16 << 20
 )
@@ -45,6 +45,7 @@ func serve(d dir) int {
 	for _, n := range s.byID { // The kernel drops the releases that it has not sent yet.
 		if n.content != nil {
 			n.content.close()
+			n.content, n.opens = nil, 0 // An amendment that is closed later must not close its file again.
 		}
 	}
 	s.collector.finish()
@@ -63,17 +64,24 @@ type server struct {
 	lastID uint64
 }
 
-// A key has the name of a file, or the viewKey of a view.
+// A key has the name of a file or an amendment, or the viewKey of a view.
 type key struct {
 	name string
 	view [sha256.Size]byte
 }
 
-// content is a *file or a *view.
+// content is a *file, an *amendment or a *view.
 type content interface {
 	read(data []byte, offset int64) error
 	stat() (size, taken int64, _ error)
 	close()
+}
+
+// writable is the content that is no view.
+type writable interface {
+	write(data []byte, offset int64) error
+	allocate(mode uint32, offset, length int64) error
+	sync() error
 }
 
 // A node is an inode that the kernel knows.
@@ -140,24 +148,28 @@ func (s *server) handleOnNode(r *request) ([]byte, error) {
 
 // transfer serves a request on an open file.
 func transfer(c content, r *request) ([]byte, error) {
+	w, isWritable := c.(writable)
 	f, isFile := c.(*file)
+	a, isAmendment := c.(*amendment)
 	switch {
 	case r.op == opRead && c != nil:
 		size, _, _ := c.stat()
 		offset := min(r.number(8), size)
 		data := r.body[:min(int64(r.word(16)), size-offset)]
 		return data, c.read(data, offset)
-	case r.op == opWrite && isFile:
-		return native.AppendUint64(nil, uint64(r.word(16))), f.write(r.body[writeHeaderSize:], r.number(8))
-	case r.op == opFallocate && isFile:
-		return nil, f.allocate(r.word(24)|unix.FALLOC_FL_KEEP_SIZE, r.number(8), r.number(16))
-	case r.op == opFsync && isFile:
-		return nil, f.sync()
+	case r.op == opWrite && isWritable:
+		return native.AppendUint64(nil, uint64(r.word(16))), w.write(r.body[writeHeaderSize:], r.number(8))
+	case r.op == opFallocate && isWritable:
+		return nil, w.allocate(r.word(24)|unix.FALLOC_FL_KEEP_SIZE, r.number(8), r.number(16))
+	case r.op == opFsync && isWritable:
+		return nil, w.sync()
 	case r.op == opIoctl && isFile && r.word(12) == sealRequest && r.uid == 0:
 		return make([]byte, 16), f.seal()
 	case r.op == opIoctl && isFile && r.word(12) == forgiveRequest && r.uid == 0:
 		f.forgive()
 		return make([]byte, 16), nil
+	case r.op == opIoctl && isAmendment && r.word(12) == commitRequest && r.uid == 0:
+		return make([]byte, 16), a.commit()
 	case r.op == opIoctl:
 		return nil, unix.ENOTTY
 	case r.op == opRead, r.op == opWrite, r.op == opFallocate, r.op == opFsync: // ENOSYS would hold for every file from then on.
@@ -168,11 +180,15 @@ func transfer(c content, r *request) ([]byte, error) {
 
 func (s *server) lookUp(name string) ([]byte, error) {
 	name, isView := strings.CutSuffix(name, viewSuffix)
+	name, writer, isAmendment := strings.Cut(name, amendmentMark)
 	head, err := os.Lstat(s.dir.head(name))
 	if err != nil {
 		return nil, err
 	}
 	k, open := key{name: name}, func() (content, error) { return openFile(s.dir, name, s.gaveBack) }
+	if isAmendment {
+		k, open = key{name: name + amendmentMark + writer}, func() (content, error) { return s.amend(name) }
+	}
 	if isView {
 		t, err := readTable(s.dir.table(name))
 		if err != nil {
@@ -196,6 +212,24 @@ func (s *server) lookUp(name string) ([]byte, error) {
 	}
 	n.lookups, n.size = n.lookups+1, head.Size()
 	return encode(entry{Node: n.id, Attr: n.describe(n.size, 0)})
+}
+
+// amend returns an amendment of a file that is open, and keeps that open.
+func (s *server) amend(name string) (content, error) {
+	s.mu.Lock()
+	n := s.byKey[key{name: name}]
+	s.mu.Unlock()
+	if n == nil {
+		return nil, unix.EBADF
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	f, isOpen := n.content.(*file)
+	if !isOpen {
+		return nil, unix.EBADF
+	}
+	n.opens++
+	return &amendment{file: f, release: n.release}, nil
 }
 
 // isReplaced reports whether the node has a file open that has lost its name.
@@ -267,7 +301,7 @@ func (n *node) addOpen() ([]byte, error) {
 		n.content = opened
 	}
 	n.opens++
-	if _, isFile := n.content.(*file); !isFile {
+	if _, isWritable := n.content.(writable); !isWritable {
 		return encode(openReply{Flags: openKeepCache})
 	}
 	return encode(openReply{Flags: openDirect | openParallel})

@@ -2,6 +2,7 @@ package blocks
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -117,6 +118,23 @@ func (s *Store) Open(ctx context.Context, name string) (*os.File, error) {
 // Forgive lets the only user of an open file, who will check its content, sync it again after writes have been lost.
 func Forgive(f *os.File) {
 	_ = unix.IoctlSetInt(int(f.Fd()), forgiveRequest, 0) // A file without a server holds nothing against its users.
+}
+
+// Amend gives change a file that the caller has open, as its only user. If change succeeds and the host has room
+// for all of its writes, they are made. Otherwise none is.
+func (s *Store) Amend(name string, change func(*os.File) error) error {
+	if err := s.withServer(func(*serverMount) error { return nil }); err != nil {
+		return err
+	}
+	f, err := s.open(name+amendmentMark+rand.Text(), unix.O_RDWR)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	if err := change(f); err != nil {
+		return err
+	}
+	return unix.IoctlSetInt(int(f.Fd()), commitRequest, 0)
 }
 
 // OpenSealed opens a file as it is now, for reading. No later write shows there. It shares its pages with every equal copy that is open so.

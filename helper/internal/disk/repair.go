@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agent-runner/agent-runner/helper/internal/blocks"
 	"github.com/agent-runner/agent-runner/internal/proto/helperproto"
 	"github.com/agent-runner/agent-runner/internal/sys"
 )
@@ -172,25 +173,50 @@ func (all *Volumes) repair(v *Volume) (_ *Volume, err error) {
 	return v, nil
 }
 
-// check runs e2fsck on a locked volume, if that needs it and the host's disk can take its writes.
+// check runs e2fsck on a locked volume, if that needs it. The host must never refuse e2fsck a write: it would go on, and wreck even a sound file system.
 func (all *Volumes) check(v *Volume, replayErr error) error {
-	id, image := v.id, v.Image
+	id := v.id
 	switch {
-	case errors.Is(replayErr, unix.EIO), errors.Is(replayErr, unix.ENOSPC), replayErr != nil && hostRoom(image) < 4*repairRoom:
+	case errors.Is(replayErr, unix.EIO), errors.Is(replayErr, unix.ENOSPC), replayErr != nil && hostRoom(v.Image) < 4*repairRoom:
 		return replayErr
 	case replayErr == nil && !v.found.hasErrors(): // the host had only crashed
 		return nil
 	}
 	all.recordErrors(id, "ext4 has marked it as having errors")
-	said, err := e2fsprogs("e2fsck", "-f -y", image)
-	report := said[max(len(said)-2000, 0):]
-	const corrected = 1
-	if exit, ok := errors.AsType[*exec.ExitError](err); err != nil && (!ok || exit.ExitCode() != corrected) {
-		all.log.Error("cannot repair a volume", "volume", id, "e2fsck", report)
+	var report string
+	e2fsck := func(image *os.File) error {
+		said, err := e2fsprogs("e2fsck", "-f -y -E no_optimize_extents", image)
+		report = said[max(len(said)-2000, 0):]
+		const corrected = 1
+		if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == corrected {
+			return nil
+		}
+		return err
+	}
+	err := all.store.Amend(volumeName(id), e2fsck)
+	if errors.Is(err, blocks.ErrNoServer) {
+		err = v.amendInCache(e2fsck)
+	}
+	if err != nil {
+		all.log.Error("cannot repair a volume", "volume", id, "cause", err, "e2fsck", report)
 		return err
 	}
 	all.log.Info("repaired a volume", "volume", id, "e2fsck", report)
 	return nil
+}
+
+// amendInCache serves a host without FUSE. The cache of a loop device takes every write, and only a sync fails. That is as after a
+// power cut, and harms no file: the volume shares no blocks, so the host can refuse only those that it has never had.
+func (v *Volume) amendInCache(change func(*os.File) error) error {
+	if v.found.needsReplay() && hostRoom(v.Image) < 4*repairRoom { // e2fsck empties a journal even if it has failed to replay that.
+		return unix.ENOSPC
+	}
+	loop, err := attachLoop(v.Image)
+	if err != nil {
+		return err
+	}
+	defer loop.Close()
+	return errors.Join(change(loop), loop.Sync())
 }
 
 // trim gives the host back the room of the writes that a halt has undone.
