@@ -63,7 +63,7 @@ func (a *amendment) stat() (size, taken int64, _ error) { return a.file.stat() }
 
 func (a *amendment) close() { a.release() }
 
-// commit takes the steps, or none of them if the host lacks the room.
+// commit makes the writes, or none of them if the host lacks the room. Only a host that never overwrites in place, such as Btrfs, can still run out halfway.
 func (a *amendment) commit() error {
 	a.mu.Lock()
 	defer a.mu.Unlock()

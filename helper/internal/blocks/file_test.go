@@ -184,6 +184,29 @@ func TestAnAmendmentReadsItsOwnWritesAndIsMadeOnlyIfItSucceeds(t *testing.T) {
 	}
 }
 
+func TestAnAmendmentThatTheHostHasNoRoomForChangesNothing(t *testing.T) {
+	f := &family{Store: openStore(t), t: t, want: map[string][]byte{"first": make([]byte, fileSize)}}
+	check(t, unix.Mount("small", string(f.dir), "tmpfs", 0, fmt.Sprint("size=", fileSize/2)))
+	defer func() { check(t, unix.Unmount(string(f.dir), unix.MNT_DETACH)) }()
+	check(t, f.Create("first", fileSize, nil))
+	f.write("first", []byte("borrowed"), blockSize)
+	f.copy("first", "copy")
+	f.write("first", []byte("its own"), 0)
+	f.with("first", func(*os.File) {
+		err := f.Amend("first", func(file *os.File) (err error) {
+			for offset := int64(0); offset < fileSize && err == nil; offset += blockSize {
+				_, err = file.WriteAt([]byte("amended"), offset)
+			}
+			check(t, errors.Join(err, file.Sync()))
+			return nil
+		})
+		if !errors.Is(err, unix.ENOSPC) {
+			t.Errorf("got %v, want ENOSPC", err)
+		}
+	})
+	f.verify("first")
+}
+
 func TestCopiesCountWhatTheyShareOnce(t *testing.T) {
 	f := newFamily(t)
 	f.write("first", bytes.Repeat([]byte{1}, 10*blockSize), 0)

@@ -77,7 +77,7 @@ type content interface {
 	close()
 }
 
-// writable is the content that is no view.
+// writable is a *file or an *amendment.
 type writable interface {
 	write(data []byte, offset int64) error
 	allocate(mode uint32, offset, length int64) error

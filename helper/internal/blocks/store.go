@@ -121,7 +121,7 @@ func Forgive(f *os.File) {
 }
 
 // Amend gives change a file that the caller has open, as its only user. If change succeeds and the host has room
-// for all of its writes, they are made. Otherwise none is.
+// for all of its writes, they are made. Otherwise none is. Without FUSE it returns ErrNoServer.
 func (s *Store) Amend(name string, change func(*os.File) error) error {
 	if err := s.withServer(func(*serverMount) error { return nil }); err != nil {
 		return err

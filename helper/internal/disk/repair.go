@@ -184,18 +184,13 @@ func (all *Volumes) check(v *Volume, replayErr error) error {
 	}
 	all.recordErrors(id, "ext4 has marked it as having errors")
 	var report string
-	e2fsck := func(image *os.File) error {
-		said, err := e2fsprogs("e2fsck", "-f -y -E no_optimize_extents", image)
-		report = said[max(len(said)-2000, 0):]
-		const corrected = 1
-		if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == corrected {
-			return nil
-		}
+	mend := func(image *os.File) (err error) {
+		report, err = e2fsck(image)
 		return err
 	}
-	err := all.store.Amend(volumeName(id), e2fsck)
+	err := all.store.Amend(volumeName(id), mend)
 	if errors.Is(err, blocks.ErrNoServer) {
-		err = v.amendInCache(e2fsck)
+		err = v.amendInCache(mend)
 	}
 	if err != nil {
 		all.log.Error("cannot repair a volume", "volume", id, "cause", err, "e2fsck", report)
@@ -205,8 +200,23 @@ func (all *Volumes) check(v *Volume, replayErr error) error {
 	return nil
 }
 
-// amendInCache serves a host without FUSE. The cache of a loop device takes every write, and only a sync fails. That is as after a
-// power cut, and harms no file: the volume shares no blocks, so the host can refuse only those that it has never had.
+// e2fsck repeats that program until it finds nothing, and returns the end of what it has said. One pass can leave
+// a block that is in use marked as free, and a trim would then erase that. It leaves sound extent trees as they are.
+func e2fsck(image *os.File) (report string, err error) {
+	const passes, corrected, uncorrected = 5, 1, 4
+	for range passes {
+		var said string
+		said, err = e2fsprogs("e2fsck", "-f -y -E no_optimize_extents", image)
+		report += said + "\n"
+		if exit, ok := errors.AsType[*exec.ExitError](err); !ok || exit.ExitCode()&^(corrected|uncorrected) != 0 {
+			break
+		}
+	}
+	return report[max(len(report)-2000, 0):], err
+}
+
+// amendInCache serves a host without FUSE. The cache of a loop device takes every write, and only a sync fails, so a change can be half made.
+// That harms no file of a volume that has only halted: there e2fsck frees orphans, and adds lost+found to a top that has few entries.
 func (v *Volume) amendInCache(change func(*os.File) error) error {
 	if v.found.needsReplay() && hostRoom(v.Image) < 4*repairRoom { // e2fsck empties a journal even if it has failed to replay that.
 		return unix.ENOSPC

@@ -38,7 +38,7 @@ func (all *Volumes) use(id helperproto.VolumeID, call func(top string) error) er
 	return call(v.Path())
 }
 
-// createHalted makes a volume with files, and marks it as a write that the host has refused does.
+// createHalted makes a volume with files, and marks it as having errors.
 func (all *Volumes) createHalted(id helperproto.VolumeID) error {
 	err := errors.Join(all.Create(id, 64, 0, 0), all.use(id, func(top string) (err error) {
 		for i := range directories {
@@ -49,6 +49,18 @@ func (all *Volumes) createHalted(id helperproto.VolumeID) error {
 	}))
 	head := filepath.Join(all.dir, volumeName(id))
 	return errors.Join(err, exec.Command("flock", head, "debugfs", "-w", "-R", "ssv state 3", head).Run())
+}
+
+func (all *Volumes) isSound(id helperproto.VolumeID) error {
+	v, err := all.lockVolume(id)
+	if err != nil {
+		return err
+	}
+	defer v.Image.Close()
+	if said, err := e2fsprogs("e2fsck", "-f -n", v.Image); err != nil {
+		return fmt.Errorf("%w: %s", err, said)
+	}
+	return nil
 }
 
 func hasItsFiles(top string) error {
@@ -77,7 +89,7 @@ func repairWithLittleRoom(dir string, isShared bool) error {
 		err = errors.Join(err, setRoom(dir, room))
 		refusal := volumes.use(id, hasItsFiles)
 		_ = volumes.use(id, hasItsFiles) // This attempt meets what the first has left.
-		err = errors.Join(err, setRoom(dir, plenty), volumes.use(id, hasItsFiles))
+		err = errors.Join(err, setRoom(dir, plenty), volumes.use(id, hasItsFiles), volumes.isSound(id))
 		switch _, isProblem := errors.AsType[*helperproto.Problem](refusal); {
 		case err != nil:
 			return fmt.Errorf("after a repair with %d free blocks: %w", room, err)
